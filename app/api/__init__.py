@@ -1,0 +1,1 @@
+"""Wire formats and the HTTP plumbing that they share."""

@@ -1,0 +1,1 @@
+"""Pure text: templates, tool and reasoning parsers, constraints."""

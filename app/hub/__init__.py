@@ -1,0 +1,1 @@
+"""Sources to local files: resolve, download, convert."""
