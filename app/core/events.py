@@ -1,0 +1,213 @@
+"""What a worker sends to the front: one `Frame` per step, and one whenever it has news."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from app.core.errors import ContextOverflowError, CorralError, InvalidRequestError, WorkerError
+from app.core.loading import ModelInfo
+
+StopReason = Literal[
+    "end_token", "stop_token", "stop_string", "token_limit", "context", "time_limit",
+    "no_tokens_requested",
+]  # fmt: skip
+
+
+class Piece(Struct, frozen=True, array_like=True):
+    """Whole characters of a reply."""
+
+    text: str
+    # The text is exactly one control or marker token, and did not merely spell one out.
+    special: bool = False
+
+
+class Candidate(Struct, frozen=True, array_like=True):
+    id: int
+    piece: bytes
+    # From the raw logits, before any sampler. Always finite.
+    logprob: float
+
+
+class TokenLogprob(Struct, frozen=True, array_like=True):
+    chosen: Candidate
+    top: list[Candidate]
+
+
+class Usage(Struct, frozen=True, kw_only=True):
+    # The prompt counts once, whatever `n` is.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    # End and stop tokens count.
+    generated_tokens: int = 0
+    # Of the generated tokens: those written by a grammar, and those taken from drafts.
+    forced_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    drafted_tokens: int = 0
+
+
+class Resources(Struct, frozen=True, kw_only=True):
+    """The whole worker's use while a job ran, whatever else it was serving."""
+
+    cpu_seconds: float
+    memory_before: int
+    memory_after: int
+    memory_peak: int
+
+
+class Timings(Struct, frozen=True, kw_only=True):
+    """Wall-clock seconds in the worker. A shared step counts in full for every job in it."""
+
+    tokenize: float = 0.0
+    # Accepted until first scheduled; from then until the first token; from then until the last.
+    queue: float = 0.0
+    prefill: float = 0.0
+    decode: float = 0.0
+    # This job's own part of the above.
+    sampling: float = 0.0
+    detokenize: float = 0.0
+    # Between consecutive tokens of a choice; tokens that came from one step share its time.
+    inter_token_mean: float = 0.0
+    inter_token_p50: float = 0.0
+    inter_token_p95: float = 0.0
+
+
+class Accepted(Struct, frozen=True, tag=True):
+    job: int
+    prompt_tokens: int
+    # Only with `Generate.echo`.
+    ids: list[int] | None = None
+    pieces: list[bytes] | None = None
+
+
+class PromptLogprobs(Struct, frozen=True, tag=True):
+    """Scores from token `max(score_from, 1)` on: nothing predicts the first token."""
+
+    job: int
+    logprobs: list[TokenLogprob]
+
+
+class Delta(Struct, frozen=True, tag=True, omit_defaults=True):
+    job: int
+    choice: int
+    # Text that can no longer become part of a stop string. It may lag `tokens`, or be empty.
+    pieces: list[Piece]
+    tokens: int
+    # One for each of `tokens`, the end token included.
+    logprobs: list[TokenLogprob] | None = None
+    # Set on a choice's last delta.
+    stop: StopReason | None = None
+    stop_string: str | None = None
+
+
+class Vectors(Struct, frozen=True, tag=True):
+    """Little-endian float32, pooled but not normalised, in the order of the inputs."""
+
+    job: int
+    vectors: list[bytes]
+
+
+class Ranks(Struct, frozen=True, tag=True):
+    job: int
+    logits: list[float]
+
+
+class Tokenized(Struct, frozen=True, tag=True):
+    """An image's cells appear as negative ids."""
+
+    job: int
+    ids: list[int]
+    pieces: list[bytes] | None = None
+
+
+class Detokenized(Struct, frozen=True, tag=True):
+    job: int
+    text: str
+
+
+class Finished(Struct, frozen=True, tag=True):
+    job: int
+    usage: Usage = Usage()
+    timings: Timings = Timings()
+    resources: Resources | None = None
+    cancelled: bool = False
+
+
+class Failed(Struct, frozen=True, tag=True):
+    job: int
+    kind: Literal["invalid", "overflow", "worker"]
+    message: str
+    param: str | None = None
+
+    @classmethod
+    def of(cls, job: int, error: CorralError) -> "Failed":
+        if isinstance(error, ContextOverflowError):
+            return cls(job, "overflow", error.message, error.param)
+        if isinstance(error, InvalidRequestError):
+            return cls(job, "invalid", error.message, error.param)
+        return cls(job, "worker", error.message)
+
+    def error(self) -> CorralError:
+        return _ERRORS[self.kind](self.message, param=self.param)
+
+
+_ERRORS: dict[str, type[CorralError]] = {
+    "invalid": InvalidRequestError,
+    "overflow": ContextOverflowError,
+    "worker": WorkerError,
+}
+
+JobEvent = (
+    Accepted
+    | PromptLogprobs
+    | Delta
+    | Vectors
+    | Ranks
+    | Tokenized
+    | Detokenized
+    | Finished
+    | Failed
+)
+
+
+class Step(Struct, kw_only=True):
+    """One step's work. Its time is counted once, however many requests shared it."""
+
+    prefill_tokens: int = 0
+    prefill_seconds: float = 0.0
+    # Tokens produced for replies, forced and accepted ones included.
+    decode_tokens: int = 0
+    decode_seconds: float = 0.0
+    sequences: int = 0
+    preemptions: int = 0
+    # The part of the step spent outside llama.cpp.
+    overhead_seconds: float = 0.0
+
+
+class Occupancy(Struct, frozen=True, kw_only=True):
+    running: int = 0
+    waiting: int = 0
+    # KV cells held by running requests, and by those and idle prefixes together.
+    active_cells: int = 0
+    used_cells: int = 0
+
+
+class Frame(Struct, frozen=True, tag=True):
+    events: list[JobEvent]
+    occupancy: Occupancy
+    step: Step | None = None
+
+
+class LoadProgress(Struct, frozen=True, tag=True):
+    fraction: float
+
+
+class Loaded(Struct, frozen=True, tag=True):
+    info: ModelInfo
+
+
+class LoadFailed(Struct, frozen=True, tag=True):
+    reason: str
+    out_of_memory: bool = False
+
+
+Report = LoadProgress | Loaded | LoadFailed | Frame

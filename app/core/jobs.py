@@ -1,0 +1,94 @@
+"""What the front sends to a worker. Each job ends in exactly one `Finished` or `Failed`."""
+
+from msgspec import Struct
+
+from app.core.loading import LoadSpec
+from app.core.prompt import Prompt
+from app.core.sampling import Grammar, Sampling, Stopping, ThinkingBudget
+
+
+class Generate(Struct, frozen=True, kw_only=True, tag=True):
+    """Yields `Accepted`, `PromptLogprobs` if asked for, then `Delta`s for each choice."""
+
+    prompt: Prompt
+    n: int = 1
+    sampling: Sampling = Sampling()
+    stopping: Stopping = Stopping()
+    grammar: Grammar | None = None
+    thinking: ThinkingBudget | None = None
+    # Report each token's log-probability with this many alternatives.
+    logprobs: int | None = None
+    # Also score the prompt's tokens from this index on.
+    score_from: int | None = None
+    # Send the prompt's token ids and pieces back in `Accepted`.
+    echo: bool = False
+    adapter: str | None = None
+    # Prefixes are shared only between jobs with equal salts.
+    cache_salt: str = ""
+    # Tenants take turns at admission, so that one's flood cannot starve another.
+    tenant: str = ""
+    # Measure the worker's CPU time and memory around this job.
+    profile: bool = False
+
+
+class Embed(Struct, frozen=True, kw_only=True, tag=True):
+    """Yields `Vectors`. Token ids are embedded as they are."""
+
+    inputs: list[str | list[int]]
+    truncate: bool = False
+    tenant: str = ""
+
+
+class Rerank(Struct, frozen=True, kw_only=True, tag=True):
+    """Yields `Ranks`."""
+
+    query: str
+    documents: list[str]
+    truncate: bool = False
+    tenant: str = ""
+
+
+class Tokenize(Struct, frozen=True, tag=True):
+    """Yields `Tokenized`. The context limit does not apply."""
+
+    prompt: Prompt
+    with_pieces: bool = False
+
+
+class Detokenize(Struct, frozen=True, tag=True):
+    """Yields `Detokenized`, with control tokens spelt out."""
+
+    ids: list[int]
+
+
+Job = Generate | Embed | Rerank | Tokenize | Detokenize
+
+
+class Load(Struct, frozen=True, tag=True):
+    """The first command, and the only one until `Loaded`."""
+
+    spec: LoadSpec
+
+
+class Submit(Struct, frozen=True, tag=True):
+    id: int
+    job: Job
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    """Ends a job with `Finished(cancelled=True)`, unless it has ended already."""
+
+    id: int
+
+
+class ShareCpu(Struct, frozen=True, tag=True):
+    """Use at most this many threads, because other models are busy too. None lifts the cap."""
+
+    threads: int | None
+
+
+class Shutdown(Struct, frozen=True, tag=True):
+    """Spill the useful prefixes and exit. At end-of-file a worker exits without spilling."""
+
+
+Command = Load | Submit | Cancel | ShareCpu | Shutdown

@@ -1,0 +1,141 @@
+"""What a worker is told to load, and what it reports once it has."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Task = Literal["generate", "embed", "rerank"]
+CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
+SplitMode = Literal["none", "layer", "row"]
+Numa = Literal["disabled", "distribute", "isolate", "numactl"]
+RopeScaling = Literal["none", "linear", "yarn", "longrope"]
+Attention = Literal["causal", "non_causal"]
+Pooling = Literal["mean", "cls", "last", "rank"]
+MemoryKind = Literal["weights", "kv_cache", "compute"]
+
+
+class ModelFiles(Struct, frozen=True):
+    # The first part, if the model is split.
+    model: str
+    projector: str | None = None
+
+
+class Adapter(Struct, frozen=True):
+    name: str
+    path: str
+    scale: float = 1.0
+    # A fixed adapter applies to every request; any other only to those that name it.
+    fixed: bool = False
+
+
+class LoadOptions(Struct, frozen=True, kw_only=True):
+    """Everything that llama.cpp is told. None leaves a value to the model or the library."""
+
+    task: Task = "generate"
+    context: int = 2048
+    cache_tokens: int = 2048
+    # Running requests, idle prefixes and checkpoints each take one.
+    max_sequences: int = 128
+    batch_size: int = 512
+    micro_batch_size: int = 512
+    # Rows of logits in one call; never fewer than `max_sequences`.
+    max_outputs: int = 128
+    threads: int = 1
+    batch_threads: int = 1
+    # Devices by ggml's name, and the RPC servers to register before looking them up.
+    devices: tuple[str, ...] = ()
+    rpc_servers: tuple[str, ...] = ()
+    gpu_layers: int = -1
+    main_gpu: int = 0
+    split_mode: SplitMode = "layer"
+    tensor_split: tuple[float, ...] | None = None
+    # The experts of this many leading layers stay on the CPU; -1 means of all.
+    cpu_moe_layers: int = 0
+    mmap: bool = True
+    mlock: bool = False
+    numa: Numa = "disabled"
+    cache_type_k: CacheType = "f16"
+    cache_type_v: CacheType = "f16"
+    flash_attention: bool | None = None
+    offload_kv: bool = True
+    offload_ops: bool = True
+    full_sliding_window: bool = True
+    attention: Attention | None = None
+    pooling: Pooling | None = None
+    rope_scaling: RopeScaling | None = None
+    rope_freq_base: float | None = None
+    rope_freq_scale: float | None = None
+    yarn_ext_factor: float | None = None
+    yarn_attn_factor: float | None = None
+    yarn_beta_fast: float | None = None
+    yarn_beta_slow: float | None = None
+    yarn_original_context: int | None = None
+
+
+class EngineOptions(Struct, frozen=True, kw_only=True):
+    speculation: bool = True
+    # Seconds that reading prompts may add between two tokens of a running stream.
+    prefill_budget: float | None = None
+    # Seconds that one adapter may keep the model while requests for another wait.
+    adapter_slice: float = 2.0
+    # None keeps as many as fit, or few on a backend where they slow everyone down.
+    max_idle_prefixes: int | None = None
+
+
+class SpillStore(Struct, frozen=True):
+    """A folder, shared by the pool's workers, for prefixes that no longer fit in memory."""
+
+    directory: str
+    max_bytes: int
+
+
+class LoadSpec(Struct, frozen=True, kw_only=True):
+    files: ModelFiles
+    options: LoadOptions = LoadOptions()
+    engine: EngineOptions = EngineOptions()
+    adapters: tuple[Adapter, ...] = ()
+    # A smaller model with the same vocabulary, loaded with the same options.
+    draft_model: str | None = None
+    spill: SpillStore | None = None
+
+
+class MemoryUse(Struct, frozen=True):
+    # ggml's device name; host memory is "CPU".
+    device: str
+    kind: MemoryKind
+    bytes: int
+
+
+class VocabularyInfo(Struct, frozen=True, kw_only=True):
+    size: int
+    bos: str | None = None
+    eos: str | None = None
+    pad: str | None = None
+    # Text to id. Control tokens are read only from trusted text. Markers, such as <think>, are
+    # the vocabulary's other added tokens, and are read anywhere.
+    control_tokens: dict[str, int] = {}
+    marker_tokens: dict[str, int] = {}
+    # The control tokens that end a reply. They never appear in a `Delta`.
+    end_tokens: tuple[str, ...] = ()
+    infill: bool = False
+
+
+class ModelInfo(Struct, frozen=True, kw_only=True):
+    task: Task
+    architecture: str
+    parameters: int
+    quantization: str
+    # As llama.cpp granted them, which may differ from what was asked.
+    context: int
+    cache_tokens: int
+    embedding_size: int
+    vocabulary: VocabularyInfo
+    chat_template: str | None = None
+    # The model's separate template for requests with tools, if it has one.
+    tool_template: str | None = None
+    vision: bool = False
+    layers: int = 0
+    gpu_layers: int = 0
+    backend: str = "CPU"
+    devices: tuple[str, ...] = ("CPU",)
+    memory: tuple[MemoryUse, ...] = ()

@@ -1,0 +1,36 @@
+"""A prompt on its way to the tokenizer."""
+
+from msgspec import Struct
+
+
+class Text(Struct, frozen=True, tag=True):
+    """Neighbouring texts are tokenised as one, so splitting a prompt never changes its tokens."""
+
+    text: str
+    # Control tokens are recognised only in trusted text: a template's, or a raw prompt's.
+    trusted: bool = True
+
+
+class Tokens(Struct, frozen=True, tag=True):
+    ids: list[int]
+
+
+class Image(Struct, frozen=True, tag=True):
+    width: int
+    height: int
+    rgb: bytes
+    # Hex digest of the pixels and size; it stands for the image in every cache.
+    digest: str
+
+
+Segment = Text | Tokens | Image
+
+
+class Prompt(Struct, frozen=True):
+    segments: list[Segment]
+    # Add the BOS and EOS that the vocabulary asks for, unless they are already there.
+    add_special: bool = True
+    # Fill in the middle: the segments come before the gap and this text after it.
+    suffix: str | None = None
+    # The request field to name in an error about this prompt.
+    param: str = "prompt"

@@ -1,0 +1,108 @@
+"""What the service yields for a generation request. Every dialect renders these.
+
+The order is `Started`, each choice's events up to its `ChoiceEnd`, then `ReplyEnd`. Choices
+interleave. A failure is raised as a `CorralError`.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from app.core.events import Resources, StopReason, Timings, TokenLogprob, Usage
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    """The worker accepted the request, so it can no longer fail validation."""
+
+    model: str
+    prompt_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Echo:
+    """The prompt of a completion, before the choice's first `TextDelta`."""
+
+    choice: int
+    text: str
+    pieces: list[bytes]
+    # One for each piece after the first.
+    logprobs: list[TokenLogprob] | None
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta:
+    choice: int
+    text: str
+    logprobs: list[TokenLogprob] | None = None
+    # Tokens generated so far for the whole request, for running usage figures.
+    generated_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningDelta:
+    choice: int
+    text: str
+    generated_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallStart:
+    choice: int
+    # Dense from 0 within a choice. A call's arguments all come before the next call starts.
+    index: int
+    id: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallArguments:
+    choice: int
+    index: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ChoiceEnd:
+    choice: int
+    finish_reason: FinishReason
+    stop_reason: StopReason
+    stop_string: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Profile:
+    """A request's measurements: the worker's, and those that only the front can make."""
+
+    timings: Timings
+    resources: Resources | None
+    # Seconds: waiting for the model; from arrival to the first token; frames waiting to be read.
+    load: float
+    first_token: float
+    delivery: float
+    total: float
+    prompt_characters: int
+    output_characters: int
+    architecture: str
+    backend: str
+    devices: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyEnd:
+    usage: Usage
+    profile: Profile
+    reasoning_tokens: int = 0
+
+
+ReplyEvent = (
+    Started
+    | Echo
+    | TextDelta
+    | ReasoningDelta
+    | ToolCallStart
+    | ToolCallArguments
+    | ChoiceEnd
+    | ReplyEnd
+)
