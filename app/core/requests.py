@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from app.core.access import RequestRecord
 from app.core.sampling import Stopping
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -16,6 +17,7 @@ class Caller:
 
     name: str = "anonymous"
     request_id: str = ""
+    record: RequestRecord = field(default_factory=RequestRecord, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,21 @@
+"""What the log says about one request. It never holds a prompt, a reply or a key."""
+
+from dataclasses import dataclass
+
+from app.core.events import Timings, Usage
+
+
+@dataclass(slots=True)
+class RequestRecord:
+    """Filled in by whoever learns a fact, and logged once when the response has ended."""
+
+    # The id of a configured model, never a name that a client made up.
+    model: str | None = None
+    usage: Usage | None = None
+    timings: Timings | None = None
+    # Seconds: waiting for the model, and from arrival to the first token.
+    load: float | None = None
+    first_token: float | None = None
+    finish_reason: str | None = None
+    # An error's code. Its message may quote the request, so it is not kept.
+    error: str | None = None
