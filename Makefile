@@ -1,0 +1,53 @@
+# `make help` lists the targets; docs/install.md explains the variables.
+
+PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
+	$$name -c 'import tomllib' 2>/dev/null && echo $$name && break; done)
+BIN := .venv/bin
+INSTALL = $(PYTHON) -m scripts.install
+MINUTES ?= 20
+
+.DEFAULT_GOAL := help
+.NOTPARALLEL:
+.PHONY: help python install install-dev serve lint format test bench soak lock
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
+
+python:
+	@$(or $(PYTHON),false) -c 'import tomllib' 2>/dev/null || { \
+		echo "error: Python 3.11 or later was not found. Install it, or name it with PYTHON=." >&2; \
+		exit 1; }
+
+install: python ## Build llama.cpp and install .venv/bin/corral (BACKEND=auto|cpu|cuda|rocm)
+	@$(INSTALL)
+
+install-dev: python ## Install the test and lint tools too
+	@$(INSTALL) dev
+
+serve: install ## Run the server (ARGS="SOURCE --port 8080")
+	@exec $(BIN)/corral serve $(ARGS)
+
+lint: install-dev ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install-dev ## Fix what ruff can
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+test: lint ## Lint, then run the tests (ARGS go to pytest)
+	$(BIN)/pytest $(ARGS)
+
+bench: install ## Race llama-server, in about 20 minutes (PEER=an existing binary)
+	@peer="$(or $(PEER),$$($(INSTALL) --path peer))" && \
+		$(BIN)/corral bench --peer "$$peer" --output build/bench $(ARGS)
+
+soak: install-dev ## Send mixed traffic with faults, and check for leaks (MINUTES=20)
+	$(BIN)/python -m tests.soak --minutes $(MINUTES) $(ARGS)
+
+lock: python ## Update requirements.lock from pyproject.toml (ARGS=--upgrade)
+	@test -x build/uv/bin/uv || { $(PYTHON) -m venv build/uv && build/uv/bin/pip install -q uv; }
+	build/uv/bin/uv pip compile pyproject.toml --group dev --universal --python-version 3.11 \
+		--no-annotate --custom-compile-command "make lock" --quiet -o requirements.lock $(ARGS)

@@ -1,0 +1,124 @@
+"""Which backend to build llama.cpp for, with which flags, and whether the tools are there."""
+
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+BACKENDS = ("cpu", "cuda", "rocm")
+_FLAGS = {"cpu": (), "cuda": ("-DGGML_CUDA=ON",), "rocm": ("-DGGML_HIP=ON",)}
+_TOOLKITS = {
+    "cuda": ("nvcc", "CUDA_HOME", "/usr/local/cuda", "the CUDA toolkit"),
+    "rocm": ("hipconfig", "ROCM_PATH", "/opt/rocm", "ROCm 6.3 or later with the HIP SDK"),
+}
+_AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+
+
+class SetupError(Exception):
+    """Something that the user can fix. It is printed without a traceback."""
+
+
+def say(message: str) -> None:
+    print(f"==> {message}", file=sys.stderr, flush=True)
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    backend: str
+    flags: tuple[str, ...]
+    # The build is tuned to these processors, and may crash on others.
+    hardware: str
+
+    @classmethod
+    def for_backend(cls, backend: str) -> "Toolchain":
+        if backend == "auto":
+            backend = detect_backend()
+        if backend not in BACKENDS:
+            raise SetupError(f"BACKEND={backend} is unknown. Use auto, {', '.join(BACKENDS)}.")
+        flags = ("-DGGML_RPC=ON", *_FLAGS[backend], *shlex.split(os.environ.get("CMAKE_ARGS", "")))
+        return cls(backend, flags, " ".join([_cpu(), *gpus(backend)]))
+
+    def environment(self) -> dict[str, str]:
+        """The variables to compile under. Raises if a tool is missing."""
+        environment = dict(os.environ)
+        # ggml takes this to mean a build for unknown hardware, and turns all SIMD off.
+        environment.pop("SOURCE_DATE_EPOCH", None)
+        _require_compiler("CC", "C", ("cc", "gcc", "clang"))
+        _require_compiler("CXX", "C++", ("c++", "g++", "clang++"))
+        if self.backend == "cpu":
+            return environment
+        tool = toolkit(self.backend)
+        if tool is None:
+            name, variable, _, product = _TOOLKITS[self.backend]
+            raise SetupError(
+                f"BACKEND={self.backend} needs {name}, which was not found. "
+                f"Install {product}, set {variable} to its folder, or use BACKEND=cpu."
+            )
+        if self.backend == "cuda":
+            return {"CUDACXX": tool} | environment
+        hip = {"HIPCXX": f"{_output(tool, '-l')}/clang", "HIP_PATH": _output(tool, "-R")}
+        return hip | environment
+
+
+def detect_backend() -> str:
+    for backend, (name, _, _, product) in _TOOLKITS.items():
+        if not gpus(backend):
+            continue
+        if toolkit(backend):
+            return backend
+        say(f"A {backend} GPU is present but {name} is not. Install {product} to use the GPU.")
+    return "cpu"
+
+
+def gpus(backend: str) -> list[str]:
+    """The architectures of this machine's GPUs for a backend."""
+    found: list[str] = []
+    if backend == "cuda":
+        found = _output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader").split()
+    elif backend == "rocm":
+        # CPUs are listed too, with version 0.
+        for node in _AMD_NODES.glob("*/properties"):
+            found += re.findall(r"gfx_target_version ([1-9]\d*)", _read(node))
+    return sorted(set(found))
+
+
+def toolkit(backend: str) -> str | None:
+    name, variable, default_home, _ = _TOOLKITS[backend]
+    home = Path(os.environ.get(variable, default_home))
+    return shutil.which(name) or shutil.which(name, path=home / "bin")
+
+
+def _require_compiler(variable: str, language: str, names: tuple[str, ...]) -> None:
+    candidates = shlex.split(os.environ.get(variable, ""))[:1] or names
+    if not any(shutil.which(name) for name in candidates):
+        raise SetupError(
+            f"No {language} compiler was found (tried {', '.join(candidates)}). Install one: "
+            "`apt install build-essential`, `dnf install gcc-c++` or `xcode-select --install`."
+        )
+
+
+def _cpu() -> str:
+    features = re.search(r"^(?:flags|Features)\s*:(.*)", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    model = features[1] if features else _output("sysctl", "-n", "machdep.cpu.brand_string")
+    return " ".join([platform.system(), platform.machine(), *platform.libc_ver(), model])
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _output(*command: str) -> str:
+    """What a command prints, or nothing if it is missing or fails."""
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.strip()
