@@ -1,0 +1,72 @@
+"""The places where a model's memory can live."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+from app.core.loading import MemoryKind, MemoryUse
+
+HOST = "CPU"
+
+DeviceType = Literal["cpu", "gpu", "igpu", "accelerator"]
+
+_RPC_NAME = re.compile(r"RPC(\d+)(\.\d+)?")
+
+
+class Device(Struct, frozen=True):
+    index: int
+    name: str
+    description: str
+    type: DeviceType
+    backend: str
+    total_bytes: int
+    free_bytes: int
+    pci_id: str | None = None
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.type in ("gpu", "igpu")
+
+
+class GpuReading(Struct, frozen=True):
+    """What a GPU's driver reports now: bytes, a fraction from 0 to 1, degrees Celsius and watts."""
+
+    name: str
+    used: int
+    total: int
+    utilization: float | None = None
+    temperature: float | None = None
+    power: float | None = None
+
+
+class BuildInfo(Struct, frozen=True):
+    llama_cpp: str
+    backends: tuple[str, ...]
+
+
+def rpc_device_name(server: int, device: int = 0) -> str:
+    """Named by place in `rpc_servers`: ggml's own numbers shift when a server is down."""
+    return f"RPC{server}.{device}" if device else f"RPC{server}"
+
+
+def rpc_server_of(device_name: str) -> int | None:
+    match = _RPC_NAME.fullmatch(device_name)
+    return int(match[1]) if match else None
+
+
+def merge_memory(uses: Iterable[MemoryUse]) -> tuple[MemoryUse, ...]:
+    """One entry for each device and kind that has any bytes."""
+    sizes: Counter[tuple[str, MemoryKind]] = Counter()
+    for use in uses:
+        sizes[use.device, use.kind] += use.bytes
+    return tuple(MemoryUse(*key, size) for key, size in sorted(sizes.items()) if size)
+
+
+def bytes_by_device(uses: Iterable[MemoryUse]) -> Counter[str]:
+    sizes: Counter[str] = Counter()
+    for use in uses:
+        sizes[use.device] += use.bytes
+    return sizes

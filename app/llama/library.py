@@ -1,0 +1,134 @@
+"""llama.cpp's process-wide state: its log, its backends and its devices."""
+
+import ctypes
+import sys
+from collections import deque
+from collections.abc import Sequence
+
+import llama_cpp
+from llama_cpp import mtmd_cpp
+
+from app.core.devices import Device, DeviceType, rpc_device_name, rpc_server_of
+from app.core.errors import ModelLoadError
+from app.core.loading import Numa
+from app.llama import ggml
+
+# ggml's levels. The package's own callback has them wrong, and hides errors.
+_WARNING, _ERROR, _CONTINUED = 3, 4, 5
+_ERRORS_QUOTED = 4
+_DEVICE_TYPES: dict[int, DeviceType] = {0: "cpu", 1: "gpu", 2: "igpu"}
+_NUMA = {
+    "disabled": llama_cpp.GGML_NUMA_STRATEGY_DISABLED,
+    "distribute": llama_cpp.GGML_NUMA_STRATEGY_DISTRIBUTE,
+    "isolate": llama_cpp.GGML_NUMA_STRATEGY_ISOLATE,
+    "numactl": llama_cpp.GGML_NUMA_STRATEGY_NUMACTL,
+}
+
+_log: deque[tuple[int, str]] = deque(maxlen=2000)
+_rpc_servers: list[str] = []
+# The devices of the RPC servers contacted so far, by name.
+_remote: dict[str, int] = {}
+
+
+def _record(level: int, raw: bytes, _: object) -> None:
+    line = text = raw.decode(errors="replace")
+    if level == _CONTINUED and _log:
+        level, begun = _log.pop()
+        line = begun + text
+    _log.append((level, line))
+    if level in (_WARNING, _ERROR):
+        print(text, end="", file=sys.stderr, flush=True)
+
+
+_log_callback = llama_cpp.llama_log_callback(_record)
+
+
+def start(rpc_servers: Sequence[str] = (), numa: Numa = "disabled") -> None:
+    """An RPC server takes one client at a time, so none is contacted until a device is named."""
+    llama_cpp.llama_log_set(_log_callback, ctypes.c_void_p())
+    mtmd_cpp.mtmd_helper_log_set(_log_callback, ctypes.c_void_p())
+    llama_cpp.llama_backend_init()
+    llama_cpp.llama_numa_init(_NUMA[numa])
+    _rpc_servers[:] = rpc_servers
+    _remote.clear()
+    _log.clear()
+
+
+def recent_log() -> list[str]:
+    return [text.rstrip() for _, text in _log]
+
+
+def last_errors() -> str:
+    """Why a call failed: llama.cpp itself returns only NULL."""
+    errors = [text.strip() for level, text in _log if level == _ERROR]
+    return "; ".join(errors[-_ERRORS_QUOTED:])
+
+
+def version() -> str:
+    return f"{llama_cpp.llama_version().decode()} (llama-cpp-python {llama_cpp.__version__})"
+
+
+def backends() -> tuple[str, ...]:
+    handles = map(ggml.backend_at, range(ggml.backend_count()))
+    return tuple(ggml.backend_name(handle).decode() for handle in handles)
+
+
+def devices() -> list[Device]:
+    """Local devices, then those of RPC servers in use. This opens a context on every GPU."""
+    return [_describe(index, *entry) for index, entry in enumerate(_handles().items())]
+
+
+def device_handle(name: str) -> int:
+    server = rpc_server_of(name)
+    if server is not None and server < len(_rpc_servers) and name not in _remote:
+        _connect(server)
+    handles = _handles()
+    if name not in handles:
+        raise ModelLoadError(f"There is no device {name}. `corral devices` lists them.")
+    return handles[name]
+
+
+def device_name(handle: int) -> str:
+    return next(name for name, known in _handles().items() if known == handle)
+
+
+def backend_of(device: str) -> str:
+    return str(ggml.backend_name(ggml.device_backend(device_handle(device))).decode())
+
+
+def _handles() -> dict[str, int]:
+    local = map(ggml.device_at, range(ggml.device_count()))
+    return {ggml.device_name(handle).decode(): handle for handle in local} | _remote
+
+
+def _connect(server: int) -> None:
+    rpc = ggml.backend_named(b"RPC")
+    if not rpc:
+        raise ModelLoadError(
+            "pool.rpc_servers needs a llama.cpp built with -DGGML_RPC=ON, as `make install` does."
+        )
+    address = ggml.backend_function(rpc, b"ggml_backend_rpc_add_server")
+    add_server = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(address)
+    backend = add_server(_rpc_servers[server].encode())
+    if not backend:
+        raise ModelLoadError(
+            f"The RPC server at {_rpc_servers[server]} cannot be reached ({last_errors()}). "
+            "Start it, from the same llama.cpp version, or remove it from pool.rpc_servers."
+        )
+    for index in range(ggml.backend_device_count(backend)):
+        _remote[rpc_device_name(server, index)] = ggml.backend_device_at(backend, index)
+
+
+def _describe(index: int, name: str, handle: int) -> Device:
+    properties = ggml.DeviceProperties()
+    ggml.device_properties(handle, properties)
+    return Device(
+        index=index,
+        name=name,
+        description=properties.description.decode(errors="replace").strip(),
+        type=_DEVICE_TYPES.get(properties.type, "accelerator"),
+        backend=backend_of(name),
+        total_bytes=properties.memory_total,
+        free_bytes=properties.memory_free,
+        pci_id=properties.device_id.decode() if properties.device_id else None,
+    )

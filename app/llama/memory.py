@@ -1,0 +1,100 @@
+"""What llama.cpp has allocated, or with `no_alloc` would allocate, on each device.
+
+Both sources are C++ functions that return a `std::map`. Its nodes are read in place and never
+freed, which costs a few dozen bytes a call.
+"""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
+
+import llama_cpp
+from llama_cpp import mtmd_cpp
+
+from app.core.devices import HOST, merge_memory
+from app.core.loading import LoadOptions, MemoryKind, MemoryUse
+from app.llama import ggml, library
+from app.llama.params import projector_params
+
+_KINDS: tuple[MemoryKind, ...] = ("weights", "kv_cache", "compute")
+
+
+class _Map(ctypes.Structure):
+    """libstdc++'s layout."""
+
+    _fields_ = [
+        ("comparator", c_void_p),
+        ("colour", c_int),
+        ("root", c_void_p),
+        ("leftmost", c_void_p),
+        ("rightmost", c_void_p),
+        ("count", c_size_t),
+    ]
+
+
+class _Node(ctypes.Structure):
+    """The value follows it."""
+
+    _fields_ = [
+        ("colour", c_int),
+        ("parent", c_void_p),
+        ("left", c_void_p),
+        ("right", c_void_p),
+        ("key", c_void_p),
+    ]
+
+
+class _ProjectorUsage(ctypes.Structure):
+    _fields_ = [("bytes_by_device", _Map), ("image_tokens", c_int), ("non_causal", c_bool)]
+
+
+_breakdown = ggml.bind("_Z26llama_get_memory_breakdownPK13llama_context", _Map, c_void_p)
+_projector_usage = ctypes.CFUNCTYPE(_ProjectorUsage, c_char_p, mtmd_cpp.mtmd_context_params)(
+    ("_Z21mtmd_get_memory_usagePKc19mtmd_context_params", mtmd_cpp._libmtmd)
+)
+
+
+def breakdown(context: llama_cpp.llama_context_p) -> tuple[MemoryUse, ...]:
+    """The context's buffers and its model's."""
+    return merge_memory(
+        MemoryUse(_owner(buffer_type), kind, size)
+        for buffer_type, sizes in _entries(_breakdown(context).root, len(_KINDS))
+        for kind, size in zip(_KINDS, sizes, strict=True)
+    )
+
+
+def projector_memory(path: str, options: LoadOptions) -> tuple[MemoryUse, ...]:
+    """mtmd gives one figure for weights and compute buffers; the file's size tells them apart."""
+    usage = _projector_usage(os.fsencode(path), projector_params(options))
+    sizes = sorted(_entries(usage.bytes_by_device.root, 1), key=lambda entry: -entry[1][0])
+    unplaced = Path(path).stat().st_size
+    uses = []
+    for handle, (size,) in sizes:
+        device, weights = library.device_name(handle), min(size, unplaced)
+        unplaced -= weights
+        uses += [MemoryUse(device, "weights", weights), MemoryUse(device, "compute", size - weights)]
+    return merge_memory(uses)
+
+
+def indivisible_image_tokens(path: str) -> int:
+    """The tokens of an image that must share one micro-batch; 0 if images can be split."""
+    usage = _projector_usage(os.fsencode(path), projector_params(LoadOptions()))
+    return max(usage.image_tokens, 0) if usage.non_causal else 0
+
+
+def _entries(address: int | None, width: int) -> Iterator[tuple[int, list[int]]]:
+    if address:
+        node = _Node.from_address(address)
+        yield node.key, list((c_size_t * width).from_address(address + ctypes.sizeof(_Node)))
+        yield from _entries(node.left, width)
+        yield from _entries(node.right, width)
+
+
+def _owner(buffer_type: int) -> str:
+    # A GPU's pinned staging buffers are host memory too.
+    device = ggml.buffer_type_device(buffer_type)
+    if not device or ggml.buffer_type_is_host(buffer_type):
+        return HOST
+    return library.device_name(device)

@@ -1,0 +1,120 @@
+"""`LoadOptions` as llama.cpp's parameter structs."""
+
+import ctypes
+from typing import Any
+
+import llama_cpp
+from llama_cpp import mtmd_cpp
+
+from app.core.loading import LoadOptions
+from app.llama import ggml, library
+
+_EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
+_FLASH_ATTENTION = {
+    None: llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
+    False: llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+    True: llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+}
+_CACHE_TYPES = {ggml.type_name(kind).decode(): kind for kind in range(llama_cpp.GGML_TYPE_COUNT)}
+
+
+def model_params(options: LoadOptions) -> llama_cpp.llama_model_params:
+    """Keep the result for as long as the model lives: it owns arrays that llama.cpp points to."""
+    handles = [library.device_handle(name) for name in options.devices]
+    devices = (ctypes.c_void_p * (len(handles) + 1))(*handles)
+    shares = options.tensor_split or ()
+    params = llama_cpp.llama_model_default_params()
+    _assign(
+        params,
+        devices=ctypes.cast(devices, ctypes.c_void_p),
+        tensor_buft_overrides=ctypes.cast(_expert_overrides(options), ctypes.c_void_p),
+        n_gpu_layers=options.gpu_layers if handles else 0,
+        main_gpu=options.main_gpu,
+        split_mode=_constant("LLAMA_SPLIT_MODE", options.split_mode),
+        tensor_split=(ctypes.c_float * llama_cpp.llama_max_devices())(*shares),
+        load_mode=_load_mode(options),
+    )
+    return params
+
+
+def context_params(options: LoadOptions) -> llama_cpp.llama_context_params:
+    params = llama_cpp.llama_context_default_params()
+    _assign(
+        params,
+        n_ctx=options.cache_tokens,
+        n_batch=options.batch_size,
+        n_ubatch=options.micro_batch_size,
+        n_seq_max=options.max_sequences,
+        n_outputs_max=options.max_outputs,
+        n_outputs_max_per_seq=options.max_outputs,
+        n_threads=options.threads,
+        n_threads_batch=options.batch_threads,
+        embeddings=options.task != "generate",
+        kv_unified=True,
+        type_k=_CACHE_TYPES[options.cache_type_k],
+        type_v=_CACHE_TYPES[options.cache_type_v],
+        flash_attn_type=_FLASH_ATTENTION[options.flash_attention],
+        offload_kqv=options.offload_kv,
+        op_offload=options.offload_ops,
+        swa_full=options.full_sliding_window,
+        attention_type=_constant("LLAMA_ATTENTION_TYPE", options.attention),
+        pooling_type=_constant("LLAMA_POOLING_TYPE", options.pooling),
+        rope_scaling_type=_constant("LLAMA_ROPE_SCALING_TYPE", options.rope_scaling),
+        rope_freq_base=options.rope_freq_base,
+        rope_freq_scale=options.rope_freq_scale,
+        yarn_ext_factor=options.yarn_ext_factor,
+        yarn_attn_factor=options.yarn_attn_factor,
+        yarn_beta_fast=options.yarn_beta_fast,
+        yarn_beta_slow=options.yarn_beta_slow,
+        yarn_orig_ctx=options.yarn_original_context,
+    )
+    return params
+
+
+def projector_params(options: LoadOptions) -> mtmd_cpp.mtmd_context_params:
+    """The projector goes on the model's main GPU; left alone, mtmd takes the machine's first."""
+    params: mtmd_cpp.mtmd_context_params = mtmd_cpp.mtmd_context_params_default()
+    on_gpu = bool(options.devices) and options.gpu_layers != 0
+    _assign(
+        params,
+        use_gpu=on_gpu,
+        device=library.device_handle(options.devices[options.main_gpu]) if on_gpu else None,
+        n_threads=options.batch_threads,
+        flash_attn_type=_FLASH_ATTENTION[options.flash_attention],
+        print_timings=False,
+    )
+    return params
+
+
+def _assign(struct: ctypes.Structure, **fields: Any) -> None:
+    """Sets the fields that are not None. Plain assignment would accept a misspelt name."""
+    for name, value in fields.items():
+        if not hasattr(type(struct), name):
+            raise AttributeError(f"{type(struct).__name__} has no field {name}")
+        if value is not None:
+            setattr(struct, name, value)
+
+
+def _constant(prefix: str, choice: str | None) -> int | None:
+    return None if choice is None else int(getattr(llama_cpp, f"{prefix}_{choice.upper()}"))
+
+
+def _load_mode(options: LoadOptions) -> int:
+    return {
+        # AUTO maps the file unless a device cannot use a mapping, as integrated GPUs cannot.
+        (True, False): llama_cpp.LLAMA_LOAD_MODE_AUTO,
+        (True, True): llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK,
+        (False, True): llama_cpp.LLAMA_LOAD_MODE_MLOCK,
+        (False, False): llama_cpp.LLAMA_LOAD_MODE_NONE,
+    }[options.mmap, options.mlock]
+
+
+def _expert_overrides(options: LoadOptions) -> Any:
+    """A NULL-terminated array, or NULL: any override turns pipeline parallelism off."""
+    if options.cpu_moe_layers == 0:
+        return None
+    layers = "|".join(map(str, range(options.cpu_moe_layers))) or r"\d+"
+    overrides = (ggml.BufferOverride * 2)()
+    overrides[0].pattern = rf"blk\.({layers}){_EXPERTS}".encode()
+    overrides[0].buffer_type = ggml.cpu_buffer_type()
+    return overrides
