@@ -3,7 +3,7 @@
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from app.config.sampling import SamplingDefaults
-from app.config.types import Seconds, Section, UserPath
+from app.config.types import Seconds, Section, Source, UserPath
 from app.core.loading import Attention, CacheType, Numa, Pooling, RopeScaling, SplitMode
 
 
@@ -15,8 +15,8 @@ class AdapterSettings(Section):
 
 
 class ModelSettings(Section):
-    source: str
-    projector: str | None = None
+    source: Source
+    projector: Source | None = None
     aliases: tuple[str, ...] = ()
     preload: bool = False
     pinned: bool = False
@@ -31,7 +31,7 @@ class ModelSettings(Section):
     adapters: dict[str, AdapterSettings] = {}
 
     speculation: bool = True
-    draft_source: str | None = None
+    draft_source: Source | None = None
     prefill_budget: Seconds | None = None
     adapter_slice: Seconds = 2.0
     max_idle_prefixes: int | None = Field(None, ge=0)

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
+from app.config.types import Section
 from app.core.sampling import SamplerName
 
 
@@ -43,7 +44,5 @@ class SamplingFields(BaseModel):
         return {name: value for name, value in values if value is not None}
 
 
-class SamplingDefaults(SamplingFields):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class SamplingDefaults(SamplingFields, Section):
     max_tokens: int | None = Field(None, ge=1)

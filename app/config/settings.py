@@ -1,55 +1,109 @@
 """The whole configuration, section by section."""
 
-from typing import Literal
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt, SecretStr
+from pydantic import (
+    AfterValidator,
+    ByteSize,
+    Field,
+    PositiveInt,
+    SecretStr,
+    StringConstraints,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
 
 from app.config.model import ModelSettings
-from app.config.types import Seconds, Section, Size, UserPath
+from app.config.types import PositiveSeconds, Seconds, Section, Size, UserPath
 
 _MIB = 2**20
 
 
+def _check_key(key: SecretStr) -> SecretStr:
+    text = key.get_secret_value().strip()
+    if not re.fullmatch(r"[!-~]+", text):
+        raise ValueError("a key is printable ASCII, with no spaces")
+    return SecretStr(text)
+
+
+def _check_origin(origin: str) -> str:
+    """Browsers send an origin in lower case, with no path and no default port."""
+    origin = origin.strip().lower().rstrip("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
+        raise ValueError('expected "*" or an origin such as "http://localhost:3000"')
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+
+
+def _check_host(host: str) -> str:
+    if not re.fullmatch(r"[\w.*-]+", host := host.strip().lower()):
+        raise ValueError('expected a name such as "llm.example.com", with no scheme or port')
+    return host
+
+
+def _check_prefix(prefix: str) -> str:
+    if not re.fullmatch(r"[\w.~/-]*", prefix := prefix.strip().strip("/"), re.ASCII):
+        raise ValueError('expected a path such as "/llm"')
+    return f"/{prefix}" if prefix else ""
+
+
+ApiKey = Annotated[SecretStr, AfterValidator(_check_key)]
+
+
 class ServerSettings(Section):
-    host: str = "127.0.0.1"
+    host: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
+    api_key: ApiKey | None = None
     # A list of keys, or a table of name = key.
-    api_keys: tuple[SecretStr, ...] | dict[str, SecretStr] = ()
+    api_keys: tuple[ApiKey, ...] | dict[str, ApiKey] = ()
     api_keys_file: UserPath | None = None
-    admin_key: SecretStr | None = None
+    admin_key: ApiKey | None = None
     public_metrics: bool = False
     share_cache_between_keys: bool = False
-    cors_origins: tuple[str, ...] = ()
-    allowed_hosts: tuple[str, ...] = ()
+    cors_origins: tuple[Annotated[str, AfterValidator(_check_origin)], ...] = ()
+    allowed_hosts: tuple[Annotated[str, AfterValidator(_check_host)], ...] = ()
     image_hosts: tuple[str, ...] = ()
-    root_path: str = ""
+    root_path: Annotated[str, AfterValidator(_check_prefix)] = ""
     tls_certificate: UserPath | None = None
     tls_key: UserPath | None = None
     # How long a stream may stay silent before its headers, and then heartbeats, are sent.
-    heartbeat: Seconds = 15.0
+    heartbeat: PositiveSeconds = 15.0
     drain_timeout: Seconds = 30.0
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["text", "json"] = "text"
 
+    @field_validator("api_keys", mode="wrap")
+    @classmethod
+    def _report_once(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(
+                "expected a list of keys or a table of name = key, "
+                "each key being printable ASCII in quotes, with no spaces"
+            ) from None
+
 
 class Limits(Section):
-    body_size: Size = Size(64 * _MIB)
-    json_depth: PositiveInt = 128
+    body_size: Size = ByteSize(64 * _MIB)
+    json_depth: int = Field(128, ge=1, le=200)
+    json_values: PositiveInt = 1_000_000
     messages: PositiveInt = 10_000
     tools: PositiveInt = 512
-    schema_size: Size = Size(_MIB)
+    schema_size: Size = ByteSize(_MIB)
     stop_strings: PositiveInt = 256
     choices: PositiveInt = 128
     batch_inputs: PositiveInt = 2048
     images: PositiveInt = 64
-    image_size: Size = Size(20 * _MIB)
+    image_size: Size = ByteSize(20 * _MIB)
     image_pixels: PositiveInt = 50_000_000
-    template_time: Seconds = 5.0
+    template_time: PositiveSeconds = 5.0
     # Requests held for one model, running or not.
     queue_depth: PositiveInt = 2048
     requests_per_key: PositiveInt = 1024
-    reader_buffer: Size = Size(16 * _MIB)
-    stored_responses: Size = Size(64 * _MIB)
+    reader_buffer: Size = ByteSize(16 * _MIB)
+    stored_responses: Size = ByteSize(64 * _MIB)
 
 
 class PoolSettings(Section):
@@ -59,8 +113,8 @@ class PoolSettings(Section):
     # By device name ("CPU" is host memory): the most that the pool's models may take there.
     memory_budget: dict[str, Size] = {}
     rpc_servers: tuple[str, ...] = ()
-    hang_timeout: Seconds = 300.0
-    spill_size: Size = Size(4096 * _MIB)
+    hang_timeout: PositiveSeconds = 300.0
+    spill_size: Size = ByteSize(4096 * _MIB)
     # Set it to keep spilled prefixes across restarts.
     spill_dir: UserPath | None = None
 

@@ -1,0 +1,43 @@
+"""The `corral` command. Commands import what is slow inside their functions, to start fast."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from app import __version__
+from app.cli.serve import serve
+from app.core.errors import CorralError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(serve)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"corral {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _corral(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """A pool of GGUF models behind one OpenAI-compatible endpoint."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="corral")
+    except CorralError as error:
+        typer.echo(f"error: {error.message}", err=True)
+        sys.exit(1)
