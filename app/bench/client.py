@@ -1,0 +1,138 @@
+"""Timed requests to an OpenAI-compatible server."""
+
+import asyncio
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from app.bench.http import BenchError, Http
+
+Message = dict[str, str]
+
+
+class _Usage(Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class _Delta(Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class _Choice(Struct):
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+
+
+class _Chunk(Struct):
+    choices: list[_Choice] = []
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class _Embeddings(Struct):
+    # Left unparsed.
+    data: list[msgspec.Raw]
+    usage: _Usage | None = None
+
+
+_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+_decode_embeddings = msgspec.json.Decoder(_Embeddings).decode
+
+
+@dataclass
+class Reply:
+    messages: list[Message] = field(default_factory=list)
+    sent: float = field(default_factory=perf_counter)
+    # When each chunk that carried text arrived.
+    arrivals: list[float] = field(default_factory=list)
+    text: str = ""
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    finished: bool = False
+    error: str | None = None
+    # Set at the first text, or at the end if there is none.
+    begun: asyncio.Event = field(default_factory=asyncio.Event)
+    _partial_line: bytes = b""
+
+    def feed(self, data: bytes) -> None:
+        """Takes a stream of server-sent events, cut anywhere."""
+        now = perf_counter()
+        *lines, self._partial_line = (self._partial_line + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                self._take(_decode_chunk(line[5:]), now)
+
+    def count(self, usage: _Usage | None) -> None:
+        if usage:
+            self.prompt_tokens, self.generated_tokens = usage.prompt_tokens, usage.completion_tokens
+
+    def _take(self, chunk: _Chunk, now: float) -> None:
+        self.count(chunk.usage)
+        if chunk.error:
+            self.error = str(chunk.error)
+        for choice in chunk.choices:
+            self.finished |= choice.finish_reason is not None
+            delta = choice.delta
+            if delta and (delta.content or delta.reasoning_content or delta.reasoning):
+                self.text += delta.content or ""
+                self.arrivals.append(now)
+                self.begun.set()
+
+
+@dataclass
+class Client:
+    """A request that fails sets its reply's `error`, and raises nothing."""
+
+    http: Http
+    model: str
+    embedding_model: str
+
+    async def chat(self, messages: list[Message], max_tokens: int, **fields: object) -> Reply:
+        return await self.fill(Reply(messages), max_tokens, **fields)
+
+    async def fill(self, reply: Reply, max_tokens: int, **fields: object) -> Reply:
+        """Like `chat`, for a caller that watches the reply as it grows."""
+        body = {
+            "model": self.model,
+            "messages": reply.messages,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **fields,
+        }
+        try:
+            await self.http.stream("/v1/chat/completions", body, reply.feed)
+        except BenchError as error:
+            reply.error = error.message
+        if not reply.finished:
+            reply.error = reply.error or "The stream ended with no finish_reason."
+        reply.begun.set()
+        return reply
+
+    async def embed(self, text: str) -> Reply:
+        reply = Reply()
+        body = {"model": self.embedding_model, "input": text, "encoding_format": "base64"}
+        try:
+            embeddings = _decode_embeddings(await self.http.fetch("/v1/embeddings", body))
+            reply.count(embeddings.usage)
+            if len(embeddings.data) != 1:
+                reply.error = f"One text gave {len(embeddings.data)} vectors."
+        except (BenchError, msgspec.DecodeError) as error:
+            reply.error = str(error)
+        return reply
+
+
+async def listed_models(http: Http) -> list[dict[str, Any]]:
+    listing = await http.fetch("/v1/models")
+    try:
+        models: list[dict[str, Any]] = msgspec.json.decode(listing)["data"]
+    except (msgspec.DecodeError, KeyError, TypeError):
+        raise BenchError(f"{http.url} does not list models as OpenAI's API does.") from None
+    return models

@@ -1,0 +1,190 @@
+"""The whole comparison with llama-server: same files, same threads, fresh processes."""
+
+import asyncio
+import os
+import platform
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from app.bench.client import Reply
+from app.bench.footprint import footprint
+from app.bench.http import BenchError
+from app.bench.race import Heat, in_turn, send, warm_up
+from app.bench.servers import Server, resident_megabytes
+from app.bench.workloads import GENERAL, WORKLOADS, Trial
+from app.core.bare_loop import BareLoop
+
+CORRAL, PEER, TUNED_PEER, BARE_LOOP = SERVERS = (
+    "Corral",
+    "llama-server",
+    "llama-server, best flags",
+    "bare loop",
+)
+FOOTPRINT = "footprint"
+EVERYTHING = (*GENERAL, "overfull", "revive", FOOTPRINT)
+
+# The only departures from the defaults: these two workloads are about scarce memory.
+_CORRAL_SETTINGS = {
+    "overfull": {"models.chat.context": "4096", "models.chat.cache_tokens": "4096"},
+    "revive": {"pool.max_models": "1"},
+}
+_PEER_FLAGS = {"overfull": "-c 4096", "embed": "--embeddings"}
+# Whether the requests run together, and the reply tokens in a pass.
+_BARE_LOOPS = {"shared": (True, 1), "edit": (False, 32)}
+_STEP_SECONDS = ("corral_prefill_seconds_total", "corral_decode_seconds_total")
+_OVERHEAD_SECONDS = "corral_step_overhead_seconds_total"
+
+
+@dataclass(frozen=True)
+class Setup:
+    peer: Path
+    model: str
+    embedding_model: str
+    threads: int
+    # The best flags and the limits hold for the usual number of requests only.
+    usual_scale: bool
+
+    def describe(self) -> dict[str, str]:
+        info = Path("/proc/cpuinfo")
+        name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+        return {
+            "processor": name[1] if name else platform.processor() or platform.machine(),
+            "threads": str(self.threads),
+            "model": Path(self.model).name,
+            "embedding model": Path(self.embedding_model).name,
+        }
+
+
+class Comparison:
+    """Servers start when first needed and stop when the repetition ends. Idle ones use no CPU."""
+
+    def __init__(self, setup: Setup, logs: Path) -> None:
+        self._setup = setup
+        self._logs = logs
+        self._servers: dict[tuple[str, str], Server] = {}
+        self._repetition = 0
+        self._peer_replies: Sequence[Reply] = []
+
+    def entrants(self, workload: str, repetition: int) -> list[str]:
+        if workload in ("revive", FOOTPRINT):
+            return [CORRAL]
+        if workload == "overfull":
+            # An outcome and not a time, so once is enough.
+            return [] if repetition else [CORRAL, PEER]
+        usual = self._setup.usual_scale
+        tuned = [TUNED_PEER] if usual and WORKLOADS[workload].best_flags else []
+        limit = [BARE_LOOP] if usual and workload in _BARE_LOOPS else []
+        return [*in_turn([CORRAL, PEER, *tuned], repetition), *limit]
+
+    async def run(self, heat: Heat) -> Trial:
+        if heat.repetition != self._repetition:
+            await self.close()
+            self._repetition = heat.repetition
+        if heat.server == BARE_LOOP:
+            return await self._bare_loop(heat.workload)
+        if heat.workload == FOOTPRINT:
+            return await footprint(self._corral(FOOTPRINT), heat.texts())
+        server = self._corral(heat.workload) if heat.server == CORRAL else self._peer(heat)
+        await server.healthy()
+        await warm_up(server.client, heat.workload)
+        if heat.server == CORRAL:
+            trial = await _send_watching_steps(server, heat)
+        else:
+            trial = await send(server.client, heat)
+        if heat.server == PEER:
+            self._peer_replies = trial.replies
+        try:
+            trial.figures["memory"] = resident_megabytes(server.family())
+        except psutil.NoSuchProcess:
+            raise BenchError(f"{heat.server} died in `{heat.workload}`.") from None
+        return trial
+
+    async def close(self) -> None:
+        while self._servers:
+            self._servers.popitem()[1].stop()
+
+    def _corral(self, workload: str) -> Server:
+        own = workload in (*_CORRAL_SETTINGS, FOOTPRINT)
+        key = CORRAL, workload if own else ""
+        if key not in self._servers:
+            settings = dict(_CORRAL_SETTINGS.get(workload, {}))
+            for name, path in ("chat", self._setup.model), ("embed", self._setup.embedding_model):
+                settings[f"models.{name}.source"] = path
+                settings[f"models.{name}.threads"] = str(self._setup.threads)
+                settings[f"models.{name}.batch_threads"] = str(self._setup.threads)
+            self._servers[key] = Server.corral(self._log(key), settings)
+        return self._servers[key]
+
+    def _peer(self, heat: Heat) -> Server:
+        workload = WORKLOADS[heat.workload]
+        tuned = heat.server == TUNED_PEER
+        flags = workload.best_flags if tuned else _PEER_FLAGS.get(workload.name, "")
+        key = PEER, flags
+        if key not in self._servers:
+            setup = self._setup
+            model = setup.embedding_model if workload.task == "embed" else setup.model
+            command = [os.fspath(setup.peer), "-m", model, "-t", str(setup.threads), *flags.split()]
+            self._servers[key] = Server(command, self._log(key), {})
+        return self._servers[key]
+
+    def _log(self, key: tuple[str, str]) -> Path:
+        return self._logs / ("-".join(re.findall(r"\w+", " ".join(key))).lower() + ".log")
+
+    async def _bare_loop(self, workload: str) -> Trial:
+        """Replays the shape of what llama-server has just served."""
+        replies = self._peer_replies
+        if any(reply.error for reply in replies):
+            return Trial(replies)
+        together, stride = _BARE_LOOPS[workload]
+        job = BareLoop(
+            model=self._setup.model,
+            threads=self._setup.threads,
+            prompts=[await _tokenize(self._servers[PEER, ""], reply) for reply in replies],
+            reply_tokens=[reply.generated_tokens for reply in replies],
+            together=together,
+            stride=stride,
+        )
+        seconds = await _time_in_child(job)
+        rate = sum(job.reply_tokens) / seconds
+        return Trial(replies, {"seconds": seconds, "tokens_per_second": rate})
+
+
+async def _send_watching_steps(corral: Server, heat: Heat) -> Trial:
+    before = await corral.metrics()
+    trial = await send(corral.client, heat)
+    after = await corral.metrics()
+    overhead, *phases = (after[name] - before[name] for name in (_OVERHEAD_SECONDS, *_STEP_SECONDS))
+    if sum(phases):
+        trial.figures["outside_llama_cpp"] = 100 * overhead / sum(phases)
+    return trial
+
+
+async def _tokenize(peer: Server, reply: Reply) -> list[int]:
+    http = peer.client.http
+    rendered = await http.fetch("/apply-template", {"messages": reply.messages})
+    body = {"content": msgspec.json.decode(rendered)["prompt"], "add_special": True}
+    tokens: list[int] = msgspec.json.decode(await http.fetch("/tokenize", body))["tokens"]
+    http.close()
+    return tokens
+
+
+async def _time_in_child(job: BareLoop) -> float:
+    pipe = asyncio.subprocess.PIPE
+    child = await asyncio.create_subprocess_exec(
+        sys.executable, "-P", "-m", "app.llama.bare_loop", stdin=pipe, stdout=pipe, stderr=pipe
+    )
+    try:
+        output, log = await child.communicate(msgspec.json.encode(job))
+    finally:
+        if child.returncode is None:
+            child.kill()
+            await child.wait()
+    if child.returncode:
+        raise BenchError(f"The bare loop failed: {log.decode(errors='replace')[-500:]}")
+    return float(output)

@@ -1,0 +1,51 @@
+"""What Corral itself costs, apart from llama.cpp."""
+
+import asyncio
+from time import perf_counter
+
+from app.bench.figures import percentile
+from app.bench.race import warm_up
+from app.bench.servers import MEGABYTE, Server, resident_megabytes
+from app.bench.texts import Texts
+from app.bench.workloads import Goal, Trial
+
+GOALS = (
+    Goal("health", bound=1.5),
+    Goal("front_memory", bound=150),
+    Goal("worker_memory", bound=120),
+    # One tick of the kernel's 10 ms CPU clock in the time watched.
+    Goal("idle_cpu", bound=0.5),
+    Goal("scrape", bound=0.02),
+)
+_IDLE_SECONDS = 2.0
+
+
+async def footprint(server: Server, texts: Texts) -> Trial:
+    """Takes a server that has only just been started."""
+    figures = {"health": await server.healthy()}
+    await warm_up(server.client, "crowd")
+    prompts = [[{"role": "user", "content": texts.essay_request()}] for _ in range(8)]
+    load = asyncio.gather(*(server.client.chat(prompt, 24) for prompt in prompts))
+    scrapes = []
+    while not load.done():
+        started = perf_counter()
+        await server.client.http.fetch("/metrics")
+        scrapes.append(perf_counter() - started)
+        await asyncio.wait([load], timeout=0.1)
+    figures["scrape"] = percentile(scrapes, 95)
+
+    front, *workers = server.family()
+    allocated = (await server.metrics())["corral_model_memory_bytes"] / MEGABYTE
+    figures["front_memory"] = resident_megabytes([front])
+    figures["worker_memory"] = resident_megabytes(workers) - allocated
+
+    server.client.http.close()
+    await asyncio.sleep(0.2)
+    before = _cpu_seconds(server)
+    await asyncio.sleep(_IDLE_SECONDS)
+    figures["idle_cpu"] = round(100 * (_cpu_seconds(server) - before) / _IDLE_SECONDS, 2)
+    return Trial(load.result(), figures)
+
+
+def _cpu_seconds(server: Server) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in server.family())

@@ -1,0 +1,141 @@
+"""A minimal HTTP/1.1 client.
+
+The load generator often shares its cores with the server, so whatever it spends is taken from
+the thing being measured. General clients spend several times more per request and per chunk.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import cast
+from urllib.parse import urlsplit
+
+import httptools
+import msgspec
+
+from app.core.errors import ConfigError, CorralError
+
+
+class BenchError(CorralError):
+    """A server refused, failed or broke off a request."""
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.reusable = True
+        self._parser = httptools.HttpResponseParser(self)
+        self._done: asyncio.Future[None] | None = None
+
+    async def exchange(self, request: bytes, consume: Callable[[bytes], None]) -> None:
+        self._consume = consume
+        self._status = 0
+        self._refusal = b""
+        self._ends_at_close = True
+        self._done = asyncio.get_running_loop().create_future()
+        self._transport.write(request)
+        await self._done
+        if self._status != 200:
+            reason = self._refusal[:300].decode(errors="replace")
+            raise BenchError(f"HTTP {self._status}: {reason}")
+
+    def close(self) -> None:
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserError as error:
+            self.reusable = False
+            # The parser wraps what a callback raised.
+            self._finish(BenchError(f"Bad reply: {error.__context__ or error}"))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.reusable = False
+        if self._done:
+            complete = self._status and self._ends_at_close
+            self._finish(None if complete else BenchError("The server closed the connection."))
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if name.lower() in (b"content-length", b"transfer-encoding"):
+            self._ends_at_close = False
+
+    def on_headers_complete(self) -> None:
+        self._status = self._parser.get_status_code()
+
+    def on_body(self, data: bytes) -> None:
+        if self._status == 200:
+            self._consume(data)
+        else:
+            self._refusal += data
+
+    def on_message_complete(self) -> None:
+        self.reusable = self._parser.should_keep_alive()
+        self._finish(None)
+
+    def _finish(self, error: BenchError | None) -> None:
+        if self._done is None or self._done.done():
+            return
+        if error:
+            self._done.set_exception(error)
+        else:
+            self._done.set_result(None)
+
+
+class Http:
+    """Connections to one server, kept alive until `close`."""
+
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self.url = url
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            self._tls = parts.scheme == "https"
+            self._address = parts.hostname or "", parts.port or (443 if self._tls else 80)
+            if parts.scheme not in ("http", "https") or not parts.hostname:
+                raise ValueError
+        except ValueError:
+            raise ConfigError(f"{url} is not a URL such as http://127.0.0.1:8000.") from None
+        self._prefix = parts.path.rstrip("/").removesuffix("/v1")
+        self._headers = f"Host: {parts.netloc}\r\nContent-Type: application/json\r\n"
+        if api_key:
+            self._headers += f"Authorization: Bearer {api_key}\r\n"
+        self._idle: list[_Connection] = []
+
+    async def fetch(self, path: str, body: object = None) -> bytes:
+        chunks: list[bytes] = []
+        await self.stream(path, body, chunks.append)
+        return b"".join(chunks)
+
+    async def stream(self, path: str, body: object, consume: Callable[[bytes], None]) -> None:
+        """POSTs `body`, or GETs if it is None. Cancelling it hangs up."""
+        method, payload = ("GET", b"") if body is None else ("POST", msgspec.json.encode(body))
+        head = f"{method} {self._prefix}{path} HTTP/1.1\r\n{self._headers}"
+        request = f"{head}Content-Length: {len(payload)}\r\n\r\n".encode() + payload
+        connection = await self._connect()
+        try:
+            await connection.exchange(request, consume)
+        except BaseException:
+            connection.close()
+            raise
+        if connection.reusable:
+            self._idle.append(connection)
+        else:
+            connection.close()
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    async def _connect(self) -> _Connection:
+        while self._idle:
+            if (connection := self._idle.pop()).reusable:
+                return connection
+        loop = asyncio.get_running_loop()
+        try:
+            _, connection = await loop.create_connection(
+                _Connection, *self._address, ssl=self._tls or None
+            )
+        except OSError as error:
+            raise BenchError(f"Cannot reach {self.url}: {error}") from None
+        return connection

@@ -1,0 +1,222 @@
+"""The traffic. Each workload draws its text before it sends, so timing cannot reorder the draws."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from app.bench.client import Client, Message, Reply
+from app.bench.figures import Figures, gap_figures, wait
+from app.bench.texts import Texts
+from app.core.errors import ConfigError
+
+
+@dataclass
+class Trial:
+    replies: Sequence[Reply]
+    # These add to, or replace, the figures that every workload has.
+    figures: Figures = field(default_factory=dict)
+
+
+class Goal(NamedTuple):
+    """A figure by which a workload is judged, and the least ratios to llama-server's."""
+
+    figure: str
+    against_defaults: float | None = None
+    against_best: float | None = None
+    # For a figure judged by itself: the worst acceptable value.
+    bound: float | None = None
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    # Takes a factor for the number of concurrent requests.
+    run: Callable[[Client, Texts, int], Awaitable[Trial]]
+    goals: tuple[Goal, ...]
+    # llama-server's best flags for it, where those are not its defaults.
+    best_flags: str = ""
+    task: Literal["generate", "embed"] = "generate"
+
+
+class _Customer(msgspec.Struct, forbid_unknown_fields=True):
+    full_name: str
+    age_in_years: int
+    occupation: str
+    home_city: str
+    is_club_member: bool
+    items_ordered: int
+
+
+_CUSTOMER_FORMAT = {
+    "type": "json_schema",
+    "json_schema": {
+        "name": "customer",
+        "strict": True,
+        "schema": msgspec.json.schema_components([_Customer])[1]["_Customer"],
+    },
+}
+
+
+def _user(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def _system(text: str) -> Message:
+    return {"role": "system", "content": text}
+
+
+def _answer(reply: Reply) -> Message:
+    return {"role": "assistant", "content": reply.text}
+
+
+def _summary_request(texts: Texts, tokens: int) -> list[Message]:
+    """A prompt of about `tokens` in all: the template and the request take some."""
+    return [_user(f"{texts.document(tokens - 38)}\n\nSummarize this in detail.")]
+
+
+async def single(client: Client, texts: Texts, scale: int) -> Trial:
+    return Trial([await client.chat([_user(texts.essay_request())], 128) for _ in range(2)])
+
+
+async def crowd(client: Client, texts: Texts, scale: int) -> Trial:
+    requests = [client.chat([_user(texts.essay_request())], 64) for _ in range(16 * scale)]
+    return Trial(await asyncio.gather(*requests))
+
+
+async def shared(client: Client, texts: Texts, scale: int) -> Trial:
+    system = _system(texts.document(1000))
+    requests = [client.chat([system, _user(texts.question())], 24) for _ in range(16 * scale)]
+    return Trial(await asyncio.gather(*requests))
+
+
+async def turns(client: Client, texts: Texts, scale: int) -> Trial:
+    system = _system(texts.document(400))
+    scripts = [[texts.question() for _ in range(3)] for _ in range(8 * scale)]
+    replies = []
+
+    async def converse(questions: list[str]) -> None:
+        history = [system]
+        for question in questions:
+            reply = await client.chat([*history, _user(question)], 24)
+            history = [*reply.messages, _answer(reply)]
+            replies.append(reply)
+
+    await asyncio.gather(*map(converse, scripts))
+    return Trial(replies)
+
+
+async def stall(client: Client, texts: Texts, scale: int) -> Trial:
+    """The streams are only a probe: they are hung up on, and their tokens are not counted."""
+    streams = [Reply([_user(texts.essay_request())]) for _ in range(2 * scale)]
+    long_prompt, short_prompt = _summary_request(texts, 2200), [_user(texts.question())]
+    async with asyncio.TaskGroup() as group:
+        running = [group.create_task(client.fill(s, 1024, ignore_eos=True)) for s in streams]
+        for stream in streams:
+            await stream.begun.wait()
+        arriving = group.create_task(client.chat(long_prompt, 8))
+        await asyncio.sleep(0.3)
+        short, long = await client.chat(short_prompt, 8), await arriving
+        ended = perf_counter()
+        for task in running:
+            task.cancel()
+    for stream in streams:
+        # A stream that was starved until the end has a gap too.
+        if not stream.finished:
+            stream.arrivals.append(ended)
+    waits = _waits(short_wait=short, long_wait=long)
+    return Trial([long, short, *(s for s in streams if s.error)], gap_figures(streams) | waits)
+
+
+async def schema(client: Client, texts: Texts, scale: int) -> Trial:
+    replies = []
+    for _ in range(6):
+        prompt = [_user(f"Extract the customer as JSON: {texts.biography()}")]
+        reply = await client.chat(prompt, 200, response_format=_CUSTOMER_FORMAT)
+        try:
+            msgspec.json.decode(reply.text, type=_Customer)
+        except msgspec.DecodeError as error:
+            reply.error = reply.error or f"The reply does not match the schema: {error}"
+        replies.append(reply)
+    return Trial(replies)
+
+
+async def edit(client: Client, texts: Texts, scale: int) -> Trial:
+    request = "Repeat the following text exactly, word for word, and write nothing else."
+    prompts = [[_user(f"{request}\n\n{texts.document(150)}")] for _ in range(2)]
+    return Trial([await client.chat(prompt, 150) for prompt in prompts])
+
+
+async def embed(client: Client, texts: Texts, scale: int) -> Trial:
+    pending = iter([texts.snippet() for _ in range(600 * scale)])
+    replies = []
+
+    async def send() -> None:
+        for text in pending:
+            replies.append(await client.embed(text))
+
+    started = perf_counter()
+    await asyncio.gather(*(send() for _ in range(32 * scale)))
+    return Trial(replies, {"texts_per_second": len(replies) / (perf_counter() - started)})
+
+
+async def overfull(client: Client, texts: Texts, scale: int) -> Trial:
+    """For a server with a cache of 4,096 cells. Failures are its result, and not errors."""
+    prompts = [_summary_request(texts, 1050) for _ in range(4 * scale)]
+    replies = await asyncio.gather(*(client.chat(p, 64, ignore_eos=True) for p in prompts))
+    finished = [reply for reply in replies if not reply.error]
+    return Trial(finished, {"finished": 100 * len(finished) / len(replies)})
+
+
+async def revive(client: Client, texts: Texts, scale: int) -> Trial:
+    """For a server that holds one model at a time, so that an embedding evicts the chat model."""
+    evictions = [await client.embed(texts.snippet())]
+    cold = await client.chat([_system(texts.document(1970)), _user(texts.question())], 8)
+    evictions.append(await client.embed(texts.snippet()))
+    revived = await client.chat([*cold.messages, _answer(cold), _user("Please go on.")], 8)
+    figures = _waits(cold_wait=cold, revived_wait=revived)
+    if cold.arrivals and revived.arrivals:
+        figures["revival"] = wait(cold) / wait(revived)
+    return Trial([cold, revived, *evictions], figures)
+
+
+async def full(client: Client, texts: Texts, scale: int) -> Trial:
+    """Nearly all of an 8,192-token context."""
+    return Trial([await client.chat(_summary_request(texts, 8000), 64)])
+
+
+def _waits(**replies: Reply) -> Figures:
+    return {name: wait(reply) for name, reply in replies.items() if reply.arrivals}
+
+
+_STALL_GOALS = (Goal("gap_worst", 15, 1), Goal("short_wait", 8), Goal("long_wait", 1 / 1.35))
+_REVIVE_GOALS = (Goal("cold_wait"), Goal("revived_wait"), Goal("revival", bound=5))
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("single", single, (Goal("tokens_per_second", 0.97, 0.97),)),
+        Workload("crowd", crowd, (Goal("tokens_per_second", 1.15, 1),), "-np 16 -c 32768"),
+        Workload("shared", shared, (Goal("seconds", 2.2, 1.5),), "-np 1"),
+        Workload("turns", turns, (Goal("seconds", 1.3, 1.15),), "-np 8 -c 16384"),
+        Workload("stall", stall, _STALL_GOALS, "-b 64"),
+        Workload("schema", schema, (Goal("seconds", 2.5, 2.5),)),
+        Workload("edit", edit, (Goal("tokens_per_second", 1.7, 1.5),), "--spec-default"),
+        Workload("embed", embed, (Goal("texts_per_second", 1, 1),), task="embed"),
+        Workload("overfull", overfull, (Goal("finished", bound=100),)),
+        Workload("revive", revive, _REVIVE_GOALS),
+        Workload("full", full, (Goal("seconds"),)),
+    )
+}
+# Those that mean something on any server, however it is configured.
+GENERAL = ("single", "crowd", "shared", "turns", "stall", "schema", "edit", "embed")
+
+
+def choose(typed: Sequence[str], known: Sequence[str]) -> list[str]:
+    """Names as typed, with commas or without, in the usual order."""
+    names = {name.strip().lower() for text in typed for name in text.split(",")} - {""}
+    if unknown := sorted(names - set(known)):
+        raise ConfigError(f"There is no workload {unknown[0]}. Choose from {', '.join(known)}.")
+    return [name for name in known if name in names]
