@@ -4,11 +4,14 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
 	$$name -c 'import tomllib' 2>/dev/null && echo $$name && break; done)
 BIN := .venv/bin
 INSTALL = $(PYTHON) -m scripts.install
+SLOW_TESTS = $(BIN)/pytest -m slow $(ARGS)
 MINUTES ?= 20
+export CLIENTS_VENV ?= .venv-clients
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help python install install-dev serve lint format test bench soak lock
+.PHONY: test-templates test-page test-clients test-eval
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -39,6 +42,28 @@ format: install-dev ## Fix what ruff can
 
 test: lint ## Lint, then run the tests (ARGS go to pytest)
 	$(BIN)/pytest $(ARGS)
+
+test-templates: install-dev ## Render and parse with every chat template that llama.cpp ships
+	source="$$($(INSTALL) --path source)" && \
+		LLAMA_CPP_SOURCE="$$source" $(SLOW_TESTS) tests/chat/test_real_templates.py
+
+test-page: install-dev ## Drive the web page in Chromium, which must be on PATH
+	$(SLOW_TESTS) tests/api/web/test_browser.py
+
+test-clients: install-dev $(CLIENTS_VENV) tests/clients/node/node_modules ## Run real client libraries against a server
+	$(SLOW_TESTS) tests/clients/test_clients.py
+
+test-eval: install-dev $(CLIENTS_VENV) ## Compare lm-evaluation-harness on Corral and on PyTorch
+	$(SLOW_TESTS) tests/clients/test_lm_eval.py
+
+# The clients bring PyTorch, so they live apart. A failed install is backdated, to be tried again.
+.venv-clients: tests/clients/requirements.txt | python
+	$(PYTHON) -m venv $@
+	$@/bin/pip install -q -r $< && touch $@ || { touch -t 200001010000 $@; exit 1; }
+
+tests/clients/node/node_modules: tests/clients/node/package-lock.json
+	@command -v npm >/dev/null || { echo "error: npm was not found. Install Node.js." >&2; exit 1; }
+	npm ci --prefix $(@D)
 
 bench: install ## Race llama-server, in about 20 minutes (PEER=an existing binary)
 	@peer="$(or $(PEER),$$($(INSTALL) --path peer))" && \

@@ -66,7 +66,7 @@ class Native:
         # A copy, since CMAKE_ARGS is split at spaces and the checkout's path may have some.
         lean = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={shutil.copy(_LEAN, scratch)}"
         environment["CMAKE_ARGS"] = shlex.join([lean, *self._toolchain.flags])
-        arguments = ["wheel", "--no-cache-dir", "--wheel-dir", output, *self._from_source()]
+        arguments = ["wheel", "--no-cache-dir", "--wheel-dir", str(output), *self._from_source()]
         run(self._python, "-m", "pip", *arguments, environment=environment)
 
     def _fetch_source(self, output: Path, scratch: Path) -> None:
