@@ -1,0 +1,177 @@
+"""The cache folder: one shelf for each repository or converted folder.
+
+A shelf has a subfolder for each set of files, named after their content, and an index that says
+which request gave which files. Files appear by renaming and the index is written last, so readers
+need no lock and a writer may be killed at any moment.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from app.config.settings import HubSettings
+from app.core.errors import SourceError
+from app.core.loading import ModelFiles
+from app.hub.sources import DEFAULT_REVISION, HubSource, LocalSource
+
+
+class Entry(msgspec.Struct, frozen=True, kw_only=True):
+    # A repository, or the path of a converted folder.
+    origin: str
+    # The selector that names these files best, and every one that is known to give them.
+    variant: str
+    selectors: frozenset[str]
+    revision: str = DEFAULT_REVISION
+    # For a folder, a fingerprint of its files.
+    commit: str
+    # Sizes by path within the shelf, the first part first.
+    files: dict[str, int]
+    projector: str | None = None
+
+    @property
+    def source(self) -> str:
+        revision = "" if self.revision == DEFAULT_REVISION else f"@{self.revision}"
+        return f"{self.origin}:{self.variant}{revision}"
+
+    def answers(self, selector: str, revision: str) -> bool:
+        return selector.casefold() in self.selectors and revision in (self.revision, self.commit)
+
+
+class Shelf:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._index = folder / "index.json"
+
+    def entries(self) -> list[Entry]:
+        try:
+            return msgspec.json.decode(self._index.read_bytes(), type=list[Entry])
+        except (OSError, msgspec.DecodeError):
+            # Files that are intact are found again by the next fetch.
+            return []
+
+    def find(self, selector: str, revision: str) -> ModelFiles | None:
+        for entry in self.entries():
+            if entry.answers(selector, revision) and self.is_intact(entry):
+                return self.files(entry)
+        return None
+
+    def files(self, entry: Entry) -> ModelFiles:
+        projector = entry.projector and str(self.folder / entry.projector)
+        return ModelFiles(str(self.folder / next(iter(entry.files))), projector)
+
+    def is_intact(self, entry: Entry) -> bool:
+        return all(size_of(self.folder / name) == size for name, size in entry.files.items())
+
+    def unfinished_bytes(self) -> int:
+        listed = {self.folder / name for entry in self.entries() for name in entry.files}
+        others = set(self.folder.glob("*/**/*")) - listed
+        return sum(size_of(path) for path in others if path.is_file())
+
+    @contextmanager
+    def locked(self, *, wait: bool = True) -> Iterator[None]:
+        """Held for every change. The kernel frees it if its holder dies."""
+        # Kept outside the shelf, which its holder may delete.
+        path = self.folder.parent / ".locks" / self.folder.name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                raise SourceError("That model is being fetched. Try again afterwards.") from None
+            yield
+
+    def add(self, new: Entry) -> None:
+        """Takes the place of an older copy, and of whatever its selectors gave before."""
+        kept = []
+        for old in self.entries():
+            if old.revision != new.revision:
+                kept.append(old)
+            elif old.variant == new.variant:
+                new = msgspec.structs.replace(new, selectors=old.selectors | new.selectors)
+            else:
+                kept.append(msgspec.structs.replace(old, selectors=old.selectors - new.selectors))
+        self.keep([*kept, new])
+
+    def keep(self, entries: Sequence[Entry]) -> None:
+        """Rewrites the index, then deletes the files that only dropped entries used."""
+        unused = _subfolders(self.entries()) - _subfolders(entries)
+        with atomic(self._index) as partial:
+            partial.write_bytes(msgspec.json.encode(entries))
+        for name in unused:
+            shutil.rmtree(self.folder / name, ignore_errors=True)
+
+    def discard_damaged(self) -> None:
+        for entry in self.entries():
+            for name, size in entry.files.items():
+                if size_of(self.folder / name) != size:
+                    (self.folder / name).unlink(missing_ok=True)
+
+
+class Cache:
+    def __init__(self, settings: HubSettings) -> None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+        self.folder = (settings.cache_dir or home / "corral").expanduser().absolute()
+        self._models = self.folder / "models"
+
+    def shelf(self, source: HubSource | LocalSource) -> Shelf:
+        if isinstance(source, HubSource):
+            # The Hub ignores case, and allows no "--" in a name.
+            return Shelf(self._models / source.repository.lower().replace("/", "--"))
+        return Shelf(self._models / f"folder-{fingerprint(str(source.path))}")
+
+    def shelves(self) -> list[Shelf]:
+        return [Shelf(folder) for folder in sorted(self._models.glob("[!.]*/"))]
+
+
+def fingerprint(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
+
+
+def size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.partial")
+
+
+def publish(partial: Path, path: Path) -> None:
+    """Gives a finished file its name, once its bytes would survive a power cut."""
+    with partial.open("rb") as file:
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A file to write, which becomes `path` only if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = partial_path(path)
+    try:
+        yield partial
+        publish(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def require_space(folder: Path, needed: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise SourceError(
+            f"The disk is too full: this model needs {needed / 1e6:,.0f} MB more in {folder}, and "
+            f"{free / 1e6:,.0f} MB are free. Free some with `corral rm`, or set hub.cache_dir."
+        )
+
+
+def _subfolders(entries: Sequence[Entry]) -> set[str]:
+    return {Path(name).parts[0] for entry in entries for name in entry.files}

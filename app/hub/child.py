@@ -1,0 +1,57 @@
+"""The process that fetches one source: an `Order` on stdin, reports on stdout."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+from pydantic import SecretStr
+
+from app.config.settings import HubSettings
+from app.core.errors import SourceError
+from app.hub.messages import Downloaded, Fetched, Order, Refused, Report
+from app.hub.pull import pull
+
+_PROGRESS_SECONDS = 0.1
+
+
+class _Reporter:
+    def __init__(self) -> None:
+        self._quiet_until = 0.0
+
+    def __call__(self, report: Report) -> None:
+        if isinstance(report, Downloaded) and report.done < report.total:
+            if time.monotonic() < self._quiet_until:
+                return
+            self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
+        os.write(sys.stdout.fileno(), msgspec.json.encode(report) + b"\n")
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def main() -> None:
+    order = msgspec.json.decode(sys.stdin.buffer.readline(), type=Order)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    # The libraries' warnings are advice for their own callers; ours arrive as `Refused`.
+    logging.disable(logging.WARNING)
+    settings = HubSettings(
+        cache_dir=Path(order.cache_dir),
+        endpoint=order.endpoint,
+        token=SecretStr(order.token) if order.token else None,
+    )
+    report = _Reporter()
+    try:
+        report(Fetched(pull(order.source, settings, report, refresh=order.refresh)))
+    except SourceError as error:
+        report(Refused(error.message))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""A Hugging Face model folder: its JSON descriptions and its tensors."""
+
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType, dequantize
+from gguf.utility import LocalTensor, SafetensorsLocal
+from numpy.typing import NDArray
+
+Json = Mapping[str, Any]
+Floats = NDArray[np.float32]
+
+_DESCRIPTION = re.compile(
+    r"(config|generation_config|preprocessor_config|tokenizer|tokenizer_config|modules"
+    r"|\d+_Pooling/config|chat_template)\.json|(chat_template|additional_chat_templates/.+)\.jinja"
+)
+
+
+def is_description(name: str) -> bool:
+    """Whether a conversion reads this file, besides the weights."""
+    return _DESCRIPTION.fullmatch(name) is not None
+
+
+class CheckpointError(Exception):
+    """Why a model cannot be converted, as a clause."""
+
+
+class UnverifiedError(CheckpointError):
+    def __init__(self, feature: str) -> None:
+        super().__init__(f"it has {feature}, which Corral has not verified")
+
+
+def require(config: Json, key: str, verified: Collection[object]) -> None:
+    """Refuses a setting with any other value. An absent one counts as None."""
+    if config.get(key) not in verified:
+        raise UnverifiedError(f"{key} = {json.dumps(config.get(key))}")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    shape: tuple[int, ...]
+    _stored: LocalTensor
+
+    def load(self) -> Floats:
+        data = self._stored.mmap_bytes()
+        values = dequantize(data, GGMLQuantizationType[self._stored.dtype])
+        return np.asarray(values, dtype=np.float32).reshape(self.shape)
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, weights: Sequence[str]) -> None:
+        self.folder = folder
+        self._weights = weights
+
+    def read(self, name: str, default: Any = None) -> Any:
+        """A JSON file's content. Without a default, the file must exist."""
+        path = self.folder / name
+        if default is not None and not path.exists():
+            return default
+        try:
+            return json.loads(path.read_bytes())
+        except FileNotFoundError:
+            raise CheckpointError(f"it has no {name}") from None
+        except ValueError as error:
+            raise CheckpointError(f"its {name} is not valid JSON ({error})") from error
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Shapes only: no weights are read until `load`."""
+        tensors = {}
+        for file in self._weights:
+            for name, stored in self._header(file).items():
+                # Buffers that PyTorch saves, but that llama.cpp computes.
+                if name.endswith((".position_ids", ".inv_freq")):
+                    continue
+                if stored.dtype not in ("F32", "F16", "BF16"):
+                    raise UnverifiedError(f"{stored.dtype} weights")
+                tensors[name] = StoredTensor(stored.shape, stored)
+        return tensors
+
+    def _header(self, file: str) -> dict[str, LocalTensor]:
+        path = self.folder / file
+        damaged = CheckpointError(f"its {file} is truncated or is not a safetensors file")
+        try:
+            tensors = SafetensorsLocal(path).tensors
+        except ValueError as error:
+            raise damaged from error
+        ends = (tensor.data_range.offset + tensor.data_range.size for tensor in tensors.values())
+        if not tensors or max(ends) > path.stat().st_size:
+            raise damaged
+        return tensors

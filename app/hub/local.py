@@ -1,0 +1,34 @@
+"""Finds the files of a source that needs no download or conversion."""
+
+from pathlib import Path
+
+from app.core.loading import ModelFiles
+from app.hub import selection
+from app.hub.cache import Cache, fingerprint
+from app.hub.sources import HubSource, LocalSource, list_folder
+
+
+def locate(source: HubSource | LocalSource, cache: Cache) -> ModelFiles | None:
+    if isinstance(source, HubSource):
+        return cache.shelf(source).find(source.selector, source.revision)
+    path = source.path
+    if not path.is_dir():
+        names = [path.name, *(other.name for other in path.parent.glob("[!.]*"))]
+        parts = selection.parts(path.name, names, str(path.parent))
+        return _files(path.parent, selection.Choice(parts, selection.projector(parts[0], names)))
+    choice = selection.choose(list_folder(path), source.selector, str(path))
+    if choice is not None:
+        return _files(path, choice)
+    return cache.shelf(source).find(source.selector, folder_state(path))
+
+
+def folder_state(folder: Path) -> str:
+    """Changes whenever a file that a conversion might read does."""
+    names = [n for n in list_folder(folder) if n.endswith((".safetensors", ".json", ".jinja"))]
+    stats = ((name, (folder / name).stat()) for name in names)
+    return fingerprint([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats])
+
+
+def _files(folder: Path, choice: selection.Choice) -> ModelFiles:
+    projector = choice.projector and str(folder / choice.projector)
+    return ModelFiles(str(folder / choice.parts[0]), projector)

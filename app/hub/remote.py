@@ -1,0 +1,201 @@
+"""One revision of a Hub repository: its files, and resumable downloads of them.
+
+huggingface_hub's own download throws away what it has when it is interrupted, so only its
+listing, authentication and HTTP client are used.
+"""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+from pathlib import Path
+
+import httpx2
+from huggingface_hub import HfApi, RepoFile, errors, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    get_session,
+    hf_raise_for_status,
+)
+
+from app.config.settings import HubSettings
+from app.core.errors import SourceError
+from app.hub.cache import partial_path, publish, require_space, size_of
+from app.hub.sources import HubSource
+
+_TIMEOUT = 60.0
+# Pauses between attempts that bring no new bytes.
+_RETRY_DELAYS = (0.5, 2.0, 8.0)
+_TOKEN_HELP = "set HF_TOKEN or hub.token"
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    name: str
+    size: int
+    # Git's id for the content. Only large files also have a SHA-256.
+    blob: str
+    sha256: str | None
+
+
+class Repository:
+    def __init__(self, source: HubSource, settings: HubSettings) -> None:
+        self._source = source
+        token = settings.token.get_secret_value() if settings.token else None
+        endpoint = settings.endpoint.rstrip("/") if settings.endpoint else None
+        self._api = HfApi(endpoint, token)
+        with self._explained():
+            info = self._api.model_info(
+                source.repository, revision=source.revision, timeout=_TIMEOUT
+            )
+            self.name = info.id
+            self.commit = info.sha or source.revision
+            tree = self._api.list_repo_tree(self.name, recursive=True, revision=self.commit)
+            self.files = {
+                item.path: RemoteFile(
+                    item.path, item.size, item.blob_id, item.lfs.sha256 if item.lfs else None
+                )
+                for item in tree
+                if isinstance(item, RepoFile) and _stays_inside(item.path)
+            }
+
+    def download(
+        self, targets: Mapping[str, Path], progress: Callable[[int, int], None] | None = None
+    ) -> None:
+        """Brings each named file to its path, carrying on from any earlier attempt."""
+        wanted = {path: self.files[name] for name, path in targets.items()}
+        total = sum(file.size for file in wanted.values())
+
+        def done() -> int:
+            return sum(size_of(path) or size_of(partial_path(path)) for path in wanted)
+
+        def report() -> None:
+            if progress is not None:
+                progress(done(), total)
+
+        for path, file in wanted.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._reuse(file, path)
+        report()
+        for path, file in wanted.items():
+            if not path.exists():
+                require_space(path.parent, total - done())
+                with self._explained():
+                    self._transfer(file, partial_path(path), report)
+                _verify(file, partial_path(path))
+                publish(partial_path(path), path)
+                report()
+
+    def _reuse(self, file: RemoteFile, path: Path) -> None:
+        """Keeps a whole file from before, or links to a copy in Hugging Face's own cache."""
+        if size_of(path) == file.size:
+            return
+        path.unlink(missing_ok=True)
+        copy = try_to_load_from_cache(self.name, file.name, revision=self.commit)
+        if isinstance(copy, str) and size_of(Path(copy)) == file.size:
+            with suppress(OSError):
+                os.link(Path(copy).resolve(), path)
+
+    def _transfer(self, file: RemoteFile, partial: Path, report: Callable[[], None]) -> None:
+        partial.touch()
+        delays = iter(_RETRY_DELAYS)
+        furthest = size_of(partial)
+        while size_of(partial) < file.size:
+            try:
+                self._append(file, partial, report)
+            except httpx2.HTTPError as error:
+                if not _may_pass(error):
+                    raise
+                if size_of(partial) > furthest:
+                    furthest, delays = size_of(partial), iter(_RETRY_DELAYS)
+                elif (delay := next(delays, None)) is not None:
+                    time.sleep(delay)
+                else:
+                    raise SourceError(
+                        f"The download of {file.name} from {self.name} was interrupted at "
+                        f"{furthest:,} of {file.size:,} bytes ({_reason(error)}). "
+                        "Try again: it resumes from there."
+                    ) from error
+
+    def _append(self, file: RemoteFile, partial: Path, report: Callable[[], None]) -> None:
+        url = hf_hub_url(self.name, file.name, revision=self.commit, endpoint=self._api.endpoint)
+        headers = build_hf_headers(token=self._api.token) | {"Accept-Encoding": "identity"}
+        if offset := size_of(partial):
+            headers["Range"] = f"bytes={offset}-"
+        with get_session().stream(
+            "GET", url, headers=headers, timeout=_TIMEOUT, follow_redirects=True
+        ) as response:
+            hf_raise_for_status(response)
+            # A server that ignores the range sends the file from its start.
+            resumed = response.status_code == HTTPStatus.PARTIAL_CONTENT
+            with partial.open("ab" if resumed else "wb") as output:
+                for chunk in response.iter_bytes():
+                    output.write(chunk)
+                    report()
+        if size_of(partial) < file.size:
+            raise httpx2.ReadError("the file ended early")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx2.HTTPError, httpx2.InvalidURL, errors.HFValidationError) as error:
+            raise SourceError(self._explain(error)) from error
+
+    def _explain(self, error: Exception) -> str:
+        name, endpoint = self._source.repository, self._api.endpoint
+        status = _status(error)
+        if isinstance(error, errors.GatedRepoError):
+            return f"{name} is gated. Accept its terms at {endpoint}/{name}, and {_TOKEN_HELP}."
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"{name} has no branch, tag or commit called {self._source.revision}."
+        if isinstance(error, errors.RepositoryNotFoundError) or status == HTTPStatus.NOT_FOUND:
+            return (
+                f"{name} was not found on the Hub or on disk. Check its spelling; "
+                f"if it is private, {_TOKEN_HELP}."
+            )
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            return (
+                f"The Hub refused access to {name} ({_reason(error)}). Check its spelling, "
+                f"and {_TOKEN_HELP} to a token that may read it."
+            )
+        if isinstance(error, errors.HFValidationError):
+            return f"{name} is not a valid repository name."
+        return (
+            f"{name} could not be fetched from {endpoint} ({_reason(error)}). "
+            "Check the network, or give the path of a GGUF file."
+        )
+
+
+def _stays_inside(name: str) -> bool:
+    return not name.startswith("/") and ".." not in name.split("/")
+
+
+def _status(error: Exception) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+
+
+def _may_pass(error: Exception) -> bool:
+    status = _status(error)
+    return status is None or status == HTTPStatus.TOO_MANY_REQUESTS or status >= 500
+
+
+def _reason(error: Exception) -> str:
+    status = _status(error)
+    return f"HTTP {status}" if status else str(error) or type(error).__name__
+
+
+def _verify(file: RemoteFile, partial: Path) -> None:
+    intact = size_of(partial) == file.size
+    if intact and file.sha256:
+        with partial.open("rb") as content:
+            intact = hashlib.file_digest(content, "sha256").hexdigest() == file.sha256
+    if not intact:
+        partial.unlink()
+        raise SourceError(
+            f"{file.name} arrived damaged: it does not match the Hub's checksum. "
+            "It has been deleted; try again."
+        )

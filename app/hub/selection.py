@@ -1,0 +1,152 @@
+"""Which files of a repository or folder make up a model, judged by their names alone."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import PurePosixPath
+
+from app.core.errors import SourceError
+
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.\w+$)")
+_QUANTIZATION = re.compile(
+    r"(?<![a-z0-9])(?:ud-)?(?:[it]?q\d(?:_[a-z0-9]{1,3}(?![a-z0-9]))*|bf16|fp?16|fp?32|(?:mx|nv)fp4)"
+    r"(?![a-z0-9])",
+    re.IGNORECASE,
+)
+_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
+_MODEL_ORDER = ("Q4_K_M", "Q4_K_S", "Q4_0", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16", "F32")
+_PROJECTOR_ORDER = ("F16", "BF16", "Q8_0", "F32")
+
+
+@dataclass(frozen=True)
+class Choice:
+    parts: tuple[str, ...]
+    projector: str | None
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def stem(name: str) -> str:
+    """A file's name without its folder, part number or extension."""
+    return PurePosixPath(_PART.sub("", name)).stem
+
+
+def quantization(name: str) -> str:
+    """The quantisation that a name mentions last, in its usual spelling; empty if none."""
+    labels: list[str] = _QUANTIZATION.findall(name)
+    return re.sub(r"^FP", "F", labels[-1].upper()) if labels else ""
+
+
+def models(names: Sequence[str]) -> list[str]:
+    """The GGUFs that can be served, each by its first part."""
+    first_parts = {_numbered_parts(name)[0] for name in names if is_gguf(name)}
+    return sorted(name for name in first_parts if not _is_accessory(name))
+
+
+def parts(name: str, names: Sequence[str], origin: str) -> tuple[str, ...]:
+    """Every part of the file that `name` belongs to."""
+    expected = _numbered_parts(name)
+    if missing := [part for part in expected if part not in names]:
+        raise SourceError(f"A split model in {origin} lacks {_listed(missing)}. Get every part.")
+    return expected
+
+
+def projector(model: str, names: Sequence[str]) -> str | None:
+    """A projector that is named after the model, or that has no other model to belong to."""
+    if _is_accessory(model):
+        return None
+    projectors = [name for name in names if _is_projector(name)]
+    families = {_family(name) for name in models(names)}
+    own = [name for name in projectors if _family(name) == _family(model)]
+    candidates = own or (projectors if len(families) == 1 else [])
+    return min(candidates, key=lambda name: _rank(name, _PROJECTOR_ORDER), default=None)
+
+
+def choose(names: Sequence[str], selector: str, origin: str) -> Choice | None:
+    """The GGUF files that a selector asks for, or None if safetensors must be converted."""
+    available = models(names)
+    matches = matching(names, selector) if selector else _preferred(available)
+    if len(matches) > 1:
+        raise SourceError(
+            f"{origin} holds several models that fit: {_listed(matches)}. "
+            f"Name one, as in {origin}:{matches[0]}."
+        )
+    if matches:
+        return Choice(parts(matches[0], names, origin), projector(matches[0], names))
+    convertible = not is_gguf(selector) and any(map(_WEIGHTS.fullmatch, names))
+    if convertible or not available:
+        return None
+    options = available if is_gguf(selector) else [quantization(n) or n for n in available]
+    raise SourceError(f"{origin} has no {selector}. {suggest(selector, options)}")
+
+
+def safetensors(names: Sequence[str], origin: str) -> tuple[str, ...]:
+    """The weights to convert."""
+    weights = [name for name in names if _WEIGHTS.fullmatch(name)]
+    if not weights:
+        raise SourceError(
+            f"{origin} holds no GGUF model and no model.safetensors. "
+            "Use a GGUF build: https://huggingface.co/models?library=gguf"
+        )
+    return parts(max(weights), names, origin)
+
+
+def suggest(typed: str, options: Sequence[str]) -> str:
+    by_folded = {option.casefold(): option for option in options}
+    close = get_close_matches(typed.casefold(), by_folded, n=1)
+    guess = f"Did you mean {by_folded[close[0]]}? " if close else ""
+    return f"{guess}The choices are {_listed(list(by_folded.values()))}."
+
+
+def matching(names: Sequence[str], selector: str) -> list[str]:
+    wanted = selector.casefold()
+    files = [name for name in names if is_gguf(name)]
+    available = models(names)
+    label = quantization(selector) if _QUANTIZATION.fullmatch(selector) else None
+    closest_first = (
+        [name for name in files if name.casefold() == wanted],
+        [name for name in files if PurePosixPath(name).name.casefold() == wanted],
+        [name for name in available if stem(name).casefold() == wanted],
+        [name for name in available if quantization(name) == label],
+        [name for name in available if quantization(name).removeprefix("UD-") == label],
+    )
+    return next(filter(None, closest_first), [])
+
+
+def _preferred(available: Sequence[str]) -> list[str]:
+    best = min((_rank(name, _MODEL_ORDER) for name in available), default=0)
+    return [name for name in available if _rank(name, _MODEL_ORDER) == best]
+
+
+def _rank(name: str, order: Sequence[str]) -> int:
+    label = quantization(name)
+    return order.index(label) if label in order else len(order)
+
+
+def _numbered_parts(name: str) -> tuple[str, ...]:
+    match = _PART.search(name)
+    if match is None or not int(match[2]):
+        return (name,)
+    count = match[2]
+    return tuple(_PART.sub(f"-{part + 1:05}-of-{count}", name) for part in range(int(count)))
+
+
+def _is_projector(name: str) -> bool:
+    return is_gguf(name) and "mmproj" in stem(name).lower()
+
+
+def _is_accessory(name: str) -> bool:
+    importance_matrix = "imatrix" in stem(name).lower() and not quantization(name)
+    return _is_projector(name) or importance_matrix
+
+
+def _family(name: str) -> str:
+    """What a model's quantisations, and a projector named after it, have in common."""
+    return re.sub(r"mmproj|[\W_]", "", _QUANTIZATION.sub("", stem(name)).casefold())
+
+
+def _listed(names: Sequence[str], most: int = 30) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

@@ -1,0 +1,116 @@
+"""What a source, as someone typed it, refers to. Nothing here uses the network."""
+
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from app.core.errors import SourceError
+from app.hub import selection
+
+DEFAULT_REVISION = "main"
+
+_NAME = r"\w[\w.-]*"
+_HUB = re.compile(rf"({_NAME}/{_NAME})/?(?::([^@]+))?(?:@(\S+))?", re.ASCII)
+_SITE = re.compile(r"(?:https?://)?(?:huggingface\.co|hf\.co)/|hf://")
+_PAGE = re.compile(rf"({_NAME}/{_NAME})/(?:blob|resolve|tree)/([^/?]+)/?([^?]+)?(?:\?.*)?")
+
+
+@dataclass(frozen=True)
+class LocalSource:
+    path: Path
+    # A quantisation or a file's name; empty for the default.
+    selector: str = ""
+
+
+@dataclass(frozen=True)
+class HubSource:
+    repository: str
+    selector: str = ""
+    revision: str = DEFAULT_REVISION
+
+
+def parse(source: str) -> LocalSource | HubSource:
+    """Anything that exists on disk is local, even if it could also name a repository."""
+    source = source.strip()
+    found = _on_disk(source) or _on_hub(source)
+    if found is not None:
+        return found
+    if source.startswith(("/", ".", "~")) or selection.is_gguf(source):
+        raise SourceError(f"There is no file or folder at {_absolute(source)}.")
+    raise SourceError(
+        f"{source!r} is not a file, a folder or a Hub repository. Give a path, or "
+        "owner/repo[:QUANT or FILE][@REVISION], such as HuggingFaceTB/SmolLM2-360M-Instruct."
+    )
+
+
+def expand(source: str) -> dict[str, str]:
+    """The model ids that a command-line source gives, each with a source of its own."""
+    parsed = parse(source)
+    if isinstance(parsed, HubSource):
+        return {source: source}
+    path = parsed.path
+    if not path.is_dir():
+        return {selection.stem(path.name): str(path)}
+    if parsed.selector:
+        return {f"{path.name}:{parsed.selector}": f"{path}:{parsed.selector}"}
+    names = list_folder(path)
+    models = selection.models(names)
+    if not models:
+        selection.safetensors(names, str(path))
+        return {path.name: str(path)}
+    uses = Counter(selection.stem(name) for name in models)
+
+    def model_id(name: str) -> str:
+        stem = selection.stem(name)
+        return stem if uses[stem] == 1 else Path(name).with_name(stem).as_posix()
+
+    return {model_id(name): str(path / name) for name in models}
+
+
+def list_folder(folder: Path) -> list[str]:
+    """Every file below a folder that is not hidden, named as a repository would name it."""
+    if not os.access(folder, os.R_OK | os.X_OK):
+        raise SourceError(f"The folder {folder} cannot be read: check its permissions.")
+    names: list[str] = []
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        here = Path(parent)
+        folders[:] = [
+            name
+            for name in folders
+            # A link back up the tree would never end.
+            if not name.startswith(".")
+            and not here.resolve().is_relative_to((here / name).resolve())
+        ]
+        visible = (here / name for name in files if not name.startswith("."))
+        names += (path.relative_to(folder).as_posix() for path in visible if path.is_file())
+    return sorted(names)
+
+
+def _absolute(text: str) -> Path:
+    # Links stay unresolved: a split model's parts are found by their names.
+    return Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
+
+
+def _on_disk(source: str) -> LocalSource | None:
+    # Unlike Path's, these checks take a name that is too long or unreadable as absent.
+    if source and os.path.exists(_absolute(source)):  # noqa: PTH110
+        return LocalSource(_absolute(source))
+    folder, _, selector = source.rpartition(":")
+    if folder and os.path.isdir(_absolute(folder)):  # noqa: PTH112
+        return LocalSource(_absolute(folder), selector)
+    return None
+
+
+def _on_hub(source: str) -> HubSource | None:
+    if site := _SITE.match(source):
+        source = source[site.end() :]
+        if page := _PAGE.fullmatch(source):
+            return HubSource(page[1], unquote(page[3] or ""), unquote(page[2]))
+    match = _HUB.fullmatch(source)
+    # models/name.gguf is far more often a mistyped path than a repository.
+    if match is None or (selection.is_gguf(source) and match[1] == source and not site):
+        return None
+    return HubSource(match[1], match[2] or "", match[3] or DEFAULT_REVISION)

@@ -1,0 +1,156 @@
+"""Sources to local files.
+
+Downloads and conversions run in a child process. The front then never loads numpy or a Hub client,
+and can stop either at once, whatever it is waiting for.
+"""
+
+import os
+import selectors
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from app.config.settings import HubSettings
+from app.core.errors import SourceError
+from app.core.loading import ModelFiles
+from app.hub.cache import Cache
+from app.hub.local import locate
+from app.hub.messages import Converting, Downloaded, Fetched, Order, Refused, Report
+from app.hub.selection import suggest
+from app.hub.sources import DEFAULT_REVISION, HubSource, LocalSource, parse
+
+_CANCEL_CHECK_SECONDS = 0.1
+
+
+class Hub:
+    def __init__(self, settings: HubSettings) -> None:
+        self._settings = settings
+        self.cache = Cache(settings)
+
+    def is_local(self, source: str) -> bool:
+        """Whether `fetch` would answer, or fail, with no download or conversion."""
+        try:
+            return locate(parse(source), self.cache) is not None
+        except SourceError:
+            return True
+
+    def fetch(
+        self,
+        source: str,
+        *,
+        progress: Callable[[int, int], None] | None = None,
+        converting: Callable[[], None] | None = None,
+        cancelled: threading.Event | None = None,
+        refresh: bool = False,
+    ) -> ModelFiles:
+        """Blocks until the files are on disk. Only `refresh` asks the Hub about a cached model."""
+        parsed = parse(source)
+        remote = isinstance(parsed, HubSource)
+        refresh = refresh and remote and not self._offline
+        if not refresh and (files := locate(parsed, self.cache)):
+            return files
+        if remote and self._offline:
+            raise SourceError(
+                f"{source} is not in the cache at {self.cache.folder}, and hub.offline or "
+                f"HF_HUB_OFFLINE is set. Run `corral pull {source}` without it."
+            )
+        token = self._settings.token.get_secret_value() if self._settings.token else None
+        order = Order(source, str(self.cache.folder), self._settings.endpoint, token, refresh)
+        with closing(_run_child(order, cancelled or threading.Event())) as reports:
+            for report in reports:
+                match report:
+                    case Downloaded(done, total) if progress:
+                        progress(done, total)
+                    case Converting() if converting:
+                        converting()
+                    case Fetched(fetched):
+                        return fetched
+                    case Refused(message):
+                        raise SourceError(message)
+        raise SourceError(f"Fetching {source} was cancelled. The next attempt resumes it.")
+
+    def remove(self, source: str) -> list[str]:
+        """Deletes cached copies, never a user's own files, and returns their sources.
+
+        With no quantisation, file or revision, everything from that origin goes.
+        """
+        parsed = self._parse_cached(source)
+        shelf = self.cache.shelf(parsed)
+        revision = parsed.revision if isinstance(parsed, HubSource) else DEFAULT_REVISION
+        if not shelf.folder.exists():
+            raise self._not_cached(source)
+        with shelf.locked(wait=False):
+            entries = shelf.entries()
+            if not parsed.selector and revision == DEFAULT_REVISION:
+                shutil.rmtree(shelf.folder)
+                return [entry.source for entry in entries] or [source]
+            removed = [e for e in entries if e.answers(parsed.selector or e.variant, revision)]
+            if not removed:
+                raise self._not_cached(source)
+            shelf.keep([entry for entry in entries if entry not in removed])
+        return [entry.source for entry in removed]
+
+    @property
+    def _offline(self) -> bool:
+        variable = os.environ.get("HF_HUB_OFFLINE", "").lower()
+        return self._settings.offline or variable in ("1", "on", "yes", "true")
+
+    def _parse_cached(self, source: str) -> HubSource | LocalSource:
+        # A folder may have been deleted since it was converted.
+        for shelf in self.cache.shelves():
+            for entry in shelf.entries():
+                if entry.origin.startswith("/") and source in (entry.origin, entry.source):
+                    selector = entry.variant if source == entry.source else ""
+                    return LocalSource(Path(entry.origin), selector)
+        return parse(source)
+
+    def _not_cached(self, source: str) -> SourceError:
+        cached = [entry.source for shelf in self.cache.shelves() for entry in shelf.entries()]
+        hint = suggest(source, cached) if cached else "The cache is empty."
+        return SourceError(f"{source} is not in the cache. {hint}")
+
+
+def _run_child(order: Order, cancelled: threading.Event) -> Generator[Report, None, None]:
+    """The child's reports, until it is cancelled. The order, with its token, goes by pipe."""
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "app.hub.child"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        bufsize=0,
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+        # Its own group, so that the quantiser that it may start ends with it.
+        process_group=0,
+    ) as child:
+        assert child.stdin and child.stdout
+        try:
+            child.stdin.write(msgspec.json.encode(order) + b"\n")
+            for line in _lines(child.stdout, cancelled):
+                yield msgspec.json.decode(line, type=Report)
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, signal.SIGKILL)
+    if not cancelled.is_set():
+        raise SourceError(
+            f"The process fetching {order.source} ended with status {child.returncode}. "
+            "If the log shows no error, it probably ran out of memory."
+        )
+
+
+def _lines(pipe: IO[bytes], cancelled: threading.Event) -> Iterator[bytes]:
+    with selectors.DefaultSelector() as selector:
+        selector.register(pipe, selectors.EVENT_READ)
+        while not cancelled.is_set():
+            if selector.select(_CANCEL_CHECK_SECONDS):
+                # The pipe is unbuffered, so no line can wait unseen behind this one.
+                line = pipe.readline()
+                if not line:
+                    return
+                yield line
