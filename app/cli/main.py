@@ -6,6 +6,9 @@ from typing import Annotated
 import typer
 
 from app import __version__
+from app.cli.bench import bench
+from app.cli.devices import devices
+from app.cli.plan import plan
 from app.cli.serve import serve
 from app.core.errors import CorralError
 
@@ -15,6 +18,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(serve)
+app.command()(devices)
+app.command()(plan)
+app.command()(bench)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,6 +1,7 @@
 """The whole configuration, section by section."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -113,6 +114,8 @@ class PoolSettings(Section):
     # By device name ("CPU" is host memory): the most that the pool's models may take there.
     memory_budget: dict[str, Size] = {}
     rpc_servers: tuple[str, ...] = ()
+    # Where AMD GPUs and cgroup limits are read from.
+    sysfs: UserPath = Path("/sys")
     hang_timeout: PositiveSeconds = 300.0
     spill_size: Size = ByteSize(4096 * _MIB)
     # Set it to keep spilled prefixes across restarts.

@@ -70,3 +70,7 @@ def bytes_by_device(uses: Iterable[MemoryUse]) -> Counter[str]:
     for use in uses:
         sizes[use.device] += use.bytes
     return sizes
+
+
+def format_size(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 Task = Literal["generate", "embed", "rerank"]
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
-SplitMode = Literal["none", "layer", "row"]
+SplitMode = Literal["none", "layer", "row", "tensor"]
 Numa = Literal["disabled", "distribute", "isolate", "numactl"]
 RopeScaling = Literal["none", "linear", "yarn", "longrope"]
 Attention = Literal["causal", "non_causal"]

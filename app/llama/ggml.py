@@ -1,7 +1,7 @@
 """The parts of ggml's backend API that llama-cpp-python does not bind."""
 
 import ctypes
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 from llama_cpp import llama_cpp
@@ -47,3 +47,16 @@ buffer_type_is_host = bind("ggml_backend_buft_is_host", c_bool, c_void_p)
 buffer_type_device = bind("ggml_backend_buft_get_device", c_void_p, c_void_p)
 
 type_name = bind("ggml_type_name", c_char_p, c_int)
+
+
+class GgufParams(ctypes.Structure):
+    _fields_ = [("no_alloc", c_bool), ("context", c_void_p)]
+
+
+gguf_open = bind("gguf_init_from_file", c_void_p, c_char_p, GgufParams)
+gguf_close = bind("gguf_free", None, c_void_p)
+gguf_tensor_count = bind("gguf_get_n_tensors", c_int64, c_void_p)
+gguf_tensor_name = bind("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
+gguf_tensor_size = bind("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
+gguf_tensor_offset = bind("gguf_get_tensor_offset", c_size_t, c_void_p, c_int64)
+gguf_data_offset = bind("gguf_get_data_offset", c_size_t, c_void_p)

@@ -6,14 +6,14 @@ freed, which costs a few dozen bytes a call.
 
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
 import llama_cpp
 from llama_cpp import mtmd_cpp
 
-from app.core.devices import HOST, merge_memory
+from app.core.devices import HOST, bytes_by_device, merge_memory
 from app.core.loading import LoadOptions, MemoryKind, MemoryUse
 from app.llama import ggml, library
 from app.llama.params import projector_params
@@ -74,8 +74,21 @@ def projector_memory(path: str, options: LoadOptions) -> tuple[MemoryUse, ...]:
     for handle, (size,) in sizes:
         device, weights = library.device_name(handle), min(size, unplaced)
         unplaced -= weights
-        uses += [MemoryUse(device, "weights", weights), MemoryUse(device, "compute", size - weights)]
+        uses += [
+            MemoryUse(device, "weights", weights),
+            MemoryUse(device, "compute", size - weights),
+        ]
     return merge_memory(uses)
+
+
+def adapter_memory(paths: Iterable[str], model: Iterable[MemoryUse]) -> tuple[MemoryUse, ...]:
+    """An adapter's tensors go wherever the weights that they change are."""
+    size = sum(Path(path).stat().st_size for path in paths)
+    weights = bytes_by_device(use for use in model if use.kind == "weights")
+    return merge_memory(
+        MemoryUse(device, "weights", size * part // weights.total())
+        for device, part in weights.items()
+    )
 
 
 def indivisible_image_tokens(path: str) -> int:

@@ -1,0 +1,88 @@
+"""`corral plan`."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from app.cli.options import ConfigOption
+
+if TYPE_CHECKING:
+    from app.config.model import ModelSettings
+    from app.config.settings import Settings
+    from app.pool.placement import Placement, Placer
+
+
+def plan(
+    source: Annotated[str, typer.Argument(help="A source, or a model's name in the config.")],
+    config: ConfigOption = None,
+    context: Annotated[int | None, typer.Option(metavar="N", help="Tokens per request.")] = None,
+) -> None:
+    """Show where a model would go and the memory that it would take, without loading it."""
+    from app.config.load import load_settings
+    from app.hub.sources import expand
+
+    chosen = {} if context is None else {"context": context}
+    if configured := load_settings(config).models.get(source):
+        tables = {source: {"source": configured.source, **chosen}}
+    else:
+        tables = {name: {"source": found, **chosen} for name, found in expand(source).items()}
+    asyncio.run(_plan_each(list(tables), load_settings(config, {"models": tables})))
+
+
+async def _plan_each(names: list[str], settings: Settings) -> None:
+    from app.pool.devices import Devices
+    from app.pool.placement import Placer
+
+    placer = Placer(Devices(settings.pool), settings.pool)
+    for name in names:
+        placement = await _plan(settings.models[name], settings, placer)
+        _describe(name, placement)
+        _tabulate(placement, placer.room({}))
+        for warning in placement.warnings:
+            typer.echo(f"warning: {warning}", err=True)
+
+
+async def _plan(model: ModelSettings, settings: Settings, placer: Placer) -> Placement:
+    from app.core.loading import ModelFiles
+    from app.hub.store import Hub
+
+    hub = Hub(settings.hub)
+    files = hub.fetch(model.source)
+    if model.projector:
+        files = ModelFiles(files.model, hub.fetch(model.projector).model)
+    draft = hub.fetch(model.draft_source).model if model.draft_source else None
+    return await placer.plan(files, model, held={}, draft=draft)
+
+
+def _describe(name: str, placement: Placement) -> None:
+    facts, options = placement.facts, placement.options
+    where = f" ({', '.join(options.devices)})" if options.devices else ""
+    lines = {
+        "model": f"{facts.architecture}, {facts.parameters:,} parameters, {facts.quantization}",
+        "task": facts.task,
+        "context": f"{options.context} tokens (trained on {facts.trained_context})",
+        "cache": f"{options.cache_tokens} tokens, {options.max_sequences} sequences",
+        "batch": f"{options.batch_size} tokens, {options.micro_batch_size} at a time",
+        "threads": f"{options.threads}, {options.batch_threads} for batches",
+        "on GPUs": f"{placement.gpu_layers} of {facts.layers} layers{where}",
+    }
+    typer.echo(name)
+    for label, text in lines.items():
+        typer.echo(f"  {label:<9}{text}")
+
+
+def _tabulate(placement: Placement, room: dict[str, int]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    from app.core.devices import bytes_by_device, format_size
+
+    sizes = {(use.device, use.kind): use.bytes for use in placement.memory}
+    table = Table("DEVICE", "WEIGHTS", "KV CACHE", "COMPUTE", "TOTAL", "AVAILABLE", box=None)
+    for device, total in bytes_by_device(placement.memory).items():
+        parts = (sizes.get((device, kind), 0) for kind in ("weights", "kv_cache", "compute"))
+        table.add_row(device, *map(format_size, (*parts, total, room[device])))
+    Console().print("", table, "")

@@ -1,0 +1,75 @@
+"""What the front asks of the short-lived child that looks at devices and models for it."""
+
+from msgspec import Struct
+
+from app.core.devices import BuildInfo, Device
+from app.core.loading import LoadOptions, MemoryUse, ModelFiles
+
+
+class ModelTraits(Struct, frozen=True, kw_only=True, tag=True):
+    """What a model's files say, before any setting is applied."""
+
+    architecture: str
+    parameters: int
+    quantization: str
+    trained_context: int
+    # The weights of each layer that can be offloaded. As in llama.cpp, the output is the last.
+    layer_bytes: tuple[int, ...]
+    causal: bool = True
+    pooling: str | None = None
+    has_rank_head: bool = False
+    has_experts: bool = False
+    sliding_window: bool = False
+    # Positions are looked up in a table, so a longer input would abort the worker.
+    learned_positions: bool = False
+    # Recurrent state, which is allocated up front for every sequence.
+    state_bytes: int = 0
+    # The tokens of an image that must share one micro-batch.
+    image_tokens: int = 0
+
+    @property
+    def layers(self) -> int:
+        return len(self.layer_bytes)
+
+
+class ListDevices(Struct, frozen=True, tag=True):
+    """Yields `Listing`: the local devices, or those of one of the RPC servers."""
+
+    rpc_servers: tuple[str, ...] = ()
+    server: int | None = None
+
+
+class Inspect(Struct, frozen=True, tag=True):
+    """Yields `ModelTraits`."""
+
+    files: ModelFiles
+
+
+class Project(Struct, frozen=True, tag=True):
+    """Yields `Projection`: what a worker would allocate."""
+
+    files: ModelFiles
+    options: LoadOptions
+    adapters: tuple[str, ...] = ()
+    draft: str | None = None
+
+
+class Ready(Struct, frozen=True, tag=True):
+    """Sent unasked, once llama.cpp is imported."""
+
+
+class Listing(Struct, frozen=True, tag=True):
+    build: BuildInfo
+    devices: list[Device]
+
+
+class Projection(Struct, frozen=True, tag=True):
+    memory: tuple[MemoryUse, ...]
+
+
+class Refusal(Struct, frozen=True, tag=True):
+    reason: str
+
+
+Question = ListDevices | Inspect | Project
+Answer = Ready | Listing | ModelTraits | Projection | Refusal

@@ -1,0 +1,160 @@
+"""Loads that read a model's header and allocate nothing."""
+
+import ctypes
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import llama_cpp
+
+from app.core.devices import merge_memory
+from app.core.errors import ModelLoadError
+from app.core.loading import LoadOptions, MemoryUse, ModelFiles
+from app.core.probing import ModelTraits, Project
+from app.llama import ggml, library, memory
+from app.llama.params import context_params, model_params
+
+_POOLING = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
+_FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
+_BLOCK = re.compile(r"blk\.(\d+)\.")
+
+
+def inspect(files: ModelFiles) -> ModelTraits:
+    tensors = _tensor_sizes(files.model)
+    with _model(files.model, LoadOptions()) as model:
+        architecture = _metadata(model, "general.architecture")
+        has_encoder = llama_cpp.llama_model_has_encoder(model)
+        if has_encoder and llama_cpp.llama_model_has_decoder(model):
+            raise ModelLoadError(
+                f"{files.model} is an encoder-decoder ({architecture}), which Corral cannot "
+                "serve. Choose a decoder-only or an encoder-only model."
+            )
+        blocks = llama_cpp.llama_model_n_layer(model) + llama_cpp.llama_model_n_layer_nextn(model)
+        quantization = llama_cpp.llama_ftype_name(llama_cpp.llama_model_ftype(model))
+        bidirectional = _metadata(model, f"{architecture}.attention.causal") == "false"
+        return ModelTraits(
+            architecture=architecture,
+            parameters=llama_cpp.llama_model_n_params(model),
+            quantization=(quantization or b"unknown").decode(),
+            trained_context=llama_cpp.llama_model_n_ctx_train(model),
+            layer_bytes=_layer_bytes(tensors, blocks),
+            causal=not (has_encoder or bidirectional),
+            pooling=_POOLING.get(_metadata(model, f"{architecture}.pooling_type")),
+            has_rank_head="cls.weight" in tensors or "cls.output.weight" in tensors,
+            has_experts=any("_exps" in name for name in tensors),
+            sliding_window=llama_cpp.llama_model_n_swa(model) > 0,
+            learned_positions="position_embd.weight" in tensors,
+            state_bytes=_state_bytes(model),
+            image_tokens=_image_tokens(files.projector) if files.projector else 0,
+        )
+
+
+def project(request: Project) -> tuple[MemoryUse, ...]:
+    files, options = request.files, request.options
+    with _model(files.model, options) as model:
+        uses = _breakdown(model, options)
+    for adapter in request.adapters:
+        _tensor_sizes(adapter)
+    uses += memory.adapter_memory(request.adapters, uses)
+    if files.projector:
+        uses += memory.projector_memory(files.projector, options)
+    if request.draft:
+        _tensor_sizes(request.draft)
+        with _model(request.draft, options) as draft:
+            uses += _breakdown(draft, options)
+    return merge_memory(uses)
+
+
+@contextmanager
+def _model(path: str, options: LoadOptions) -> Iterator[llama_cpp.llama_model_p]:
+    params = model_params(options)
+    params.no_alloc = True
+    # llama.cpp aborts if it is asked to map a file that it does not allocate.
+    params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
+    model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+    if not model:
+        raise ModelLoadError(f"llama.cpp cannot load {path}: {library.last_errors()}")
+    try:
+        yield model
+    finally:
+        llama_cpp.llama_model_free(model)
+
+
+def _breakdown(model: llama_cpp.llama_model_p, options: LoadOptions) -> tuple[MemoryUse, ...]:
+    context = llama_cpp.llama_init_from_model(model, context_params(options))
+    if not context:
+        raise ModelLoadError(f"llama.cpp refuses the model's options: {library.last_errors()}")
+    try:
+        return memory.breakdown(context)
+    finally:
+        llama_cpp.llama_free(context)
+
+
+def _metadata(model: llama_cpp.llama_model_p, key: str) -> str:
+    value = ctypes.create_string_buffer(256)
+    llama_cpp.llama_model_meta_val_str(model, key.encode(), value, len(value))
+    return value.value.decode(errors="replace")
+
+
+def _state_bytes(model: llama_cpp.llama_model_p) -> int:
+    if not (llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)):
+        return 0
+
+    def cache_bytes(sequences: int) -> int:
+        uses = _breakdown(model, LoadOptions(max_sequences=sequences))
+        return sum(use.bytes for use in uses if use.kind == "kv_cache")
+
+    return cache_bytes(2) - cache_bytes(1)
+
+
+def _image_tokens(projector: str) -> int:
+    _tensor_sizes(projector)
+    if not memory.projector_memory(projector, LoadOptions()):
+        raise ModelLoadError(f"{projector} is not a usable projector: {library.last_errors()}")
+    return memory.indivisible_image_tokens(projector)
+
+
+def _layer_bytes(tensors: dict[str, int], blocks: int) -> tuple[int, ...]:
+    sizes: Counter[int] = Counter()
+    for name, size in tensors.items():
+        if match := _BLOCK.match(name):
+            sizes[int(match[1])] += size
+    return (*(sizes[block] for block in range(blocks)), tensors.get("output.weight", 0))
+
+
+def _tensor_sizes(path: str) -> dict[str, int]:
+    """Of every part of a GGUF, each of which is checked to be whole."""
+    parts = [path]
+    if match := _FIRST_PART.fullmatch(path):
+        stem, count = match.groups()
+        parts = [f"{stem}-{part:05}-of-{count}.gguf" for part in range(1, int(count) + 1)]
+    return {name: size for part in parts for name, size in _part_sizes(Path(part)).items()}
+
+
+def _part_sizes(path: Path) -> dict[str, int]:
+    if not path.is_file():
+        raise ModelLoadError(f"{path} does not exist. Check the path, or fetch the file again.")
+    header = ggml.gguf_open(os.fsencode(path), ggml.GgufParams(no_alloc=True))
+    if not header:
+        raise ModelLoadError(
+            f"{path} is not a GGUF file, or is truncated or damaged ({library.last_errors()}). "
+            "Fetch or convert it again."
+        )
+    try:
+        indices = range(ggml.gguf_tensor_count(header))
+        names = [ggml.gguf_tensor_name(header, i).decode(errors="replace") for i in indices]
+        sizes = [ggml.gguf_tensor_size(header, i) for i in indices]
+        start = ggml.gguf_data_offset(header)
+        end = max(
+            (start + ggml.gguf_tensor_offset(header, i) + sizes[i] for i in indices), default=0
+        )
+    finally:
+        ggml.gguf_close(header)
+    if (length := path.stat().st_size) < end:
+        raise ModelLoadError(
+            f"{path} is truncated: it has {length:,} of {end:,} bytes. Fetch or copy it again."
+        )
+    return dict(zip(names, sizes, strict=True))

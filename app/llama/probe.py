@@ -1,0 +1,65 @@
+"""`python -m app.llama.probe`: answers the front's questions until its input ends."""
+
+import os
+import sys
+
+from app.core.devices import BuildInfo, rpc_device_name, rpc_server_of
+from app.core.errors import ModelLoadError
+from app.core.framing import FrameDecoder, encode
+from app.core.lifetime import die_with_parent
+from app.core.probing import (
+    Answer,
+    Inspect,
+    ListDevices,
+    Listing,
+    Project,
+    Projection,
+    Question,
+    Ready,
+    Refusal,
+)
+from app.llama import dry_run, library
+
+
+def answer(question: Question) -> Answer:
+    try:
+        match question:
+            case ListDevices():
+                return _list_devices(question)
+            case Inspect():
+                library.start()
+                return dry_run.inspect(question.files)
+            case Project():
+                library.start(question.options.rpc_servers)
+                return Projection(dry_run.project(question))
+    except ModelLoadError as error:
+        return Refusal(error.message)
+
+
+def _list_devices(question: ListDevices) -> Listing:
+    library.start(question.rpc_servers)
+    if question.server is not None:
+        library.device_handle(rpc_device_name(question.server))
+    devices = [d for d in library.devices() if rpc_server_of(d.name) == question.server]
+    return Listing(BuildInfo(library.version(), library.backends()), devices)
+
+
+def main() -> None:
+    die_with_parent()
+    # Some backends print to standard output, which would corrupt the answers.
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    def send(message: Answer) -> None:
+        answers.write(encode(message))
+        answers.flush()
+
+    send(Ready())
+    questions: FrameDecoder[Question] = FrameDecoder(Question)
+    while data := os.read(sys.stdin.fileno(), 65536):
+        for question in questions.feed(data):
+            send(answer(question))
+
+
+if __name__ == "__main__":
+    main()

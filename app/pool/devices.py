@@ -1,0 +1,115 @@
+"""The machine's devices: listed once by a child process, then read live."""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import logging
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from app.config.settings import PoolSettings
+from app.core.devices import HOST, BuildInfo, Device, GpuReading
+from app.core.errors import ModelLoadError
+from app.core.probing import ListDevices, Listing
+from app.pool.host import host_memory
+from app.pool.probe import Probe
+from app.pool.sensors import Sensor, find_sensors
+
+logger = logging.getLogger(__name__)
+
+_RPC_PATIENCE = 10.0
+_BUILDS = {"nvidia": ("an NVIDIA", "cuda"), "amdgpu": ("an AMD", "rocm")}
+
+
+class Devices:
+    """Empty until `discover` has returned."""
+
+    def __init__(self, settings: PoolSettings) -> None:
+        self.build: BuildInfo | None = None
+        self._settings = settings
+        self._local: list[Device] = []
+        self._sensors: dict[str, Sensor] = {}
+        # By place in `rpc_servers`: a server's devices, or why it has none.
+        self._remote: dict[int, list[Device]] = {}
+        self._unreachable: dict[int, str] = {}
+        self._discovery = asyncio.Lock()
+
+    async def discover(self) -> None:
+        async with self._discovery, Probe() as probe:
+            if self.build:
+                return
+            listing = await probe.ask(ListDevices(), Listing)
+            await self.check_rpc_servers(probe)
+            self._sensors = await asyncio.to_thread(
+                find_sensors, listing.devices, self._settings.sysfs
+            )
+            self._local, self.build = listing.devices, listing.build
+        for warning in self.warnings:
+            logger.warning(warning)
+
+    async def check_rpc_servers(self, probe: Probe, busy: Collection[int] = ()) -> None:
+        """Notices servers that came or went. One that a worker is using would not answer."""
+        servers = self._settings.rpc_servers
+        for server, address in enumerate(servers):
+            if server in busy:
+                continue
+            try:
+                listing = await probe.ask(ListDevices(servers, server), Listing, _RPC_PATIENCE)
+            except ModelLoadError as error:
+                self._remote.pop(server, None)
+                self._unreachable[server] = f"{address} is not being used. {error.message}"
+            else:
+                self._remote[server] = listing.devices
+                self._unreachable.pop(server, None)
+
+    def list(self) -> builtins.list[Device]:
+        """Free memory is live, except on a device with no reading: see `is_live`."""
+        readings = {reading.name: reading for reading in self.readings()}
+        remote = [device for server in sorted(self._remote) for device in self._remote[server]]
+        devices = []
+        for index, device in enumerate(self._local + remote):
+            total, free = device.total_bytes, device.free_bytes
+            if device.name == HOST:
+                total, free = host_memory(self._settings.sysfs)
+            elif reading := readings.get(device.name):
+                # ggml's total is the smaller where it has only a part of the GPU.
+                free = min(total, reading.total - reading.used)
+            devices.append(replace(device, index=index, total_bytes=total, free_bytes=free))
+        return devices
+
+    def is_live(self, name: str) -> bool:
+        """Otherwise its free memory is what it was with none of the pool's models on it."""
+        return name == HOST or (name in self._sensors and bool(self._sensors[name].read(name)))
+
+    def readings(self) -> builtins.list[GpuReading]:
+        readings = (sensor.read(name) for name, sensor in self._sensors.items())
+        return [reading for reading in readings if reading]
+
+    @property
+    def warnings(self) -> builtins.list[str]:
+        return [*self.missing, *self._unused_budgets()]
+
+    @property
+    def missing(self) -> builtins.list[str]:
+        """Why GPUs that the operator may be counting on are not listed."""
+        return [*self._unused_gpus(), *self._unreachable.values()]
+
+    def _unused_gpus(self) -> builtins.list[str]:
+        if not self.build or any(device.is_gpu for device in self._local):
+            return []
+        gpus = sorted({_BUILDS[sensor.vendor] for sensor in self._sensors.values()})
+        if {"CUDA", "ROCm"} & set(self.build.backends):
+            fix = "llama.cpp cannot open it. Check the driver's version and the device permissions."
+        else:
+            fix = "llama.cpp was built without it. Rebuild with `make install BACKEND={}`."
+        return [f"This machine has {gpu} GPU, but {fix.format(backend)}" for gpu, backend in gpus]
+
+    def _unused_budgets(self) -> builtins.list[str]:
+        names = [device.name for device in self.list()]
+        return [
+            f"pool.memory_budget names {name}, but the devices are {', '.join(names)}."
+            for name in self._settings.memory_budget
+            if names and name not in names
+        ]

@@ -1,0 +1,80 @@
+"""The cores and memory that this process may really use."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+_SYSFS = Path("/sys")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+# The limit, the usage and the page-cache counters' prefix in cgroup v2, then in v1.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+
+
+class HostMemory(NamedTuple):
+    total: int
+    free: int
+
+
+def usable_cores(sysfs: Path = _SYSFS, membership: Path = _MEMBERSHIP) -> int:
+    """Physical cores within the affinity mask and the quota: llama.cpp slows down on any more."""
+    cores = {
+        read_text(sysfs / f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)
+        for cpu in os.sched_getaffinity(0)
+    }
+    quotas = map(_cpu_quota, _cgroups("cpu", sysfs, membership))
+    return max(1, math.floor(min([len(cores), *quotas])))
+
+
+def host_memory(sysfs: Path = _SYSFS, membership: Path = _MEMBERSHIP) -> HostMemory:
+    """Page cache counts as free, since the kernel gives it up on demand."""
+    machine = psutil.virtual_memory()
+    total, free = machine.total, machine.available
+    for group in _cgroups("memory", sysfs, membership):
+        for limit_file, usage_file, prefix in _MEMORY_FILES:
+            if (limit := read_number(group / limit_file)) is not None:
+                used = (read_number(group / usage_file) or 0) - _page_cache(group, prefix)
+                total, free = min(total, limit), min(free, limit - max(used, 0))
+    return HostMemory(total, max(free, 0))
+
+
+def read_text(path: Path) -> str:
+    """Empty if the file is missing, or if its driver refuses the read."""
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def read_number(path: Path) -> int | None:
+    text = read_text(path)
+    return int(text) if text.isdigit() else None
+
+
+def _cgroups(controller: str, sysfs: Path, membership: Path) -> Iterator[Path]:
+    """The process's group and every ancestor: each one's limit applies."""
+    for line in read_text(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = sysfs / "fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / ancestor for ancestor in (group, *group.parents))
+
+
+def _cpu_quota(group: Path) -> float:
+    quota, _, period = read_text(group / "cpu.max").partition(" ")
+    if not quota:
+        quota = read_text(group / "cpu.cfs_quota_us")
+        period = read_text(group / "cpu.cfs_period_us")
+    return int(quota) / int(period) if quota.isdigit() and period.isdigit() else math.inf
+
+
+def _page_cache(group: Path, prefix: str) -> int:
+    counters = dict(line.split()[:2] for line in read_text(group / "memory.stat").splitlines())
+    return sum(int(counters.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))

@@ -1,0 +1,132 @@
+"""Which GPUs a model may use, and how its layers are dealt among them. Pure."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from msgspec.structs import replace
+
+from app.config.model import ModelSettings
+from app.core.devices import HOST, Device, merge_memory, rpc_server_of
+from app.core.errors import ModelLoadError
+from app.core.loading import LoadOptions, MemoryUse
+from app.core.probing import ModelTraits
+
+
+@dataclass(frozen=True)
+class Group:
+    """GPUs to use together, in the order of the layers that they take."""
+
+    gpus: tuple[str, ...]
+    main: str
+    # The operator's proportions. Otherwise layers are dealt by free room.
+    shares: tuple[float, ...] | None = None
+
+    def options(self, size: LoadOptions, layers: int, shares: Sequence[float]) -> LoadOptions:
+        """Leaves out a GPU with no share, which would cost a context and hold nothing."""
+        used = {gpu: float(share) for gpu, share in zip(self.gpus, shares, strict=True) if share}
+        return replace(
+            size,
+            devices=tuple(used),
+            gpu_layers=layers,
+            main_gpu=list(used).index(self.main) if self.main in used else 0,
+            tensor_split=tuple(used.values()) if len(used) > 1 else None,
+        )
+
+
+def usable_gpus(devices: Sequence[Device], model: ModelSettings) -> list[str]:
+    """The list that `main_gpu` and `tensor_split` refer to."""
+    gpus = [device for device in devices if device.is_gpu]
+    if model.devices is not None:
+        names = [gpu.name for gpu in gpus]
+        if unknown := [name for name in model.devices if name not in (*names, HOST)]:
+            raise ModelLoadError(
+                f"`devices` names {unknown[0]}, but the devices are {', '.join([HOST, *names])}. "
+                "See `corral devices`."
+            )
+        named = [name for name in dict.fromkeys(model.devices) if name != HOST]
+        # With no layers, a local GPU still reads prompts. A remote one would do nothing.
+        return [name for name in named if model.gpu_layers != 0 or not _is_remote(name)]
+    if model.gpu_layers == 0:
+        return []
+    # As llama.cpp does: no integrated GPU beside a discrete one, and no card under two backends.
+    if any(gpu.type == "gpu" and not _is_remote(gpu.name) for gpu in gpus):
+        gpus = [gpu for gpu in gpus if gpu.type == "gpu"]
+    cards: dict[str, str] = {}
+    for gpu in gpus:
+        cards.setdefault(gpu.pci_id or gpu.name, gpu.name)
+    return list(cards.values())
+
+
+def groups(gpus: Sequence[str], model: ModelSettings, room: Mapping[str, int]) -> list[Group]:
+    """In order of preference: few GPUs before many, local before remote, the emptiest first."""
+    _check(gpus, model)
+    if not gpus:
+        return []
+    main = None if model.main_gpu is None else gpus[model.main_gpu]
+    if model.tensor_split:
+        return [Group(tuple(gpus), main or gpus[0], model.tensor_split)]
+    if model.split_mode in ("row", "tensor"):
+        return [Group(tuple(gpus), main or gpus[0], tuple(max(room[gpu], 1) for gpu in gpus))]
+    ranked = sorted(gpus, key=lambda gpu: (gpu != main, _is_remote(gpu), -room[gpu]))
+    ranked = [gpu for gpu in ranked if room[gpu] > 0 or gpu == main]
+    if model.split_mode == "none":
+        ranked = ranked[:1]
+    # Remote devices take the first layers, so that the logits never cross the network.
+    order = sorted(gpus, key=lambda gpu: not _is_remote(gpu))
+    return [
+        Group(tuple(gpu for gpu in order if gpu in ranked[:count]), ranked[0])
+        for count in range(1, len(ranked) + 1)
+    ]
+
+
+def deal(layers: int, shares: Sequence[float]) -> list[int]:
+    """Whole layers in proportion to the shares."""
+    total = sum(shares)
+    bounds = [round(layers * share / total) for share in accumulate(shares, initial=0)]
+    return [end - start for start, end in pairwise(bounds)]
+
+
+def apportion(
+    on_host: Sequence[MemoryUse], options: LoadOptions, traits: ModelTraits
+) -> tuple[MemoryUse, ...]:
+    """For GPUs that cannot be asked: an estimate from what the same sizes take on the CPU."""
+    sizes = {use.kind: use.bytes for use in on_host}
+    offloaded = traits.layers if options.gpu_layers < 0 else options.gpu_layers
+    counts = deal(offloaded, options.tensor_split or [1])
+    bounds = accumulate(counts, initial=traits.layers - offloaded)
+    uses = list(on_host)
+    for device, (start, end) in zip(options.devices, pairwise(bounds), strict=True):
+        weights = sum(traits.layer_bytes[start:end])
+        blocks = min(end, traits.layers - 1) - start if options.offload_kv else 0
+        cache = sizes.get("kv_cache", 0) * max(blocks, 0) // (traits.layers - 1)
+        # The input embeddings stay on the host, and an output that shares them takes a copy.
+        tied = end == traits.layers > start and not traits.layer_bytes[-1]
+        copy = sizes["weights"] - sum(traits.layer_bytes) if tied else 0
+        uses += [
+            MemoryUse(device, "weights", weights + copy),
+            MemoryUse(HOST, "weights", -weights),
+            MemoryUse(device, "kv_cache", cache),
+            MemoryUse(HOST, "kv_cache", -cache),
+            MemoryUse(device, "compute", sizes["compute"]),
+        ]
+    return merge_memory(uses)
+
+
+def _is_remote(gpu: str) -> bool:
+    return rpc_server_of(gpu) is not None
+
+
+def _check(gpus: Sequence[str], model: ModelSettings) -> None:
+    usable = f"the GPUs that this model can use are: {', '.join(gpus) or 'none'}"
+    if model.require_gpu and not gpus:
+        raise ModelLoadError(f"`require_gpu` is set, but {usable}. See `corral devices`.")
+    if model.main_gpu is not None and model.main_gpu >= len(gpus):
+        raise ModelLoadError(f"`main_gpu` is {model.main_gpu} and counts from 0, but {usable}.")
+    if shares := model.tensor_split:
+        if len(shares) != len(gpus):
+            raise ModelLoadError(f"`tensor_split` has {len(shares)} shares, but {usable}.")
+        if min(shares) < 0 or not any(shares):
+            raise ModelLoadError("`tensor_split` needs a positive share, and no negative one.")
+        if model.split_mode == "none":
+            raise ModelLoadError('`tensor_split` contradicts `split_mode = "none"`. Remove one.')

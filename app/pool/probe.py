@@ -1,0 +1,108 @@
+"""The front's side of the child process that runs llama.cpp outside any worker."""
+
+import asyncio
+import contextlib
+import os
+import sys
+from asyncio.subprocess import PIPE, Process
+from typing import Self, TypeVar
+
+from app.core.errors import ModelLoadError
+from app.core.framing import FrameDecoder, encode
+from app.core.probing import Answer, Question, Refusal
+
+T = TypeVar("T")
+
+_COMMAND = (sys.executable, "-P", "-m", "app.llama.probe")
+# The backtrace handler starts a debugger, and numpy would start a thread for every core.
+_ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1"}
+# A GPU runtime may compile kernels on first use.
+_PATIENCE = 300.0
+_LOG_BYTES = 4096
+_LOG_LINES = 3
+
+
+class Probe:
+    """Starts its child at the first question, and again if the child has died."""
+
+    def __init__(self) -> None:
+        self._child: _Child | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stop()
+
+    async def ask(self, question: Question, expected: type[T], patience: float = _PATIENCE) -> T:
+        try:
+            child = self._child or await self._start()
+            child.send(question)
+            answer = await asyncio.wait_for(child.receive(), patience)
+        except TimeoutError:
+            await self._stop()
+            raise ModelLoadError(
+                "llama.cpp did not answer in time. A GPU driver may be stuck, or an RPC server "
+                "unreachable or busy with another client."
+            ) from None
+        except EOFError as error:
+            await self._stop()
+            raise ModelLoadError(f"llama.cpp crashed: {error}") from None
+        if isinstance(answer, Refusal):
+            raise ModelLoadError(answer.reason)
+        assert isinstance(answer, expected)
+        return answer
+
+    async def _start(self) -> "_Child":
+        process = await asyncio.create_subprocess_exec(
+            *_COMMAND,
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=PIPE,
+            env=_ENVIRONMENT | os.environ,
+            # Ctrl-C in a terminal is the front's to handle.
+            start_new_session=True,
+        )
+        child = self._child = _Child(process)
+        await asyncio.wait_for(child.receive(), _PATIENCE)
+        return child
+
+    async def _stop(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            await child.stop()
+
+
+class _Child:
+    def __init__(self, process: Process) -> None:
+        assert process.stdin and process.stdout and process.stderr
+        self._process = process
+        self._questions, self._answers = process.stdin, process.stdout
+        self._decoder: FrameDecoder[Answer] = FrameDecoder(Answer)
+        self._last_words = asyncio.create_task(_tail(process.stderr))
+
+    def send(self, question: Question) -> None:
+        # If the child has died, `receive` says why.
+        if not self._questions.is_closing():
+            self._questions.write(encode(question))
+
+    async def receive(self) -> Answer:
+        while data := await self._answers.read(65536):
+            if answers := self._decoder.feed(data):
+                return answers[0]
+        last_words = await asyncio.shield(self._last_words)
+        raise EOFError(last_words or f"exit status {await self._process.wait()}")
+
+    async def stop(self) -> None:
+        """Waits for the exit, which frees the child's GPU contexts and RPC connections."""
+        self._questions.close()
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
+        await asyncio.gather(self._process.wait(), self._answers.read(), self._last_words)
+
+
+async def _tail(log: asyncio.StreamReader) -> str:
+    tail = b""
+    while data := await log.read(65536):
+        tail = (tail + data)[-_LOG_BYTES:]
+    return "; ".join(tail.decode(errors="replace").strip().splitlines()[-_LOG_LINES:])

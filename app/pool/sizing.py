@@ -1,0 +1,194 @@
+"""A model's task, and the sizes to try for it, largest first. Pure."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from app.config.model import ModelSettings
+from app.core.errors import ModelLoadError
+from app.core.loading import LoadOptions, Task
+from app.core.probing import ModelTraits
+
+_DEFAULT_CONTEXT = 32768
+_DEFAULT_ENCODER_CONTEXT = 8192
+_DEFAULT_CACHE = 16384
+_SMALLEST_CONTEXT = 512
+_GPU_BATCH = 2048
+_MICRO_BATCH = 512
+_SEQUENCES = 128
+_ENCODER_SEQUENCES = 64
+# For models that pay for every sequence up front: with a state, or with a window of its own.
+_COSTLY_SEQUENCES = 32
+_FEWEST_SEQUENCES = 4
+_STATE_ALLOWANCE = 2**30
+_CONTEXTS_CACHED = (8, 4, 2)
+
+# The settings that mean the same as the `LoadOptions` field of their name.
+_PASSED_ON = (
+    "cpu_moe_layers", "mmap", "mlock", "numa", "cache_type_k", "cache_type_v", "flash_attention",
+    "offload_kv", "offload_ops", "full_sliding_window", "attention", "pooling", "rope_scaling",
+    "rope_freq_base", "rope_freq_scale", "yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast",
+    "yarn_beta_slow", "yarn_original_context",
+)  # fmt: skip
+
+
+def task_of(traits: ModelTraits, model: ModelSettings) -> Task:
+    if model.pooling:
+        return "rerank" if model.pooling == "rank" else "embed"
+    if traits.has_rank_head or traits.pooling == "rank":
+        return "rerank"
+    causal = model.attention == "causal" if model.attention else traits.causal
+    return "generate" if causal and not traits.pooling else "embed"
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """Gives options with no devices. Whatever the operator set is kept in all of them."""
+
+    traits: ModelTraits
+    model: ModelSettings
+    cores: int
+
+    def ladder(self, *, gpu: bool) -> list[LoadOptions]:
+        """The default, then smaller and smaller caches."""
+        options = self._default(gpu)
+        sizes = [options]
+        while (options := self._halved(options)) != sizes[-1]:
+            sizes.append(options)
+        return sizes
+
+    def enlarged(self, options: LoadOptions) -> list[LoadOptions]:
+        """Larger caches than the default, for a GPU with room to spare."""
+        if self.model.cache_tokens or options.task != "generate":
+            return []
+        caches = (contexts * options.context for contexts in _CONTEXTS_CACHED)
+        return [replace(options, cache_tokens=n) for n in caches if n > options.cache_tokens]
+
+    def warnings(self) -> list[str]:
+        traits, model = self.traits, self.model
+        warnings = []
+        stretched = model.rope_scaling or model.rope_freq_scale or model.rope_freq_base
+        if (model.context or 0) > traits.trained_context > 0 and not stretched:
+            warnings.append(
+                f"`context` is {model.context}, but the model was trained on "
+                f"{traits.trained_context} tokens. Expect poor output past that, or set "
+                "`rope_scaling` and `rope_freq_scale`."
+            )
+        if task_of(traits, model) == "embed" and not (model.pooling or traits.pooling):
+            warnings.append("The file names no pooling, so the mean is used. Set `pooling`.")
+        return warnings
+
+    def _default(self, gpu: bool) -> LoadOptions:
+        self._check()
+        model, task = self.model, task_of(self.traits, self.model)
+        fields: dict[str, Any] = {name: getattr(model, name) for name in _PASSED_ON}
+        if task != "generate":
+            own = "rank" if task == "rerank" else self.traits.pooling or "mean"
+            fields["pooling"] = model.pooling or own
+        threads = model.threads or self.cores
+        options = LoadOptions(
+            task=task,
+            threads=threads,
+            batch_threads=model.batch_threads or threads,
+            gpu_layers=0,
+            **fields,
+        )
+        return self._decoder(options, gpu) if task == "generate" else self._encoder(options, gpu)
+
+    def _check(self) -> None:
+        traits, model = self.traits, self.model
+        if task_of(traits, model) == "rerank" and not traits.has_rank_head:
+            raise ModelLoadError(
+                "Rank pooling needs a classification head, and this file has none. Use a "
+                "cross-encoder that was converted with its head, or set another `pooling`."
+            )
+        if traits.learned_positions and (model.context or 0) > traits.trained_context:
+            raise ModelLoadError(
+                f"`context` is {model.context}, but the model has only "
+                f"{traits.trained_context} positions. Lower it."
+            )
+        if model.cpu_moe_layers and not traits.has_experts:
+            raise ModelLoadError("`cpu_moe_layers` is set, but the model has no experts.")
+        _require_order(model, "context", "cache_tokens")
+        _require_order(model, "micro_batch_size", "batch_size")
+        for rows in ("micro_batch_size", "batch_size", "max_sequences"):
+            _require_order(model, rows, "cache_tokens")
+        _require_order(model, "max_sequences", "batch_size")
+
+    def _decoder(self, options: LoadOptions, gpu: bool) -> LoadOptions:
+        traits, model = self.traits, self.model
+        context = model.context or min(traits.trained_context or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
+        micro_batch = model.micro_batch_size or max(_MICRO_BATCH, traits.image_tokens)
+        sequences = model.max_sequences or self._default_sequences()
+        batch = model.batch_size or max(_GPU_BATCH if gpu else _MICRO_BATCH, micro_batch)
+        cache = model.cache_tokens or max(context, _DEFAULT_CACHE, batch)
+        options = _within(options, context, cache, batch, micro_batch, sequences)
+        if options.micro_batch_size < traits.image_tokens:
+            raise ModelLoadError(
+                f"An image's {traits.image_tokens} tokens must be read at once. Raise "
+                "`micro_batch_size`, `batch_size` and `cache_tokens` to that, or leave them unset."
+            )
+        return options
+
+    def _encoder(self, options: LoadOptions, gpu: bool) -> LoadOptions:
+        """An input is pooled within one micro-batch, so the three sizes are one."""
+        model = self.model
+        chosen = {model.cache_tokens, model.batch_size, model.micro_batch_size} - {None}
+        if len(chosen) > 1:
+            raise ModelLoadError(
+                "`cache_tokens`, `batch_size` and `micro_batch_size` are one number for an "
+                "embedding or rerank model. Set one of them."
+            )
+        _require_order(model, "context", "batch_size")
+        _require_order(model, "context", "micro_batch_size")
+        _require_order(model, "max_sequences", "micro_batch_size")
+        trained = self.traits.trained_context or _DEFAULT_ENCODER_CONTEXT
+        context = model.context or min(trained, _DEFAULT_ENCODER_CONTEXT)
+        batch = next(iter(chosen), None) or max(context, _GPU_BATCH if gpu else _MICRO_BATCH)
+        sequences = model.max_sequences or _ENCODER_SEQUENCES
+        return _within(options, context, batch, batch, batch, sequences)
+
+    def _default_sequences(self) -> int:
+        if self.traits.state_bytes:
+            affordable = _STATE_ALLOWANCE // self.traits.state_bytes
+            return max(_FEWEST_SEQUENCES, min(affordable, _COSTLY_SEQUENCES))
+        if self.traits.sliding_window and not self.model.full_sliding_window:
+            return _COSTLY_SEQUENCES
+        return _SEQUENCES
+
+    def _halved(self, options: LoadOptions) -> LoadOptions:
+        model = self.model
+        chosen = (model.context, model.cache_tokens, model.batch_size, model.micro_batch_size)
+        least = max(_SMALLEST_CONTEXT, self.traits.image_tokens, *(size or 0 for size in chosen))
+        cache = min(options.cache_tokens, max(options.cache_tokens // 2, least))
+        sequences = options.max_sequences
+        if self.traits.state_bytes and not model.max_sequences:
+            sequences = min(sequences, max(sequences // 2, _FEWEST_SEQUENCES))
+        return _within(
+            options, options.context, cache, options.batch_size, options.micro_batch_size, sequences
+        )
+
+
+def _within(
+    options: LoadOptions, context: int, cache: int, batch: int, micro_batch: int, sequences: int
+) -> LoadOptions:
+    """llama.cpp cuts the batch to the cache, and aborts unless sequences <= outputs <= batch."""
+    batch = min(batch, cache)
+    sequences = min(sequences, batch)
+    outputs = max(sequences, _SEQUENCES) if options.task == "generate" else batch
+    return replace(
+        options,
+        context=min(context, cache),
+        cache_tokens=cache,
+        batch_size=batch,
+        micro_batch_size=min(micro_batch, batch),
+        max_sequences=sequences,
+        max_outputs=min(outputs, batch),
+    )
+
+
+def _require_order(model: ModelSettings, smaller: str, larger: str) -> None:
+    low, high = getattr(model, smaller), getattr(model, larger)
+    if low and high and low > high:
+        raise ModelLoadError(f"`{smaller}` ({low}) cannot be more than `{larger}` ({high}).")

@@ -1,0 +1,56 @@
+"""llama.cpp's own RPC server on loopback, lending its CPU as a device of type GPU."""
+
+import ctypes
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.e2e.server import wait_until
+
+
+class RpcServer:
+    def __init__(self):
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            self._port = unused.getsockname()[1]
+        self.address = f"127.0.0.1:{self._port}"
+        self._process = None
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def start(self):
+        if self._process is None:
+            command = [sys.executable, "-m", "tests.fakes.rpc", self.address]
+            self._process = subprocess.Popen(command, cwd=Path(__file__).parents[2])
+            wait_until(self._is_listening, "the RPC server")
+
+    def stop(self):
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+            self._process = None
+
+    def _is_listening(self):
+        assert self._process.poll() is None, "The RPC server exited. Was GGML_RPC on in the build?"
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", self._port)) == 0
+
+
+def _serve(address):
+    from app.core.lifetime import die_with_parent
+    from app.llama import ggml, library
+
+    die_with_parent()
+    library.start()
+    text, size, pointer = ctypes.c_char_p, ctypes.c_size_t, ctypes.c_void_p
+    start = ggml.bind("ggml_backend_rpc_start_server", None, text, text, size, size, pointer)
+    start(address.encode(), None, 1, 1, (pointer * 1)(library.device_handle("CPU")))
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])
