@@ -1,0 +1,108 @@
+"""How every route reads and writes JSON."""
+
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from app.api.errors import ErrorEnvelope
+from app.core.errors import InvalidRequestError
+from app.service.threads import in_thread_if
+
+T = TypeVar("T")
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
+# Without fail_fast, each wrong item of a huge list would cost an error object.
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+Strings = Annotated[list[str], Field(fail_fast=True)]
+Inputs = str | Strings | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)]
+
+
+@dataclass(frozen=True, slots=True)
+class Unsupported:
+    """A known parameter that is refused, unless its value asks for nothing."""
+
+    hint: str = "Leave it out."
+    harmless: tuple[Any, ...] = ()
+
+
+class Body(BaseModel):
+    # Clients send fields meant for other servers, and null for whatever they leave unset.
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
+
+    unsupported: ClassVar[Mapping[str, Unsupported]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {name: value for name, value in data.items() if value is not None}
+        for name, rule in cls.unsupported.items():
+            if name in given and given[name] not in rule.harmless:
+                raise InvalidRequestError(
+                    f"'{name}' is not supported. {rule.hint}",
+                    param=name,
+                    code="unsupported_parameter",
+                )
+        return given
+
+
+def example(**fields: Any) -> ConfigDict:
+    """The body that the interactive docs offer, in place of one with every field."""
+    return ConfigDict(json_schema_extra={"examples": [fields]})
+
+
+def as_batch(inputs: Inputs) -> list[str | list[int]]:
+    """One text, one token array, or a list of either, as a list."""
+    items: Any = inputs
+    is_single = isinstance(items, str) or (items and isinstance(items[0], int))
+    return [items] if is_single else list(items)
+
+
+def json_response(content: Any) -> Response:
+    return Response(msgspec.json.encode(content), media_type="application/json")
+
+
+async def json_list(
+    render: Callable[[T], Any], items: Iterable[T], *, is_large: bool
+) -> list[msgspec.Raw]:
+    """Encodes one item at a time, since the encoder holds the GIL for as long as it runs."""
+    return await in_thread_if(
+        is_large, lambda: [msgspec.Raw(msgspec.json.encode(render(item))) for item in items]
+    )
+
+
+def json_router(**options: Any) -> APIRouter:
+    errors = {
+        "4XX": {"model": ErrorEnvelope, "description": "The request was refused."},
+        "5XX": {"model": ErrorEnvelope, "description": "The model or the server failed."},
+    }
+    return APIRouter(route_class=_JsonRoute, **{"responses": errors, **options})
+
+
+class _JsonRequest(Request):
+    """Unlike `json`, msgspec refuses NaN and lone surrogates, which nothing later can encode."""
+
+    async def json(self) -> Any:
+        try:
+            return msgspec.json.decode(await self.body())
+        except msgspec.DecodeError as error:
+            raise InvalidRequestError(
+                f"The request body is not valid JSON ({error}).", code="invalid_json"
+            ) from None
+
+
+class _JsonRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_strictly(request: Request) -> Response:
+            return await handle(_JsonRequest(request.scope, request.receive))
+
+        return handle_strictly

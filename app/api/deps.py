@@ -1,0 +1,32 @@
+"""What routes ask for. Each getter is async because FastAPI runs a plain one in a thread."""
+
+from typing import Annotated, cast
+
+from fastapi import Depends, Request
+
+from app.config.settings import Settings
+from app.core.requests import Caller
+from app.pool.pool import Pool
+from app.service.service import Service
+
+
+async def _service(request: Request) -> Service:
+    return cast(Service, request.app.state.service)
+
+
+async def _pool(request: Request) -> Pool:
+    return cast(Pool, request.app.state.pool)
+
+
+async def _settings(request: Request) -> Settings:
+    return cast(Settings, request.app.state.settings)
+
+
+async def _caller(request: Request) -> Caller:
+    return cast(Caller, request.state.caller)
+
+
+ServiceDep = Annotated[Service, Depends(_service)]
+PoolDep = Annotated[Pool, Depends(_pool)]
+SettingsDep = Annotated[Settings, Depends(_settings)]
+CallerDep = Annotated[Caller, Depends(_caller)]

@@ -1,0 +1,159 @@
+"""`POST /v1/chat/completions`."""
+
+from typing import Any, Literal, NotRequired
+
+from fastapi import Request, Response
+from typing_extensions import TypedDict
+
+from app.api.bodies import Unsupported, example, json_router
+from app.api.deps import CallerDep, ServiceDep
+from app.api.openai.conversation import ConversationFields
+from app.api.openai.generation import GenerationFields, TopLogprobs
+from app.api.openai.logprobs import ChatLogprobs, chat_logprobs
+from app.api.openai.replies import STREAM_DOCS, GeneratedReply, Writer
+from app.core.errors import InvalidRequestError
+from app.core.replies import (
+    ChoiceEnd,
+    FinishReason,
+    ReasoningDelta,
+    ReplyEvent,
+    TextDelta,
+    ToolCallArguments,
+    ToolCallStart,
+)
+from app.core.requests import ChatRequest
+from app.service.collect import Choice
+
+router = json_router(tags=["OpenAI"])
+
+
+class ChatCompletionBody(GenerationFields, ConversationFields):
+    model_config = example(messages=[{"role": "user", "content": "Name a tree."}], max_tokens=32)
+    unsupported = {
+        **GenerationFields.unsupported,
+        "functions": Unsupported("Use 'tools'.", harmless=([],)),
+        "function_call": Unsupported("Use 'tool_choice'.", harmless=("none",)),
+        "audio": Unsupported(),
+        "modalities": Unsupported("Replies are text.", harmless=([], ["text"])),
+        "web_search_options": Unsupported(),
+        "moderation": Unsupported(),
+        "verbosity": Unsupported("Ask for it in the prompt.", harmless=("medium",)),
+        "chat_template": Unsupported("Set it in the model's configuration."),
+        "documents": Unsupported("Put them in 'chat_template_kwargs'.", harmless=([],)),
+        "echo": Unsupported("Use /v1/completions.", harmless=(False,)),
+        "suffix": Unsupported("Use /v1/completions.", harmless=("",)),
+    }
+
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+
+    def core(self) -> ChatRequest:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError(
+                "'top_logprobs' needs 'logprobs': true.", param="top_logprobs"
+            )
+        logprobs = self.top_logprobs if self.logprobs else None
+        return ChatRequest(**self.generation(), **self.conversation(), logprobs=logprobs)
+
+
+class FunctionCall(TypedDict):
+    name: str
+    arguments: str
+
+
+class ReplyToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class ReplyMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None
+    reasoning_content: NotRequired[str]
+    reasoning: NotRequired[str]
+    tool_calls: NotRequired[list[ReplyToolCall]]
+
+
+class ChatChoice(TypedDict):
+    index: int
+    message: ReplyMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason
+
+
+class ChatCompletion(GeneratedReply):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
+@router.post("/v1/chat/completions", response_model=ChatCompletion, responses=STREAM_DOCS)
+async def create_chat_completion(
+    body: ChatCompletionBody, request: Request, service: ServiceDep, caller: CallerDep
+) -> Response:
+    """Continues a conversation, with tools, reasoning, images and structured output."""
+    return await ChatWriter(body).respond(request, service.chat(body.core(), caller))
+
+
+class ChatWriter(Writer):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, body: ChatCompletionBody) -> None:
+        super().__init__(body, body.n)
+        self._wants_logprobs = body.logprobs
+        self._unopened = range(body.n)
+
+    def opening(self) -> bytes:
+        # Clients need each role exactly once, and the choices to first appear in order.
+        unopened, self._unopened = self._unopened, range(0)
+        role = {"role": "assistant", "content": ""}
+        return b"".join(self.chunk(_delta(index, role)) for index in unopened)
+
+    def whole_choice(self, choice: Choice) -> ChatChoice:
+        content = choice.text or (None if choice.tool_calls else "")
+        message: ReplyMessage = {"role": "assistant", "content": content, "refusal": None}
+        if choice.reasoning:
+            message["reasoning_content"] = message["reasoning"] = choice.reasoning
+        if choice.tool_calls:
+            message["tool_calls"] = [
+                _tool_call(call.id, call.name, call.arguments) for call in choice.tool_calls
+            ]
+        return {
+            "index": choice.end.choice,
+            "message": message,
+            "logprobs": chat_logprobs(choice.logprobs) if self._wants_logprobs else None,
+            "finish_reason": choice.end.finish_reason,
+        }
+
+    def chunk_choice(self, event: ReplyEvent) -> dict[str, Any]:
+        match event:
+            case TextDelta(choice, text, logprobs):
+                return _delta(
+                    choice, {"content": text}, chat_logprobs(logprobs) if logprobs else None
+                )
+            case ReasoningDelta(choice, text):
+                return _delta(choice, {"reasoning_content": text, "reasoning": text})
+            case ToolCallStart(choice, index, call_id, name):
+                call = {"index": index, **_tool_call(call_id, name, "")}
+                return _delta(choice, {"tool_calls": [call]})
+            case ToolCallArguments(choice, index, text):
+                call = {"index": index, "function": {"arguments": text}}
+                return _delta(choice, {"tool_calls": [call]})
+        assert isinstance(event, ChoiceEnd)
+        return {**self.empty_choice(event.choice), "finish_reason": event.finish_reason}
+
+    def empty_choice(self, index: int) -> dict[str, Any]:
+        return _delta(index, {})
+
+
+def _delta(
+    index: int, delta: dict[str, Any], logprobs: ChatLogprobs | None = None
+) -> dict[str, Any]:
+    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": None}
+
+
+def _tool_call(call_id: str, name: str, arguments: str) -> ReplyToolCall:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

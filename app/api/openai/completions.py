@@ -1,0 +1,103 @@
+"""`POST /v1/completions`."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal
+
+from fastapi import Request, Response
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from app.api.bodies import Inputs, Unsupported, as_batch, example, json_router
+from app.api.deps import CallerDep, ServiceDep
+from app.api.openai.generation import GenerationFields, TopLogprobs
+from app.api.openai.logprobs import CompletionLogprobs, CompletionScorer
+from app.api.openai.replies import STREAM_DOCS, GeneratedReply, Writer
+from app.core.events import TokenLogprob
+from app.core.replies import ChoiceEnd, Echo, FinishReason, ReplyEvent, TextDelta
+from app.core.requests import CompletionRequest
+from app.service.collect import Choice
+
+router = json_router(tags=["OpenAI"])
+
+
+class CompletionBody(GenerationFields):
+    model_config = example(prompt="The capital of France is", max_tokens=8)
+    unsupported = {
+        **GenerationFields.unsupported,
+        "tools": Unsupported("Use /v1/chat/completions.", harmless=([],)),
+        "top_logprobs": Unsupported("Give the number as 'logprobs'.", harmless=(0,)),
+        "add_special_tokens": Unsupported("Send token ids, which get none.", harmless=(True,)),
+        "prompt_embeds": Unsupported(),
+    }
+
+    prompt: Inputs = Field(description="A text, an array of token ids, or a list of either.")
+    suffix: str = Field("", description="The text after the gap, for fill-in-the-middle models.")
+    echo: bool = Field(False, description="Repeat the prompt, and score it with `logprobs`.")
+    logprobs: TopLogprobs | Literal[False] | None = Field(
+        None, description="The number of alternatives to report for each token."
+    )
+
+    def core(self) -> CompletionRequest:
+        prompts = as_batch(self.prompt)
+        return CompletionRequest(
+            **self.generation(),
+            prompts=tuple(each if isinstance(each, str) else tuple(each) for each in prompts),
+            suffix=self.suffix or None,
+            echo=self.echo,
+            logprobs=None if self.logprobs is False else self.logprobs,
+        )
+
+
+class CompletionChoice(TypedDict):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: FinishReason | None
+
+
+class Completion(GeneratedReply):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+
+
+@router.post("/v1/completions", response_model=Completion, responses=STREAM_DOCS)
+async def create_completion(
+    body: CompletionBody, request: Request, service: ServiceDep, caller: CallerDep
+) -> Response:
+    """Continues or scores raw prompts, all in one batch. No chat template is applied."""
+    asked = body.core()
+    return await CompletionWriter(body, asked).respond(request, service.complete(asked, caller))
+
+
+class CompletionWriter(Writer):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: CompletionBody, asked: CompletionRequest) -> None:
+        super().__init__(body, len(asked.prompts) * asked.n)
+        self._wants_logprobs = asked.logprobs is not None
+        self._scorers: defaultdict[int, CompletionScorer] = defaultdict(CompletionScorer)
+
+    def whole_choice(self, choice: Choice) -> CompletionChoice:
+        written = self._choice(choice.end.choice, choice.text, choice.logprobs, choice.echo)
+        return {**written, "finish_reason": choice.end.finish_reason}
+
+    def chunk_choice(self, event: ReplyEvent) -> CompletionChoice:
+        match event:
+            case TextDelta(choice, text, logprobs):
+                return self._choice(choice, text, logprobs or (), None)
+            case Echo(choice):
+                return self._choice(choice, "", (), event)
+        assert isinstance(event, ChoiceEnd)
+        return {**self.empty_choice(event.choice), "finish_reason": event.finish_reason}
+
+    def empty_choice(self, index: int) -> CompletionChoice:
+        return {"index": index, "text": "", "logprobs": None, "finish_reason": None}
+
+    def _choice(
+        self, index: int, text: str, scores: Sequence[TokenLogprob], echo: Echo | None
+    ) -> CompletionChoice:
+        logprobs = self._scorers[index].describe(scores, echo) if self._wants_logprobs else None
+        text = echo.text + text if echo else text
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": None}

@@ -1,0 +1,93 @@
+"""`POST /v1/embeddings`."""
+
+import base64
+import struct
+from typing import Literal
+
+from fastapi import Request, Response
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from app.api.bodies import (
+    Body,
+    Inputs,
+    Unsupported,
+    as_batch,
+    example,
+    json_list,
+    json_response,
+    json_router,
+)
+from app.api.deps import CallerDep, ServiceDep
+from app.api.sse import while_connected
+from app.service.vectors import INLINE_VECTOR_BYTES, EmbeddingRequest
+
+router = json_router(tags=["OpenAI"])
+
+
+class EmbeddingBody(Body):
+    model_config = example(input=["pear", "plum"])
+    unsupported = {
+        "truncate_prompt_tokens": Unsupported("Use 'truncate': true."),
+        "normalize": Unsupported("Vectors always have unit length.", harmless=(True,)),
+        "embd_normalize": Unsupported("Vectors always have unit length.", harmless=(2,)),
+    }
+
+    model: str | None = None
+    input: Inputs
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1, description="Keep this many, and normalise again.")
+    truncate: bool = Field(False, description="Cut input that is too long, instead of refusing it.")
+
+
+class Embedding(TypedDict):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class InputUsage(TypedDict):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingList(TypedDict):
+    object: Literal["list"]
+    model: str
+    data: list[Embedding]
+    usage: InputUsage
+
+
+def input_usage(tokens: int) -> InputUsage:
+    return {"prompt_tokens": tokens, "total_tokens": tokens}
+
+
+@router.post("/v1/embeddings", response_model=EmbeddingList)
+async def create_embeddings(
+    body: EmbeddingBody, request: Request, service: ServiceDep, caller: CallerDep
+) -> Response:
+    """Gives one vector of unit length for each input, pooled as the model prescribes."""
+    asked = EmbeddingRequest(
+        model=body.model or None,
+        inputs=as_batch(body.input),
+        dimensions=body.dimensions,
+        truncate=body.truncate,
+    )
+    result = await while_connected(request.receive, service.embed(asked, caller))
+    encode = _base64 if body.encoding_format == "base64" else _floats
+
+    def embedding(index: int) -> Embedding:
+        return {"object": "embedding", "index": index, "embedding": encode(result.vectors[index])}
+
+    is_large = sum(map(len, result.vectors)) > INLINE_VECTOR_BYTES
+    data = await json_list(embedding, range(len(result.vectors)), is_large=is_large)
+    usage = input_usage(result.prompt_tokens)
+    return json_response({"object": "list", "model": result.model, "data": data, "usage": usage})
+
+
+def _base64(vector: bytes) -> str | list[float]:
+    return base64.b64encode(vector).decode()
+
+
+def _floats(vector: bytes) -> str | list[float]:
+    return list(struct.unpack(f"<{len(vector) // 4}f", vector))

@@ -1,0 +1,155 @@
+"""The request fields that chats and completions share: sampling, stopping and constraints."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from app.api.bodies import Body, Count, Strings, TokenIds, Unsupported
+from app.config.sampling import SamplingFields
+from app.core.errors import InvalidRequestError
+from app.core.requests import JsonSchema, OutputFormat
+from app.core.sampling import Stopping
+
+MAX_TOP_LOGPROBS = 100
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+
+_USE_CONSTRAINT = Unsupported("Use 'response_format', 'json_schema', 'grammar' or 'regex'.")
+_USE_CACHE_SALT = Unsupported("Send a fresh 'cache_salt' to avoid the cache.", harmless=(True,))
+_USE_MAX_TOKENS = Unsupported("Use 'max_tokens'.", harmless=(-1,))
+_ONLY_ZERO = Unsupported(harmless=(0,))
+_ONLY_FALSE = Unsupported(harmless=(False,))
+
+
+class StreamOptions(Body):
+    include_usage: bool = Field(False, description="End with a chunk that has `usage`.")
+    continuous_usage_stats: bool = Field(False, description="Put running usage on every chunk.")
+
+
+class NamedSchema(Body):
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    schema_: dict[str, Any] | None = Field(
+        None, alias="schema", description="llama-server's place for the schema."
+    )
+
+    def wanted_schema(self) -> JsonSchema | None:
+        if self.type == "text":
+            return None
+        schema = self.json_schema.schema_ if self.json_schema else self.schema_
+        if schema is None and self.type == "json_schema":
+            raise InvalidRequestError(
+                "'response_format' of type json_schema needs 'json_schema.schema'.",
+                param="response_format.json_schema",
+            )
+        return {"type": "object"} if schema is None else schema
+
+
+class GenerationFields(Body, SamplingFields):
+    unsupported: ClassVar[Mapping[str, Unsupported]] = {
+        "best_of": Unsupported("Use 'n' with 'logprobs', and choose.", harmless=(1,)),
+        "n_predict": _USE_MAX_TOKENS,
+        "n_probs": Unsupported("Use 'logprobs'.", harmless=(0,)),
+        "prompt_logprobs": Unsupported("Use 'echo' with 'logprobs' on /v1/completions."),
+        "cache_prompt": _USE_CACHE_SALT,
+        "lora": Unsupported("Ask for the model 'NAME:ADAPTER'.", harmless=([],)),
+        "guided_json": _USE_CONSTRAINT,
+        "guided_regex": _USE_CONSTRAINT,
+        "guided_choice": _USE_CONSTRAINT,
+        "guided_grammar": _USE_CONSTRAINT,
+        "structured_outputs": _USE_CONSTRAINT,
+        "grammar_lazy": _ONLY_FALSE,
+        "allowed_token_ids": _USE_CONSTRAINT,
+        "bad_words": Unsupported("Use 'logit_bias'.", harmless=([],)),
+        "truncate_prompt_tokens": Unsupported("Shorten the prompt."),
+        "use_beam_search": _ONLY_FALSE,
+        "include_stop_str_in_output": _ONLY_FALSE,
+        "skip_special_tokens": Unsupported(harmless=(True,)),
+        "dynatemp_range": _ONLY_ZERO,
+        "top_a": _ONLY_ZERO,
+    }
+
+    model: str | None = Field(None, description="An id or alias. Leave it out for the default.")
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1)
+    logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, description="Token id to bias; -100 bans the token."
+    )
+
+    max_tokens: int | None = Field(None, ge=-1, description="-1 is the same as leaving it out.")
+    max_completion_tokens: int | None = Field(None, ge=0, description="Overrides `max_tokens`.")
+    min_tokens: Count = Field(0, description="The reply cannot end before this many tokens.")
+    stop: str | Strings = []
+    stop_token_ids: TokenIds = []
+    ignore_eos: bool = False
+    max_duration_secs: float | None = Field(None, gt=0, description="A wall-clock limit.")
+    context_shift: bool = Field(False, description="Drop older tokens when the context is full.")
+    n_keep: int = Field(0, ge=-1, lt=2**31, description="Tokens a shift keeps; -1 is the prompt.")
+    min_chunk_tokens: int = Field(1, ge=1, description="The fewest tokens in a streamed chunk.")
+
+    response_format: ResponseFormat | None = None
+    json_schema: dict[str, Any] | None = None
+    grammar: str = Field("", description="A GBNF grammar.")
+    grammar_root: str = Field("root", description="The rule that `grammar` starts from.")
+    regex: str = Field("", description="A pattern that the whole reply matches.")
+
+    cache_salt: str = Field("", max_length=1024, description="Only equal salts share prefixes.")
+    profile: bool = Field(False, description="Add a full `profile` to the reply.")
+
+    @field_validator("max_tokens", "max_completion_tokens")
+    @classmethod
+    def _fit_native_integer(cls, tokens: int) -> int | None:
+        # Clients send huge numbers to mean "no limit", and the context ends a reply anyway.
+        return None if tokens < 0 else min(tokens, 2**31 - 1)
+
+    def generation(self) -> dict[str, Any]:
+        """Keyword arguments of `GenerationRequest`."""
+        return {
+            "model": self.model or None,
+            "n": self.n,
+            "sampling": {**self.chosen_sampling(), "logit_bias": self.logit_bias},
+            "stopping": self._stopping(),
+            "output_format": self._output_format(),
+            "cache_salt": self.cache_salt,
+            "min_chunk_tokens": self.min_chunk_tokens,
+            "profile": self.profile,
+        }
+
+    def _stopping(self) -> Stopping:
+        if self.n_keep and not self.context_shift:
+            raise InvalidRequestError("'n_keep' needs 'context_shift': true.", param="n_keep")
+        limit = self.max_completion_tokens
+        strings = [self.stop] if isinstance(self.stop, str) else self.stop
+        return Stopping(
+            max_tokens=self.max_tokens if limit is None else limit,
+            min_tokens=self.min_tokens,
+            strings=tuple(filter(None, strings)),
+            token_ids=tuple(self.stop_token_ids),
+            ignore_eos=self.ignore_eos,
+            max_seconds=self.max_duration_secs,
+            shift_keep=self.n_keep if self.context_shift else None,
+        )
+
+    def _output_format(self) -> OutputFormat | None:
+        formats = []
+        if self.response_format and (schema := self.response_format.wanted_schema()) is not None:
+            formats.append(OutputFormat("json_schema", schema, "response_format"))
+        if self.json_schema is not None:
+            formats.append(OutputFormat("json_schema", self.json_schema, "json_schema"))
+        if self.grammar:
+            formats.append(OutputFormat("gbnf", self.grammar, "grammar", self.grammar_root))
+        elif self.grammar_root != "root":
+            raise InvalidRequestError("'grammar_root' needs a 'grammar'.", param="grammar_root")
+        if self.regex:
+            formats.append(OutputFormat("regex", self.regex, "regex"))
+        if len(formats) > 1:
+            names = " and ".join(f"'{each.param}'" for each in formats)
+            raise InvalidRequestError(
+                f"{names} each constrain the reply. Send only one.", param=formats[-1].param
+            )
+        return formats[0] if formats else None

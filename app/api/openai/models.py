@@ -1,0 +1,72 @@
+"""`GET /v1/models`. It answers from what the pool already knows, and never loads a model."""
+
+import time
+from typing import Literal
+
+from typing_extensions import TypedDict
+
+from app.api.bodies import json_router
+from app.api.deps import PoolDep
+from app.core.loading import Task
+from app.core.status import ModelStatus, State
+from app.pool.pool import Pool
+
+router = json_router(tags=["OpenAI"])
+
+_STARTED = int(time.time())
+
+
+class Model(TypedDict):
+    """`task`, `vision` and `max_model_len` may be null until the model's first load."""
+
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    # The model behind an alias or an adapter's name.
+    parent: str | None
+    state: State
+    task: Task | None
+    vision: bool | None
+    max_model_len: int | None
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[Model]
+
+
+@router.get("/v1/models")
+@router.get("/v1/models/", include_in_schema=False)
+async def list_models(pool: PoolDep) -> ModelList:
+    """Lists every name that a request can use: models, loaded or not, aliases and adapters."""
+    return {"object": "list", "data": _describe(pool, pool.names())}
+
+
+@router.get("/v1/models/{name:path}")
+async def retrieve_model(name: str, pool: PoolDep) -> Model:
+    """Describes one model. Its name may contain slashes."""
+    return _describe(pool, [name])[0]
+
+
+def _describe(pool: Pool, names: list[str]) -> list[Model]:
+    statuses = {status.id: status for status in pool.statuses()}
+    targets = {name: pool.resolve(name) for name in names}
+    return [
+        _model(name, statuses[target.id], target.settings.context)
+        for name, target in targets.items()
+    ]
+
+
+def _model(name: str, status: ModelStatus, configured_context: int | None) -> Model:
+    return {
+        "id": name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "corral",
+        "parent": None if name == status.id else status.id,
+        "state": status.state,
+        "task": status.task,
+        "vision": status.vision,
+        "max_model_len": status.context or configured_context,
+    }

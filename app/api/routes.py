@@ -1,0 +1,20 @@
+"""Every router but the probes', in the order that the docs list them."""
+
+from app.api import classify, rerank, tokenize
+from app.api.anthropic import routes as anthropic
+from app.api.openai import chat, completions, embeddings, models
+from app.api.openai.responses import routes as responses
+from app.api.web import routes as web
+
+ROUTERS = (
+    chat.router,
+    completions.router,
+    embeddings.router,
+    models.router,
+    responses.router,
+    anthropic.router,
+    rerank.router,
+    classify.router,
+    tokenize.router,
+    web.router,
+)

@@ -1,0 +1,121 @@
+"""Turns a worker's deltas for one choice into reply events."""
+
+from collections.abc import Container
+from typing import Protocol
+
+from app.chat.model import PreparedChat
+from app.core.events import Delta, Piece, TokenLogprob
+from app.core.replies import ReasoningDelta, ReplyEvent, TextDelta
+
+
+class ChoiceReader(Protocol):
+    reasoning_tokens: int
+
+    @property
+    def called_tools(self) -> bool: ...
+
+    def read(self, delta: Delta, generated_tokens: int) -> list[ReplyEvent]: ...
+
+
+class PlainReader:
+    """A completion: all text but control tokens, and a log-probability for every token."""
+
+    reasoning_tokens = 0
+    called_tools = False
+
+    def __init__(self, choice: int, control_tokens: Container[str]) -> None:
+        self._choice = choice
+        self._control_tokens = control_tokens
+
+    def read(self, delta: Delta, generated_tokens: int) -> list[ReplyEvent]:
+        text = "".join([piece.text for piece in delta.pieces if not self._is_control(piece)])
+        if not text and not delta.logprobs:
+            return []
+        return [TextDelta(self._choice, text, delta.logprobs, generated_tokens)]
+
+    def _is_control(self, piece: Piece) -> bool:
+        return piece.special and piece.text in self._control_tokens
+
+
+class ChatReader:
+    """A chat turn. As in OpenAI's API, only the content's tokens have log-probabilities."""
+
+    def __init__(self, choice: int, chat: PreparedChat, *, include_reasoning: bool) -> None:
+        self.reasoning_tokens = 0
+        self._choice = choice
+        self._parser = chat.parser(choice)
+        self._include_reasoning = include_reasoning
+        # Of tokens whose text is still held back, by the worker or by the parser.
+        self._logprobs: list[TokenLogprob] = []
+
+    @property
+    def called_tools(self) -> bool:
+        return self._parser.called_tools
+
+    def read(self, delta: Delta, generated_tokens: int) -> list[ReplyEvent]:
+        parser = self._parser
+        was_reasoning = parser.in_reasoning
+        parsed = parser.feed(delta.pieces)
+        is_reasoning = was_reasoning or parser.in_reasoning
+        if delta.stop:
+            parsed = [*parsed, *parser.flush()]
+        if is_reasoning:
+            self.reasoning_tokens += delta.tokens
+        if delta.logprobs:
+            self._hold_logprobs(delta, parsed, is_reasoning)
+
+        events: list[ReplyEvent] = []
+        for event in parsed:
+            if isinstance(event, TextDelta):
+                events.append(self._text(event.text, generated_tokens))
+            elif not isinstance(event, ReasoningDelta):
+                events.append(event)
+            elif self._include_reasoning:
+                events.append(ReasoningDelta(self._choice, event.text, generated_tokens))
+        if delta.stop and self._logprobs and not parser.called_tools:
+            events.append(self._text("", generated_tokens))
+        return events
+
+    def _text(self, text: str, generated_tokens: int) -> TextDelta:
+        logprobs, self._logprobs = self._logprobs, []
+        return TextDelta(self._choice, text, logprobs or None, generated_tokens)
+
+    def _hold_logprobs(self, delta: Delta, parsed: list[ReplyEvent], is_reasoning: bool) -> None:
+        logprobs = delta.logprobs or []
+        self._logprobs += logprobs[:-1] if delta.stop in ("end_token", "stop_token") else logprobs
+        texts = [event.text for event in parsed if isinstance(event, TextDelta)]
+        if is_reasoning or len(texts) < len(parsed):
+            self._logprobs = _last_covering(self._logprobs, len("".join(texts).encode()))
+
+
+def _last_covering(logprobs: list[TokenLogprob], size: int) -> list[TokenLogprob]:
+    """The fewest final tokens that hold `size` bytes."""
+    start = len(logprobs)
+    while start and size > 0:
+        start -= 1
+        size -= len(logprobs[start].chosen.piece)
+    return logprobs[start:]
+
+
+class Pacer:
+    """Merges a choice's deltas until they hold `min_tokens` tokens, or the choice ends."""
+
+    def __init__(self, min_tokens: int) -> None:
+        self._min_tokens = min_tokens
+        self._held: list[Delta] = []
+        self._tokens = 0
+
+    def pace(self, delta: Delta) -> Delta | None:
+        self._held.append(delta)
+        self._tokens += delta.tokens
+        if self._tokens < self._min_tokens and not delta.stop:
+            return None
+        held, tokens = self._held, self._tokens
+        self._held, self._tokens = [], 0
+        if len(held) == 1:
+            return delta
+        pieces = [piece for part in held for piece in part.pieces]
+        logprobs = [entry for part in held for entry in part.logprobs or ()] or None
+        return Delta(
+            delta.job, delta.choice, pieces, tokens, logprobs, delta.stop, delta.stop_string
+        )

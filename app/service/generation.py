@@ -1,0 +1,204 @@
+"""The one path from generation jobs to reply events, for chats and completions alike."""
+
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Sequence
+
+from msgspec import structs
+
+from app.config.sampling import SamplingDefaults
+from app.core.errors import InvalidRequestError
+from app.core.events import (
+    Accepted,
+    Delta,
+    Finished,
+    JobEvent,
+    PromptLogprobs,
+    StopReason,
+    Timings,
+    TokenLogprob,
+    Usage,
+)
+from app.core.jobs import Generate
+from app.core.prompt import Prompt, Text
+from app.core.replies import (
+    ChoiceEnd,
+    Echo,
+    FinishReason,
+    Profile,
+    ReasoningDelta,
+    ReplyEnd,
+    ReplyEvent,
+    Started,
+    TextDelta,
+    ToolCallArguments,
+)
+from app.core.requests import GenerationRequest
+from app.core.sampling import Grammar, Sampling, Stopping
+from app.service.choices import ChoiceReader, Pacer
+from app.service.visit import Visit, total_usage
+
+_NATURAL_ENDS: frozenset[StopReason] = frozenset({"end_token", "stop_token", "stop_string"})
+# A job's own work adds up across prompts. Its other times overlap with theirs.
+_ADDITIVE_TIMINGS = frozenset({"tokenize", "sampling", "detokenize"})
+
+
+def make_job(
+    visit: Visit,
+    request: GenerationRequest,
+    prompt: Prompt,
+    grammar: Grammar | None,
+    *,
+    fallback_max_tokens: int | None = None,
+) -> Generate:
+    """The request's settings over the model's defaults."""
+    defaults = visit.target.settings.defaults
+    return Generate(
+        prompt=prompt,
+        n=request.n,
+        sampling=Sampling(**{**defaults.chosen_sampling(), **request.sampling}),
+        stopping=_stopping(request.stopping, defaults, fallback_max_tokens),
+        grammar=grammar,
+        logprobs=request.logprobs,
+        adapter=visit.target.adapter,
+        cache_salt=visit.cache_salt(request.cache_salt),
+        tenant=visit.caller.name,
+        profile=request.profile,
+    )
+
+
+def _stopping(asked: Stopping, defaults: SamplingDefaults, fallback: int | None) -> Stopping:
+    if asked.max_tokens is None:
+        default = defaults.max_tokens or fallback
+        return structs.replace(asked, max_tokens=default and max(default, asked.min_tokens))
+    if asked.min_tokens > asked.max_tokens:
+        raise InvalidRequestError("'min_tokens' is more than 'max_tokens'.", param="min_tokens")
+    return asked
+
+
+class Generation:
+    """Runs one job for each prompt. `readers` has one for each choice of each, in order."""
+
+    def __init__(
+        self,
+        visit: Visit,
+        request: GenerationRequest,
+        jobs: Sequence[Generate],
+        readers: Sequence[ChoiceReader],
+    ) -> None:
+        self._visit = visit
+        self._jobs = jobs
+        self._n = request.n
+        self._readers = readers
+        self._pacers = [Pacer(request.min_chunk_tokens) for _ in readers]
+        self._accepted: dict[int, Accepted] = {}
+        self._prompt_logprobs: defaultdict[int, list[TokenLogprob]] = defaultdict(list)
+        self._finished: list[Finished] = []
+        self._awaiting_echo = set(range(len(readers))) if jobs[0].echo else set()
+        self._first_token: float | None = None
+        self._tokens = 0
+        self._characters = 0
+
+    async def events(self) -> AsyncGenerator[ReplyEvent, None]:
+        async with self._visit.run(self._jobs) as events:
+            # One prompt may start before another is accepted, and that one may yet be refused.
+            early: list[ReplyEvent] = []
+            async for index, event in events:
+                early += self._translate(index, event)
+                if len(self._accepted) == len(self._jobs):
+                    break
+            prompt_tokens = sum(accepted.prompt_tokens for accepted in self._accepted.values())
+            try:
+                for reply in (Started(self._visit.model, prompt_tokens), *early):
+                    yield reply
+                async for index, event in events:
+                    for reply in self._translate(index, event):
+                        yield reply
+            finally:
+                # What the log says of a request that is cut short.
+                used = Usage(prompt_tokens=prompt_tokens, generated_tokens=self._tokens)
+                self._visit.caller.record.usage = used
+            end = self._end(events.delivery_seconds)
+        yield end
+
+    def _translate(self, index: int, event: JobEvent) -> list[ReplyEvent]:
+        match event:
+            case Delta():
+                return self._on_delta(index, event)
+            case Accepted():
+                self._accepted[index] = event
+            case PromptLogprobs():
+                self._prompt_logprobs[index] += event.logprobs
+            case Finished():
+                self._finished.append(event)
+        return []
+
+    def _on_delta(self, index: int, arrived: Delta) -> list[ReplyEvent]:
+        if self._first_token is None:
+            self._first_token = time.perf_counter() - self._visit.arrived
+        self._tokens += arrived.tokens
+        choice = index * self._n + arrived.choice
+        delta = self._pacers[choice].pace(arrived)
+        if delta is None:
+            return []
+
+        reader = self._readers[choice]
+        replies = reader.read(delta, self._tokens)
+        for reply in replies:
+            if isinstance(reply, (TextDelta, ReasoningDelta, ToolCallArguments)):
+                self._characters += len(reply.text)
+        if choice in self._awaiting_echo:
+            self._awaiting_echo.remove(choice)
+            replies.insert(0, self._echo(index, choice))
+        if delta.stop:
+            reason = _finish_reason(delta.stop, reader.called_tools)
+            self._visit.caller.record.finish_reason = reason
+            replies.append(ChoiceEnd(choice, reason, delta.stop, delta.stop_string))
+        return replies
+
+    def _echo(self, index: int, choice: int) -> Echo:
+        job = self._jobs[index]
+        pieces = self._accepted[index].pieces or []
+        text = _text_of(job.prompt) or b"".join(pieces).decode(errors="replace")
+        logprobs = None if job.score_from is None else self._prompt_logprobs[index]
+        return Echo(choice, text, pieces, logprobs)
+
+    def _end(self, delivery: float) -> ReplyEnd:
+        visit, info = self._visit, self._visit.info
+        record = visit.caller.record
+        record.usage = total_usage(finished.usage for finished in self._finished)
+        record.timings = _combine([finished.timings for finished in self._finished])
+        record.first_token = self._first_token
+        profile = Profile(
+            timings=record.timings,
+            resources=self._finished[-1].resources,
+            load=visit.lease.load_seconds,
+            first_token=self._first_token or 0.0,
+            delivery=delivery,
+            total=time.perf_counter() - visit.arrived,
+            prompt_characters=sum(len(_text_of(job.prompt)) for job in self._jobs),
+            output_characters=self._characters,
+            architecture=info.architecture,
+            backend=info.backend,
+            devices=info.devices,
+        )
+        reasoning_tokens = sum(reader.reasoning_tokens for reader in self._readers)
+        return ReplyEnd(record.usage, profile, reasoning_tokens)
+
+
+def _finish_reason(stop: StopReason, called_tools: bool) -> FinishReason:
+    if stop not in _NATURAL_ENDS:
+        return "length"
+    return "tool_calls" if called_tools else "stop"
+
+
+def _text_of(prompt: Prompt) -> str:
+    return "".join(segment.text for segment in prompt.segments if isinstance(segment, Text))
+
+
+def _combine(timings: list[Timings]) -> Timings:
+    combined = {}
+    for name in Timings.__struct_fields__:
+        values = [getattr(each, name) for each in timings]
+        combined[name] = sum(values) if name in _ADDITIVE_TIMINGS else max(values)
+    return Timings(**combined)

@@ -1,0 +1,63 @@
+"""The `[limits]` on a request's shape, checked before it can load or occupy a model."""
+
+from app.config.settings import Limits
+from app.core.errors import InvalidRequestError
+from app.core.requests import ChatRequest, CompletionRequest, GenerationRequest
+from app.service.classify import ClassifyRequest
+
+_LONGEST_STOP_STRING = 4096
+
+
+def check_chat(request: ChatRequest, limits: Limits) -> None:
+    _check_generation(request, limits)
+    _require_some(len(request.messages), "messages")
+    _at_most(len(request.messages), limits, "messages", "messages", param="messages")
+    _at_most(len(request.tools), limits, "tools", "tools", param="tools")
+
+
+def check_completion(request: CompletionRequest, limits: Limits) -> None:
+    _check_generation(request, limits)
+    check_batch(len(request.prompts), limits, param="prompt")
+    _at_most(len(request.prompts) * request.n, limits, "batch_inputs", "choices in all", param="n")
+    if () in request.prompts:
+        raise InvalidRequestError("A token array in 'prompt' is empty.", param="prompt")
+    if request.echo and request.suffix is not None:
+        raise InvalidRequestError("'echo' cannot be combined with 'suffix'.", param="echo")
+
+
+def check_classify(request: ClassifyRequest, limits: Limits) -> None:
+    check_batch(len(request.prompts), limits, param="input")
+    pairs = len(request.prompts) * len(request.labels)
+    _at_most(pairs, limits, "batch_inputs", "pairs of a prompt and a label", param="labels")
+
+
+def check_batch(size: int, limits: Limits, *, param: str) -> None:
+    _require_some(size, param)
+    _at_most(size, limits, "batch_inputs", "inputs", param=param)
+
+
+def _check_generation(request: GenerationRequest, limits: Limits) -> None:
+    stopping = request.stopping
+    _at_most(request.n, limits, "choices", "choices", param="n")
+    _at_most(len(stopping.strings), limits, "stop_strings", "stop strings", param="stop")
+    _at_most(len(stopping.token_ids), limits, "stop_strings", "stop tokens", param="stop_token_ids")
+    if any(len(string) > _LONGEST_STOP_STRING for string in stopping.strings):
+        raise InvalidRequestError(
+            f"A stop string may have at most {_LONGEST_STOP_STRING} characters.", param="stop"
+        )
+
+
+def _require_some(count: int, param: str) -> None:
+    if not count:
+        raise InvalidRequestError(f"'{param}' must not be empty.", param=param)
+
+
+def _at_most(count: int, limits: Limits, key: str, what: str, *, param: str) -> None:
+    limit = getattr(limits, key)
+    if count > limit:
+        raise InvalidRequestError(
+            f"The request has {count} {what}, and this server allows {limit}. "
+            f"Send fewer, or raise limits.{key}.",
+            param=param,
+            code="limit_exceeded",
+        )
