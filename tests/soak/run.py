@@ -1,0 +1,170 @@
+"""Rounds of traffic. Each is a storm with every fault, a calm with none, and a look at rest."""
+
+import asyncio
+import time
+from collections import Counter
+from contextlib import suppress
+from itertools import combinations, cycle
+from typing import NamedTuple
+
+import psutil
+
+from tests.soak.traffic import (
+    PATIENCE,
+    Answer,
+    BrokenPromiseError,
+    ClearError,
+    Client,
+    Tally,
+    probe_texts,
+    require,
+    vectors_agree,
+)
+
+# `pinned` is never evicted or killed: it shows a long-lived worker's memory, and that other
+# workers' deaths stay contained. The other two take turns in the pool's one remaining place.
+PINNED, VICTIMS = "pinned", ("hybrid", "embed")
+_CLIENT_MODELS = (PINNED, "hybrid", PINNED, "embed", PINNED, "hybrid")
+_CALM = {"probe": 8, "marked": 4, "conversation": 3, "bad_request": 2}
+_STORM = _CALM | {"disconnect": 4, "stall": 1}
+_CALM_EMBED = {"embed": 8, "bad_request": 1}
+_STORM_EMBED = _CALM_EMBED | {"disconnect": 2}
+_AFTER_A_KILL = ("worker_failed", "unavailable")
+COUNTERS = (
+    "corral_prompt_tokens_total",
+    "corral_cached_prompt_tokens_total",
+    "corral_generated_tokens_total",
+)
+
+
+class Rest(NamedTuple):
+    front_megabytes: float
+    worker_megabytes: float
+    descriptors: int
+    processes: int
+
+
+class Soak:
+    def __init__(self, server, clients, seed):
+        self.server = server
+        self.tally = Tally()
+        self.rests = []
+        self.kills = 0
+        # The tokens for which counters and usage were compared exactly.
+        self.audited = Counter()
+        self._front = psutil.Process(server.process.pid)
+        self._victims = cycle(VICTIMS)
+        self._victim = None
+        self._clients = [
+            Client(server.url, model, f"{seed} {index}", self.tally)
+            for index, model in zip(range(clients), cycle(_CLIENT_MODELS))
+        ]
+
+    async def record_answers_alone(self):
+        for model in (PINNED, *VICTIMS):
+            first, *others = (client for client in self._clients if client.model == model)
+            for text in probe_texts():
+                if model == "embed":
+                    (first.alone[text],) = await first.vectors([text])
+                else:
+                    first.alone[text] = await first.greedy(text)
+            agree = vectors_agree if model == "embed" else Answer.agrees_with
+            pairs = list(combinations(first.alone.values(), 2))
+            confused = sum(agree(*pair) for pair in pairs)
+            require(confused < len(pairs) / 2, f"{model}'s answers are too alike to show a mix-up")
+            for client in others:
+                client.alone = first.alone
+
+    async def round(self, seconds):
+        self._victim = next(self._victims)
+        served = self.tally.served.copy()
+        counted, used = await self._phase(0.75 * seconds, storm=True)
+        self._expect(counted >= used, f"counters fell short of usage: {counted} < {used}")
+        # Tokens of failed and abandoned requests reach no usage, so only a calm can be exact.
+        counted, used = await self._phase(0.25 * seconds, storm=False)
+        self._expect(counted == used, f"counters differ from usage: {counted} != {used}")
+        self.audited += used
+        for model in (PINNED, *VICTIMS):
+            self._expect(self.tally.served[model] > served[model], f"{model} starved for a round")
+        self.rests.append(await self._rest())
+
+    async def close(self):
+        for client in self._clients:
+            await client.http.aclose()
+
+    async def _phase(self, seconds, *, storm):
+        """Returns how far the server's counters and the clients' usage each rose."""
+        counted, used = self._counters(), self.tally.usage.copy()
+        deadline = time.monotonic() + seconds
+        async with asyncio.TaskGroup() as group:
+            for client in self._clients:
+                group.create_task(self._keep_sending(client, deadline, storm))
+            if storm:
+                group.create_task(self._kill_once(seconds / 4, deadline))
+        self.server.wait_until(self._idle, "every request to end")
+        return self._counters() - counted, self.tally.usage - used
+
+    async def _keep_sending(self, client, deadline, storm):
+        calm, stormy = (_CALM_EMBED, _STORM_EMBED) if client.model == "embed" else (_CALM, _STORM)
+        mix = stormy if storm else calm
+        while time.monotonic() < deadline:
+            (action,) = client.random.choices(list(mix), list(mix.values()))
+            self.tally.outcomes[action, await self._attempt(client, action, storm)] += 1
+            await asyncio.sleep(client.random.uniform(0, 0.2))
+
+    async def _attempt(self, client, action, storm):
+        try:
+            async with asyncio.timeout(PATIENCE):
+                await getattr(client, action)()
+        except ClearError as error:
+            killed = storm and client.model == self._victim and error.code in _AFTER_A_KILL
+            if killed or (action == "stall" and "reader_buffer" in str(error)):
+                await asyncio.sleep(0.5)
+                return error.code
+            problem = f"an error with no cause: {error.status} {error}"
+        except BrokenPromiseError as error:
+            problem = str(error)
+        except Exception as error:
+            problem = repr(error)
+        else:
+            return "as expected"
+        self._expect(False, f"{action} on {client.model}: {problem}")
+        return "violation"
+
+    async def _kill_once(self, delay, deadline):
+        await asyncio.sleep(delay)
+        while time.monotonic() < deadline:
+            status = await asyncio.to_thread(self.server.model, self._victim)
+            workers = {child.pid: child for child in self._front.children()}
+            if status["state"] == "ready" and status["pid"] in workers:
+                with suppress(psutil.NoSuchProcess):
+                    workers[status["pid"]].kill()
+                    self.kills += 1
+                    return
+            await asyncio.sleep(0.05)
+
+    async def _rest(self):
+        """With the same models loaded and no client connected, so that rounds are comparable."""
+        await self.close()
+        self.server.http.post("/admin/models/load", json={"model": "hybrid"}).raise_for_status()
+        for client in self._clients:
+            client.reconnect()
+        await asyncio.sleep(0.5)
+        worker = psutil.Process(self.server.model(PINNED)["pid"])
+        return Rest(
+            self._front.memory_info().rss / 1e6,
+            worker.memory_info().rss / 1e6,
+            self._front.num_fds(),
+            len(self._front.children(recursive=True)),
+        )
+
+    def _idle(self):
+        names = ("corral_requests_running", "corral_requests_waiting")
+        return not any(self.server.metric(name) for name in names)
+
+    def _counters(self):
+        return Counter({name: round(self.server.metric(name)) for name in COUNTERS})
+
+    def _expect(self, condition, problem):
+        if not condition:
+            self.tally.violations[problem[:300]] += 1
