@@ -1,0 +1,54 @@
+"""The pool's state and controls."""
+
+from typing import Any
+
+import msgspec
+from fastapi import Request
+from pydantic import BaseModel, Field
+
+from app.api.bodies import Body, json_router
+from app.api.deps import PoolDep
+from app.core.status import ModelStatus
+from app.pool.devices import Devices
+
+router = json_router(prefix="/admin", tags=["Admin"])
+
+
+class ModelChoice(Body):
+    model: str = Field(description="A configured model's id or alias.")
+
+
+class PoolState(BaseModel):
+    data: list[ModelStatus]
+
+
+@router.get("/models")
+async def list_model_states(pool: PoolDep) -> PoolState:
+    """Every configured model, loaded or not. It never loads one."""
+    return PoolState(data=pool.statuses())
+
+
+@router.post("/models/load")
+async def load_model(body: ModelChoice, pool: PoolDep) -> ModelStatus:
+    """Answers once the model is ready. A failed model is tried again at once."""
+    await pool.load(body.model)
+    return pool.status(body.model)
+
+
+@router.post("/models/unload")
+async def unload_model(body: ModelChoice, pool: PoolDep) -> ModelStatus:
+    """Answers once the model's running requests have finished and its worker has exited."""
+    await pool.unload(body.model)
+    return pool.status(body.model)
+
+
+@router.get("/devices")
+async def list_devices(request: Request) -> dict[str, Any]:
+    """The devices that llama.cpp can use, with their free memory now."""
+    devices: Devices = request.app.state.devices
+    await devices.discover()
+    return {
+        "data": msgspec.to_builtins(devices.list()),
+        "build": msgspec.to_builtins(devices.build),
+        "warnings": devices.warnings,
+    }

@@ -1,0 +1,58 @@
+"""A model's place in the pool, as the admin API and the metrics show it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from app.core.loading import MemoryKind, Task
+
+State = Literal["unloaded", "downloading", "loading", "ready", "failed"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeviceMemory:
+    device: str
+    kind: MemoryKind
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelStatus:
+    id: str
+    state: State
+    pid: int | None
+    # From 0 to 1, while downloading or loading.
+    progress: float | None
+    # Why the last load failed or the last worker died; cleared by a successful load.
+    error: str | None
+    warnings: tuple[str, ...]
+    aliases: tuple[str, ...]
+    # The adapters that a request can choose, as `ID:ADAPTER`.
+    adapters: tuple[str, ...]
+    pinned: bool
+
+    # Known from the first load on.
+    task: Task | None
+    architecture: str | None
+    parameters: int | None
+    quantization: str | None
+    vision: bool | None
+    layers: int | None
+    context: int | None
+    cache_tokens: int | None
+
+    # Empty or zero unless the model is ready.
+    backend: str | None
+    devices: tuple[str, ...]
+    gpu_layers: int
+    # It offloads less, or has a smaller context, than it would with more room.
+    degraded: bool
+    memory: tuple[DeviceMemory, ...]
+    # KV cells held by running requests, and by those and idle prefixes together.
+    active_cells: int
+    used_cells: int
+
+    running: int
+    # Waiting for the model to load, or for room in its cache.
+    waiting: int
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float

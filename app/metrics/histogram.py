@@ -1,0 +1,38 @@
+"""A histogram that remembers its text.
+
+Buckets are most of a scrape's lines, and routers scrape every 50 ms. prometheus_client formats
+every line anew each time, which for ten models takes longer than a whole scrape may.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import accumulate
+
+
+class Histogram:
+    def __init__(self, name: str, help_text: str, bounds: Sequence[float], model: str) -> None:
+        self.header = f"# HELP {name} {help_text}\n# TYPE {name} histogram\n"
+        escaped = model.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
+        label = f'model="{escaped}"'
+        edges = [*(str(float(bound)) for bound in bounds), "+Inf"]
+        self._series = [
+            *(f'{name}_bucket{{le="{edge}",{label}}}' for edge in edges),
+            f"{name}_count{{{label}}}",
+            f"{name}_sum{{{label}}}",
+        ]
+        self._bounds = bounds
+        self._counts = [0] * len(edges)
+        self._sum = 0.0
+        self._text: str | None = None
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+        self._text = None
+
+    def text(self) -> str:
+        if self._text is None:
+            cumulative = list(accumulate(self._counts))
+            lines = zip(self._series, [*cumulative, cumulative[-1], self._sum], strict=True)
+            self._text = "".join([f"{series} {value}\n" for series, value in lines])
+        return self._text

@@ -1,0 +1,67 @@
+"""One job's events, turned into its model's and its key's metrics."""
+
+from app.core.events import Accepted, Delta, Failed, Finished, JobEvent
+from app.metrics.model import ModelMetrics, Tokens
+
+
+class JobMeter:
+    __slots__ = ("_admitted", "_generated", "_last_token", "_model", "_prompt", "_tallies", "_wait")
+
+    def __init__(self, model: ModelMetrics, key: Tokens, admitted: float, now: float) -> None:
+        self._model = model
+        self._tallies = (model.tokens, key)
+        self._admitted = admitted
+        self._wait = now - admitted
+        self._prompt = 0
+        self._generated = 0
+        self._last_token: float | None = None
+
+    def record(self, event: JobEvent, now: float) -> None:
+        if isinstance(event, Delta):
+            self._record_delta(event, now)
+        elif isinstance(event, Accepted):
+            self._prompt = event.prompt_tokens
+        elif isinstance(event, Finished):
+            self._record_finished(event, now)
+        elif isinstance(event, Failed):
+            self._model.outcomes["error" if event.kind == "worker" else "invalid"] += 1
+            if self._generated:
+                for tally in self._tallies:
+                    tally.prompt += self._prompt
+
+    def _record_delta(self, delta: Delta, now: float) -> None:
+        model = self._model
+        if delta.stop:
+            model.finish_reasons[delta.stop] += 1
+        if not delta.tokens:
+            return
+        # Counted as they come, so that a long reply is a steady rate and not a spike at its end.
+        self._generated += delta.tokens
+        for tally in self._tallies:
+            tally.generated += delta.tokens
+        if self._last_token is None:
+            model.first_token.observe(now - self._admitted)
+        elif now != self._last_token:  # Choices that share a frame are one output.
+            model.inter_token.observe(now - self._last_token)
+        self._last_token = now
+
+    def _record_finished(self, finished: Finished, now: float) -> None:
+        model, usage, timings = self._model, finished.usage, finished.timings
+        for tally in self._tallies:
+            tally.prompt += usage.prompt_tokens
+            tally.cached += usage.cached_tokens
+            tally.generated += max(usage.generated_tokens - self._generated, 0)
+        model.forced_tokens += usage.forced_tokens
+        model.drafted_tokens += usage.drafted_tokens
+        model.accepted_draft_tokens += usage.accepted_draft_tokens
+        if finished.cancelled:
+            model.outcomes["cancelled"] += 1
+            return
+        model.outcomes["success"] += 1
+        model.total_time.observe(now - self._admitted)
+        model.queue_time.observe(self._wait + timings.queue)
+        model.prefill_time.observe(timings.prefill)
+        model.prompt_size.observe(usage.prompt_tokens)
+        if usage.generated_tokens:
+            model.decode_time.observe(timings.decode)
+            model.reply_size.observe(usage.generated_tokens)

@@ -1,0 +1,89 @@
+"""What is counted for one model. Plain numbers, since they change at every step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from app.core.events import Step, StopReason
+from app.metrics.histogram import Histogram
+from app.metrics.throughput import Throughput
+
+Outcome = Literal["success", "cancelled", "invalid", "error"]
+EvictionReason = Literal["room", "idle", "admin"]
+
+# vLLM's buckets, so that its dashboards and alert thresholds carry over.
+_FIRST_TOKEN = (
+    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40,
+    80, 160, 640, 2560,
+)  # fmt: skip
+_INTER_TOKEN = (
+    0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80,
+)  # fmt: skip
+_DURATION = (
+    0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680,
+)  # fmt: skip
+_TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+_BATCH = tuple(2**power for power in range(9))
+_LOAD = (0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
+
+
+@dataclass(slots=True)
+class Tokens:
+    prompt: int = 0
+    cached: int = 0
+    generated: int = 0
+
+
+class ModelMetrics:
+    def __init__(self, model: str) -> None:
+        self.model = model
+        self.tokens = Tokens()
+        self.forced_tokens = 0
+        self.drafted_tokens = 0
+        self.accepted_draft_tokens = 0
+        self.prefill = Throughput()
+        self.decode = Throughput()
+        self.overhead_seconds = 0.0
+        self.preemptions = 0
+        self.outcomes: dict[Outcome, int] = dict.fromkeys(get_args(Outcome), 0)
+        self.finish_reasons: dict[StopReason, int] = dict.fromkeys(get_args(StopReason), 0)
+        self.evictions: dict[EvictionReason, int] = dict.fromkeys(get_args(EvictionReason), 0)
+        self.loads = 0
+        self.load_failures = 0
+        self.crashes = 0
+
+        self.histograms: list[Histogram] = []
+        add = self._histogram
+        self.first_token = add(
+            "time_to_first_token_seconds", "From admission to the first token.", _FIRST_TOKEN
+        )
+        self.inter_token = add(
+            "inter_token_latency_seconds", "Between a request's outputs.", _INTER_TOKEN
+        )
+        self.queue_time = add(
+            "request_queue_seconds", "From admission until first scheduled.", _DURATION
+        )
+        self.prefill_time = add(
+            "request_prefill_seconds", "From first scheduled to the first token.", _DURATION
+        )
+        self.decode_time = add(
+            "request_decode_seconds", "From the first token to the last.", _DURATION
+        )
+        self.total_time = add("request_duration_seconds", "From admission to the end.", _DURATION)
+        self.prompt_size = add("request_prompt_tokens", "Prompt tokens per request.", _TOKENS)
+        self.reply_size = add("request_generated_tokens", "Generated tokens per request.", _TOKENS)
+        self.batch_size = add("batch_sequences", "Sequences in one step.", _BATCH)
+        self.load_time = add("model_load_seconds", "Time for a worker to load the model.", _LOAD)
+
+    def _histogram(self, name: str, help_text: str, bounds: Sequence[float]) -> Histogram:
+        histogram = Histogram(f"corral_{name}", help_text, bounds, self.model)
+        self.histograms.append(histogram)
+        return histogram
+
+    def record_step(self, step: Step, now: float) -> None:
+        self.prefill.add(step.prefill_tokens, step.prefill_seconds, now)
+        self.decode.add(step.decode_tokens, step.decode_seconds, now)
+        self.overhead_seconds += step.overhead_seconds
+        self.preemptions += step.preemptions
+        if step.sequences:
+            self.batch_size.observe(step.sequences)

@@ -1,0 +1,83 @@
+"""Everything that a scrape shows. Use it from the event loop only: nothing here is locked."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+
+from app.core.devices import BuildInfo, GpuReading
+from app.core.status import ModelStatus
+from app.metrics import families
+from app.metrics.job import JobMeter
+from app.metrics.model import ModelMetrics, Tokens
+
+_ANONYMOUS = "anonymous"
+_NO_MODEL = ""
+# The reasons that each label covers, beyond its own name. Any other is "invalid".
+_REASON_OF_CODE = {
+    "invalid_api_key": "unauthorized",
+    "model_not_found": "not_found",
+    "request_too_large": "too_large",
+    "model_load_failed": "load_failed",
+    "worker_failed": "unavailable",
+}
+_MODEL_REASONS = ("invalid", "overloaded", "unavailable", "load_failed")
+_REASONS = (*_MODEL_REASONS, "unauthorized", "forbidden", "not_found", "too_large")
+
+
+class Hardware(Protocol):
+    @property
+    def build(self) -> BuildInfo | None: ...
+
+    def readings(self) -> list[GpuReading]: ...
+
+
+class Metrics:
+    content_type = "text/plain; version=0.0.4; charset=utf-8"
+
+    def __init__(self, model_ids: Iterable[str], key_names: Iterable[str] = ()) -> None:
+        self.models = {model: ModelMetrics(model) for model in model_ids}
+        self._keys = {name: Tokens() for name in (*key_names, _ANONYMOUS)}
+        self._rejections = {(_NO_MODEL, reason): 0 for reason in _REASONS}
+        self._rejections |= {(m, reason): 0 for m in self.models for reason in _MODEL_REASONS}
+        self._statuses: Callable[[], Sequence[ModelStatus]] = tuple
+        self._hardware: Hardware | None = None
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def watch(self, statuses: Callable[[], Sequence[ModelStatus]], hardware: Hardware) -> None:
+        """Name the sources of the gauges, which are read at each scrape."""
+        self._statuses = statuses
+        self._hardware = hardware
+
+    def meter(self, model: str, key: str, admitted: float, now: float) -> JobMeter:
+        tally = self._keys.get(key) or self._keys[_ANONYMOUS]
+        return JobMeter(self.models[model], tally, admitted, now)
+
+    def rejected(self, model: str | None, reason: str | None) -> None:
+        """Count a refusal by reason or error code. Neither argument can create a series."""
+        reason = _REASON_OF_CODE.get(reason or "", reason)
+        if reason is None or reason not in _REASONS:
+            reason = "invalid"
+        if model is None or (model, reason) not in self._rejections:
+            model = _NO_MODEL
+        self._rejections[model, reason] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        statuses = self._statuses()
+        yield from families.model_counters(list(self.models.values()))
+        yield from families.key_counters(self._keys)
+        yield families.rejections(self._rejections)
+        yield from families.model_gauges(statuses)
+        yield from families.worker_usage(statuses)
+        yield from families.pool_gauges(statuses)
+        if self._hardware:
+            yield from families.gpu_gauges(self._hardware.readings())
+            yield families.build_info(self._hardware.build)
+
+    def render(self) -> bytes:
+        parts = []
+        for family in zip(*(model.histograms for model in self.models.values()), strict=True):
+            parts += [family[0].header, *(histogram.text() for histogram in family)]
+        return generate_latest(self._registry) + "".join(parts).encode()

@@ -1,0 +1,97 @@
+"""The buffer between a worker and one request. The worker's side never waits."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+
+from app.core.errors import CorralError, OverloadedError
+from app.core.events import Delta, Failed, Finished, JobEvent
+
+# Roughly what each object costs in memory.
+_DELTA_BYTES = 200
+_PIECE_BYTES = 110
+_CANDIDATE_BYTES = 150
+
+
+class Events:
+    """Yields `(index of the job, event)` until every job has finished, or raises for one failing.
+
+    `on_settled` is called once, as soon as nothing more is wanted from the worker.
+    """
+
+    def __init__(self, jobs: int, max_bytes: int, on_settled: Callable[[], None]) -> None:
+        # Seconds for which events lay here unread.
+        self.delivery_seconds = 0.0
+        self._unfinished = jobs
+        self._max_bytes = max_bytes
+        self._on_settled = on_settled
+        self._buffer: deque[tuple[int, JobEvent, int]] = deque()
+        self._bytes = 0
+        self._unread_since = 0.0
+        self._error: CorralError | None = None
+        self._reader: asyncio.Future[None] | None = None
+
+    def __aiter__(self) -> "Events":
+        return self
+
+    async def __anext__(self) -> tuple[int, JobEvent]:
+        while not self._buffer:
+            if self._error:
+                raise self._error
+            if not self._unfinished:
+                raise StopAsyncIteration
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        index, event, size = self._buffer.popleft()
+        self._bytes -= size
+        if not self._buffer:
+            self.delivery_seconds += time.monotonic() - self._unread_since
+        return index, event
+
+    def put(self, index: int, event: JobEvent, now: float) -> None:
+        if not self._unfinished:
+            return
+        if isinstance(event, Failed):
+            self._fail(event.error())
+        elif self._bytes > self._max_bytes and now != self._unread_since:
+            # What one frame brings is never too much: the reader has had no chance to take it.
+            self._buffer.clear()
+            self._fail(
+                OverloadedError(
+                    "The reply was cancelled because it was not being read: more than "
+                    f"{self._max_bytes} bytes were waiting (limits.reader_buffer)."
+                )
+            )
+        else:
+            self._append(index, event, now)
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
+
+    def close(self) -> None:
+        """The reader has gone: drop whatever else arrives."""
+        self._unfinished = 0
+        self._buffer.clear()
+
+    def _append(self, index: int, event: JobEvent, now: float) -> None:
+        if not self._buffer:
+            self._unread_since = now
+        size = _size(event) if isinstance(event, Delta) else 0
+        self._bytes += size
+        self._buffer.append((index, event, size))
+        if isinstance(event, Finished):
+            self._unfinished -= 1
+            if not self._unfinished:
+                self._on_settled()
+
+    def _fail(self, error: CorralError) -> None:
+        self._error = error
+        self._unfinished = 0
+        self._on_settled()
+
+
+def _size(delta: Delta) -> int:
+    size = _DELTA_BYTES + _PIECE_BYTES * len(delta.pieces)
+    if delta.logprobs:
+        size += _CANDIDATE_BYTES * sum(1 + len(token.top) for token in delta.logprobs)
+    return size

@@ -1,0 +1,115 @@
+"""From a model's settings to a worker that has loaded it."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from app.core.errors import ModelLoadError
+from app.core.loading import Adapter, EngineOptions, LoadSpec, ModelFiles, SpillStore
+from app.hub.store import Hub
+from app.pool.client import WorkerClient
+from app.pool.placement import Placement
+from app.pool.slot import Serving, Slot
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Sources:
+    files: ModelFiles
+    draft: str | None
+
+    def exist(self) -> bool:
+        paths = (self.files.model, self.files.projector, self.draft)
+        return all(Path(path).exists() for path in paths if path)
+
+
+class Launcher:
+    def __init__(self, hub: Hub, spawn: Callable[[str], WorkerClient], models: int) -> None:
+        self.spawn = spawn
+        self.spill: SpillStore | None = None
+        self._hub = hub
+        # Threads of its own: downloads take hours, and requests need the loop's few.
+        self._threads = ThreadPoolExecutor(max(models, 1), "fetch")
+        # So that a reload asks the Hub nothing.
+        self._fetched: dict[str, Sources] = {}
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False)
+
+    async def fetch(self, slot: Slot) -> Sources:
+        sources = self._fetched.get(slot.id)
+        if sources is None or not sources.exist():
+            sources = self._fetched[slot.id] = await self._fetch_all(slot)
+        slot.state, slot.progress = "loading", None
+        return sources
+
+    async def launch(
+        self, slot: Slot, worker: WorkerClient, sources: Sources, placement: Placement
+    ) -> Serving:
+        for warning in placement.warnings:
+            logger.warning("%s: %s", slot.id, warning)
+        slot.progress = lambda: worker.progress
+        started = time.monotonic()
+        info = await worker.load(self._spec(slot, sources, placement))
+        if worker.lost:
+            raise ModelLoadError(await worker.ended())
+        seconds = time.monotonic() - started
+        slot.metrics.loads += 1
+        slot.metrics.load_time.observe(seconds)
+        logger.info("Loaded %s on %s in %.1f s", slot.id, ", ".join(info.devices), seconds)
+        return Serving(worker, info, placement)
+
+    async def _fetch_all(self, slot: Slot) -> Sources:
+        settings = slot.settings
+        files = await self._fetch_one(slot, settings.source)
+
+        async def companion(source: str | None) -> str | None:
+            return (await self._fetch_one(slot, source)).model if source else None
+
+        # An empty projector turns off the one that the source came with.
+        if settings.projector is not None:
+            files = ModelFiles(files.model, await companion(settings.projector))
+        return Sources(files, await companion(settings.draft_source))
+
+    async def _fetch_one(self, slot: Slot, source: str) -> ModelFiles:
+        in_thread = partial(asyncio.get_running_loop().run_in_executor, self._threads)
+        fraction = 0.0
+
+        def report(done: int, total: int) -> None:
+            nonlocal fraction
+            fraction = done / total if total else 0.0
+
+        if not await in_thread(self._hub.is_local, source):
+            slot.state, slot.progress = "downloading", lambda: fraction
+        cancelled = threading.Event()
+        fetch = partial(self._hub.fetch, source, progress=report, cancelled=cancelled)
+        try:
+            return await in_thread(fetch)
+        finally:
+            cancelled.set()
+
+    def _spec(self, slot: Slot, sources: Sources, placement: Placement) -> LoadSpec:
+        settings = slot.settings
+        return LoadSpec(
+            files=sources.files,
+            options=placement.options,
+            engine=EngineOptions(
+                speculation=settings.speculation,
+                prefill_budget=settings.prefill_budget,
+                adapter_slice=settings.adapter_slice,
+                max_idle_prefixes=settings.max_idle_prefixes,
+            ),
+            adapters=tuple(
+                Adapter(name, str(adapter.path), adapter.scale, adapter.fixed)
+                for name, adapter in settings.adapters.items()
+            ),
+            draft_model=sources.draft,
+            spill=self.spill,
+        )

@@ -1,0 +1,62 @@
+"""From the name in a request to a configured model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from app.config.model import ModelSettings
+from app.core.errors import ModelNotFoundError
+from app.core.loading import Task
+
+_LISTED_NAMES = 20
+_QUOTED_CHARACTERS = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    id: str
+    adapter: str | None
+    settings: ModelSettings
+
+
+def selectable_adapters(settings: ModelSettings) -> tuple[str, ...]:
+    return tuple(name for name, adapter in settings.adapters.items() if not adapter.fixed)
+
+
+class Names:
+    def __init__(self, models: Mapping[str, ModelSettings], default: str | None) -> None:
+        # An id always wins over an alias or an adapter's name that is spelt the same.
+        self._targets = {model: Target(model, None, models[model]) for model in models}
+        self._by_preference = list(self._targets.values())
+        for model, settings in models.items():
+            for name in (model, *settings.aliases):
+                self._targets.setdefault(name, self._targets[model])
+                for adapter in selectable_adapters(settings):
+                    self._targets.setdefault(f"{name}:{adapter}", Target(model, adapter, settings))
+        if default:
+            self._by_preference.insert(0, self.find(default))
+
+    def all(self) -> list[str]:
+        return list(self._targets)
+
+    def find(self, name: str) -> Target:
+        if target := self._targets.get(name):
+            return target
+        raise self._not_found(f"The model {name[:_QUOTED_CHARACTERS]!r} does not exist.")
+
+    def default(self, task: Task, known: Mapping[str, Task]) -> Target:
+        """The default model, else the first that can do the task, as far as that is known."""
+        unknown = [target for target in self._by_preference if target.id not in known]
+        if task == "generate":
+            able = [target for target in self._by_preference if known.get(target.id, task) == task]
+        else:
+            # The preferred model usually chats, so until it is known it is the last guess.
+            able = [target for target in self._by_preference if known.get(target.id) == task]
+            able += sorted(unknown, key=lambda target: target.id == self._by_preference[0].id)
+        if not able:
+            raise self._not_found(f"No model was named, and none is configured to {task}.")
+        return able[0]
+
+    def _not_found(self, problem: str) -> ModelNotFoundError:
+        names = self.all()
+        listed = ", ".join(names[:_LISTED_NAMES]) + (", ..." if names[_LISTED_NAMES:] else "")
+        return ModelNotFoundError(f"{problem} Available models: {listed}.", param="model")

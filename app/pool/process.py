@@ -1,0 +1,100 @@
+"""A worker's operating-system process, and what it wrote before it ended."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+
+logger = logging.getLogger(__name__)
+
+# -P keeps a folder called `app` in the working directory from shadowing ours.
+WORKER_COMMAND = (sys.executable, "-P", "-m", "app.worker")
+# numpy's threads would fight llama.cpp's, and ggml's backtrace handler starts a debugger.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "GGML_NO_BACKTRACE": "1"}
+_TAIL_LINES = 4
+_LINE_CHARACTERS = 300
+_READ_BYTES = 65536
+_REAP_SECONDS = 0.002
+
+
+class WorkerProcess:
+    """Starts without awaiting, so that no cancellation can leave a process with no owner."""
+
+    def __init__(self, model: str, command: Sequence[str]) -> None:
+        self._model = model
+        self._loop = asyncio.get_running_loop()
+        self.socket, theirs = socket.socketpair()
+        self._log, log_writer = socket.socketpair()
+        with theirs, log_writer:
+            try:
+                self._process = subprocess.Popen(
+                    [*command, str(theirs.fileno())],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log_writer.fileno(),
+                    stderr=log_writer.fileno(),
+                    pass_fds=[theirs.fileno()],
+                    env=os.environ | _ENVIRONMENT,
+                    # Ctrl-C is for the front, which drains before it stops the workers.
+                    start_new_session=True,
+                )
+            except OSError:
+                self.socket.close()
+                self._log.close()
+                raise
+        self.pid = self._process.pid
+        self._tail: deque[tuple[float, str]] = deque(maxlen=_TAIL_LINES)
+        self._exited = self._loop.create_task(self._follow())
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    async def wait(self, seconds: float) -> bool:
+        """Whether the process has ended within that time."""
+        done, _ = await asyncio.wait([self._exited], timeout=seconds)
+        return bool(done)
+
+    @property
+    def was_killed(self) -> bool:
+        return self._process.returncode == -signal.SIGKILL
+
+    def ending(self) -> str:
+        code = self._process.returncode
+        if code is None:
+            return "stopped answering"
+        if code >= 0:
+            return f"exited with status {code}"
+        if self.was_killed:
+            return "was killed by SIGKILL, perhaps because the machine ran out of memory"
+        with suppress(ValueError):
+            return f"was ended by {signal.Signals(-code).name}"
+        return f"was ended by signal {-code}"
+
+    def log_since(self, moment: float) -> str:
+        return " | ".join(line for written, line in self._tail if written >= moment)
+
+    async def _follow(self) -> None:
+        with self._log:
+            self._log.setblocking(False)
+            partial = b""
+            while data := await self._loop.sock_recv(self._log, _READ_BYTES):
+                *lines, partial = (partial[-_READ_BYTES:] + data).split(b"\n")
+                for line in lines:
+                    self._note(line)
+            self._note(partial)
+        # The log closes as the process exits, so this takes a turn or two.
+        delay = _REAP_SECONDS
+        while self._process.poll() is None:
+            await asyncio.sleep(delay)
+            delay = min(delay * 2, 1.0)
+
+    def _note(self, raw: bytes) -> None:
+        if line := raw.decode(errors="replace").rstrip():
+            logger.warning("%s: %s", self._model, line)
+            self._tail.append((time.monotonic(), line.strip()[:_LINE_CHARACTERS]))

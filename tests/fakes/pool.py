@@ -1,0 +1,88 @@
+"""The real pool on scripted workers and imaginary devices."""
+
+import sys
+from pathlib import Path
+
+import msgspec
+
+from app.core.devices import BuildInfo, Device
+from app.core.errors import ModelLoadError
+from app.core.loading import LoadOptions, MemoryUse
+from app.pool.placement import DoesNotFitError, ModelFacts, Placement
+from app.pool.policy import shortfall
+from app.pool.pool import Pool
+from tests.fakes.worker import Reply, Script, commands_of, jobs_of, read_script
+
+__all__ = ["Reply", "Script", "commands_of", "jobs_of", "scripted_pool", "write_script"]
+
+_RUN_WORKER = (
+    f"import runpy, sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); "
+    "runpy.run_module('tests.fakes.worker', run_name='__main__')"
+)
+WORKER_COMMAND = (sys.executable, "-c", _RUN_WORKER)
+_PLENTY = 2**40
+
+
+def write_script(path, **fields):
+    """Write a `Script`, and return the path to give as a model's source."""
+    # Renamed into place, since a worker may be reading the old one.
+    partial = Path(f"{path}.partial")
+    partial.write_bytes(msgspec.json.encode(Script(**fields)))
+    partial.replace(path)
+    return str(path)
+
+
+class ScriptedPlacer:
+    """A model takes its script's memory, and a device has what `pool.memory_budget` gives it."""
+
+    def __init__(self, settings):
+        self.capacity = {"CPU": _PLENTY, **settings.memory_budget}
+        # Memory that the driver does not report as free yet.
+        self.lagging = {}
+        self.readings = 0
+
+    def room(self, held, freed):
+        self.readings += 1
+        return {
+            name: size - held.get(name, 0) - max(self.lagging.get(name, 0) - freed.get(name, 0), 0)
+            for name, size in self.capacity.items()
+        }
+
+    async def plan(self, files, model, *, held, freed, draft, shrink):
+        try:
+            script = read_script(files.model)
+        except msgspec.DecodeError:
+            raise ModelLoadError(f"{files.model} is not a script.") from None
+        if shortfall(script.memory, self.room(held, freed)):
+            raise DoesNotFitError("It does not fit.")
+        context = (model.context or script.context) // (2 if shrink else 1)
+        threads = model.threads or 1
+        return Placement(
+            LoadOptions(task=script.task, context=context, cache_tokens=context, threads=threads),
+            tuple(MemoryUse(name, "weights", size) for name, size in script.memory.items()),
+            ModelFacts(script.task, "scripted", 1_000_000, "F16", 3, script.context),
+            degraded=shrink,
+        )
+
+
+class FakeDevices:
+    build = BuildInfo("scripted", ("CPU",))
+    warnings = []
+
+    def __init__(self, readings=()):
+        self._readings = readings
+
+    async def discover(self):
+        pass
+
+    def list(self):
+        return [Device(0, "CPU", "Imaginary", "cpu", "CPU", _PLENTY, _PLENTY)]
+
+    def readings(self):
+        return [*self._readings]
+
+
+def scripted_pool(settings, models, hub, devices, metrics, **options):
+    """Takes `Pool`'s arguments. It ignores `devices`, whose discovery would load llama.cpp."""
+    options = {"placer": ScriptedPlacer(settings), "worker_command": WORKER_COMMAND, **options}
+    return Pool(settings, models, hub, FakeDevices(), metrics, **options)
