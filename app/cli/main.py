@@ -7,8 +7,11 @@ import typer
 
 from app import __version__
 from app.cli.bench import bench
+from app.cli.chat import chat
 from app.cli.devices import devices
 from app.cli.plan import plan
+from app.cli.ps import ps
+from app.cli.models import list_models, pull, remove
 from app.cli.serve import serve
 from app.core.errors import CorralError
 
@@ -18,6 +21,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(serve)
+app.command()(pull)
+app.command("list")(list_models)
+app.command("rm")(remove)
+app.command()(ps)
+app.command()(chat)
 app.command()(devices)
 app.command()(plan)
 app.command()(bench)

@@ -1,2 +1,73 @@
-def serve() -> None:
-    """Serve models."""
+"""`corral serve`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from app.cli.logs import configure_logging
+from app.cli.options import ConfigOption
+from app.core.errors import ConfigError
+
+Sources = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[SOURCE ...]",
+        help="A .gguf file, a folder, or a Hugging Face repository such as owner/repo:Q4_K_M.",
+    ),
+]
+
+
+def _option(help_text: str, metavar: str) -> Any:
+    return typer.Option(help=help_text, metavar=metavar)
+
+
+def serve(
+    sources: Sources = None,
+    config: ConfigOption = None,
+    host: Annotated[str | None, _option("Where to listen; 127.0.0.1 by default.", "HOST")] = None,
+    port: Annotated[int | None, _option("8000 by default; 0 picks a free one.", "PORT")] = None,
+    api_key: Annotated[str | None, _option("A key that requests must send.", "KEY")] = None,
+    max_models: Annotated[int | None, _option("The most models loaded at once.", "N")] = None,
+    context: Annotated[int | None, _option("Tokens per request, for each SOURCE.", "N")] = None,
+    log_level: Annotated[str | None, _option("debug, info, warning or error.", "LEVEL")] = None,
+    log_format: Annotated[str | None, _option("text or json.", "FORMAT")] = None,
+) -> None:
+    """Serve models. With none named or configured, a small chat model and an embedder."""
+    from app.cli.startup import run
+    from app.config.load import load_settings
+
+    configure_logging()
+    if context is not None and not sources:
+        raise ConfigError("--context needs a SOURCE. In a file, set context in the model's table.")
+    flags = {
+        "server": _given(
+            host=host, port=port, api_key=api_key, log_level=log_level, log_format=log_format
+        ),
+        "pool": _given(max_models=max_models),
+        "models": _models(sources or [], _given(context=context)),
+    }
+    settings = load_settings(config, flags)
+    configure_logging(settings.server.log_level, settings.server.log_format)
+    if not run(settings):
+        raise typer.Exit(1)
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _models(sources: list[str], options: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    from app.hub.sources import expand
+
+    models: dict[str, dict[str, Any]] = {}
+    for typed in sources:
+        found = expand(typed)
+        for name, source in found.items():
+            if name in models and models[name]["source"] != source:
+                raise ConfigError(
+                    f'{models[name]["source"]} and {source} would both be called "{name}". '
+                    "Name them in a file, and pass it with --config."
+                )
+            # A folder may hold more than fits in memory, so its models wait to be asked for.
+            models[name] = {"source": source, "preload": len(found) == 1, **options}
+    return models

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from app.config.settings import ServerSettings, Settings
+from app.config.settings import Settings
 from app.core.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 Location = tuple[str, ...]
 
 _PREFIX = "CORRAL_"
+# A key of these sections needs no section name, as in CORRAL_PORT and CORRAL_MAX_MODELS.
+_UNPREFIXED = ("server", "pool")
 _SECTION = re.compile(rf"({'|'.join(Settings.model_fields)})__?(.+)")
 
 
@@ -26,9 +28,11 @@ def read_environment(
     table: dict[str, Any] = {}
     variables: dict[Location, str] = {}
     for variable, text in sorted(environ.items()):
-        # Compose passes an unset variable as an empty one, and Kubernetes sets
-        # CORRAL_PORT=tcp://... in every pod beside a service called corral.
-        if not variable.startswith(_PREFIX) or not text.strip() or text.startswith("tcp://"):
+        # Compose passes an unset variable as an empty one.
+        if not variable.startswith(_PREFIX) or not text.strip():
+            continue
+        # Kubernetes sets these, CORRAL_PORT among them, beside a service called corral.
+        if variable.startswith("CORRAL_SERVICE_") or text.startswith("tcp://"):
             continue
         if location := _locate(variable, models):
             _insert(table, location, _parse(variable, text.strip()), variable)
@@ -42,18 +46,21 @@ def _locate(variable: str, models: Mapping[str, str]) -> Location | None:
         section, (first, *rest) = match[1], match[2].split("__")
         return (section, models.get(first, first) if section == "models" else first, *rest)
     location = tuple(name.split("__"))
-    if location[0] in ServerSettings.model_fields:
-        return ("server", *location)
-    # Not an error: the prefix is shared with the clients, the images and Kubernetes.
-    if close := get_close_matches(name, _variable_names(), n=1, cutoff=0.78):
-        logger.warning("%s is ignored. Did you mean %s%s?", variable, _PREFIX, close[0].upper())
-    return None
-
-
-def _variable_names() -> list[str]:
     sections = Settings().model_dump()
-    qualified = [f"{section}__{key}" for section, keys in sections.items() for key in keys]
-    return [*sections["server"], *qualified]
+    for section in _UNPREFIXED:
+        if location[0] in sections[section]:
+            return (section, *location)
+    # Not an error: the prefix is shared with clients and compose files.
+    spellings = {
+        typed: key if section in _UNPREFIXED else f"{section}__{key}"
+        for section, keys in sections.items()
+        for key in keys
+        for typed in (key, f"{section}_{key}")
+    }
+    if close := get_close_matches(name, spellings, n=1, cutoff=0.85):
+        meant = _PREFIX + spellings[close[0]].upper()
+        logger.warning("%s is ignored. Did you mean %s?", variable, meant)
+    return None
 
 
 def _parse(variable: str, text: str) -> Any:

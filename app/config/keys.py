@@ -9,6 +9,7 @@ from app.config.settings import ServerSettings
 from app.core.errors import ConfigError
 
 ADMIN = "admin"
+_SHORTEST_PADDED_KEY = 24
 
 # Something must follow the equals sign, or it is a key's base64 padding.
 _LINE = re.compile(r"(?:([\w.@-]+)(?:\s+=\s+|\s*=\s*(?=[^=\s])))?(\S+)")
@@ -44,10 +45,16 @@ def _read_keys(path: Path) -> list[tuple[str | None, str]]:
         if not (line := re.sub(r"(^|\s)#.*", "", text).strip()):
             continue
         match = _LINE.fullmatch(line)
-        if not match or not line.isascii() or not (key := match[2].strip("\"'")):
+        key = match[2].strip("\"'") if match else ""
+        if not match or not line.isascii() or not key or _lacks_its_key(line):
             raise ConfigError(f"{path}: line {number} is neither KEY nor NAME = KEY.")
         entries.append((match[1], key))
     # An empty file must not leave the server open.
     if not entries:
         raise ConfigError(f"{path} holds no keys. Add one, or unset server.api_keys_file.")
     return entries
+
+
+def _lacks_its_key(text: str) -> bool:
+    """`ann=` is a name whose key was forgotten; taken as a key, anyone could guess it."""
+    return bool(re.fullmatch(r"[\w.@-]+=", text)) and len(text) < _SHORTEST_PADDED_KEY

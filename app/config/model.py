@@ -1,5 +1,7 @@
 """A `[models.NAME]` table. A load option left unset is chosen to fit the machine."""
 
+from typing import Literal
+
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from app.config.sampling import SamplingDefaults
@@ -16,7 +18,8 @@ class AdapterSettings(Section):
 
 class ModelSettings(Section):
     source: Source
-    projector: Source | None = None
+    # Empty text turns off a projector that was found beside the model.
+    projector: Source | Literal[""] | None = None
     aliases: tuple[str, ...] = ()
     preload: bool = False
     pinned: bool = False
@@ -34,22 +37,22 @@ class ModelSettings(Section):
     draft_source: Source | None = None
     prefill_budget: Seconds | None = None
     adapter_slice: Seconds = 2.0
-    max_idle_prefixes: int | None = Field(None, ge=0)
+    max_idle_prefixes: int | None = Field(default=None, ge=0)
 
-    context: int | None = Field(None, ge=8)
-    cache_tokens: int | None = Field(None, ge=8)
-    max_sequences: int | None = Field(None, ge=1, le=256)
+    context: int | None = Field(default=None, ge=8)
+    cache_tokens: int | None = Field(default=None, ge=8)
+    max_sequences: int | None = Field(default=None, ge=1, le=256)
     batch_size: PositiveInt | None = None
     micro_batch_size: PositiveInt | None = None
     threads: PositiveInt | None = None
     batch_threads: PositiveInt | None = None
     devices: tuple[str, ...] | None = None
     require_gpu: bool = False
-    gpu_layers: int | None = Field(None, ge=-1)
-    main_gpu: int | None = Field(None, ge=0)
+    gpu_layers: int | None = Field(default=None, ge=-1)
+    main_gpu: int | None = Field(default=None, ge=0)
     split_mode: SplitMode | None = None
     tensor_split: tuple[float, ...] | None = None
-    cpu_moe_layers: int = Field(0, ge=-1)
+    cpu_moe_layers: int = Field(default=0, ge=-1)
     mmap: bool = True
     mlock: bool = False
     numa: Numa = "disabled"

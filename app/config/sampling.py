@@ -11,32 +11,35 @@ from app.core.sampling import SamplerName
 class SamplingFields(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
-    temperature: float | None = Field(None, ge=0, le=100)
-    top_k: int | None = Field(None, ge=-1, lt=2**31)
-    top_p: float | None = Field(None, ge=0, le=1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    typical_p: float | None = Field(None, ge=0, le=1)
-    tfs_z: float | None = Field(None, ge=0, le=1)
-    top_n_sigma: float | None = Field(None, ge=-1, le=100)
-    xtc_probability: float | None = Field(None, ge=0, le=1)
-    xtc_threshold: float | None = Field(None, ge=0, le=1)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    temperature: float | None = Field(default=None, ge=0, le=100)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    typical_p: float | None = Field(default=None, ge=0, le=1)
+    tfs_z: float | None = Field(default=None, ge=0, le=1)
+    top_n_sigma: float | None = Field(default=None, ge=-1, le=100)
+    xtc_probability: float | None = Field(default=None, ge=0, le=1)
+    xtc_threshold: float | None = Field(default=None, ge=0, le=1)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     repeat_penalty: float | None = Field(
-        None, ge=0.01, le=100, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
+        default=None,
+        ge=0.01,
+        le=100,
+        validation_alias=AliasChoices("repeat_penalty", "repetition_penalty"),
     )
-    repeat_last_n: int | None = Field(None, ge=-1, lt=2**31)
+    repeat_last_n: int | None = Field(default=None, ge=-1, lt=2**31)
     penalize_nl: bool | None = None
-    dry_multiplier: float | None = Field(None, ge=0, le=100)
-    dry_base: float | None = Field(None, ge=1, le=100)
-    dry_allowed_length: int | None = Field(None, ge=1, lt=2**31)
-    dry_penalty_last_n: int | None = Field(None, ge=-1, lt=2**31)
-    dry_sequence_breakers: tuple[str, ...] | None = Field(None, max_length=64)
+    dry_multiplier: float | None = Field(default=None, ge=0, le=100)
+    dry_base: float | None = Field(default=None, ge=1, le=100)
+    dry_allowed_length: int | None = Field(default=None, ge=1, lt=2**31)
+    dry_penalty_last_n: int | None = Field(default=None, ge=-1, lt=2**31)
+    dry_sequence_breakers: tuple[str, ...] | None = Field(default=None, max_length=64)
     mirostat: Literal[0, 1, 2] | None = None
-    mirostat_tau: float | None = Field(None, gt=0, le=100)
-    mirostat_eta: float | None = Field(None, gt=0, le=10)
-    samplers: tuple[SamplerName, ...] | None = Field(None, max_length=10)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    mirostat_tau: float | None = Field(default=None, gt=0, le=100)
+    mirostat_eta: float | None = Field(default=None, gt=0, le=10)
+    samplers: tuple[SamplerName, ...] | None = Field(default=None, max_length=10)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
 
     def chosen_sampling(self) -> dict[str, Any]:
         """The fields that were set, as keyword arguments of `Sampling`."""
@@ -45,4 +48,4 @@ class SamplingFields(BaseModel):
 
 
 class SamplingDefaults(SamplingFields, Section):
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(default=None, ge=1)

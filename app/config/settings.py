@@ -54,7 +54,7 @@ ApiKey = Annotated[SecretStr, AfterValidator(_check_key)]
 
 class ServerSettings(Section):
     host: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] = "127.0.0.1"
-    port: int = Field(8000, ge=0, le=65535)
+    port: int = Field(default=8000, ge=0, le=65535)
     api_key: ApiKey | None = None
     # A list of keys, or a table of name = key.
     api_keys: tuple[ApiKey, ...] | dict[str, ApiKey] = ()
@@ -88,7 +88,7 @@ class ServerSettings(Section):
 
 class Limits(Section):
     body_size: Size = ByteSize(64 * _MIB)
-    json_depth: int = Field(128, ge=1, le=200)
+    json_depth: int = Field(default=128, ge=1, le=200)
     json_values: PositiveInt = 1_000_000
     messages: PositiveInt = 10_000
     tools: PositiveInt = 512

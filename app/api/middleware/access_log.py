@@ -1,0 +1,93 @@
+"""Gives each request an id, and logs one line when its response has ended."""
+
+import logging
+import re
+import time
+import uuid
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from app.api.middleware.paths import route_path
+from app.core.access import RequestRecord
+from app.core.requests import Caller
+
+logger = logging.getLogger("corral.access")
+
+# A client's own id is kept, so that a proxy's log and ours can be joined.
+_CLIENT_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_POLLED = ("/health", "/ready", "/metrics", "/admin/models", "/admin/devices", "/static/")
+_CLIENT_CLOSED = 499
+_LONGEST_PATH = 200
+
+
+class AccessLog:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        offered = Headers(scope=scope).get("x-request-id", "")
+        request_id = offered if _CLIENT_ID.fullmatch(offered) else f"req_{uuid.uuid4().hex}"
+        scope.setdefault("state", {})["caller"] = Caller(request_id=request_id)
+        started = time.perf_counter()
+        status = _CLIENT_CLOSED
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                id_header = (b"x-request-id", request_id.encode())
+                message["headers"] = [*message.get("headers", ()), id_header]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        finally:
+            _log(scope, status, time.perf_counter() - started)
+
+
+def _log(scope: Scope, status: int, seconds: float) -> None:
+    path = route_path(scope)
+    is_poll = scope["method"] == "GET" and path.startswith(_POLLED)
+    level = logging.DEBUG if is_poll and status in (200, 304, 503) else logging.INFO
+    if not logger.isEnabledFor(level):
+        return
+    caller: Caller = scope["state"]["caller"]
+    fields = {
+        "id": caller.request_id,
+        "method": scope["method"],
+        # Never the query, where a client may have put its key.
+        "path": path[:_LONGEST_PATH],
+        "status": status,
+        "client": scope["client"][0] if scope.get("client") else None,
+        "caller": caller.name,
+        **_describe(caller.record),
+        "total_ms": _milliseconds(seconds),
+    }
+    known = {name: value for name, value in fields.items() if value is not None}
+    logger.log(level, "request", extra={"fields": known})
+
+
+def _describe(record: RequestRecord) -> dict[str, Any]:
+    usage, timings = record.usage, record.timings
+    return {
+        "model": record.model,
+        "error": record.error,
+        "finish_reason": record.finish_reason,
+        "prompt_tokens": usage and usage.prompt_tokens,
+        "cached_tokens": usage and usage.cached_tokens,
+        "generated_tokens": usage and usage.generated_tokens,
+        "load_ms": _milliseconds(record.load),
+        "queue_ms": timings and _milliseconds(timings.queue),
+        "prefill_ms": timings and _milliseconds(timings.prefill),
+        "decode_ms": timings and _milliseconds(timings.decode),
+        "first_token_ms": _milliseconds(record.first_token),
+    }
+
+
+def _milliseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds * 1000, 1)

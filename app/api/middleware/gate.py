@@ -1,0 +1,58 @@
+"""Decides whether a request reaches its route. A body is read only once its sender is let in."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from app.api.errors import error_response, record_error
+from app.api.middleware.json_body import read_json_body
+from app.api.middleware.keys import PROBES, Keyring
+from app.api.middleware.origins import OriginPolicy
+from app.api.middleware.paths import route_path
+from app.api.middleware.traffic import Traffic
+from app.config.settings import Settings
+from app.core.errors import CorralError
+from app.metrics.registry import Metrics
+
+
+class Gate:
+    def __init__(
+        self, app: ASGIApp, settings: Settings, keyring: Keyring, traffic: Traffic, metrics: Metrics
+    ) -> None:
+        self._app = app
+        self._keyring = keyring
+        self._traffic = traffic
+        self._metrics = metrics
+        self._origins = OriginPolicy(settings.server)
+        self._limits = settings.limits
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        with ExitStack() as admission:
+            try:
+                caller = self._identify(scope)
+                # Only a POST makes a model work, so scrapes and listings outlast floods and drains.
+                if scope["method"] == "POST":
+                    admission.enter_context(self._traffic.admit(caller))
+                    receive = await read_json_body(scope, receive, self._limits)
+            except ClientDisconnect:
+                return
+            except CorralError as error:
+                record_error(scope, error)
+                self._metrics.rejected(None, error.code or "invalid")
+                await error_response(error, route_path(scope))(scope, receive, send)
+            else:
+                await self._app(scope, receive, send)
+
+    def _identify(self, scope: Scope) -> str:
+        path, headers = route_path(scope), Headers(scope=scope)
+        if not self._keyring.requires_key and path not in PROBES:
+            self._origins.check(headers)
+        name = self._keyring.authorize(path, headers)
+        scope["state"]["caller"] = replace(scope["state"]["caller"], name=name)
+        return name

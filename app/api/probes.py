@@ -1,0 +1,38 @@
+"""What orchestrators and Prometheus ask."""
+
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
+
+router = APIRouter(tags=["probes"])
+
+
+class Probe(BaseModel):
+    status: Literal["ok", "starting", "draining"]
+
+
+@router.head("/health", include_in_schema=False)
+@router.get("/health")
+async def health() -> Probe:
+    """The server is alive, whatever state its models are in."""
+    return Probe(status="ok")
+
+
+@router.head("/ready", include_in_schema=False)
+@router.get("/ready", responses={503: {"model": Probe}})
+async def ready(request: Request, response: Response) -> Probe:
+    """Preloads are done, and the server is not shutting down."""
+    state = request.app.state
+    if state.pool.ready and not state.traffic.draining:
+        return Probe(status="ok")
+    response.status_code = 503
+    response.headers["Retry-After"] = "1"
+    return Probe(status="draining" if state.traffic.draining else "starting")
+
+
+@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+async def metrics(request: Request) -> Response:
+    """The whole pool, in Prometheus's text format."""
+    registry = request.app.state.metrics
+    return Response(registry.render(), media_type=registry.content_type)

@@ -1,0 +1,63 @@
+"""The server's log: one line for each event on standard error, as text or JSON."""
+
+import json
+import logging
+import re
+import sys
+from datetime import UTC, datetime
+from typing import Any
+
+_BARE = re.compile(r"[\w./:@+-]+", re.ASCII)
+
+
+def _fields(record: logging.LogRecord) -> dict[str, Any]:
+    return getattr(record, "fields", {})
+
+
+class TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
+        # Quoting keeps a value that a client chose from forging a line or driving the terminal.
+        pairs = (
+            f"{name}={value if _BARE.fullmatch(str(value)) else json.dumps(value)}"
+            for name, value in _fields(record).items()
+        )
+        time = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
+        return " ".join([time, f"{record.levelname:<7}", record.message, *pairs])
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            **_fields(record),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line, default=str)
+
+
+class _StderrHandler(logging.Handler):
+    """Looks the stream up for each line: progress bars replace it, to keep lines above them."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            sys.stderr.write(self.format(record) + "\n")
+        except Exception:
+            self.handleError(record)
+
+
+def configure_logging(level: str = "info", log_format: str = "text") -> None:
+    handler = _StderrHandler()
+    handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())
+    # Libraries stay at warnings: their debug lines hold URLs and headers.
+    logging.basicConfig(
+        level=max(logging.WARNING, logging.getLevelNamesMapping()[level.upper()]),
+        handlers=[handler],
+        force=True,
+    )
+    for name in ("app", "corral"):
+        logging.getLogger(name).setLevel(level.upper())
+    logging.captureWarnings(True)

@@ -1,0 +1,132 @@
+"""Uvicorn, with a listening socket whose faults are explained and a shutdown that drains."""
+
+import asyncio
+import errno
+import logging
+import signal
+import socket
+import ssl
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from fastapi import FastAPI
+
+from app.api.middleware.traffic import Traffic
+from app.config.settings import ServerSettings
+from app.core.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+# Longer than clients and proxies keep theirs, so that none sends on a connection as we close it.
+_KEEP_ALIVE_SECONDS = 75
+# For the last replies to reach readers that are still reading.
+_FLUSH_SECONDS = 1
+_BIND_FIXES: dict[int | None, str] = {
+    errno.EADDRINUSE: "the port is in use. Stop what holds it, or choose another with --port",
+    errno.EACCES: "the port needs privileges. Choose one above 1023 with --port",
+}
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        # IPv4 first: a server on localhost is expected at 127.0.0.1.
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address, family=family, dualstack_ipv6=address[0] == "::")
+    except (OSError, ValueError) as error:
+        fix = _BIND_FIXES.get(
+            getattr(error, "errno", None),
+            "that is not an address of this machine. Try --host 127.0.0.1 or --host 0.0.0.0",
+        )
+        raise ConfigError(f"Cannot listen on {host}:{port}: {fix}.") from None
+
+
+def tls_context(server: ServerSettings) -> ssl.SSLContext | None:
+    if not server.tls_certificate:
+        return None
+    for key in ("tls_certificate", "tls_key"):
+        if (path := getattr(server, key)) and not path.is_file():
+            raise ConfigError(f"server.{key}: there is no file {path}.")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        # With no password at all, OpenSSL would wait for one on the terminal.
+        context.load_cert_chain(server.tls_certificate, server.tls_key, password="")
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot use {server.tls_certificate} for TLS: {error.strerror}. "
+            "tls_certificate and tls_key must be a matching pair of PEM files, with no password."
+        ) from None
+    return context
+
+
+class Server(uvicorn.Server):
+    """Never sets `should_exit`: sse-starlette watches that flag, and would cut every stream."""
+
+    def __init__(
+        self, app: FastAPI, settings: ServerSettings, on_start: Callable[[], Awaitable[bool]]
+    ) -> None:
+        """`on_start` runs beside the server, and stops it by returning False."""
+        tls = tls_context(settings)
+        config = uvicorn.Config(
+            app,
+            lifespan="on",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            date_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_FLUSH_SECONDS,
+            ssl_context_factory=(lambda *_: tls) if tls else None,
+        )
+        super().__init__(config)
+        self.gave_up = False
+        self._traffic: Traffic = app.state.traffic
+        self._drain_timeout = settings.drain_timeout
+        self._on_start = on_start
+        self._stop = asyncio.Event()
+        self._hurry = asyncio.Event()
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Uvicorn's own raises the signal again at the end, so the status would not be 0."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+        yield
+
+    def _on_signal(self) -> None:
+        (self._hurry if self._stop.is_set() else self._stop).set()
+
+    async def main_loop(self) -> None:
+        """Uvicorn's own wakes ten times a second; this sleeps until it is time to stop."""
+        await _first_of(self._stop.wait(), self._start())
+
+    async def _start(self) -> None:
+        self.gave_up = not await self._on_start()
+        if not self.gave_up:
+            await self._stop.wait()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # The port stays open meanwhile, so that probes and new requests get a proper answer.
+        logger.info(
+            "Shutting down: %d open requests get up to %g s, or until a second signal",
+            self._traffic.open_requests,
+            self._drain_timeout,
+        )
+        deadline = asyncio.sleep(self._drain_timeout)
+        await _first_of(self._traffic.drain(), deadline, self._hurry.wait())
+        if late := self._traffic.open_requests:
+            logger.warning("Ending %d requests that did not finish in time", late)
+        # Workers stop before connections close, so that a late request ends in an error, not a cut.
+        await self.lifespan.shutdown()
+        await super().shutdown(sockets)
+
+
+async def _first_of(*awaitables: Awaitable[object]) -> None:
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    for task in done:
+        task.result()

@@ -1,0 +1,79 @@
+"""Runs the server, and tells the operator where it is and what to try."""
+
+import ipaddress
+import json
+import logging
+import shlex
+import socket
+import sys
+
+from fastapi import FastAPI
+
+from app.cli.progress import Bars, WatchedHub, log_lines
+from app.cli.server import Server, listen
+from app.config.settings import Settings
+from app.core.loading import Task
+from app.core.status import ModelStatus
+from app.main import create_app
+
+logger = logging.getLogger(__name__)
+
+_EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
+    "generate": (
+        "chat/completions",
+        {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64},
+    ),
+    "embed": ("embeddings", {"input": "Hello!"}),
+    "rerank": ("rerank", {"query": "fruit", "documents": ["pear", "brick"]}),
+}
+
+
+def run(settings: Settings) -> bool:
+    """Serves until a signal. False if it stopped because it had no model to serve."""
+    options = settings.server
+    interactive = sys.stderr.isatty() and options.log_format == "text"
+    hub = WatchedHub(settings.hub, Bars() if interactive else log_lines)
+    app = create_app(settings, hub=hub)
+    with listen(options.host, options.port) as listener:
+        server = Server(app, options, lambda: _introduce(app, hub, listener))
+        server.run([listener])
+    return not server.gave_up
+
+
+async def _introduce(app: FastAPI, hub: WatchedHub, listener: socket.socket) -> bool:
+    settings: Settings = app.state.settings
+    requires_key: bool = app.state.keyring.requires_key
+    host, port = listener.getsockname()[:2]
+    url = announce("https" if settings.server.tls_certificate else "http", host, port, requires_key)
+    await app.state.pool.started()
+    models: list[ModelStatus] = app.state.pool.statuses()
+    usable = [model for model in models if model.state != "failed"]
+    # The pool has logged why. A model that was found but did not load may yet, so that stays up.
+    if not usable and not hub.found_any:
+        return False
+    if usable and settings.server.log_format == "text":
+        command = curl_line(url, usable, requires_key)
+        print(f"\nReady. Open {url} in a browser, or try:\n\n  {command}\n", flush=True)
+    return True
+
+
+def announce(scheme: str, host: str, port: int, requires_key: bool) -> str:
+    """Returns the server's URL as seen from this machine."""
+    address = ipaddress.ip_address(host)
+    url = f"{scheme}://[{host}]:{port}" if address.version == 6 else f"{scheme}://{host}:{port}"
+    logger.info("Listening on %s", url)
+    if not address.is_loopback and not requires_key:
+        logger.warning(
+            "No API key is set, so anyone who can reach port %d can use the models. "
+            "Set CORRAL_API_KEY, or listen on 127.0.0.1.",
+            port,
+        )
+    return f"{scheme}://localhost:{port}" if address.is_unspecified else url
+
+
+def curl_line(url: str, models: list[ModelStatus], requires_key: bool) -> str:
+    model = min(models, key=lambda each: (each.task not in ("generate", None), each.task is None))
+    path, fields = _EXAMPLES[model.task or "generate"]
+    key = ' -H "Authorization: Bearer $CORRAL_API_KEY"' if requires_key else ""
+    body = json.dumps({"model": model.id, **fields}, ensure_ascii=False)
+    return f"curl {shlex.quote(f'{url}/v1/{path}')}{key} -d {shlex.quote(body)}"

@@ -1,0 +1,91 @@
+"""Builds the server's parts and owns their lifetime."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.errors import ServerErrorMiddleware
+
+from app import __version__
+from app.api import errors, probes
+from app.api.middleware.access_log import AccessLog
+from app.api.middleware.gate import Gate
+from app.api.middleware.keys import Keyring
+from app.api.middleware.paths import PathPrefix
+from app.api.middleware.traffic import Traffic
+from app.api.routes import ROUTERS
+from app.config.settings import Settings
+from app.hub.store import Hub
+from app.metrics.registry import Metrics
+from app.pool.devices import Devices
+from app.pool.pool import Pool
+from app.service.service import Service
+
+
+def create_app(
+    settings: Settings, *, hub: Hub | None = None, make_pool: Callable[..., Pool] = Pool
+) -> FastAPI:
+    """Nothing starts until the app's lifespan does. `make_pool` takes `Pool`'s arguments."""
+    keyring = Keyring(settings.server)
+    traffic = Traffic(settings.limits.requests_per_key)
+    metrics = Metrics(list(settings.models), keyring.caller_names)
+    devices = Devices(settings.pool)
+    pool = make_pool(
+        settings.pool,
+        settings.models,
+        hub or Hub(settings.hub),
+        devices,
+        metrics,
+        queue_depth=settings.limits.queue_depth,
+        reader_buffer=settings.limits.reader_buffer,
+    )
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        async with pool:
+            yield
+
+    app = FastAPI(
+        title="Corral",
+        version=__version__,
+        summary="A pool of GGUF models behind one OpenAI-compatible endpoint",
+        redoc_url=None,
+        lifespan=lifespan,
+    )
+    app.state.settings = settings
+    app.state.keyring = keyring
+    app.state.traffic = traffic
+    app.state.metrics = metrics
+    app.state.devices = devices
+    app.state.pool = pool
+    app.state.service = Service(pool, settings)
+    errors.install(app)
+    app.user_middleware = [
+        *_outer_middleware(settings),
+        # FastAPI's own is outermost, where a 500 would get no request id and no log line.
+        Middleware(ServerErrorMiddleware, app.exception_handlers[Exception]),
+        Middleware(Gate, settings, keyring, traffic, metrics),
+    ]
+    for router in (probes.router, *ROUTERS):
+        app.include_router(router)
+    return app
+
+
+def _outer_middleware(settings: Settings) -> list[Middleware]:
+    """These wrap the gate, so that its refusals are logged and a page can read them."""
+    server = settings.server
+    stack = [Middleware(PathPrefix, server.root_path)] if server.root_path else []
+    stack.append(Middleware(AccessLog))
+    if server.cors_origins:
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=server.cors_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["x-request-id", "retry-after", "x-should-retry"],
+        )
+        stack.append(cors)
+    return stack

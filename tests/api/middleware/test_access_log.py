@@ -1,0 +1,49 @@
+import logging
+
+import pytest
+
+from app.cli.logs import TextFormatter
+
+
+@pytest.fixture
+def lines(caplog):
+    caplog.set_level(logging.INFO, "corral.access")
+    return lambda: [record for record in caplog.records if record.name == "corral.access"]
+
+
+@pytest.mark.parametrize(
+    ("offered", "kept"), [("trace-1", True), ("a b", False), ("a" * 200, False)]
+)
+async def test_a_clients_id_is_kept_if_it_is_tidy(connect, lines, offered, kept):
+    reply = await connect().get("/v1/models", headers={"x-request-id": offered})
+    [line] = lines()
+    assert reply.headers["x-request-id"] == line.fields["id"]
+    assert (line.fields["id"] == offered) == kept
+
+
+async def test_a_bug_still_gets_an_id_and_a_line(connect, lines):
+    client = connect()
+    client.app.get("/bug")(lambda: 1 / 0)
+    reply = await client.get("/bug")
+    [line] = lines()
+    assert (reply.status_code, line.fields["status"], line.fields["error"]) == (
+        500,
+        500,
+        "internal",
+    )
+    assert reply.headers["x-request-id"] == line.fields["id"]
+
+
+async def test_polling_is_logged_only_when_refused(connect, lines):
+    client = connect(api_key="k")
+    await client.get("/health")
+    await client.get("/metrics", headers={"x-api-key": "k"})
+    await client.get("/metrics")
+    assert [(line.fields["path"], line.fields["status"]) for line in lines()] == [("/metrics", 401)]
+
+
+async def test_a_path_stays_on_its_line_and_a_query_stays_out(connect, lines):
+    await connect().get("/a%0Ab%1B?key=secret")
+    text = TextFormatter().format(lines()[0])
+    assert 'path="/a\\nb\\u001b" status=404' in text
+    assert "secret" not in text

@@ -1,0 +1,63 @@
+import re
+
+import pytest
+
+KEYS = {"ann": "ann-key", "bob": "bob-key"}
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        (bearer("ann-key"), 200),
+        ({"authorization": "bearer  bob-key"}, 200),
+        ({"x-api-key": "bob-key"}, 200),
+        ({"x-api-key": "bob-key", **bearer("placeholder")}, 200),
+        ({}, 401),
+        (bearer("ann"), 401),
+        (bearer("ann-key2"), 401),
+        ({"authorization": "Basic ann-key"}, 401),
+        ({"x-api-key": "clé".encode()}, 401),
+    ],
+)
+async def test_a_key_in_either_header(connect, headers, status):
+    assert (await connect(api_keys=KEYS).get("/v1/models", headers=headers)).status_code == status
+
+
+async def test_only_the_probes_and_the_page_are_open(connect):
+    client = connect(api_keys=KEYS)
+    routes = [
+        (method, path) for path, item in client.app.openapi()["paths"].items() for method in item
+    ]
+    others = ["/", "/static/main.js", "/docs", "/openapi.json", "/no/such/route"]
+    open_paths = set()
+    for method, path in [*routes, *(("get", path) for path in others)]:
+        if (await client.request(method, re.sub(r"\{.*?\}", "x", path))).status_code != 401:
+            open_paths.add(path)
+    assert open_paths == {"/", "/static/main.js", "/health", "/ready"}
+
+
+async def test_a_refusal_speaks_the_routes_dialect_and_is_counted(connect):
+    client = connect(api_key="k", public_metrics=True)
+    assert (await client.post("/v1/completions")).json()["error"]["code"] == "invalid_api_key"
+    assert (await client.post("/v1/messages")).json()["type"] == "error"
+    assert re.search(r'reason="unauthorized"\} 2', (await client.get("/metrics")).text)
+
+
+@pytest.mark.parametrize(
+    ("server", "key", "admin", "models"),
+    [
+        ({"api_keys": KEYS}, "ann-key", 200, 200),
+        ({"api_keys": KEYS, "admin_key": "root"}, "ann-key", 403, 200),
+        ({"api_keys": KEYS, "admin_key": "root"}, "root", 200, 200),
+        ({"admin_key": "root"}, "anything", 401, 200),
+        ({}, "anything", 200, 200),
+    ],
+)
+async def test_the_admin_key(connect, server, key, admin, models):
+    client = connect(**server)
+    assert (await client.get("/admin/models", headers=bearer(key))).status_code == admin
+    assert (await client.get("/v1/models", headers=bearer(key))).status_code == models

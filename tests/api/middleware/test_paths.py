@@ -1,0 +1,13 @@
+import pytest
+
+
+@pytest.mark.parametrize("sent", ["", "/llm"], ids=["stripped by the proxy", "kept"])
+async def test_routes_and_keys_work_behind_a_prefix(connect, sent):
+    client = connect(root_path="/llm", api_key="k", admin_key="root")
+    key = {"x-api-key": "k"}
+    for path in ("/", "/static/main.js", "/health"):
+        assert (await client.get(sent + path)).status_code == 200
+    assert (await client.get(f"{sent}/v1/models")).status_code == 401
+    assert (await client.get(f"{sent}/v1/models", headers=key)).status_code == 200
+    assert (await client.get(f"{sent}/admin/models", headers=key)).status_code == 403
+    assert "/llm/openapi.json" in (await client.get(f"{sent}/docs", headers=key)).text

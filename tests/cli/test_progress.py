@@ -1,0 +1,39 @@
+import logging
+import threading
+
+from app.cli.progress import Bars, WatchedHub, log_lines
+from app.config.settings import HubSettings
+from app.hub.store import Hub
+
+
+def test_outside_a_terminal_each_tenth_is_a_log_line(caplog, monkeypatch):
+    def download(self, source, *, progress, converting):
+        for done in (0, 1, 2, 50, 51, 100):
+            progress(done * 10**6, 10**8)
+        converting()
+
+    monkeypatch.setattr(Hub, "fetch", download)
+    caplog.set_level(logging.INFO)
+    seen = []
+    WatchedHub(HubSettings(), log_lines).fetch("a/b", progress=lambda done, _: seen.append(done))
+    assert len(seen) == 6
+    assert caplog.messages == [
+        *(f"Downloading a/b: {percent}% of 100 MB" for percent in (0, 50, 100)),
+        "Converting a/b to GGUF",
+    ]
+
+
+def test_a_terminal_gets_bars_that_stop_with_the_last_download(capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    before = set(threading.enumerate())
+    bars = Bars()
+    with bars("a/first") as first, bars("a/second") as second, bars("a/cached"):
+        first(1_000_000, 4_000_000)
+        second(0, 100)
+        refreshers = set(threading.enumerate()) - before
+    shown = capsys.readouterr().err
+    assert ("a/first" in shown, "1.0/4.0 MB" in shown, "a/cached" in shown) == (True, True, False)
+    [refresher] = refreshers
+    refresher.join(60)
+    assert not refresher.is_alive()

@@ -1,0 +1,60 @@
+"""Shutdown, with real signals."""
+
+import json
+import signal
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from tests.e2e.server import PATIENCE, serve_scripted
+from tests.fakes.pool import Reply, write_script
+
+REQUEST = {"prompt": "a", "max_tokens": 99, "stream": True}
+
+
+@contextmanager
+def mid_stream(folder, drain_timeout):
+    """A server whose one reply does not end until the file `gate` exists."""
+    script = write_script(
+        folder / "m.json", replies=[Reply(then="wait")], gate=str(folder / "gate")
+    )
+    with (
+        serve_scripted({"m": script}, server={"drain_timeout": drain_timeout}) as server,
+        server.http.stream("POST", "/v1/completions", json=REQUEST) as reply,
+    ):
+        events = (line.removeprefix("data: ") for line in reply.iter_lines() if line)
+        next(events)
+        worker = server.model("m")["pid"]
+        yield server, events
+        assert server.process.wait(PATIENCE) == 0
+        assert not psutil.pid_exists(worker)
+        assert "Traceback" not in server.log
+
+
+def test_sigterm_refuses_new_work_and_lets_a_stream_finish(tmp_path):
+    with mid_stream(tmp_path, "1h") as (server, events):
+        server.process.send_signal(signal.SIGTERM)
+        server.wait_until(lambda: server.http.get("/ready").status_code == 503)
+        assert server.http.get("/ready").json() == {"status": "draining"}
+        assert server.http.get("/health").status_code == 200
+        assert server.metric("corral_requests_running", model="m") == 1
+        refused = server.http.post("/v1/completions", json=REQUEST)
+        assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+
+        (tmp_path / "gate").touch()
+        *_, last, done = events
+        assert (json.loads(last)["choices"][0]["finish_reason"], done) == ("stop", "[DONE]")
+
+
+@pytest.mark.parametrize(
+    ("drain_timeout", "signals"),
+    [("100ms", [signal.SIGTERM]), ("1h", [signal.SIGINT, signal.SIGTERM])],
+    ids=["the deadline", "a second signal"],
+)
+def test_a_stream_that_runs_on_is_ended_with_an_error(tmp_path, drain_timeout, signals):
+    with mid_stream(tmp_path, drain_timeout) as (server, events):
+        for number in signals:
+            server.process.send_signal(number)
+        [error] = [json.loads(event)["error"] for event in events if '"error"' in event]
+        assert error["code"] == "unavailable"
