@@ -1,0 +1,138 @@
+"""Turns a call's arguments, in any format's syntax, into JSON text as they arrive."""
+
+import json
+from typing import Any
+
+from app.chat import schemas
+from app.chat.formats import Braced, Json, Tagged, dump
+from app.chat.reader import Reader, Reading, Sink
+from app.chat.specials import Specials
+from app.core.requests import JsonSchema
+
+_JSON_TYPES: dict[type, set[str]] = {
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    type(None): {"null"},
+    list: {"array"},
+    dict: {"object"},
+}
+
+
+class ArgumentReader:
+    def __init__(self, reader: Reader, specials: Specials, sink: Sink) -> None:
+        self._reader = reader
+        self._specials = specials
+        self._sink = sink
+
+    def read(self, syntax: Json | Tagged | Braced, schema: JsonSchema) -> Reading[None]:
+        if isinstance(syntax, Tagged):
+            yield from self._tagged(syntax, schema)
+        else:
+            quote = self._specials.spell(syntax.quote) if isinstance(syntax, Braced) else None
+            yield from self._object(quote)
+
+    def _object(self, quote: str | None) -> Reading[None]:
+        """Copies JSON. With `quote`, it also rewrites bare keys and strings between quotes."""
+        reader = self._reader
+        stops = ("{", "}", "[", "]", '"', *((quote, ",") if quote else ()))
+        brackets: list[str] = []
+        while stop := (yield from reader.until(stops, self._copy)):
+            reader.position += len(stop)
+            if stop == quote:
+                yield from self._raw_string(stop)
+                yield from reader.exactly(stop)
+                continue
+            self._sink(stop)
+            if stop == '"':
+                yield from self._rest_of_json_string()
+            elif stop in "{[":
+                brackets.append(stop)
+            elif stop in "}]":
+                brackets.pop()
+                if not brackets:
+                    return
+            if quote and stop in "{," and brackets[-1] == "{":
+                yield from self._bare_key(quote)
+
+    def _rest_of_json_string(self) -> Reading[None]:
+        reader = self._reader
+        while stop := (yield from reader.until(('"', "\\\\", '\\"'), self._copy)):
+            reader.position += len(stop)
+            self._sink(stop)
+            if stop == '"':
+                return
+
+    def _bare_key(self, quote: str) -> Reading[None]:
+        key, _ = yield from self._reader.before(":", "}", '"', quote)
+        if key.strip():
+            self._sink(dump(self._specials.plain(key.strip())))
+
+    def _tagged(self, tags: Tagged, schema: JsonSchema) -> Reading[None]:
+        reader, spell = self._reader, self._specials.spell
+        # A value may lack the line break that the template puts before its closing tag.
+        closers = (spell(tags.close).rstrip(), spell(tags.close).strip())
+        self._sink("{")
+        separator = ""
+        while (yield from reader.accept(spell(tags.open))):
+            key, _ = yield from reader.before(spell(tags.middle).lstrip()[0])
+            is_text = yield from reader.accept(spell(tags.middle))
+            if not is_text and not (yield from reader.accept(spell(tags.json_middle or "\0"))):
+                break
+            yield from reader.exactly(tags.middle[len(tags.middle.rstrip()) :])
+            key = self._specials.plain(key)
+            self._sink(f"{separator}{dump(key)}: ")
+            separator = ", "
+            value_schema = schemas.properties(schema).get(key, {})
+            if is_text and (tags.json_middle or _is_always_text(value_schema)):
+                yield from self._raw_string(*closers)
+            else:
+                yield from self._typed_value(value_schema if is_text else None, closers)
+            if not (yield from reader.accept(closers[-1])):
+                return
+        # A reply that was cut short must not look like a complete call.
+        yield from reader.take(str.isspace)
+        if (yield from reader.peek()):
+            self._sink("}")
+
+    def _raw_string(self, *closers: str) -> Reading[None]:
+        self._sink('"')
+        plain = self._specials.plain
+        if (yield from self._reader.until(closers, lambda s: self._sink(dump(plain(s))[1:-1]))):
+            self._sink('"')
+
+    def _typed_value(self, schema: Any, closers: tuple[str, ...]) -> Reading[None]:
+        text = ""
+        while True:
+            part, stop = yield from self._reader.before(*closers)
+            text += self._specials.plain(part)
+            if stop is None:
+                return
+            # Inside a JSON string, a closing tag is only text.
+            if "string" in schemas.free_types(schema) or not _ends_inside_string(text):
+                break
+            self._reader.position += len(stop)
+            text += self._specials.plain(stop)
+        self._sink(text.strip() if _is_json_of(schema, text) else dump(text))
+
+    def _copy(self, text: str) -> None:
+        self._sink(self._specials.plain(text))
+
+
+def _is_always_text(schema: Any) -> bool:
+    return schemas.free_types(schema) == {"string"} or bool(schemas.string_choices(schema))
+
+
+def _ends_inside_string(text: str) -> bool:
+    unescaped = text.replace("\\\\", "").replace('\\"', "")
+    return text.lstrip().startswith(('"', "[", "{")) and unescaped.count('"') % 2 == 1
+
+
+def _is_json_of(schema: Any, text: str) -> bool:
+    """Where any string is allowed too, `7` is a number only if the schema allows numbers."""
+    try:
+        value = json.loads(text, parse_constant=int)
+    except (ValueError, RecursionError):
+        return False
+    allowed = schemas.free_types(schema)
+    return "string" not in allowed or not allowed.isdisjoint(_JSON_TYPES.get(type(value), ()))

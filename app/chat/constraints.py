@@ -1,0 +1,60 @@
+"""A caller's JSON schema, GBNF grammar or regular expression as an llguidance grammar."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from app.chat.lark import GrammarError, Lark
+from app.config.settings import Limits
+from app.core.errors import InvalidRequestError
+from app.core.requests import OutputFormat
+from app.core.sampling import Grammar
+
+_NAMES = {"json_schema": "JSON schema", "gbnf": "grammar", "regex": "regular expression"}
+
+
+def output_grammar(output: OutputFormat, limits: Limits) -> Grammar:
+    """The grammar of a reply that holds nothing but the constrained text."""
+    check_size(output.value, limits, output.param)
+    lark = Lark()
+    try:
+        return Grammar(lark.checked_source(output_expression(lark, output)), output.param)
+    except GrammarError as error:
+        raise cannot_enforce(f"The {_NAMES[output.kind]}", error, output.param) from None
+
+
+def output_expression(lark: Lark, output: OutputFormat) -> str:
+    if isinstance(output.value, Mapping):
+        return lark.json(output.value)
+    # Imported here, so that a server which is never asked for a constraint never loads it.
+    from llguidance import regex_to_lark
+
+    from app.chat import gbnf
+
+    if output.kind == "regex":
+        return lark.terminal(f"/(?:{regex_to_lark(output.value, 'dw')})/")
+    root, definitions = gbnf.translate(output.value, output.grammar_root)
+    lark.include(definitions)
+    return root
+
+
+def check_size(value: Any, limits: Limits, param: str) -> None:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError:
+        raise InvalidRequestError(f"`{param}` holds invalid Unicode.", param=param) from None
+    if size > limits.schema_size:
+        raise InvalidRequestError(
+            f"`{param}` takes {size} bytes, and the limit is {limits.schema_size:d}. "
+            "Send less, or raise `limits.schema_size`.",
+            param=param,
+        )
+
+
+def cannot_enforce(subject: str, error: GrammarError, param: str) -> InvalidRequestError:
+    reason = str(error)
+    # llguidance quotes a schema's faulty expression without naming its keyword.
+    if reason.startswith(("regex parse error", "lookarounds")):
+        reason = f"in `pattern`, {reason}"
+    return InvalidRequestError(f"{subject} cannot be enforced: {reason}", param=param)

@@ -1,0 +1,130 @@
+"""Builds grammars in llguidance's dialect of Lark."""
+
+import json
+import re
+from collections.abc import Iterable
+
+from app.chat.formats import ID, ID_PATTERN
+from app.chat.specials import STAND_IN, Specials
+from app.core.requests import JsonSchema
+
+ANY_TEXT = "/(?s:.*)/"
+# With one way to write each separator, the tokens between values are forced and never sampled.
+_FIXED_SEPARATORS = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+_POSITION = re.compile(r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?")
+_SOURCE_LISTING = re.compile(r"\n\s+\d+ \|.*", re.DOTALL)
+_MAX_REASON_LENGTH = 400
+
+
+class GrammarError(Exception):
+    """The message names what cannot be enforced."""
+
+
+class Lark:
+    """Collects definitions. Its methods return expressions for use in later ones."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str, str], str] = {}
+
+    def rule(self, body: str) -> str:
+        return self._define("rule", body)
+
+    def lazy(self, body: str) -> str:
+        """A lexeme that ends at its first match."""
+        return self._define("rule", body, "[lazy]")
+
+    def terminal(self, body: str) -> str:
+        return self._define("TERMINAL", body)
+
+    def json(self, schema: JsonSchema, *, lenient: bool = False) -> str:
+        options = {**_FIXED_SEPARATORS, "lenient": lenient}
+        return self.rule("%json " + json.dumps({**schema, "x-guidance": options}))
+
+    def include(self, definitions: Iterable[str]) -> None:
+        self._lines += definitions
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines, ""])
+
+    def checked_source(self, start: str) -> str:
+        from llguidance import LLMatcher
+
+        source = self.source(start)
+        failed, messages = LLMatcher.validate_grammar_with_warnings(source)
+        if failed:
+            reason = _POSITION.sub("", _SOURCE_LISTING.sub("", messages[0]))
+            raise GrammarError(" ".join(reason.split())[:_MAX_REASON_LENGTH])
+        return source
+
+    def _define(self, prefix: str, body: str, options: str = "") -> str:
+        key = (prefix, body, options)
+        if key not in self._names:
+            self._names[key] = f"{prefix}_{len(self._names)}"
+            self._lines.append(f"{self._names[key]}{options}: {body}")
+        return self._names[key]
+
+
+class TextGrammar:
+    """Free text, in which a model may also write the vocabulary's markers."""
+
+    def __init__(self, lark: Lark, specials: Specials) -> None:
+        self._lark = lark
+        self._specials = specials
+
+    def literal(self, text: str) -> str:
+        return literal(self._specials, self._specials.spell(text))
+
+    def any(self, without: str = "") -> str:
+        """Any text that lacks the special tokens in `without`, which `Specials` has spelt."""
+        return f"{self._lark.terminal(ANY_TEXT)} {self.after_marker(without)}"
+
+    def after_marker(self, without: str = "") -> str:
+        """Nothing, or the rest of such a text from its first marker on."""
+        barred = {self._specials.id(token) for token in STAND_IN.findall(without)}
+        markers = self._specials.marker_ids - barred
+        return f"({tokens(markers)} {self._lark.terminal(ANY_TEXT)})*" if markers else ""
+
+    def through(self, spelt: str) -> str:
+        """Any text up to and including the first `spelt`."""
+        lead, *rest = STAND_IN.split(spelt, maxsplit=1)
+        text = self._lark.terminal(ANY_TEXT)
+        if not rest:
+            last = self._lark.lazy(f"{text} {quote(lead)}")
+        else:
+            last = self._lark.terminal(f"{text} {quote(lead)}") if lead else text
+            last += " " + literal(self._specials, "".join(rest))
+        markers = self._specials.marker_ids - {self._specials.id(token) for token in rest[:1]}
+        return self._lark.rule(f"({text} {tokens(markers)})* {last}" if markers else last)
+
+
+def quote(text: str) -> str:
+    return json.dumps(text)
+
+
+def literal(specials: Specials, spelt: str) -> str:
+    """The expression for text in which `specials` has replaced the special tokens."""
+    parts = [
+        tokens([specials.id(part)]) if index % 2 else _with_ids(part)
+        for index, part in enumerate(STAND_IN.split(spelt))
+        if part
+    ]
+    return " ".join(parts)
+
+
+def _with_ids(text: str) -> str:
+    return f" /{ID_PATTERN}/ ".join(quote(part) if part else "" for part in text.split(ID))
+
+
+def tokens(ids: Iterable[int]) -> str:
+    runs: list[list[int]] = []
+    for token in sorted(ids):
+        if runs and runs[-1][1] == token - 1:
+            runs[-1][1] = token
+        else:
+            runs.append([token, token])
+    return "<[" + ",".join(f"{low}-{high}" for low, high in runs) + "]>"
+
+
+def either(options: Iterable[str]) -> str:
+    return "(" + " | ".join(options) + ")"

@@ -1,0 +1,71 @@
+"""What the tool formats that are not JSON need to know about a schema."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from app.core.requests import JsonSchema, Tool
+
+DEFINITIONS = frozenset({"$defs", "definitions"})
+_ANNOTATIONS = DEFINITIONS | {
+    "title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly",
+    "$schema", "$id", "$comment",
+}  # fmt: skip
+_ALL_TYPES = frozenset({"string", "number", "integer", "boolean", "null", "array", "object"})
+
+
+def keywords(schema: JsonSchema) -> set[str]:
+    """The keywords that restrict a value."""
+    return set(schema) - _ANNOTATIONS
+
+
+def properties(schema: JsonSchema) -> Mapping[str, Any]:
+    found = schema.get("properties")
+    return found if isinstance(found, Mapping) else {}
+
+
+def required(schema: JsonSchema) -> list[Any]:
+    found = schema.get("required")
+    return found if isinstance(found, list) else []
+
+
+def free_types(schema: Any) -> frozenset[str]:
+    """The types that a schema allows, if it restricts nothing else. Otherwise none."""
+    if not isinstance(schema, Mapping):
+        return _ALL_TYPES if schema is True else frozenset()
+    match {keyword: schema[keyword] for keyword in keywords(schema)}:
+        case {"type": str(name), **rest} if not rest:
+            return frozenset({name})
+        case {"type": list(names), **rest} if not rest:
+            return frozenset(map(str, names))
+        case {"anyOf": list(branches), **rest} if not rest:
+            types = [free_types(branch) for branch in branches]
+            return frozenset().union(*types) if all(types) else frozenset()
+        case restrictions:
+            return frozenset() if restrictions else _ALL_TYPES
+
+
+def string_choices(schema: Any) -> list[str]:
+    """The values of a schema that is just a list of strings. Otherwise none."""
+    if not isinstance(schema, Mapping) or keywords(schema) - {"type"} != {"enum"}:
+        return []
+    values = schema["enum"]
+    if schema.get("type", "string") != "string" or not isinstance(values, list):
+        return []
+    return values if all(isinstance(value, str) for value in values) else []
+
+
+def is_record(schema: Any) -> bool:
+    """Whether any object of valid listed properties, the required ones included, is valid."""
+    return (
+        isinstance(schema, Mapping)
+        and "properties" in schema
+        and schema.get("type", "object") == "object"
+        and keywords(schema) <= {"type", "properties", "required", "additionalProperties"}
+        and all(isinstance(key, str) and key in properties(schema) for key in required(schema))
+    )
+
+
+def arguments_schema(tool: Tool) -> JsonSchema:
+    """A function takes the parameters that it lists and no others, unless it says so."""
+    schema = {"type": "object", **(tool.parameters or {"properties": {}})}
+    return {"additionalProperties": False, **schema} if is_record(schema) else schema

@@ -1,0 +1,50 @@
+"""A vocabulary's special tokens, as they occur in the literals of a reply's format."""
+
+import re
+from functools import lru_cache
+
+from app.core.events import Piece
+from app.core.loading import VocabularyInfo
+
+# Half of a surrogate pair never occurs in real text, so each can stand for one token.
+_FIRST_STAND_IN = 0xD800
+STAND_IN = re.compile("([\ud800-\udfff])")
+
+
+class Specials:
+    """Writes each special token in `literals` as one character that no other text contains.
+
+    Parsers can then tell a token from its spelling with plain string operations, and treat a
+    model that has no such token in the same way.
+    """
+
+    def __init__(self, vocabulary: VocabularyInfo, literals: list[str]) -> None:
+        ids = vocabulary.marker_tokens | vocabulary.control_tokens
+        everything = "\0".join(literals)
+        used = sorted((t for t in ids if t.strip() and t in everything), key=len, reverse=True)
+        self._control = vocabulary.control_tokens
+        self._stand_ins = {token: chr(_FIRST_STAND_IN + n) for n, token in enumerate(used)}
+        self._ids = {self._stand_ins[token]: ids[token] for token in used}
+        self._texts = {ord(self._stand_ins[token]): self._as_text(token) for token in used}
+        self.marker_ids = frozenset(vocabulary.marker_tokens.values())
+        self.spell = lru_cache(maxsize=256)(self._spell)
+
+    def _spell(self, literal: str) -> str:
+        for token, stand_in in self._stand_ins.items():
+            literal = literal.replace(token, stand_in)
+        return literal
+
+    def read(self, piece: Piece) -> str:
+        if not piece.special:
+            return piece.text
+        return self._stand_ins.get(piece.text) or self._as_text(piece.text)
+
+    def plain(self, spelt: str) -> str:
+        """Text for the caller: markers are spelt out, and control tokens dropped."""
+        return spelt if spelt.isascii() else spelt.translate(self._texts)
+
+    def id(self, stand_in: str) -> int:
+        return self._ids[stand_in]
+
+    def _as_text(self, token: str) -> str:
+        return "" if token in self._control else token
