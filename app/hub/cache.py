@@ -48,6 +48,12 @@ class Shelf:
         self.folder = folder
         self._index = folder / "index.json"
 
+    @property
+    def origin(self) -> str:
+        """The repository or folder, known even before its first fetch has ended."""
+        entries = self.entries()
+        return entries[0].origin if entries else self.folder.name.replace("--", "/")
+
     def entries(self) -> list[Entry]:
         try:
             return msgspec.json.decode(self._index.read_bytes(), type=list[Entry])

@@ -47,6 +47,8 @@ class Repository:
         token = settings.token.get_secret_value() if settings.token else None
         endpoint = settings.endpoint.rstrip("/") if settings.endpoint else None
         self._api = HfApi(endpoint, token)
+        # The client's default is to wait for ever, and a listing takes no timeout of its own.
+        get_session().timeout = _TIMEOUT
         with self._explained():
             info = self._api.model_info(
                 source.repository, revision=source.revision, timeout=_TIMEOUT
@@ -125,15 +127,14 @@ class Repository:
         headers = build_hf_headers(token=self._api.token) | {"Accept-Encoding": "identity"}
         if offset := size_of(partial):
             headers["Range"] = f"bytes={offset}-"
-        with get_session().stream(
-            "GET", url, headers=headers, timeout=_TIMEOUT, follow_redirects=True
-        ) as response:
+        with get_session().stream("GET", url, headers=headers, follow_redirects=True) as response:
             hf_raise_for_status(response)
             # A server that ignores the range sends the file from its start.
             resumed = response.status_code == HTTPStatus.PARTIAL_CONTENT
             with partial.open("ab" if resumed else "wb") as output:
                 for chunk in response.iter_bytes():
                     output.write(chunk)
+                    output.flush()
                     report()
         if size_of(partial) < file.size:
             raise httpx2.ReadError("the file ended early")

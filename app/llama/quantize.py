@@ -1,4 +1,4 @@
-"""Quantises a GGUF with llama.cpp. Runs as a child process; the reason for a failure is its stderr."""
+"""Quantises a GGUF with llama.cpp. A child process, which explains a failure on stderr."""
 
 import argparse
 import ctypes

@@ -56,15 +56,8 @@ class Conversion:
 
     def _quantize(self, path: Path) -> None:
         halves = path.with_suffix(".f16")
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "app.llama.quantize",
-            halves,
-            path,
-            self.quantization,
-        ]
+        command = [sys.executable, "-P", "-m", "app.llama.quantize"]
+        command += [str(halves), str(path), self.quantization]
         if isinstance(self._model, Bert):
             command.append("--keep-embeddings")
         try:
