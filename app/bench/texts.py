@@ -71,12 +71,13 @@ _QUESTIONS = (
 )
 # Words, single digits and single signs, and how many of SmolLM2's tokens one comes to here.
 _UNIT = re.compile(r"[^\W\d]+|\S")
-_TOKENS_PER_UNIT = 1.03
+_TOKENS_PER_UNIT = 1.025
 
 
 class Texts:
     def __init__(self, seed: str) -> None:
         self._random = Random(seed)
+        self._asked: set[str] = set()
 
     def document(self, tokens: int) -> str:
         """About this many tokens. It opens with a number, so that no cache has seen it."""
@@ -96,16 +97,26 @@ class Texts:
         return " ".join(map(self._fill, templates))
 
     def essay_request(self) -> str:
-        return self._fill(self._random.choice(_ESSAYS))
+        return self._unasked(_ESSAYS)
 
     def question(self) -> str:
-        return self._fill(self._random.choice(_QUESTIONS))
+        return self._unasked(_QUESTIONS)
 
     def biography(self) -> str:
         return self._fill(
             f"{{person}}, {self._random.randint(21, 69)}, works as a {{job}} in {{city}} and "
             f"is a club member. The last order was for {self._random.randint(2, 9)} items."
         )
+
+    def _unasked(self, templates: tuple[str, ...]) -> str:
+        """A repeat would be served from a cache. At a scale that runs out, requests get numbers."""
+        for _ in range(10):
+            if (text := self._fill(self._random.choice(templates))) not in self._asked:
+                break
+        else:
+            text = f"Request {len(self._asked)}. {text}"
+        self._asked.add(text)
+        return text
 
     def _sentences(self) -> Iterator[str]:
         # No pattern comes back before all have been used, since repeats would flatter drafting.

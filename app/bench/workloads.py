@@ -145,8 +145,10 @@ async def schema(client: Client, texts: Texts, scale: int) -> Trial:
 
 
 async def edit(client: Client, texts: Texts, scale: int) -> Trial:
-    request = "Repeat the following text exactly, word for word, and write nothing else."
-    prompts = [[_user(f"{request}\n\n{texts.document(150)}")] for _ in range(2)]
+    # Without an example, a small model often comments on the passage instead.
+    example = _user("Notice 12. We open at nine.")
+    lesson = [_system("Repeat the text exactly."), example, example | {"role": "assistant"}]
+    prompts = [[*lesson, _user(texts.document(150))] for _ in range(2)]
     return Trial([await client.chat(prompt, 150) for prompt in prompts])
 
 

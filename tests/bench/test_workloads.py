@@ -1,0 +1,80 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from app.bench.client import Reply
+from app.bench.comparison import BARE_LOOP, CORRAL, PEER, TUNED_PEER, Comparison, Setup
+from app.bench.race import Heat
+from app.bench.texts import Texts
+from app.bench.workloads import WORKLOADS
+from app.core.bare_loop import BareLoop
+
+
+class Recorder:
+    def __init__(self):
+        self.sent = []
+
+    async def chat(self, messages, max_tokens, **fields):
+        return await self.fill(Reply(messages), max_tokens)
+
+    async def fill(self, reply, max_tokens, **fields):
+        self.sent.append(json.dumps(reply.messages))
+        reply.begun.set()
+        return reply
+
+    async def embed(self, text):
+        self.sent.append(text)
+        return Reply()
+
+
+async def sent(workload, server="a", repetition=0, scale=1):
+    heat, recorder = Heat(workload, server, repetition, 7, scale), Recorder()
+    await WORKLOADS[workload].run(recorder, heat.texts(), scale)
+    return recorder.sent
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+async def test_prompts_are_equal_for_all_servers_and_fresh_in_each_repetition(workload):
+    first = await sent(workload)
+    assert await sent(workload, server="b") == first
+    assert await sent(workload, repetition=1) != first
+
+
+@pytest.mark.parametrize(("workload", "requests"), [("crowd", 16), ("shared", 16), ("turns", 24)])
+async def test_scale_multiplies_the_requests_and_all_differ(workload, requests):
+    assert len(set(await sent(workload))) == requests
+    assert len(set(await sent(workload, scale=10))) == 10 * requests
+
+
+@pytest.mark.parametrize("tokens", [400, 1000, 2200])
+def test_documents_have_their_stated_size(real_server, tokens):
+    body = {"model": "chat", "prompt": Texts("size").document(tokens)}
+    counted = len(real_server.http.post("/tokenize", json=body).json()["tokens"])
+    assert counted == pytest.approx(tokens, rel=0.03)
+
+
+def test_servers_take_turns_and_the_peer_runs_twice_only_with_other_flags(tmp_path):
+    comparison = Comparison(Setup(Path("peer"), "m", "e", 1, usual_scale=True), tmp_path)
+    assert [comparison.entrants("single", n) for n in (0, 1)] == [[CORRAL, PEER], [PEER, CORRAL]]
+    assert comparison.entrants("shared", 2) == [TUNED_PEER, CORRAL, PEER, BARE_LOOP]
+
+
+@pytest.mark.parametrize(("together", "stride"), [(True, 1), (False, 32)])
+def test_the_bare_loop_makes_batches_that_llama_cpp_accepts(tiny_model, together, stride):
+    prompts = [[65] * 600 + [66], [65] * 600 + [67, 68], [65] * 600]
+    job = BareLoop(
+        model=str(tiny_model),
+        threads=1,
+        prompts=prompts,
+        reply_tokens=[40, 1, 7],
+        together=together,
+        stride=stride,
+    )
+    command = [sys.executable, "-m", "app.llama.bare_loop"]
+    done = subprocess.run(command, input=msgspec.json.encode(job), capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert float(done.stdout) > 0
