@@ -33,12 +33,11 @@ def inspect(files: ModelFiles) -> ModelTraits:
                 "serve. Choose a decoder-only or an encoder-only model."
             )
         blocks = llama_cpp.llama_model_n_layer(model) + llama_cpp.llama_model_n_layer_nextn(model)
-        quantization = llama_cpp.llama_ftype_name(llama_cpp.llama_model_ftype(model))
         bidirectional = _metadata(model, f"{architecture}.attention.causal") == "false"
         return ModelTraits(
             architecture=architecture,
             parameters=llama_cpp.llama_model_n_params(model),
-            quantization=(quantization or b"unknown").decode(),
+            quantization=library.quantization(model),
             trained_context=llama_cpp.llama_model_n_ctx_train(model),
             layer_bytes=_layer_bytes(tensors, blocks),
             causal=not (has_encoder or bidirectional),

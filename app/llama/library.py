@@ -16,6 +16,8 @@ from app.llama import ggml
 # ggml's levels. The package's own callback has them wrong, and hides errors.
 _WARNING, _ERROR, _CONTINUED = 3, 4, 5
 _ERRORS_QUOTED = 4
+# llama.cpp takes the size of the shared cache for the length of one sequence.
+_FALSE_ALARM = "possible training context overflow"
 _DEVICE_TYPES: dict[int, DeviceType] = {0: "cpu", 1: "gpu", 2: "igpu"}
 _NUMA = {
     "disabled": llama_cpp.GGML_NUMA_STRATEGY_DISABLED,
@@ -36,7 +38,7 @@ def _record(level: int, raw: bytes, _: object) -> None:
         level, begun = _log.pop()
         line = begun + text
     _log.append((level, line))
-    if level in (_WARNING, _ERROR):
+    if level in (_WARNING, _ERROR) and _FALSE_ALARM not in text:
         print(text, end="", file=sys.stderr, flush=True)
 
 
@@ -66,6 +68,14 @@ def last_errors() -> str:
 
 def version() -> str:
     return f"{llama_cpp.llama_version().decode()} (llama-cpp-python {llama_cpp.__version__})"
+
+
+def quantization(model: llama_cpp.llama_model_p) -> str:
+    """As file names spell it: "Q4_K_M", where llama.cpp would say "Q4_K - Medium"."""
+    ftype = llama_cpp.llama_model_ftype(model) & ~llama_cpp.LLAMA_FTYPE_GUESSED
+    names = (name for name in dir(llama_cpp) if name.startswith("LLAMA_FTYPE_"))
+    known = (name.split("_", 3)[-1] for name in names if getattr(llama_cpp, name) == ftype)
+    return next(known, "unknown")
 
 
 def backends() -> tuple[str, ...]:

@@ -58,11 +58,12 @@ _projector_usage = ctypes.CFUNCTYPE(_ProjectorUsage, c_char_p, mtmd_cpp.mtmd_con
 
 def breakdown(context: llama_cpp.llama_context_p) -> tuple[MemoryUse, ...]:
     """The context's buffers and its model's."""
-    return merge_memory(
+    uses = [
         MemoryUse(_owner(buffer_type), kind, size)
         for buffer_type, sizes in _entries(_breakdown(context).root, len(_KINDS))
         for kind, size in zip(_KINDS, sizes, strict=True)
-    )
+    ]
+    return merge_memory([*uses, MemoryUse(HOST, "compute", _logits_bytes(context))])
 
 
 def projector_memory(path: str, options: LoadOptions) -> tuple[MemoryUse, ...]:
@@ -72,7 +73,8 @@ def projector_memory(path: str, options: LoadOptions) -> tuple[MemoryUse, ...]:
     unplaced = Path(path).stat().st_size
     uses = []
     for handle, (size,) in sizes:
-        device, weights = library.device_name(handle), min(size, unplaced)
+        device = library.device_name(handle) if handle else HOST
+        weights = min(size, unplaced)
         unplaced -= weights
         uses += [
             MemoryUse(device, "weights", weights),
@@ -95,6 +97,16 @@ def indivisible_image_tokens(path: str) -> int:
     """The tokens of an image that must share one micro-batch; 0 if images can be split."""
     usage = _projector_usage(os.fsencode(path), projector_params(LoadOptions()))
     return max(usage.image_tokens, 0) if usage.non_causal else 0
+
+
+def _logits_bytes(context: llama_cpp.llama_context_p) -> int:
+    """llama.cpp allocates a row for each sequence, and leaves it out of its own figures."""
+    if llama_cpp.llama_pooling_type(context) != llama_cpp.LLAMA_POOLING_TYPE_NONE:
+        return 0
+    model = llama_cpp.llama_get_model(context)
+    vocabulary = llama_cpp.llama_model_get_vocab(model) if model else None
+    row = llama_cpp.llama_vocab_n_tokens(vocabulary) if vocabulary else 0
+    return int(llama_cpp.llama_n_seq_max(context) * row) * ctypes.sizeof(ctypes.c_float)
 
 
 def _entries(address: int | None, width: int) -> Iterator[tuple[int, list[int]]]:

@@ -23,7 +23,7 @@ def model_params(options: LoadOptions) -> llama_cpp.llama_model_params:
     handles = [library.device_handle(name) for name in options.devices]
     devices = (ctypes.c_void_p * (len(handles) + 1))(*handles)
     shares = options.tensor_split or ()
-    params = llama_cpp.llama_model_default_params()
+    params: llama_cpp.llama_model_params = llama_cpp.llama_model_default_params()
     _assign(
         params,
         devices=ctypes.cast(devices, ctypes.c_void_p),
@@ -38,7 +38,7 @@ def model_params(options: LoadOptions) -> llama_cpp.llama_model_params:
 
 
 def context_params(options: LoadOptions) -> llama_cpp.llama_context_params:
-    params = llama_cpp.llama_context_default_params()
+    params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
     _assign(
         params,
         n_ctx=options.cache_tokens,

@@ -110,6 +110,12 @@ class Sizing:
             )
         if model.cpu_moe_layers and not traits.has_experts:
             raise ModelLoadError("`cpu_moe_layers` is set, but the model has no experts.")
+        mix = model.yarn_ext_factor
+        if model.yarn_attn_factor and (model.rope_scaling == "yarn" if mix is None else mix):
+            raise ModelLoadError(
+                "llama.cpp works out `yarn_attn_factor` itself, and would ignore this one, unless "
+                "`yarn_ext_factor` is 0. Remove it, or set that."
+            )
         _require_order(model, "context", "cache_tokens")
         _require_order(model, "micro_batch_size", "batch_size")
         for rows in ("micro_batch_size", "batch_size", "max_sequences"):

@@ -1,0 +1,48 @@
+"""A model loaded in this process with nothing but `app.llama.params` in between."""
+
+import os
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import llama_cpp
+import numpy as np
+
+from app.llama import library, memory
+from app.llama.params import context_params, model_params
+
+
+@dataclass
+class Bare:
+    model: Any
+    context: Any
+    log: str
+
+    def bytes(self, kind, device="CPU"):
+        uses = memory.breakdown(self.context)
+        return sum(use.bytes for use in uses if (use.device, use.kind) == (device, kind))
+
+    def decode(self, count=48):
+        tokens = (llama_cpp.llama_token * count)(*(40 + i * 7 % 80 for i in range(count)))
+        assert (
+            llama_cpp.llama_decode(self.context, llama_cpp.llama_batch_get_one(tokens, count)) == 0
+        )
+
+    def logits(self):
+        self.decode()
+        return np.array(llama_cpp.llama_get_logits_ith(self.context, -1)[:256])
+
+
+@contextmanager
+def load_bare(path, options):
+    library.start(options.rpc_servers)
+    params = model_params(options)
+    model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+    assert model, library.last_errors()
+    context = llama_cpp.llama_init_from_model(model, context_params(options))
+    try:
+        assert context, library.last_errors()
+        yield Bare(model, context, "\n".join(library.recent_log()))
+    finally:
+        llama_cpp.llama_free(context)
+        llama_cpp.llama_model_free(model)

@@ -1,0 +1,215 @@
+"""The placement policy against a made-up model whose costs are round numbers."""
+
+import asyncio
+from bisect import bisect_right
+from itertools import accumulate
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from app.config.model import ModelSettings
+from app.core.devices import Device, bytes_by_device, merge_memory
+from app.core.errors import ModelLoadError
+from app.core.loading import MemoryUse
+from app.core.probing import ModelTraits
+from app.pool.fit import DoesNotFitError, Fit
+from app.pool.layout import apportion, usable_gpus
+from app.pool.sizing import Sizing
+
+MB = 10**6
+# Ten layers of 100 MB. Each but the last also takes 1 KB a token: 295 MB in all at 32768 tokens,
+# 74 MB at 8192. Every device in use takes 50 MB of compute buffers, and the host 100 MB more.
+TRAITS = ModelTraits(
+    architecture="llama",
+    parameters=10**9,
+    quantization="Q8_0",
+    trained_context=131072,
+    layer_bytes=(100 * MB,) * 10,
+)
+
+
+def layer_devices(options):
+    """As llama.cpp assigns them."""
+    count = 10 if options.gpu_layers < 0 else options.gpu_layers
+    bounds = list(accumulate(options.tensor_split or [1]))
+    places = (bisect_right(bounds, layer * bounds[-1] / count) for layer in range(count))
+    return ["CPU"] * (10 - count) + [options.devices[place] for place in places]
+
+
+async def measure(options):
+    uses = [MemoryUse("CPU", "weights", 100 * MB)]
+    uses += [MemoryUse(device, "compute", 50 * MB) for device in ("CPU", *options.devices)]
+    devices = layer_devices(options)
+    uses += [MemoryUse(device, "weights", 100 * MB) for device in devices]
+    uses += [MemoryUse(device, "kv_cache", 1000 * options.cache_tokens) for device in devices[:-1]]
+    return merge_memory(uses)
+
+
+def fit_for(room, **chosen):
+    room = {device: size * MB for device, size in {"CPU": 10_000, **room}.items()}
+    model = ModelSettings(source="model", **chosen)
+    devices = [gpu(name) for name in room if name != "CPU"]
+    return Fit(Sizing(TRAITS, model, cores=4), usable_gpus(devices, model), room, measure)
+
+
+def gpu(name, kind="gpu", pci_id=None):
+    return Device(0, name, "", kind, "CUDA", 0, 0, pci_id)
+
+
+def summary(candidate):
+    """Layers by device, and the cache's size."""
+    devices = layer_devices(candidate.options)
+    return {device: devices.count(device) for device in devices}, candidate.options.cache_tokens
+
+
+# Room in MB, settings, layers by device, cache tokens, degraded.
+PLACEMENTS = {
+    "no GPU": ({}, {}, {"CPU": 10}, 32768, False),
+    "one GPU": ({"A": 1400}, {}, {"A": 10}, 32768, False),
+    "one GPU rather than two": ({"A": 1400, "B": 1400}, {}, {"A": 10}, 32768, False),
+    "the emptier GPU": ({"A": 1400, "B": 1500}, {}, {"B": 10}, 32768, False),
+    "local before remote": ({"A": 1400, "RPC0": 9000}, {}, {"A": 10}, 32768, False),
+    "a split": ({"A": 800, "B": 800}, {}, {"A": 5, "B": 5}, 32768, False),
+    "an uneven split": ({"A": 1130, "B": 350}, {}, {"A": 8, "B": 2}, 32768, False),
+    "a split that needs rebalancing": ({"A": 1260, "B": 240}, {}, {"A": 9, "B": 1}, 32768, False),
+    "two of three GPUs": ({"A": 800, "B": 300, "C": 800}, {}, {"A": 5, "C": 5}, 32768, False),
+    "a split before a smaller cache": ({"A": 1250, "B": 500}, {}, {"A": 7, "B": 3}, 32768, False),
+    "a smaller cache before the CPU": ({"A": 1150}, {}, {"A": 10}, 8192, True),
+    "partial offload": ({"A": 600}, {}, {"CPU": 5, "A": 5}, 8192, True),
+    "partial over two": ({"A": 400, "B": 400}, {}, {"CPU": 4, "A": 3, "B": 3}, 8192, True),
+    "a useful context before the last layer": ({"A": 1100}, {}, {"CPU": 1, "A": 9}, 8192, True),
+    "a full GPU": ({"A": 0}, {}, {"CPU": 10}, 32768, True),
+    "a GPU too small for a layer": ({"A": 120}, {}, {"CPU": 10}, 32768, True),
+    "a tight host": ({"CPU": 1300}, {}, {"CPU": 10}, 16384, True),
+    "the last resort": ({"CPU": 1160}, {}, {"CPU": 10}, 1024, True),
+    "require_gpu gives up context": ({"A": 1100}, {"require_gpu": True}, {"A": 10}, 4096, True),
+    "a set context stays": ({"A": 1150}, {"context": 32768}, {"CPU": 2, "A": 8}, 32768, True),
+    "a set cache stays": ({"A": 9000}, {"cache_tokens": 4096}, {"A": 10}, 4096, False),
+    "gpu_layers": ({"A": 9000}, {"gpu_layers": 3}, {"CPU": 7, "A": 3}, 32768, False),
+    "gpu_layers past the end": ({"A": 1400}, {"gpu_layers": 99}, {"A": 10}, 32768, False),
+    "no gpu_layers": ({"A": 9000}, {"gpu_layers": 0}, {"CPU": 10}, 32768, False),
+    "no devices": ({"A": 9000}, {"devices": []}, {"CPU": 10}, 32768, False),
+    "named devices": ({"A": 9000, "B": 1400}, {"devices": ["B"]}, {"B": 10}, 32768, False),
+    "main_gpu": ({"A": 9000, "B": 1400}, {"main_gpu": 1}, {"B": 10}, 32768, False),
+    "no split": ({"A": 600, "B": 600}, {"split_mode": "none"}, {"CPU": 5, "A": 5}, 8192, True),
+    "set shares": ({"A": 990, "B": 990}, {"tensor_split": [2, 3]}, {"A": 4, "B": 6}, 32768, False),
+    "a zero share": ({"A": 990, "B": 1400}, {"tensor_split": [0, 1]}, {"B": 10}, 32768, False),
+    "a roomy GPU": ({"A": 9000}, {}, {"A": 10}, 8 * 32768, False),
+    "half of the spare room": ({"A": 2500}, {}, {"A": 10}, 2 * 32768, False),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", PLACEMENTS)
+async def test_placement(case):
+    room, chosen, layers, cache, degraded = PLACEMENTS[case]
+    fit = fit_for(room, **chosen)
+    candidate = await fit.best(grow=True)
+    assert summary(candidate) == (layers, cache)
+    assert set(candidate.options.devices) == set(layers) - {"CPU"}
+    assert bool(fit.shortfalls(candidate.options)) == degraded
+
+
+async def test_what_was_lost_is_spelt_out():
+    fit = fit_for({"A": 600})
+    layers, sizes = fit.shortfalls((await fit.best(grow=True)).options)
+    assert layers.startswith("Only 5 of 10 layers fit on the GPU")
+    assert "`context` is 8192 instead of 32768" in sizes
+
+
+async def test_the_cache_does_not_grow_at_another_models_expense():
+    assert summary(await fit_for({"A": 9000}).best(grow=False)) == ({"A": 10}, 32768)
+
+
+async def test_remote_devices_take_the_first_layers():
+    candidate = await fit_for({"A": 800, "RPC0": 800}).best(grow=False)
+    assert (candidate.options.devices, candidate.options.main_gpu) == (("RPC0", "A"), 1)
+
+
+@pytest.mark.parametrize("mode", ["row", "tensor"])
+async def test_splitting_within_layers_uses_every_gpu(mode):
+    options = (await fit_for({"A": 9000, "B": 9000}, split_mode=mode).best(grow=False)).options
+    assert (options.split_mode, options.devices) == (mode, ("A", "B"))
+
+
+@pytest.mark.parametrize(
+    ("room", "chosen", "message"),
+    [
+        ({"CPU": 1000}, {}, "needs about 1.08 GiB with a cache of 512 tokens.* 953.7 MiB on CPU"),
+        ({"CPU": 1300}, {"context": 32768}, "unset `context`"),
+        ({"A": 1000}, {"require_gpu": True}, "unset `require_gpu`"),
+        ({"A": 1000}, {"gpu_layers": -1}, "unset `gpu_layers`"),
+        ({"A": 300}, {"gpu_layers": 5}, "unset `gpu_layers`"),
+        ({"A": 600, "CPU": 300}, {}, "572.2 MiB on A, 286.1 MiB on CPU"),
+    ],
+)
+async def test_a_model_that_does_not_fit(room, chosen, message):
+    with pytest.raises(DoesNotFitError, match=message):
+        await fit_for(room, **chosen).best(grow=True)
+
+
+@pytest.mark.parametrize(
+    ("room", "chosen", "message"),
+    [
+        ({}, {"require_gpu": True}, "`require_gpu` is set, but .*: none"),
+        ({"A": 9000}, {"require_gpu": True, "gpu_layers": 3}, "contradicts `gpu_layers`"),
+        ({"A": 9000}, {"devices": ["CUDA7"]}, "names CUDA7, but the devices are CPU, A"),
+        ({"A": 9000}, {"main_gpu": 1}, "`main_gpu` is 1"),
+        ({"A": 9000}, {"tensor_split": [1, 1]}, "`tensor_split` has 2 shares"),
+        ({"A": 9000}, {"tensor_split": [0]}, "a positive share"),
+        ({"A": 9000}, {"tensor_split": [1], "split_mode": "none"}, "contradicts `split_mode"),
+    ],
+)
+async def test_settings_that_no_eviction_could_satisfy(room, chosen, message):
+    with pytest.raises(ModelLoadError, match=message) as caught:
+        await fit_for(room, **chosen).best(grow=True)
+    assert not isinstance(caught.value, DoesNotFitError)
+
+
+@pytest.mark.parametrize(
+    ("room", "chosen", "expected"),
+    [
+        ({}, {}, ({"CPU": 10}, 8192)),
+        ({"A": 9000}, {}, ({"A": 10}, 32768)),
+        ({"A": 1400}, {}, ({"CPU": 1, "A": 9}, 8192)),
+        ({"A": 1400}, {"require_gpu": True}, ({"A": 10}, 8192)),
+        ({"A": 600}, {}, ({"CPU": 7, "A": 3}, 8192)),
+    ],
+)
+async def test_a_retry_asks_for_less(room, chosen, expected):
+    fit = fit_for(room, **chosen)
+    assert summary(await fit.smaller_than(await fit.best(grow=True))) == expected
+
+
+@settings(deadline=None, derandomize=True)
+@given(st.dictionaries(st.sampled_from(["CPU", "A", "B", "RPC0"]), st.integers(0, 2000)))
+def test_a_placement_never_exceeds_the_room(room):
+    fit = fit_for(room)
+    try:
+        candidate = asyncio.run(fit.best(grow=True))
+    except DoesNotFitError:
+        assert fit.room["CPU"] < 1155 * MB
+    else:
+        used = bytes_by_device(asyncio.run(measure(candidate.options)))
+        assert all(size <= fit.room[device] for device, size in used.items())
+
+
+@pytest.mark.parametrize("room", [{"A": 1400}, {"A": 1130, "B": 350}, {"A": 400, "B": 400}])
+async def test_a_layout_is_estimated_from_the_cpus_figures(room):
+    placed = await fit_for(room, cache_tokens=32768).best(grow=False)
+    on_host = await fit_for({}, cache_tokens=32768).best(grow=False)
+    assert apportion(on_host.memory, placed.options, TRAITS) == placed.memory
+
+
+@pytest.mark.parametrize(
+    ("devices", "expected"),
+    [
+        ([gpu("ROCm0", "igpu")], ["ROCm0"]),
+        ([gpu("ROCm0", "igpu"), gpu("ROCm1")], ["ROCm1"]),
+        ([gpu("ROCm0", "igpu"), gpu("RPC0")], ["ROCm0", "RPC0"]),
+        ([gpu("CUDA0", pci_id="0000:01:00.0"), gpu("Vulkan0", pci_id="0000:01:00.0")], ["CUDA0"]),
+        ([gpu("BLAS", "accelerator"), gpu("CPU", "cpu")], []),
+    ],
+)
+def test_the_gpus_used_by_default(devices, expected):
+    assert usable_gpus(devices, ModelSettings(source="model")) == expected
