@@ -1,0 +1,153 @@
+"""Reply events as a message, whole or streamed."""
+
+import secrets
+from typing import Any
+
+from pydantic_core import from_json
+
+from app.api.anthropic.errors import envelope
+from app.api.errors import status_of
+from app.api.sse import frame
+from app.api.telemetry import measurements
+from app.core.errors import CorralError
+from app.core.replies import (
+    ChoiceEnd,
+    ReasoningDelta,
+    ReplyEnd,
+    ReplyEvent,
+    Started,
+    TextDelta,
+    ToolCallArguments,
+    ToolCallStart,
+)
+from app.service.collect import Reply
+
+Json = dict[str, Any]
+
+# Some clients drop a thinking block that has no signature. None is ever checked.
+_SIGNATURE = "unsigned"
+
+
+def whole_message(reply: Reply, with_profile: bool) -> Json:
+    (choice,) = reply.choices
+    content: list[Json] = []
+    if choice.reasoning:
+        content.append({"type": "thinking", "thinking": choice.reasoning, "signature": _SIGNATURE})
+    if choice.text:
+        content.append({"type": "text", "text": choice.text})
+    content += [_tool_use(call.id, call.name, _input(call.arguments)) for call in choice.tool_calls]
+    message = _message(reply.model, content, _usage(reply.end))
+    return message | _stop(choice.end) | measurements(reply.end, [choice.end], with_profile)
+
+
+class MessageStream:
+    def __init__(self, with_profile: bool) -> None:
+        self._with_profile = with_profile
+        self._index = -1
+        self._open_type: str | None = None
+        self._ends: list[ChoiceEnd] = []
+
+    def render(self, event: ReplyEvent) -> bytes:
+        match event:
+            case TextDelta(text=text) if text:
+                start = self._continue({"type": "text", "text": ""})
+                return start + self._delta("text_delta", text=text)
+            case ReasoningDelta(text=text) if text:
+                start = self._continue({"type": "thinking", "thinking": "", "signature": ""})
+                return start + self._delta("thinking_delta", thinking=text)
+            case ToolCallStart():
+                return self._start(_tool_use(event.id, event.name, {}))
+            case ToolCallArguments():
+                return self._delta("input_json_delta", partial_json=event.text)
+            case Started():
+                # How much was cached is known only at the end, where these figures are replaced.
+                usage = {"input_tokens": event.prompt_tokens, "output_tokens": 0}
+                return _event("message_start", message=_message(event.model, [], usage))
+            case ChoiceEnd():
+                self._ends.append(event)
+                return self._close()
+            case ReplyEnd():
+                totals = {"delta": _stop(self._ends[0]), "usage": _usage(event)}
+                totals |= measurements(event, self._ends, self._with_profile)
+                return _event("message_delta", **totals) + _event("message_stop")
+        return b""
+
+    def heartbeat(self) -> bytes:
+        return _event("ping")
+
+    def error(self, error: CorralError) -> bytes:
+        return frame(envelope(error, status_of(error)), "error")
+
+    def _continue(self, block: Json) -> bytes:
+        return b"" if block["type"] == self._open_type else self._start(block)
+
+    def _start(self, block: Json) -> bytes:
+        closing = self._close()
+        self._index += 1
+        self._open_type = block["type"]
+        return closing + _event("content_block_start", index=self._index, content_block=block)
+
+    def _delta(self, kind: str, **fields: str) -> bytes:
+        return _event("content_block_delta", index=self._index, delta={"type": kind, **fields})
+
+    def _close(self) -> bytes:
+        kind, self._open_type = self._open_type, None
+        if kind is None:
+            return b""
+        stop = _event("content_block_stop", index=self._index)
+        if kind == "thinking":
+            return self._delta("signature_delta", signature=_SIGNATURE) + stop
+        return stop
+
+
+def _event(kind: str, **fields: object) -> bytes:
+    return frame({"type": kind, **fields}, kind)
+
+
+def _message(model: str, content: list[Json], usage: Json) -> Json:
+    return {
+        "id": f"msg_{secrets.token_hex(12)}",
+        "type": "message",
+        "role": "assistant",
+        "model": model,
+        "content": content,
+        "stop_reason": None,
+        "stop_sequence": None,
+        "usage": usage,
+    }
+
+
+def _tool_use(call_id: str, name: str, arguments: Json) -> Json:
+    return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
+
+
+def _input(arguments: str) -> Json:
+    """A call that was cut off keeps its finished fields, as it does in the SDK's stream helper."""
+    try:
+        parsed = from_json(arguments, allow_partial=True)
+    except ValueError:
+        return {}
+    return parsed if isinstance(parsed, dict) else {}
+
+
+def _stop(end: ChoiceEnd) -> Json:
+    if end.finish_reason == "tool_calls":
+        reason = "tool_use"
+    elif end.finish_reason == "length":
+        reason = "model_context_window_exceeded" if end.stop_reason == "context" else "max_tokens"
+    elif end.stop_string is not None:
+        return {"stop_reason": "stop_sequence", "stop_sequence": end.stop_string}
+    else:
+        reason = "end_turn"
+    return {"stop_reason": reason, "stop_sequence": None}
+
+
+def _usage(end: ReplyEnd) -> Json:
+    return {
+        # Unlike OpenAI's, this count leaves out what was read from the cache.
+        "input_tokens": end.usage.prompt_tokens - end.usage.cached_tokens,
+        "cache_read_input_tokens": end.usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": end.usage.generated_tokens,
+        "output_tokens_details": {"thinking_tokens": end.reasoning_tokens},
+    }

@@ -1,0 +1,28 @@
+import pytest
+
+from app.api.anthropic.reply import MessageStream
+from app.core.events import Timings, Usage
+from app.core.replies import ChoiceEnd, Profile, ReplyEnd, Started
+from tests.fakes.agent import named_events
+
+PROFILE = Profile(
+    timings=Timings(), resources=None, load=0, first_token=0, delivery=0, total=0,
+    prompt_characters=0, output_characters=0, architecture="", backend="", devices=(),
+)  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("end", "reason", "sequence"),
+    [
+        (ChoiceEnd(0, "stop", "end_token"), "end_turn", None),
+        (ChoiceEnd(0, "stop", "stop_string", "END"), "stop_sequence", "END"),
+        (ChoiceEnd(0, "length", "token_limit"), "max_tokens", None),
+        (ChoiceEnd(0, "length", "context"), "model_context_window_exceeded", None),
+        (ChoiceEnd(0, "tool_calls", "end_token"), "tool_use", None),
+    ],
+)
+def test_an_empty_reply_has_no_blocks_and_says_why_it_ended(end, reason, sequence):
+    stream = MessageStream(with_profile=False)
+    frames = b"".join(map(stream.render, [Started("m", 1), end, ReplyEnd(Usage(), PROFILE)]))
+    _start, delta, _stop = named_events(frames.decode().split("\n"))
+    assert delta["delta"] == {"stop_reason": reason, "stop_sequence": sequence}
