@@ -1,0 +1,141 @@
+"""The kinds of output item. Each gives its own events, and itself as it stands."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from pydantic_core import from_json
+
+from app.api.openai.responses.tools import Declared
+
+Json = dict[str, Any]
+
+
+class OutputItem(ABC):
+    id_prefix: ClassVar[str]
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    @abstractmethod
+    def fields(self, done: bool) -> Json: ...
+
+    def opening(self) -> list[Json]:
+        return []
+
+    @abstractmethod
+    def add(self, text: str) -> list[Json]: ...
+
+    @abstractmethod
+    def closing(self) -> list[Json]: ...
+
+
+class _Prose(OutputItem):
+    """An item with one content part."""
+
+    part_type: ClassVar[str]
+
+    def _part(self) -> Json:
+        return {"type": self.part_type, "text": self.text}
+
+    def _event(self, kind: str, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "content_index": 0, **fields}
+
+    def opening(self) -> list[Json]:
+        return [self._event("content_part.added", part=self._part())]
+
+    def add(self, text: str) -> list[Json]:
+        self._pieces.append(text)
+        return [self._event(f"{self.part_type}.delta", delta=text)]
+
+    def closing(self) -> list[Json]:
+        return [
+            self._event(f"{self.part_type}.done", text=self.text),
+            self._event("content_part.done", part=self._part()),
+        ]
+
+
+class Reasoning(_Prose):
+    id_prefix = "rs"
+    part_type = "reasoning_text"
+
+    def fields(self, done: bool) -> Json:
+        return {"type": "reasoning", "summary": [], "content": [self._part()] if done else []}
+
+
+class Answer(_Prose):
+    id_prefix = "msg"
+    part_type = "output_text"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._logprobs: list[object] = []
+
+    def fields(self, done: bool) -> Json:
+        return {"type": "message", "role": "assistant", "content": [self._part()] if done else []}
+
+    def _part(self) -> Json:
+        return {**super()._part(), "annotations": [], "logprobs": list(self._logprobs)}
+
+    def add(self, text: str, logprobs: Sequence[object] = ()) -> list[Json]:
+        self._logprobs += logprobs
+        (delta,) = super().add(text)
+        return [{**delta, "logprobs": logprobs}]
+
+    def closing(self) -> list[Json]:
+        text_done, part_done = super().closing()
+        return [{**text_done, "logprobs": self._logprobs}, part_done]
+
+
+class _Call(OutputItem):
+    def __init__(self, call_id: str, tool: Declared) -> None:
+        super().__init__()
+        self._identity = {"call_id": call_id, "name": tool.name}
+        if tool.namespace:
+            self._identity["namespace"] = tool.namespace
+
+
+class FunctionCall(_Call):
+    id_prefix = "fc"
+
+    def fields(self, done: bool) -> Json:
+        return {"type": "function_call", **self._identity, "arguments": self.text}
+
+    def add(self, text: str) -> list[Json]:
+        self._pieces.append(text)
+        return [{"type": "response.function_call_arguments.delta", "delta": text}]
+
+    def closing(self) -> list[Json]:
+        done = {"name": self._identity["name"], "arguments": self.text}
+        return [{"type": "response.function_call_arguments.done", **done}]
+
+
+class CustomCall(_Call):
+    """The model writes {"input": TEXT}. TEXT is sent in one delta, once it can be unescaped."""
+
+    id_prefix = "ctc"
+
+    def fields(self, done: bool) -> Json:
+        return {"type": "custom_tool_call", **self._identity, "input": self._input()}
+
+    def add(self, text: str) -> list[Json]:
+        self._pieces.append(text)
+        return []
+
+    def closing(self) -> list[Json]:
+        text = self._input()
+        return [
+            {"type": "response.custom_tool_call_input.delta", "delta": text},
+            {"type": "response.custom_tool_call_input.done", "input": text},
+        ]
+
+    def _input(self) -> str:
+        try:
+            text = from_json(self.text, allow_partial="trailing-strings")["input"]
+        except (ValueError, KeyError, TypeError):
+            return self.text
+        return text if isinstance(text, str) else self.text

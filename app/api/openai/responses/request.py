@@ -1,0 +1,123 @@
+"""A request's body, and the core request that it becomes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from app.api.bodies import Body, Strings, Unsupported
+from app.api.hosted_tools import HostedTool
+from app.api.openai.generation import GenerationFields, TopLogprobs
+from app.api.openai.responses.items import AdditionalTools, InputItem, Item, to_messages
+from app.api.openai.responses.tools import AnyTool, AnyToolChoice, Toolbox
+from app.core.errors import InvalidRequestError
+from app.core.requests import ChatRequest, Message, OutputFormat
+
+_ECHOED = {
+    "instructions", "previous_response_id", "store", "metadata", "max_output_tokens", "text",
+    "parallel_tool_calls", "reasoning", "temperature", "top_p", "top_logprobs",
+}  # fmt: skip
+
+
+class PlainFormat(Body):
+    type: Literal["text", "json_object"]
+
+
+class SchemaFormat(Body):
+    type: Literal["json_schema"]
+    name: str = "response"
+    schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool = True
+
+
+class TextOptions(Body):
+    format: PlainFormat | SchemaFormat = Field(
+        default=PlainFormat(type="text"), discriminator="type"
+    )
+
+
+class Reasoning(Body):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+def _as_items(value: object) -> object:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+class ResponsesBody(GenerationFields):
+    unsupported: ClassVar[Mapping[str, Unsupported]] = {
+        **GenerationFields.unsupported,
+        "n": Unsupported("Use /v1/chat/completions for several choices.", harmless=(1,)),
+        "messages": Unsupported("This route calls the conversation 'input'."),
+        "background": Unsupported("Use 'stream' for long replies.", harmless=(False,)),
+        "conversation": Unsupported("Use 'previous_response_id', or send the history."),
+        "prompt": Unsupported("Send the text as 'instructions' or 'input'."),
+        "truncation": Unsupported("Shorten the input.", harmless=("disabled",)),
+        "context_management": Unsupported("Shorten the input.", harmless=([],)),
+        "moderation": Unsupported(),
+    }
+
+    input: Annotated[list[InputItem], Field(fail_fast=True), BeforeValidator(_as_items)] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    metadata: dict[str, str] = {}
+    max_output_tokens: int | None = Field(None, ge=1)
+    tools: list[AnyTool] = Field([], fail_fast=True)
+    tool_choice: AnyToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: Reasoning = Reasoning()
+    include: Strings = []
+    top_logprobs: TopLogprobs = 0
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _apply_token_limit(self) -> "ResponsesBody":
+        if self.max_output_tokens:
+            self.max_completion_tokens = self._fit_native_integer(self.max_output_tokens)
+        return self
+
+    def all_tools(self, items: Sequence[Item]) -> list[AnyTool]:
+        added = (item.tools for item in items if isinstance(item, AdditionalTools))
+        return [*self.tools, *(tool for tools in added for tool in tools)]
+
+    def to_request(self, items: Sequence[Item], toolbox: Toolbox) -> ChatRequest:
+        """`items` is the whole conversation: what was stored, then `input`."""
+        system = [Message("system", (self.instructions,))] if self.instructions else []
+        messages = (*system, *to_messages(items))
+        if not messages:
+            raise InvalidRequestError("'input' is empty. Send text or items.", param="input")
+        tools, tool_choice = toolbox.offer(self.tool_choice)
+        wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
+        return ChatRequest(
+            **self.generation(),
+            messages=messages,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_effort=self.reasoning.effort,
+            template_kwargs=self.chat_template_kwargs,
+            logprobs=self.top_logprobs if wants_logprobs else None,
+            continue_final_message=False,
+        )
+
+    def echo(self) -> dict[str, Any]:
+        """The settings that a response repeats. Hosted tools are left out, as they were skipped."""
+        choice = self.tool_choice
+        return {
+            **self.model_dump(include=_ECHOED, by_alias=True),
+            "tools": [tool.model_dump() for tool in self.tools if not isinstance(tool, HostedTool)],
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else choice.model_dump(exclude_none=True),
+            "background": False,
+            "truncation": "disabled",
+        }
+
+    def _formats(self) -> list[OutputFormat]:
+        wanted = self.text.format
+        if wanted.type == "text":
+            return super()._formats()
+        schema = wanted.schema_ if isinstance(wanted, SchemaFormat) else {"type": "object"}
+        return [*super()._formats(), OutputFormat("json_schema", schema, "text.format")]

@@ -1,0 +1,113 @@
+"""/v1/responses: create, count, retrieve and delete."""
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from functools import partial
+from typing import Annotated, cast
+
+from fastapi import Depends, Request, Response
+
+from app.api.bodies import json_response, json_router
+from app.api.deps import CallerDep, ServiceDep, SettingsDep
+from app.api.hosted_tools import warn_of_skipped
+from app.api.openai.responses.history import History
+from app.api.openai.responses.request import ResponsesBody
+from app.api.openai.responses.store import ResponseStore
+from app.api.openai.responses.tools import Toolbox
+from app.api.openai.responses.writer import ResponseStream, ResponseWriter
+from app.api.sse import ReplyStream, while_connected
+from app.core.errors import InvalidRequestError
+from app.core.replies import ReplyEvent
+
+router = json_router(tags=["OpenAI"])
+
+
+async def _store(request: Request, settings: SettingsDep) -> ResponseStore:
+    state = request.app.state
+    if not hasattr(state, "responses"):
+        state.responses = ResponseStore(settings.limits.stored_responses)
+    return cast(ResponseStore, state.responses)
+
+
+StoreDep = Annotated[ResponseStore, Depends(_store)]
+
+
+@router.post("/v1/responses")
+async def create_response(
+    body: ResponsesBody,
+    request: Request,
+    service: ServiceDep,
+    settings: SettingsDep,
+    caller: CallerDep,
+    store: StoreDep,
+) -> Response:
+    """Generates a response, and stores it for this API key unless `store` is false."""
+    history = History(store, caller.name)
+    items = history.conversation(body.previous_response_id, body.input)
+    tools = body.all_tools(items)
+    toolbox = Toolbox(tools)
+    writer = ResponseWriter(body, toolbox, partial(history.save, items))
+    events = _renaming(service.chat(body.to_request(items, toolbox), caller))
+    response: Response
+    if body.stream:
+        response = ReplyStream(events, ResponseStream(writer), settings.server.heartbeat)
+    else:
+        await while_connected(request.receive, _write_all(events, writer))
+        response = json_response(writer.response)
+    response.headers.update(warn_of_skipped(tools))
+    return response
+
+
+@contextmanager
+def _messages_as_input() -> Iterator[None]:
+    """The layers below call the conversation `messages` in their errors."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        if error.param == "messages":
+            error.param = "input"
+        raise
+
+
+async def _renaming(events: AsyncGenerator[ReplyEvent, None]) -> AsyncGenerator[ReplyEvent, None]:
+    with _messages_as_input():
+        async with aclosing(events):
+            async for event in events:
+                yield event
+
+
+async def _write_all(events: AsyncGenerator[ReplyEvent, None], writer: ResponseWriter) -> None:
+    async with aclosing(events):
+        async for event in events:
+            writer.feed(event)
+
+
+@router.post("/v1/responses/input_tokens")
+async def count_input_tokens(
+    body: ResponsesBody, request: Request, service: ServiceDep, caller: CallerDep, store: StoreDep
+) -> Response:
+    """Counts the prompt that this body would make, with its template, tools and images."""
+    items = History(store, caller.name).conversation(body.previous_response_id, body.input)
+    counting = service.count_tokens(body.to_request(items, Toolbox(body.all_tools(items))), caller)
+    with _messages_as_input():
+        tokens = await while_connected(request.receive, counting)
+    return json_response({"object": "response.input_tokens", "input_tokens": tokens})
+
+
+@router.get("/v1/responses/{response_id}")
+async def retrieve_response(
+    response_id: str, caller: CallerDep, store: StoreDep, stream: bool = False
+) -> Response:
+    if stream:
+        raise InvalidRequestError(
+            "A stored response cannot be streamed again. Leave out 'stream'.",
+            param="stream",
+            code="unsupported_parameter",
+        )
+    return Response(store.get(caller.name, response_id).response, media_type="application/json")
+
+
+@router.delete("/v1/responses/{response_id}")
+async def delete_response(response_id: str, caller: CallerDep, store: StoreDep) -> Response:
+    store.delete(caller.name, response_id)
+    return json_response({"id": response_id, "object": "response", "deleted": True})

@@ -1,0 +1,172 @@
+"""A request's tools as the plain functions that models know, and the way back."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Field, Tag
+
+from app.api.bodies import Body
+from app.api.hosted_tools import HostedTool
+from app.core.errors import InvalidRequestError
+from app.core.requests import NamedTool, Tool, ToolChoice
+
+
+class FunctionTool(Body):
+    type: Literal["function"]
+    name: str = Field(min_length=1)
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+    strict: bool = False
+
+    def as_function(self, name: str) -> Tool:
+        return Tool(name, self.description, self.parameters, self.strict)
+
+
+class TextFormat(Body):
+    type: Literal["text"] = "text"
+
+
+class GrammarFormat(Body):
+    type: Literal["grammar"]
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class CustomTool(Body):
+    """A tool that takes free text. The model sees a function with one string, `input`."""
+
+    type: Literal["custom"]
+    name: str = Field(min_length=1)
+    description: str = ""
+    format: TextFormat | GrammarFormat = Field(TextFormat(), discriminator="type")
+
+    def as_function(self, name: str) -> Tool:
+        text = {"type": "string"}
+        if isinstance(self.format, GrammarFormat):
+            if self.format.syntax == "regex":
+                text["pattern"] = f"^(?:{self.format.definition})$"
+            else:
+                # JSON Schema cannot hold a grammar, so the model can only be shown it.
+                text["description"] = f"Text in this Lark grammar:\n{self.format.definition}"
+        schema = {
+            "type": "object",
+            "properties": {"input": text},
+            "required": ["input"],
+            "additionalProperties": False,
+        }
+        return Tool(name, self.description, schema)
+
+
+class Namespace(Body):
+    type: Literal["namespace"]
+    name: str = Field(min_length=1)
+    description: str = ""
+    tools: list[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]]
+
+
+def _kind(tool: object) -> str:
+    kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
+    return str(kind) if kind in ("function", "custom", "namespace") else "hosted"
+
+
+AnyTool = Annotated[
+    Annotated[FunctionTool, Tag("function")]
+    | Annotated[CustomTool, Tag("custom")]
+    | Annotated[Namespace, Tag("namespace")]
+    | Annotated[HostedTool, Tag("hosted")],
+    Discriminator(_kind),
+]
+
+
+class ToolName(Body):
+    type: str
+    # Hosted tools have none.
+    name: str | None = None
+    namespace: str | None = None
+
+
+class ForcedTool(ToolName):
+    type: Literal["function", "custom"]
+    name: str
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[ToolName]
+
+
+def _choice_kind(choice: object) -> object:
+    if isinstance(choice, str):
+        return "mode"
+    kind = choice.get("type") if isinstance(choice, dict) else getattr(choice, "type", None)
+    return "allowed_tools" if kind == "allowed_tools" else "tool"
+
+
+AnyToolChoice = Annotated[
+    Annotated[Literal["auto", "none", "required"], Tag("mode")]
+    | Annotated[ForcedTool, Tag("tool")]
+    | Annotated[AllowedTools, Tag("allowed_tools")],
+    Discriminator(_choice_kind),
+]
+
+
+def flat_name(name: str, namespace: str | None) -> str:
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
+@dataclass(frozen=True, slots=True)
+class Declared:
+    """How the client knows a tool."""
+
+    name: str
+    namespace: str | None = None
+    custom: bool = False
+
+
+class Toolbox:
+    def __init__(self, tools: Iterable[AnyTool]) -> None:
+        self._functions: dict[str, Tool] = {}
+        self._declared: dict[str, Declared] = {}
+        for tool, namespace in _flatten(tools):
+            name = flat_name(tool.name, namespace)
+            if name in self._functions:
+                raise InvalidRequestError(
+                    f"Two tools are both called {name!r}. Rename one.", param="tools"
+                )
+            self._functions[name] = tool.as_function(name)
+            self._declared[name] = Declared(tool.name, namespace, isinstance(tool, CustomTool))
+
+    def declared(self, name: str) -> Declared:
+        return self._declared.get(name) or Declared(name)
+
+    def offer(self, choice: AnyToolChoice) -> tuple[tuple[Tool, ...], ToolChoice]:
+        """The tools that the model is shown, and what it must do with them."""
+        if isinstance(choice, AllowedTools):
+            allowed = {self._find(tool.name, tool.namespace) for tool in choice.tools if tool.name}
+            return tuple(f for f in self._functions.values() if f.name in allowed), choice.mode
+        functions = tuple(self._functions.values())
+        if isinstance(choice, ForcedTool):
+            return functions, NamedTool(self._find(choice.name, choice.namespace))
+        return functions, choice
+
+    def _find(self, name: str, namespace: str | None) -> str:
+        if (flat := flat_name(name, namespace)) in self._functions:
+            return flat
+        raise InvalidRequestError(
+            f"tool_choice names {flat!r}, which is not in tools. "
+            "For a tool inside a namespace, give its 'namespace' too.",
+            param="tool_choice",
+        )
+
+
+def _flatten(tools: Iterable[AnyTool]) -> Iterator[tuple[FunctionTool | CustomTool, str | None]]:
+    for tool in tools:
+        if isinstance(tool, Namespace):
+            for member in tool.tools:
+                # A namespace's description stands in for those that its members lack.
+                described = {"description": member.description or tool.description}
+                yield member.model_copy(update=described), tool.name
+        elif not isinstance(tool, HostedTool):
+            yield tool, None

@@ -1,0 +1,181 @@
+"""Reply events as a response: the object, and the stream of events that builds it."""
+
+import itertools
+import time
+from collections.abc import Callable
+
+from app.api.errors import envelope, status_of
+from app.api.openai.logprobs import content_logprob
+from app.api.openai.responses.history import item_id, new_response_id
+from app.api.openai.responses.output import (
+    Answer,
+    CustomCall,
+    FunctionCall,
+    Json,
+    OutputItem,
+    Reasoning,
+)
+from app.api.openai.responses.request import ResponsesBody
+from app.api.openai.responses.tools import Toolbox
+from app.api.sse import frame
+from app.api.telemetry import measurements
+from app.core.errors import ContextOverflowError, CorralError
+from app.core.replies import (
+    ChoiceEnd,
+    ReasoningDelta,
+    ReplyEnd,
+    ReplyEvent,
+    Started,
+    TextDelta,
+    ToolCallArguments,
+    ToolCallStart,
+)
+
+# A response's own error code comes from a short, closed list.
+_FAILURE_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
+
+
+class ResponseWriter:
+    """`save` is given the finished response before the client is, and says if it was kept."""
+
+    def __init__(self, body: ResponsesBody, toolbox: Toolbox, save: Callable[[Json], bool]) -> None:
+        self._toolbox = toolbox
+        self._save = save
+        self._with_profile = body.profile
+        self._open: OutputItem | None = None
+        self._place: Json = {}
+        self._ends: list[ChoiceEnd] = []
+        self.response: Json = {
+            "id": new_response_id(),
+            "object": "response",
+            "created_at": int(time.time()),
+            "completed_at": None,
+            "model": body.model or "",
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            **body.echo(),
+        }
+
+    def feed(self, event: ReplyEvent) -> list[Json]:
+        match event:
+            case TextDelta():
+                return self._write(event)
+            case ReasoningDelta(text=text) if text:
+                opening = [] if isinstance(self._open, Reasoning) else self._start(Reasoning())
+                return opening + self._add(text)
+            case ToolCallStart():
+                tool = self._toolbox.declared(event.name)
+                return self._start((CustomCall if tool.custom else FunctionCall)(event.id, tool))
+            case ToolCallArguments():
+                return self._add(event.text)
+            case Started():
+                self.response["model"] = event.model
+            case ChoiceEnd():
+                self._ends.append(event)
+                return self._close("incomplete" if event.finish_reason == "length" else "completed")
+            case ReplyEnd():
+                return self._finish(event)
+        return []
+
+    def fail(self, error: CorralError) -> list[Json]:
+        status = status_of(error)
+        code = _FAILURE_CODES.get(status, "server_error")
+        if isinstance(error, ContextOverflowError):
+            # Outside that list, but it is what OpenAI sends and what Codex looks for.
+            code = error.default_code
+        self._close("incomplete")
+        self.response |= {"status": "failed", "store": False}
+        self.response["error"] = {"code": code, "message": error.message}
+        # The specification has these fields flat; the SDKs raise only for a nested `error`.
+        flat = {"code": error.code, "message": error.message, "param": error.param}
+        return [{"type": "error", **flat, **envelope(error, status)}, self.snapshot("failed")]
+
+    def snapshot(self, kind: str) -> Json:
+        return {"type": f"response.{kind}", "response": self.response}
+
+    def _write(self, delta: TextDelta) -> list[Json]:
+        opening = self._start(Answer()) if delta.text and not isinstance(self._open, Answer) else []
+        if not isinstance(self._open, Answer):
+            return []
+        logprobs = [content_logprob(entry) for entry in delta.logprobs or ()]
+        return opening + self._placed(self._open.add(delta.text, logprobs))
+
+    def _start(self, item: OutputItem) -> list[Json]:
+        closing = self._close("completed")
+        index = len(self.response["output"])
+        self._open = item
+        own_id = item_id(item.id_prefix, self.response["id"], index)
+        self._place = {"item_id": own_id, "output_index": index}
+        added = self._item_event("added", item.fields(done=False), "in_progress")
+        return [*closing, added, *self._placed(item.opening())]
+
+    def _add(self, text: str) -> list[Json]:
+        assert self._open is not None
+        return self._placed(self._open.add(text))
+
+    def _close(self, status: str) -> list[Json]:
+        item, self._open = self._open, None
+        if item is None:
+            return []
+        done = self._item_event("done", item.fields(done=True), status)
+        self.response["output"].append(done["item"])
+        return [*self._placed(item.closing()), done]
+
+    def _item_event(self, kind: str, fields: Json, status: str) -> Json:
+        return {
+            "type": f"response.output_item.{kind}",
+            "output_index": self._place["output_index"],
+            "item": {"id": self._place["item_id"], "status": status, **fields},
+        }
+
+    def _placed(self, events: list[Json]) -> list[Json]:
+        return [event | self._place for event in events]
+
+    def _finish(self, end: ReplyEnd) -> list[Json]:
+        response = self.response
+        response |= {"usage": _usage(end), **measurements(end, self._ends, self._with_profile)}
+        if self._ends[0].finish_reason == "length":
+            response["status"] = "incomplete"
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        else:
+            response |= {"status": "completed", "completed_at": int(time.time())}
+        response["store"] = response["store"] and self._save(response)
+        return [self.snapshot(response["status"])]
+
+
+class ResponseStream:
+    def __init__(self, writer: ResponseWriter) -> None:
+        self._writer = writer
+        self._numbers = itertools.count()
+        self._created = False
+
+    def render(self, event: ReplyEvent) -> bytes:
+        events = self._writer.feed(event)
+        return self.heartbeat() if isinstance(event, Started) else self._frames(events)
+
+    def heartbeat(self) -> bytes:
+        kinds = ["in_progress"] if self._created else ["created", "in_progress"]
+        self._created = True
+        return self._frames([self._writer.snapshot(kind) for kind in kinds])
+
+    def error(self, error: CorralError) -> bytes:
+        return self._frames(self._writer.fail(error))
+
+    def _frames(self, events: list[Json]) -> bytes:
+        return b"".join(
+            frame({**event, "sequence_number": next(self._numbers)}, event["type"])
+            for event in events
+        )
+
+
+def _usage(end: ReplyEnd) -> Json:
+    usage = end.usage
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.generated_tokens,
+        "output_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.generated_tokens,
+    }

@@ -1,0 +1,251 @@
+import openai
+import pytest
+
+from tests.fakes.agent import CACHED_TOKENS, SKU, named_events, png_base64, serve_agent, write_agent
+
+STOCK = {"type": "function", "name": "stock", "parameters": SKU, "strict": False}
+STORE_BYTES = 200_000
+
+
+@pytest.fixture(scope="module")
+def gate(tmp_path_factory):
+    return tmp_path_factory.mktemp("responses") / "gate"
+
+
+@pytest.fixture(scope="module")
+def server(gate):
+    slow = {"slow": write_agent(gate.with_name("slow.json"), load="gate", gate=str(gate))}
+    settings = {"api_keys": ["mine", "theirs"], "heartbeat": 1}
+    limits = {"stored_responses": STORE_BYTES}
+    with serve_agent(gate.parent, slow, key="mine", server=settings, limits=limits) as server:
+        yield server
+
+
+@pytest.fixture
+def responses(server):
+    return server.openai.responses
+
+
+@pytest.fixture(params=["whole", "streamed"])
+def ask(request, responses):
+    def streamed(**fields):
+        with responses.stream(**fields) as stream:
+            *_, last = stream
+        return last.response
+
+    send = streamed if request.param == "streamed" else responses.create
+    return lambda items, **fields: send(model="agent", input=items, **fields)
+
+
+def events_of(server, text, **fields):
+    reply = server.http.post("/v1/responses", json={"input": text, "stream": True, **fields})
+    return list(named_events(reply.iter_lines()))
+
+
+def test_text_and_usage(server, ask):
+    response = ask("Hi", instructions="Be brief.", metadata={"a": "b"}, temperature=0.5)
+    assert (response.output_text, response.status) == ("Hello there.", "completed")
+    assert (response.instructions, response.metadata, response.temperature) == (
+        "Be brief.",
+        {"a": "b"},
+        0.5,
+    )
+    usage, prompt = response.usage, len(server.last_prompt())
+    assert (usage.input_tokens, usage.output_tokens, usage.total_tokens) == (prompt, 3, prompt + 3)
+    assert usage.input_tokens_details.cached_tokens == CACHED_TOKENS
+
+
+def test_reasoning_is_an_item_of_its_own(ask):
+    response = ask("Ponder")
+    assert (response.output[0].content[0].text, response.output_text) == ("Two and two.", "Four.")
+    assert response.usage.output_tokens_details.reasoning_tokens == 4
+
+
+def test_function_calls_make_a_round_trip(server, ask):
+    first = ask("Check both", tools=[STOCK])
+    _text, *calls = first.output
+    assert [call.arguments for call in calls] == ['{"sku": "A1"}', '{"sku": "B2"}']
+    outputs = [
+        {"type": "function_call_output", "call_id": c.call_id, "output": "7 left"} for c in calls
+    ]
+    question = {"role": "user", "content": "Check both"}
+    references = [{"type": "item_reference", "id": item.id} for item in first.output]
+
+    prompts = set()
+    for items, previous in [
+        (outputs, first.id),
+        ([question, *(item.to_dict(warnings=False) for item in first.output), *outputs], None),
+        ([question, *references, *outputs], None),
+    ]:
+        assert (
+            ask(items, tools=[STOCK], previous_response_id=previous).output_text
+            == "There are seven."
+        )
+        prompts.add(server.last_prompt())
+    (prompt,) = prompts
+    assert prompt.count("<tool_call>") == 2
+
+
+def test_a_namespaced_call_gets_its_names_back(ask):
+    shop = {"type": "namespace", "name": "shop", "description": "", "tools": [STOCK]}
+    (call,) = ask("Ask the shop", tools=[shop]).output
+    assert (call.type, call.namespace, call.name) == ("function_call", "shop", "stock")
+
+
+def test_a_custom_call_carries_plain_text(ask):
+    (call,) = ask("Patch it", tools=[{"type": "custom", "name": "patch"}]).output
+    assert (call.type, call.name, call.input) == ("custom_tool_call", "patch", '-"a"\n+é')
+
+
+def test_the_token_limit_makes_it_incomplete(ask):
+    response = ask("Go on", max_output_tokens=2)
+    assert (response.status, response.output[0].status) == ("incomplete", "incomplete")
+    assert (response.incomplete_details.reason, response.output_text) == (
+        "max_output_tokens",
+        "more more ",
+    )
+
+
+def test_logprobs(ask):
+    response = ask("Hi", include=["message.output_text.logprobs"], top_logprobs=1)
+    entries = response.output[0].content[0].logprobs
+    assert [(e.token, len(e.top_logprobs)) for e in entries] == [
+        ("Hello", 1),
+        (" there", 1),
+        (".", 1),
+    ]
+
+
+def test_input_tokens_agrees_with_a_real_request(server, responses):
+    image = {"type": "input_image", "image_url": f"data:image/png;base64,{png_base64()}"}
+    fields = {"input": [{"role": "user", "content": [image]}], "tools": [STOCK]}
+    used = responses.create(**fields).usage.input_tokens
+    assert "[image]" in server.last_prompt()
+    assert responses.input_tokens.count(**fields).input_tokens == used
+
+
+def test_the_order_of_events(server):
+    events = events_of(server, "Ponder")
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    kinds = [event["type"].removeprefix("response.") for event in events]
+    assert kinds[:2] == ["created", "in_progress"]
+
+    def item(text):
+        deltas = [f"{text}.delta"] * 2
+        return [
+            "output_item.added",
+            "content_part.added",
+            *deltas,
+            f"{text}.done",
+            "content_part.done",
+            "output_item.done",
+        ]
+
+    expected = ["created", *item("reasoning_text"), *item("output_text"), "completed"]
+    assert [kind for kind in kinds if kind != "in_progress"] == expected
+    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    assert done == events[-1]["response"]["output"]
+    assert events[-1]["response"]["timings"]["predicted_n"] == 6
+
+
+def test_a_long_load_is_filled_with_progress_events(responses, gate):
+    with responses.stream(model="slow", input="Hi") as stream:
+        kinds = [next(stream).type for _ in range(3)]
+        assert kinds == ["response.created", "response.in_progress", "response.in_progress"]
+        gate.touch()
+        assert stream.get_final_response().output_text == "Hello there."
+
+
+def test_a_failure_mid_stream_is_an_error_and_a_failed_response(server, responses):
+    *_, error, failed = events_of(server, "Break")
+    assert (error["type"], error["code"]) == ("error", "worker_failed")
+    assert (failed["type"], failed["response"]["error"]["code"]) == (
+        "response.failed",
+        "server_error",
+    )
+    with pytest.raises(openai.APIError, match="The step failed"):
+        list(responses.create(input="Break", stream=True))
+
+
+def test_hosted_tools_are_skipped_with_a_warning(server):
+    tools = [{"type": "web_search"}, STOCK, {"type": "code_interpreter", "container": "x"}]
+    reply = server.http.post("/v1/responses", json={"input": "Hi", "tools": tools, "stream": True})
+    assert reply.headers["x-skipped-tools"] == "code_interpreter, web_search"
+    *_, completed = named_events(reply.iter_lines())
+    assert [tool["name"] for tool in completed["response"]["tools"]] == ["stock"]
+
+
+def test_a_chain_outlives_its_start_and_drops_old_instructions(server, responses):
+    first = responses.create(input="One", instructions="Old rule.")
+    second = responses.create(input="Two", previous_response_id=first.id)
+    responses.delete(first.id)
+    responses.create(input="Three", previous_response_id=second.id)
+    prompt = server.last_prompt()
+    assert (
+        prompt.index("One")
+        < prompt.index("Hello there.")
+        < prompt.index("Two")
+        < prompt.index("Three")
+    )
+    assert "Old rule." not in prompt
+    assert responses.retrieve(second.id) == second
+    with pytest.raises(openai.NotFoundError, match=first.id):
+        responses.retrieve(first.id)
+
+
+def test_another_key_cannot_reach_a_response(server, responses):
+    mine = responses.create(input="Hi")
+    theirs = server.openai.with_options(api_key="theirs").responses
+    for action in (theirs.retrieve, theirs.delete):
+        with pytest.raises(openai.NotFoundError):
+            action(mine.id)
+    with pytest.raises(openai.BadRequestError, match="private to their API key"):
+        theirs.create(input="Hi", previous_response_id=mine.id)
+    with pytest.raises(openai.BadRequestError, match="not in a stored response"):
+        theirs.create(input=[{"id": mine.output[0].id}])
+    assert responses.retrieve(mine.id) == mine
+
+
+def test_an_item_cannot_be_named_twice(responses):
+    reference = {"id": responses.create(input="Hi").output[0].id}
+    with pytest.raises(openai.BadRequestError, match=r"input\[1\].id"):
+        responses.create(input=[reference, reference])
+
+
+@pytest.mark.parametrize("fields", [{"store": False}, {"metadata": {"big": "x" * STORE_BYTES}}])
+def test_a_response_that_is_not_kept_says_so(responses, fields):
+    response = responses.create(input="Hi", **fields)
+    assert response.store is False
+    with pytest.raises(openai.NotFoundError):
+        responses.retrieve(response.id)
+
+
+def user(*parts):
+    return [{"role": "user", "content": parts}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"input": []}, "input"),
+        ({"input": 7}, "input"),
+        ({"input": "x" * 5000}, "input"),
+        ({"input": [{"type": "web_search_call"}]}, "input[0]"),
+        ({"input": [{"type": "function_call_output"}]}, "input[0].call_id"),
+        ({"input": user({"type": "input_file", "file_id": "f"})}, "input[0].content[0]"),
+        ({"input": user({"type": "input_image", "file_id": "f"})}, "input[0].content[0].image_url"),
+        ({"tools": [{"type": "function", "function": {"name": "stock"}}]}, "tools[0].name"),
+        ({"tools": [{"type": "a\r\nb: c"}]}, "tools[0].type"),
+        ({"tools": [{"type": []}]}, "tools[0].type"),
+        ({"tool_choice": {"type": "function", "name": "absent"}}, "tool_choice"),
+        ({"tool_choice": {"type": "web_search"}}, "tool_choice.type"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+        ({"background": True}, "background"),
+        ({"conversation": "conv_1"}, "conversation"),
+        ({"truncation": "auto"}, "truncation"),
+        ({"n": 2}, "n"),
+    ],
+)
+def test_refusals_name_the_field(server, fields, param):
+    reply = server.http.post("/v1/responses", json={"input": "Hi", **fields})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
