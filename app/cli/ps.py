@@ -5,13 +5,11 @@ from typing import Any
 
 from app.cli.options import DEFAULT_URL, ApiKeyOption, ServerUrlOption
 from app.core.devices import format_size
-from app.core.errors import CorralError
 
 _HEADINGS = (
     "MODEL", "STATE", "ARCH", "PARAMS", "QUANT", "CONTEXT", "GPU LAYERS", "MEMORY", "RUNNING",
     "WAITING",
 )  # fmt: skip
-_TIMEOUT_SECONDS = 10.0
 
 
 def ps(url: ServerUrlOption = DEFAULT_URL, api_key: ApiKeyOption = None) -> None:
@@ -19,7 +17,10 @@ def ps(url: ServerUrlOption = DEFAULT_URL, api_key: ApiKeyOption = None) -> None
     from rich.console import Console
     from rich.table import Table
 
-    models = _fetch(url, api_key)
+    from app.cli.remote import Remote
+
+    with Remote(url, api_key) as server:
+        models = server.get("/admin/models")["data"]
     table = Table(*_HEADINGS, box=None, pad_edge=False)
     for model in models:
         table.add_row(*_row(model))
@@ -29,27 +30,6 @@ def ps(url: ServerUrlOption = DEFAULT_URL, api_key: ApiKeyOption = None) -> None
     for model in models:
         for note in filter(None, (model["error"], *model["warnings"])):
             console.print(f"{model['id']}: {note}")
-
-
-def _fetch(url: str, api_key: str | None) -> list[dict[str, Any]]:
-    import httpx
-
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
-    try:
-        response = httpx.get(f"{base}/admin/models", headers=headers, timeout=_TIMEOUT_SECONDS)
-    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        raise CorralError(
-            f"Cannot reach {url}: {error}. Start a server with `corral serve`, or pass --url."
-        ) from error
-    if response.status_code in (401, 403):
-        raise CorralError(f"{url} refused. Pass its admin key with --api-key or CORRAL_API_KEY.")
-    try:
-        return list(response.json()["data"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise CorralError(
-            f"{url} answered {response.status_code} with no list of models. Check --url."
-        ) from error
 
 
 def _row(model: dict[str, Any]) -> list[str]:

@@ -14,6 +14,7 @@ from app.metrics.model import ModelMetrics, Tokens
 
 # A sample's label values, then its value. None leaves the series out.
 Row = tuple[Sequence[str], float | None]
+Counts = Iterable[tuple[str, int]]
 
 
 def _family(name: str, help_text: str, labels: Sequence[str], rows: Iterable[Row]) -> Metric:
@@ -46,7 +47,7 @@ _MODEL_COUNTERS: tuple[tuple[str, str, Callable[[ModelMetrics], float]], ...] = 
     ("model_load_failures_total", "Loads that failed.", lambda m: m.load_failures),
     ("worker_crashes_total", "Workers that crashed, were killed or hung.", lambda m: m.crashes),
 )
-_MODEL_BREAKDOWNS: tuple[tuple[str, str, str, Callable[[ModelMetrics], Iterable[tuple[str, int]]]], ...] = (  # noqa: E501
+_MODEL_BREAKDOWNS: tuple[tuple[str, str, str, Callable[[ModelMetrics], Counts]], ...] = (
     ("requests_total", "Admitted requests that ended.", "outcome", lambda m: m.outcomes.items()),
     ("finish_reasons_total", "Choices that ended.", "reason", lambda m: m.finish_reasons.items()),
     ("model_evictions_total", "Times unloaded.", "reason", lambda m: m.evictions.items()),

@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 from app.core.errors import InvalidRequestError, ModelLoadError
 from app.core.events import (
@@ -101,7 +101,8 @@ class WorkerClient(asyncio.Protocol):
         self._loaded = self._loop.create_future()
         self._expect_reports()
         self._send(Load(spec))
-        await asyncio.wait([self._loaded, self._ended], return_when=asyncio.FIRST_COMPLETED)
+        outcomes: list[asyncio.Future[Any]] = [self._loaded, self._ended]
+        await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         if not self._loaded.done():
             killed = self._process.was_killed and not self._fault
             raise (OutOfMemoryError if killed else ModelLoadError)(self._ended.result())
@@ -225,7 +226,7 @@ class WorkerClient(asyncio.Protocol):
     async def _supervise(self) -> str:
         transport, _ = await self._connected
         await self._lost.wait()
-        transport.abort()  # type: ignore[attr-defined]
+        transport.abort()
         if self._watchdog:
             self._watchdog.cancel()
         if not await self._process.wait(_EXIT_SECONDS):

@@ -1,0 +1,47 @@
+import pytest
+
+from app.config.model import ModelSettings
+from app.core.errors import ModelNotFoundError
+from app.pool.names import Names
+
+ADAPTERS = {"sql": {"path": "/sql.gguf"}, "tone": {"path": "/tone.gguf", "fixed": True}}
+MODELS = {
+    "owner/chat:Q4_0": ModelSettings(source="a", aliases=("gpt",), adapters=ADAPTERS),
+    "embed": ModelSettings(source="b"),
+    "big": ModelSettings(source="c"),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "adapter"),
+    [("owner/chat:Q4_0", None), ("gpt", None), ("owner/chat:Q4_0:sql", "sql"), ("gpt:sql", "sql")],
+)
+def test_ids_aliases_and_adapters(name, adapter):
+    target = Names(MODELS, None).find(name)
+    assert (target.id, target.adapter) == ("owner/chat:Q4_0", adapter)
+
+
+@pytest.mark.parametrize("name", ["gpt:tone", "gpt:", "a", "/sql.gguf", "x" * 10**6], ids=len)
+def test_any_other_name_is_refused_with_the_choices(name):
+    with pytest.raises(ModelNotFoundError, match=r"Available models: .*embed") as caught:
+        Names(MODELS, "big").find(name)
+    assert len(caught.value.message) < 300
+
+
+@pytest.mark.parametrize(
+    ("default", "task", "known", "expected"),
+    [
+        (None, "generate", {}, "owner/chat:Q4_0"),
+        ("big", "generate", {"owner/chat:Q4_0": "generate"}, "big"),
+        ("embed", "generate", {"embed": "embed"}, "owner/chat:Q4_0"),
+        (None, "embed", {}, "embed"),
+        (None, "embed", {"big": "embed"}, "big"),
+    ],
+)
+def test_default_model(default, task, known, expected):
+    assert Names(MODELS, default).default(task, known).id == expected
+
+
+def test_no_default_can_do_the_task():
+    with pytest.raises(ModelNotFoundError, match="rerank"):
+        Names(MODELS, None).default("rerank", dict.fromkeys(MODELS, "generate"))
