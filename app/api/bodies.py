@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from app.api.errors import ErrorEnvelope
 from app.core.errors import InvalidRequestError
+from app.service.limits import check_count
 from app.service.threads import in_thread_if
 
 T = TypeVar("T")
@@ -91,11 +92,16 @@ class _JsonRequest(Request):
 
     async def json(self) -> Any:
         try:
-            return msgspec.json.decode(await self.body())
+            body = msgspec.json.decode(await self.body())
         except msgspec.DecodeError as error:
             raise InvalidRequestError(
                 f"The request body is not valid JSON ({error}).", code="invalid_json"
             ) from None
+        # Validating a flood of these only to refuse it would hold up every stream.
+        for field in ("messages", "tools"):
+            if isinstance(body, dict) and isinstance(items := body.get(field), list):
+                check_count(field, len(items), self.app.state.settings.limits)
+        return body
 
 
 class _JsonRoute(APIRoute):

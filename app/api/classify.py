@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from app.api.bodies import Body, Strings, example, json_list, json_response, json_router
 from app.api.deps import CallerDep, ServiceDep
 from app.api.openai.generation import TopLogprobs
-from app.api.openai.logprobs import TopLogprob, top_logprob
+from app.api.openai.logprobs import TopLogprob, spell, top_logprob
 from app.api.openai.replies import TokenUsage, token_usage
 from app.api.sse import while_connected
 from app.service.classify import ClassifyRequest, LabelScore
@@ -42,11 +42,13 @@ class ClassifyBody(Body):
         return labels
 
 
-class ClassifyResult(TopLogprob):
+class ClassifyResult(TypedDict):
     """`token` is the likeliest next token, and `label` the likeliest of the labels."""
 
     index: int
+    token: str
     token_id: int
+    logprob: float
     top_logprobs: list[TopLogprob]
     label: NotRequired[str]
     labels: NotRequired[list[LabelScore]]
@@ -78,7 +80,8 @@ async def classify(
         token, labels = reply.results[index].next_token, reply.results[index].labels
         described: ClassifyResult = {
             "index": index,
-            **top_logprob(token.chosen),
+            "token": spell(token.chosen.piece),
+            "logprob": token.chosen.logprob,
             "token_id": token.chosen.id,
             "top_logprobs": [top_logprob(candidate) for candidate in token.top],
         }

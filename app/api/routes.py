@@ -1,6 +1,6 @@
 """Every router but the probes', in the order that the docs list them."""
 
-from app.api import classify, rerank, tokenize
+from app.api import admin, classify, rerank, tokenize
 from app.api.anthropic import routes as anthropic
 from app.api.openai import chat, completions, embeddings, models
 from app.api.openai.responses import routes as responses
@@ -16,5 +16,6 @@ ROUTERS = (
     rerank.router,
     classify.router,
     tokenize.router,
+    admin.router,
     web.router,
 )

@@ -1,11 +1,12 @@
 """A reply's measurements, as every dialect reports them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from typing_extensions import TypedDict
 
 from app.core.events import StopReason
-from app.core.replies import ReplyEnd
+from app.core.replies import ChoiceEnd, ReplyEnd
 
 
 class ReplyTimings(TypedDict):
@@ -60,7 +61,15 @@ class ReplyProfile(TypedDict):
     memory_peak_bytes: int | None
 
 
-def timings(end: ReplyEnd, choices: int = 1) -> ReplyTimings:
+def measurements(end: ReplyEnd, ends: Sequence[ChoiceEnd], with_profile: bool) -> dict[str, Any]:
+    """The fields that a reply, or a stream's last event, gains."""
+    rates = _timings(end, len(ends))
+    if not with_profile:
+        return {"timings": rates}
+    return {"timings": rates, "profile": _profile(end, ends, rates)}
+
+
+def _timings(end: ReplyEnd, choices: int) -> ReplyTimings:
     usage, seconds = end.usage, end.profile.timings
     read = usage.prompt_tokens - usage.cached_tokens
     # Each choice's first token comes out of the prefill, before the decode clock starts.
@@ -80,11 +89,9 @@ def timings(end: ReplyEnd, choices: int = 1) -> ReplyTimings:
     }
 
 
-def profile(end: ReplyEnd, stop_reasons: Sequence[StopReason]) -> ReplyProfile:
-    """`stop_reasons` has one for each choice."""
+def _profile(end: ReplyEnd, ends: Sequence[ChoiceEnd], rates: ReplyTimings) -> ReplyProfile:
     usage, front = end.usage, end.profile
     worker, resources = front.timings, front.resources
-    rates = timings(end, len(stop_reasons))
     return {
         "queue_ms": _ms(worker.queue),
         "load_ms": _ms(front.load),
@@ -109,7 +116,7 @@ def profile(end: ReplyEnd, stop_reasons: Sequence[StopReason]) -> ReplyProfile:
         "forced_tokens": usage.forced_tokens,
         "drafted_tokens": usage.drafted_tokens,
         "accepted_draft_tokens": usage.accepted_draft_tokens,
-        "stop_reasons": list(stop_reasons),
+        "stop_reasons": [each.stop_reason for each in sorted(ends, key=lambda each: each.choice)],
         "devices": list(front.devices),
         "backend": front.backend,
         "architecture": front.architecture,

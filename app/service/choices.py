@@ -1,11 +1,13 @@
 """Turns a worker's deltas for one choice into reply events."""
 
 from collections.abc import Container
-from typing import Protocol
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, Protocol
 
 from app.chat.model import PreparedChat
 from app.core.events import Delta, Piece, TokenLogprob
-from app.core.replies import ReasoningDelta, ReplyEvent, TextDelta
+from app.core.replies import ReasoningDelta, ReplyEvent, TextDelta, ToolCallStart
 
 
 class ChoiceReader(Protocol):
@@ -98,24 +100,31 @@ def _last_covering(logprobs: list[TokenLogprob], size: int) -> list[TokenLogprob
 
 
 class Pacer:
-    """Merges a choice's deltas until they hold `min_tokens` tokens, or the choice ends."""
+    """Holds a choice's events until they stand for `min_tokens` tokens, or the choice ends."""
 
     def __init__(self, min_tokens: int) -> None:
         self._min_tokens = min_tokens
-        self._held: list[Delta] = []
+        self._held: list[ReplyEvent] = []
         self._tokens = 0
 
-    def pace(self, delta: Delta) -> Delta | None:
-        self._held.append(delta)
+    def pace(self, events: list[ReplyEvent], delta: Delta) -> list[ReplyEvent]:
+        self._held += events
         self._tokens += delta.tokens
         if self._tokens < self._min_tokens and not delta.stop:
-            return None
-        held, tokens = self._held, self._tokens
-        self._held, self._tokens = [], 0
-        if len(held) == 1:
-            return delta
-        pieces = [piece for part in held for piece in part.pieces]
-        logprobs = [entry for part in held for entry in part.logprobs or ()] or None
-        return Delta(
-            delta.job, delta.choice, pieces, tokens, logprobs, delta.stop, delta.stop_string
-        )
+            return []
+        held, self._held, self._tokens = self._held, [], 0
+        if len(held) < 2:
+            return held
+        return [event for _, run in groupby(held, type) for event in _merge(list(run))]
+
+
+def _merge(run: list[Any]) -> list[ReplyEvent]:
+    """Joins neighbouring events of one type."""
+    last = run[-1]
+    if isinstance(last, ToolCallStart):
+        return run
+    merged = replace(last, text="".join(event.text for event in run))
+    if isinstance(last, TextDelta):
+        logprobs = [entry for event in run for entry in event.logprobs or ()]
+        merged = replace(merged, logprobs=logprobs or None)
+    return [merged]

@@ -133,17 +133,13 @@ class Generation:
                 self._finished.append(event)
         return []
 
-    def _on_delta(self, index: int, arrived: Delta) -> list[ReplyEvent]:
+    def _on_delta(self, index: int, delta: Delta) -> list[ReplyEvent]:
         if self._first_token is None:
             self._first_token = time.perf_counter() - self._visit.arrived
-        self._tokens += arrived.tokens
-        choice = index * self._n + arrived.choice
-        delta = self._pacers[choice].pace(arrived)
-        if delta is None:
-            return []
-
+        self._tokens += delta.tokens
+        choice = index * self._n + delta.choice
         reader = self._readers[choice]
-        replies = reader.read(delta, self._tokens)
+        replies = self._pacers[choice].pace(reader.read(delta, self._tokens), delta)
         for reply in replies:
             if isinstance(reply, (TextDelta, ReasoningDelta, ToolCallArguments)):
                 self._characters += len(reply.text)

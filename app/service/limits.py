@@ -11,8 +11,13 @@ _LONGEST_STOP_STRING = 4096
 def check_chat(request: ChatRequest, limits: Limits) -> None:
     _check_generation(request, limits)
     _require_some(len(request.messages), "messages")
-    _at_most(len(request.messages), limits, "messages", "messages", param="messages")
-    _at_most(len(request.tools), limits, "tools", "tools", param="tools")
+    check_count("messages", len(request.messages), limits)
+    check_count("tools", len(request.tools), limits)
+
+
+def check_count(field: str, count: int, limits: Limits) -> None:
+    """For a field that has a limit of the same name."""
+    _at_most(count, limits, field, field, param=field)
 
 
 def check_completion(request: CompletionRequest, limits: Limits) -> None:

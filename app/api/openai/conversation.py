@@ -6,7 +6,6 @@ import msgspec
 from pydantic import AliasChoices, Field
 
 from app.api.bodies import Body, Unsupported
-from app.core.errors import InvalidRequestError
 from app.core.requests import ImageUrl, Message, NamedTool, Role, Tool, ToolCall, ToolChoice
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -114,7 +113,7 @@ class ReasoningOptions(Body):
 
     enabled: bool | None = None
     effort: ReasoningEffort | None = None
-    max_tokens: int | None = Field(None, ge=0, lt=2**31)
+    max_tokens: int | None = Field(default=None, ge=0, lt=2**31)
     exclude: bool = False
 
 
@@ -164,10 +163,6 @@ class ConversationFields(Body):
 
     def _tool_choice(self) -> ToolChoice:
         choice = self.tool_choice
-        if not self.tools and choice not in ("auto", "none"):
-            raise InvalidRequestError(
-                "'tool_choice' asks for a call, but there are no 'tools'.", param="tool_choice"
-            )
         return choice if isinstance(choice, str) else NamedTool(choice.function.name)
 
 

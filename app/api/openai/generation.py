@@ -22,8 +22,10 @@ _ONLY_FALSE = Unsupported(harmless=(False,))
 
 
 class StreamOptions(Body):
-    include_usage: bool = Field(False, description="End with a chunk that has `usage`.")
-    continuous_usage_stats: bool = Field(False, description="Put running usage on every chunk.")
+    include_usage: bool = Field(default=False, description="End with a chunk that has `usage`.")
+    continuous_usage_stats: bool = Field(
+        default=False, description="Put running usage on every chunk."
+    )
 
 
 class NamedSchema(Body):
@@ -78,7 +80,7 @@ class GenerationFields(Body, SamplingFields):
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1)
     logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, description="Token id to bias; -100 bans the token."
+        {}, fail_fast=True, description="Token id to bias; -100 bans the token."
     )
 
     max_tokens: int | None = Field(None, ge=-1, description="-1 is the same as leaving it out.")
@@ -135,7 +137,7 @@ class GenerationFields(Body, SamplingFields):
             shift_keep=self.n_keep if self.context_shift else None,
         )
 
-    def _output_format(self) -> OutputFormat | None:
+    def _formats(self) -> list[OutputFormat]:
         formats = []
         if self.response_format and (schema := self.response_format.wanted_schema()) is not None:
             formats.append(OutputFormat("json_schema", schema, "response_format"))
@@ -147,6 +149,10 @@ class GenerationFields(Body, SamplingFields):
             raise InvalidRequestError("'grammar_root' needs a 'grammar'.", param="grammar_root")
         if self.regex:
             formats.append(OutputFormat("regex", self.regex, "regex"))
+        return formats
+
+    def _output_format(self) -> OutputFormat | None:
+        formats = self._formats()
         if len(formats) > 1:
             names = " and ".join(f"'{each.param}'" for each in formats)
             raise InvalidRequestError(

@@ -3,19 +3,19 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any, NotRequired
 
 from fastapi import Request, Response
 from typing_extensions import TypedDict
 
-from app.api import telemetry
 from app.api.bodies import json_list, json_response
 from app.api.errors import envelope, status_of
 from app.api.openai.generation import GenerationFields
 from app.api.sse import ReplyStream, frame, while_connected
+from app.api.telemetry import ReplyProfile, ReplyTimings, measurements
 from app.core.errors import CorralError
-from app.core.events import StopReason, Usage
+from app.core.events import Usage
 from app.core.replies import ChoiceEnd, ReplyEnd, ReplyEvent, Started
 from app.service.collect import Choice, collect
 
@@ -52,8 +52,8 @@ class GeneratedReply(TypedDict):
     created: int
     model: str
     usage: TokenUsage
-    timings: telemetry.ReplyTimings
-    profile: NotRequired[telemetry.ReplyProfile]
+    timings: ReplyTimings
+    profile: NotRequired[ReplyProfile]
 
 
 def token_usage(usage: Usage, reasoning_tokens: int = 0) -> TokenUsage:
@@ -90,7 +90,7 @@ class Writer(ABC):
         }
         self._prompt_tokens = 0
         self._generated_tokens = 0
-        self._stop_reasons: dict[int, StopReason] = {}
+        self._ends: dict[int, ChoiceEnd] = {}
         self._last_choice: Mapping[str, Any] = {}
 
     @abstractmethod
@@ -117,7 +117,7 @@ class Writer(ABC):
                 "model": reply.model,
                 "choices": await json_list(self.whole_choice, reply.choices, is_large=is_large),
                 "usage": token_usage(reply.end.usage, reply.end.reasoning_tokens),
-                **self._telemetry(reply.end, [choice.end.stop_reason for choice in reply.choices]),
+                **measurements(reply.end, [each.end for each in reply.choices], self._body.profile),
             }
         )
 
@@ -128,8 +128,8 @@ class Writer(ABC):
                 self._prompt_tokens = event.prompt_tokens
                 return self.opening()
             case ChoiceEnd():
-                self._stop_reasons[event.choice] = event.stop_reason
-                if len(self._stop_reasons) == self._choices:
+                self._ends[event.choice] = event
+                if len(self._ends) == self._choices:
                     # It waits for `ReplyEnd`, since it may be the chunk that carries the timings.
                     self._last_choice = self.chunk_choice(event)
                     return b""
@@ -139,7 +139,7 @@ class Writer(ABC):
         return self.chunk(self.chunk_choice(event))
 
     def heartbeat(self) -> bytes:
-        unfinished = (index for index in range(self._choices) if index not in self._stop_reasons)
+        unfinished = (index for index in range(self._choices) if index not in self._ends)
         return self.opening() or self.chunk(self.empty_choice(next(unfinished, self._choices - 1)))
 
     def error(self, error: CorralError) -> bytes:
@@ -152,18 +152,12 @@ class Writer(ABC):
 
     def _closing(self, end: ReplyEnd) -> bytes:
         self._generated_tokens = end.usage.generated_tokens
-        measured = self._telemetry(end, [stop for _, stop in sorted(self._stop_reasons.items())])
+        measured = measurements(end, [*self._ends.values()], self._body.profile)
         if not self._body.stream_options.include_usage:
             return self.chunk(self._last_choice, **measured) + _DONE
         usage = token_usage(end.usage, end.reasoning_tokens)
         last = frame({**self._heading, "choices": [], "usage": usage, **measured})
         return self.chunk(self._last_choice) + last + _DONE
-
-    def _telemetry(self, end: ReplyEnd, stop_reasons: Sequence[StopReason]) -> dict[str, Any]:
-        measured: dict[str, Any] = {"timings": telemetry.timings(end, self._choices)}
-        if self._body.profile:
-            measured["profile"] = telemetry.profile(end, stop_reasons)
-        return measured
 
 
 def _scored_tokens(choice: Choice) -> int:

@@ -1,0 +1,56 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from app.api.classify import ClassifyBody
+from app.api.openai.chat import ChatCompletionBody
+from app.api.openai.completions import CompletionBody
+from app.api.openai.embeddings import EmbeddingBody
+from app.api.rerank import RerankBody
+from app.api.telemetry import ReplyProfile, ReplyTimings
+from app.api.tokenize import DetokenizeBody, TokenizeBody
+from tests.api.wire import CHAT, COMPLETIONS, post, user
+
+MANUAL = Path(__file__).parents[2] / "docs" / "api.md"
+BODIES = (
+    ChatCompletionBody, CompletionBody, EmbeddingBody, RerankBody, ClassifyBody, TokenizeBody,
+    DetokenizeBody,
+)  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def openapi(scripted):
+    return scripted.http.get("/openapi.json").json()
+
+
+def test_the_manual_names_every_field():
+    fields = {name for body in BODIES for name in (*body.model_fields, *body.unsupported)}
+    fields |= {*ReplyProfile.__annotations__, *ReplyTimings.__annotations__}
+    assert fields - set(re.findall(r"`(\w+)`", MANUAL.read_text())) == set()
+
+
+@pytest.mark.parametrize(
+    ("path", "extra"),
+    [
+        (CHAT, {"messages": user("Think"), "logprobs": True, "top_logprobs": 1, "profile": True}),
+        (COMPLETIONS, {"echo": True, "logprobs": 1}),
+        ("/v1/embeddings", {"model": "embed"}),
+        ("/v1/rerank", {"model": "rerank", "return_documents": True}),
+        ("/v1/classify", {}),
+        ("/tokenize", {"with_pieces": True}),
+        ("/detokenize", {}),
+        ("/apply-template", {}),
+    ],
+)
+def test_each_example_works_and_its_reply_matches_its_schema(scripted, openapi, path, extra):
+    from jsonschema import Draft202012Validator
+
+    operation = openapi["paths"][path]["post"]
+    name = operation["requestBody"]["content"]["application/json"]["schema"]["$ref"].split("/")[-1]
+    [example] = openapi["components"]["schemas"][name]["examples"]
+    schema = operation["responses"]["200"]["content"]["application/json"]["schema"]
+    validator = Draft202012Validator({**schema, "components": openapi["components"]})
+    validator.validate(post(scripted, path, **{**example, **extra}))
+    assert not validator.is_valid({})
+    assert set(operation["responses"]) == {"200", "4XX", "5XX"}

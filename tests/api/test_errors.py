@@ -1,0 +1,64 @@
+import pytest
+
+from app.api.errors import error_response
+from app.core import errors
+from tests.api.wire import CHAT, refusal, user
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "headers"),
+    [
+        (errors.ContextOverflowError.of(8, 9), 400, {}),
+        (errors.UnauthorizedError("x"), 401, {"www-authenticate": "Bearer"}),
+        (errors.ModelNotFoundError("x"), 404, {}),
+        (errors.TooLargeError("x"), 413, {}),
+        (errors.OverloadedError("x", retry_after=0.2), 429, {"retry-after": "1"}),
+        (errors.UnavailableError("x", retry_after=900), 503, {"retry-after": "120"}),
+        (errors.SourceError("x"), 500, {"x-should-retry": "false"}),
+        (errors.WorkerError("x"), 500, {}),
+    ],
+)
+def test_statuses_and_retry_advice(error, status, headers):
+    response = error_response(error, CHAT)
+    advice = {name: text for name, text in response.headers.items() if "content" not in name}
+    assert (response.status_code, advice) == (status, headers)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"[]",
+        b"null",
+        b"{'messages': []}",
+        b'{"messages": [',
+        b'{"temperature": NaN}',
+        b'{"temperature": 1e999}',
+        b'{"messages": [{"role": "user", "content": "\\ud83d"}]}',
+    ],
+)
+def test_a_body_that_is_no_json_object(scripted, content):
+    response = scripted.http.post(CHAT, content=content)
+    assert response.status_code == 400
+    assert "JSON" in response.json()["error"]["message"]
+
+
+def test_wrong_routes_and_methods_get_the_envelope(scripted):
+    assert refusal(scripted, "/v1/chat", 404)["code"] == "not_found"
+    response = scripted.http.get(CHAT)
+    assert (response.status_code, response.headers["allow"]) == (405, "POST")
+    assert CHAT in response.json()["error"]["message"]
+
+
+def test_each_refusal_is_counted_once(scripted):
+    def rejected():
+        return scripted.metric("corral_requests_rejected_total")
+
+    before = rejected()
+    refusal(scripted, CHAT, messages=user("Hi"), top_p=2)
+    refusal(scripted, CHAT, messages=user("Hi"), model="embed", stream=True)
+    refusal(scripted, CHAT, 404, messages=user("Hi"), model="absent")
+    assert rejected() == before + 3
+    # This one became a job, and is counted among those.
+    refusal(scripted, CHAT, messages=user("x" * 5000))
+    assert rejected() == before + 3
