@@ -121,7 +121,7 @@ class Placer:
         shortfalls = fit.shortfalls(chosen.options)
         return Placement(
             self._with_servers(chosen.options),
-            chosen.memory,
+            chosen.memory + _displaced(chosen.options, freed),
             _facts(traits, chosen.options.task),
             warnings=(*shortfalls, *sizing.warnings(), *self._missing_gpus(model, gpus)),
             degraded=bool(shortfalls),
@@ -171,6 +171,16 @@ def _rpc_servers_of(memory: Mapping[str, int]) -> set[int]:
     """An RPC server takes one client at a time, so a model has it to itself."""
     servers = (rpc_server_of(device) for device, size in memory.items() if size)
     return {server for server in servers if server is not None}
+
+
+def _displaced(options: LoadOptions, freed: Mapping[str, int]) -> tuple[MemoryUse, ...]:
+    """Using one device of an RPC server also takes its others from the model that has them."""
+    servers = _rpc_servers_of(dict.fromkeys(options.devices, 1))
+    return tuple(
+        MemoryUse(device, "weights", size)
+        for device, size in freed.items()
+        if device not in options.devices and rpc_server_of(device) in servers
+    )
 
 
 def _stamp(paths: Iterable[str | None]) -> Hashable:

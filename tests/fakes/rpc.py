@@ -10,7 +10,8 @@ from tests.e2e.server import wait_until
 
 
 class RpcServer:
-    def __init__(self):
+    def __init__(self, devices=1):
+        self._devices = devices
         with socket.create_server(("127.0.0.1", 0)) as unused:
             self._port = unused.getsockname()[1]
         self.address = f"127.0.0.1:{self._port}"
@@ -25,7 +26,7 @@ class RpcServer:
 
     def start(self):
         if self._process is None:
-            command = [sys.executable, "-m", "tests.fakes.rpc", self.address]
+            command = [sys.executable, "-m", "tests.fakes.rpc", self.address, str(self._devices)]
             self._process = subprocess.Popen(command, cwd=Path(__file__).parents[2])
             wait_until(self._is_listening, "the RPC server")
 
@@ -41,7 +42,7 @@ class RpcServer:
             return client.connect_ex(("127.0.0.1", self._port)) == 0
 
 
-def _serve(address):
+def _serve(address, count):
     from app.core.lifetime import die_with_parent
     from app.llama import ggml, library
 
@@ -49,8 +50,9 @@ def _serve(address):
     library.start()
     text, size, pointer = ctypes.c_char_p, ctypes.c_size_t, ctypes.c_void_p
     start = ggml.bind("ggml_backend_rpc_start_server", None, text, text, size, size, pointer)
-    start(address.encode(), None, 1, 1, (pointer * 1)(library.device_handle("CPU")))
+    devices = (pointer * count)(*[library.device_handle("CPU")] * count)
+    start(address.encode(), None, 1, count, devices)
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    _serve(sys.argv[1], int(sys.argv[2]))

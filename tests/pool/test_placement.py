@@ -102,6 +102,18 @@ async def test_a_busy_rpc_server_is_estimated_and_a_lost_one_renames_nothing(fil
         assert on_gpu[0] == pytest.approx(on_gpu[1], 0.1)
 
 
+async def test_a_model_needs_the_whole_of_a_server_with_two_devices(files):
+    with RpcServer(devices=2) as server:
+        placer = placer_for(rpc_servers=[server.address])
+        model = MODEL.model_copy(update={"devices": ("RPC0.1",)})
+        alone = await placer.plan(files, model, held={})
+        beside = await placer.plan(files, model, held={"RPC0": 1})
+        instead = await placer.plan(files, model, held={}, freed={"RPC0": 1})
+    assert bytes_by_device(alone.memory).keys() == {"CPU", "RPC0.1"}
+    assert (beside.options.devices, beside.degraded) == ((), True)
+    assert bytes_by_device(instead.memory).keys() == {"CPU", "RPC0", "RPC0.1"}
+
+
 async def test_a_build_without_the_machines_gpu_says_how_to_rebuild(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "0")
     devices = Devices(PoolSettings(sysfs=write_amd_card(tmp_path), memory_budget={"GPU0": GIB}))
