@@ -1,0 +1,56 @@
+"""Holds a reply to a grammar."""
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from app.core.errors import InvalidRequestError
+from app.core.sampling import Grammar
+from app.engine.runner import Logits
+
+
+class Constraint:
+    def __init__(self, matcher: LLMatcher, param: str) -> None:
+        self._matcher = matcher
+        self._param = param
+
+    @classmethod
+    def compile(cls, grammar: Grammar, tokenizer: LLTokenizer) -> "Constraint":
+        # Verbose errors would quote the reply so far.
+        limits = LLParserLimits(verbose_errors=False)
+        constraint = cls(
+            LLMatcher(tokenizer, grammar.source, log_level=0, limits=limits), grammar.param
+        )
+        # The first mask builds most of the lexer, and finds grammars that nothing satisfies.
+        constraint._matcher.compute_bitmask()
+        constraint._check()
+        return constraint
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy(), self._param)
+
+    @property
+    def is_complete(self) -> bool:
+        """Nothing but an end token may follow."""
+        return self._matcher.is_stopped()
+
+    def allows(self, tokens: list[int]) -> bool:
+        return self._matcher.validate_tokens(tokens) == len(tokens)
+
+    def mask(self, row: Logits) -> None:
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        self._check()
+        np.putmask(row, allowed[: len(row)] == 0, -np.inf)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def forced_tokens(self) -> list[int]:
+        return self._matcher.compute_ff_tokens()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            reason = self._matcher.get_error().strip().split("\n")[0]
+            raise InvalidRequestError(
+                f"'{self._param}' cannot be enforced: {reason}", param=self._param
+            )

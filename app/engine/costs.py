@@ -1,0 +1,106 @@
+"""What steps cost on this model and device, learnt from the steps themselves."""
+
+from dataclasses import dataclass
+
+from app.engine.runner import Feed
+
+_CHUNK_STEP = 16
+_FIRST_CHUNK = 64
+# Reading slows as the context grows, so it is timed separately for each span of this depth.
+_DEPTH_SPAN = 512
+# However slow decoding is, prompts get at least this multiple of its time.
+_MIN_PREFILL_RATIO = 2.0
+
+
+class PrefillPace:
+    """Sizes prompt chunks so that running streams wait no longer than a budget."""
+
+    def __init__(self, budget_seconds: float) -> None:
+        self._budget = budget_seconds
+        self._decode_seconds = 0.0
+        self._token_seconds: dict[int, float] = {}
+
+    def chunk_tokens(self, depth: int) -> int:
+        if not self._token_seconds:
+            return _FIRST_CHUNK
+        span = depth // _DEPTH_SPAN
+        nearest = min(self._token_seconds, key=lambda known: abs(known - span))
+        budget = max(self._budget, _MIN_PREFILL_RATIO * self._decode_seconds)
+        steps = round(budget / self._token_seconds[nearest] / _CHUNK_STEP)
+        return max(1, steps) * _CHUNK_STEP
+
+    def record_prefill(self, feeds: list[Feed], seconds: float) -> None:
+        tokens = sum(len(feed.tokens) for feed in feeds)
+        # A shorter chunk's time is mostly the fixed cost of a pass.
+        if tokens >= _CHUNK_STEP and seconds > 0:
+            span = (feeds[0].position + len(feeds[0].tokens)) // _DEPTH_SPAN
+            known = self._token_seconds.get(span, seconds / tokens)
+            self._token_seconds[span] = (known + seconds / tokens) / 2
+
+    def record_decode(self, seconds: float) -> None:
+        self._decode_seconds = seconds
+
+
+@dataclass(slots=True)
+class _Timing:
+    seconds: float
+    expires: int
+
+
+# A size that has not been timed is assumed cheap, so that it gets tried.
+_HOPED_SLOPE = 0.25
+# Steps for which a timing is believed. One unlucky timing must not rule a size out for ever.
+_FIRST_TRUST = 256
+_TRUST = 4096
+
+
+class DecodeCosts:
+    """Seconds for a decode step, by its exact number of tokens.
+
+    The curve is not smooth: kernels work in tiles, and on some quantisations two tokens cost
+    more than two steps of one.
+    """
+
+    def __init__(self) -> None:
+        self._curves: dict[tuple[int, int], dict[int, _Timing]] = {}
+        self._steps = 0
+
+    def record(self, feeds: list[Feed], seconds: float) -> None:
+        self._steps += 1
+        curve = self._curves.setdefault(_shape(feeds), {})
+        tokens = sum(len(feed.tokens) for feed in feeds)
+        timing = curve.get(tokens)
+        if timing is None or timing.expires < self._steps:
+            curve[tokens] = _Timing(seconds, self._steps + _FIRST_TRUST)
+            return
+        # Noise only ever adds time, so a faster step is believed sooner than a slower one.
+        weight = 0.5 if seconds < timing.seconds else 0.15
+        timing.seconds += weight * (min(seconds, 2 * timing.seconds) - timing.seconds)
+        timing.expires = self._steps + _TRUST
+
+    def curve(self, feeds: list[Feed]) -> "Curve":
+        timings = self._curves.get(_shape(feeds), {})
+        return Curve({n: t.seconds for n, t in timings.items() if t.expires >= self._steps})
+
+
+class Curve:
+    def __init__(self, known: dict[int, float]) -> None:
+        self.known = known
+
+    def seconds(self, tokens: int) -> float:
+        if tokens in self.known:
+            return self.known[tokens]
+        below = max((size for size in self.known if size < tokens), default=None)
+        above = min((size for size in self.known if size > tokens), default=None)
+        if below is None:
+            assert above is not None
+            return self.known[above] * (1 + tokens / above) / 2
+        if above is None:
+            return self.known[below] * (1 + _HOPED_SLOPE * (tokens - below) / below)
+        share = (tokens - below) / (above - below)
+        return self.known[below] * (1 - share) + self.known[above] * share
+
+
+def _shape(feeds: list[Feed]) -> tuple[int, int]:
+    """Steps compare when they have as many streams and about as much context."""
+    return len(feeds), (sum(feed.position for feed in feeds) // 512).bit_length()

@@ -1,0 +1,42 @@
+"""A queue in which tenants take turns."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class FairQueue(Generic[T]):
+    """First in, first out for each tenant. The tenant served longest ago goes next."""
+
+    def __init__(self, tenant_of: Callable[[T], str]) -> None:
+        self._tenant_of = tenant_of
+        self._lines: dict[str, deque[T]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._lines)
+
+    def append(self, item: T) -> None:
+        self._lines.setdefault(self._tenant_of(item), deque()).append(item)
+
+    def put_back(self, item: T) -> None:
+        """Put an item ahead of its tenant's others."""
+        self._lines.setdefault(self._tenant_of(item), deque()).appendleft(item)
+
+    def peek(self) -> T:
+        return next(iter(self._lines.values()))[0]
+
+    def pop(self) -> T:
+        tenant = next(iter(self._lines))
+        line = self._lines.pop(tenant)
+        item = line.popleft()
+        if line:
+            self._lines[tenant] = line
+        return item
+
+    def remove(self, item: T) -> None:
+        tenant = self._tenant_of(item)
+        self._lines[tenant].remove(item)
+        if not self._lines[tenant]:
+            del self._lines[tenant]

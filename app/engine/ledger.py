@@ -1,0 +1,60 @@
+"""One request's counts and times."""
+
+from array import array
+from dataclasses import dataclass, field
+
+from app.core.events import Timings, Usage
+
+
+@dataclass(slots=True)
+class Ledger:
+    prompt_tokens: int
+    # Instants are from `perf_counter`.
+    arrived: float
+    accepted: float
+    scheduled: float | None = None
+    first_token: float | None = None
+    last_token: float = 0.0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    forced_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    sampling_seconds: float = 0.0
+    detokenize_seconds: float = 0.0
+    gaps: "array[float]" = field(default_factory=lambda: array("f"))
+
+    def record_tokens(self, count: int, previous: float | None, now: float) -> None:
+        """Note a choice's new tokens; `previous` is when it last had any."""
+        self.generated_tokens += count
+        self.last_token = now
+        if self.first_token is None:
+            self.first_token = now
+        if previous is not None and count:
+            self.gaps.extend([(now - previous) / count] * count)
+
+    def usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=min(self.cached_tokens, self.prompt_tokens),
+            generated_tokens=self.generated_tokens,
+            forced_tokens=min(self.forced_tokens, self.generated_tokens),
+            drafted_tokens=self.drafted_tokens,
+            accepted_draft_tokens=self.accepted_draft_tokens,
+        )
+
+    def timings(self, now: float) -> Timings:
+        first_token = now if self.first_token is None else self.first_token
+        scheduled = first_token if self.scheduled is None else min(self.scheduled, first_token)
+        gaps = sorted(self.gaps) or [0.0]
+        return Timings(
+            tokenize=self.accepted - self.arrived,
+            queue=scheduled - self.accepted,
+            prefill=first_token - scheduled,
+            decode=max(0.0, self.last_token - first_token),
+            sampling=self.sampling_seconds,
+            detokenize=self.detokenize_seconds,
+            inter_token_mean=sum(gaps) / len(gaps),
+            inter_token_p50=gaps[len(gaps) // 2],
+            inter_token_p95=gaps[len(gaps) * 95 // 100],
+        )

@@ -1,0 +1,113 @@
+"""A generation job, checked against the model and ready to be scheduled."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from app.core.errors import ContextOverflowError, InvalidRequestError
+from app.core.events import Accepted, TokenLogprob
+from app.core.jobs import Generate
+from app.engine.choice import Choice
+from app.engine.constraint import Constraint
+from app.engine.ledger import Ledger
+from app.engine.runner import Media
+from app.engine.sampler import NativeSamplers, Sampler
+from app.engine.sequence import Sequence
+from app.engine.text import StopStrings, TextAssembler
+from app.engine.thinking import ThinkingMeter
+from app.engine.vocabulary import Vocabulary, check_ids
+
+# A shift must free at least a couple of cells.
+_MIN_SHIFTED_TOKENS = 4
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    id: int
+    job: Generate
+    accepted: Accepted
+    ledger: Ledger
+    choices: list[Choice]
+    # The choices whose last delta has not been sent.
+    unfinished: set[Choice]
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class RequestBuilder:
+    """Does the slow and fallible part of taking a job. It is safe to call from any thread."""
+
+    vocabulary: Vocabulary
+    native: NativeSamplers
+    context: int
+    adapters: Collection[str] = ()
+
+    def build(
+        self, job_id: int, job: Generate, tokens: list[int], media: dict[int, Media], arrived: float
+    ) -> Request:
+        self._check_prompt(job, tokens, bool(media))
+        self._check_options(job, len(tokens), bool(media))
+        vocabulary = self.vocabulary
+        constraint = job.grammar and Constraint.compile(job.grammar, vocabulary.grammar_tokenizer())
+        close = vocabulary.encode_fragment(job.thinking.close) if job.thinking else []
+        stops = StopStrings(job.stopping.strings)
+        ledger = Ledger(len(tokens), arrived, arrived)
+        choices = [
+            Choice(
+                index,
+                job,
+                self._sequence(job, tokens, media),
+                vocabulary=vocabulary,
+                context=self.context,
+                sampler=Sampler(job.sampling, index, tokens, vocabulary, self.native),
+                text=TextAssembler(stops),
+                constraint=constraint.copy() if constraint else None,
+                thinking=ThinkingMeter(job.thinking, close) if job.thinking else None,
+                ledger=ledger,
+            )
+            for index in range(job.n)
+        ]
+        if job.score_from is not None and max(job.score_from, 1) < len(tokens):
+            choices[0].sequence.unscored = max(job.score_from, 1)
+        accepted = Accepted(job_id, len(tokens))
+        if job.echo:
+            accepted = Accepted(job_id, len(tokens), tokens, list(map(vocabulary.piece, tokens)))
+        return Request(job_id, job, accepted, ledger, choices, set(choices))
+
+    def _sequence(self, job: Generate, tokens: list[int], media: dict[int, Media]) -> Sequence:
+        wanted = self.context if job.stopping.max_tokens is None else job.stopping.max_tokens
+        return Sequence(
+            list(tokens),
+            max_length=min(self.context, len(tokens) + wanted),
+            namespace=repr((job.adapter, job.cache_salt)),
+            adapter=job.adapter,
+            tenant=job.tenant,
+            media=media,
+        )
+
+    def _check_prompt(self, job: Generate, tokens: list[int], has_images: bool) -> None:
+        param = job.prompt.param
+        if not tokens or tokens[-1] < 0:
+            problem = "ends with an image" if tokens else "is empty"
+            raise InvalidRequestError(f"'{param}' {problem}; add some text.", param=param)
+        if len(tokens) + (job.stopping.max_tokens != 0) > self.context:
+            raise ContextOverflowError.of(self.context, len(tokens), param)
+        if has_images and (job.echo or job.score_from is not None):
+            raise InvalidRequestError("A prompt with images cannot be echoed.", param="echo")
+
+    def _check_options(self, job: Generate, prompt_tokens: int, has_images: bool) -> None:
+        check_ids(list(job.sampling.logit_bias), self.vocabulary.size, "logit_bias")
+        check_ids(job.stopping.token_ids, self.vocabulary.size, "stop_token_ids")
+        if job.adapter is not None and job.adapter not in self.adapters:
+            raise InvalidRequestError(f"This model has no adapter '{job.adapter}'.", param="model")
+        keep = job.stopping.shift_keep
+        if keep is None:
+            return
+        if has_images:
+            raise InvalidRequestError(
+                "A context with images cannot be shifted.", param="context_shift"
+            )
+        most = self.context - _MIN_SHIFTED_TOKENS
+        if (prompt_tokens if keep < 0 else keep) > most:
+            raise InvalidRequestError(
+                f"'n_keep' leaves nothing to shift; keep at most {most} tokens.", param="n_keep"
+            )

@@ -1,0 +1,130 @@
+"""Chooses one sequence's tokens from its logits."""
+
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+import numpy as np
+
+from app.core.sampling import SamplerName, Sampling
+from app.engine import candidates as cuts
+from app.engine.candidates import Candidates
+from app.engine.penalties import Penalties
+from app.engine.runner import Logits
+from app.engine.vocabulary import Vocabulary
+
+Stage = Callable[[Candidates], Candidates]
+NativeName = Literal["dry", "top_n_sigma", "typ_p", "xtc", "mirostat"]
+
+# Finite, so that a grammar which allows nothing but banned tokens still gets the best of them.
+BAN = -1e4
+# The others never change which token is best.
+_AFFECT_GREEDY = ("penalties", "dry", "typ_p", "xtc")
+
+
+class StatefulStage(Protocol):
+    def __call__(self, candidates: Candidates) -> Candidates: ...
+
+    def accept(self, token: int) -> None: ...
+
+
+class NativeSamplers(Protocol):
+    def __call__(self, name: NativeName, sampling: Sampling, seed: int) -> StatefulStage:
+        """One of llama.cpp's samplers. Mirostat leaves a single candidate."""
+
+
+class Sampler:
+    def __init__(
+        self,
+        sampling: Sampling,
+        choice: int,
+        prompt: list[int],
+        vocabulary: Vocabulary,
+        native: NativeSamplers,
+    ) -> None:
+        self._sampling = sampling
+        self._native = native
+        self._is_greedy = sampling.temperature == 0
+        seed = None if sampling.seed is None else [sampling.seed % 2**64, choice]
+        self._random = None if self._is_greedy and seed is None else np.random.default_rng(seed)
+        biases = dict.fromkeys(vocabulary.suppressed_ids, BAN)
+        biases |= {token: BAN if b <= -100 else b for token, b in sampling.logit_bias.items()}
+        self._biased = np.array(list(biases), np.int64) if biases else None
+        self._biases = np.array(list(biases.values()), np.float32)
+        self._listeners: list[StatefulStage] = []
+        names = [name for name in dict.fromkeys(sampling.samplers) if self._is_active(name)]
+        self._stages = [self._stage(name, prompt, vocabulary) for name in names]
+        if sampling.mirostat and not self._is_greedy:
+            self._stages.append(self._listen(self._native_stage("mirostat")))
+
+    @property
+    def is_argmax(self) -> bool:
+        """Whether the highest biased logit wins, whatever the others are."""
+        return self._is_greedy and not self._stages
+
+    def bias(self, row: Logits) -> None:
+        if self._biased is not None:
+            row[self._biased] += self._biases
+
+    def sample(self, row: Logits) -> int:
+        candidates = Candidates(row)
+        for stage in self._stages:
+            candidates = stage(candidates)
+        if self._is_greedy or self._random is None:
+            return candidates.token(int(candidates.logits.argmax()))
+        return cuts.draw(candidates, self._random.random())
+
+    def accept(self, token: int) -> None:
+        for listener in self._listeners:
+            listener.accept(token)
+
+    def _is_active(self, name: SamplerName) -> bool:
+        s = self._sampling
+        if self._is_greedy and name not in _AFFECT_GREEDY:
+            return False
+        return {
+            "penalties": (s.repeat_penalty, s.frequency_penalty, s.presence_penalty) != (1, 0, 0),
+            "dry": s.dry_multiplier > 0,
+            "temperature": s.temperature != 1,
+            "top_n_sigma": s.top_n_sigma > 0,
+            "top_k": s.top_k > 0,
+            "tfs_z": s.tfs_z < 1,
+            "typ_p": s.typical_p < 1,
+            "top_p": s.top_p < 1,
+            "min_p": s.min_p > 0,
+            "xtc": s.xtc_probability > 0,
+        }[name]
+
+    def _stage(self, name: SamplerName, prompt: list[int], vocabulary: Vocabulary) -> Stage:
+        s = self._sampling
+        match name:
+            case "temperature":
+                return lambda candidates: cuts.temperature(candidates, s.temperature)
+            case "top_k":
+                return lambda candidates: cuts.top_k(candidates, s.top_k)
+            case "top_p":
+                return lambda candidates: cuts.top_p(candidates, s.top_p)
+            case "min_p":
+                return lambda candidates: cuts.min_p(candidates, s.min_p)
+            case "tfs_z":
+                return lambda candidates: cuts.tail_free(candidates, s.tfs_z)
+            case "penalties":
+                return self._listen(Penalties(s, _text_only(prompt), vocabulary.newline_id))
+            case "dry":
+                dry = self._native_stage(name)
+                for token in _text_only(prompt):
+                    dry.accept(token)
+                return self._listen(dry)
+            case _:
+                return self._native_stage(name)
+
+    def _native_stage(self, name: NativeName) -> StatefulStage:
+        seed = int((self._random or np.random.default_rng()).integers(2**31))
+        return self._native(name, self._sampling, seed)
+
+    def _listen(self, stage: StatefulStage) -> StatefulStage:
+        self._listeners.append(stage)
+        return stage
+
+
+def _text_only(tokens: list[int]) -> list[int]:
+    return [token for token in tokens if token >= 0]

@@ -1,0 +1,103 @@
+"""The real engine on the fake runner."""
+
+import itertools
+from collections import defaultdict
+from time import perf_counter
+
+from app.core.events import Delta, Failed, Finished, PromptLogprobs
+from app.core.jobs import Generate
+from app.core.prompt import Prompt
+from app.core.sampling import Sampling, Stopping
+from app.engine.cache import KVCache
+from app.engine.costs import PrefillPace
+from app.engine.generator import Generator
+from app.engine.request import RequestBuilder
+from app.engine.scheduler import AdapterTurns, Scheduler
+from app.engine.speculation import Speculator
+from tests.fakes.runner import FakeRunner, FakeVocabulary
+
+VOCABULARY = FakeVocabulary()
+GREEDY = Sampling(temperature=0)
+
+
+def job(max_tokens=8, *, sampling=GREEDY, stopping=None, **fields):
+    stopping = stopping or Stopping(max_tokens=max_tokens, ignore_eos=True)
+    return Generate(prompt=Prompt([]), sampling=sampling, stopping=stopping, **fields)
+
+
+class EagerSpeculator(Speculator):
+    """Drafts whenever it can. The real choice depends on timings, which a test cannot repeat."""
+
+    def _best_width(self, offers, feeds, curve, room):
+        return min(6, room // len(offers) + 1)
+
+
+class FixedPace(PrefillPace):
+    def chunk_tokens(self, depth):
+        return 16
+
+
+class Rig:
+    def __init__(self, runner=None, *, context=None, drafts=False, draft_model=None, **cache):
+        self.runner = runner = runner or FakeRunner()
+        self.cache = KVCache(runner, **cache)
+        rewinds = runner.capacity.memory != "recurrent"
+        speculator = EagerSpeculator(rewinds=rewinds, model=draft_model) if drafts else None
+        turns = AdapterTurns(3, itertools.count().__next__)
+        self.scheduler = Scheduler(self.cache, FixedPace(0), turns, speculator)
+        self.engine = Generator(runner, self.scheduler, VOCABULARY)
+        self.builder = RequestBuilder(
+            VOCABULARY, None, context or runner.capacity.cells, adapters={"x", "y"}
+        )
+        self.events = defaultdict(list)
+        self._ids = itertools.count()
+
+    def submit(self, tokens, spec=None, media=None):
+        job_id = next(self._ids)
+        request = self.builder.build(job_id, spec or job(), tokens, media or {}, perf_counter())
+        self.engine.submit(request)
+        self._collect()
+        return job_id
+
+    def cancel(self, job_id):
+        self.engine.cancel(job_id)
+        self._collect()
+
+    def step(self, count=1):
+        for _ in range(count):
+            self.engine.step()
+            self._collect()
+            assert self.cache.used_cells == self.runner.used_cells
+
+    def drain(self):
+        for _ in range(5000):
+            if not self.engine.is_busy:
+                return
+            self.step()
+        raise AssertionError("the engine is making no progress")
+
+    def run(self, tokens, spec=None, media=None):
+        job_id = self.submit(tokens, spec, media)
+        self.drain()
+        return job_id
+
+    def deltas(self, job_id, choice=0):
+        return [e for e in self.events[job_id] if isinstance(e, Delta) and e.choice == choice]
+
+    def text(self, job_id, choice=0):
+        return "".join(piece.text for d in self.deltas(job_id, choice) for piece in d.pieces)
+
+    def logprobs(self, job_id):
+        scored = [e for e in self.events[job_id] if isinstance(e, PromptLogprobs)]
+        return [each for e in scored + self.deltas(job_id) for each in e.logprobs or []]
+
+    def end(self, job_id):
+        """The job's one last event, or None while it runs."""
+        ends = [e for e in self.events[job_id] if isinstance(e, Finished | Failed)]
+        assert ends in ([], self.events[job_id][-1:])
+        return ends[0] if ends else None
+
+    def _collect(self):
+        for event in self.engine.events:
+            self.events[event.job].append(event)
+        self.engine.events.clear()

@@ -1,0 +1,131 @@
+"""Under any mix of arrivals, cancels and cache sizes, a request yields what it yields alone."""
+
+import tempfile
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from app.core.events import Finished
+from app.core.jobs import Generate
+from app.core.loading import SpillStore
+from app.core.sampling import Grammar, Sampling, Stopping, ThinkingBudget
+from app.engine.draft_model import DraftModel
+from app.worker.spill import DiskStore
+from tests.engine.rig import GREEDY, Rig, job
+from tests.fakes.runner import END, FakeRunner, fake_image
+
+CONTEXT = 80
+STEMS = [[], [0, 1, 2, 3] * 3, [0, 1, 2, 3] * 3 + [7, 6, 5] * 6, [5] * 25]
+GRAMMAR = Grammar('start: "ab" (/[a-d]{1,5}/ "hgfe")+', "grammar")
+
+
+@dataclass
+class Arrival:
+    tokens: list
+    job: Generate
+    media: dict
+    # Steps to run afterwards, and then whether to cancel it.
+    steps: int
+    cancel: bool
+    # Continue the conversation that finished last, instead of using `tokens`.
+    follows: bool
+
+
+@st.composite
+def arrivals(draw):
+    tokens, media = list(draw(st.sampled_from(STEMS))), {}
+    image = draw(st.sampled_from([None, None, None, 0, 1]))
+    if image is not None:
+        media[len(tokens)] = fake_image(image)
+        tokens += fake_image(image).ids
+    tokens += draw(st.lists(st.integers(0, END - 1), min_size=1, max_size=20))
+    scored = not media and draw(st.integers(0, 4)) == 0
+    stopping = Stopping(
+        max_tokens=draw(st.integers(0, 60)),
+        ignore_eos=draw(st.booleans()),
+        strings=draw(st.sampled_from([(), (), ("dab", "hh")])),
+        shift_keep=None if media else draw(st.sampled_from([None, 5])),
+    )
+    spec = job(
+        stopping=stopping,
+        n=draw(st.sampled_from([1, 1, 1, 3])),
+        sampling=draw(st.sampled_from([GREEDY, Sampling(temperature=0.4, seed=7)])),
+        grammar=draw(st.sampled_from([None, None, GRAMMAR])),
+        thinking=draw(st.sampled_from([None, None, ThinkingBudget("b", "hgfe", False, 3)])),
+        logprobs=1 if scored else None,
+        score_from=draw(st.integers(0, len(tokens))) if scored else None,
+        adapter=draw(st.sampled_from([None, None, None, "x", "y"])),
+        tenant=draw(st.sampled_from("pq")),
+    )
+    rarely = st.sampled_from([False, False, False, True])
+    return Arrival(tokens, spec, media, draw(st.integers(0, 12)), draw(rarely), draw(rarely))
+
+
+@pytest.mark.parametrize("memory", ["attention", "sliding_window", "recurrent"])
+@settings(max_examples=80, deadline=None, derandomize=True)
+@given(
+    traffic=st.lists(arrivals(), min_size=2, max_size=8),
+    cells=st.integers(CONTEXT, 2 * CONTEXT),
+    slots=st.integers(1, 8),
+    batch=st.integers(8, 40),
+    drafts=st.sampled_from(["none", "lookup", "model"]),
+    max_idle=st.sampled_from([None, None, 0, 1]),
+)
+def test_each_request_yields_what_it_yields_alone(
+    memory, traffic, cells, slots, batch, drafts, max_idle
+):
+    runner = FakeRunner(memory, cells=cells, slots=slots, batch_tokens=batch, outputs=max(slots, 6))
+    model = DraftModel(FakeRunner(cells=CONTEXT, slots=2), END + 1) if drafts == "model" else None
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch("app.engine.cache.MIN_SPILL_TOKENS", 8),
+    ):
+        store = DiskStore(SpillStore(folder, 4000), "key", rewinds=memory == "attention")
+        rig = Rig(
+            runner,
+            context=CONTEXT,
+            drafts=drafts != "none",
+            draft_model=model,
+            max_idle=max_idle,
+            store=store,
+        )
+        submitted = play(rig, traffic)
+        store.close()
+
+    assert rig.cache.active_cells == 0
+    for job_id, arrival in submitted.items():
+        alone = Rig(FakeRunner(cells=1000, batch_tokens=100, outputs=100), context=CONTEXT)
+        expected = alone.run(arrival.tokens, arrival.job, arrival.media)
+        end = rig.end(job_id)
+        assert isinstance(end, Finished)
+        choices = range(arrival.job.n)
+        counted = sum(delta.tokens for c in choices for delta in rig.deltas(job_id, c))
+        assert end.usage.generated_tokens == counted
+        for choice in choices:
+            assert alone.text(expected, choice).startswith(rig.text(job_id, choice))
+        if not end.cancelled:
+            assert [rig.text(job_id, c) for c in choices] == [
+                alone.text(expected, c) for c in choices
+            ]
+            assert rig.logprobs(job_id) == alone.logprobs(expected)
+            assert counted == alone.end(expected).usage.generated_tokens
+
+
+def play(rig, traffic):
+    submitted = {}
+    for arrival in traffic:
+        done = [job_id for job_id in submitted if rig.end(job_id) and not submitted[job_id].media]
+        if arrival.follows and done and not arrival.media:
+            reply = rig.builder.vocabulary.encode_fragment(rig.text(done[-1]))
+            history = submitted[done[-1]].tokens + reply
+            arrival.tokens = [*history[: CONTEXT - 10], 6, 6]
+        job_id = rig.submit(arrival.tokens, arrival.job, arrival.media)
+        submitted[job_id] = arrival
+        rig.step(arrival.steps)
+        if arrival.cancel:
+            rig.cancel(job_id)
+    rig.drain()
+    return submitted

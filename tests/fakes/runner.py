@@ -1,0 +1,137 @@
+"""A runner whose next token is a hash of all that a slot holds, so any mix-up changes the text."""
+
+import itertools
+import pickle
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+from llguidance import LLTokenizer, TokenizerWrapper
+
+from app.engine.runner import UNPOSITIONED, Capacity, NoRoomError
+
+LETTERS = b"abcdefgh"
+END = len(LETTERS)
+WINDOW = 4
+
+
+class FakeVocabulary:
+    size = END + 1
+    end_ids = special_ids = frozenset([END])
+    suppressed_ids = ()
+    newline_id = None
+    # For llguidance.
+    eos_token_id = END
+    bos_token_id = None
+    tokens = [*(bytes([letter]) for letter in LETTERS), b"\xff<end>"]
+
+    def __init__(self):
+        self._tokenizer = LLTokenizer(TokenizerWrapper(self))
+
+    def __call__(self, data):
+        return [LETTERS.index(byte) for byte in data if byte in LETTERS]
+
+    def piece(self, token):
+        return LETTERS[token : token + 1]
+
+    def encode_fragment(self, text):
+        return self(text.encode())
+
+    def grammar_tokenizer(self):
+        return self._tokenizer
+
+
+@dataclass
+class FakeImage:
+    ids: list
+
+
+def fake_image(identity):
+    return FakeImage([-2 - identity] * 2 + [UNPOSITIONED] * 3)
+
+
+def logits_after(tokens, adapter=None):
+    """Mostly the alphabet in a loop, so that drafts are often right and sometimes wrong."""
+    digest = zlib.crc32(repr((adapter, tokens)).encode())
+    row = np.random.default_rng(digest).random(END + 1, dtype=np.float32)
+    row[END] -= 0.3
+    if digest % 5:
+        row[(tokens[-1] + 1) % 4] += 2
+    return row
+
+
+class FakeRunner:
+    """It asserts the rules whose breach aborts llama.cpp or silently corrupts its output."""
+
+    def __init__(self, memory="attention", *, cells=256, slots=8, batch_tokens=32, outputs=32):
+        self.capacity = Capacity(cells, slots, batch_tokens, outputs, memory)
+        # Each cell is (identity, token).
+        self.slots = [[] for _ in range(slots)]
+        self.batches = []
+        self.adapter = None
+        self.refusals = iter(())
+        self._identities = itertools.count()
+
+    @property
+    def used_cells(self):
+        return len({cell for cells in self.slots for cell in cells})
+
+    @property
+    def tokens_run(self):
+        return sum(len(tokens) for batch in self.batches for tokens in batch)
+
+    def run(self, feeds):
+        assert 0 < sum(len(feed.tokens) for feed in feeds) <= self.capacity.batch_tokens
+        assert sum(feed.outputs for feed in feeds) <= self.capacity.outputs
+        assert len({feed.slot for feed in feeds}) == len(feeds)
+        if next(self.refusals, False):
+            raise NoRoomError
+        self.batches.append([list(feed.tokens) for feed in feeds])
+        rows = []
+        for feed in feeds:
+            assert min(feed.tokens) >= 0
+            assert feed.outputs <= len(feed.tokens)
+            held = self._append(feed.slot, feed.position, feed.tokens)
+            ends = range(len(held) - feed.outputs + 1, len(held) + 1)
+            rows += [logits_after(held[:end], self.adapter) for end in ends]
+        return np.array(rows, np.float32).reshape(-1, END + 1)
+
+    def run_media(self, slot, position, media):
+        self._append(slot, position, media.ids)
+
+    def use_adapter(self, name):
+        self.adapter = name
+
+    def can_rewind(self, slot, position):
+        if self.capacity.memory == "sliding_window":
+            return self._end(slot) - position <= WINDOW
+        return self.capacity.memory == "attention"
+
+    def share(self, source, target, position):
+        assert not self.slots[target]
+        self.slots[target] = self._before(source, position)
+
+    def rewind(self, slot, position):
+        self.slots[slot] = self._before(slot, position)
+
+    def save(self, slot):
+        return memoryview(pickle.dumps([token for _, token in self.slots[slot]]))
+
+    def restore(self, slot, state):
+        self._append(slot, 0, pickle.loads(state))
+        return True
+
+    def _end(self, slot):
+        return sum(token != UNPOSITIONED for _, token in self.slots[slot])
+
+    def _append(self, slot, position, tokens):
+        assert position == self._end(slot)
+        self.slots[slot] += [(next(self._identities), token) for token in tokens]
+        assert self.used_cells <= self.capacity.cells
+        return [token for _, token in self.slots[slot]]
+
+    def _before(self, slot, position):
+        assert position in (0, self._end(slot)) or self.can_rewind(slot, position)
+        cells = self.slots[slot]
+        positioned = [index for index, (_, token) in enumerate(cells) if token != UNPOSITIONED]
+        return cells[: [*positioned, len(cells)][position]]
