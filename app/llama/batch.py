@@ -1,0 +1,77 @@
+"""A reusable `llama_batch` over numpy arrays, so that it is filled in bulk."""
+
+import ctypes
+import math
+
+import llama_cpp
+import numpy as np
+
+from app.engine.runner import Feed, Logits, NoRoomError, StepError
+from app.llama import library
+
+_INTS = ctypes.POINTER(ctypes.c_int32)
+_NO_ROOM = 1
+
+
+class Batch:
+    def __init__(self, context: llama_cpp.llama_context_p, size: int) -> None:
+        self._context = context
+        self._tokens, self._positions, self._slots = np.zeros((3, size), np.int32)
+        self._outputs = np.zeros(size, np.int8)
+        # Each token belongs to one sequence, so its list of sequences is its own entry of `_slots`.
+        self._ones = np.ones(size, np.int32)
+        self._slot_lists = self._slots.ctypes.data + self._slots.itemsize * np.arange(size)
+        self._struct = llama_cpp.llama_batch(
+            token=self._tokens.ctypes.data_as(_INTS),
+            pos=self._positions.ctypes.data_as(_INTS),
+            n_seq_id=self._ones.ctypes.data_as(_INTS),
+            seq_id=self._slot_lists.ctypes.data_as(ctypes.POINTER(_INTS)),
+            logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
+        )
+
+    def decode(self, feeds: list[Feed], embeddings: Logits | None = None) -> None:
+        """Run the feeds. `embeddings`, one row for each token, stand in for the tokens."""
+        struct = self._struct
+        struct.n_tokens = self._fill(feeds)
+        if embeddings is not None:
+            rows = embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+            struct = llama_cpp.llama_batch(
+                struct.n_tokens, None, rows, struct.pos, struct.n_seq_id, struct.seq_id, struct.logits
+            )
+        check_decoded(llama_cpp.llama_decode(self._context, struct))
+
+    def _fill(self, feeds: list[Feed]) -> int:
+        tokens: list[int] = []
+        for feed in feeds:
+            tokens += feed.tokens
+        size = len(tokens)
+        self._tokens[:size] = tokens
+        if size == len(feeds):
+            self._positions[:size] = [feed.position for feed in feeds]
+            self._slots[:size] = [feed.slot for feed in feeds]
+            self._outputs[:size] = [feed.outputs for feed in feeds]
+            return size
+        self._outputs[:size] = 0
+        end = 0
+        for feed in feeds:
+            start, end = end, end + len(feed.tokens)
+            self._positions[start:end] = np.arange(feed.position, feed.position + end - start)
+            self._slots[start:end] = feed.slot
+            self._outputs[end - feed.outputs : end] = 1
+        return size
+
+
+def check_decoded(status: int) -> None:
+    if status == _NO_ROOM:
+        raise NoRoomError("there is no room in the KV cache")
+    if status:
+        raise StepError(library.last_errors() or f"llama_decode returned {status}")
+
+
+def floats_at(pointer: object, *shape: int) -> Logits:
+    """A writable view of llama.cpp's own buffer."""
+    address = ctypes.cast(pointer, ctypes.c_void_p).value  # type: ignore[arg-type]
+    if not address:
+        raise StepError(library.last_errors() or "llama.cpp gave no output")
+    floats = (ctypes.c_float * math.prod(shape)).from_address(address)
+    return np.frombuffer(memoryview(floats), np.float32).reshape(shape)

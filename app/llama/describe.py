@@ -1,0 +1,40 @@
+"""What the front is told about a loaded model."""
+
+import llama_cpp
+
+from app.core.devices import HOST, merge_memory
+from app.core.loading import LoadSpec, ModelInfo
+from app.llama import library, memory
+from app.llama.model import Model
+
+
+def describe(spec: LoadSpec, models: list[Model]) -> ModelInfo:
+    """`models` holds the served model, then its draft model if it has one."""
+    model, options = models[0], spec.options
+    handle = model.handle
+    uses = [use for each in models for use in memory.breakdown(each.context)]
+    uses += memory.adapter_memory([adapter.path for adapter in spec.adapters], uses)
+    if spec.files.projector:
+        uses += memory.projector_memory(spec.files.projector, options)
+    # llama.cpp counts the output as a layer.
+    layers = llama_cpp.llama_model_n_layer(handle) + llama_cpp.llama_model_n_layer_nextn(handle) + 1
+    offloaded = layers if options.gpu_layers < 0 else min(layers, options.gpu_layers)
+    devices = options.devices if options.devices and offloaded else (HOST,)
+    return ModelInfo(
+        task=options.task,
+        architecture=model.metadata("general.architecture") or "unknown",
+        parameters=llama_cpp.llama_model_n_params(handle),
+        quantization=library.quantization(handle),
+        context=model.max_tokens,
+        cache_tokens=model.capacity.cells,
+        embedding_size=llama_cpp.llama_model_n_embd_out(handle),
+        vocabulary=model.vocabulary.info(),
+        chat_template=model.template(),
+        tool_template=model.template("tool_use"),
+        vision=spec.files.projector is not None,
+        layers=layers,
+        gpu_layers=offloaded if options.devices else 0,
+        backend=library.backend_of(devices[0]),
+        devices=devices,
+        memory=merge_memory(uses),
+    )

@@ -1,0 +1,78 @@
+"""The engine's `Encoder`, on llama.cpp."""
+
+from collections.abc import Callable, Sequence
+
+import llama_cpp
+import numpy as np
+
+from app.core.loading import Adapter
+from app.engine.pooler import Input
+from app.engine.runner import Feed, Logits
+from app.llama.adapters import Adapters
+from app.llama.batch import Batch, floats_at
+from app.llama.model import Model
+
+
+class LlamaEncoder:
+    def __init__(self, model: Model, adapters: Sequence[Adapter] = ()) -> None:
+        self.capacity = model.capacity
+        self._model = model
+        self._adapters = Adapters(model, adapters)
+        self._batch = Batch(model.context, model.capacity.batch_tokens)
+        is_rerank = model.options.task == "rerank"
+        self.width = 1 if is_rerank else llama_cpp.llama_model_n_embd_out(model.handle)
+        self._gives_probabilities = is_rerank and (
+            model.metadata("general.architecture") in ("qwen3", "qwen3vl")
+        )
+        self._segments = _SegmentEmbeddings.of(model) if is_rerank else None
+
+    def encode(self, inputs: list[Input]) -> list[Logits]:
+        model = self._model
+        if model.memory:
+            llama_cpp.llama_memory_clear(model.memory, False)
+        feeds = [Feed(slot, 0, each.tokens, len(each.tokens)) for slot, each in enumerate(inputs)]
+        self._batch.decode(feeds, self._segments.embed(inputs) if self._segments else None)
+        results = [
+            floats_at(llama_cpp.llama_get_embeddings_seq(model.context, slot), self.width).copy()
+            for slot in range(len(inputs))
+        ]
+        return list(map(_logit, results)) if self._gives_probabilities else results
+
+
+def _logit(probability: Logits) -> Logits:
+    clipped = np.clip(probability, 1e-7, 1 - 1e-7)
+    return np.array(np.log(clipped / (1 - clipped)), np.float32)
+
+
+class _SegmentEmbeddings:
+    """Tells a BERT cross-encoder which tokens are the document's.
+
+    llama.cpp adds segment 0's embedding to every token, which makes the scores meaningless. So
+    the batch carries input embeddings, with the difference between the segments already added.
+    """
+
+    def __init__(self, path: str) -> None:
+        # Slow to import, and only rerankers need it.
+        import gguf
+
+        tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+        words, segments = tensors["token_embd.weight"], tensors["token_types.weight"]
+        table, kind = words.data, words.tensor_type
+        self._rows: Callable[[list[int]], Logits] = lambda tokens: gguf.dequantize(table[tokens], kind)
+        first, second = gguf.dequantize(segments.data, segments.tensor_type)[:2]
+        self._difference = second - first
+
+    @classmethod
+    def of(cls, model: Model) -> "_SegmentEmbeddings | None":
+        segments = int(model.metadata("tokenizer.ggml.token_type_count") or 1)
+        is_bert = model.metadata("general.architecture") == "bert"
+        return cls(model.path) if is_bert and segments > 1 else None
+
+    def embed(self, inputs: list[Input]) -> Logits:
+        blocks = []
+        for each in inputs:
+            rows = np.array(self._rows(each.tokens), np.float32)
+            if each.second_segment is not None:
+                rows[each.second_segment :] += self._difference
+            blocks.append(rows)
+        return np.concatenate(blocks)

@@ -1,0 +1,71 @@
+"""The engine's `Runner`, on llama.cpp."""
+
+import ctypes
+from collections.abc import Sequence
+
+import llama_cpp
+import numpy as np
+
+from app.core.loading import Adapter
+from app.engine.runner import Feed, Logits, Media, StepError
+from app.llama.adapters import Adapters
+from app.llama.batch import Batch, floats_at
+from app.llama.model import Model
+from app.llama.vision import ImagePart
+
+_BYTES = ctypes.POINTER(ctypes.c_uint8)
+_TO_THE_END = -1
+
+
+class LlamaRunner:
+    def __init__(self, model: Model, adapters: Sequence[Adapter] = ()) -> None:
+        assert model.memory
+        self.capacity = model.capacity
+        self._adapters = Adapters(model, adapters)
+        self._context = model.context
+        self._memory = model.memory
+        self._width = model.vocabulary.size
+        self._window = llama_cpp.llama_model_n_swa(model.handle)
+        self._batch = Batch(model.context, model.capacity.batch_tokens)
+
+    def run(self, feeds: list[Feed]) -> Logits:
+        self._batch.decode(feeds)
+        rows = sum([feed.outputs for feed in feeds])
+        if rows:
+            return floats_at(llama_cpp.llama_get_logits(self._context), rows, self._width)
+        # A GPU may still be working, and the step's time must include that.
+        llama_cpp.llama_synchronize(self._context)
+        return np.empty((0, self._width), np.float32)
+
+    def run_media(self, slot: int, position: int, media: Media) -> None:
+        assert isinstance(media, ImagePart)
+        media.decode(self._context, slot, position)
+
+    def use_adapter(self, name: str | None) -> None:
+        self._adapters.use(name)
+
+    def can_rewind(self, slot: int, position: int) -> bool:
+        if self.capacity.memory != "sliding_window":
+            return self.capacity.memory == "attention"
+        # Cells behind the window are overwritten whatever the pool's size, and llama.cpp would
+        # cut the sequence back regardless.
+        oldest: int = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
+        return oldest == 0 or 0 < oldest <= position - self._window
+
+    def share(self, source: int, target: int, position: int) -> None:
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, position)
+
+    def rewind(self, slot: int, position: int) -> None:
+        if not llama_cpp.llama_memory_seq_rm(self._memory, slot, position, _TO_THE_END):
+            raise StepError(f"llama.cpp refused to rewind a sequence to position {position}")
+
+    def save(self, slot: int) -> memoryview:
+        state = np.empty(llama_cpp.llama_state_seq_get_size(self._context, slot), np.uint8)
+        size = llama_cpp.llama_state_seq_get_data(
+            self._context, state.ctypes.data_as(_BYTES), len(state), slot
+        )
+        return state[:size].data
+
+    def restore(self, slot: int, state: memoryview) -> bool:
+        data = np.frombuffer(state, np.uint8).ctypes.data_as(_BYTES)
+        return bool(llama_cpp.llama_state_seq_set_data(self._context, data, len(state), slot))
