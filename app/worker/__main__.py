@@ -1,0 +1,67 @@
+"""`python -P -m app.worker FD`: serve one model over an inherited socket."""
+
+import gc
+import logging
+import os
+import re
+import signal
+import socket
+import sys
+
+from app.core.errors import CorralError
+from app.core.events import Loaded, LoadFailed, LoadProgress
+from app.core.jobs import Command, Load
+from app.core.lifetime import die_with_parent
+from app.worker.assembly import Assembly
+from app.worker.channel import Channel, FrontGoneError
+from app.worker.loop import Loop
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|(failed|unable) to allocate|bad_alloc", re.IGNORECASE)
+
+
+def serve(channel: Channel) -> None:
+    commands: list[Command] = []
+    while not commands:
+        commands = channel.receive(wait=True)
+    if not isinstance(commands[0], Load):
+        return
+    reported = 0.0
+
+    def report(fraction: float) -> None:
+        nonlocal reported
+        if fraction - reported >= 0.02:
+            reported = fraction
+            channel.send(LoadProgress(fraction))
+
+    try:
+        assembly = Assembly(commands[0].spec, report)
+    except (CorralError, OSError) as error:
+        channel.send(LoadFailed(str(error), bool(_OUT_OF_MEMORY.search(str(error)))))
+        return
+    # What exists now lives as long as the process, and need not be scanned between steps.
+    gc.freeze()
+    channel.send(Loaded(assembly.info))
+    Loop(channel, assembly.intake(channel.wake), assembly.engine, assembly.limit_threads).run()
+    assembly.shut_down()
+
+
+def main() -> None:
+    die_with_parent()
+    # A terminal or a supervisor may signal the whole group, but the front decides when we stop.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    logging.basicConfig(format="%(message)s")
+    status = 0
+    try:
+        serve(Channel(socket.socket(fileno=int(sys.argv[1]))))
+    except FrontGoneError:
+        pass
+    except Exception:
+        logging.exception("The worker failed")
+        status = 1
+    # An orderly exit would wait for threads that may be in the middle of encoding an image.
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

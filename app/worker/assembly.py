@@ -1,0 +1,123 @@
+"""Loads a model and builds the engine round it."""
+
+from collections.abc import Callable
+from time import monotonic
+
+from msgspec.structs import replace
+
+from app.core.errors import ModelLoadError
+from app.core.loading import LoadSpec
+from app.engine.cache import KVCache
+from app.engine.costs import PrefillPace
+from app.engine.draft_model import DraftModel
+from app.engine.generator import Generator
+from app.engine.pooler import Pooler
+from app.engine.request import RequestBuilder
+from app.engine.scheduler import AdapterTurns, Scheduler
+from app.engine.speculation import Speculator
+from app.llama import library
+from app.llama.describe import describe
+from app.llama.encoder import LlamaEncoder
+from app.llama.model import Model
+from app.llama.runner import LlamaRunner
+from app.llama.samplers import LlamaSamplers
+from app.llama.vision import Projector
+from app.worker.fingerprint import state_key
+from app.worker.intake import Intake
+from app.worker.prompts import PromptTokenizer
+from app.worker.spill import DiskStore
+
+# Seconds that a prompt chunk may add between two tokens of a stream.
+_CPU_PREFILL_BUDGET = 0.25
+_GPU_PREFILL_BUDGET = 0.05
+_CPU_PASS_TOKENS = 128
+_GPU_PASS_TOKENS = 2048
+# Without per-sequence attention every stream pays for every cell in the cache, idle or not.
+_IDLE_PREFIXES_WHEN_COSTLY = 4
+# Vocabularies of one family differ in how far they are padded.
+_DRAFT_VOCABULARY_SLACK = 512
+
+
+class Assembly:
+    def __init__(self, spec: LoadSpec, progress: Callable[[float], None]) -> None:
+        options = spec.options
+        library.start(options.rpc_servers, options.numa)
+        self._spec = spec
+        self._model = model = Model(spec.files.model, options, progress)
+        self._models = [model]
+        self._store: DiskStore | None = None
+        self._on_gpu = bool(options.devices) and options.gpu_layers != 0
+        projector = Projector(spec.files.projector, model) if spec.files.projector else None
+        self._tokenizer = PromptTokenizer(
+            model.vocabulary,
+            model.max_tokens,
+            closes=options.task != "generate",
+            projector=projector,
+            pair_template=model.template("rerank"),
+        )
+        self.engine = self._generator() if options.task == "generate" else self._pooler()
+        self.info = describe(spec, self._models)
+
+    def intake(self, wake: Callable[[], None]) -> Intake:
+        model = self._model
+        samplers = LlamaSamplers(model.vocabulary, model.max_tokens)
+        adapters = {adapter.name for adapter in self._spec.adapters}
+        builder = RequestBuilder(model.vocabulary, samplers, model.max_tokens, adapters)
+        return Intake(model.options.task, self._tokenizer, builder, model.vocabulary.decode, wake)
+
+    def limit_threads(self, most: int | None) -> None:
+        for model in self._models:
+            model.limit_threads(most)
+
+    def shut_down(self) -> None:
+        if self._store and isinstance(self.engine, Generator):
+            self._store.may_drop = False
+            self.engine.spill()
+            self._store.close()
+
+    def _pooler(self) -> Pooler:
+        encoder = LlamaEncoder(self._model, self._spec.adapters)
+        return Pooler(encoder, _GPU_PASS_TOKENS if self._on_gpu else _CPU_PASS_TOKENS)
+
+    def _generator(self) -> Generator:
+        spec, model, engine = self._spec, self._model, self._spec.engine
+        runner = LlamaRunner(model, spec.adapters)
+        memory = model.capacity.memory
+        if spec.spill and spec.spill.max_bytes:
+            key = state_key(spec, library.version())
+            self._store = DiskStore(spec.spill, key, rewinds=memory == "attention")
+        max_idle = engine.max_idle_prefixes
+        if max_idle is None and model.idle_cells_cost_time:
+            max_idle = _IDLE_PREFIXES_WHEN_COSTLY
+        budget = engine.prefill_budget
+        if budget is None:
+            budget = _GPU_PREFILL_BUDGET if self._on_gpu else _CPU_PREFILL_BUDGET
+        speculator = None
+        if engine.speculation:
+            draft = self._draft_model(spec.draft_model) if spec.draft_model else None
+            speculator = Speculator(rewinds=memory != "recurrent", model=draft)
+        scheduler = Scheduler(
+            KVCache(runner, max_idle, self._store),
+            PrefillPace(budget),
+            AdapterTurns(engine.adapter_slice, monotonic),
+            speculator,
+        )
+        return Generator(runner, scheduler, model.vocabulary)
+
+    def _draft_model(self, path: str) -> DraftModel:
+        draft = Model(path, replace(self._spec.options, task="generate"))
+        self._models.append(draft)
+        ours, theirs = self._model.vocabulary, draft.vocabulary
+        common = min(ours.size, theirs.size)
+        sample = range(0, common - _DRAFT_VOCABULARY_SLACK * (ours.size != theirs.size), 7)
+        if abs(ours.size - theirs.size) > _DRAFT_VOCABULARY_SLACK or any(
+            ours.piece(token) != theirs.piece(token) for token in sample
+        ):
+            raise ModelLoadError(
+                f"The draft model {path} has another vocabulary. Use one of the same family."
+            )
+        if not draft.memory or draft.capacity.memory == "recurrent":
+            raise ModelLoadError(
+                f"The draft model {path} cannot take back a wrong guess. Use an attention model."
+            )
+        return DraftModel(LlamaRunner(draft), common)

@@ -1,0 +1,54 @@
+"""The key under which a model's saved prefixes are valid."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+import msgspec
+
+from app.core.loading import LoadSpec
+
+_SAMPLES = 256
+_SAMPLE_BYTES = 4096
+_FIRST_PART = re.compile(r"-00001-of-(\d{5})\.gguf$")
+# The options that change what a state holds, or how it is laid out.
+_OPTIONS = (
+    "cache_type_k", "cache_type_v", "flash_attention", "full_sliding_window", "attention",
+    "rope_scaling", "rope_freq_base", "rope_freq_scale", "yarn_ext_factor", "yarn_attn_factor",
+    "yarn_beta_fast", "yarn_beta_slow", "yarn_original_context",
+    # LongRoPE picks its factors by the size of the cache.
+    "cache_tokens",
+)  # fmt: skip
+
+
+def state_key(spec: LoadSpec, library_version: str) -> str:
+    files = [*_parts(spec.files.model), *filter(None, [spec.files.projector])]
+    facts = (
+        library_version,
+        [getattr(spec.options, name) for name in _OPTIONS],
+        [_content(path) for path in files],
+        [(each.name, each.scale, each.fixed, _content(each.path)) for each in spec.adapters],
+    )
+    return hashlib.sha256(msgspec.msgpack.encode(facts)).hexdigest()[:32]
+
+
+def _parts(path: str) -> list[str]:
+    split = _FIRST_PART.search(path)
+    if not split:
+        return [path]
+    stem, total = path[: split.start()], split[1]
+    return [f"{stem}-{part:05}-of-{total}.gguf" for part in range(1, int(total) + 1)]
+
+
+def _content(path: str) -> bytes:
+    """Hashing a whole model would take longer than loading it.
+
+    Evenly spread samples tell models apart; the size and time catch an edit between samples.
+    """
+    with Path(path).open("rb") as file:
+        status = os.fstat(file.fileno())
+        digest = hashlib.sha256(f"{status.st_size} {status.st_mtime_ns}".encode())
+        for offset in range(0, status.st_size, max(_SAMPLE_BYTES, status.st_size // _SAMPLES)):
+            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+    return digest.digest()

@@ -1,0 +1,80 @@
+"""Take commands, run a step, send a frame; sleep when there is nothing to do."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from app.core.events import Failed, Finished, Frame, Step
+from app.core.jobs import Cancel, Command, Generate, ShareCpu, Shutdown, Submit
+from app.engine.generator import Generator
+from app.engine.pooler import Pooler, PoolingRequest
+from app.engine.request import Request
+from app.worker.channel import Channel
+from app.worker.intake import Intake, Prepared
+from app.worker.resources import ResourceMeter
+
+
+class Loop:
+    def __init__(
+        self,
+        channel: Channel,
+        intake: Intake,
+        engine: Generator | Pooler,
+        limit_threads: Callable[[int | None], None],
+    ) -> None:
+        self._channel = channel
+        self._intake = intake
+        self._engine = engine
+        self._limit_threads = limit_threads
+        self._meter = ResourceMeter()
+
+    def run(self) -> None:
+        """Returns at `Shutdown`."""
+        engine = self._engine
+        while True:
+            for command in self._channel.receive(wait=not engine.is_busy):
+                if isinstance(command, Shutdown):
+                    return
+                self._obey(command)
+            for prepared in self._intake.finished():
+                self._take(prepared)
+            # Acceptances and refusals should not wait out a long step.
+            if engine.events or not engine.is_busy:
+                self._send(None)
+            if engine.is_busy:
+                self._send(engine.step())
+
+    def _obey(self, command: Command) -> None:
+        match command:
+            case Submit(job_id, job):
+                if isinstance(job, Generate) and job.profile:
+                    self._meter.watch(job_id)
+                if prepared := self._intake.submit(job_id, job):
+                    self._take(prepared)
+            case Cancel(job_id) if self._intake.cancel(job_id):
+                self._engine.events.append(Finished(job_id, cancelled=True))
+            case Cancel(job_id):
+                self._engine.cancel(job_id)
+            case ShareCpu(threads):
+                self._limit_threads(threads)
+
+    def _take(self, prepared: Prepared) -> None:
+        engine = self._engine
+        if isinstance(prepared, Request):
+            assert isinstance(engine, Generator)
+            engine.submit(prepared)
+        elif isinstance(prepared, PoolingRequest):
+            assert isinstance(engine, Pooler)
+            engine.submit(prepared)
+        elif isinstance(prepared, Failed):
+            engine.events.append(prepared)
+        else:
+            engine.events += [prepared, Finished(prepared.job)]
+
+    def _send(self, step: Step | None) -> None:
+        events, occupancy = self._engine.events, self._engine.occupancy()
+        if self._intake:
+            occupancy = replace(occupancy, waiting=occupancy.waiting + len(self._intake))
+        self._meter.sample(events)
+        self._channel.send(Frame(events, occupancy, step))
+        events.clear()

@@ -1,0 +1,106 @@
+"""A real worker process, spoken to as the front does."""
+
+import itertools
+import socket
+import subprocess
+import sys
+from collections import defaultdict
+from contextlib import contextmanager
+
+from app.core.events import Delta, Failed, Finished, Frame, Loaded, LoadFailed, Report
+from app.core.framing import FrameDecoder, encode
+from app.core.jobs import Generate, Load, Shutdown, Submit
+from app.core.loading import LoadOptions, LoadSpec, ModelFiles
+from app.core.prompt import Prompt, Text
+from app.core.sampling import Sampling, Stopping
+
+
+def generate(text, max_tokens=12, **fields):
+    fields.setdefault("sampling", Sampling(temperature=0))
+    fields.setdefault("stopping", Stopping(max_tokens=max_tokens, ignore_eos=True))
+    return Generate(prompt=Prompt([Text(text)]), **fields)
+
+
+class Outcome(list):
+    """A job's events."""
+
+    @property
+    def usage(self):
+        assert isinstance(self[-1], Finished), self[-1]
+        return self[-1].usage
+
+    @property
+    def text(self):
+        return "".join(piece.text for delta in self.of(Delta) for piece in delta.pieces)
+
+    @property
+    def logprobs(self):
+        return [each.chosen for delta in self.of(Delta) for each in delta.logprobs]
+
+    def of(self, kind):
+        return [event for event in self if isinstance(event, kind)]
+
+
+class Worker:
+    def __init__(self, connection, process):
+        self.process = process
+        self.loaded = None
+        self.steps = []
+        self.outcomes = defaultdict(Outcome)
+        self._socket = connection
+        self._decoder = FrameDecoder(Report)
+        self._ids = itertools.count()
+
+    def send(self, *commands):
+        self._socket.sendall(b"".join(map(encode, commands)))
+
+    def submit(self, *jobs):
+        ids = [next(self._ids) for _ in jobs]
+        self.send(*map(Submit, ids, jobs))
+        return ids
+
+    def wait(self, *ids):
+        outcomes = [self.outcomes[job_id] for job_id in ids]
+        self.read_until(lambda: all(each.of(Finished | Failed) for each in outcomes))
+        return outcomes
+
+    def run_all(self, *jobs):
+        return self.wait(*self.submit(*jobs))
+
+    def run(self, job):
+        return self.run_all(job)[0]
+
+    def shut_down(self):
+        self.send(Shutdown())
+        assert self.process.wait(60) == 0
+
+    def read_until(self, condition):
+        while not condition():
+            data = self._socket.recv(2**20)
+            assert data, "the worker died"
+            for report in self._decoder.feed(data):
+                if isinstance(report, Loaded | LoadFailed):
+                    self.loaded = report
+                elif isinstance(report, Frame):
+                    self.steps += [report.step] if report.step else []
+                    for event in report.events:
+                        self.outcomes[event.job].append(event)
+
+
+@contextmanager
+def worker(path, options=None, projector=None, **spec):
+    ours, theirs = socket.socketpair()
+    command = [sys.executable, "-P", "-m", "app.worker", str(theirs.fileno())]
+    with ours, subprocess.Popen(command, pass_fds=[theirs.fileno()]) as process:
+        theirs.close()
+        ours.settimeout(120)
+        try:
+            running = Worker(ours, process)
+            options = LoadOptions(**{"max_sequences": 16, **(options or {})})
+            running.send(
+                Load(LoadSpec(files=ModelFiles(str(path), projector), options=options, **spec))
+            )
+            running.read_until(lambda: running.loaded)
+            yield running
+        finally:
+            process.kill()
