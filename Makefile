@@ -7,11 +7,12 @@ INSTALL = $(PYTHON) -m scripts.install
 SLOW_TESTS = $(BIN)/pytest -m slow $(ARGS)
 MINUTES ?= 20
 export CLIENTS_VENV ?= .venv-clients
+export SCHEMATHESIS_VENV ?= .venv-schemathesis
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help python install install-dev serve lint format test bench soak lock
-.PHONY: test-templates test-page test-clients test-eval
+.PHONY: test-fuzz test-templates test-page test-clients test-eval
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -55,6 +56,13 @@ test-clients: install-dev $(CLIENTS_VENV) tests/clients/node/node_modules ## Run
 
 test-eval: install-dev $(CLIENTS_VENV) ## Compare lm-evaluation-harness on Corral and on PyTorch
 	$(SLOW_TESTS) tests/clients/test_lm_eval.py
+
+test-fuzz: install-dev $(SCHEMATHESIS_VENV) ## Send Schemathesis's generated requests to every route
+	$(SLOW_TESTS) tests/e2e/test_schemathesis.py
+
+.venv-schemathesis: | python
+	$(PYTHON) -m venv $@
+	$@/bin/pip install -q schemathesis==4.32.5 || { rm -r $@; exit 1; }
 
 # The clients bring PyTorch, so they live apart. A failed install is backdated, to be tried again.
 .venv-clients: tests/clients/requirements.txt | python

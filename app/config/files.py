@@ -37,6 +37,8 @@ def _hint(text: str, error: tomllib.TOMLDecodeError) -> str:
         return " The line holds a no-break or invisible space; retype it."
     if "\\" in line:
         return " Put text that holds backslashes in 'single quotes'."
+    if line.lstrip().startswith("```"):
+        return " Remove the Markdown fences that were copied with it."
     if re.match(r"\s*(;|//)", line):
         return " Comments start with #."
     if match := re.match(r"""\s*([\w.-]+)\s*=\s*[^\s"'\[{]""", line):

@@ -116,7 +116,7 @@ class PoolSettings(Section):
     rpc_servers: tuple[str, ...] = ()
     # Where AMD GPUs and cgroup limits are read from.
     sysfs: UserPath = Path("/sys")
-    hang_timeout: PositiveSeconds = 300.0
+    hang_timeout: Seconds = 300.0
     spill_size: Size = ByteSize(4096 * _MIB)
     # Set it to keep spilled prefixes across restarts.
     spill_dir: UserPath | None = None

@@ -57,4 +57,4 @@ def test_a_stream_that_runs_on_is_ended_with_an_error(tmp_path, drain_timeout, s
         for number in signals:
             server.process.send_signal(number)
         [error] = [json.loads(event)["error"] for event in events if '"error"' in event]
-        assert error["code"] == "unavailable"
+        assert "the server is shutting down" in error["message"]

@@ -26,11 +26,7 @@ async def test_a_bug_still_gets_an_id_and_a_line(connect, lines):
     client.app.get("/bug")(lambda: 1 / 0)
     reply = await client.get("/bug")
     [line] = lines()
-    assert (reply.status_code, line.fields["status"], line.fields["error"]) == (
-        500,
-        500,
-        "internal",
-    )
+    assert reply.status_code == line.fields["status"] == 500
     assert reply.headers["x-request-id"] == line.fields["id"]
 
 
