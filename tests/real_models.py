@@ -8,6 +8,7 @@ from app.hub.store import Hub
 
 # From PyTorch and transformers in float32, on each model's original weights.
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text(encoding="utf-8"))
+VISION_SOURCE = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def chat_model():
@@ -23,7 +24,7 @@ def rerank_model():
 
 
 def vision_model():
-    return _fetch("HuggingFaceTB/SmolVLM-256M-Instruct")
+    return _fetch(VISION_SOURCE)
 
 
 def _fetch(source):

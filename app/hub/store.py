@@ -82,6 +82,12 @@ class Hub:
 
         With no quantisation, file or revision, everything from that origin goes.
         """
+        try:
+            return self._remove(source)
+        except OSError as error:
+            raise SourceError(f"{source} could not be removed: {error}.") from error
+
+    def _remove(self, source: str) -> list[str]:
         parsed = self._parse_cached(source)
         shelf = self.cache.shelf(parsed)
         revision = parsed.revision if isinstance(parsed, HubSource) else DEFAULT_REVISION

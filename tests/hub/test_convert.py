@@ -9,6 +9,7 @@ import pytest
 
 from app.core.errors import SourceError
 from tests.fakes.checkpoints import write_bert, write_llama
+from tests.fakes.tiny_models import CHATML
 
 
 def tensor_types(files):
@@ -91,6 +92,24 @@ def test_the_unverified_is_refused_before_its_weights_are_downloaded(
         get("acme/odd")
     assert ("model.safetensors", 0) not in remote.downloads
     assert cached_files(hub) == []
+
+
+def test_a_missing_setting_is_found_before_the_weights_are_downloaded(get, remote, tmp_path):
+    config = write_llama(tmp_path / "m") / "config.json"
+    config.write_text(config.read_text().replace("intermediate_size", "other"))
+    remote.publish("acme/m", config.parent)
+    with pytest.raises(SourceError, match="intermediate_size"):
+        get("acme/m")
+    assert ("model.safetensors", 0) not in remote.downloads
+
+
+def test_the_template_and_every_end_token_are_kept(get, tmp_path):
+    folder = write_llama(tmp_path / "m")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [257, 258]}')
+    fields = gguf.GGUFReader(get(str(folder)).model).fields
+    assert fields["tokenizer.chat_template"].contents() == CHATML
+    assert fields["tokenizer.ggml.eos_token_id"].contents() == 258
+    assert fields["tokenizer.ggml.eot_token_id"].contents() == 257
 
 
 def test_an_unknown_quantisation_gets_a_suggestion(get, tmp_path):

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
+from gguf import GGUFWriter
+
 from app.core.errors import SourceError
 from app.hub import selection
 from app.hub.cache import atomic, require_space, size_of
@@ -32,6 +34,9 @@ class Conversion:
         self._name = Path(origin).name
         with self._explained():
             self._model, self._projector = _networks(Checkpoint(folder, weights))
+            # A rehearsal, to find a setting that is missing now and not after the download.
+            for network in filter(None, (self._model, self._projector)):
+                network.describe(GGUFWriter(None, network.architecture))
         # Encoders are small, and their vectors are stored, so precision is worth more than size.
         default = "F16" if isinstance(self._model, Bert) else "Q8_0"
         self.quantization = selector.upper().replace("FP", "F") or default
