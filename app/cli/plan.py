@@ -50,10 +50,16 @@ async def _plan(model: ModelSettings, settings: Settings, placer: Placer) -> Pla
     from app.hub.store import Hub
 
     hub = Hub(settings.hub)
-    files = hub.fetch(model.source)
-    if model.projector:
-        files = ModelFiles(files.model, hub.fetch(model.projector).model)
-    draft = hub.fetch(model.draft_source).model if model.draft_source else None
+
+    def fetch(source: str) -> ModelFiles:
+        if not hub.is_local(source):
+            typer.echo(f"Getting {source}", err=True)
+        return hub.fetch(source)
+
+    files = fetch(model.source)
+    if model.projector is not None:
+        files = ModelFiles(files.model, fetch(model.projector).model if model.projector else None)
+    draft = fetch(model.draft_source).model if model.draft_source else None
     return await placer.plan(files, model, held={}, draft=draft)
 
 

@@ -87,7 +87,7 @@ def _breakdown(model: llama_cpp.llama_model_p, options: LoadOptions) -> tuple[Me
     if not context:
         raise ModelLoadError(f"llama.cpp refuses the model's options: {library.last_errors()}")
     try:
-        return memory.breakdown(context)
+        return memory.breakdown(context, options.devices)
     finally:
         llama_cpp.llama_free(context)
 

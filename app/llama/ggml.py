@@ -31,6 +31,7 @@ def bind(name: str, result: Any, *arguments: Any) -> Any:
 device_count = bind("ggml_backend_dev_count", c_size_t)
 device_at = bind("ggml_backend_dev_get", c_void_p, c_size_t)
 device_name = bind("ggml_backend_dev_name", c_char_p, c_void_p)
+device_type = bind("ggml_backend_dev_type", c_int, c_void_p)
 device_properties = bind("ggml_backend_dev_get_props", None, c_void_p, POINTER(DeviceProperties))
 device_backend = bind("ggml_backend_dev_backend_reg", c_void_p, c_void_p)
 

@@ -6,7 +6,7 @@ freed, which costs a few dozen bytes a call.
 
 import ctypes
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from app.llama import ggml, library
 from app.llama.params import projector_params
 
 _KINDS: tuple[MemoryKind, ...] = ("weights", "kv_cache", "compute")
+_META_DEVICE = 4
 
 
 class _Map(ctypes.Structure):
@@ -56,11 +57,14 @@ _projector_usage = ctypes.CFUNCTYPE(_ProjectorUsage, c_char_p, mtmd_cpp.mtmd_con
 )
 
 
-def breakdown(context: llama_cpp.llama_context_p) -> tuple[MemoryUse, ...]:
-    """The context's buffers and its model's."""
+def breakdown(
+    context: llama_cpp.llama_context_p, devices: Sequence[str] = ()
+) -> tuple[MemoryUse, ...]:
+    """The context's buffers and its model's. `devices` are those that it was loaded on."""
     uses = [
-        MemoryUse(_owner(buffer_type), kind, size)
+        MemoryUse(owner, kind, size)
         for buffer_type, sizes in _entries(_breakdown(context).root, len(_KINDS))
+        for owner in _owners(buffer_type, devices)
         for kind, size in zip(_KINDS, sizes, strict=True)
     ]
     return merge_memory([*uses, MemoryUse(HOST, "compute", _logits_bytes(context))])
@@ -117,9 +121,10 @@ def _entries(address: int | None, width: int) -> Iterator[tuple[int, list[int]]]
         yield from _entries(node.right, width)
 
 
-def _owner(buffer_type: int) -> str:
+def _owners(buffer_type: int, devices: Sequence[str]) -> Sequence[str]:
     # A GPU's pinned staging buffers are host memory too.
     device = ggml.buffer_type_device(buffer_type)
     if not device or ggml.buffer_type_is_host(buffer_type):
-        return HOST
-    return library.device_name(device)
+        return [HOST]
+    # A tensor split has one device that stands for all, and reports the largest of their parts.
+    return devices if ggml.device_type(device) == _META_DEVICE else [library.device_name(device)]

@@ -148,9 +148,12 @@ class Fit:
                 return Candidate(options, memory)
             if group.shares or sum(slack) < 0:
                 break
-            # Layers differ in size, and every GPU has compute buffers whatever its share.
+            # Layers differ in size, and buffers and a projector take room whatever a GPU's share.
             fullest, emptiest = slack.index(min(slack)), slack.index(max(slack))
-            moved = ceil(counts[fullest] * -slack[fullest] / used[group.gpus[fullest]])
+            cache = sum(use.bytes for use in memory if use.kind == "kv_cache")
+            average = (sum(traits.layer_bytes) + cache) / traits.layers
+            layer = min(average, used[group.gpus[fullest]] / counts[fullest])
+            moved = min(ceil(-slack[fullest] / layer), max(counts[fullest] - 1, 1))
             counts[fullest] -= moved
             counts[emptiest] += moved
         return None

@@ -67,7 +67,7 @@ def groups(gpus: Sequence[str], model: ModelSettings, room: Mapping[str, int]) -
     if model.tensor_split:
         return [Group(tuple(gpus), main or gpus[0], model.tensor_split)]
     if model.split_mode in ("row", "tensor"):
-        return [Group(tuple(gpus), main or gpus[0], tuple(max(room[gpu], 1) for gpu in gpus))]
+        return [Group(tuple(gpus), main or gpus[0], (1,) * len(gpus))]
     ranked = sorted(gpus, key=lambda gpu: (gpu != main, _is_remote(gpu), -room[gpu]))
     ranked = [gpu for gpu in ranked if room[gpu] > 0 or gpu == main]
     if model.split_mode == "none":

@@ -1,6 +1,7 @@
 """The placement policy against a made-up model whose costs are round numbers."""
 
 import asyncio
+import dataclasses
 from bisect import bisect_right
 from itertools import accumulate
 
@@ -124,6 +125,15 @@ async def test_the_cache_does_not_grow_at_another_models_expense():
 async def test_remote_devices_take_the_first_layers():
     candidate = await fit_for({"A": 800, "RPC0": 800}).best(grow=False)
     assert (candidate.options.devices, candidate.options.main_gpu) == (("RPC0", "A"), 1)
+
+
+async def test_layers_make_way_for_a_projector_on_the_main_gpu():
+    async def with_projector(options):
+        main = options.devices[options.main_gpu]
+        return merge_memory([*await measure(options), MemoryUse(main, "weights", 5000 * MB)])
+
+    fit = dataclasses.replace(fit_for({"A": 1300, "B": 5200}), measure=with_projector)
+    assert summary(await fit.best(grow=False)) == ({"A": 9, "B": 1}, 32768)
 
 
 @pytest.mark.parametrize("mode", ["row", "tensor"])
