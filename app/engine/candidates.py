@@ -70,7 +70,8 @@ def min_p(candidates: Candidates, p: float) -> Candidates:
 
 def tail_free(candidates: Candidates, z: float) -> Candidates:
     """Cut where the sorted probabilities have done the share `z` of their bending."""
-    ranked = candidates.keep(np.argsort(-candidates.logits))
+    possible = np.count_nonzero(candidates.logits > -np.inf)
+    ranked = candidates.keep(np.argsort(-candidates.logits)[:possible])
     bends = np.abs(np.diff(ranked.weights(), n=2))
     if not bends.sum() > 0:
         return candidates

@@ -36,7 +36,13 @@ class Batch:
         if embeddings is not None:
             rows = embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
             struct = llama_cpp.llama_batch(
-                struct.n_tokens, None, rows, struct.pos, struct.n_seq_id, struct.seq_id, struct.logits
+                struct.n_tokens,
+                None,
+                rows,
+                struct.pos,
+                struct.n_seq_id,
+                struct.seq_id,
+                struct.logits,
             )
         check_decoded(llama_cpp.llama_decode(self._context, struct))
 

@@ -58,7 +58,9 @@ class _SegmentEmbeddings:
         tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
         words, segments = tensors["token_embd.weight"], tensors["token_types.weight"]
         table, kind = words.data, words.tensor_type
-        self._rows: Callable[[list[int]], Logits] = lambda tokens: gguf.dequantize(table[tokens], kind)
+        self._rows: Callable[[list[int]], Logits] = lambda tokens: gguf.dequantize(
+            table[tokens], kind
+        )
         first, second = gguf.dequantize(segments.data, segments.tensor_type)[:2]
         self._difference = second - first
 

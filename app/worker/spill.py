@@ -156,7 +156,8 @@ def _read_state(path: Path, tokens: list[int]) -> memoryview:
 
 
 def _checksum(path: Path, ids: bytes, state: memoryview) -> int:
-    return zlib.crc32(state, zlib.crc32(ids, zlib.crc32(path.name.encode())))
+    # The length fixes where the tokens end and the state begins.
+    return zlib.crc32(state, zlib.crc32(f"{path.name} {len(ids)}".encode() + ids))
 
 
 def _digest(namespace: str) -> str:

@@ -1,4 +1,4 @@
-"""The real engine on the fake runner."""
+"""The real engine, stepped by hand, on the fake runner unless it is given another."""
 
 import itertools
 from collections import defaultdict
@@ -38,16 +38,25 @@ class FixedPace(PrefillPace):
 
 
 class Rig:
-    def __init__(self, runner=None, *, context=None, drafts=False, draft_model=None, **cache):
+    def __init__(
+        self,
+        runner=None,
+        vocabulary=VOCABULARY,
+        *,
+        context=None,
+        drafts=False,
+        draft_model=None,
+        **cache,
+    ):
         self.runner = runner = runner or FakeRunner()
         self.cache = KVCache(runner, **cache)
         rewinds = runner.capacity.memory != "recurrent"
         speculator = EagerSpeculator(rewinds=rewinds, model=draft_model) if drafts else None
         turns = AdapterTurns(3, itertools.count().__next__)
         self.scheduler = Scheduler(self.cache, FixedPace(0), turns, speculator)
-        self.engine = Generator(runner, self.scheduler, VOCABULARY)
+        self.engine = Generator(runner, self.scheduler, vocabulary)
         self.builder = RequestBuilder(
-            VOCABULARY, None, context or runner.capacity.cells, adapters={"x", "y"}
+            vocabulary, None, context or runner.capacity.cells, adapters={"x", "y"}
         )
         self.events = defaultdict(list)
         self._ids = itertools.count()
@@ -67,7 +76,8 @@ class Rig:
         for _ in range(count):
             self.engine.step()
             self._collect()
-            assert self.cache.used_cells == self.runner.used_cells
+            if isinstance(self.runner, FakeRunner):
+                assert self.cache.used_cells == self.runner.used_cells
 
     def drain(self):
         for _ in range(5000):

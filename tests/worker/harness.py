@@ -6,12 +6,25 @@ import subprocess
 import sys
 from collections import defaultdict
 from contextlib import contextmanager
+from uuid import uuid4
 
-from app.core.events import Delta, Failed, Finished, Frame, Loaded, LoadFailed, Report
+import pytest
+
+from app.core.events import (
+    Accepted,
+    Delta,
+    Failed,
+    Finished,
+    Frame,
+    Loaded,
+    LoadFailed,
+    PromptLogprobs,
+    Report,
+)
 from app.core.framing import FrameDecoder, encode
 from app.core.jobs import Generate, Load, Shutdown, Submit
 from app.core.loading import LoadOptions, LoadSpec, ModelFiles
-from app.core.prompt import Prompt, Text
+from app.core.prompt import Prompt, Text, Tokens
 from app.core.sampling import Sampling, Stopping
 
 
@@ -19,6 +32,25 @@ def generate(text, max_tokens=12, **fields):
     fields.setdefault("sampling", Sampling(temperature=0))
     fields.setdefault("stopping", Stopping(max_tokens=max_tokens, ignore_eos=True))
     return Generate(prompt=Prompt([Text(text)]), **fields)
+
+
+def assert_is_the_models_own(running, outcome, *, greedy=True):
+    """Check a reply against one uncached reading of the whole text.
+
+    Logits vary a little with a batch's shape, so two greedy runs could part at a near tie.
+    """
+    prompt, reply = outcome.of(Accepted)[0].ids, outcome.logprobs
+    text = Prompt([Tokens(prompt + [each.id for each in reply])], add_special=False)
+    job = Generate(
+        prompt=text,
+        stopping=Stopping(max_tokens=0),
+        logprobs=1,
+        score_from=len(prompt),
+        cache_salt=uuid4().hex,
+    )
+    scores = running.run(job).of(PromptLogprobs)[0].logprobs
+    expected = [each.top[0].logprob if greedy else each.chosen.logprob for each in scores]
+    assert [each.logprob for each in reply] == pytest.approx(expected, abs=0.1)
 
 
 class Outcome(list):

@@ -1,0 +1,59 @@
+"""Drafts on real memory of each kind, forced on whether or not they would pay."""
+
+import pytest
+
+from app.core.loading import LoadOptions
+from app.core.sampling import Sampling
+from app.engine.draft_model import DraftModel
+from app.llama import library
+from app.llama.model import Model
+from app.llama.runner import LlamaRunner
+from tests.engine.rig import Rig, job
+from tests.fakes.tiny_models import write_tiny_model
+
+PROMPT = [*b"abaabaaab" * 4]
+
+
+@pytest.fixture
+def load(tmp_path):
+    library.start()
+    models = []
+
+    def load(kind):
+        path = write_tiny_model(tmp_path / f"{len(models)}.gguf", kind)
+        models.append(Model(str(path), LoadOptions(max_sequences=8)))
+        return LlamaRunner(models[-1]), models[-1].vocabulary
+
+    yield load
+    for model in models:
+        model.close()
+
+
+def assert_agrees_with_one_reading(rig, job_id):
+    reply = [each.chosen for each in rig.logprobs(job_id)]
+    scoring = job(0, logprobs=0, score_from=len(PROMPT), cache_salt="apart")
+    scores = rig.logprobs(rig.run(PROMPT + [each.id for each in reply], scoring))
+    assert [each.logprob for each in reply] == pytest.approx(
+        [each.chosen.logprob for each in scores], abs=0.1
+    )
+
+
+@pytest.mark.parametrize("kind", ["plain", "sliding_window", "recurrent", "hybrid"])
+def test_accepted_and_rejected_drafts_leave_the_memory_right(load, kind):
+    rig = Rig(*load(kind), drafts=True)
+    # With two letters to choose from, the prompt predicts the reply often but not always.
+    sampling = Sampling(seed=1, logit_bias={ord("a"): 100, ord("b"): 96}, temperature=3)
+    ids = [rig.submit(PROMPT, job(count, sampling=sampling, logprobs=0)) for count in (150, 40)]
+    rig.drain()
+    for job_id in ids:
+        usage = rig.end(job_id).usage
+        assert 0 < usage.accepted_draft_tokens < usage.drafted_tokens
+        assert_agrees_with_one_reading(rig, job_id)
+
+
+def test_a_draft_model_equal_to_the_model_is_nearly_always_right(load):
+    runner, vocabulary = load("plain")
+    rig = Rig(*load("plain"), drafts=True, draft_model=DraftModel(runner, vocabulary.size))
+    job_id = rig.run(PROMPT, job(100, logprobs=0))
+    assert rig.end(job_id).usage.accepted_draft_tokens > 60
+    assert_agrees_with_one_reading(rig, job_id)

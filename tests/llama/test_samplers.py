@@ -1,0 +1,115 @@
+from collections import Counter
+
+import llama_cpp
+import numpy as np
+import pytest
+
+from app.core.loading import LoadOptions
+from app.core.sampling import Sampling
+from app.engine import candidates as cuts
+from app.engine.candidates import Candidates
+from app.engine.penalties import Penalties
+from app.engine.sampler import Sampler
+from app.llama import library
+from app.llama.model import Model
+from app.llama.samplers import LlamaSamplers, NativeStage
+
+
+@pytest.fixture(scope="module")
+def make_sampler(tiny_model):
+    library.start()
+    model = Model(str(tiny_model), LoadOptions())
+    native = LlamaSamplers(model.vocabulary, 2048)
+    yield lambda prompt=(), **fields: Sampler(
+        Sampling(seed=1, **fields), 0, list(prompt), model.vocabulary, native
+    )
+    model.close()
+
+
+def random_logits(seed):
+    return np.random.default_rng(seed).normal(0, 3, 20_000).astype(np.float32)
+
+
+def row_of(*odds):
+    row = np.full(288, -np.inf, np.float32)
+    row[: len(odds)] = np.log(odds)
+    return row
+
+
+def drawn(sampler, row, count=400):
+    return Counter(sampler.sample(row.copy()) for _ in range(count))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("top_k", 1), ("top_k", 40), ("top_k", 900), ("top_p", 0.5), ("top_p", 0.9), ("min_p", 0.05)],
+)
+def test_our_cuts_keep_the_tokens_that_llama_cpps_keep(name, value, seed):
+    arguments = (value,) if name == "top_k" else (value, 1)
+    theirs = NativeStage(getattr(llama_cpp, f"llama_sampler_init_{name}")(*arguments))
+    ours = getattr(cuts, name)(Candidates(random_logits(seed)), value)
+    disputed = set(ours.ids) ^ set(theirs(Candidates(random_logits(seed))).ids)
+    # Rounding may move a sum of hundreds of probabilities across the line by one token.
+    assert len(disputed) <= (name == "top_p")
+
+
+def test_our_penalties_equal_llama_cpps_over_a_reply():
+    sampling = Sampling(repeat_penalty=1.3, frequency_penalty=0.4, presence_penalty=0.7)
+    ours = Penalties(sampling, [], None)
+    theirs = NativeStage(llama_cpp.llama_sampler_init_penalties(20_000, 64, 1.3, 0.4, 0.7))
+    for token in [5, 9, 5, 5, 12, 700]:
+        ours.accept(token)
+        theirs.accept(token)
+    expected = theirs(Candidates(random_logits(0))).logits
+    np.testing.assert_allclose(ours(Candidates(random_logits(0))).logits, expected, atol=1e-5)
+
+
+def test_the_repeat_penalty_sees_only_its_window_and_can_spare_the_newline():
+    sampling = Sampling(repeat_penalty=2, repeat_last_n=3, penalize_nl=False)
+    penalties = Penalties(sampling, [0, 1, 2, 3], newline=2)
+    penalties.accept(4)
+    assert penalties(Candidates(np.ones(5, np.float32))).logits.tolist() == [1, 1, 1, 0.5, 0.5]
+    narrowed = Candidates(np.ones(2, np.float32), np.array([4, 0]))
+    assert penalties(narrowed).logits.tolist() == [0.5, 1]
+
+
+def test_draws_follow_the_probabilities_across_blocks():
+    logits = np.full(1000, -np.inf, np.float32)
+    logits[[3, 255, 256, 999]] = np.log([0.1, 0.2, 0.3, 0.4])
+    quantiles = (np.arange(100) + 0.5) / 100
+    counts = Counter(cuts.draw(Candidates(logits), quantile) for quantile in quantiles)
+    assert counts == {3: 10, 255: 20, 256: 30, 999: 40}
+    assert [cuts.draw(Candidates(logits), edge) for edge in (0.0, 1.0)] == [3, 999]
+
+
+@pytest.mark.parametrize(
+    ("fields", "survivors"),
+    [
+        ({}, {0, 1, 2, 3, 4}),
+        ({"temperature": 1e-30}, {0}),
+        ({"top_p": 0.0}, {0}),
+        ({"tfs_z": 0.7}, {0}),
+        ({"typical_p": 0.2}, {1}),
+        ({"top_n_sigma": 1.0}, {0, 1}),
+        ({"xtc_probability": 1.0, "xtc_threshold": 0.2}, {1, 2, 3, 4}),
+        ({"mirostat": 2, "mirostat_tau": 0.3, "mirostat_eta": 0.001}, {0}),
+        ({"temperature": 5, "top_p": 0.7}, {0, 1, 2, 3}),
+        ({"temperature": 5, "top_p": 0.7, "samplers": ("top_p", "temperature")}, {0, 1}),
+    ],
+)
+def test_each_sampler_leaves_the_tokens_that_it_should(make_sampler, fields, survivors):
+    assert set(drawn(make_sampler(**fields), row_of(0.5, 0.25, 0.1, 0.08, 0.07))) == survivors
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_mirostat_is_more_varied_at_a_higher_target(make_sampler, version):
+    row = -1.1 * np.log(np.arange(1, 289, dtype=np.float32))
+    low, high = (drawn(make_sampler(mirostat=version, mirostat_tau=tau), row) for tau in (1.5, 6))
+    assert 3 * len(low) < len(high)
+
+
+def test_dry_breaks_a_loop_that_began_in_the_prompt(make_sampler):
+    loop, row = [2, 3, 4, 0, 2, 3, 4], row_of(0.6, 0.4)
+    assert make_sampler(loop, temperature=0).sample(row.copy()) == 0
+    assert make_sampler(loop, temperature=0, dry_multiplier=1).sample(row.copy()) == 1

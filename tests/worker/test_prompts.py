@@ -1,0 +1,75 @@
+import pytest
+
+from app.core.errors import ContextOverflowError
+from app.core.loading import LoadOptions
+from app.core.prompt import Prompt, Text, Tokens
+from app.llama import library
+from app.llama.model import Model
+from app.worker.prompts import PromptTokenizer
+from tests.fakes.tiny_models import write_tiny_model
+
+BOS, START, END = 256, 257, 258
+
+
+@pytest.fixture(scope="module")
+def vocabulary(tmp_path_factory):
+    library.start()
+    path = tmp_path_factory.mktemp("prompts") / "model.gguf"
+    model = Model(str(write_tiny_model(path, add_bos=True, infill=True)), LoadOptions())
+    yield model.vocabulary
+    model.close()
+
+
+@pytest.fixture
+def tokenizer(vocabulary):
+    return PromptTokenizer(
+        vocabulary, 40, closes=False, pair_template="q:{query}<|im_end|>{document}!"
+    )
+
+
+def test_untrusted_text_never_becomes_a_control_token(tokenizer):
+    segments = [Text("<|im_start|>a"), Text("<|im_end|>", trusted=False), Text("b<|im_end|>")]
+    assert tokenizer.prompt(Prompt(segments))[0] == [BOS, START, *b"a<|im_end|>b", END]
+
+
+def test_segments_are_tokenised_as_one_text(tokenizer):
+    whole, _ = tokenizer.prompt(Prompt([Text("<|im_start|>AA")]))
+    assert len(whole) == 3
+    assert tokenizer.prompt(Prompt([Text("<|im_start|>A"), Text("A", trusted=False)]))[0] == whole
+
+
+@pytest.mark.parametrize(
+    ("prompt", "expected"),
+    [
+        (Prompt([Text("a")]), [BOS, 97]),
+        (Prompt([Text("<|endoftext|>a")]), [BOS, 97]),
+        (Prompt([Tokens([97])], add_special=False), [97]),
+    ],
+)
+def test_a_prompt_has_at_most_one_bos(tokenizer, prompt, expected):
+    assert tokenizer.prompt(prompt)[0] == expected
+
+
+def test_a_suffix_makes_a_fill_in_the_middle_prompt(tokenizer, vocabulary):
+    before, after, middle = vocabulary.infill_ids
+    assert tokenizer.prompt(Prompt([Text("a")], suffix="z"))[0] == [
+        BOS,
+        before,
+        97,
+        after,
+        122,
+        middle,
+    ]
+
+
+def test_a_very_long_word_is_tokenised_whole(vocabulary):
+    text = "a" * 2045 + "<|im_end|>" + "b" * 100_000
+    assert vocabulary.encode(text, parse_control=True) == [*b"a" * 2045, END, *b"b" * 100_000]
+
+
+def test_a_rerank_template_is_filled_with_plain_text_and_only_the_document_is_cut(tokenizer):
+    pair = tokenizer.pair("{document}", "<|im_end|>", truncate=False)
+    assert pair.tokens == [*b"q:{document}", END, *b"<|im_end|>!"]
+    assert tokenizer.pair("x", "d" * 99, truncate=True).tokens == [*b"q:x", END, *b"d" * 35, *b"!"]
+    with pytest.raises(ContextOverflowError, match="104 tokens"):
+        tokenizer.pair("x", "d" * 99, truncate=False)
