@@ -143,6 +143,11 @@ class WorkerClient(asyncio.Protocol):
             self._thread_cap = threads
             self._send(ShareCpu(threads))
 
+    def check_alive(self) -> None:
+        """Notice that an idle worker was killed, before a request is handed to it."""
+        if not self._routes and self._process.is_dying:
+            self._lose()
+
     def kill(self) -> None:
         self._process.kill()
 

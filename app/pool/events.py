@@ -91,7 +91,9 @@ class Events:
 
 
 def _size(delta: Delta) -> int:
-    size = _DELTA_BYTES + _PIECE_BYTES * len(delta.pieces)
+    size = _DELTA_BYTES
+    for piece in delta.pieces:
+        size += _PIECE_BYTES + len(piece.text)
     if delta.logprobs:
         size += _CANDIDATE_BYTES * sum(1 + len(token.top) for token in delta.logprobs)
     return size

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from app.core.devices import HOST, bytes_by_device
+from app.core.devices import HOST, bytes_by_device, rpc_server_of
 from app.core.errors import ModelLoadError
 from app.pool.client import OutOfMemoryError, WorkerClient
 from app.pool.launcher import Launcher, Sources
@@ -41,7 +41,12 @@ class Loader:
 
     def expect_back(self, memory: Memory) -> None:
         now = time.monotonic()
-        on_gpus = {device: size for device, size in memory.items() if device != HOST}
+        # The host and an RPC server have theirs back as soon as the process has gone.
+        on_gpus = {
+            device: size
+            for device, size in memory.items()
+            if device != HOST and rpc_server_of(device) is None
+        }
         self._returning = [entry for entry in self._returning if entry[0] > now]
         self._returning.append((now + _RETURN_SECONDS, on_gpus))
         self._changed.set()

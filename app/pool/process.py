@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +24,7 @@ _TAIL_LINES = 4
 _LINE_CHARACTERS = 300
 _READ_BYTES = 65536
 _REAP_SECONDS = 0.002
+_PENDING_SIGNALS = re.compile(rb"ShdPnd:\s*(\w+)")
 
 
 class WorkerProcess:
@@ -49,6 +52,7 @@ class WorkerProcess:
                 self._log.close()
                 raise
         self.pid = self._process.pid
+        self._status = Path(f"/proc/{self.pid}/status")
         self._tail: deque[tuple[float, str]] = deque(maxlen=_TAIL_LINES)
         self._exited = self._loop.create_task(self._follow())
 
@@ -59,6 +63,18 @@ class WorkerProcess:
         """Whether the process has ended within that time."""
         done, _ = await asyncio.wait([self._exited], timeout=seconds)
         return bool(done)
+
+    @property
+    def is_dying(self) -> bool:
+        """A killed process keeps its socket open until it has freed all its memory.
+
+        Linux shows the signal as pending throughout. Elsewhere the closing socket is the only sign.
+        """
+        try:
+            pending = _PENDING_SIGNALS.search(self._status.read_bytes())
+        except OSError:
+            return False
+        return bool(pending and int(pending[1], 16) >> (signal.SIGKILL - 1) & 1)
 
     @property
     def was_killed(self) -> bool:

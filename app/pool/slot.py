@@ -190,6 +190,8 @@ class Slot:
             )
 
     async def _hold(self, holder: object) -> Serving:
+        if self.serving and holder not in self._holders:
+            self.serving.worker.check_alive()
         if self.serving and not self.draining:
             self._holders.add(holder)
         # A loop, because the worker can die between the grant and this task's next turn.

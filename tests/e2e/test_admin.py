@@ -1,4 +1,4 @@
-"""The admin routes, `corral ps` and a worker's end, on scripted workers."""
+"""The admin routes, `corral ps` and the pool's worst cases, on scripted workers."""
 
 import os
 import signal
@@ -78,3 +78,19 @@ def test_a_hung_worker_does_not_outlive_a_killed_front(tmp_path):
             return True
 
         wait_until(gone, "the worker's end", timeout=60)
+
+
+def test_a_client_that_stops_reading_blocks_neither_its_model_nor_another(tmp_path):
+    flood = Reply(pieces=["x" * 10_000], endless=True)
+    models = {
+        "a": write_script(tmp_path / "a.json", replies=[flood]),
+        "b": write_script(tmp_path / "b.json"),
+    }
+    body = {"model": "a", "messages": [{"role": "user", "content": "hi"}], "stream": True}
+    with (
+        serve_scripted(models, pool={"max_models": 1}, limits={"reader_buffer": "1MiB"}) as server,
+        server.http.stream("POST", "/v1/chat/completions", json=body) as stalled,
+    ):
+        server.wait_until(lambda: server.metric("corral_requests_total", outcome="cancelled"))
+        assert control(server, "load", "b").json()["state"] == "ready"
+        assert b"limits.reader_buffer" in stalled.read()[-1000:]

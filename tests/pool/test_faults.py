@@ -2,6 +2,7 @@ import asyncio
 import errno
 import os
 import signal
+import sys
 import threading
 
 import psutil
@@ -24,6 +25,15 @@ async def test_a_crash_fails_only_its_own_requests_and_gives_the_log(tmp_path):
         assert await bystander == HELLO
         assert h.metric("worker_crashes_total", model="a") == 1
         assert h.metric("requests_total", model="a", outcome="error") == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux shows a pending signal")
+async def test_a_request_just_after_a_kill_gets_a_new_worker(tmp_path):
+    async with running(tmp_path, {"a": {}}) as h:
+        await h.ask("a")
+        os.kill(h.status("a").pid, signal.SIGKILL)
+        assert await h.ask("a") == HELLO
+        assert h.metric("worker_crashes_total") == 1
 
 
 async def test_a_preloaded_model_comes_back_by_itself(tmp_path):
