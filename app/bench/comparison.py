@@ -140,7 +140,7 @@ class Comparison:
         """Replays the shape of what llama-server has just served."""
         replies = self._peer_replies
         if any(reply.error for reply in replies):
-            return Trial(replies)
+            return Trial([])
         together, stride = _BARE_LOOPS[workload]
         job = BareLoop(
             model=self._setup.model,
