@@ -92,7 +92,7 @@ class Delta(Struct, frozen=True, tag=True, omit_defaults=True):
     # Text that can no longer become part of a stop string. It may lag `tokens`, or be empty.
     pieces: list[Piece]
     tokens: int
-    # One for each of `tokens`, the end token included.
+    # One for each of `tokens`. An end token counts, but a complete grammar ends without one.
     logprobs: list[TokenLogprob] | None = None
     # Set on a choice's last delta.
     stop: StopReason | None = None

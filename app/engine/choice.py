@@ -2,16 +2,15 @@
 
 from time import perf_counter
 
-import numpy as np
-
 from app.core.events import Delta, Piece, StopReason, TokenLogprob
 from app.core.jobs import Generate
+from app.engine.bias import Bias, ban
 from app.engine.constraint import Constraint
 from app.engine.ledger import Ledger
 from app.engine.logprobs import describe, log_softmax
 from app.engine.lookup import PromptLookup
 from app.engine.runner import Logits
-from app.engine.sampler import BAN, Sampler
+from app.engine.sampler import Sampler
 from app.engine.sequence import Sequence
 from app.engine.text import TextAssembler
 from app.engine.thinking import ThinkingMeter
@@ -27,6 +26,7 @@ class Choice:
         *,
         vocabulary: Vocabulary,
         context: int,
+        bias: Bias,
         sampler: Sampler,
         text: TextAssembler,
         constraint: Constraint | None,
@@ -40,6 +40,7 @@ class Choice:
         self._top = job.logprobs
         self._vocabulary = vocabulary
         self._context = context
+        self._bias = bias
         self._sampler = sampler
         self._text = text
         self._constraint = constraint
@@ -116,22 +117,18 @@ class Choice:
             self._write_forced()
 
     def _sample(self, row: Logits) -> int:
-        sampler, stopping, constraint = self._sampler, self._stopping, self._constraint
-        sampler.bias(row)
-        too_short = self._generated < stopping.min_tokens
-        if too_short or stopping.ignore_eos:
-            for token in self._vocabulary.end_ids:
-                row[token] = BAN
-        if too_short and stopping.token_ids:
-            row[np.array(stopping.token_ids)] = BAN
-        if sampler.is_argmax:
-            token = int(row.argmax())
-            # Checking one token is far cheaper than masking the vocabulary.
-            if constraint is None or constraint.allows([token]):
-                return token
+        constraint = self._constraint
+        self._bias.add(row)
+        banned = self._bias.banned(self._generated)
         if constraint:
+            best = int(row.argmax()) if self._sampler.is_argmax else None
+            # Checking one token is far cheaper than masking the vocabulary.
+            if best is not None and best not in banned and constraint.allows([best]):
+                return best
             constraint.mask(row)
-        return sampler.sample(row)
+        if banned:
+            ban(row, banned, is_masked=constraint is not None)
+        return self._sampler.sample(row)
 
     def _write_forced(self) -> None:
         while not self.stop and not self.is_full:

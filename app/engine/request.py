@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from app.core.errors import ContextOverflowError, InvalidRequestError
 from app.core.events import Accepted, TokenLogprob
 from app.core.jobs import Generate
+from app.engine.bias import Bias
 from app.engine.choice import Choice
 from app.engine.constraint import Constraint
 from app.engine.ledger import Ledger
@@ -49,6 +50,7 @@ class RequestBuilder:
         vocabulary = self.vocabulary
         constraint = job.grammar and Constraint.compile(job.grammar, vocabulary.grammar_tokenizer())
         close = vocabulary.encode_fragment(job.thinking.close) if job.thinking else []
+        bias = Bias(job.sampling, job.stopping, vocabulary)
         stops = StopStrings(job.stopping.strings)
         ledger = Ledger(len(tokens), arrived, arrived)
         choices = [
@@ -58,6 +60,7 @@ class RequestBuilder:
                 self._sequence(job, tokens, media),
                 vocabulary=vocabulary,
                 context=self.context,
+                bias=bias,
                 sampler=Sampler(job.sampling, index, tokens, vocabulary, self.native),
                 text=TextAssembler(stops),
                 constraint=constraint.copy() if constraint else None,

@@ -1,6 +1,7 @@
 """Chooses one sequence's tokens from its logits."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Literal, Protocol
 
 import numpy as np
@@ -15,8 +16,6 @@ from app.engine.vocabulary import Vocabulary
 Stage = Callable[[Candidates], Candidates]
 NativeName = Literal["dry", "top_n_sigma", "typ_p", "xtc", "mirostat"]
 
-# Finite, so that a grammar which allows nothing but banned tokens still gets the best of them.
-BAN = -1e4
 # The others never change which token is best.
 _AFFECT_GREEDY = ("penalties", "dry", "typ_p", "xtc")
 
@@ -44,32 +43,26 @@ class Sampler:
         self._sampling = sampling
         self._native = native
         self._is_greedy = sampling.temperature == 0
-        seed = None if sampling.seed is None else [sampling.seed % 2**64, choice]
-        self._random = None if self._is_greedy and seed is None else np.random.default_rng(seed)
-        biases = dict.fromkeys(vocabulary.suppressed_ids, BAN)
-        biases |= {token: BAN if b <= -100 else b for token, b in sampling.logit_bias.items()}
-        self._biased = np.array(list(biases), np.int64) if biases else None
-        self._biases = np.array(list(biases.values()), np.float32)
+        self._seed = None if sampling.seed is None else [sampling.seed % 2**64, choice]
         self._listeners: list[StatefulStage] = []
         names = [name for name in dict.fromkeys(sampling.samplers) if self._is_active(name)]
         self._stages = [self._stage(name, prompt, vocabulary) for name in names]
         if sampling.mirostat and not self._is_greedy:
-            self._stages.append(self._listen(self._native_stage("mirostat")))
+            self._stages.append(self._native_stage("mirostat"))
+        # The highest logit wins, whatever the others are.
+        self.is_argmax = self._is_greedy and not self._stages
 
-    @property
-    def is_argmax(self) -> bool:
-        """Whether the highest biased logit wins, whatever the others are."""
-        return self._is_greedy and not self._stages
-
-    def bias(self, row: Logits) -> None:
-        if self._biased is not None:
-            row[self._biased] += self._biases
+    @cached_property
+    def _random(self) -> "np.random.Generator":
+        return np.random.default_rng(self._seed)
 
     def sample(self, row: Logits) -> int:
+        if self.is_argmax:
+            return int(row.argmax())
         candidates = Candidates(row)
         for stage in self._stages:
             candidates = stage(candidates)
-        if self._is_greedy or self._random is None:
+        if self._is_greedy:
             return candidates.token(int(candidates.logits.argmax()))
         return cuts.draw(candidates, self._random.random())
 
@@ -118,8 +111,7 @@ class Sampler:
                 return self._native_stage(name)
 
     def _native_stage(self, name: NativeName) -> StatefulStage:
-        seed = int((self._random or np.random.default_rng()).integers(2**31))
-        return self._native(name, self._sampling, seed)
+        return self._native(name, self._sampling, int(self._random.integers(2**31)))
 
     def _listen(self, stage: StatefulStage) -> StatefulStage:
         self._listeners.append(stage)

@@ -12,7 +12,7 @@ def describe(spec: LoadSpec, models: list[Model]) -> ModelInfo:
     """`models` holds the served model, then its draft model if it has one."""
     model, options = models[0], spec.options
     handle = model.handle
-    uses = [use for each in models for use in memory.breakdown(each.context)]
+    uses = [use for each in models for use in memory.breakdown(each.context, options.devices)]
     uses += memory.adapter_memory([adapter.path for adapter in spec.adapters], uses)
     if spec.files.projector:
         uses += memory.projector_memory(spec.files.projector, options)

@@ -46,9 +46,6 @@ class Model:
         self.max_tokens = min(options.context, self.capacity.cells)
         if options.task != "generate":
             self.max_tokens = min(self.max_tokens, self.capacity.batch_tokens)
-        if not self.memory:
-            # An encoder looks positions up in a table, and aborts beyond its end.
-            self.max_tokens = min(self.max_tokens, llama_cpp.llama_model_n_ctx_train(handle))
 
     def close(self) -> None:
         llama_cpp.llama_free(self.context)

@@ -15,11 +15,15 @@ from app.llama.vocabulary import LlamaVocabulary
 _TOKEN_DATA = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 # How many tokens Mirostat 1 uses to estimate the distribution's shape, as in its paper.
 _MIROSTAT_SAMPLE = 100
+# Further down a probability rounds to zero, which turns an entropy or a surprise into NaN.
+_NONZERO_REACH = 70.0
 
 
 class NativeStage:
-    def __init__(self, handle: "llama_cpp.llama_sampler_p") -> None:
+    def __init__(self, handle: "llama_cpp.llama_sampler_p", reach: float = np.inf) -> None:
         self._handle = handle
+        # It sees only the logits within this distance of the highest.
+        self._reach = reach
         weakref.finalize(self, llama_cpp.llama_sampler_free, handle)
 
     def clone(self) -> "NativeStage":
@@ -29,8 +33,11 @@ class NativeStage:
         llama_cpp.llama_sampler_accept(self._handle, token)
 
     def __call__(self, candidates: Candidates) -> Candidates:
-        # A grammar's -inf would turn these samplers' entropies and means into NaN.
-        candidates = candidates.keep(np.flatnonzero(candidates.logits > -np.inf))
+        logits = candidates.logits
+        within = np.flatnonzero(logits.max() - logits < self._reach)
+        if len(within) < 2:
+            return candidates.keep(within) if len(within) else candidates
+        candidates = candidates.keep(within)
         data = np.zeros(len(candidates.logits), _TOKEN_DATA)
         data["id"], data["logit"] = candidates.ids, candidates.logits
         array = llama_cpp.llama_token_data_array(
@@ -65,7 +72,7 @@ class LlamaSamplers:
                     s.dry_sequence_breakers,
                 ).clone()
             case "top_n_sigma":
-                handle = llama_cpp.llama_sampler_init_top_n_sigma(s.top_n_sigma)
+                return NativeStage(llama_cpp.llama_sampler_init_top_n_sigma(s.top_n_sigma))
             case "typ_p":
                 handle = llama_cpp.llama_sampler_init_typical(s.typical_p, 1)
             case "xtc":
@@ -80,7 +87,7 @@ class LlamaSamplers:
                 handle = llama_cpp.llama_sampler_init_mirostat_v2(
                     seed, s.mirostat_tau, s.mirostat_eta
                 )
-        return NativeStage(handle)
+        return NativeStage(handle, _NONZERO_REACH)
 
     def _make_dry(
         self, multiplier: float, base: float, allowed: int, window: int, breakers: tuple[str, ...]
