@@ -1,7 +1,7 @@
 """The grammar of one tool's arguments, in any format's syntax."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from app.chat import schemas
@@ -40,19 +40,16 @@ class ArgumentGrammar:
 
     def _tagged(self, tags: Tagged) -> str:
         schema = self._schema
-        if not schemas.is_record(schema) and self._strict:
-            names = ", ".join(sorted(schemas.keywords(schema) - {"type"})) or "no `properties`"
+        if schemas.is_record(schema) and not schemas.is_map(schema):
+            return " ".join(
+                self._tagged_parameter(tags, key, value)
+                + ("" if key in schemas.required(schema) else "?")
+                for key, value in schemas.properties(schema).items()
+            )
+        if self._strict and not schemas.free_types(schema):
+            names = ", ".join(sorted(schemas.keywords(schema) - {"type"}))
             raise GrammarError(f"this model's calls take a plain list of parameters, not: {names}")
-        if not schemas.is_record(schema):
-            return self._any_tagged(tags)
-        parameters = [
-            self._tagged_parameter(tags, key, value)
-            + ("" if key in schemas.required(schema) else "?")
-            for key, value in schemas.properties(schema).items()
-        ]
-        if schema["additionalProperties"] is True and not self._strict and not parameters:
-            return self._any_tagged(tags)
-        return " ".join(parameters)
+        return self._any_tagged(tags)
 
     def _any_tagged(self, tags: Tagged) -> str:
         opening = f"{self._text.literal(tags.open)} /{_KEY}/"
@@ -91,23 +88,32 @@ class ArgumentGrammar:
         types = schemas.free_types(schema)
         if choices := schemas.string_choices(schema):
             return f"{opening} {either(map(quote, choices))} {opening}"
-        if "string" in types:
-            text = f"{opening} {self._text.through(self._specials.spell(mark))}"
-            others = sorted(types - {"string"})
-            return either([text, self._json({"type": others})]) if others else text
+        if types:
+            return self._any_braced(types, mark)
         if schemas.is_record(schema) and _has_only_plain_keys(schema):
-            return self._braced_record(schema, lambda value: self._braced(value, mark))
+            return self._braced_record(schema, mark)
         if _is_plain_array(schema):
             item = self._lark.rule(self._braced(schema["items"], mark))
             return f'"[" ({item} ("," {item})*)? "]"'
         return self._json(schema)
 
-    def _braced_record(self, schema: JsonSchema, value_of: Callable[[Any], str]) -> str:
+    def _any_braced(self, types: frozenset[str], mark: str) -> str:
+        member = f"/{_KEY}:/ braced_value"
+        own = {
+            "string": f"{self._text.literal(mark)} {self._text.through(self._specials.spell(mark))}",
+            "array": '"[" (braced_value ("," braced_value)*)? "]"',
+            "object": f'"{{" ({member} ("," {member})*)? "}}"',
+        }
+        scalar = self._json({"type": ["number", "boolean", "null"]})
+        self._lark.include([f"braced_value: {either([*own.values(), scalar])}"])
+        return either(own.get(name) or self._json({"type": name}) for name in sorted(types))
+
+    def _braced_record(self, schema: JsonSchema, mark: str) -> str:
         """Keys come sorted, as the template writes them."""
         # Two ways to go on from each key: with nothing written yet, and after another member.
         first, later = '"}"', '"}"'
         for key, value in sorted(schemas.properties(schema).items(), reverse=True):
-            member = self._lark.rule(f"{quote(key + ':')} {value_of(value)} {later}")
+            member = self._lark.rule(f"{quote(key + ':')} {self._braced(value, mark)} {later}")
             optional = key not in schemas.required(schema)
             first = self._lark.rule(f"{member} | {first}") if optional else member
             later = self._lark.rule(f'"," {member}' + (f" | {later}" if optional else ""))
@@ -115,10 +121,8 @@ class ArgumentGrammar:
 
 
 def _has_only_plain_keys(schema: JsonSchema) -> bool:
-    """With no keys listed, an object that allows others is a map, and has to be JSON."""
     keys = schemas.properties(schema)
-    is_map = not keys and schema.get("additionalProperties") is not False
-    return not is_map and all(re.fullmatch(_KEY, key) for key in keys)
+    return not schemas.is_map(schema) and all(re.fullmatch(_KEY, key) for key in keys)
 
 
 def _is_plain_array(schema: Any) -> bool:

@@ -11,6 +11,13 @@ from app.core.requests import OutputFormat
 from app.core.sampling import Grammar
 
 _NAMES = {"json_schema": "JSON schema", "gbnf": "grammar", "regex": "regular expression"}
+# llguidance's messages that start like this do not name the schema's keyword at fault.
+_UNNAMED_KEYWORDS = {
+    "regex parse error": "pattern",
+    "lookarounds": "pattern",
+    "Pointer": "$ref",
+    "Resource": "$ref",
+}
 
 
 def output_grammar(output: OutputFormat, limits: Limits) -> Grammar:
@@ -32,7 +39,7 @@ def output_expression(lark: Lark, output: OutputFormat) -> str:
     from app.chat import gbnf
 
     if output.kind == "regex":
-        return lark.terminal(f"/(?:{regex_to_lark(output.value, 'dw')})/")
+        return lark.terminal(f"/{regex_to_lark(output.value, 'dw')}/" if output.value else '""')
     root, definitions = gbnf.translate(output.value, output.grammar_root)
     lark.include(definitions)
     return root
@@ -54,7 +61,7 @@ def check_size(value: Any, limits: Limits, param: str) -> None:
 
 def cannot_enforce(subject: str, error: GrammarError, param: str) -> InvalidRequestError:
     reason = str(error)
-    # llguidance quotes a schema's faulty expression without naming its keyword.
-    if reason.startswith(("regex parse error", "lookarounds")):
-        reason = f"in `pattern`, {reason}"
+    for start, keyword in _UNNAMED_KEYWORDS.items():
+        if reason.startswith(start):
+            reason = f"in `{keyword}`, {reason}"
     return InvalidRequestError(f"{subject} cannot be enforced: {reason}", param=param)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,8 +63,8 @@ class Conversation:
         draft = _Draft(message.role, self.text(message))
         if message.role == "developer" and not self._template.has_developer:
             draft.role = "system"
-        if name := message.name or tool_names.get(message.tool_call_id or ""):
-            draft.fields["name"] = self._escape(name)
+        if message.name:
+            draft.fields["name"] = self._escape(message.name)
         if message.reasoning:
             draft.fields["reasoning_content"] = self._escape(message.reasoning)
             # Harmony's name for it. Its template takes either this or text beside a call.
@@ -74,7 +75,9 @@ class Conversation:
         if message.tool_calls:
             draft.fields["tool_calls"] = [self._call(call) for call in message.tool_calls]
         if message.role == "tool":
-            draft.fields["tool_call_id"] = self._id(message.tool_call_id or "")
+            call_id = message.tool_call_id or ""
+            draft.fields["tool_call_id"] = self._id(call_id)
+            draft.fields.setdefault("name", self._escape(tool_names.get(call_id, "tool")))
         return draft
 
     def _call(self, call: ToolCall) -> Turn:
@@ -138,14 +141,14 @@ class Conversation:
         return self._template.has_system and (leads or self._template.has_late_system)
 
     def _turn(self, draft: _Draft) -> Turn:
-        content = self._template.content(draft.text)
+        turn = self._template.turn(draft.role, draft.text, **draft.fields)
         if IMAGE in draft.text and draft.role == "user" and self._template.image_placeholder:
-            content = []
-            for text in draft.text.split(IMAGE):
-                content += [{"type": "text", "text": text}] if text else []
-                content.append({"type": "image"})
-            content.pop()
-        return {"role": draft.role, "content": content, **draft.fields}
+            parts = filter(None, re.split(f"({IMAGE})", draft.text))
+            turn["content"] = [
+                {"type": "image"} if part == IMAGE else {"type": "text", "text": part}
+                for part in parts
+            ]
+        return turn
 
 
 def _can_join(first: _Draft, second: _Draft) -> bool:

@@ -28,7 +28,8 @@ class Escaper:
     def __init__(self, protected: Iterable[str], template_source: str) -> None:
         tokens = sorted(set(filter(None, protected)))
         # Templates search messages for their own tags, such as </think>, so those stay whole.
-        kept = set(_TAG.findall(template_source)).difference(tokens)
+        tags = set(_TAG.findall(template_source))
+        kept = {tag for tag in tags if not any(token.startswith(tag) for token in tokens)}
         brackets = {token[0] for token in tokens}.intersection(_BRACKETS)
         others = [token for token in tokens if token[0] not in _BRACKETS]
         self._opener = re.compile(

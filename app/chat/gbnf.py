@@ -1,6 +1,7 @@
 """GBNF to Lark. llguidance parses it; its own writer knows only `root` and merges rule names."""
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
@@ -38,7 +39,7 @@ def _respell(escape: re.Match[str]) -> str:
     if len(code) == 1:
         return r"\x2d" if code == "-" else escape[0]
     point = int(code[1:], 16)
-    if 0xD800 <= point <= 0xDFFF:
+    if 0xD800 <= point <= 0xDFFF or point > sys.maxunicode:
         raise ValueError(f"{escape[0]} is not a character")
     return rf"\x{point:02x}" if point < 0x80 else chr(point)
 

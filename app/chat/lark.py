@@ -45,7 +45,7 @@ class Lark:
         self._lines += definitions
 
     def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines, ""])
+        return "\n".join([f"start: {start}", *dict.fromkeys(self._lines), ""])
 
     def checked_source(self, start: str) -> str:
         from llguidance import LLMatcher

@@ -94,7 +94,9 @@ class ReplyParser:
         """Reads to the end of the message, with the calls in it."""
         shape, reader = self._shape, self._reader
         end = self._spell(shape.reasoning.close) if shape.reasoning else None
-        stops: tuple[str, ...] = (end,) if end and shape.reasoning and shape.reasoning.answer else ()
+        stops: tuple[str, ...] = (
+            (end,) if end and shape.reasoning and shape.reasoning.answer else ()
+        )
         emit = self._emit
         if shape.tools and not shape.format.alone:
             stops, emit = (*stops, shape.trigger), self._emit_trimmed

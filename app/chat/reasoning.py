@@ -44,6 +44,8 @@ _FORMATS = (
     ReasoningFormat("<|channel>thought", "<channel|>"),
     ReasoningFormat("[THINK]", "[/THINK]"),
     ReasoningFormat("<seed:think>", "</seed:think>"),
+    ReasoningFormat("<ifm|think>", "</ifm|think>"),
+    ReasoningFormat("<think:opensource>", "</think:opensource>"),
     ReasoningFormat("<mm:think>", "</mm:think>"),
     ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>"),
     _THINK,

@@ -65,6 +65,11 @@ def is_record(schema: Any) -> bool:
     )
 
 
+def is_map(record: JsonSchema) -> bool:
+    """Whether an object lists no properties, and is there to hold others."""
+    return not properties(record) and record.get("additionalProperties") is not False
+
+
 def arguments_schema(tool: Tool) -> JsonSchema:
     """A function takes the parameters that it lists and no others, unless it says so."""
     schema = {"type": "object", **(tool.parameters or {"properties": {}})}

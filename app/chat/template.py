@@ -14,6 +14,8 @@ from app.core.loading import VocabularyInfo
 Turn = dict[str, Any]
 GENERIC = "generic"
 
+# A placeholder can repeat a token hundreds of times, and its start is enough to know it by.
+_PLACEHOLDER_START = 32
 _LONG_ID = "call_0123456789abcdef"
 _SHORT_ID = "abcdefgh"
 _SAMPLE_TOOLS = [
@@ -46,8 +48,12 @@ class ChatTemplate:
         self.source = source
         self.variables = self._template.variables
 
-        self.needs_parts = False
-        self.needs_parts = not self._shows("user")
+        self._needs_parts = False
+        self._assistant_defaults: Turn = {}
+        if not self._shows("user"):
+            self._needs_parts = True
+        if not self._shows("user", "assistant", "user"):
+            self._assistant_defaults = {"reasoning_content": ""}
         self.has_system = self._shows("system", "user")
         self.has_developer = "developer" in source and self._shows("developer", "user")
         self.has_late_system = self._shows("system", "user", "system", "user") and self._shows(
@@ -71,15 +77,16 @@ class ChatTemplate:
         self.specials = Specials(vocabulary, literals)
         # llama.cpp classes some tokens that frame messages, such as <|start|>, as markers.
         framing = (token for token in vocabulary.marker_tokens if token.startswith("<|"))
-        self.escaper = Escaper(
-            [*vocabulary.control_tokens, *framing, self.image_placeholder], source
-        )
+        placeholder = self.image_placeholder[:_PLACEHOLDER_START]
+        self.escaper = Escaper([*vocabulary.control_tokens, *framing, placeholder], source)
 
     def render(self, turns: list[Turn], variables: Mapping[str, Any]) -> str:
         return self._template.render({**self._tokens, **variables, "messages": turns})
 
-    def content(self, text: str) -> str | list[Turn]:
-        return [{"type": "text", "text": text}] if self.needs_parts else text
+    def turn(self, role: str, text: str, **fields: Any) -> Turn:
+        content = [{"type": "text", "text": text}] if self._needs_parts else text
+        defaults = self._assistant_defaults if role == "assistant" else {}
+        return {"role": role, "content": content, **defaults, **fields}
 
     def _try(self, turns: list[Turn], **variables: Any) -> str:
         try:
@@ -89,7 +96,7 @@ class ChatTemplate:
 
     def _shows(self, *roles: str) -> bool:
         texts = [f"sample-{index}" for index in range(len(roles))]
-        turns = [{"role": r, "content": self.content(t)} for r, t in zip(roles, texts, strict=True)]
+        turns = [self.turn(role, text) for role, text in zip(roles, texts, strict=True)]
         rendered = self._try(turns, add_generation_prompt=True)
         return all(text in rendered for text in texts)
 
@@ -110,14 +117,11 @@ class ChatTemplate:
             }
             for index, (name, values) in enumerate(calls)
         ]
-        turns: list[Turn] = [
-            {"role": "user", "content": self.content("sample")},
-            {"role": "assistant", "content": self.content(""), "tool_calls": written},
-        ]
+        turns = [self.turn("user", "sample"), self.turn("assistant", "", tool_calls=written)]
         return self._try(turns, tools=_SAMPLE_TOOLS)
 
     def _choose_tool_format(self, chosen: str | None) -> None:
-        question = [{"role": "user", "content": self.content("sample")}]
+        question = [self.turn("user", "sample")]
         lists_tools = "sample-description" in self._try(question, tools=_SAMPLE_TOOLS)
         for as_json in (False, True):
             for calls in (SAMPLE_CALLS, SAMPLE_CALLS[:1]):

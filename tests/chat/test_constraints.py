@@ -1,0 +1,120 @@
+import json
+
+import jsonschema
+import pytest
+
+from app.chat.constraints import output_grammar
+from app.config.settings import Limits
+from app.core.errors import InvalidRequestError
+from app.core.requests import OutputFormat
+from tests.chat.support import THINKER, Model, parse, schema
+
+MODEL = Model(THINKER)
+TREE = {"type": "object", "properties": {"c": {"$ref": "#/$defs/B"}}, "required": ["c"]}
+LEAF = {"enum": ["oak", "elm"]}
+
+
+def gbnf(text, root="root"):
+    return OutputFormat("gbnf", text, "grammar", root)
+
+
+def regex(text):
+    return OutputFormat("regex", text, "regex")
+
+
+@pytest.mark.parametrize(
+    ("output", "good", "bad"),
+    [
+        (schema({"type": "object"}), ['{"a": [1, null]}', "{}"], ["[]", '{"a":1}', "{} "]),
+        (schema({"$ref": "#/$defs/Z", "$defs": {"Z": TREE, "B": LEAF}}), ['{"c": "oak"}'], ['{"c": "ash"}']),
+        (schema({"$ref": "#/$defs/Z", "$defs": {"B": LEAF, "Z": TREE}}), ['{"c": "elm"}'], ['{"c": "ash"}']),
+        (schema({"type": "string", "pattern": r"^\w\d{3}$"}), ['"a123"'], ['"a12"', '"é123"']),
+        (schema({"type": "string", "pattern": r"\d{2}"}), ['"ab12c"'], ['"a1b2"']),
+        (schema({"type": "integer", "minimum": 3, "multipleOf": 3}), ["9"], ["0", "4"]),
+        (schema({"type": "string", "format": "date"}), ['"2024-02-29"'], ['"2024-13-01"']),
+        (regex(r"^\d+/(a|b)$"), ["12/a"], ["12/", "\u0663/a"]),
+        (regex("yes|no\n"), ["yes", "no\n"], ["no"]),
+        (regex(""), [""], ["a"]),
+        (gbnf('root ::= word "x"\nword ::= [a-z]+'), ["abx", "xx"], ["ab", "x"]),
+        (gbnf('root ::= "(" root* ")" # nested\r\n'), ["(()())"], ["(()"]),
+        (gbnf('root ::= "a"\nstart ::= A a\nA ::= "1"\na ::= "2"', "start"), ["12"], ["a"]),
+        (gbnf(r'root ::= "\u00e9\x41\[\\u" [\u0061\-\]&&] .'), ["éA[\\u-\n", "éA[\\u&."], ["éA[\\ub."]),
+        (gbnf('root ::= ("a" | "b" "c"){2,3} ("\t" |)'), ["abc", "aaa\t"], ["a", "aaaa"]),
+    ],
+)  # fmt: skip
+def test_constraints_hold_alone_and_after_reasoning(output, good, bad):
+    alone, in_chat = output_grammar(output, Limits()), MODEL.prepare(output_format=output).grammar
+    for grammar, prefix in ((alone, ""), (in_chat, ""), (in_chat, "<think>Hm.</think>\n\n")):
+        assert [text for text in good + bad if MODEL.allows(grammar, prefix + text)] == good
+
+
+@pytest.mark.parametrize(
+    ("keyword", "value"),
+    [
+        ("not", {"type": "null"}),
+        ("if", {"type": "null"}),
+        ("uniqueItems", True),
+        ("contains", {"type": "null"}),
+        ("propertyNames", {"maxLength": 1}),
+        ("dependentRequired", {"a": ["b"]}),
+        ("dependentSchemas", {"a": False}),
+        ("unevaluatedProperties", False),
+        ("unevaluatedItems", False),
+        ("oneOf", [{"type": "integer"}, {"type": "number"}]),
+        ("format", "colour"),
+        ("pattern", "(?=a)"),
+        ("pattern", r"\bword"),
+        ("type", "text"),
+        ("required", "a"),
+        ("$ref", "#/$defs/missing"),
+        ("$ref", "other.json"),
+    ],
+)
+def test_a_keyword_that_cannot_be_enforced_is_named(keyword, value):
+    # The caller cannot switch the check off through llguidance's own options.
+    value = {"properties": {"p": {keyword: value}}, "required": ["p"], "type": "object"}
+    with pytest.raises(InvalidRequestError) as refusal:
+        MODEL.prepare(output_format=schema(value | {"x-guidance": {"lenient": True}}))
+    assert keyword in refusal.value.message
+    assert "start:" not in refusal.value.message
+    assert refusal.value.param == "response_format"
+
+
+@pytest.mark.parametrize(
+    ("output", "cause"),
+    [
+        (gbnf('answer ::= "a"'), "no rule called 'root'"),
+        (gbnf("root ::= missing"), "no rule called 'missing'"),
+        (gbnf('root ::= "a'), "end of input"),
+        (gbnf('root ::= "a\\'), "cut short"),
+        (gbnf("root ::= " + "(" * 5000), "nested too deeply"),
+        (gbnf(r'root ::= "\Uffffffff"'), "cannot be enforced"),
+        (regex("(a"), "unclosed group"),
+        (regex("a)|(b"), "unopened group"),
+        (regex("\ud800"), "invalid Unicode"),
+        (schema({"description": "x" * 2**20}), r"limits\.schema_size"),
+    ],
+)
+def test_a_bad_constraint_is_refused_with_its_cause(output, cause):
+    with pytest.raises(InvalidRequestError, match=cause) as refusal:
+        output_grammar(output, Limits())
+    assert refusal.value.param == output.param
+
+
+def test_whatever_the_grammar_lets_a_model_write_conforms():
+    value = {
+        "type": "object",
+        "properties": {
+            "tree": TREE,
+            "sizes": {"type": "array", "items": {"type": "integer", "maximum": 9}, "maxItems": 2},
+            "note": {"type": ["string", "null"], "maxLength": 4},
+        },
+        "required": ["tree", "note"],
+        "additionalProperties": False,
+        "$defs": {"B": LEAF},
+    }
+    prepared = MODEL.prepare(output_format=schema(value))
+    replies = [pieces for seed in range(20) if (pieces := MODEL.babble(prepared.grammar, seed))]
+    assert len(replies) > 10
+    for pieces in replies:
+        jsonschema.validate(json.loads(parse(prepared, pieces).content), value)
