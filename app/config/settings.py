@@ -49,6 +49,17 @@ def _check_prefix(prefix: str) -> str:
     return f"/{prefix}" if prefix else ""
 
 
+def _check_rpc_servers(servers: tuple[str, ...]) -> tuple[str, ...]:
+    for server in servers:
+        match = re.fullmatch(r"[\w.-]+:(\d{1,5})", server, re.ASCII)
+        if not match or not 0 < int(match[1]) < 2**16:
+            raise ValueError(f'"{server}" is not HOST:PORT, as in "10.0.0.2:50052"')
+        # A server takes one client at a time, so a second connection would hang the load.
+        if servers.count(server) > 1:
+            raise ValueError(f'"{server}" is listed twice')
+    return servers
+
+
 ApiKey = Annotated[SecretStr, AfterValidator(_check_key)]
 
 
@@ -113,13 +124,25 @@ class PoolSettings(Section):
     idle_timeout: Seconds | None = None
     # By device name ("CPU" is host memory): the most that the pool's models may take there.
     memory_budget: dict[str, Size] = {}
-    rpc_servers: tuple[str, ...] = ()
+    rpc_servers: Annotated[tuple[str, ...], AfterValidator(_check_rpc_servers)] = ()
     # Where AMD GPUs and cgroup limits are read from.
     sysfs: UserPath = Path("/sys")
     hang_timeout: Seconds = 300.0
     spill_size: Size = ByteSize(4096 * _MIB)
     # Set it to keep spilled prefixes across restarts.
     spill_dir: UserPath | None = None
+
+    @field_validator("rpc_servers")
+    @classmethod
+    def _distinct_addresses(cls, servers: tuple[str, ...]) -> tuple[str, ...]:
+        for server in servers:
+            host, _, port = server.partition(":")
+            if not (host and port.isdigit()):
+                raise ValueError(f'expected "host:port", not "{server}"')
+            # It takes one client at a time, so a load on its second name would wait forever.
+            if servers.count(server) > 1:
+                raise ValueError(f"{server} is listed twice")
+        return servers
 
 
 class HubSettings(Section):

@@ -57,9 +57,7 @@ _projector_usage = ctypes.CFUNCTYPE(_ProjectorUsage, c_char_p, mtmd_cpp.mtmd_con
 )
 
 
-def breakdown(
-    context: llama_cpp.llama_context_p, devices: Sequence[str] = ()
-) -> tuple[MemoryUse, ...]:
+def breakdown(context: llama_cpp.llama_context_p, devices: Sequence[str]) -> tuple[MemoryUse, ...]:
     """The context's buffers and its model's. `devices` are those that it was loaded on."""
     uses = [
         MemoryUse(owner, kind, size)

@@ -123,6 +123,14 @@ def test_a_model_too_large_for_one_gpu_is_split(hardware):
             assert taken(server, gpu) <= 0.75 * hardware.whole
 
 
+def test_a_tensor_split_shares_every_layer(hardware):
+    split = {"split_mode": "tensor", "devices": hardware.gpus[:2]}
+    with hardware.serve([1.5, 1.5], chat=split, cpu=CPU) as server:
+        assert_answers_as_on_the_cpu(server, "chat")
+        for gpu in hardware.gpus[:2]:
+            assert 0.4 * hardware.whole < taken(server, gpu) < 0.75 * hardware.whole
+
+
 def test_partial_offload_keeps_to_the_budget_and_is_loud(hardware):
     with hardware.serve([0.6], chat={}, cpu=CPU, strict={"require_gpu": True}) as server:
         refused = ask(server, "strict")

@@ -17,9 +17,13 @@ class Bare:
     model: Any
     context: Any
     log: str
+    devices: tuple
+
+    def memory(self):
+        return memory.breakdown(self.context, self.devices)
 
     def bytes(self, kind, device="CPU"):
-        uses = memory.breakdown(self.context)
+        uses = self.memory()
         return sum(use.bytes for use in uses if (use.device, use.kind) == (device, kind))
 
     def decode(self, count=48):
@@ -42,7 +46,7 @@ def load_bare(path, options):
     context = llama_cpp.llama_init_from_model(model, context_params(options))
     try:
         assert context, library.last_errors()
-        yield Bare(model, context, "\n".join(library.recent_log()))
+        yield Bare(model, context, "\n".join(library.recent_log()), options.devices)
     finally:
         llama_cpp.llama_free(context)
         llama_cpp.llama_model_free(model)

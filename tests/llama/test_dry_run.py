@@ -11,7 +11,7 @@ from app.config.model import ModelSettings
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, ModelFiles
 from app.core.probing import Project
-from app.llama import dry_run, library, memory
+from app.llama import dry_run, library
 from app.pool.sizing import Sizing
 from tests import real_models
 from tests.e2e.server import ROOT
@@ -44,7 +44,7 @@ def assert_projection_is_close(files):
     projected = dry_run.project(Project(files, options))
     with load_bare(files.model, options) as loaded:
         loaded.decode()
-        assert by_place(projected) == pytest.approx(by_place(memory.breakdown(loaded.context)), 0.1)
+        assert by_place(projected) == pytest.approx(by_place(loaded.memory()), 0.1)
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
