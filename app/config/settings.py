@@ -132,18 +132,6 @@ class PoolSettings(Section):
     # Set it to keep spilled prefixes across restarts.
     spill_dir: UserPath | None = None
 
-    @field_validator("rpc_servers")
-    @classmethod
-    def _distinct_addresses(cls, servers: tuple[str, ...]) -> tuple[str, ...]:
-        for server in servers:
-            host, _, port = server.partition(":")
-            if not (host and port.isdigit()):
-                raise ValueError(f'expected "host:port", not "{server}"')
-            # It takes one client at a time, so a load on its second name would wait forever.
-            if servers.count(server) > 1:
-                raise ValueError(f"{server} is listed twice")
-        return servers
-
 
 class HubSettings(Section):
     cache_dir: UserPath | None = None

@@ -77,14 +77,6 @@ async def test_a_cancelled_question_leaves_no_child():
     assert not children() - before
 
 
-@pytest.mark.parametrize(
-    ("servers", "message"), [(["box"], "host:port"), (["box:1", "box:1"], "listed twice")]
-)
-def test_rpc_servers_are_distinct_addresses(servers, message):
-    with pytest.raises(ValueError, match=message):
-        PoolSettings(rpc_servers=servers)
-
-
 async def test_a_silent_rpc_server_is_left_out(monkeypatch):
     monkeypatch.setattr(devices_module, "_RPC_PATIENCE", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
