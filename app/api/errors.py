@@ -118,7 +118,10 @@ async def _on_corral_error(request: Request, error: Exception) -> Response:
 
 
 async def _on_invalid_body(request: Request, error: Exception) -> Response:
-    return _respond(request, explain(cast(RequestValidationError, error)))
+    invalid = cast(RequestValidationError, error)
+    # FastAPI starts each location with "body".
+    errors = [{**each, "loc": each["loc"][1:]} for each in invalid.errors()]
+    return _respond(request, explain(errors, invalid.body))
 
 
 async def _on_http_error(request: Request, error: Exception) -> Response:

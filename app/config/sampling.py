@@ -34,11 +34,13 @@ class SamplingFields(BaseModel):
     dry_base: float | None = Field(default=None, ge=1, le=100)
     dry_allowed_length: int | None = Field(default=None, ge=1, lt=2**31)
     dry_penalty_last_n: int | None = Field(default=None, ge=-1, lt=2**31)
-    dry_sequence_breakers: tuple[str, ...] | None = Field(default=None, max_length=64)
+    dry_sequence_breakers: tuple[str, ...] | None = Field(
+        default=None, max_length=64, fail_fast=True
+    )
     mirostat: Literal[0, 1, 2] | None = None
     mirostat_tau: float | None = Field(default=None, gt=0, le=100)
     mirostat_eta: float | None = Field(default=None, gt=0, le=10)
-    samplers: tuple[SamplerName, ...] | None = Field(default=None, max_length=10)
+    samplers: tuple[SamplerName, ...] | None = Field(default=None, max_length=10, fail_fast=True)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
 
     def chosen_sampling(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, Protocol
 
 from app.chat.model import PreparedChat
-from app.core.events import Delta, Piece, TokenLogprob
+from app.core.events import Delta, Piece, StopReason, TokenLogprob
 from app.core.replies import ReasoningDelta, ReplyEvent, TextDelta, ToolCallStart
 
 
@@ -42,7 +42,15 @@ class PlainReader:
 class ChatReader:
     """A chat turn. As in OpenAI's API, only the content's tokens have log-probabilities."""
 
-    def __init__(self, choice: int, chat: PreparedChat, *, include_reasoning: bool) -> None:
+    def __init__(
+        self,
+        choice: int,
+        chat: PreparedChat,
+        end_tokens: Container[str],
+        *,
+        include_reasoning: bool,
+    ) -> None:
+        self._end_tokens = end_tokens
         self.reasoning_tokens = 0
         self._choice = choice
         self._parser = chat.parser(choice)
@@ -64,7 +72,8 @@ class ChatReader:
         if is_reasoning:
             self.reasoning_tokens += delta.tokens
         if delta.logprobs:
-            self._hold_logprobs(delta, parsed, is_reasoning)
+            self._logprobs += self._without_end(delta.logprobs, delta.stop)
+            self._keep_only_content(parsed, is_reasoning)
 
         events: list[ReplyEvent] = []
         for event in parsed:
@@ -82,9 +91,14 @@ class ChatReader:
         logprobs, self._logprobs = self._logprobs, []
         return TextDelta(self._choice, text, logprobs or None, generated_tokens)
 
-    def _hold_logprobs(self, delta: Delta, parsed: list[ReplyEvent], is_reasoning: bool) -> None:
-        logprobs = delta.logprobs or []
-        self._logprobs += logprobs[:-1] if delta.stop in ("end_token", "stop_token") else logprobs
+    def _without_end(
+        self, scored: list[TokenLogprob], stop: StopReason | None
+    ) -> list[TokenLogprob]:
+        # A complete grammar also stops with `end_token`, but with no such token.
+        last = scored[-1].chosen.piece.decode(errors="replace")
+        return scored[:-1] if stop == "stop_token" or last in self._end_tokens else scored
+
+    def _keep_only_content(self, parsed: list[ReplyEvent], is_reasoning: bool) -> None:
         texts = [event.text for event in parsed if isinstance(event, TextDelta)]
         if is_reasoning or len(texts) < len(parsed):
             self._logprobs = _last_covering(self._logprobs, len("".join(texts).encode()))

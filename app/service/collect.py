@@ -18,6 +18,7 @@ from app.core.replies import (
     ToolCallStart,
 )
 from app.core.requests import ToolCall
+from app.service.limits import check_held_logprobs
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,6 +75,7 @@ class _Parts:
 async def collect(events: AsyncGenerator[ReplyEvent, None]) -> Reply:
     parts: defaultdict[int, _Parts] = defaultdict(_Parts)
     choices: dict[int, Choice] = {}
+    held = 0
     async with aclosing(events):
         async for event in events:
             match event:
@@ -83,6 +85,10 @@ async def collect(events: AsyncGenerator[ReplyEvent, None]) -> Reply:
                     choices[event.choice] = parts[event.choice].join(event)
                 case ReplyEnd():
                     end = event
+                case TextDelta(logprobs=list(scored)):
+                    held += sum(1 + len(entry.top) for entry in scored)
+                    check_held_logprobs(held)
+                    parts[event.choice].add(event)
                 case _:
                     parts[event.choice].add(event)
     return Reply(model, [choices[index] for index in sorted(choices)], end)

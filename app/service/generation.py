@@ -36,6 +36,7 @@ from app.core.replies import (
 from app.core.requests import GenerationRequest
 from app.core.sampling import Grammar, Sampling, Stopping
 from app.service.choices import ChoiceReader, Pacer
+from app.service.limits import check_held_logprobs
 from app.service.visit import Visit, total_usage
 
 _NATURAL_ENDS: frozenset[StopReason] = frozenset({"end_token", "stop_token", "stop_string"})
@@ -108,6 +109,8 @@ class Generation:
                 if len(self._accepted) == len(self._jobs):
                     break
             prompt_tokens = sum(accepted.prompt_tokens for accepted in self._accepted.values())
+            if (job := self._jobs[0]).score_from is not None:
+                check_held_logprobs(prompt_tokens * job.n * (1 + (job.logprobs or 0)))
             try:
                 for reply in (Started(self._visit.model, prompt_tokens), *early):
                     yield reply

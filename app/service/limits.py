@@ -6,6 +6,8 @@ from app.core.requests import ChatRequest, CompletionRequest, GenerationRequest
 from app.service.classify import ClassifyRequest
 
 _LONGEST_STOP_STRING = 4096
+# About 300 MB while a reply is being put together.
+_HELD_LOGPROBS = 2_000_000
 
 
 def check_chat(request: ChatRequest, limits: Limits) -> None:
@@ -39,6 +41,17 @@ def check_classify(request: ClassifyRequest, limits: Limits) -> None:
 def check_batch(size: int, limits: Limits, *, param: str) -> None:
     _require_some(size, param)
     _at_most(size, limits, "batch_inputs", "inputs", param=param)
+
+
+def check_held_logprobs(count: int) -> None:
+    """`count` includes the alternatives. Streamed tokens are not held, so they do not count."""
+    if count > _HELD_LOGPROBS:
+        raise InvalidRequestError(
+            f"The reply would hold more than {_HELD_LOGPROBS:,} log-probabilities. "
+            "Ask for fewer alternatives, prompts or choices.",
+            param="logprobs",
+            code="limit_exceeded",
+        )
 
 
 def _check_generation(request: GenerationRequest, limits: Limits) -> None:

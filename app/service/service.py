@@ -55,8 +55,9 @@ class Service:
             chat = await self._chats.prepare(visit, request)
             job = make_job(visit, request, chat.prompt, chat.grammar)
             jobs = [structs.replace(job, thinking=chat.thinking)]
+            end_tokens = visit.info.vocabulary.end_tokens
             readers = [
-                ChatReader(choice, chat, include_reasoning=request.include_reasoning)
+                ChatReader(choice, chat, end_tokens, include_reasoning=request.include_reasoning)
                 for choice in range(request.n)
             ]
             async with aclosing(Generation(visit, request, jobs, readers).events()) as events:

@@ -62,3 +62,19 @@ def test_each_refusal_is_counted_once(scripted):
     # This one became a job, and is counted among those.
     refusal(scripted, CHAT, messages=user("x" * 5000))
     assert rejected() == before + 3
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"top_p": 2},
+        {"best_of": 2},
+        {"messages": [{"content": "Hi"}]},
+        {"messages": user("Hi") * 21},
+        {"samplers": ["none"] * 20},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_a_large_body_is_refused_like_a_small_one(scripted, fields):
+    body = {"messages": user("Hi"), **fields}
+    assert refusal(scripted, CHAT, **body, padding="x" * 100_000) == refusal(scripted, CHAT, **body)

@@ -18,8 +18,8 @@ from app.api.bodies import (
     json_response,
     json_router,
 )
-from app.api.deps import CallerDep, ServiceDep
 from app.api.sse import while_connected
+from app.service.service import Service
 from app.service.vectors import INLINE_VECTOR_BYTES, EmbeddingRequest
 
 router = json_router(tags=["OpenAI"])
@@ -63,17 +63,17 @@ def input_usage(tokens: int) -> InputUsage:
 
 
 @router.post("/v1/embeddings", response_model=EmbeddingList)
-async def create_embeddings(
-    body: EmbeddingBody, request: Request, service: ServiceDep, caller: CallerDep
-) -> Response:
+async def create_embeddings(body: EmbeddingBody, request: Request) -> Response:
     """Gives one vector of unit length for each input, pooled as the model prescribes."""
+    # These come in bursts of tiny requests, where resolving dependencies is a fifth of our work.
+    service: Service = request.app.state.service
     asked = EmbeddingRequest(
         model=body.model or None,
         inputs=as_batch(body.input),
         dimensions=body.dimensions,
         truncate=body.truncate,
     )
-    result = await while_connected(request.receive, service.embed(asked, caller))
+    result = await while_connected(request.receive, service.embed(asked, request.state.caller))
     encode = _base64 if body.encoding_format == "base64" else _floats
 
     def embedding(index: int) -> Embedding:

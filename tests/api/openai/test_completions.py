@@ -59,6 +59,7 @@ def test_one_bad_prompt_refuses_the_batch_before_any_chunk(scripted):
         ({"prompt": ["a"] * 7}, "prompt"),
         ({"prompt": ["a"] * 4, "n": 2}, "n"),
         ({"prompt": "a", "logprobs": 101}, "logprobs"),
+        ({"prompt": ["a" * 4000] * 6, "echo": True, "logprobs": 100}, "logprobs"),
         ({"prompt": "a", "echo": True, "suffix": "b"}, "echo"),
     ],
 )

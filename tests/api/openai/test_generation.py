@@ -16,6 +16,7 @@ SAMPLING = {
     "dry_sequence_breakers": ("!",), "mirostat": 2, "mirostat_tau": 4.0, "mirostat_eta": 0.2,
     "samplers": ("top_k", "temperature"), "seed": 11, "logit_bias": {65: -100.0},
 }  # fmt: skip
+ELM = {"name": "tree", "strict": True, "schema": {"const": "elm"}}
 PROMPTS = {CHAT: {"messages": user("Hi")}, COMPLETIONS: {"prompt": "Hi"}}
 
 
@@ -79,7 +80,7 @@ def test_salts_differ_when_callers_say_so(job_for):
     [
         ({"response_format": {"type": "json_object"}}, "object"),
         ({"response_format": {"type": "json_object", "schema": {"const": "oak"}}}, "oak"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": "elm"}}}}, "elm"),
+        ({"response_format": {"type": "json_schema", "json_schema": ELM}}, "elm"),
         ({"json_schema": {"const": "ash"}}, "ash"),
         ({"grammar": 'tree ::= "yew"', "grammar_root": "tree"}, "yew"),
         ({"regex": "fir+", "response_format": {"type": "text"}}, "fir"),
