@@ -172,6 +172,8 @@ class Slot:
         if self.serving:
             logger.info("Unloading %s (%s)", self.id, reason)
             self.metrics.evictions[reason] += 1
+            # In a crowded pool no worker lives long, and rare crashes would add up to a loop.
+            self._backoff = Backoff()
             self._stop(self.serving, spill=True)
 
     def serve(self, serving: Serving) -> None:

@@ -83,6 +83,15 @@ async def test_a_crash_loop_is_a_failed_state_until_an_operator_loads(tmp_path, 
         assert await h.ask("a") == HELLO
 
 
+async def test_crashes_with_healthy_workers_between_them_are_no_loop(tmp_path, monkeypatch):
+    monkeypatch.setattr("app.pool.backoff._CRASH_LOOP", 2)
+    async with running(tmp_path, {"a": {}, "b": {}}, max_models=1) as h:
+        for _ in range(2):
+            with pytest.raises(WorkerError):
+                await h.ask("a", "crash")
+            assert [await h.ask("a"), await h.ask("b")] == [HELLO, HELLO]
+
+
 @pytest.mark.parametrize(("load", "cause"), [("fail", "says no"), ("crash", "GGML_ASSERT")])
 async def test_a_failed_load_names_its_cause_and_can_be_retried(tmp_path, load, cause):
     async with running(tmp_path, {"a": {"script": {"load": load}}}) as h:
