@@ -12,7 +12,7 @@ export SCHEMATHESIS_VENV ?= .venv-schemathesis
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help python install install-dev serve lint format test bench soak lock
-.PHONY: test-fuzz test-templates test-page test-clients test-eval
+.PHONY: test-vision test-fuzz test-templates test-page test-clients test-eval
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -47,6 +47,9 @@ test: lint ## Lint, then run the tests (ARGS go to pytest)
 test-templates: install-dev ## Render and parse with every chat template that llama.cpp ships
 	source="$$($(INSTALL) --path source)" && \
 		LLAMA_CPP_SOURCE="$$source" $(SLOW_TESTS) tests/chat/test_real_templates.py
+
+test-vision: install-dev ## Ask a trained vision model about drawn images
+	$(SLOW_TESTS) tests/e2e/test_reference.py
 
 test-page: install-dev ## Drive the web page in Chromium, which must be on PATH
 	$(SLOW_TESTS) tests/api/web/test_browser.py

@@ -26,7 +26,7 @@ from tests.soak.traffic import (
 PINNED, VICTIMS = "pinned", ("hybrid", "embed")
 _CLIENT_MODELS = (PINNED, "hybrid", PINNED, "embed", PINNED, "hybrid")
 _CALM = {"probe": 8, "marked": 4, "conversation": 3, "bad_request": 2}
-_STORM = _CALM | {"disconnect": 4, "stall": 1}
+_STORM = _CALM | {"disconnect": 4, "stall": 1, "outgrow": 0.3}
 _CALM_EMBED = {"embed": 8, "bad_request": 1}
 _STORM_EMBED = _CALM_EMBED | {"disconnect": 2}
 _AFTER_A_KILL = ("worker_failed", "unavailable")

@@ -138,6 +138,11 @@ class Client:
             (answer,) = await self.chat(text, 24, history=history, temperature=1)
             history += [_user(text), {"role": "assistant", "content": answer.text}]
 
+    async def outgrow(self):
+        """Short when it is admitted, and larger than the whole cache by its end."""
+        answers = await self.chat(words(self.random, 3), 560, n=4, temperature=1, ignore_eos=True)
+        require({answer.finish_reason for answer in answers} == {"length"}, "a reply cut short")
+
     async def disconnect(self):
         """Hangs up while queued, in prefill or in decode, as the timing falls."""
         with suppress(TimeoutError):
