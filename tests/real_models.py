@@ -11,8 +11,8 @@ REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text(enco
 VISION_SOURCE = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def chat_model():
-    return _fetch(REFERENCE["chat"]["model"])
+def chat_model(quantization="Q8_0"):
+    return _fetch(f"{REFERENCE['chat']['model']}:{quantization}")
 
 
 def embedding_model():

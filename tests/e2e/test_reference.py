@@ -34,15 +34,30 @@ def prompt_logprobs(server, model, text):
     return np.array(rest)
 
 
-@pytest.mark.parametrize("chat", CHATS, ids=lambda chat: chat["greedy_12"])
-def test_prompt_ids_and_greedy_text(real_server, chat):
-    tokenized = post(real_server, "/tokenize", model="chat", messages=chat["messages"])
-    assert tokenized["tokens"] == chat["prompt_ids"]
-    reply = real_server.openai.chat.completions.create(
+def greedy_text(server, chat):
+    reply = server.openai.chat.completions.create(
         model="chat", messages=chat["messages"], temperature=0, max_tokens=12
     )
     assert reply.usage.prompt_tokens == len(chat["prompt_ids"])
-    assert reply.choices[0].message.content == chat["greedy_12"]
+    return reply.choices[0].message.content
+
+
+def test_prompt_ids(real_server):
+    for chat in CHATS:
+        tokenized = post(real_server, "/tokenize", model="chat", messages=chat["messages"])
+        assert tokenized["tokens"] == chat["prompt_ids"]
+
+
+def test_greedy_text_at_f16():
+    with serve({"chat": real_models.chat_model("F16").model}) as server:
+        assert [greedy_text(server, chat) for chat in CHATS] == [c["greedy_12"] for c in CHATS]
+
+
+def test_greedy_text_at_q8_0(real_server):
+    # After "Paris." PyTorch prefers the end token by 0.26, and Q8_0's kernels move that by up to
+    # 0.5 either way. So whether the reply stops there depends on the machine.
+    for chat in CHATS:
+        assert greedy_text(real_server, chat).startswith(chat["greedy_12"])
 
 
 @pytest.mark.parametrize("case", REFERENCE["chat"]["scored"], ids=["prose", "code", "accents"])

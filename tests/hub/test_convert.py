@@ -2,6 +2,7 @@
 
 import errno
 import json
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -51,6 +52,8 @@ def test_a_folder_is_converted_again_only_when_it_changes(get, hub, tmp_path):
 @pytest.mark.parametrize(
     ("write", "selector", "weights", "embeddings"),
     [
+        (write_llama, "", "Q8_0", "Q8_0"),
+        (partial(write_llama, tie_word_embeddings=True), "", "Q8_0", "F16"),
         (write_llama, ":f16", "F16", "F16"),
         (write_llama, ":bf16", "BF16", "BF16"),
         (write_llama, ":q4_0", "Q4_0", "Q4_0"),

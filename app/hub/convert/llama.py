@@ -70,7 +70,10 @@ class Llama:
     def _tensor(self, name: str, stored: StoredTensor) -> Tensor:
         if name.endswith((".attn_q.weight", ".attn_k.weight")):
             return Tensor(name, stored.shape, partial(_pair_rotary_rows, stored, self._head_size))
-        return Tensor(name, stored.shape, stored.load)
+        # Tied embeddings are the output layer too. On SmolLM2, rounding them to eight bits causes
+        # 40% of a Q8_0 file's divergence from the original.
+        tied = name == "token_embd.weight" and bool(self._config.get("tie_word_embeddings"))
+        return Tensor(name, stored.shape, stored.load, sensitive=tied)
 
 
 def _rope_settings(config: Json) -> Json:

@@ -28,6 +28,8 @@ class Tensor:
     load: Callable[[], Floats]
     # None follows the file's quantisation.
     fixed_type: Type | None = None
+    # Stays in F16 when the file is in Q8_0.
+    sensitive: bool = False
 
 
 class Network(Protocol):
@@ -74,7 +76,8 @@ def _storage_type(tensor: Tensor, wanted: Type) -> Type:
     if len(tensor.shape) != 2:
         return Type.F32
     block, _ = gguf.GGML_QUANT_SIZES[wanted]
-    return Type.F16 if tensor.shape[-1] % block else wanted
+    is_quantized = block > 1
+    return Type.F16 if is_quantized and (tensor.sensitive or tensor.shape[-1] % block) else wanted
 
 
 def _bytes(shape: Sequence[int], kind: Type) -> int:
