@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, FailFast, Field
 
 from app.api.bodies import Body
 from app.core.requests import ImageUrl, Message, ToolCall
@@ -25,7 +25,7 @@ class TextBlock(Body):
         return self.text
 
 
-TextBlocks = Annotated[list[TextBlock], BeforeValidator(_as_blocks)]
+TextBlocks = Annotated[list[TextBlock], FailFast(), BeforeValidator(_as_blocks)]
 
 
 class Base64Source(Body):
@@ -92,7 +92,9 @@ class ToolResultBlock(Body):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[
-        list[Annotated[Readable, Field(discriminator="type")]], BeforeValidator(_as_blocks)
+        list[Annotated[Readable, Field(discriminator="type")]],
+        FailFast(),
+        BeforeValidator(_as_blocks),
     ] = []
     is_error: bool = False
 
@@ -122,6 +124,7 @@ class UserTurn(Body):
     role: Literal["user"]
     content: Annotated[
         list[Annotated[Readable | ToolResultBlock, Field(discriminator="type")]],
+        FailFast(),
         BeforeValidator(_as_blocks),
     ]
 
@@ -138,6 +141,7 @@ class AssistantTurn(Body):
     role: Literal["assistant"]
     content: Annotated[
         list[Annotated[TextBlock | ThinkingBlock | ToolUseBlock, Field(discriminator="type")]],
+        FailFast(),
         BeforeValidator(_as_blocks),
     ]
 

@@ -1,14 +1,14 @@
 """A request's body, and the core request that it becomes."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
 from pydantic import Discriminator, Field, Tag
 
 from app.api.anthropic.content import TextBlocks, Turn, merge_turns
-from app.api.bodies import Body, Count, Strings, Unsupported
+from app.api.bodies import Body, Count, Strings, Unsupported, example
 from app.api.hosted_tools import HostedTool
 from app.api.openai.generation import GenerationFields
 from app.core.requests import ChatRequest, Message, NamedTool, OutputFormat, Tool, ToolChoice
@@ -70,7 +70,8 @@ class OutputConfig(Body):
 
 
 class MessagesBody(GenerationFields):
-    unsupported: ClassVar[Mapping[str, Unsupported]] = {
+    model_config = example(messages=[{"role": "user", "content": "Name a tree."}], max_tokens=32)
+    unsupported = {
         **GenerationFields.unsupported,
         "n": Unsupported("Use /v1/chat/completions for several choices.", harmless=(1,)),
         "container": Unsupported("This server runs no code."),

@@ -9,6 +9,7 @@ from app.api.deps import CallerDep, ServiceDep, SettingsDep
 from app.api.hosted_tools import warn_of_skipped
 from app.api.sse import ReplyStream, while_connected
 from app.service.collect import collect
+from app.service.threads import in_thread
 
 _ERRORS = {"4XX": {"description": "The request was refused, in Anthropic's error envelope."}}
 
@@ -24,7 +25,7 @@ async def create_message(
     caller: CallerDep,
 ) -> Response:
     """Continues a conversation. A last turn by the assistant is a prefix of the reply."""
-    events = service.chat(body.to_request(), caller)
+    events = service.chat(await in_thread(body.to_request), caller)
     response: Response
     if body.stream:
         response = ReplyStream(events, MessageStream(body.profile), settings.server.heartbeat)
@@ -40,5 +41,5 @@ async def count_message_tokens(
     body: MessagesBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> Response:
     """Counts the prompt that this body would make, with its template, tools and images."""
-    counting = service.count_tokens(body.to_request(), caller)
+    counting = service.count_tokens(await in_thread(body.to_request), caller)
     return json_response({"input_tokens": await while_connected(request.receive, counting)})

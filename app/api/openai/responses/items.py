@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, FailFast, Field
 
 from app.api.bodies import Body
 from app.api.openai.responses.tools import AnyTool, flat_name
@@ -37,6 +37,7 @@ def _as_parts(content: object) -> object:
 
 Content = Annotated[
     list[Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]],
+    FailFast(),
     BeforeValidator(_as_parts),
 ]
 
@@ -56,8 +57,8 @@ class Thought(Body):
 
 class ReasoningItem(Body):
     type: Literal["reasoning"]
-    content: list[Thought] = []
-    summary: list[Thought] = []
+    content: list[Thought] = Field([], fail_fast=True)
+    summary: list[Thought] = Field([], fail_fast=True)
 
     def message(self) -> Message:
         text = "\n".join(thought.text for thought in self.content or self.summary)
@@ -101,7 +102,7 @@ class CallOutput(Body):
 
 class AdditionalTools(Body):
     type: Literal["additional_tools"]
-    tools: list[AnyTool]
+    tools: list[AnyTool] = Field(fail_fast=True)
 
 
 class ItemReference(Body):

@@ -1,11 +1,11 @@
 """A request's body, and the core request that it becomes."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, FailFast, Field, model_validator
 
-from app.api.bodies import Body, Strings, Unsupported
+from app.api.bodies import Body, Strings, Unsupported, example
 from app.api.hosted_tools import HostedTool
 from app.api.openai.generation import GenerationFields, TopLogprobs
 from app.api.openai.responses.items import AdditionalTools, InputItem, Item, to_messages
@@ -45,7 +45,8 @@ def _as_items(value: object) -> object:
 
 
 class ResponsesBody(GenerationFields):
-    unsupported: ClassVar[Mapping[str, Unsupported]] = {
+    model_config = example(input="Name a tree.", max_output_tokens=32)
+    unsupported = {
         **GenerationFields.unsupported,
         "n": Unsupported("Use /v1/chat/completions for several choices.", harmless=(1,)),
         "messages": Unsupported("This route calls the conversation 'input'."),
@@ -57,11 +58,11 @@ class ResponsesBody(GenerationFields):
         "moderation": Unsupported(),
     }
 
-    input: Annotated[list[InputItem], Field(fail_fast=True), BeforeValidator(_as_items)] = []
+    input: Annotated[list[InputItem], FailFast(), BeforeValidator(_as_items)] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
-    metadata: dict[str, str] = {}
+    metadata: Annotated[dict[str, str], FailFast()] = {}
     max_output_tokens: int | None = Field(None, ge=1)
     tools: list[AnyTool] = Field([], fail_fast=True)
     tool_choice: AnyToolChoice = "auto"

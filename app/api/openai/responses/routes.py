@@ -11,6 +11,7 @@ from app.api.bodies import json_response, json_router
 from app.api.deps import CallerDep, ServiceDep, SettingsDep
 from app.api.hosted_tools import warn_of_skipped
 from app.api.openai.responses.history import History
+from app.api.openai.responses.items import Item
 from app.api.openai.responses.request import ResponsesBody
 from app.api.openai.responses.store import ResponseStore
 from app.api.openai.responses.tools import Toolbox
@@ -18,6 +19,8 @@ from app.api.openai.responses.writer import ResponseStream, ResponseWriter
 from app.api.sse import ReplyStream, while_connected
 from app.core.errors import InvalidRequestError
 from app.core.replies import ReplyEvent
+from app.core.requests import ChatRequest
+from app.service.threads import in_thread
 
 router = json_router(tags=["OpenAI"])
 
@@ -43,19 +46,24 @@ async def create_response(
 ) -> Response:
     """Generates a response, and stores it for this API key unless `store` is false."""
     history = History(store, caller.name)
-    items = history.conversation(body.previous_response_id, body.input)
-    tools = body.all_tools(items)
-    toolbox = Toolbox(tools)
+    items, toolbox, chat = await in_thread(lambda: _prepare(body, history))
     writer = ResponseWriter(body, toolbox, partial(history.save, items))
-    events = _renaming(service.chat(body.to_request(items, toolbox), caller))
+    events = _renaming(service.chat(chat, caller))
     response: Response
     if body.stream:
         response = ReplyStream(events, ResponseStream(writer), settings.server.heartbeat)
     else:
         await while_connected(request.receive, _write_all(events, writer))
         response = json_response(writer.response)
-    response.headers.update(warn_of_skipped(tools))
+    response.headers.update(warn_of_skipped(body.all_tools(items)))
     return response
+
+
+def _prepare(body: ResponsesBody, history: History) -> tuple[list[Item], Toolbox, ChatRequest]:
+    """Runs in a thread, since even a short body can name a long history."""
+    items = history.conversation(body.previous_response_id, body.input)
+    toolbox = Toolbox(body.all_tools(items))
+    return items, toolbox, body.to_request(items, toolbox)
 
 
 @contextmanager
@@ -87,10 +95,9 @@ async def count_input_tokens(
     body: ResponsesBody, request: Request, service: ServiceDep, caller: CallerDep, store: StoreDep
 ) -> Response:
     """Counts the prompt that this body would make, with its template, tools and images."""
-    items = History(store, caller.name).conversation(body.previous_response_id, body.input)
-    counting = service.count_tokens(body.to_request(items, Toolbox(body.all_tools(items))), caller)
+    *_, chat = await in_thread(lambda: _prepare(body, History(store, caller.name)))
     with _messages_as_input():
-        tokens = await while_connected(request.receive, counting)
+        tokens = await while_connected(request.receive, service.count_tokens(chat, caller))
     return json_response({"object": "response.input_tokens", "input_tokens": tokens})
 
 

@@ -1,5 +1,6 @@
 """Finished responses, kept in memory for retrieval and `previous_response_id`."""
 
+import threading
 from collections import Counter, OrderedDict, defaultdict
 from dataclasses import dataclass
 
@@ -24,6 +25,8 @@ class ResponseStore:
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
+        # Conversations are put together in threads.
+        self._lock = threading.RLock()
         # Least recently used first.
         self._entries: defaultdict[str, OrderedDict[str, Stored]] = defaultdict(OrderedDict)
         self._used: Counter[str] = Counter()
@@ -32,27 +35,30 @@ class ResponseStore:
         """False if there is no room for it."""
         if stored.size > self._max_bytes:
             return False
-        self._entries[owner][response_id] = stored
-        self._used[owner] += stored.size
-        while self._used.total() > self._max_bytes:
-            # The heaviest owner pays, so that one busy key cannot flush out the others.
-            ((heaviest, _),) = self._used.most_common(1)
-            self.delete(heaviest, next(iter(self._entries[heaviest])))
-        return response_id in self._entries[owner]
+        with self._lock:
+            self._entries[owner][response_id] = stored
+            self._used[owner] += stored.size
+            while self._used.total() > self._max_bytes:
+                # The heaviest owner pays, so that one busy key cannot flush out the others.
+                ((heaviest, _),) = self._used.most_common(1)
+                self.delete(heaviest, next(iter(self._entries[heaviest])))
+            return response_id in self._entries[owner]
 
     def get(self, owner: str, response_id: str) -> Stored:
-        entries = self._entries[owner]
-        if response_id not in entries:
-            raise NotFoundError(
-                f"No stored response has the id {response_id[:80]!r}. Responses are private to "
-                "their API key, and are kept in memory until the store fills or the server "
-                "restarts. Send the whole conversation as input instead.",
-                code="response_not_found",
-            )
-        entries.move_to_end(response_id)
-        return entries[response_id]
+        with self._lock:
+            entries = self._entries[owner]
+            if response_id not in entries:
+                raise NotFoundError(
+                    f"No stored response has the id {response_id[:80]!r}. Responses are private to "
+                    "their API key, and are kept in memory until the store fills or the server "
+                    "restarts. Send the whole conversation as input instead.",
+                    code="response_not_found",
+                )
+            entries.move_to_end(response_id)
+            return entries[response_id]
 
     def delete(self, owner: str, response_id: str) -> None:
-        size = self.get(owner, response_id).size
-        del self._entries[owner][response_id]
-        self._used[owner] -= size
+        with self._lock:
+            size = self.get(owner, response_id).size
+            del self._entries[owner][response_id]
+            self._used[owner] -= size

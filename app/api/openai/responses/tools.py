@@ -6,13 +6,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from app.api.bodies import Body
+from app.api.bodies import Body, Unsupported
 from app.api.hosted_tools import HostedTool
 from app.core.errors import InvalidRequestError
 from app.core.requests import NamedTool, Tool, ToolChoice
 
 
 class FunctionTool(Body):
+    unsupported = {"function": Unsupported("On this route, its fields go on the tool itself.")}
+
     type: Literal["function"]
     name: str = Field(min_length=1)
     description: str = ""
@@ -62,7 +64,9 @@ class Namespace(Body):
     type: Literal["namespace"]
     name: str = Field(min_length=1)
     description: str = ""
-    tools: list[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]]
+    tools: list[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]] = Field(
+        fail_fast=True
+    )
 
 
 def _kind(tool: object) -> str:
@@ -94,7 +98,7 @@ class ForcedTool(ToolName):
 class AllowedTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: list[ToolName]
+    tools: list[ToolName] = Field(fail_fast=True)
 
 
 def _choice_kind(choice: object) -> object:

@@ -208,7 +208,7 @@ def test_another_key_cannot_reach_a_response(server, responses):
 
 def test_an_item_cannot_be_named_twice(responses):
     reference = {"id": responses.create(input="Hi").output[0].id}
-    with pytest.raises(openai.BadRequestError, match=r"input\[1\].id"):
+    with pytest.raises(openai.BadRequestError, match="named twice"):
         responses.create(input=[reference, reference])
 
 
@@ -234,7 +234,7 @@ def user(*parts):
         ({"input": [{"type": "function_call_output"}]}, "input[0].call_id"),
         ({"input": user({"type": "input_file", "file_id": "f"})}, "input[0].content[0]"),
         ({"input": user({"type": "input_image", "file_id": "f"})}, "input[0].content[0].image_url"),
-        ({"tools": [{"type": "function", "function": {"name": "stock"}}]}, "tools[0].name"),
+        ({"tools": [{"type": "function", "function": {"name": "stock"}}]}, "function"),
         ({"tools": [{"type": "a\r\nb: c"}]}, "tools[0].type"),
         ({"tools": [{"type": []}]}, "tools[0].type"),
         ({"tool_choice": {"type": "function", "name": "absent"}}, "tool_choice"),
