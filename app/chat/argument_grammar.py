@@ -99,12 +99,13 @@ class ArgumentGrammar:
 
     def _any_braced(self, types: frozenset[str], mark: str) -> str:
         member = f"/{_KEY}:/ braced_value"
+        text = self._text.through(self._specials.spell(mark))
         own = {
-            "string": f"{self._text.literal(mark)} {self._text.through(self._specials.spell(mark))}",
+            "string": f"{self._text.literal(mark)} {text}",
             "array": '"[" (braced_value ("," braced_value)*)? "]"',
             "object": f'"{{" ({member} ("," {member})*)? "}}"',
         }
-        scalar = self._json({"type": ["number", "boolean", "null"]})
+        scalar = self._lark.json({"type": ["number", "boolean", "null"]})
         self._lark.include([f"braced_value: {either([*own.values(), scalar])}"])
         return either(own.get(name) or self._json({"type": name}) for name in sorted(types))
 

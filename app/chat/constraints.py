@@ -25,7 +25,7 @@ def output_grammar(output: OutputFormat, limits: Limits) -> Grammar:
     check_size(output.value, limits, output.param)
     lark = Lark()
     try:
-        return Grammar(lark.checked_source(output_expression(lark, output)), output.param)
+        return Grammar(lark.source(output_expression(lark, output)), output.param)
     except GrammarError as error:
         raise cannot_enforce(f"The {_NAMES[output.kind]}", error, output.param) from None
 

@@ -18,10 +18,14 @@ def translate(text: str, root: str) -> tuple[str, list[str]]:
     """The root's new name, and the definitions of the rules that it uses."""
     try:
         rules = ast.GrammarParser().parse(_ESCAPE.sub(_respell, text.removeprefix("\ufeff")))
+        return _write(rules, root)
     except (ast.GbnfToLarkError, ValueError) as error:
         raise GrammarError(str(error)) from None
     except (IndexError, RecursionError):
         raise GrammarError("it is cut short or nested too deeply") from None
+
+
+def _write(rules: dict[str, ast.RuleNode], root: str) -> tuple[str, list[str]]:
     uses = _reachable(rules, root)
     # As a terminal, a rule without recursion is one regular expression, which is far faster.
     regular = set(_non_recursive(uses))

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 
+from app.chat.compile_check import find_fault
 from app.chat.formats import ID, ID_PATTERN
 from app.chat.specials import STAND_IN, Specials
 from app.core.requests import JsonSchema
@@ -45,15 +46,10 @@ class Lark:
         self._lines += definitions
 
     def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *dict.fromkeys(self._lines), ""])
-
-    def checked_source(self, start: str) -> str:
-        from llguidance import LLMatcher
-
-        source = self.source(start)
-        failed, messages = LLMatcher.validate_grammar_with_warnings(source)
-        if failed:
-            reason = _POSITION.sub("", _SOURCE_LISTING.sub("", messages[0]))
+        """The grammar, once it is known to compile."""
+        source = "\n".join([f"start: {start}", *dict.fromkeys(self._lines), ""])
+        if fault := find_fault(source):
+            reason = _POSITION.sub("", _SOURCE_LISTING.sub("", fault))
             raise GrammarError(" ".join(reason.split())[:_MAX_REASON_LENGTH])
         return source
 
@@ -66,11 +62,12 @@ class Lark:
 
 
 class TextGrammar:
-    """Free text, in which a model may also write the vocabulary's markers."""
+    """Free text, in which a model may also write any marker but those in `barred`."""
 
-    def __init__(self, lark: Lark, specials: Specials) -> None:
+    def __init__(self, lark: Lark, specials: Specials, barred: str = "") -> None:
         self._lark = lark
         self._specials = specials
+        self._barred = specials.spell(barred)
 
     def literal(self, text: str) -> str:
         return literal(self._specials, self._specials.spell(text))
@@ -81,8 +78,7 @@ class TextGrammar:
 
     def after_marker(self, without: str = "") -> str:
         """Nothing, or the rest of such a text from its first marker on."""
-        barred = {self._specials.id(token) for token in STAND_IN.findall(without)}
-        markers = self._specials.marker_ids - barred
+        markers = self._markers(without)
         return f"({tokens(markers)} {self._lark.terminal(ANY_TEXT)})*" if markers else ""
 
     def through(self, spelt: str) -> str:
@@ -94,8 +90,12 @@ class TextGrammar:
         else:
             last = self._lark.terminal(f"{text} {quote(lead)}") if lead else text
             last += " " + literal(self._specials, "".join(rest))
-        markers = self._specials.marker_ids - {self._specials.id(token) for token in rest[:1]}
+        markers = self._markers("".join(rest[:1]))
         return self._lark.rule(f"({text} {tokens(markers)})* {last}" if markers else last)
+
+    def _markers(self, without: str) -> frozenset[int]:
+        barred = map(self._specials.id, STAND_IN.findall(self._barred + without))
+        return self._specials.marker_ids.difference(barred)
 
 
 def quote(text: str) -> str:

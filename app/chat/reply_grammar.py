@@ -1,10 +1,12 @@
 """One grammar for a whole reply: reasoning, then content or tool calls."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 from app.chat.argument_grammar import ArgumentGrammar
+from app.chat.compile_check import TOO_COMPLEX
 from app.chat.constraints import cannot_enforce, output_expression
 from app.chat.lark import ANY_TEXT, GrammarError, Lark, TextGrammar, either, literal, quote
 from app.chat.reply import ReplyShape
@@ -22,25 +24,27 @@ def reply_grammar(shape: ReplyShape, request: ChatRequest) -> Grammar:
     """The request's own `output_format` must already be known to compile."""
     output = request.output_format
     param = output.param if output and not shape.tools else "tools"
-    for tools in _ever_looser(shape):
-        try:
-            return Grammar(_ReplyGrammar(replace(shape, tools=tools), request).source(), param)
-        except GrammarError as error:
-            failure = error
-    raise cannot_enforce(f"`{param}`", failure, param)
 
+    def compiled(tools: Iterable[Tool]) -> Grammar:
+        return Grammar(_ReplyGrammar(replace(shape, tools=tuple(tools)), request).source(), param)
 
-def _ever_looser(shape: ReplyShape) -> Iterator[tuple[Tool, ...]]:
-    yield shape.tools
-    yield tuple(_enforceable(tool, shape) for tool in shape.tools)
-    # Schemas that compile one by one can still be too much together.
-    yield tuple(tool if tool.strict else _with_any_arguments(tool) for tool in shape.tools)
+    try:
+        return compiled(shape.tools)
+    except GrammarError as error:
+        # Looking for the tool at fault could take that long again for each one.
+        if str(error) != TOO_COMPLEX:
+            with suppress(GrammarError):
+                return compiled(_enforceable(tool, shape) for tool in shape.tools)
+    try:
+        return compiled(tool if tool.strict else _with_any_arguments(tool) for tool in shape.tools)
+    except GrammarError as error:
+        raise cannot_enforce(f"`{param}`", error, param) from None
 
 
 def _enforceable(tool: Tool, shape: ReplyShape) -> Tool:
     lark = Lark()
     try:
-        lark.checked_source(_arguments(lark, tool, shape) or '""')
+        lark.source(_arguments(lark, tool, shape) or '""')
     except GrammarError as error:
         if tool.strict:
             raise cannot_enforce(f"The schema of tool `{tool.name}`", error, "tools") from None
@@ -66,10 +70,12 @@ class _ReplyGrammar:
         self._request = request
         self._spell = shape.specials.spell
         self._lark = Lark()
-        self._text = TextGrammar(self._lark, shape.specials)
+        # Were reasoning also valid as content, a tag mentioned in it would open a call.
+        opening = shape.reasoning.open if shape.reasoning else ""
+        self._text = TextGrammar(self._lark, shape.specials, barred=opening)
 
     def source(self) -> str:
-        return self._lark.checked_source(self._reply())
+        return self._lark.source(self._reply())
 
     def _reply(self) -> str:
         shape, reasoning = self._shape, self._shape.reasoning

@@ -6,10 +6,11 @@ import pytest
 from app.chat.constraints import output_grammar
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
-from app.core.requests import OutputFormat
+from app.core.requests import OutputFormat, Tool
 from tests.chat.support import THINKER, Model, parse, schema
 
 MODEL = Model(THINKER)
+ROOT = {"$ref": "#/$defs/Z"}
 TREE = {"type": "object", "properties": {"c": {"$ref": "#/$defs/B"}}, "required": ["c"]}
 LEAF = {"enum": ["oak", "elm"]}
 
@@ -26,8 +27,8 @@ def regex(text):
     ("output", "good", "bad"),
     [
         (schema({"type": "object"}), ['{"a": [1, null]}', "{}"], ["[]", '{"a":1}', "{} "]),
-        (schema({"$ref": "#/$defs/Z", "$defs": {"Z": TREE, "B": LEAF}}), ['{"c": "oak"}'], ['{"c": "ash"}']),
-        (schema({"$ref": "#/$defs/Z", "$defs": {"B": LEAF, "Z": TREE}}), ['{"c": "elm"}'], ['{"c": "ash"}']),
+        (schema(ROOT | {"$defs": {"Z": TREE, "B": LEAF}}), ['{"c": "oak"}'], ['{"c": "ash"}']),
+        (schema(ROOT | {"$defs": {"B": LEAF, "Z": TREE}}), ['{"c": "elm"}'], ['{"c": "ash"}']),
         (schema({"type": "string", "pattern": r"^\w\d{3}$"}), ['"a123"'], ['"a12"', '"é123"']),
         (schema({"type": "string", "pattern": r"\d{2}"}), ['"ab12c"'], ['"a1b2"']),
         (schema({"type": "integer", "minimum": 3, "multipleOf": 3}), ["9"], ["0", "4"]),
@@ -38,7 +39,8 @@ def regex(text):
         (gbnf('root ::= word "x"\nword ::= [a-z]+'), ["abx", "xx"], ["ab", "x"]),
         (gbnf('root ::= "(" root* ")" # nested\r\n'), ["(()())"], ["(()"]),
         (gbnf('root ::= "a"\nstart ::= A a\nA ::= "1"\na ::= "2"', "start"), ["12"], ["a"]),
-        (gbnf(r'root ::= "\u00e9\x41\[\\u" [\u0061\-\]&&] .'), ["éA[\\u-\n", "éA[\\u&."], ["éA[\\ub."]),
+        (gbnf(r'root ::= "\u00e9\x41\[\\u"'), ["éA[\\u"], ["éA["]),
+        (gbnf(r"root ::= [\u0061\-\]&&] ."), ["-\n", "&.", "aa"], ["b."]),
         (gbnf('root ::= ("a" | "b" "c"){2,3} ("\t" |)'), ["abc", "aaa\t"], ["a", "aaaa"]),
     ],
 )  # fmt: skip
@@ -99,6 +101,26 @@ def test_a_bad_constraint_is_refused_with_its_cause(output, cause):
     with pytest.raises(InvalidRequestError, match=cause) as refusal:
         output_grammar(output, Limits())
     assert refusal.value.param == output.param
+
+
+def chain(links):
+    definitions = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(links)}
+    return {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": definitions | {str(links): {}}}
+
+
+def test_chains_that_would_overflow_the_compilers_stack_are_refused():
+    rules = "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(9000)) + 'r9000 ::= "b"'
+    for output in (schema(chain(9000)), gbnf(rules, "r0")):
+        with pytest.raises(InvalidRequestError, match="too complex"):
+            output_grammar(output, Limits())
+    assert MODEL.prepare(tools=(Tool("loose", parameters=chain(9000)),)).grammar
+
+
+def test_a_large_schema_is_checked_like_a_small_one():
+    large = {"description": "x" * 10_000, "type": "array"}
+    assert MODEL.allows(output_grammar(schema(large), Limits()), "[]")
+    with pytest.raises(InvalidRequestError, match="uniqueItems"):
+        output_grammar(schema(large | {"uniqueItems": True}), Limits())
 
 
 def test_whatever_the_grammar_lets_a_model_write_conforms():

@@ -69,21 +69,25 @@ def one(name, tool, **arguments):
     return FORMATS[name].write([(tool, arguments)])
 
 
+SKU = '{"sku": "7"}'
+XML = "<tool_call>\n<function=stock>\n<parameter=sku>\n7\n</parameter>\n</function>\n</tool_call>"
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("hermes", '<tool_call>\n{"name": "stock", "arguments": {"sku": "7"}}\n</tool_call>'),
-        ("qwen-xml", "<tool_call>\n<function=stock>\n<parameter=sku>\n7\n</parameter>\n</function>\n</tool_call>"),
-        ("qwen-xml", "<tool_call>\n<function=stock>\n<parameter=sku>\n7</parameter>\n</function>\n</tool_call>"),
-        ("llama3", '{"name": "stock", "parameters": {"sku": "7"}}'),
-        ("llama3", '<|python_tag|>{"type": "function", "name": "stock", "parameters": {"sku": "7"}}'),
-        ("mistral", '[TOOL_CALLS]stock[ARGS]{"sku": "7"}'),
-        ("mistral-nemo", '[TOOL_CALLS][{"name": "stock", "arguments": {"sku": "7"}, "id": "a1B2c3D4e"}]'),
-        ("harmony", '<|channel|>commentary to=functions.stock <|constrain|>json<|message|>{"sku": "7"}'),
+        ("hermes", '<tool_call>\n{"name": "stock", "arguments": ' + SKU + "}\n</tool_call>"),
+        ("qwen-xml", XML),
+        ("qwen-xml", XML.replace("7\n", "7")),
+        ("llama3", '{"name": "stock", "parameters": ' + SKU + "}"),
+        ("llama3", '<|python_tag|>{"name": "stock", "parameters": ' + SKU + "}"),
+        ("mistral", "[TOOL_CALLS]stock[ARGS]" + SKU),
+        ("mistral-nemo", '[TOOL_CALLS][{"name": "stock", "arguments": ' + SKU + ', "id": "a1"}]'),
+        ("harmony", "<|channel|>commentary to=functions.stock <|constrain|>json<|message|>" + SKU),
         ("gemma", '<|tool_call>call:stock{sku:<|"|>7<|"|>}<tool_call|>'),
         ("glm", "<tool_call>stock\n<arg_key>sku</arg_key>\n<arg_value>7</arg_value>\n</tool_call>"),
     ],
-)  # fmt: skip
+)
 def test_calls_as_each_family_writes_them(name, text):
     model = model_of(name)
     prepared = model.prepare(tools=TOOLS)
@@ -133,7 +137,7 @@ def test_whatever_the_grammar_lets_a_model_write_is_a_valid_call(name, tokens):
 def test_auto_leaves_text_free_and_constrains_a_call_once_it_opens(name, tokens):
     model = model_of(name, tokens)
     prepared, header = model.prepare(tools=TOOLS), model.chat.template.reasoning.answer
-    for text in ('{"name": "Ada"} <b>', "Use <think>.\n"):
+    for text in ('{"name": "Ada"} <b>', "Use </think>.\n"):
         assert model.allows(prepared.grammar, header + text)
         assert parse(prepared, model.pieces(header + text)) == Reply(text)
     assert model.allows(prepared.grammar, one(name, "ping"))
@@ -240,6 +244,16 @@ def test_arguments_stream_and_a_cut_call_does_not_look_complete(name):
     assert parser.feed(model.pieces(start))[-1].text.endswith('"A1')
     assert parser.feed([Piece("23")]) == [ToolCallArguments(0, 0, "23")]
     assert parser.flush() == []
+
+
+@pytest.mark.parametrize(
+    "markers", [["<think>", "</think>"], ["<think>", "</think>", "<tool_call>"]]
+)
+def test_a_tag_mentioned_in_reasoning_opens_no_call(markers):
+    model, text = Model(THINKER, markers=markers), "<think>No <tool_call> needed.</think>Hi."
+    prepared = model.prepare(tools=TOOLS)
+    assert model.allows(prepared.grammar, text)
+    assert parse(prepared, model.pieces(text)) == Reply("Hi.", "No <tool_call> needed.")
 
 
 def test_each_call_has_its_own_id():

@@ -1,0 +1,62 @@
+"""Finds out whether llguidance can compile a grammar, without putting the server at risk.
+
+Its compiler recurses without limit, so a long chain of references overflows the stack and ends
+the process, and some schemas take minutes. A grammar large enough for either is tried in a child.
+"""
+
+import resource
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+
+TOO_COMPLEX = "it is too complex. Use fewer properties, patterns or nested references."
+
+_SAFE_LENGTH = 8192
+_SAFE_PATTERNS = 8
+_CPU_SECONDS = 5
+# Well under a worker's, so that what compiles in the child also compiles there.
+_STACK_BYTES = 2 * 2**20
+
+
+def find_fault(source: str) -> str:
+    """Why the grammar does not compile, or nothing."""
+    if len(source) <= _SAFE_LENGTH and source.count('"pattern') <= _SAFE_PATTERNS:
+        return _compile(source)
+    return _compile_in_child(source)
+
+
+def _compile(source: str) -> str:
+    from llguidance import LLMatcher
+
+    failed, messages = LLMatcher.validate_grammar_with_warnings(source)
+    return messages[0] if failed else ""
+
+
+# An agent sends the same tools with every turn.
+@lru_cache(maxsize=32)
+def _compile_in_child(source: str) -> str:
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", __name__],
+        input=source.encode(),
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
+    if child.returncode < 0:
+        return TOO_COMPLEX
+    child.check_returncode()
+    return child.stdout.decode()
+
+
+def _main() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS))
+    threading.stack_size(_STACK_BYTES)
+    with ThreadPoolExecutor(1) as thread:
+        fault = thread.submit(_compile, sys.stdin.buffer.read().decode()).result()
+    sys.stdout.buffer.write(fault.encode())
+
+
+if __name__ == "__main__":
+    _main()
