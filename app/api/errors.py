@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import cast
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -101,11 +100,16 @@ def record_route_error(scope: Scope, error: CorralError) -> None:
 
 
 def install(app: FastAPI) -> None:
-    app.add_exception_handler(CorralError, _on_corral_error)
-    app.add_exception_handler(RequestValidationError, _on_invalid_body)
-    app.add_exception_handler(HTTPException, _on_http_error)
-    app.add_exception_handler(ClientDisconnect, _on_disconnect)
+    for expected in (CorralError, RequestValidationError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(expected, _on_expected)
     app.add_exception_handler(Exception, _on_bug)
+
+
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames form cycles that keep a whole request in memory until a full collection."""
+    while error:
+        error.__traceback__ = None
+        error = error.__context__
 
 
 def _respond(request: Request, error: CorralError, status: int | None = None) -> Response:
@@ -113,31 +117,27 @@ def _respond(request: Request, error: CorralError, status: int | None = None) ->
     return error_response(error, request.scope["path"], status)
 
 
-async def _on_corral_error(request: Request, error: Exception) -> Response:
-    return _respond(request, cast(CorralError, error))
+async def _on_expected(request: Request, error: Exception) -> Response:
+    drop_tracebacks(error)
+    match error:
+        # FastAPI wraps whatever is raised while it reads a body.
+        case (CorralError() as ours) | HTTPException(__cause__=CorralError() as ours):
+            return _respond(request, ours)
+        case RequestValidationError():
+            # FastAPI starts each location with "body".
+            errors = [{**each, "loc": each["loc"][1:]} for each in error.errors()]
+            return _respond(request, explain(errors, error.body))
+        case HTTPException():
+            return _on_wrong_route(request, error)
+    return Response(status_code=_CLIENT_CLOSED)
 
 
-async def _on_invalid_body(request: Request, error: Exception) -> Response:
-    invalid = cast(RequestValidationError, error)
-    # FastAPI starts each location with "body".
-    errors = [{**each, "loc": each["loc"][1:]} for each in invalid.errors()]
-    return _respond(request, explain(errors, invalid.body))
-
-
-async def _on_http_error(request: Request, error: Exception) -> Response:
-    refusal = cast(HTTPException, error)
-    # FastAPI wraps whatever is raised while it reads a body.
-    if isinstance(refusal.__cause__, CorralError):
-        return _respond(request, refusal.__cause__)
+def _on_wrong_route(request: Request, refusal: HTTPException) -> Response:
     message = f"{refusal.detail}: {request.method} {request.scope['path']}. See /docs for routes."
     kind = NotFoundError if refusal.status_code == 404 else InvalidRequestError
     response = _respond(request, kind(message), refusal.status_code)
     response.headers.update(refusal.headers or {})
     return response
-
-
-async def _on_disconnect(_request: Request, _error: Exception) -> Response:
-    return Response(status_code=_CLIENT_CLOSED)
 
 
 async def _on_bug(request: Request, _error: Exception) -> Response:

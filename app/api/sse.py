@@ -10,7 +10,7 @@ from sse_starlette.sse import AppStatus, EventSourceResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from app.api.errors import internal_error, record_route_error
+from app.api.errors import drop_tracebacks, internal_error, record_route_error
 from app.core.errors import CorralError, UnavailableError
 from app.core.replies import ReplyEvent
 
@@ -77,6 +77,8 @@ class ReplyStream(EventSourceResponse):
             first.cancel()
             await asyncio.gather(first, return_exceptions=True)
             await self._events.aclose()
+            # This response is part of a cycle, and the renderer holds the request's body.
+            del self._renderer
 
     async def _frames(
         self, first: asyncio.Future[ReplyEvent], scope: Scope
@@ -96,6 +98,7 @@ class ReplyStream(EventSourceResponse):
                 logger.exception("A stream failed")
             failure = error if isinstance(error, CorralError) else internal_error()
             record_route_error(scope, failure)
+            drop_tracebacks(error)
             self._ended = True
             yield self._renderer.error(failure)
 

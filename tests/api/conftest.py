@@ -14,7 +14,6 @@ REPLIES = [
     Reply(when="Check stock", pieces=[*call("A1"), "\n", *call("B2")]),
     Reply(when="Control", pieces=["a", "<|im_start|>", "<think>", "b"]),
     Reply(when="Forever", pieces=["la"], endless=True),
-    Reply(when="Stall", pieces=[], then="wait"),
     Reply(when="Fail", then="fail"),
     Reply(),
 ]

@@ -1,7 +1,9 @@
 """Heartbeats, and what happens when either side goes away."""
 
 import asyncio
+import gc
 import json
+import weakref
 from itertools import islice
 
 import pytest
@@ -92,6 +94,7 @@ class Exchange:
     def __init__(self, events):
         self.sent = asyncio.Queue()
         writer = ChatWriter(ChatCompletionBody(messages=user("Hi"), stream=True))
+        self.writer = weakref.ref(writer)
         scope = {"type": "http", "method": "POST", "state": {"caller": Caller()}}
         stream = ReplyStream(events, writer, heartbeat=60)
         self.task = asyncio.create_task(stream(scope, asyncio.Event().wait, self.sent.put))
@@ -133,3 +136,16 @@ async def test_a_bug_ends_the_stream_with_an_error_that_reveals_nothing(caplog):
     assert b"private" not in (await exchange.until(b'"code":"internal"'))["body"]
     await exchange.task
     assert "private" in caplog.text
+
+
+async def test_a_finished_stream_frees_its_request_without_the_collector():
+    async def events():
+        yield Started("chat", 1)
+
+    gc.disable()
+    try:
+        exchange = Exchange(events())
+        await exchange.task
+        assert exchange.writer() is None
+    finally:
+        gc.enable()

@@ -26,7 +26,7 @@ _INLINE_LOGPROBS = 256
 STREAM_DOCS: dict[int | str, dict[str, Any]] = {
     200: {
         "description": "The reply. With `stream`, its chunks as events, ending in `[DONE]`.",
-        "content": {"text/event-stream": {"schema": {"type": "string"}}},
+        "content": {"text/event-stream": {}},
     }
 }
 
