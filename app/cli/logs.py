@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 _BARE = re.compile(r"[\w./:@+-]+", re.ASCII)
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def _fields(record: logging.LogRecord) -> dict[str, Any]:
@@ -16,13 +17,14 @@ def _fields(record: logging.LogRecord) -> dict[str, Any]:
 
 class TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
-        # Quoting keeps a value that a client chose from forging a line or driving the terminal.
+        # Text that a client chose must not forge a line or drive the terminal.
         pairs = (
             f"{name}={value if _BARE.fullmatch(str(value)) else json.dumps(value)}"
             for name, value in _fields(record).items()
         )
+        message = _CONTROL.sub(" ", record.message)
         time = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
-        return " ".join([time, f"{record.levelname:<7}", record.message, *pairs])
+        return " ".join([time, f"{record.levelname:<7}", message, *pairs])
 
 
 class JsonFormatter(logging.Formatter):

@@ -9,9 +9,9 @@ from app import __version__
 from app.cli.bench import bench
 from app.cli.chat import chat
 from app.cli.devices import devices
+from app.cli.models import list_models, pull, remove
 from app.cli.plan import plan
 from app.cli.ps import ps
-from app.cli.models import list_models, pull, remove
 from app.cli.serve import serve
 from app.core.errors import CorralError
 

@@ -1,5 +1,6 @@
 """`corral pull`, `corral list` and `corral rm`."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -83,50 +84,23 @@ def remove(
 
 
 def _open(config: Path | None) -> "tuple[Settings, Hub]":
+    from app.cli.progress import WatchedHub
     from app.config.load import load_settings
-    from app.hub.store import Hub
 
     settings = load_settings(config)
-    return settings, Hub(settings.hub)
+    return settings, WatchedHub(settings.hub, _say, bars=sys.stderr.isatty())
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr)
 
 
 def _update(hub: "Hub", source: str) -> "ModelFiles":
     try:
-        return _fetch_with_progress(hub, source)
+        return hub.fetch(source, refresh=True)
     except SourceError as error:
         if not hub.is_local(source):
             raise
         files = hub.fetch(source)
         typer.echo(f"warning: kept the cached copy. {error.message}", err=True)
         return files
-
-
-def _fetch_with_progress(hub: "Hub", source: str) -> "ModelFiles":
-    from rich import progress
-    from rich.console import Console
-
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    columns = (
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
-    )
-    # A log file gets a line for each tenth, in place of a bar that it could not redraw.
-    with progress.Progress(*columns, console=console, disable=not console.is_terminal) as bar:
-        task = bar.add_task(source, total=None, visible=False)
-        tenths: set[int] = set()
-
-        def downloaded(done: int, total: int) -> None:
-            if not tenths:
-                console.print(f"{'Resuming' if 0 < done < total else 'Getting'} {source}")
-            tenth = 10 * done // max(total, 1)
-            if tenth not in tenths and not console.is_terminal:
-                console.print(f"{10 * tenth}% of {total / 1e6:,.0f} MB")
-            tenths.add(tenth)
-            bar.update(task, completed=done, total=total, visible=True)
-
-        def converting() -> None:
-            console.print(f"Converting {source} to GGUF")
-
-        return hub.fetch(source, progress=downloaded, converting=converting, refresh=True)

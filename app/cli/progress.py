@@ -1,31 +1,28 @@
-"""A Hub that shows its downloads: as bars in a terminal, and as log lines anywhere else."""
+"""A Hub that shows its downloads: as bars in a terminal, and as lines anywhere else."""
 
-import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from app.config.settings import HubSettings
 from app.core.loading import ModelFiles
 from app.hub.store import Hub
 
-logger = logging.getLogger(__name__)
-
 OnProgress = Callable[[int, int], None]
-Display = Callable[[str], AbstractContextManager[OnProgress]]
 
 
 class WatchedHub(Hub):
-    def __init__(self, settings: HubSettings, display: Display) -> None:
+    def __init__(self, settings: HubSettings, say: Callable[[str], None], *, bars: bool) -> None:
         super().__init__(settings)
         self.found_any = False
-        self._display = display
+        self._say = say
+        self._display = Bars() if bars else self._lines
 
     def fetch(
         self, source: str, *, progress: OnProgress | None = None, **options: Any
     ) -> ModelFiles:
-        options.setdefault("converting", lambda: logger.info("Converting %s to GGUF", source))
+        options.setdefault("converting", lambda: self._say(f"Converting {source} to GGUF"))
         with self._display(source) as show:
 
             def report(done: int, total: int) -> None:
@@ -37,18 +34,17 @@ class WatchedHub(Hub):
         self.found_any = True
         return files
 
+    @contextmanager
+    def _lines(self, source: str) -> Iterator[OnProgress]:
+        said = -1
 
-@contextmanager
-def log_lines(source: str) -> Iterator[OnProgress]:
-    logged = -1
+        def show(done: int, total: int) -> None:
+            nonlocal said
+            if total and (tenths := done * 10 // total) > said:
+                said = tenths
+                self._say(f"Downloading {source}: {done * 100 // total}% of {total / 1e6:,.0f} MB")
 
-    def show(done: int, total: int) -> None:
-        nonlocal logged
-        if total and (tenths := done * 10 // total) > logged:
-            logged = tenths
-            logger.info("Downloading %s: %d%% of %.0f MB", source, done * 100 // total, total / 1e6)
-
-    yield show
+        yield show
 
 
 class Bars:

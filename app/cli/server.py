@@ -96,7 +96,11 @@ class Server(uvicorn.Server):
         yield
 
     def _on_signal(self) -> None:
-        (self._hurry if self._stop.is_set() else self._stop).set()
+        if self._stop.is_set():
+            self._hurry.set()
+        else:
+            logger.info("Shutting down")
+            self._stop.set()
 
     async def main_loop(self) -> None:
         """Uvicorn's own wakes ten times a second; this sleeps until it is time to stop."""
@@ -109,15 +113,16 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # The port stays open meanwhile, so that probes and new requests get a proper answer.
-        logger.info(
-            "Shutting down: %d open requests get up to %g s, or until a second signal",
-            self._traffic.open_requests,
-            self._drain_timeout,
-        )
+        if count := self._traffic.open_requests:
+            logger.info(
+                "Waiting up to %g s for open requests (%d). A second signal stops the wait.",
+                self._drain_timeout,
+                count,
+            )
         deadline = asyncio.sleep(self._drain_timeout)
         await _first_of(self._traffic.drain(), deadline, self._hurry.wait())
         if late := self._traffic.open_requests:
-            logger.warning("Ending %d requests that did not finish in time", late)
+            logger.warning("Ending the requests that are still open (%d)", late)
         # Workers stop before connections close, so that a late request ends in an error, not a cut.
         await self.lifespan.shutdown()
         await super().shutdown(sockets)

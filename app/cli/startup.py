@@ -9,7 +9,7 @@ import sys
 
 from fastapi import FastAPI
 
-from app.cli.progress import Bars, WatchedHub, log_lines
+from app.cli.progress import WatchedHub
 from app.cli.server import Server, listen
 from app.config.settings import Settings
 from app.core.loading import Task
@@ -32,7 +32,7 @@ def run(settings: Settings) -> bool:
     """Serves until a signal. False if it stopped because it had no model to serve."""
     options = settings.server
     interactive = sys.stderr.isatty() and options.log_format == "text"
-    hub = WatchedHub(settings.hub, Bars() if interactive else log_lines)
+    hub = WatchedHub(settings.hub, logger.info, bars=interactive)
     app = create_app(settings, hub=hub)
     with listen(options.host, options.port) as listener:
         server = Server(app, options, lambda: _introduce(app, hub, listener))

@@ -73,7 +73,7 @@ def _contradiction(settings: Settings) -> str | None:
             if owners.setdefault(alias, name) != name:
                 return f'models.{name}.aliases: "{alias}" already names {owners[alias]}.'
     default = settings.pool.default_model
-    if default is not None and default not in owners:
+    if default and default not in owners and default.rpartition(":")[0] not in owners:
         close = get_close_matches(default, owners, n=1, cutoff=0)
         return f'pool.default_model: no model is called "{default}". Did you mean {close[0]}?'
     return None

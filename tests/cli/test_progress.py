@@ -1,23 +1,22 @@
-import logging
 import threading
 
-from app.cli.progress import Bars, WatchedHub, log_lines
+from app.cli.progress import Bars, WatchedHub
 from app.config.settings import HubSettings
 from app.hub.store import Hub
 
 
-def test_outside_a_terminal_each_tenth_is_a_log_line(caplog, monkeypatch):
+def test_outside_a_terminal_each_tenth_is_a_line(monkeypatch):
     def download(self, source, *, progress, converting):
         for done in (0, 1, 2, 50, 51, 100):
             progress(done * 10**6, 10**8)
         converting()
 
     monkeypatch.setattr(Hub, "fetch", download)
-    caplog.set_level(logging.INFO)
-    seen = []
-    WatchedHub(HubSettings(), log_lines).fetch("a/b", progress=lambda done, _: seen.append(done))
+    lines, seen = [], []
+    hub = WatchedHub(HubSettings(), lines.append, bars=False)
+    hub.fetch("a/b", progress=lambda done, _: seen.append(done))
     assert len(seen) == 6
-    assert caplog.messages == [
+    assert lines == [
         *(f"Downloading a/b: {percent}% of 100 MB" for percent in (0, 50, 100)),
         "Converting a/b to GGUF",
     ]

@@ -1,10 +1,12 @@
 import json
+import os
 import re
 import shlex
 import shutil
 import socket
 import ssl
 import subprocess
+import time
 from types import SimpleNamespace
 
 import httpx
@@ -29,6 +31,8 @@ def corral(monkeypatch, capsys, tmp_path):
     """Runs the command in this process, in an empty folder, and returns its status and errors."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("app.cli.serve.configure_logging", lambda *_: None)
+    for name in os.environ.keys() - clean_environment().keys():
+        monkeypatch.delenv(name)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
     def corral(*arguments):
@@ -70,6 +74,17 @@ def test_the_front_is_small_and_never_loads_the_engine(started):
     if psutil.LINUX:
         mapped = [area.path for area in front.memory_maps()]
         assert [path for path in mapped if re.search("libllama|libggml|numpy|/PIL/", path)] == []
+
+
+def test_an_idle_front_never_wakes(started):
+    front = psutil.Process(started.process.pid)
+
+    def sleeps_through():
+        before = front.num_ctx_switches()
+        time.sleep(1.5)
+        return front.num_ctx_switches() == before
+
+    started.wait_until(sleeps_through, "the front to fall idle")
 
 
 def test_sources_and_flags_become_settings(corral, monkeypatch, tmp_path):
@@ -125,14 +140,15 @@ def test_a_port_in_use_is_one_line(corral):
 def test_it_exits_when_no_model_can_be_found(tmp_path):
     environment = {"HF_HUB_OFFLINE": "1", "CORRAL_HUB__CACHE_DIR": str(tmp_path)}
     result = subprocess.run(
-        [*SCRIPTED_CORRAL, "serve", "owner/absent", "--port", "0", "--log-level", "warning"],
+        [*SCRIPTED_CORRAL, "serve", "owner/absent", "--port", "0"],
         env=clean_environment(environment),
         cwd=ROOT,
         capture_output=True,
         text=True,
         timeout=PATIENCE,
     )
-    [line] = (result.stdout + result.stderr).splitlines()
+    listening, line = (result.stdout + result.stderr).splitlines()
+    assert "Listening on" in listening
     assert result.returncode == 1
     assert "owner/absent is not in the cache" in line
 

@@ -3,7 +3,7 @@ import tomllib
 
 from app.config.load import load_settings
 from app.config.problems import all_keys
-from app.config.settings import Settings
+from app.config.settings import Limits, Settings
 from tests.e2e.server import ROOT
 
 EXAMPLE = ROOT / "config.example.toml"
@@ -45,3 +45,10 @@ def test_the_defaults_that_it_states_are_the_real_ones():
     assert (
         Settings.model_validate(stated).model_dump() == Settings.model_validate(bare).model_dump()
     )
+
+
+def test_the_manual_states_every_limit_and_its_default():
+    manual = (ROOT / "docs/security.md").read_text().partition("## Limits")[2]
+    stated = dict(re.findall(r"^\| `(\w+)` \| ([^|]+) \|", manual.replace(",", ""), re.MULTILINE))
+    assert stated.keys() == Limits.model_fields.keys()
+    assert Limits(**stated) == Limits()

@@ -27,7 +27,26 @@ def with_real_model_names(document):
     return document
 
 
-def test_generated_requests_break_nothing(tmp_path):
+def with_sound_prompts(document):
+    """Most generated conversations are refused, which would shield the engine from the rest."""
+    conversation = [{"role": "user", "content": "Hello"}]
+    prompts = {
+        "/v1/completions": ("prompt", "Hello"),
+        "/v1/chat/completions": ("messages", conversation),
+        "/v1/messages": ("messages", conversation),
+        "/v1/responses": ("input", "Hello"),
+    }
+    document["paths"] = {path: document["paths"][path] for path in prompts}
+    for path, (field, prompt) in prompts.items():
+        body = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]
+        schema = document["components"]["schemas"][body["schema"]["$ref"].rpartition("/")[2]]
+        schema["properties"][field] = {"enum": [prompt]}
+        schema["required"] = sorted({field, *schema.get("required", ())})
+    return document
+
+
+@pytest.mark.parametrize("aim", ["every route", "the engine"])
+def test_generated_requests_break_nothing(tmp_path, aim):
     models = {
         name: {
             # A short context ends the replies that set no limit.
@@ -39,10 +58,13 @@ def test_generated_requests_break_nothing(tmp_path):
     }
     with serve(models, limits={"choices": 4}) as server:
         document = with_real_model_names(server.http.get("/openapi.json").json())
+        if aim == "the engine":
+            document = with_sound_prompts(document)
         (tmp_path / "openapi.json").write_text(json.dumps(document))
         options = {
             "--url": server.url,
             "--checks": "not_a_server_error,response_schema_conformance",
+            "--mode": "positive" if aim == "the engine" else "all",
             "--max-time": SECONDS,
             "--seed": SEED,
             "--request-timeout": 60,
@@ -63,5 +85,5 @@ def test_generated_requests_break_nothing(tmp_path):
         assert "error=worker_failed" not in server.log
         assert server.metric("corral_worker_crashes_total") == 0
         server.wait_until(lambda: server.metric("corral_requests_running") == 0)
-        for name in KINDS:
+        for name in ["chat"] if aim == "the engine" else KINDS:
             assert server.metric("corral_prompt_tokens_total", model=name) > 0
