@@ -1,16 +1,20 @@
-"""GBNF to Lark. llguidance parses it; its own writer knows only `root` and merges rule names."""
+"""GBNF to Lark, through llguidance's parser.
+
+Its own writer is not used, because it changes what some grammars accept: it makes lexemes of
+simple rules, and a lexeme takes all it can, so `ws "\\n"` would never end.
+"""
 
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 
 from llguidance import gbnf_to_lark as ast
 
-from app.chat.lark import GrammarError
+from app.chat.lark import GrammarError, either
 
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)")
+_CHARACTER = re.compile(r"\\x..|\\.|.")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 
 
@@ -18,27 +22,19 @@ def translate(text: str, root: str) -> tuple[str, list[str]]:
     """The root's new name, and the definitions of the rules that it uses."""
     try:
         rules = ast.GrammarParser().parse(_ESCAPE.sub(_respell, text.removeprefix("\ufeff")))
-        return _write(rules, root)
+        uses = _reachable(rules, root)
+        # Without recursion, the whole grammar can be one lexeme, which is far faster.
+        prefix = "gbnf" if _is_recursive(uses) else "GBNF"
+        names = {name: f"{prefix}_{number}" for number, name in enumerate(uses)}
+        return names[root], [f"{names[n]}: {_write(rules[n].alternatives, names)}" for n in uses]
     except (ast.GbnfToLarkError, ValueError) as error:
         raise GrammarError(str(error)) from None
     except (IndexError, RecursionError):
         raise GrammarError("it is cut short or nested too deeply") from None
 
 
-def _write(rules: dict[str, ast.RuleNode], root: str) -> tuple[str, list[str]]:
-    uses = _reachable(rules, root)
-    # As a terminal, a rule without recursion is one regular expression, which is far faster.
-    regular = set(_non_recursive(uses))
-    names = {name: f"{'GBNF' if name in regular else 'gbnf'}_{n}" for n, name in enumerate(uses)}
-    for name in uses:
-        for node in _walk(rules[name]):
-            _adapt(node, names)
-    definitions = [f"{names[name]}: {rules[name].alternatives.simplify()}" for name in uses]
-    return names[root], definitions
-
-
 def _respell(escape: re.Match[str]) -> str:
-    """llguidance drops the leading zeros of \\u escapes, and does not know \\-."""
+    """The parser drops the leading zeros of \\u escapes, and does not know \\-."""
     code = escape[1]
     if len(code) == 1:
         return r"\x2d" if code == "-" else escape[0]
@@ -56,43 +52,45 @@ def _reachable(rules: dict[str, ast.RuleNode], root: str) -> dict[str, set[str]]
         if name not in rules:
             raise GrammarError(f"it has no rule called {name!r}")
         if name not in uses:
-            nodes = _walk(rules[name])
-            uses[name] = {node.name for node in nodes if isinstance(node, ast.RuleRefNode)}
+            uses[name] = set(_references(rules[name]))
             pending += sorted(uses[name])
     return uses
 
 
-def _non_recursive(uses: dict[str, set[str]]) -> Iterator[str]:
-    sorter = TopologicalSorter(uses)
-    # After a cycle is found, the sorter still gives every rule that does not depend on one.
-    with suppress(CycleError):
-        sorter.prepare()
-    while ready := sorter.get_ready():
-        yield from ready
-        sorter.done(*ready)
-
-
-def _walk(node: ast.ASTNode) -> Iterator[ast.ASTNode]:
-    yield node
+def _references(node: ast.ASTNode) -> Iterator[str]:
+    if isinstance(node, ast.RuleRefNode):
+        yield node.name
     for child in node.children():
-        yield from _walk(child)
+        yield from _references(child)
 
 
-def _adapt(node: ast.ASTNode, names: dict[str, str]) -> None:
+def _is_recursive(uses: dict[str, set[str]]) -> bool:
+    try:
+        TopologicalSorter(uses).prepare()
+    except CycleError:
+        return True
+    return False
+
+
+def _write(node: ast.ASTNode, names: dict[str, str]) -> str:
+    """No terminal is longer than one character, so the lexer never has a choice to make."""
+    parts = [_write(child, names) for child in node.children()]
     match node:
-        case ast.RuleRefNode():
-            node.name = names[node.name]
-        case ast.LiteralNode():
-            node.value = _printable(_ESCAPE.sub(_without_bracket_escape, node.value))
-        case ast.RegexNode(rx="."):
-            node.rx = "(?s:.)"
-        case ast.RegexNode():
+        case ast.RuleRefNode(name):
+            return names[name]
+        case ast.LiteralNode(value):
+            characters = _CHARACTER.findall(_printable(value))
+            parts = [f'"{c[1]}"' if c in (r"\[", r"\]") else f'"{c}"' for c in characters]
+        case ast.RegexNode("."):
+            return "/(?s:.)/"
+        case ast.RegexNode(characters_allowed):
             # Doubled, these are set operators in Rust's character classes.
-            node.rx = _printable(node.rx).replace("&", r"\&").replace("~", r"\~")
-
-
-def _without_bracket_escape(escape: re.Match[str]) -> str:
-    return escape[1] if escape[1] in "[]" else escape[0]
+            return "/" + re.sub("[&~]", r"\\\g<0>", _printable(characters_allowed)) + "/"
+        case ast.RepetitionNode(_, least, most):
+            return f"({parts[0]}){{{least},{'' if most is None else most}}}"
+        case ast.AlternativeNode() if len(parts) > 1:
+            return either(parts)
+    return " ".join(parts) or '""'
 
 
 def _printable(text: str) -> str:

@@ -35,7 +35,8 @@ class Template:
         tree = _ENVIRONMENT.parse(source)
         self.variables = frozenset(meta.find_undeclared_variables(tree))
         # A template can only run long by looping or recursing, and a thread cannot be killed.
-        blocks: list[nodes.For | nodes.Macro] = [*tree.find_all((nodes.For, nodes.Macro))]
+        blocks: list[nodes.For | nodes.Macro] = [*tree.find_all(nodes.For)]
+        blocks += tree.find_all(nodes.Macro)
         for block in blocks:
             check = nodes.Filter(nodes.Const(None), "check_deadline", [], [], None, None)
             block.body.insert(0, nodes.ExprStmt(check, lineno=block.lineno))

@@ -45,7 +45,6 @@ class ChatTemplate:
             "eos_token": vocabulary.eos or "",
             "pad_token": vocabulary.pad or "",
         }
-        self.source = source
         self.variables = self._template.variables
 
         self._needs_parts = False
@@ -62,8 +61,10 @@ class ChatTemplate:
         self.repeats_roles = self._shows("user", "user", "assistant", "assistant", "user")
         self.image_placeholder = self._find_image_placeholder()
 
-        self.expects_reasoning = format_in_template(source) is not None
-        self.reasoning = format_in_template(source) or format_in_vocabulary(vocabulary)
+        prompt = self._try([self.turn("user", "sample")], add_generation_prompt=True)
+        expected = format_in_template(source + prompt)
+        self.expects_reasoning = expected is not None
+        self.reasoning = expected or format_in_vocabulary(vocabulary)
 
         self.needs_short_ids = not self._sample(SAMPLE_CALLS[:1], _LONG_ID)
         self.needs_json_arguments = False
@@ -101,12 +102,18 @@ class ChatTemplate:
         return all(text in rendered for text in texts)
 
     def _find_image_placeholder(self) -> str:
-        parts = [{"type": "text", "text": "sample-0"}, {"type": "image"}]
-        parts.append({"type": "text", "text": "sample-1"})
-        rendered = self._try([{"role": "user", "content": parts}])
-        between = rendered.partition("sample-0")[2].rpartition("sample-1")[0].strip()
+        def rendered(*parts: Turn) -> str:
+            return self._try([{"role": "user", "content": list(parts)}])
+
+        image, text = {"type": "image"}, {"type": "text", "text": "sample-text"}
+        after_text = rendered(text, image, text).partition("sample-text")[2]
+        between = after_text.partition("sample-text")[0].strip()
         # A template that takes only strings prints the list, with its quotes.
-        return "" if "'" in between or '"' in between else between
+        if "'" in between or '"' in between:
+            return ""
+        # Some wrap each text, and then what lies between two is more than the image.
+        stands_alone = between in rendered(image, text) and between in rendered(text, image)
+        return between if stands_alone else ""
 
     def _sample(self, calls: tuple[Call, ...], id_stem: str, *, as_json: bool = False) -> str:
         written = [

@@ -38,6 +38,8 @@ def regex(text):
         (regex(""), [""], ["a"]),
         (gbnf('root ::= word "x"\nword ::= [a-z]+'), ["abx", "xx"], ["ab", "x"]),
         (gbnf('root ::= "(" root* ")" # nested\r\n'), ["(()())"], ["(()"]),
+        (gbnf('root ::= "a" ws "\\n" root?\nws ::= [ \\n]*'), ["a\n", "a \n\na\n"], ["a"]),
+        (gbnf('root ::= ("<" | "<=>") "=" root?'), ["<=", "<=>=<="], ["<=>"]),
         (gbnf('root ::= "a"\nstart ::= A a\nA ::= "1"\na ::= "2"', "start"), ["12"], ["a"]),
         (gbnf(r'root ::= "\u00e9\x41\[\\u"'), ["éA[\\u"], ["éA["]),
         (gbnf(r"root ::= [\u0061\-\]&&] ."), ["-\n", "&.", "aa"], ["b."]),

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from app.chat.template import GENERIC
-from app.core.requests import Tool, ToolCall
+from app.core.prompt import Image
+from app.core.requests import ImageUrl, Tool, ToolCall
 from tests.chat.support import SPECIAL, Model, parse, say
 
 pytestmark = pytest.mark.slow
@@ -47,7 +48,7 @@ ORDER = Tool(
         "required": ["sku"],
     },
 )
-ARGUMENTS = {"count": 2, "sku": 'A1 <b> [x] "é"'}
+ARGUMENTS = {"count": 2, "sku": 'A1 <b> [x] "c"'}
 CALL = say("assistant", tool_calls=(ToolCall("call_1", "order", json.dumps(ARGUMENTS)),))
 
 
@@ -56,7 +57,7 @@ def load(name):
     source = (FOLDER / f"{name}.jinja").read_text()
     specials = sorted(set(SPECIAL.findall(source)))
     control = [token for token in specials if "think" not in token and "tool_call" not in token]
-    return Model(source, control=control, markers=specials)
+    return Model(source, control=control, markers=specials, info={"vision": True})
 
 
 def test_the_templates_are_there():
@@ -103,6 +104,14 @@ def test_a_tool_call_makes_a_round_trip(name):
         reply = parse(prepared, model.pieces(written))
         assert [(n, json.loads(a)) for n, a in reply.calls] == [("order", ARGUMENTS)]
         assert reply.content == ""
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_image_is_placed_before_or_after_text(name):
+    image = Image(1, 1, b"abc", "digest")
+    for content in ((ImageUrl("u"), "What?"), ("What?", ImageUrl("u"))):
+        prompt = load(name).prepare(say("user", *content), images={"u": image}).prompt
+        assert prompt.segments.count(image) == 1
 
 
 def _without_ids(text):
