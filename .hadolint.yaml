@@ -1,0 +1,3 @@
+ignored:
+  # Distributions delete superseded packages, so an apt version pin soon breaks the build.
+  - DL3008

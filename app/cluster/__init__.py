@@ -1,0 +1,1 @@
+"""Corral on Ray Serve, which places, scales and restarts the replicas. Needs `corral[ray]`."""

@@ -1,0 +1,25 @@
+"""One scrape for the whole cluster, since a replica has no address of its own."""
+
+from collections.abc import Iterable, Mapping
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+
+class _Families(dict[str, Metric], Collector):
+    def collect(self) -> Iterable[Metric]:
+        return self.values()
+
+
+def merge(scrapes: Mapping[str, bytes]) -> bytes:
+    """Each replica's samples, with its name as the label `replica`."""
+    merged = _Families()
+    for replica, text in scrapes.items():
+        for family in text_string_to_metric_families(text.decode()):
+            empty = Metric(family.name, family.documentation, family.type)
+            merged.setdefault(family.name, empty).samples += [
+                sample._replace(labels={**sample.labels, "replica": replica})
+                for sample in family.samples
+            ]
+    return generate_latest(merged)

@@ -1,0 +1,71 @@
+# Corral on the CPU, with Prometheus and Grafana. In this folder: docker compose up
+# docs/operations.md explains the variables, which may go in a .env file here.
+name: corral
+
+x-hardened: &hardened
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  logging:
+    driver: local
+
+services:
+  corral:
+    <<: *hardened
+    image: corral:cpu
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+    init: true
+    ports:
+      - "${BIND_ADDRESS:-127.0.0.1}:${API_PORT:-8000}:8000"
+    environment:
+      CORRAL_CONFIG: /etc/corral/corral.toml
+      CORRAL_API_KEY:
+      CORRAL_ADMIN_KEY:
+      HF_TOKEN:
+    volumes:
+      - data:/data
+      - ./corral.toml:/etc/corral/corral.toml:ro
+    # Longer than server.drain_timeout, or open streams are killed.
+    stop_grace_period: 45s
+
+  prometheus:
+    <<: *hardened
+    image: prom/prometheus:v3.5.0
+    ports:
+      - "127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"
+    configs:
+      - source: scrape-key
+        target: /run/corral-key
+    volumes:
+      - prometheus:/prometheus
+      - ./prometheus:/etc/prometheus:ro
+
+  grafana:
+    <<: *hardened
+    image: grafana/grafana:12.1.0
+    depends_on: [prometheus]
+    ports:
+      - "127.0.0.1:${GRAFANA_PORT:-3000}:3000"
+    environment:
+      # Read-only and with no accounts, so there is no password to leave at its default.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/corral.json
+    volumes:
+      - ./grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./grafana/dashboards:/etc/grafana/dashboards:ro
+
+configs:
+  scrape-key:
+    # A server with no keys ignores whatever is sent.
+    content: ${SCRAPE_KEY:-${CORRAL_API_KEY:-none}}
+
+volumes:
+  data:
+  prometheus:

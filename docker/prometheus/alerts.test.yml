@@ -1,0 +1,217 @@
+# promtool test rules alerts.test.yml. In each test one series must fire, and the rest must not.
+rule_files: [alerts.yml]
+
+tests:
+  - interval: 1m
+    input_series:
+      - series: up{job="corral", instance="a"}
+        values: 1x5 0x20
+      - series: up{job="corral", instance="b"}
+        values: 1x10 0 1x10
+    alert_rule_test:
+      - alertname: CorralDown
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: corral, instance: a}
+            exp_annotations:
+              summary: a cannot be scraped.
+              action: Check that it is running, and that Prometheus has a valid API key.
+
+  - interval: 1m
+    input_series:
+      - series: corral_model_state{model="a", state="failed"}
+        values: 1x20
+      - series: corral_model_state{model="b", state="failed"}
+        values: 0x20
+      - series: corral_model_state{model="b", state="ready"}
+        values: 1x20
+    alert_rule_test:
+      - alertname: CorralModelCannotLoad
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: critical, model: a, state: failed}
+            exp_annotations:
+              summary: a is in the failed state.
+              action: Run corral ps for the cause.
+
+  - interval: 1m
+    input_series:
+      - series: corral_worker_crashes_total{model="a"}
+        values: 0x5 1x5 2x10
+      - series: corral_worker_crashes_total{model="b"}
+        values: 0x5 1x20
+    alert_rule_test:
+      - alertname: CorralWorkerCrashing
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: critical, model: a}
+            exp_annotations:
+              summary: a has crashed repeatedly in 15 minutes.
+              action: The log has the worker's last words. If it was killed, look for a memory limit.
+
+  - interval: 1m
+    input_series:
+      - series: corral_requests_total{model="a", outcome="error"}
+        values: 0+10x20
+      - series: corral_requests_total{model="a", outcome="success"}
+        values: 0+90x20
+      - series: corral_requests_total{model="b", outcome="error"}
+        values: 0+1x20
+      - series: corral_requests_total{model="b", outcome="invalid"}
+        values: 0+99x20
+      - series: corral_requests_total{model="idle", outcome="error"}
+        values: 0x20
+    alert_rule_test:
+      - alertname: CorralRequestsFailing
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: critical, model: a}
+            exp_annotations:
+              summary: 10% of requests to a fail.
+              action: Search the log for error=.
+
+  - interval: 1m
+    input_series:
+      - series: corral_requests_rejected_total{instance="a", reason="overloaded"}
+        values: 0+1x20
+      - series: corral_requests_rejected_total{instance="b", reason="overloaded"}
+        values: 0x12 50x8
+      - series: corral_requests_rejected_total{instance="b", reason="unauthorized"}
+        values: 0+9x20
+    alert_rule_test:
+      - alertname: CorralRefusingWork
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, reason: overloaded}
+            exp_annotations:
+              summary: a is refusing requests as overloaded.
+              action: Add capacity, or raise limits.queue_depth or limits.requests_per_key.
+
+  - interval: 1m
+    input_series:
+      - series: corral_requests_waiting{model="a"}
+        values: 25x20
+      - series: corral_requests_waiting{model="b"}
+        values: 0x12 500x8
+    alert_rule_test:
+      - alertname: CorralQueueBacklog
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: a}
+            exp_annotations:
+              summary: 25 requests are waiting for a.
+              action: If the KV cache is full, raise cache_tokens. Otherwise add a replica.
+
+  - interval: 1m
+    input_series:
+      - series: corral_time_to_first_token_seconds_bucket{model="a", le="20"}
+        values: 0+80x20
+      - series: corral_time_to_first_token_seconds_bucket{model="a", le="40"}
+        values: 0+100x20
+      - series: corral_time_to_first_token_seconds_bucket{model="a", le="+Inf"}
+        values: 0+100x20
+      - series: corral_time_to_first_token_seconds_bucket{model="b", le="20"}
+        values: 0+99x20
+      - series: corral_time_to_first_token_seconds_bucket{model="b", le="40"}
+        values: 0+100x20
+      - series: corral_time_to_first_token_seconds_bucket{model="b", le="+Inf"}
+        values: 0+100x20
+    alert_rule_test:
+      - alertname: CorralSlowFirstToken
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: a}
+            exp_annotations:
+              summary: a is slow to start its replies.
+              action: The dashboard shows whether the time goes on waiting or on reading prompts.
+
+  - interval: 1m
+    input_series:
+      - series: corral_preemptions_total{model="a"}
+        values: 0+3x20
+      - series: corral_preemptions_total{model="b"}
+        values: 0x5 1x5 2x10
+    alert_rule_test:
+      - alertname: CorralCacheTooSmall
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: a}
+            exp_annotations:
+              summary: a keeps pausing replies for want of KV cells.
+              action: Raise cache_tokens, or quantise the cache.
+
+  - interval: 1m
+    input_series:
+      - series: corral_model_evictions_total{model="a", reason="room"}
+        values: 0+1x20
+      - series: corral_model_evictions_total{model="b", reason="idle"}
+        values: 0+1x20
+      - series: corral_model_evictions_total{model="b", reason="room"}
+        values: 0x5 3x15
+    alert_rule_test:
+      - alertname: CorralPoolThrashing
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: a, reason: room}
+            exp_annotations:
+              summary: a keeps being evicted and reloaded.
+              action: Raise pool.max_models, pin the model, or use smaller ones.
+
+  - interval: 1m
+    input_series:
+      - series: corral_model_degraded{model="a"}
+        values: 1x20
+      - series: corral_model_degraded{model="b"}
+        values: 0x20
+    alert_rule_test:
+      - alertname: CorralModelDegraded
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: a}
+            exp_annotations:
+              summary: a had to offload less or shrink its cache.
+              action: Run corral plan to see what does not fit.
+
+  - interval: 1m
+    input_series:
+      - series: corral_vram_total_bytes{instance="gpu", gpu="nvidia0"}
+        values: 8000000000x20
+      - series: corral_model_gpu_layers{instance="gpu", model="a"}
+        values: 0x20
+      - series: corral_model_state{instance="gpu", model="a", state="ready"}
+        values: 1x20
+      - series: corral_model_gpu_layers{instance="gpu", model="offloaded"}
+        values: 33x20
+      - series: corral_model_state{instance="gpu", model="offloaded", state="ready"}
+        values: 1x20
+      - series: corral_model_gpu_layers{instance="gpu", model="unloaded"}
+        values: 0x20
+      - series: corral_model_state{instance="gpu", model="unloaded", state="ready"}
+        values: 0x20
+      - series: corral_model_gpu_layers{instance="cpu", model="a"}
+        values: 0x20
+      - series: corral_model_state{instance="cpu", model="a", state="ready"}
+        values: 1x20
+    alert_rule_test:
+      - alertname: CorralModelOnCpu
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: gpu, model: a}
+            exp_annotations:
+              summary: a runs on the CPU of a machine that has a GPU.
+              action: Run corral devices to see whether this build can use the GPU.
+
+  - interval: 1m
+    input_series:
+      - series: corral_gpu_temperature_celsius{gpu="nvidia0"}
+        values: 92x20
+      - series: corral_gpu_temperature_celsius{gpu="nvidia1"}
+        values: 70x20
+    alert_rule_test:
+      - alertname: CorralGpuHot
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, gpu: nvidia0}
+            exp_annotations:
+              summary: nvidia0 is at 92 degrees.
+              action: Check its cooling, since it slows itself down when hot.

@@ -1,0 +1,103 @@
+# Rules with a threshold end in "> NUMBER". Tune those to your hardware and your users.
+groups:
+  - name: corral
+    rules:
+      - alert: CorralDown
+        expr: 1 - up{job="corral"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped."
+          action: Check that it is running, and that Prometheus has a valid API key.
+
+      - alert: CorralModelCannotLoad
+        expr: corral_model_state{state="failed"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} is in the failed state."
+          action: Run corral ps for the cause.
+
+      - alert: CorralWorkerCrashing
+        expr: increase(corral_worker_crashes_total[15m]) > 1.5
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} has crashed repeatedly in 15 minutes."
+          action: The log has the worker's last words. If it was killed, look for a memory limit.
+
+      - alert: CorralRequestsFailing
+        expr: |
+          sum without (outcome) (rate(corral_requests_total{outcome="error"}[5m]))
+            / sum without (outcome) (rate(corral_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.model }} fail."
+          action: Search the log for error=.
+
+      - alert: CorralRefusingWork
+        expr: rate(corral_requests_rejected_total{reason="overloaded"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is refusing requests as overloaded."
+          action: Add capacity, or raise limits.queue_depth or limits.requests_per_key.
+
+      - alert: CorralQueueBacklog
+        expr: corral_requests_waiting > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} requests are waiting for {{ $labels.model }}."
+          action: If the KV cache is full, raise cache_tokens. Otherwise add a replica.
+
+      - alert: CorralSlowFirstToken
+        expr: histogram_quantile(0.95, rate(corral_time_to_first_token_seconds_bucket[5m])) > 20
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} is slow to start its replies."
+          action: The dashboard shows whether the time goes on waiting or on reading prompts.
+
+      - alert: CorralCacheTooSmall
+        expr: rate(corral_preemptions_total[5m]) * 60 > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} keeps pausing replies for want of KV cells."
+          action: Raise cache_tokens, or quantise the cache.
+
+      - alert: CorralPoolThrashing
+        expr: increase(corral_model_evictions_total{reason="room"}[15m]) > 10
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} keeps being evicted and reloaded."
+          action: Raise pool.max_models, pin the model, or use smaller ones.
+
+      - alert: CorralModelDegraded
+        expr: corral_model_degraded > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} had to offload less or shrink its cache."
+          action: Run corral plan to see what does not fit.
+
+      - alert: CorralModelOnCpu
+        # Only a machine with a GPU reports VRAM.
+        expr: |
+          corral_model_gpu_layers == 0
+            and ignoring (state) corral_model_state{state="ready"} == 1
+            and ignoring (model, gpu) corral_vram_total_bytes
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} runs on the CPU of a machine that has a GPU."
+          action: Run corral devices to see whether this build can use the GPU.
+
+      - alert: CorralGpuHot
+        expr: corral_gpu_temperature_celsius > 88
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.gpu }} is at {{ $value }} degrees."
+          action: Check its cooling, since it slows itself down when hot.

@@ -1,0 +1,94 @@
+"""The deployment files agree with the server and with each other. No outside tool is needed."""
+
+import re
+from itertools import combinations
+
+import pytest
+
+from app.config.load import load_settings
+from tests.deploy.tools import (
+    DOCKER,
+    DOCKERFILES,
+    dashboard,
+    image_environment,
+    instructions,
+    panel_queries,
+    read_yaml,
+    rules,
+)
+from tests.e2e.server import ROOT
+
+each_image = pytest.mark.parametrize("dockerfile", DOCKERFILES, ids=lambda path: path.name)
+
+
+def test_queries_name_real_metrics():
+    # Another test holds that page to what the server exports.
+    exported = set(re.findall(r"corral_\w+", (ROOT / "docs/metrics.md").read_text()))
+    texts = [*(query for _, query in panel_queries()), *(rule["expr"] for rule in rules())]
+    texts += [variable["query"] for variable in dashboard()["templating"]["list"]]
+    texts.append((DOCKER / "kubernetes/base/scaling.yaml").read_text())
+    named = set(re.findall(r"corral_\w+", " ".join(texts)))
+
+    assert {re.sub(r"_(bucket|sum|count)$", "", name) for name in named} <= exported
+
+
+def test_every_alert_is_tested_and_documented():
+    names = {rule["alert"] for rule in rules()}
+    tests = read_yaml("prometheus/alerts.test.yml")["tests"]
+
+    assert {case["alertname"] for test in tests for case in test["alert_rule_test"]} == names
+    assert set(re.findall(r"`(Corral\w+)`", (ROOT / "docs/operations.md").read_text())) == names
+
+
+def test_panels_do_not_overlap():
+    def cells(panel):
+        x, y, width, height = (panel["gridPos"][key] for key in "xywh")
+        return {(column, row) for column in range(x, x + width) for row in range(y, y + height)}
+
+    for one, other in combinations(dashboard()["panels"], 2):
+        assert one["id"] != other["id"]
+        assert not cells(one) & cells(other)
+
+
+def test_the_dashboard_starts_on_the_provisioned_data_source():
+    (source,) = read_yaml("grafana/provisioning/datasources/prometheus.yml")["datasources"]
+    scraping = read_yaml("prometheus/prometheus.yml")["global"]
+
+    assert dashboard()["templating"]["list"][0]["current"]["value"] == source["uid"]
+    assert source["jsonData"]["timeInterval"] == scraping["scrape_interval"]
+
+
+def test_compose_outwaits_the_drain():
+    settings = load_settings(DOCKER / "corral.toml", environ={})
+    grace = read_yaml("compose.yaml")["services"]["corral"]["stop_grace_period"]
+
+    assert int(grace.removesuffix("s")) >= settings.server.drain_timeout + 10
+
+
+def test_kubernetes_outwaits_the_drain():
+    settings = load_settings(DOCKER / "kubernetes/base/corral.toml", environ={})
+    pod = read_yaml("kubernetes/base/deployment.yaml")["spec"]["template"]["spec"]
+    _, pause = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+
+    assert pod["terminationGracePeriodSeconds"] >= int(pause) + settings.server.drain_timeout + 10
+
+
+@each_image
+def test_an_image_copies_only_files_that_reach_the_build(dockerfile):
+    lines = (ROOT / ".dockerignore").read_text().splitlines()
+    sent = {path for line in lines if line.startswith("!") for path in ROOT.glob(line[1:])}
+    copies = [line.split() for line in instructions(dockerfile, "COPY") if "--from" not in line]
+
+    assert {ROOT / source for copy in copies for source in copy[:-1]} == sent
+
+
+@each_image
+def test_the_images_start_alike(dockerfile):
+    for keyword in ("ENV", "USER", "VOLUME", "HEALTHCHECK", "ENTRYPOINT", "CMD"):
+        assert instructions(dockerfile, keyword) == instructions(DOCKERFILES[0], keyword) != []
+
+
+def test_the_server_listens_on_the_exposed_port():
+    server = load_settings(environ=image_environment()).server
+
+    assert [server.host, str(server.port)] == ["0.0.0.0", *instructions(DOCKERFILES[0], "EXPOSE")]
