@@ -78,7 +78,7 @@ def visit(browser, server):
             page.get_by_label("Key", exact=True).fill(key)
             page.keyboard.press("Enter")
             if view == "chat":
-                page.get_by_role("option", name="agent").wait_for(state="attached")
+                page.get_by_label("Model", exact=True).select_option("agent")
             return page
 
         yield visit

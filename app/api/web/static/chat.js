@@ -17,10 +17,10 @@ export async function showChat() {
   try {
     const { data } = await call("v1/models");
     // A model that has never been loaded may not have a known task yet.
-    const ids = data.filter((model) => (model.task ?? "generate") === "generate").map((model) => model.id);
-    const chosen = picker.value;
-    picker.replaceChildren(...ids.map((id) => new Option(id, id, false, id === chosen)));
-    setNotice(notice, ids.length ? null : "This server has no model that generates text.");
+    const models = data.filter((model) => (model.task ?? "generate") === "generate");
+    const chosen = picker.value || models.find((model) => model.state === "ready")?.id;
+    picker.replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === chosen)));
+    setNotice(notice, models.length ? null : "This server has no model that generates text.");
   } catch (error) {
     setNotice(notice, error.message);
   }

@@ -31,7 +31,7 @@ export function renderMarkdown(text) {
     } else if (!line.trim()) {
       open = null;
     } else if (heading) {
-      start("h4");
+      start("h3");
       addLine(...spans(heading[1]));
     } else if (item) {
       const tag = item[1] ? "ol" : "ul";

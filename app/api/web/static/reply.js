@@ -18,7 +18,7 @@ export class Reply {
   constructor(model) {
     // While it is busy, a screen reader waits, and then reads the reply once.
     const attributes = { class: "turn assistant", "aria-busy": true };
-    this.node = el("article", attributes, el("h3", {}, model), this.#fold, this.#answer, this.#footer);
+    this.node = el("article", attributes, el("h2", {}, model), this.#fold, this.#answer, this.#footer);
   }
 
   add(chunk) {
