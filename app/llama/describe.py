@@ -4,7 +4,7 @@ import llama_cpp
 
 from app.core.devices import HOST, merge_memory
 from app.core.loading import LoadSpec, ModelInfo
-from app.llama import library, memory
+from app.llama import handles, library, memory
 from app.llama.model import Model
 
 
@@ -16,13 +16,12 @@ def describe(spec: LoadSpec, models: list[Model]) -> ModelInfo:
     uses += memory.adapter_memory([adapter.path for adapter in spec.adapters], uses)
     if spec.files.projector:
         uses += memory.projector_memory(spec.files.projector, options)
-    # llama.cpp counts the output as a layer.
-    layers = llama_cpp.llama_model_n_layer(handle) + llama_cpp.llama_model_n_layer_nextn(handle) + 1
+    layers = handles.block_count(handle) + 1
     offloaded = layers if options.gpu_layers < 0 else min(layers, options.gpu_layers)
     devices = options.devices if options.devices and offloaded else (HOST,)
     return ModelInfo(
         task=options.task,
-        architecture=model.metadata("general.architecture") or "unknown",
+        architecture=model.architecture,
         parameters=llama_cpp.llama_model_n_params(handle),
         quantization=library.quantization(handle),
         context=model.max_tokens,

@@ -1,6 +1,5 @@
 """Loads that read a model's header and allocate nothing."""
 
-import ctypes
 import os
 import re
 from collections import Counter
@@ -14,34 +13,26 @@ from app.core.devices import merge_memory
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse, ModelFiles
 from app.core.probing import ModelTraits, Project
-from app.llama import ggml, library, memory
-from app.llama.params import context_params, model_params
+from app.llama import ggml, handles, library, memory
+from app.llama.params import model_params
 
 _POOLING = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
-_FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
 _BLOCK = re.compile(r"blk\.(\d+)\.")
 
 
 def inspect(files: ModelFiles) -> ModelTraits:
     tensors = _tensor_sizes(files.model)
     with _model(files.model, LoadOptions()) as model:
-        architecture = _metadata(model, "general.architecture")
-        has_encoder = llama_cpp.llama_model_has_encoder(model)
-        if has_encoder and llama_cpp.llama_model_has_decoder(model):
-            raise ModelLoadError(
-                f"{files.model} is an encoder-decoder ({architecture}), which Corral cannot "
-                "serve. Choose a decoder-only or an encoder-only model."
-            )
-        blocks = llama_cpp.llama_model_n_layer(model) + llama_cpp.llama_model_n_layer_nextn(model)
-        bidirectional = _metadata(model, f"{architecture}.attention.causal") == "false"
+        architecture = handles.architecture(model)
+        bidirectional = handles.metadata(model, f"{architecture}.attention.causal") == "false"
         return ModelTraits(
             architecture=architecture,
             parameters=llama_cpp.llama_model_n_params(model),
             quantization=library.quantization(model),
             trained_context=llama_cpp.llama_model_n_ctx_train(model),
-            layer_bytes=_layer_bytes(tensors, blocks),
-            causal=not (has_encoder or bidirectional),
-            pooling=_POOLING.get(_metadata(model, f"{architecture}.pooling_type")),
+            layer_bytes=_layer_bytes(tensors, handles.block_count(model)),
+            causal=not (llama_cpp.llama_model_has_encoder(model) or bidirectional),
+            pooling=_POOLING.get(handles.metadata(model, f"{architecture}.pooling_type")),
             has_rank_head="cls.weight" in tensors or "cls.output.weight" in tensors,
             has_experts=any("_exps" in name for name in tensors),
             sliding_window=llama_cpp.llama_model_n_swa(model) > 0,
@@ -73,9 +64,7 @@ def _model(path: str, options: LoadOptions) -> Iterator[llama_cpp.llama_model_p]
     params.no_alloc = True
     # llama.cpp aborts if it is asked to map a file that it does not allocate.
     params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
-    model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
-    if not model:
-        raise ModelLoadError(f"llama.cpp cannot load {path}: {library.last_errors()}")
+    model = handles.open_model(path, params)
     try:
         yield model
     finally:
@@ -83,23 +72,15 @@ def _model(path: str, options: LoadOptions) -> Iterator[llama_cpp.llama_model_p]
 
 
 def _breakdown(model: llama_cpp.llama_model_p, options: LoadOptions) -> tuple[MemoryUse, ...]:
-    context = llama_cpp.llama_init_from_model(model, context_params(options))
-    if not context:
-        raise ModelLoadError(f"llama.cpp refuses the model's options: {library.last_errors()}")
+    context = handles.open_context(model, options)
     try:
         return memory.breakdown(context, options.devices)
     finally:
         llama_cpp.llama_free(context)
 
 
-def _metadata(model: llama_cpp.llama_model_p, key: str) -> str:
-    value = ctypes.create_string_buffer(256)
-    llama_cpp.llama_model_meta_val_str(model, key.encode(), value, len(value))
-    return value.value.decode(errors="replace")
-
-
 def _state_bytes(model: llama_cpp.llama_model_p) -> int:
-    if not (llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)):
+    if not handles.has_recurrent_state(model):
         return 0
 
     def cache_bytes(sequences: int) -> int:
@@ -126,10 +107,7 @@ def _layer_bytes(tensors: dict[str, int], blocks: int) -> tuple[int, ...]:
 
 def _tensor_sizes(path: str) -> dict[str, int]:
     """Of every part of a GGUF, each of which is checked to be whole."""
-    parts = [path]
-    if match := _FIRST_PART.fullmatch(path):
-        stem, count = match.groups()
-        parts = [f"{stem}-{part:05}-of-{count}.gguf" for part in range(1, int(count) + 1)]
+    parts = handles.file_parts(path)
     return {name: size for part in parts for name, size in _part_sizes(Path(part)).items()}
 
 

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 import llama_cpp
 import numpy as np
 
+from app.core.errors import ModelLoadError
 from app.core.loading import Adapter
 from app.engine.pooler import Input
 from app.engine.runner import Feed, Logits
+from app.llama import handles
 from app.llama.adapters import Adapters
 from app.llama.batch import Batch, floats_at
 from app.llama.model import Model
@@ -15,15 +17,19 @@ from app.llama.model import Model
 
 class LlamaEncoder:
     def __init__(self, model: Model, adapters: Sequence[Adapter] = ()) -> None:
+        for adapter in adapters:
+            if not adapter.fixed:
+                raise ModelLoadError(
+                    "Only a model that generates can choose an adapter for each request. "
+                    f"Set fixed = true on the adapter {adapter.name}."
+                )
         self.capacity = model.capacity
         self._model = model
         self._adapters = Adapters(model, adapters)
         self._batch = Batch(model.context, model.capacity.batch_tokens)
         is_rerank = model.options.task == "rerank"
         self.width = 1 if is_rerank else llama_cpp.llama_model_n_embd_out(model.handle)
-        self._gives_probabilities = is_rerank and (
-            model.metadata("general.architecture") in ("qwen3", "qwen3vl")
-        )
+        self._gives_probabilities = is_rerank and model.architecture in ("qwen3", "qwen3vl")
         self._segments = _SegmentEmbeddings.of(model) if is_rerank else None
 
     def encode(self, inputs: list[Input]) -> list[Logits]:
@@ -66,9 +72,8 @@ class _SegmentEmbeddings:
 
     @classmethod
     def of(cls, model: Model) -> "_SegmentEmbeddings | None":
-        segments = int(model.metadata("tokenizer.ggml.token_type_count") or 1)
-        is_bert = model.metadata("general.architecture") == "bert"
-        return cls(model.path) if is_bert and segments > 1 else None
+        segments = int(handles.metadata(model.handle, "tokenizer.ggml.token_type_count") or 1)
+        return cls(model.path) if model.architecture == "bert" and segments > 1 else None
 
     def embed(self, inputs: list[Input]) -> Logits:
         blocks = []

@@ -2,16 +2,15 @@
 
 import hashlib
 import os
-import re
 from pathlib import Path
 
 import msgspec
 
 from app.core.loading import LoadSpec
+from app.llama.handles import file_parts
 
 _SAMPLES = 256
 _SAMPLE_BYTES = 4096
-_FIRST_PART = re.compile(r"-00001-of-(\d{5})\.gguf$")
 # The options that change what a state holds, or how it is laid out.
 _OPTIONS = (
     "cache_type_k", "cache_type_v", "flash_attention", "full_sliding_window", "attention",
@@ -23,7 +22,7 @@ _OPTIONS = (
 
 
 def state_key(spec: LoadSpec, library_version: str) -> str:
-    files = [*_parts(spec.files.model), *filter(None, [spec.files.projector])]
+    files = [*file_parts(spec.files.model), *filter(None, [spec.files.projector])]
     facts = (
         library_version,
         [getattr(spec.options, name) for name in _OPTIONS],
@@ -31,14 +30,6 @@ def state_key(spec: LoadSpec, library_version: str) -> str:
         [(each.name, each.scale, each.fixed, _content(each.path)) for each in spec.adapters],
     )
     return hashlib.sha256(msgspec.msgpack.encode(facts)).hexdigest()[:32]
-
-
-def _parts(path: str) -> list[str]:
-    split = _FIRST_PART.search(path)
-    if not split:
-        return [path]
-    stem, total = path[: split.start()], split[1]
-    return [f"{stem}-{part:05}-of-{total}.gguf" for part in range(1, int(total) + 1)]
 
 
 def _content(path: str) -> bytes:

@@ -1,0 +1,74 @@
+"""Opens llama.cpp's models and contexts and asks about them, in real and dry runs alike."""
+
+import ctypes
+import os
+import re
+
+import llama_cpp
+
+from app.core.errors import ModelLoadError
+from app.core.loading import LoadOptions
+from app.llama import library
+from app.llama.params import context_params
+
+_FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
+
+
+def file_parts(path: str) -> list[str]:
+    """Every file of a GGUF, which may be split."""
+    match = _FIRST_PART.fullmatch(path)
+    if not match:
+        return [path]
+    stem, count = match.groups()
+    return [f"{stem}-{part:05}-of-{count}.gguf" for part in range(1, int(count) + 1)]
+
+
+def open_model(path: str, params: llama_cpp.llama_model_params) -> llama_cpp.llama_model_p:
+    model: llama_cpp.llama_model_p | None
+    model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+    if not model:
+        raise ModelLoadError(f"llama.cpp cannot load {path}: {library.last_errors()}")
+    if kind := _unsupported_kind(model):
+        name = architecture(model)
+        llama_cpp.llama_model_free(model)
+        raise ModelLoadError(
+            f"{path} is {kind} ({name}), which Corral cannot serve. "
+            "Choose a decoder-only or an encoder-only model."
+        )
+    return model
+
+
+def open_context(model: llama_cpp.llama_model_p, options: LoadOptions) -> llama_cpp.llama_context_p:
+    context: llama_cpp.llama_context_p | None
+    context = llama_cpp.llama_init_from_model(model, context_params(options))
+    if not context:
+        raise ModelLoadError(
+            f"llama.cpp cannot create a context with the model's options: {library.last_errors()}"
+        )
+    return context
+
+
+def metadata(model: llama_cpp.llama_model_p, key: str) -> str:
+    """The start of a value, or nothing if the key is absent."""
+    value = ctypes.create_string_buffer(256)
+    llama_cpp.llama_model_meta_val_str(model, key.encode(), value, len(value))
+    return value.value.decode(errors="replace")
+
+
+def architecture(model: llama_cpp.llama_model_p) -> str:
+    return metadata(model, "general.architecture")
+
+
+def block_count(model: llama_cpp.llama_model_p) -> int:
+    """llama.cpp offloads these, and the output as one more layer."""
+    return int(llama_cpp.llama_model_n_layer(model) + llama_cpp.llama_model_n_layer_nextn(model))
+
+
+def has_recurrent_state(model: llama_cpp.llama_model_p) -> bool:
+    return bool(llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model))
+
+
+def _unsupported_kind(model: llama_cpp.llama_model_p) -> str | None:
+    if llama_cpp.llama_model_has_encoder(model) and llama_cpp.llama_model_has_decoder(model):
+        return "an encoder-decoder"
+    return "a diffusion model" if llama_cpp.llama_model_is_diffusion(model) else None
