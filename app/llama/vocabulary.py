@@ -3,6 +3,7 @@
 import ctypes
 import re
 import threading
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
 
@@ -17,11 +18,15 @@ _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNO
 _TURN_MARKUP = re.compile(r"<\|.+\|>")
 # Other added tokens, such as Gemma's runs of spaces, are ordinary text.
 _MARKER = re.compile(r"<.+>|\[.+\]")
-# Several pre-tokenizers use std::regex, which overflows the stack on a very long word.
+# Several pre-tokenizers use std::regex, which overflows the stack on a very long match. A match
+# may mix white space with punctuation, but it ends where white space meets a letter or a digit.
 _LONGEST_RUN = 2048
-_LONG_RUN = re.compile(rf"(?<!\S)\S{{{_LONGEST_RUN + 1},}}|(?<!\s)\s{{{_LONGEST_RUN + 1},}}")
+_UP_TO_LAST_WORD_EDGE = re.compile(r".*(?:[^\W_](?=[ \t\r\n])|[ \t\r\n](?=[^\W_]))", re.DOTALL)
 # WordPiece turns a word of any length into one unknown token.
 _WORDPIECE_LONGEST = 100
+# The signature of `llama_tokenize`.
+_INT, _POINTER, _BOOL = ctypes.c_int32, ctypes.c_void_p, ctypes.c_bool
+_TOKENIZE = ctypes.CFUNCTYPE(_INT, _POINTER, _POINTER, _INT, _POINTER, _INT, _BOOL, _BOOL)
 
 
 class LlamaVocabulary:
@@ -36,6 +41,7 @@ class LlamaVocabulary:
         self._pieces: dict[int, bytes] = {}
         self._grammar_tokenizer: LLTokenizer | None = None
         self._grammar_lock = threading.Lock()
+        self._grammar_callback = _TOKENIZE(self._tokenize_for_grammar)
 
         self.control_tokens: dict[str, int] = {}
         self.marker_tokens: dict[str, int] = {}
@@ -97,11 +103,7 @@ class LlamaVocabulary:
             return piece
 
     def encode(self, text: str, *, parse_control: bool) -> list[int]:
-        cuts = [0, len(text)]
-        if self._is_bpe and len(text) > _LONGEST_RUN:
-            for run in _LONG_RUN.finditer(text):
-                within = range(run.start() + _LONGEST_RUN, run.end(), _LONGEST_RUN)
-                cuts += (self._outside_control_token(text, cut) for cut in within)
+        cuts = [0, *self._long_run_cuts(text), len(text)]
         if not parse_control:
             # llama.cpp would read these whatever it is told, but not across two calls.
             for spelling in self._always_parsed:
@@ -147,11 +149,10 @@ class LlamaVocabulary:
                     b"\xff" * (token in self.special_ids) + self._read_piece(token)
                     for token in range(self.size)
                 ]
-                tokenize = ctypes.cast(llama_cpp.llama_cpp._lib.llama_tokenize, ctypes.c_void_p)
                 self._grammar_tokenizer = LLTokenizer.from_llamacpp(  # type: ignore[attr-defined]
                     tokens=pieces,
                     vocab_ptr=self.handle,
-                    tokenize_fptr=tokenize.value,
+                    tokenize_fptr=ctypes.cast(self._grammar_callback, _POINTER).value,
                     eos_token=sorted(self.end_ids),
                     slices=None,
                 )
@@ -172,6 +173,26 @@ class LlamaVocabulary:
             elif _MARKER.fullmatch(text):
                 self.marker_tokens[text] = token
         return added
+
+    def _tokenize_for_grammar(
+        self, _: int, data: int, length: int, out: int, room: int, __: bool, parse_special: bool
+    ) -> int:
+        """Stands in for `llama_tokenize`, which a grammar could feed a run of any length."""
+        text = ctypes.string_at(data, length).decode(errors="replace")
+        tokens = np.array(self.encode(text, parse_control=parse_special), np.int32)
+        if len(tokens) > room:
+            return -len(tokens)
+        ctypes.memmove(out, tokens.ctypes.data, tokens.nbytes)
+        return len(tokens)
+
+    def _long_run_cuts(self, text: str) -> Iterator[int]:
+        start = 0
+        while self._is_bpe and len(text) - start > _LONGEST_RUN:
+            if words := _UP_TO_LAST_WORD_EDGE.match(text, start, start + _LONGEST_RUN):
+                start = words.end()
+            else:
+                start = self._outside_control_token(text, start + _LONGEST_RUN)
+                yield start
 
     def _outside_control_token(self, text: str, cut: int) -> int:
         reach = max(map(len, self.control_tokens), default=0)

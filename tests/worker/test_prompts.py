@@ -73,3 +73,7 @@ def test_a_rerank_template_is_filled_with_plain_text_and_only_the_document_is_cu
     assert tokenizer.pair("x", "d" * 99, truncate=True).tokens == [*b"q:x", END, *b"d" * 35, *b"!"]
     with pytest.raises(ContextOverflowError, match="104 tokens"):
         tokenizer.pair("x", "d" * 99, truncate=False)
+
+
+def test_long_prose_is_never_cut(vocabulary):
+    assert len(vocabulary.encode("AA " * 3000, parse_control=True)) == 6000
