@@ -3,6 +3,7 @@
 import numpy as np
 
 from app.core.sampling import Sampling, Stopping
+from app.engine.candidates import Ids
 from app.engine.runner import Logits
 from app.engine.vocabulary import Vocabulary
 
@@ -18,18 +19,19 @@ class Bias:
         if stopping.ignore_eos:
             banned |= vocabulary.end_ids
         self._min_tokens = stopping.min_tokens
-        self._banned = sorted(banned)
-        self._banned_early = sorted({*banned, *vocabulary.end_ids, *stopping.token_ids})
+        self._banned = np.fromiter(banned, np.int64)
+        early = {*banned, *vocabulary.end_ids, *stopping.token_ids}
+        self._banned_early = np.fromiter(early, np.int64)
 
     def add(self, row: Logits) -> None:
         if len(self._biased):
             row[self._biased] += self._biases
 
-    def banned(self, generated: int) -> list[int]:
+    def banned(self, generated: int) -> Ids:
         return self._banned_early if generated < self._min_tokens else self._banned
 
 
-def ban(row: Logits, tokens: list[int], *, is_masked: bool) -> None:
+def ban(row: Logits, tokens: Ids, *, is_masked: bool) -> None:
     """Rule tokens out, unless nothing else is left: a grammar outranks a ban."""
     if is_masked or len(tokens) == len(row):
         before = row[tokens]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from app.core.errors import WorkerError
 from app.engine.runner import Logits
 
 Ids = NDArray[np.integer]
@@ -32,6 +33,17 @@ class Candidates(NamedTuple):
         """Probabilities, up to a common factor."""
         weights: Logits = self.logits - self.logits.max()
         return np.exp(weights, out=weights)
+
+
+def best_token(row: Logits) -> int:
+    """`argmax` prefers a NaN to any number, so this also checks the whole row."""
+    token = int(row.argmax())
+    if not math.isfinite(row[token]):
+        raise WorkerError(
+            "The model computed logits that are not numbers. Its file may be damaged, or it may "
+            "need a wider KV cache type."
+        )
+    return token
 
 
 def temperature(candidates: Candidates, value: float) -> Candidates:

@@ -5,6 +5,7 @@ from time import perf_counter
 from app.core.events import Delta, Piece, StopReason, TokenLogprob
 from app.core.jobs import Generate
 from app.engine.bias import Bias, ban
+from app.engine.candidates import best_token
 from app.engine.constraint import Constraint
 from app.engine.ledger import Ledger
 from app.engine.logprobs import describe, log_softmax
@@ -15,6 +16,9 @@ from app.engine.sequence import Sequence
 from app.engine.text import TextAssembler
 from app.engine.thinking import ThinkingMeter
 from app.engine.vocabulary import Vocabulary
+
+# A long literal is fed over several steps, so that other streams keep flowing.
+_MOST_FORCED_AT_ONCE = 64
 
 
 class Choice:
@@ -90,7 +94,8 @@ class Choice:
         """Drop the older half of what follows the kept tokens."""
         tokens, keep = self.sequence.tokens, self._stopping.shift_keep
         assert keep is not None
-        keep = self._prompt_length if keep < 0 else keep
+        # Models come apart without their first token, usually BOS, on which attention rests.
+        keep = self._prompt_length if keep < 0 else max(keep, 1)
         del tokens[keep : keep + (len(tokens) - keep) // 2]
         self.sequence.lookup = PromptLookup()
         self.sequence.checkpoints.clear()
@@ -108,7 +113,7 @@ class Choice:
     def _choose(self, row: Logits) -> None:
         started = perf_counter()
         raw = None if self._top is None else log_softmax(row)
-        token = self._owed.pop() if self._owed else self._sample(row)
+        token = self._take_owed() if self._owed else self._sample(row)
         if raw is not None:
             self._logprobs.append(describe(raw, token, self._top or 0, self._vocabulary))
         self._ledger.sampling_seconds += perf_counter() - started
@@ -121,27 +126,32 @@ class Choice:
         self._bias.add(row)
         banned = self._bias.banned(self._generated)
         if constraint:
-            best = int(row.argmax()) if self._sampler.is_argmax else None
+            best = best_token(row) if self._sampler.is_argmax else None
             # Checking one token is far cheaper than masking the vocabulary.
             if best is not None and best not in banned and constraint.allows([best]):
                 return best
             constraint.mask(row)
-        if banned:
+        if len(banned):
             ban(row, banned, is_masked=constraint is not None)
         return self._sampler.sample(row)
 
     def _write_forced(self) -> None:
-        while not self.stop and not self.is_full:
+        for _ in range(_MOST_FORCED_AT_ONCE):
+            if self.stop or self.is_full:
+                return
             self._owed = self._owed or self._next_forced()[::-1]
             # A token's log-probability needs its row, so then each is written by `_choose`.
             if not self._owed or self._top is not None:
                 return
-            self._ledger.forced_tokens += 1
-            self._write(self._owed.pop())
+            self._write(self._take_owed())
+
+    def _take_owed(self) -> int:
+        self._ledger.forced_tokens += 1
+        return self._owed.pop()
 
     def _next_forced(self) -> list[int]:
         thinking, constraint = self._thinking, self._constraint
-        if thinking and thinking.is_spent:
+        if thinking and thinking.is_spent and not self._text.is_mid_character:
             close = thinking.close_tokens
             if constraint is None or constraint.allows(close):
                 return close

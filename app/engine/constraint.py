@@ -9,9 +9,11 @@ from app.engine.runner import Logits
 
 
 class Constraint:
-    def __init__(self, matcher: LLMatcher, param: str) -> None:
+    def __init__(self, matcher: LLMatcher, param: str, forced: list[int] | None = None) -> None:
         self._matcher = matcher
         self._param = param
+        # Known for the first position, so that a request's choices need not each work it out.
+        self._forced = forced
 
     @classmethod
     def compile(cls, grammar: Grammar, tokenizer: LLTokenizer) -> "Constraint":
@@ -22,11 +24,12 @@ class Constraint:
         )
         # The first mask builds most of the lexer, and finds grammars that nothing satisfies.
         constraint._matcher.compute_bitmask()
+        constraint._forced = constraint.forced_tokens()
         constraint._check()
         return constraint
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self._param)
+        return Constraint(self._matcher.deep_copy(), self._param, self._forced)
 
     @property
     def is_complete(self) -> bool:
@@ -42,11 +45,12 @@ class Constraint:
         np.putmask(row, allowed[: len(row)] == 0, -np.inf)
 
     def accept(self, token: int) -> None:
+        self._forced = None
         self._matcher.consume_token(token)
         self._check()
 
     def forced_tokens(self) -> list[int]:
-        return self._matcher.compute_ff_tokens()
+        return self._matcher.compute_ff_tokens() if self._forced is None else self._forced
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -8,7 +8,7 @@ from app.core.errors import CorralError, WorkerError
 from app.core.events import Failed, Finished, JobEvent, Occupancy, PromptLogprobs, Step
 from app.engine.choice import Choice
 from app.engine.logprobs import describe, log_softmax
-from app.engine.request import Request
+from app.engine.request import Request, as_failure
 from app.engine.runner import Feed, Logits, NoRoomError, Runner, StepError
 from app.engine.scheduler import Plan, Scheduler
 from app.engine.sequence import Sequence
@@ -117,8 +117,8 @@ class Generator:
                 elif feed.outputs and self._score(request, feed, logits[row : row + feed.outputs]):
                     scored.append(request)
                     advanced.append(owner)
-            except CorralError as error:
-                failures[request] = error
+            except Exception as error:
+                failures[request] = as_failure(error)
             row += feed.outputs
         self._scheduler.commit(plan, seconds)
         for request, failure in failures.items():
@@ -160,8 +160,8 @@ class Generator:
                 if choice.is_full:
                     choice.shift_context()
                 self._enlist(request, choice)
-        except CorralError as error:
-            self._end(request, error=error)
+        except Exception as error:
+            self._end(request, error=as_failure(error))
 
     def _enlist(self, request: Request, choice: Choice) -> None:
         self._owners[choice.sequence] = (request, choice)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from app.core.events import Candidate, TokenLogprob
+from app.engine.candidates import best_token
 from app.engine.runner import Logits
 from app.engine.vocabulary import Vocabulary
 
@@ -11,7 +12,7 @@ _FLOOR = -9999.0
 
 
 def log_softmax(row: Logits) -> Logits:
-    shifted: Logits = row - row.max()
+    shifted: Logits = row - row[best_token(row)]
     shifted -= np.log(np.exp(shifted).sum())
     return shifted
 

@@ -1,9 +1,10 @@
 """A generation job, checked against the model and ready to be scheduled."""
 
+import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from app.core.errors import ContextOverflowError, InvalidRequestError
+from app.core.errors import ContextOverflowError, CorralError, InvalidRequestError, WorkerError
 from app.core.events import Accepted, TokenLogprob
 from app.core.jobs import Generate
 from app.engine.bias import Bias
@@ -17,8 +18,18 @@ from app.engine.text import StopStrings, TextAssembler
 from app.engine.thinking import ThinkingMeter
 from app.engine.vocabulary import Vocabulary, check_ids
 
+_log = logging.getLogger(__name__)
+
 # A shift must free at least a couple of cells.
 _MIN_SHIFTED_TOKENS = 4
+
+
+def as_failure(error: Exception) -> CorralError:
+    """What to tell a job's caller. One job's surprise must not take the model from the others."""
+    if isinstance(error, CorralError):
+        return error
+    _log.error("A job failed unexpectedly", exc_info=error)
+    return WorkerError(f"The request failed: {type(error).__name__}")
 
 
 @dataclass(slots=True, eq=False)

@@ -47,8 +47,7 @@ class Roster:
     def refresh(self) -> None:
         """Let followers fork from leaders that are far enough, then admit whatever fits."""
         for sequence in self.running:
-            leader = sequence.leader
-            if leader and (leader.slot == NO_SLOT or leader.computed >= sequence.fork_at):
+            if sequence.leader and not _will_read(sequence.leader, sequence.fork_at):
                 self.reseat(sequence)
         if self._worth_admitting or not self.running:
             self._worth_admitting = False
@@ -94,7 +93,10 @@ class Roster:
         for other in self.running:
             if other is sequence:
                 break
-            if other.computed < other.read_until and other.namespace == sequence.namespace:
+            # One token rules most out, which keeps a crowd on one long prefix cheap to seat.
+            may_beat = best < len(tokens) and other.tokens[best : best + 1] == [tokens[best]]
+            is_reading = other.computed < other.read_until
+            if may_beat and is_reading and other.namespace == sequence.namespace:
                 common = min(common_length(other.tokens, tokens), other.read_until)
                 if common > max(best, other.computed):
                     leader, best = other, common
@@ -107,6 +109,11 @@ class Roster:
         else:
             self._cache.discard(sequence.slot)
         sequence.slot, sequence.computed, sequence.leader = NO_SLOT, 0, None
+
+
+def _will_read(leader: Sequence, length: int) -> bool:
+    """False once the leader has read that far, has left, or has had its context shifted."""
+    return leader.slot != NO_SLOT and leader.computed < length <= leader.read_until
 
 
 def _cells_to_come(sequence: Sequence) -> int:

@@ -57,8 +57,9 @@ class Sampler:
         return np.random.default_rng(self._seed)
 
     def sample(self, row: Logits) -> int:
+        best = cuts.best_token(row)
         if self.is_argmax:
-            return int(row.argmax())
+            return best
         candidates = Candidates(row)
         for stage in self._stages:
             candidates = stage(candidates)

@@ -1,6 +1,5 @@
 """Token bytes to whole characters, cut at stop strings."""
 
-import re
 from bisect import bisect_left
 from codecs import utf_8_decode
 
@@ -9,18 +8,18 @@ from app.core.events import Piece
 
 class StopStrings:
     def __init__(self, strings: tuple[str, ...]) -> None:
-        self._strings = sorted(set(strings) - {""})
-        self._any = re.compile("|".join(map(re.escape, self._strings)))
+        self._strings = tuple(sorted(set(strings) - {""}))
 
     def __bool__(self) -> bool:
         return bool(self._strings)
 
-    def find(self, text: str) -> tuple[int, str] | None:
-        """The stop that is complete first, as if the text had come a character at a time."""
-        if not self._any.search(text):
-            return None
-        found = [(text.find(string), string) for string in self._strings if string in text]
-        return min(found, key=lambda hit: (hit[0] + len(hit[1]), hit[0]))
+    def find(self, text: str, checked: int) -> tuple[int, str] | None:
+        """The start of the first stop to be complete after `checked` characters, and that stop."""
+        for end in range(checked + 1, len(text) + 1):
+            if text.endswith(self._strings, 0, end):
+                stop = max((each for each in self._strings if text.endswith(each, 0, end)), key=len)
+                return end - len(stop), stop
+        return None
 
     def safe_length(self, text: str) -> int:
         """The length of the part that no continuation can turn into a stop."""
@@ -39,6 +38,10 @@ class TextAssembler:
         self._held: list[Piece] = []
         self.stop_string: str | None = None
 
+    @property
+    def is_mid_character(self) -> bool:
+        return bool(self._partial)
+
     def feed(self, data: bytes, *, special: bool = False, may_stop: bool = True) -> list[Piece]:
         if special:
             pieces = [*self._flush_partial(), Piece(data.decode(errors="replace"), special=True)]
@@ -49,9 +52,10 @@ class TextAssembler:
             pieces = [Piece(text)] if text else []
         if self._stops is None or not may_stop:
             return pieces
+        held = "".join([piece.text for piece in self._held])
+        text = held + "".join([piece.text for piece in pieces])
         self._held += pieces
-        text = "".join(piece.text for piece in self._held)
-        if found := self._stops.find(text):
+        if found := self._stops.find(text, len(held)):
             length, self.stop_string = found
             pieces = self._release(length, cut_special=True)
             self._held, self._partial = [], b""

@@ -17,6 +17,8 @@ _TOKEN_DATA = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float3
 _MIROSTAT_SAMPLE = 100
 # Further down a probability rounds to zero, which turns an entropy or a surprise into NaN.
 _NONZERO_REACH = 70.0
+# Low enough to lose to any other token, yet finite under any temperature and penalty.
+_DRY_FLOOR = -1e12
 
 
 class NativeStage:
@@ -26,9 +28,6 @@ class NativeStage:
         self._reach = reach
         weakref.finalize(self, llama_cpp.llama_sampler_free, handle)
 
-    def clone(self) -> "NativeStage":
-        return NativeStage(llama_cpp.llama_sampler_clone(self._handle))
-
     def accept(self, token: int) -> None:
         llama_cpp.llama_sampler_accept(self._handle, token)
 
@@ -36,7 +35,7 @@ class NativeStage:
         logits = candidates.logits
         within = np.flatnonzero(logits.max() - logits < self._reach)
         if len(within) < 2:
-            return candidates.keep(within) if len(within) else candidates
+            return candidates.keep(within)
         candidates = candidates.keep(within)
         data = np.zeros(len(candidates.logits), _TOKEN_DATA)
         data["id"], data["logit"] = candidates.ids, candidates.logits
@@ -50,6 +49,17 @@ class NativeStage:
         if array.selected >= 0:
             left = left[array.selected : array.selected + 1]
         return Candidates(left["logit"].copy(), left["id"])
+
+
+class _DryStage(NativeStage):
+    def clone(self) -> "_DryStage":
+        return _DryStage(llama_cpp.llama_sampler_clone(self._handle))
+
+    def __call__(self, candidates: Candidates) -> Candidates:
+        """The penalty grows exponentially, and may overflow for every token that is left."""
+        candidates = super().__call__(candidates)
+        np.maximum(candidates.logits, _DRY_FLOOR, out=candidates.logits)
+        return candidates
 
 
 class LlamaSamplers:
@@ -91,9 +101,9 @@ class LlamaSamplers:
 
     def _make_dry(
         self, multiplier: float, base: float, allowed: int, window: int, breakers: tuple[str, ...]
-    ) -> NativeStage:
+    ) -> _DryStage:
         texts = (ctypes.c_char_p * len(breakers))(*(each.encode() for each in breakers))
-        return NativeStage(
+        return _DryStage(
             llama_cpp.llama_sampler_init_dry(
                 self._vocabulary.handle, multiplier, base, allowed, window, texts, len(breakers)
             )

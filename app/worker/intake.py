@@ -1,27 +1,26 @@
 """Turns jobs into what an engine takes. Slow ones are prepared off the loop's thread."""
 
-import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
 
-from app.core.errors import CorralError, InvalidRequestError, WorkerError
+from app.core.errors import InvalidRequestError
 from app.core.events import Detokenized, Failed, Tokenized
 from app.core.jobs import Detokenize, Embed, Generate, Job, Rerank, Tokenize
 from app.core.loading import Task
-from app.core.prompt import Image, Text, Tokens
+from app.core.prompt import Image, Prompt, Tokens
 from app.engine.pooler import PoolingRequest
-from app.engine.request import Request, RequestBuilder
+from app.engine.request import Request, RequestBuilder, as_failure
 from app.engine.vocabulary import check_ids
-from app.worker.prompts import PromptTokenizer
-
-_log = logging.getLogger(__name__)
+from app.worker.prompts import PromptTokenizer, count_characters
 
 Prepared = Request | PoolingRequest | Tokenized | Detokenized | Failed
 
 # Up to here preparing takes about a millisecond, and a thread would only add latency.
 _QUICK_CHARACTERS = 2048
 _THREADS = 2
+# Tokenising takes about a hundred bytes for each character, and no context limits this job.
+_MOST_TOKENIZED_CHARACTERS = 2**22
 _TASKS: dict[type, Task] = {Generate: "generate", Embed: "embed", Rerank: "rerank"}
 
 
@@ -75,12 +74,8 @@ class Intake:
     def _prepare(self, job_id: int, job: Job, arrived: float) -> Prepared:
         try:
             return self._build(job_id, job, arrived)
-        except CorralError as error:
-            return Failed.of(job_id, error)
         except Exception as error:
-            # One job's surprise must not take the model from everyone else.
-            _log.exception("A job could not be prepared")
-            return Failed.of(job_id, WorkerError(f"The request failed: {type(error).__name__}"))
+            return Failed.of(job_id, as_failure(error))
 
     def _build(self, job_id: int, job: Job, arrived: float) -> Prepared:
         task = _TASKS.get(type(job), self._task)
@@ -91,6 +86,7 @@ class Intake:
             case Generate():
                 return self._build_request(job_id, job, arrived)
             case Tokenize():
+                _check_tokenizable(job.prompt)
                 ids, _ = tokenizer.prompt(job.prompt)
                 pieces = list(map(vocabulary.piece, ids)) if job.with_pieces else None
                 return Tokenized(job_id, ids, pieces)
@@ -121,6 +117,15 @@ class Intake:
         return request
 
 
+def _check_tokenizable(prompt: Prompt) -> None:
+    if count_characters(prompt) > _MOST_TOKENIZED_CHARACTERS:
+        raise InvalidRequestError(
+            f"'{prompt.param}' has more than {_MOST_TOKENIZED_CHARACTERS:,} characters; "
+            "tokenise it in parts.",
+            param=prompt.param,
+        )
+
+
 def _has_images(job: Job) -> bool:
     return isinstance(job, Generate | Tokenize) and any(
         isinstance(segment, Image) for segment in job.prompt.segments
@@ -130,14 +135,12 @@ def _has_images(job: Job) -> bool:
 def _is_quick(job: Job) -> bool:
     match job:
         case Generate() | Tokenize():
-            size = len(job.prompt.suffix or "")
-            for segment in job.prompt.segments:
-                size += len(segment.text) if isinstance(segment, Text) else 0
-                size += len(segment.ids) if isinstance(segment, Tokens) else 0
+            size = count_characters(job.prompt)
+            size += sum(len(each.ids) for each in job.prompt.segments if isinstance(each, Tokens))
             if isinstance(job, Generate):
                 if job.grammar or job.thinking or job.sampling.dry_multiplier:
                     return False
-                size = (size + sum(map(len, job.stopping.strings))) * job.n
+                size = size * job.n + len(job.sampling.logit_bias)
         case Embed():
             size = sum(map(len, job.inputs))
         case Rerank():

@@ -31,8 +31,7 @@ class PromptTokenizer:
 
     def refuse_if_huge(self, prompt: Prompt) -> None:
         """Refuse, without tokenising it, a text that no tokens could fit into the context."""
-        characters = sum(len(each.text) for each in prompt.segments if isinstance(each, Text))
-        characters += len(prompt.suffix or "")
+        characters = count_characters(prompt)
         if characters > self._context and characters > self._most_characters:
             least = -(-characters // self._vocabulary.longest_token)
             raise ContextOverflowError.of(self._context, f"at least {least}", prompt.param)
@@ -154,6 +153,11 @@ class PromptTokenizer:
         prefix_id, suffix_id, middle_id = self._vocabulary.infill_ids
         after = self._vocabulary.encode(suffix, parse_control=False)
         return [prefix_id, *before, suffix_id, *after, middle_id]
+
+
+def count_characters(prompt: Prompt) -> int:
+    texts = (each.text for each in prompt.segments if isinstance(each, Text))
+    return sum(map(len, texts)) + len(prompt.suffix or "")
 
 
 def _fill(template: str, **values: str) -> list[Text]:

@@ -1,9 +1,10 @@
+import numpy as np
 import pytest
 
 from app.core.events import Failed, Finished
-from app.core.sampling import Grammar, Stopping
+from app.core.sampling import Grammar, Sampling, Stopping
 from app.engine.runner import StepError
-from tests.engine.rig import Rig, job
+from tests.engine.rig import GREEDY, Rig, job
 from tests.fakes.runner import FakeRunner, fake_image
 
 SYSTEM = [0, 1, 2, 3, 4, 5, 6, 7, 7, 5] * 6
@@ -217,3 +218,58 @@ def test_a_failed_step_fails_only_the_requests_in_it(monkeypatch):
     assert isinstance(rig.end(victim), Failed)
     assert "the device is lost" in rig.end(victim).message
     assert rig.end(bystander).usage.generated_tokens == 10
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        job(),
+        job(sampling=Sampling(top_p=0.9)),
+        job(grammar=Grammar("start: /[a-h]*/", "grammar")),
+        job(0, logprobs=0, score_from=0),
+    ],
+)
+def test_logits_that_are_not_numbers_fail_only_their_request(monkeypatch, spec):
+    rig = Rig()
+    bystander = rig.submit([1], job(10))
+    rig.step(2)
+    victim, run = rig.submit([2] * 10, spec), rig.runner.run
+    with monkeypatch.context() as patch:
+        patch.setattr(rig.runner, "run", lambda feeds: run(feeds) * np.float32("nan"))
+        rig.step()
+    rig.drain()
+    assert "not numbers" in rig.end(victim).message
+    assert rig.end(bystander).usage.generated_tokens == 10
+
+
+def test_a_surprise_in_one_requests_sampler_spares_the_others(monkeypatch):
+    monkeypatch.setattr("app.engine.candidates.top_k", lambda *_: 1 / 0)
+    rig = Rig()
+    victim, bystander = (rig.submit([1], job(sampling=s)) for s in (Sampling(top_k=2), GREEDY))
+    rig.drain()
+    assert "ZeroDivisionError" in rig.end(victim).message
+    assert rig.end(bystander).usage.generated_tokens == 8
+
+
+def test_a_shift_that_keeps_nothing_still_keeps_the_first_token():
+    rig = Rig(context=32)
+    rig.run([7, 1], job(stopping=Stopping(max_tokens=100, ignore_eos=True, shift_keep=0)))
+    assert {cells[0][1] for cells in rig.runner.slots if cells} == {7}
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_followers_do_not_wait_for_a_leader_whose_context_has_shifted(memory):
+    rig = Rig(FakeRunner(memory, batch_tokens=64), context=61)
+    endless = Stopping(ignore_eos=True, shift_keep=3)
+    job_id = rig.submit(SYSTEM, job(stopping=endless, n=2))
+    rig.step(10)
+    assert rig.deltas(job_id, 1)
+
+
+def test_a_long_literal_is_fed_over_several_steps():
+    rig = Rig(FakeRunner(cells=1024, batch_tokens=512))
+    grammar = Grammar('start: /[cd]/ "' + "ab" * 200 + '"', "grammar")
+    job_id = rig.run([1], job(500, grammar=grammar))
+    assert rig.text(job_id)[1:] == "ab" * 200
+    assert rig.end(job_id).usage.forced_tokens == 400
+    assert max(len(feed) for batch in rig.runner.batches for feed in batch) < 100

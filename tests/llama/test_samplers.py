@@ -113,3 +113,16 @@ def test_dry_breaks_a_loop_that_began_in_the_prompt(make_sampler):
     loop, row = [2, 3, 4, 0, 2, 3, 4], row_of(0.6, 0.4)
     assert make_sampler(loop, temperature=0).sample(row.copy()) == 0
     assert make_sampler(loop, temperature=0, dry_multiplier=1).sample(row.copy()) == 1
+
+
+@pytest.mark.parametrize("cut", [{}, {"top_p": 0.9}, {"min_p": 0.1}, {"temperature": 1e-9}])
+def test_dry_leaves_a_token_when_its_penalty_overflows_for_all(make_sampler, cut):
+    prompt = [*[2] * 30, 0, *[2] * 30, 1, *[2] * 30]
+    sampler = make_sampler(prompt, dry_multiplier=100, dry_base=100, **cut)
+    assert set(drawn(sampler, row_of(0.6, 0.4), 20)) <= {0, 1}
+
+
+def test_the_repeat_penalty_can_look_at_everything():
+    penalties = Penalties(Sampling(repeat_penalty=2, repeat_last_n=-1), [0] + [1] * 100, None)
+    penalties.accept(3)
+    assert penalties(Candidates(np.ones(4, np.float32))).logits.tolist() == [0.5, 0.5, 1, 0.5]

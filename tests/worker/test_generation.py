@@ -3,12 +3,14 @@
 import random
 import re
 
+import gguf
 import pytest
 from msgspec.structs import replace
 
-from app.core.events import Failed, LoadFailed, PromptLogprobs
-from app.core.jobs import Cancel
+from app.core.events import Failed, LoadFailed, PromptLogprobs, Tokenized
+from app.core.jobs import Cancel, Tokenize
 from app.core.loading import Adapter, EngineOptions
+from app.core.prompt import Prompt, Text
 from app.core.sampling import Grammar, Sampling, Stopping, ThinkingBudget
 from tests.fakes.tiny_models import TOKEN_IDS, write_lora, write_tiny_model
 from tests.worker.harness import assert_is_the_models_own, generate, worker
@@ -117,6 +119,7 @@ def test_a_grammar_outranks_bans_and_may_name_special_tokens(plain):
         (generate("a", stopping=Stopping(shift_keep=2047)), "n_keep"),
         (generate("a", grammar=Grammar("start: missing", "grammar")), "grammar"),
         (generate("a", adapter="none"), "model"),
+        (Tokenize(Prompt([Text("a" * 5_000_000)])), "prompt"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -141,3 +144,35 @@ def test_a_profiled_job_reports_the_workers_resources(plain):
     resources = plain.run(generate("a", 50, profile=True))[-1].resources
     assert resources.cpu_seconds > 0
     assert resources.memory_peak >= max(resources.memory_before, resources.memory_after) > 0
+
+
+def test_no_long_run_overflows_the_stack_of_a_regex_pre_tokenizer(tmp_path, monkeypatch):
+    add = gguf.GGUFWriter.add_tokenizer_pre
+    monkeypatch.setattr(gguf.GGUFWriter, "add_tokenizer_pre", lambda self, _: add(self, "tekken"))
+    with worker(write_tiny_model(tmp_path / "model.gguf")) as running:
+        for unit in ("a", " ", "\n/", "!\x1c"):
+            text = "!" + unit * 50_000
+            (tokenized,) = running.run(Tokenize(Prompt([Text(text)]))).of(Tokenized)
+            assert bytes(tokenized.ids) == text.encode()
+        literal = Grammar(f'start: "{"a" * 50_000}"', "grammar")
+        assert running.run(generate("a", 5, grammar=literal)).text == "aaaaa"
+
+
+def test_a_grammar_may_force_part_of_a_character(plain):
+    text = plain.run(generate("a", grammar=Grammar("start: /🦩x[éè]/", "grammar"))).text
+    assert re.fullmatch("🦩x[éè]", text)
+
+
+def test_a_spent_thinking_budget_lets_a_character_end(plain):
+    budget = ThinkingBudget("<think>", "</think>", is_open=True, tokens=1)
+    # The penalty makes the second byte follow the first.
+    bias = dict(zip("é".encode(), (100, 70), strict=True))
+    sampling = Sampling(temperature=0, logit_bias=bias, repeat_penalty=100)
+    assert plain.run(generate("a", 3, thinking=budget, sampling=sampling)).text == "é</think>"
+
+
+def test_an_embedding_model_refuses_an_adapter_that_it_would_never_apply(tmp_path):
+    path = write_tiny_model(tmp_path / "model.gguf", "embedder")
+    adapter = Adapter("one", str(write_lora(tmp_path / "lora.gguf")))
+    with worker(path, {"task": "embed"}, adapters=(adapter,)) as running:
+        assert "fixed = true" in running.loaded.reason
