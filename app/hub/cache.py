@@ -20,6 +20,9 @@ from app.core.errors import SourceError
 from app.core.loading import ModelFiles
 from app.hub.sources import DEFAULT_REVISION, HubSource, LocalSource
 
+# Raise it with any change that makes a conversion write a different file.
+CONVERTER_VERSION = 1
+
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):
     # A repository, or the path of a converted folder.
@@ -33,6 +36,12 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     # Sizes by path within the shelf, the first part first.
     files: dict[str, int]
     projector: str | None = None
+    # The version that converted them, unless they were downloaded as they are.
+    converter: int | None = None
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.converter is not None and self.converter < CONVERTER_VERSION
 
     @property
     def source(self) -> str:
@@ -61,9 +70,10 @@ class Shelf:
             # Files that are intact are found again by the next fetch.
             return []
 
-    def find(self, selector: str, revision: str) -> ModelFiles | None:
+    def find(self, selector: str, revision: str, *, outdated: bool = False) -> ModelFiles | None:
         for entry in self.entries():
-            if entry.answers(selector, revision) and self.is_intact(entry):
+            wanted = entry.answers(selector, revision) and entry.is_outdated == outdated
+            if wanted and self.is_intact(entry):
                 return self.files(entry)
         return None
 

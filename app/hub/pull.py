@@ -9,7 +9,7 @@ from app.config.settings import HubSettings
 from app.core.errors import SourceError
 from app.core.loading import ModelFiles
 from app.hub import selection
-from app.hub.cache import Cache, Entry, Shelf, fingerprint
+from app.hub.cache import CONVERTER_VERSION, Cache, Entry, Shelf, fingerprint
 from app.hub.convert.checkpoint import is_description
 from app.hub.convert.conversion import Conversion
 from app.hub.local import folder_state, locate
@@ -106,6 +106,7 @@ class _Pull:
         get_weights: Callable[[], None] = lambda: None,
     ) -> Entry:
         name, label = Path(origin).name, conversion.quantization
+        content = fingerprint(content, CONVERTER_VERSION)
         model = self._shelf.folder / f"{content}-{label}" / f"{name}-{label}.gguf"
         projector = None
         if conversion.has_projector:
@@ -115,7 +116,7 @@ class _Pull:
             self._report(Converting())
             conversion.write(model, projector)
         selectors = [label, ""] if conversion.is_default else [label]
-        return self._entry(origin, commit, selectors, [model], projector)
+        return self._entry(origin, commit, selectors, [model], projector, CONVERTER_VERSION)
 
     def _targets(self, repository: Repository, names: Sequence[str]) -> dict[str, Path]:
         folder = self._shelf.folder / _content(repository, names)
@@ -131,6 +132,7 @@ class _Pull:
         selectors: Sequence[str],
         parts: Sequence[Path],
         projector: Path | None,
+        converter: int | None = None,
     ) -> Entry:
         source, shelf = self._source, self._shelf.folder
         paths = [*parts, projector] if projector else parts
@@ -142,6 +144,7 @@ class _Pull:
             commit=commit,
             files={str(path.relative_to(shelf)): path.stat().st_size for path in paths},
             projector=str(projector.relative_to(shelf)) if projector else None,
+            converter=converter,
         )
 
 

@@ -4,6 +4,7 @@ Downloads and conversions run in a child process. The front then never loads num
 and can stop either at once, whatever it is waiting for.
 """
 
+import logging
 import os
 import selectors
 import shutil
@@ -26,6 +27,8 @@ from app.hub.local import locate
 from app.hub.messages import Converting, Downloaded, Fetched, Order, Refused, Report
 from app.hub.selection import suggest
 from app.hub.sources import DEFAULT_REVISION, HubSource, LocalSource, parse
+
+logger = logging.getLogger(__name__)
 
 _CANCEL_CHECK_SECONDS = 0.1
 
@@ -53,18 +56,40 @@ class Hub:
     ) -> ModelFiles:
         """Blocks until the files are on disk. Only `refresh` asks the Hub about a cached model."""
         parsed = parse(source)
-        remote = isinstance(parsed, HubSource)
-        refresh = refresh and remote and not self._offline
+        refresh = refresh and isinstance(parsed, HubSource) and not self._offline
         if not refresh and (files := locate(parsed, self.cache)):
             return files
-        if remote and self._offline:
+        cancelled = cancelled or threading.Event()
+        try:
+            return self._pull(source, progress, converting, cancelled, refresh)
+        except SourceError as error:
+            # An upgrade must not stop a cached model from starting with no network.
+            if cancelled.is_set() or not (files := self._outdated(parsed)):
+                raise
+            logger.warning("Using an older conversion of %s. %s", source, error.message)
+            return files
+
+    def _outdated(self, source: HubSource | LocalSource) -> ModelFiles | None:
+        if isinstance(source, LocalSource):
+            return None
+        return self.cache.shelf(source).find(source.selector, source.revision, outdated=True)
+
+    def _pull(
+        self,
+        source: str,
+        progress: Callable[[int, int], None] | None,
+        converting: Callable[[], None] | None,
+        cancelled: threading.Event,
+        refresh: bool,
+    ) -> ModelFiles:
+        if self._offline and isinstance(parse(source), HubSource):
             raise SourceError(
                 f"{source} is not in the cache at {self.cache.folder}, and hub.offline or "
                 f"HF_HUB_OFFLINE is set. Run `corral pull {source}` without it."
             )
         token = self._settings.token.get_secret_value() if self._settings.token else None
         order = Order(source, str(self.cache.folder), self._settings.endpoint, token, refresh)
-        with closing(_run_child(order, cancelled or threading.Event())) as reports:
+        with closing(_run_child(order, cancelled)) as reports:
             for report in reports:
                 match report:
                     case Downloaded(done, total) if progress:

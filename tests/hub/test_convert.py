@@ -9,6 +9,7 @@ import gguf
 import pytest
 
 from app.core.errors import SourceError
+from app.hub.store import Hub
 from tests.fakes.checkpoints import write_bert, write_llama
 from tests.fakes.tiny_models import CHATML
 
@@ -35,6 +36,26 @@ def test_a_repository_is_converted_once_and_only_the_gguf_is_kept(get, hub, remo
     assert get("acme/Llama", refresh=True) == files
     large = [name for name, _ in remote.downloads if not name.endswith(".json")]
     assert large == ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+
+
+def test_a_new_converter_converts_again(get, hub, settings, remote, tmp_path, monkeypatch, caplog):
+    folder = write_llama(tmp_path / "llama")
+    remote.publish("acme/llama", folder)
+    remote.publish("acme/ready", {"m.gguf": b"as it is"})
+    old = {source: get(source) for source in ("acme/llama", str(folder))}
+    get("acme/ready")
+    for module in ("cache", "pull"):
+        monkeypatch.setattr(f"app.hub.{module}.CONVERTER_VERSION", 10**6)
+    assert hub.is_local("acme/ready")
+
+    offline = Hub(settings.model_copy(update={"offline": True}))
+    assert offline.fetch("acme/llama") == old["acme/llama"]
+    assert "Using an older conversion of acme/llama" in caplog.text
+
+    for source, files in old.items():
+        assert not hub.is_local(source)
+        assert get(source) == hub.fetch(source) != files
+        assert not Path(files.model).exists()
 
 
 def test_a_folder_is_converted_again_only_when_it_changes(get, hub, tmp_path):
