@@ -47,6 +47,7 @@ async def list_devices(request: Request) -> dict[str, Any]:
     """The devices that llama.cpp can use, with their free memory now."""
     devices: Devices = request.app.state.devices
     await devices.discover()
+    await devices.sample()
     return {
         "data": msgspec.to_builtins(devices.list()),
         "build": msgspec.to_builtins(devices.build),

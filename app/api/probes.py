@@ -35,4 +35,4 @@ async def ready(request: Request, response: Response) -> Probe:
 async def metrics(request: Request) -> Response:
     """The whole pool, in Prometheus's text format."""
     registry = request.app.state.metrics
-    return Response(registry.render(), media_type=registry.content_type)
+    return Response(await registry.scrape(), media_type=registry.content_type)

@@ -1,6 +1,5 @@
 """`corral pull`, `corral list` and `corral rm`."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -48,7 +47,8 @@ def list_models(
     rows = []
     for shelf in hub.cache.shelves():
         for entry in shelf.entries():
-            state = "ready" if shelf.is_intact(entry) else "damaged"
+            state = "outdated" if entry.is_outdated else "ready"
+            state = state if shelf.is_intact(entry) else "damaged"
             size = decimal(sum(entry.files.values()))
             rows.append((entry.source, size, state, entry.commit[:7], shelf.files(entry).model))
         if unfinished := shelf.unfinished_bytes():
@@ -84,15 +84,11 @@ def remove(
 
 
 def _open(config: Path | None) -> "tuple[Settings, Hub]":
-    from app.cli.progress import WatchedHub
+    from app.cli.progress import command_hub
     from app.config.load import load_settings
 
     settings = load_settings(config)
-    return settings, WatchedHub(settings.hub, _say, bars=sys.stderr.isatty())
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr)
+    return settings, command_hub(settings.hub)
 
 
 def _update(hub: "Hub", source: str) -> "ModelFiles":

@@ -10,9 +10,8 @@ import typer
 from app.cli.options import ConfigOption
 
 if TYPE_CHECKING:
-    from app.config.model import ModelSettings
     from app.config.settings import Settings
-    from app.pool.placement import Placement, Placer
+    from app.pool.placement import Placement
 
 
 def plan(
@@ -33,34 +32,21 @@ def plan(
 
 
 async def _plan_each(names: list[str], settings: Settings) -> None:
+    from app.cli.progress import command_hub
     from app.pool.devices import Devices
     from app.pool.placement import Placer
+    from app.pool.sources import fetch_sources
 
+    hub = command_hub(settings.hub)
     placer = Placer(Devices(settings.pool), settings.pool)
     for name in names:
-        placement = await _plan(settings.models[name], settings, placer)
+        model = settings.models[name]
+        sources = fetch_sources(model, hub.fetch)
+        placement = await placer.plan(sources.files, model, held={}, draft=sources.draft)
         _describe(name, placement)
         _tabulate(placement, placer.room({}))
         for warning in placement.warnings:
             typer.echo(f"warning: {warning}", err=True)
-
-
-async def _plan(model: ModelSettings, settings: Settings, placer: Placer) -> Placement:
-    from app.core.loading import ModelFiles
-    from app.hub.store import Hub
-
-    hub = Hub(settings.hub)
-
-    def fetch(source: str) -> ModelFiles:
-        if not hub.is_local(source):
-            typer.echo(f"Getting {source}", err=True)
-        return hub.fetch(source)
-
-    files = fetch(model.source)
-    if model.projector is not None:
-        files = ModelFiles(files.model, fetch(model.projector).model if model.projector else None)
-    draft = fetch(model.draft_source).model if model.draft_source else None
-    return await placer.plan(files, model, held={}, draft=draft)
 
 
 def _describe(name: str, placement: Placement) -> None:

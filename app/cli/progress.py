@@ -1,5 +1,6 @@
 """A Hub that shows its downloads: as bars in a terminal, and as lines anywhere else."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -45,6 +46,11 @@ class WatchedHub(Hub):
                 self._say(f"Downloading {source}: {done * 100 // total}% of {total / 1e6:,.0f} MB")
 
         yield show
+
+
+def command_hub(settings: HubSettings) -> WatchedHub:
+    """For a command, whose standard output is its result."""
+    return WatchedHub(settings, lambda line: print(line, file=sys.stderr), bars=sys.stderr.isatty())
 
 
 class Bars:

@@ -28,8 +28,10 @@ def ps(url: ServerUrlOption = DEFAULT_URL, api_key: ApiKeyOption = None) -> None
     console = Console(markup=False, emoji=False, highlight=False, width=1000)
     console.print(table)
     for model in models:
-        for note in filter(None, (model["error"], *model["warnings"])):
-            console.print(f"{model['id']}: {note}")
+        if model["error"]:
+            console.print(model["error"])
+        for warning in model["warnings"]:
+            console.print(f"{model['id']}: {warning}")
 
 
 def _row(model: dict[str, Any]) -> list[str]:

@@ -55,6 +55,7 @@ class ModelSettings(Section):
     cpu_moe_layers: int = Field(default=0, ge=-1)
     mmap: bool = True
     mlock: bool = False
+    page_weights: bool = False
     numa: Numa = "disabled"
     cache_type_k: CacheType = "f16"
     cache_type_v: CacheType = "f16"

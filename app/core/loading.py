@@ -53,6 +53,8 @@ class LoadOptions(Struct, frozen=True, kw_only=True):
     cpu_moe_layers: int = 0
     mmap: bool = True
     mlock: bool = False
+    # Weights on the host stay in the file's mapping, so the kernel can drop and reread them.
+    page_weights: bool = False
     numa: Numa = "disabled"
     cache_type_k: CacheType = "f16"
     cache_type_v: CacheType = "f16"

@@ -16,8 +16,12 @@ from app.llama import ggml
 # ggml's levels. The package's own callback has them wrong, and hides errors.
 _WARNING, _ERROR, _CONTINUED = 3, 4, 5
 _ERRORS_QUOTED = 4
-# llama.cpp takes the size of the shared cache for the length of one sequence.
-_FALSE_ALARM = "possible training context overflow"
+_FALSE_ALARMS = (
+    # llama.cpp takes the size of the shared cache for the length of one sequence.
+    "possible training context overflow",
+    # True of every BERT, whose end token is [SEP], and llama.cpp has already put it right.
+    "special_eos_id is not in special_eog_ids",
+)
 _DEVICE_TYPES: dict[int, DeviceType] = {0: "cpu", 1: "gpu", 2: "igpu"}
 _NUMA = {
     "disabled": llama_cpp.GGML_NUMA_STRATEGY_DISABLED,
@@ -38,7 +42,7 @@ def _record(level: int, raw: bytes, _: object) -> None:
         level, begun = _log.pop()
         line = begun + text
     _log.append((level, line))
-    if level in (_WARNING, _ERROR) and _FALSE_ALARM not in text:
+    if level in (_WARNING, _ERROR) and not any(alarm in text for alarm in _FALSE_ALARMS):
         print(text, end="", file=sys.stderr, flush=True)
 
 

@@ -33,6 +33,8 @@ def model_params(options: LoadOptions) -> llama_cpp.llama_model_params:
         split_mode=_constant("LLAMA_SPLIT_MODE", options.split_mode),
         tensor_split=(ctypes.c_float * llama_cpp.llama_max_devices())(*shares),
         load_mode=_load_mode(options),
+        # Repacking for the CPU makes a copy, which could not be paged.
+        use_extra_bufts=not options.page_weights,
     )
     return params
 
@@ -100,6 +102,8 @@ def _constant(prefix: str, choice: str | None) -> int | None:
 
 
 def _load_mode(options: LoadOptions) -> int:
+    if options.page_weights:
+        return llama_cpp.LLAMA_LOAD_MODE_MMAP
     return {
         # AUTO maps the file unless a device cannot use a mapping, as integrated GPUs cannot.
         (True, False): llama_cpp.LLAMA_LOAD_MODE_AUTO,

@@ -29,6 +29,8 @@ class Hardware(Protocol):
     @property
     def build(self) -> BuildInfo | None: ...
 
+    async def sample(self) -> None: ...
+
     def readings(self) -> list[GpuReading]: ...
 
 
@@ -75,6 +77,11 @@ class Metrics:
         if self._hardware:
             yield from families.gpu_gauges(self._hardware.readings())
             yield families.build_info(self._hardware.build)
+
+    async def scrape(self) -> bytes:
+        if self._hardware:
+            await self._hardware.sample()
+        return self.render()
 
     def render(self) -> bytes:
         parts = []

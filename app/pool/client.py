@@ -81,6 +81,7 @@ class WorkerClient(asyncio.Protocol):
         self._loaded: asyncio.Future[Loaded | LoadFailed] | None = None
         self._last_heard = time.monotonic()
         self._watchdog: asyncio.TimerHandle | None = None
+        self._bytes_read = 0
         self._fault: str | None = None
         self._lost = asyncio.Event()
         self._connected = self._loop.create_task(
@@ -212,7 +213,9 @@ class WorkerClient(asyncio.Protocol):
 
     def _check_silence(self) -> None:
         self._watchdog = None
-        if not self._routes and self._loaded and self._loaded.done():
+        if not (self._loaded and self._loaded.done()):
+            self._note_reading()
+        elif not self._routes:
             return
         remaining = self._last_heard + self._hang_timeout - time.monotonic()
         if remaining > 0:
@@ -222,6 +225,12 @@ class WorkerClient(asyncio.Protocol):
         self.kill()
         # A process stuck in a driver may never die, so its socket may never close.
         self._lose()
+
+    def _note_reading(self) -> None:
+        """llama.cpp reads a whole mapped file before it reports any progress."""
+        before, self._bytes_read = self._bytes_read, self._process.bytes_read
+        if self._bytes_read > before:
+            self._last_heard = time.monotonic()
 
     def _lose(self) -> None:
         if not self.lost:

@@ -20,6 +20,7 @@ from app.pool.sensors import Sensor, find_sensors
 logger = logging.getLogger(__name__)
 
 _RPC_PATIENCE = 10.0
+_DRIVER_PATIENCE = 3.0
 _BUILDS = {"nvidia": ("an NVIDIA", "cuda"), "amdgpu": ("an AMD", "rocm")}
 
 
@@ -34,6 +35,8 @@ class Devices:
         # By place in `rpc_servers`: a server's devices, or why it has none.
         self._remote: dict[int, list[Device]] = {}
         self._unreachable: dict[int, str] = {}
+        self._readings: list[GpuReading] = []
+        self._sampling: asyncio.Task[list[GpuReading]] | None = None
         self._discovery = asyncio.Lock()
 
     async def discover(self) -> None:
@@ -45,9 +48,22 @@ class Devices:
             self._sensors = await asyncio.to_thread(
                 find_sensors, listing.devices, self._settings.sysfs
             )
+            await self.sample()
             self._local, self.build = listing.devices, listing.build
         for warning in self.warnings:
             logger.warning(warning)
+
+    async def sample(self) -> None:
+        """Take new readings, or none if the driver is stuck.
+
+        In a thread, because a driver can block its callers, and the loop carries every stream.
+        """
+        if not self._sensors:
+            return
+        if self._sampling is None or self._sampling.done():
+            self._sampling = asyncio.create_task(asyncio.to_thread(self._read_sensors))
+        done, _ = await asyncio.wait([self._sampling], timeout=_DRIVER_PATIENCE)
+        self._readings = done.pop().result() if done else []
 
     async def check_rpc_servers(self, probe: Probe, busy: Collection[int] = ()) -> None:
         """Notices servers that came or went. One that a worker is using would not answer."""
@@ -65,7 +81,7 @@ class Devices:
                 self._unreachable.pop(server, None)
 
     def list(self) -> builtins.list[Device]:
-        """Free memory is live, except on a device with no reading: see `is_live`."""
+        """The host's free memory is live, and a GPU's as last sampled: see `is_live`."""
         readings = {reading.name: reading for reading in self.readings()}
         remote = [device for server in sorted(self._remote) for device in self._remote[server]]
         devices = []
@@ -74,16 +90,26 @@ class Devices:
             if device.name == HOST:
                 total, free = host_memory(self._settings.sysfs)
             elif reading := readings.get(device.name):
-                # ggml's total is the smaller where it has only a part of the GPU.
+                # ggml's total is the smaller where it has only a part of the GPU, and zero if the
+                # GPU was too full for a context at start-up.
+                total = total or reading.total
                 free = min(total, reading.total - reading.used)
             devices.append(replace(device, index=index, total_bytes=total, free_bytes=free))
         return devices
 
     def is_live(self, name: str) -> bool:
         """Otherwise its free memory is what it was with none of the pool's models on it."""
-        return name == HOST or (name in self._sensors and bool(self._sensors[name].read(name)))
+        return name == HOST or any(reading.name == name for reading in self._readings)
+
+    def carve_outs(self) -> dict[str, int]:
+        """For each integrated GPU, the memory that it has apart from the host's."""
+        known = {name: sensor.carve_out for name, sensor in self._sensors.items()}
+        return {gpu.name: known.get(gpu.name, 0) for gpu in self._local if gpu.type == "igpu"}
 
     def readings(self) -> builtins.list[GpuReading]:
+        return self._readings
+
+    def _read_sensors(self) -> builtins.list[GpuReading]:
         readings = (sensor.read(name) for name, sensor in self._sensors.items())
         return [reading for reading in readings if reading]
 

@@ -1,7 +1,8 @@
 """The placement policy. It is pure: memory figures come from the `Measure` that it is given."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import ceil
 
@@ -40,6 +41,8 @@ class Fit:
     gpus: Sequence[str]
     room: Mapping[str, int]
     measure: Measure
+    # For each integrated GPU, the free memory that is its own. Any more comes out of the host's.
+    carve_outs: Mapping[str, int] = field(default_factory=dict)
 
     async def best(self, *, grow: bool) -> Candidate:
         for place, size in self._attempts():
@@ -56,11 +59,18 @@ class Fit:
             if device != HOST and self._may_offload_less:
                 room[device] = int(used[device] * _RETRY_FRACTION)
             else:
-                room[device] = (used[device] + weights[device]) // 2
+                paged = self._pageable(failed) if device == HOST else 0
+                room[device] = (used[device] + weights[device]) // 2 - paged
         return await replace(self, room=room).best(grow=False)
 
-    def shortfalls(self, options: LoadOptions) -> list[str]:
+    def borrowed(self, candidate: Candidate) -> int:
+        """The host memory that integrated GPUs take."""
+        used = bytes_by_device(candidate.memory)
+        return sum(max(used[gpu] - own, 0) for gpu, own in self.carve_outs.items())
+
+    def shortfalls(self, candidate: Candidate) -> list[str]:
         """What the model lost for lack of memory."""
+        options = candidate.options
         traits, on_gpu = self.sizing.traits, bool(options.devices)
         lost = []
         if self.gpus and options.gpu_layers not in (-1, self._wanted_layers):
@@ -78,6 +88,11 @@ class Fit:
         ]
         if cuts:
             lost.append(f"To fit in memory, {' and '.join(cuts)}.")
+        if (paged := self._demand(candidate)[HOST] - self.room[HOST]) > 0:
+            lost.append(
+                f"{format_size(paged)} of the weights do not fit in memory, and are read from "
+                "disk as they are needed (`page_weights`). Expect it to be very slow."
+            )
         return lost
 
     @cached_property
@@ -163,15 +178,26 @@ class Fit:
         return candidate if self._fits(candidate) else None
 
     def _fits(self, candidate: Candidate) -> bool:
-        used = bytes_by_device(candidate.memory)
+        used = self._demand(candidate)
+        used[HOST] -= self._pageable(candidate)
         return all(size <= self.room.get(device, 0) for device, size in used.items())
+
+    def _demand(self, candidate: Candidate) -> Counter[str]:
+        return bytes_by_device(candidate.memory) + Counter({HOST: self.borrowed(candidate)})
+
+    def _pageable(self, candidate: Candidate) -> int:
+        if not candidate.options.page_weights:
+            return 0
+        weights = bytes_by_device(use for use in candidate.memory if use.kind == "weights")
+        # Not a projector's or an adapter's, which are copied out of their files.
+        return min(weights[HOST], sum(self.sizing.traits.layer_bytes))
 
     async def _grown(self, candidate: Candidate) -> Candidate:
         """A larger cache may take half of the spare room: the rest is for other models."""
         options = candidate.options
-        if options.gpu_layers != -1 or not options.offload_kv or self.shortfalls(options):
+        if options.gpu_layers != -1 or not options.offload_kv or self.shortfalls(candidate):
             return candidate
-        used = bytes_by_device(candidate.memory)
+        used = self._demand(candidate)
         modest = replace(self, room={d: (room + used[d]) // 2 for d, room in self.room.items()})
         for larger in self.sizing.enlarged(options):
             if grown := await modest._if_fitting(larger):
@@ -184,6 +210,9 @@ class Fit:
         left = ", ".join(f"{format_size(self.room[d])} on {d}" for d in (*self.gpus, HOST))
         fixes = ["Unload other models", "raise pool.memory_budget", "use a smaller quantisation"]
         fixes += [f"unset `{name}`" for name in _DEMANDS if getattr(self.sizing.model, name)]
+        model = self.sizing.model
+        if self._may_use_cpu and model.mmap and not (model.mlock or model.page_weights):
+            fixes.append("set `page_weights` to run it slowly from disk")
         return DoesNotFitError(
             f"The model does not fit: it needs about {format_size(need)} with a cache of "
             f"{smallest.cache_tokens} tokens, and may take {left}. "

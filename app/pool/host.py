@@ -2,7 +2,9 @@
 
 import math
 import os
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,8 +15,11 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 # The limit, the usage and the page-cache counters' prefix in cgroup v2, then in v1.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
+    # Past this one the kernel throttles instead of killing, which is no better.
+    ("memory.high", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
+_STATUS_SIZE = re.compile(r"^(\w+):\s*(\d+) kB$", re.MULTILINE)
 
 
 class HostMemory(NamedTuple):
@@ -42,6 +47,17 @@ def host_memory(sysfs: Path = _SYSFS, membership: Path = _MEMBERSHIP) -> HostMem
                 used = (read_number(group / usage_file) or 0) - _page_cache(group, prefix)
                 total, free = min(total, limit), min(free, limit - max(used, 0))
     return HostMemory(total, max(free, 0))
+
+
+def mapped_weights(held: int, workers: Iterable[int]) -> int:
+    """How much of the `held` bytes of these processes is page cache, and so passes for free."""
+    sizes: Counter[str] = Counter()
+    for pid in workers:
+        for name, size in _STATUS_SIZE.findall(read_text(Path(f"/proc/{pid}/status"))):
+            sizes[name] += int(size) * 1024
+    # Not every mapped page is needed: weights that were repacked leave their originals behind.
+    needed = held - (sizes["VmRSS"] - sizes["RssFile"])
+    return max(min(needed, sizes["RssFile"]) - sizes["VmLck"], 0)
 
 
 def read_text(path: Path) -> str:

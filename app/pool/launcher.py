@@ -6,9 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from app.core.errors import ModelLoadError
 from app.core.loading import Adapter, EngineOptions, LoadSpec, ModelFiles, SpillStore
@@ -16,18 +14,9 @@ from app.hub.store import Hub
 from app.pool.client import WorkerClient
 from app.pool.placement import Placement
 from app.pool.slot import Serving, Slot
+from app.pool.sources import Sources, fetch_sources
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class Sources:
-    files: ModelFiles
-    draft: str | None
-
-    def exist(self) -> bool:
-        paths = (self.files.model, self.files.projector, self.draft)
-        return all(Path(path).exists() for path in paths if path)
 
 
 class Launcher:
@@ -50,6 +39,13 @@ class Launcher:
         slot.state, slot.progress = "loading", None
         return sources
 
+    async def files_at_hand(self, slot: Slot) -> ModelFiles | None:
+        """Its files, unless they have yet to be downloaded or converted."""
+        source = slot.settings.source
+        if not await asyncio.to_thread(self._hub.is_local, source):
+            return None
+        return await asyncio.to_thread(self._hub.fetch, source)
+
     async def launch(
         self, slot: Slot, worker: WorkerClient, sources: Sources, placement: Placement
     ) -> Serving:
@@ -67,31 +63,20 @@ class Launcher:
         return Serving(worker, info, placement)
 
     async def _fetch_all(self, slot: Slot) -> Sources:
-        settings = slot.settings
-        files = await self._fetch_one(slot, settings.source)
-
-        async def companion(source: str | None) -> str | None:
-            return (await self._fetch_one(slot, source)).model if source else None
-
-        # An empty projector turns off the one that the source came with.
-        if settings.projector is not None:
-            files = ModelFiles(files.model, await companion(settings.projector))
-        return Sources(files, await companion(settings.draft_source))
-
-    async def _fetch_one(self, slot: Slot, source: str) -> ModelFiles:
         in_thread = partial(asyncio.get_running_loop().run_in_executor, self._threads)
-        fraction = 0.0
+        model, fraction = slot.settings, 0.0
 
         def report(done: int, total: int) -> None:
             nonlocal fraction
             fraction = done / total if total else 0.0
 
-        if not await in_thread(self._hub.is_local, source):
+        named = filter(None, (model.source, model.projector, model.draft_source))
+        if not await in_thread(lambda: all(map(self._hub.is_local, named))):
             slot.state, slot.progress = "downloading", lambda: fraction
         cancelled = threading.Event()
-        fetch = partial(self._hub.fetch, source, progress=report, cancelled=cancelled)
+        fetch = partial(self._hub.fetch, progress=report, cancelled=cancelled)
         try:
-            return await in_thread(fetch)
+            return await in_thread(lambda: fetch_sources(model, fetch))
         finally:
             cancelled.set()
 

@@ -6,13 +6,14 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from app.core.devices import HOST, bytes_by_device, rpc_server_of
+from app.core.devices import HOST, rpc_server_of
 from app.core.errors import ModelLoadError
 from app.pool.client import OutOfMemoryError, WorkerClient
-from app.pool.launcher import Launcher, Sources
+from app.pool.launcher import Launcher
 from app.pool.placement import DoesNotFitError, Placement, Placer
 from app.pool.policy import Memory, Resident, choose_victims, shortfall, total
 from app.pool.slot import Slot
+from app.pool.sources import Sources
 
 logger = logging.getLogger(__name__)
 
@@ -137,7 +138,7 @@ class Loader:
             if not placement.degraded:
                 return placement, {}
         placement = await plan((resident for resident in residents if resident.pinned), freeable)
-        return placement, bytes_by_device(placement.memory)
+        return placement, placement.footprint()
 
     def _claim(self, victims: list[Resident]) -> bool:
         """Drain exactly these models, and say whether all are idle."""
@@ -154,8 +155,10 @@ class Loader:
             self._slots[victim.id].evict("room")
         for victim in victims:
             await self._slots[victim.id].left()
-        while self._awaits_memory(need):  # noqa: ASYNC110 (a driver can only be polled)
+        await self._placer.refresh()
+        while self._awaits_memory(need):
             await asyncio.sleep(_POLL_SECONDS)
+            await self._placer.refresh()
         return True
 
     def _still_returning(self) -> Memory:
@@ -163,7 +166,10 @@ class Loader:
         return total(memory for deadline, memory in self._returning if deadline > now)
 
     def _awaits_memory(self, need: Memory) -> bool:
-        return self._missing(need, {}) != self._missing(need, self._still_returning())
+        returning = self._still_returning()
+        # Only on those devices: any other's free memory may differ between the two readings.
+        need = {device: size for device, size in need.items() if device in returning}
+        return self._missing(need, {}) != self._missing(need, returning)
 
     def _missing(self, need: Memory, freed: Memory) -> Memory:
         held = total(resident.memory for resident in self._residents())

@@ -43,6 +43,9 @@ class Names:
             return target
         raise self._not_found(f"The model {name[:_QUOTED_CHARACTERS]!r} does not exist.")
 
+    def by_preference(self) -> list[str]:
+        return [target.id for target in self._by_preference]
+
     def default(self, task: Task, known: Mapping[str, Task]) -> Target:
         """The default model, else the first that can do the task, as far as that is known."""
         unknown = [target for target in self._by_preference if target.id not in known]

@@ -1,7 +1,8 @@
 """Decides how a model is to be loaded, from projections of the memory that it would take."""
 
 import asyncio
-from collections.abc import Hashable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -11,16 +12,17 @@ from msgspec.structs import replace
 
 from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
-from app.core.devices import HOST, rpc_server_of
+from app.core.devices import HOST, bytes_by_device, rpc_server_of
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse, ModelFiles, Task
 from app.core.probing import Inspect, ModelTraits, Project, Projection
 from app.pool.devices import Devices
 from app.pool.fit import DoesNotFitError, Fit
-from app.pool.host import usable_cores
+from app.pool.host import mapped_weights, usable_cores
 from app.pool.layout import apportion, usable_gpus
+from app.pool.policy import total
 from app.pool.probe import Probe
-from app.pool.sizing import Sizing
+from app.pool.sizing import Sizing, task_of
 
 __all__ = ["DoesNotFitError", "ModelFacts", "Placement", "Placer"]
 
@@ -54,6 +56,12 @@ class Placement:
     warnings: tuple[str, ...] = ()
     # With more memory it would have had more layers on the GPU, or a larger cache.
     degraded: bool = False
+    # Host memory that an integrated GPU takes, which `memory` lists under that GPU alone.
+    borrowed: int = 0
+
+    def footprint(self, measured: tuple[MemoryUse, ...] = ()) -> Counter[str]:
+        """The room that it takes on each device: as projected, unless it has been measured."""
+        return bytes_by_device(measured or self.memory) + Counter({HOST: self.borrowed})
 
     @property
     def gpu_layers(self) -> int:
@@ -64,27 +72,42 @@ class Placement:
 class Placer:
     """`held` is what the models that stay take, by device; `freed`, what those to be evicted do."""
 
-    def __init__(self, devices: Devices, settings: PoolSettings) -> None:
+    def __init__(
+        self, devices: Devices, settings: PoolSettings, workers: Callable[[], Iterable[int]] = tuple
+    ) -> None:
+        """`workers` gives the process ids of the models that are loaded."""
+        self._workers = workers
         self._devices = devices
         self._settings = settings
         self._answers: dict[Hashable, object] = {}
         # Two probes would queue for each other's RPC servers.
         self._planning = asyncio.Lock()
 
+    async def refresh(self) -> None:
+        """Bring `room` up to date. Every plan does."""
+        await self._devices.sample()
+
     def room(self, held: Mapping[str, int], freed: Mapping[str, int] = _NOTHING) -> dict[str, int]:
         """What one more model may take on each device."""
         taken = _rpc_servers_of(held)
         room = {}
         for device in self._devices.list():
-            name, total, ours = device.name, device.total_bytes, held.get(device.name, 0)
+            name, size, ours = device.name, device.total_bytes, held.get(device.name, 0)
             change = freed.get(name, 0) if self._devices.is_live(name) else -ours
-            # A reading misses mapped weights, which count as page cache, and loads in progress.
-            free = min(device.free_bytes + change, total - ours)
+            if name == HOST:
+                change -= mapped_weights(ours + freed.get(HOST, 0), self._workers())
+            # A reading misses memory that was allocated but has not been touched.
+            free = min(device.free_bytes + change, size - ours)
             margin = _HOST_MARGIN if name == HOST else _GPU_MARGIN
-            free -= min(margin, int(total * _LARGEST_MARGIN_FRACTION))
-            allowed = self._settings.memory_budget.get(name, total) - ours
+            free -= min(margin, int(size * _LARGEST_MARGIN_FRACTION))
+            allowed = self._settings.memory_budget.get(name, size) - ours
             room[name] = 0 if rpc_server_of(name) in taken else max(0, min(free, allowed))
         return room
+
+    async def task(self, files: ModelFiles, model: ModelSettings) -> Task:
+        stamp = _stamp([files.model, files.projector])
+        async with self._planning, Probe() as probe:
+            return task_of(await self._ask(probe, Inspect(files), ModelTraits, stamp), model)
 
     async def plan(
         self,
@@ -104,27 +127,36 @@ class Placer:
             traits = await self._ask(probe, Inspect(files), ModelTraits, stamp)
             await self._devices.discover()
             await self._devices.check_rpc_servers(probe, busy)
+            await self.refresh()
+
+            full = {name for name, room in self.room(total([held, freed])).items() if not room}
 
             async def measure(options: LoadOptions) -> tuple[MemoryUse, ...]:
                 question = Project(files, self._with_servers(options), adapters, draft)
                 blocked = any(rpc_server_of(device) in busy for device in options.devices)
-                if blocked and (question, stamp) not in self._answers:
-                    return apportion(await measure(_on_host(options)), options, traits)
-                return (await self._ask(probe, question, Projection, stamp)).memory
+                if not blocked or (question, stamp) in self._answers:
+                    try:
+                        return (await self._ask(probe, question, Projection, stamp)).memory
+                    except ModelLoadError:
+                        # Until its models leave, a GPU may have no room for the child's context.
+                        if not any(gpu in full and gpu in freed for gpu in options.devices):
+                            raise
+                return apportion(await measure(_on_host(options)), options, traits)
 
             sizing = Sizing(traits, model, usable_cores(self._settings.sysfs))
             gpus = usable_gpus(self._devices.list(), model)
-            fit = Fit(sizing, gpus, self.room(held, freed), measure)
+            fit = Fit(sizing, gpus, self.room(held, freed), measure, self._carve_outs(held))
             chosen = await fit.best(grow=not any(freed.values()))
             if shrink:
                 chosen = await fit.smaller_than(chosen)
-        shortfalls = fit.shortfalls(chosen.options)
+        shortfalls = fit.shortfalls(chosen)
         return Placement(
             self._with_servers(chosen.options),
             chosen.memory + _displaced(chosen.options, freed),
             _facts(traits, chosen.options.task),
             warnings=(*shortfalls, *sizing.warnings(), *self._missing_gpus(model, gpus)),
             degraded=bool(shortfalls),
+            borrowed=fit.borrowed(chosen),
         )
 
     async def _ask(
@@ -138,6 +170,10 @@ class Placer:
         if len(self._answers) > _ANSWERS_KEPT:
             del self._answers[next(iter(self._answers))]
         return answer
+
+    def _carve_outs(self, held: Mapping[str, int]) -> dict[str, int]:
+        sizes = self._devices.carve_outs()
+        return {gpu: max(size - held.get(gpu, 0), 0) for gpu, size in sizes.items()}
 
     def _with_servers(self, options: LoadOptions) -> LoadOptions:
         return replace(options, rpc_servers=self._settings.rpc_servers)

@@ -52,8 +52,10 @@ class Pool:
         self._names = Names(models, settings.default_model)
         self._slots: dict[str, Slot] = {}
         self._launcher = Launcher(hub, self._spawn, len(models))
-        placer = placer or Placer(devices, settings)
-        loader = Loader(self._slots, self._launcher, placer, settings.max_models)
+        self._placer = placer or Placer(devices, settings, self._worker_pids)
+        # What the files of a model that has never loaded say that it does; None if unreadable.
+        self._tasks: dict[str, Task | None] = {}
+        loader = Loader(self._slots, self._launcher, self._placer, settings.max_models)
         for model, own in models.items():
             idle = settings.idle_timeout if own.idle_timeout is None else own.idle_timeout
             self._slots[model] = Slot(
@@ -88,10 +90,19 @@ class Pool:
         if self._startup:
             await asyncio.wait([self._startup])
 
-    def resolve(self, name: str | None, task: Task = "generate") -> Target:
+    def resolve(self, name: str) -> Target:
+        return self._names.find(name)
+
+    async def choose(self, name: str | None, task: Task) -> Target:
+        """The model of that name, or with no name the first that can do the task."""
         if name:
-            return self._names.find(name)
-        known = {slot.id: slot.info.task for slot in self._slots.values() if slot.info}
+            return self.resolve(name)
+        known: dict[str, Task] = {}
+        for model in self._names.by_preference():
+            if found := await self._task_of(self._slots[model]):
+                known[model] = found
+            if found == task:
+                break
         return self._names.default(task, known)
 
     def names(self) -> list[str]:
@@ -118,6 +129,22 @@ class Pool:
 
     def _slot(self, name: str) -> Slot:
         return self._slots[self._names.find(name).id]
+
+    async def _task_of(self, slot: Slot) -> Task | None:
+        """Found with no load and no download."""
+        if slot.info:
+            return slot.info.task
+        if slot.id not in self._tasks:
+            try:
+                if files := await self._launcher.files_at_hand(slot):
+                    self._tasks[slot.id] = await self._placer.task(files, slot.settings)
+            except CorralError:
+                # A request that is sent to it will be told why.
+                self._tasks[slot.id] = None
+        return self._tasks.get(slot.id)
+
+    def _worker_pids(self) -> list[int]:
+        return [slot.serving.worker.pid for slot in self._slots.values() if slot.serving]
 
     async def _start(self) -> None:
         try:

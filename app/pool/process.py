@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 logger = logging.getLogger(__name__)
 
 # -P keeps a folder called `app` in the working directory from shadowing ours.
@@ -75,6 +77,14 @@ class WorkerProcess:
         except OSError:
             return False
         return bool(pending and int(pending[1], 16) >> (signal.SIGKILL - 1) & 1)
+
+    @property
+    def bytes_read(self) -> int:
+        """From storage, through a mapping too."""
+        try:
+            return psutil.Process(self.pid).io_counters().read_bytes
+        except (psutil.Error, AttributeError, ValueError):  # Not every kernel counts them.
+            return 0
 
     @property
     def was_killed(self) -> bool:

@@ -30,6 +30,8 @@ class Sensor:
     uuid: str
     # Takes the name to report. None if the driver does not answer.
     read: Callable[[str], GpuReading | None]
+    # If it is integrated, the memory that the firmware keeps from the host for it.
+    carve_out: int = 0
 
 
 def find_sensors(devices: Sequence[Device], sysfs: Path) -> dict[str, Sensor]:
@@ -127,6 +129,7 @@ def _amd_sensors(sysfs: Path, integrated: set[str]) -> list[Sensor]:
             folder.name,
             f"GPU-{read_text(folder / 'unique_id')}",
             partial(_read_amd, folder, folder.name in integrated),
+            read_number(folder / "mem_info_vram_total") or 0,
         )
         for index, folder in enumerate(folders)
     ]

@@ -29,7 +29,7 @@ _PASSED_ON = (
     "cpu_moe_layers", "mmap", "mlock", "numa", "cache_type_k", "cache_type_v", "flash_attention",
     "offload_kv", "offload_ops", "full_sliding_window", "attention", "pooling", "rope_scaling",
     "rope_freq_base", "rope_freq_scale", "yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast",
-    "yarn_beta_slow", "yarn_original_context",
+    "yarn_beta_slow", "yarn_original_context", "page_weights",
 )  # fmt: skip
 
 
@@ -110,6 +110,8 @@ class Sizing:
             )
         if model.cpu_moe_layers and not traits.has_experts:
             raise ModelLoadError("`cpu_moe_layers` is set, but the model has no experts.")
+        if model.page_weights and (model.mlock or not model.mmap):
+            raise ModelLoadError("`page_weights` needs `mmap`, and contradicts `mlock`.")
         mix = model.yarn_ext_factor
         if model.yarn_attn_factor and (model.rope_scaling == "yarn" if mix is None else mix):
             raise ModelLoadError(

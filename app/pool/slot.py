@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from app.config.model import ModelSettings
-from app.core.devices import bytes_by_device
 from app.core.errors import CorralError, ModelLoadError, OverloadedError, UnavailableError
 from app.core.loading import ModelInfo
 from app.core.status import State
@@ -37,7 +36,7 @@ class Serving:
 
     @property
     def memory(self) -> Memory:
-        return bytes_by_device(self.info.memory or self.placement.memory)
+        return self.placement.footprint(self.info.memory)
 
 
 class Landlord(Protocol):

@@ -135,7 +135,7 @@ class Service:
     ) -> AsyncIterator[Visit]:
         """Loads the model if need be, and pins it. With no task, any model will do."""
         arrived = time.perf_counter()
-        target = self._pool.resolve(name, task or "generate")
+        target = await self._pool.choose(name, task or "generate")
         caller.record.model = target.id
         async with self._pool.lease(target) as lease:
             caller.record.load = lease.load_seconds

@@ -41,6 +41,9 @@ class ScriptedPlacer:
         self.lagging = {}
         self.readings = 0
 
+    async def refresh(self):
+        pass
+
     def room(self, held, freed):
         self.readings += 1
         return {
@@ -48,11 +51,17 @@ class ScriptedPlacer:
             for name, size in self.capacity.items()
         }
 
-    async def plan(self, files, model, *, held, freed, draft, shrink):
+    async def task(self, files, model):
+        return self._script(files).task
+
+    def _script(self, files):
         try:
-            script = read_script(files.model)
+            return read_script(files.model)
         except msgspec.DecodeError:
             raise ModelLoadError(f"{files.model} is not a script.") from None
+
+    async def plan(self, files, model, *, held, freed, draft, shrink):
+        script = self._script(files)
         if shortfall(script.memory, self.room(held, freed)):
             raise DoesNotFitError("It does not fit.")
         context = (model.context or script.context) // (2 if shrink else 1)
@@ -73,6 +82,9 @@ class FakeDevices:
         self._readings = readings
 
     async def discover(self):
+        pass
+
+    async def sample(self):
         pass
 
     def list(self):

@@ -119,6 +119,21 @@ def test_mmap_maps_the_file(models):
             assert (str(models["plain"]) in Path("/proc/self/maps").read_text()) == mmap
 
 
+def test_weights_that_may_be_paged_are_mapped_and_never_copied(models):
+    paged = replace(BASE, page_weights=True)
+    assert params.model_params(BASE).use_extra_bufts
+    assert not params.model_params(paged).use_extra_bufts
+    with load_bare(models["plain"], paged) as loaded:
+        assert re.findall(r"(\w+) model buffer size", loaded.log) == ["CPU_Mapped"]
+
+
+def test_a_bert_loads_with_no_false_alarm(tmp_path, capsys):
+    bert = write_tiny_model(tmp_path / "bert.gguf", "bert")
+    with load_bare(bert, replace(BASE, task="embed")) as loaded:
+        assert "special_eos_id" in loaded.log
+    assert "special_eos_id" not in capsys.readouterr().err
+
+
 def test_the_embed_task_yields_vectors(models):
     with load_bare(models["plain"], replace(BASE, task="embed", pooling="mean")) as loaded:
         loaded.decode()
@@ -190,7 +205,7 @@ def test_no_option_is_left_untested():
     tabled = {case[0] for case in READ_BACK + CHANGE_LOGITS}
     tabled |= {name for case in LOGGED + LAYERS for name in case[0]}
     singly = {"task", "yarn_attn_factor", "full_sliding_window", "numa", "rpc_servers"}
-    singly |= {"offload_kv", "offload_ops", "cpu_moe_layers"}
+    singly |= {"offload_kv", "offload_ops", "cpu_moe_layers", "page_weights"}
     # The scheduler enforces `context`; llama.cpp never sees it.
     assert set(LoadOptions.__struct_fields__) - tabled - singly == {"context"}
 

@@ -68,6 +68,17 @@ async def test_a_hung_load_is_killed(tmp_path):
             await h.ask("a")
 
 
+async def test_a_silent_load_lives_while_it_reads_from_disk(tmp_path, monkeypatch):
+    totals = iter([1, 2, 3, 3])
+    monkeypatch.setattr(
+        "app.pool.process.WorkerProcess.bytes_read", property(lambda _: next(totals))
+    )
+    async with running(tmp_path, {"a": {"script": {"load": "hang"}}}, hang_timeout=0.05) as h:
+        with pytest.raises(ModelLoadError, match="hung"):
+            await h.ask("a")
+    assert not list(totals)
+
+
 async def test_a_crash_loop_is_a_failed_state_until_an_operator_loads(tmp_path, monkeypatch):
     monkeypatch.setattr("app.pool.backoff._CRASH_LOOP", 2)
     async with running(tmp_path, {"a": {}}) as h:

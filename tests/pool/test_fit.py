@@ -97,6 +97,10 @@ PLACEMENTS = {
     "set shares": ({"A": 990, "B": 990}, {"tensor_split": [2, 3]}, {"A": 4, "B": 6}, 32768, False),
     "a zero share": ({"A": 990, "B": 1400}, {"tensor_split": [0, 1]}, {"B": 10}, 32768, False),
     "a roomy GPU": ({"A": 9000}, {}, {"A": 10}, 8 * 32768, False),
+    "paging": ({"CPU": 500}, {"page_weights": True}, {"CPU": 10}, 32768, True),
+    "paging beside a GPU":
+        ({"A": 600, "CPU": 300}, {"page_weights": True}, {"CPU": 5, "A": 5}, 8192, True),
+    "paging that is not needed": ({}, {"page_weights": True}, {"CPU": 10}, 32768, False),
     "half of the spare room": ({"A": 2500}, {}, {"A": 10}, 2 * 32768, False),
 }  # fmt: skip
 
@@ -108,18 +112,34 @@ async def test_placement(case):
     candidate = await fit.best(grow=True)
     assert summary(candidate) == (layers, cache)
     assert set(candidate.options.devices) == set(layers) - {"CPU"}
-    assert bool(fit.shortfalls(candidate.options)) == degraded
+    assert bool(fit.shortfalls(candidate)) == degraded
 
 
 async def test_what_was_lost_is_spelt_out():
     fit = fit_for({"A": 600})
-    layers, sizes = fit.shortfalls((await fit.best(grow=True)).options)
+    layers, sizes = fit.shortfalls(await fit.best(grow=True))
     assert layers.startswith("Only 5 of 10 layers fit on the GPU")
     assert "`context` is 8192 instead of 32768" in sizes
 
 
 async def test_the_cache_does_not_grow_at_another_models_expense():
     assert summary(await fit_for({"A": 9000}).best(grow=False)) == ({"A": 10}, 32768)
+
+
+@pytest.mark.parametrize(
+    ("host", "carve_out", "cache", "borrowed"),
+    [(1500, 0, 32768, 1345), (1300, 0, 8192, 1124), (200, 1400, 32768, 0), (600, 1000, 32768, 345)],
+)
+async def test_an_integrated_gpu_takes_the_hosts_memory(host, carve_out, cache, borrowed):
+    fit = dataclasses.replace(fit_for({"A": 9000, "CPU": host}), carve_outs={"A": carve_out * MB})
+    candidate = await fit.best(grow=False)
+    assert summary(candidate) == ({"A": 10}, cache)
+    assert round(fit.borrowed(candidate) / MB) == borrowed
+
+
+async def test_an_integrated_gpus_cache_grows_only_within_the_hosts_room():
+    fit = dataclasses.replace(fit_for({"A": 9000, "CPU": 2500}), carve_outs={"A": 0})
+    assert summary(await fit.best(grow=True)) == ({"A": 10}, 2 * 32768)
 
 
 async def test_remote_devices_take_the_first_layers():
@@ -146,6 +166,8 @@ async def test_splitting_within_layers_uses_every_gpu(mode):
     ("room", "chosen", "message"),
     [
         ({"CPU": 1000}, {}, "needs about 1.08 GiB with a cache of 512 tokens.* 953.7 MiB on CPU"),
+        ({"CPU": 1000}, {}, "or set `page_weights`"),
+        ({"CPU": 100}, {"page_weights": True}, "or use a smaller quantisation"),
         ({"CPU": 1300}, {"context": 32768}, "unset `context`"),
         ({"A": 1000}, {"require_gpu": True}, "unset `require_gpu`"),
         ({"A": 1000}, {"gpu_layers": -1}, "unset `gpu_layers`"),
@@ -164,6 +186,8 @@ async def test_a_model_that_does_not_fit(room, chosen, message):
         ({}, {"require_gpu": True}, "`require_gpu` is set, but .*: none"),
         ({"A": 9000}, {"require_gpu": True, "gpu_layers": 3}, "contradicts `gpu_layers`"),
         ({"A": 9000}, {"devices": ["CUDA7"]}, "names CUDA7, but the devices are CPU, A"),
+        ({}, {"page_weights": True, "mlock": True}, "contradicts `mlock`"),
+        ({}, {"page_weights": True, "mmap": False}, "needs `mmap`"),
         ({"A": 9000}, {"main_gpu": 1}, "`main_gpu` is 1"),
         ({"A": 9000}, {"tensor_split": [1, 1]}, "`tensor_split` has 2 shares"),
         ({"A": 9000}, {"tensor_split": [0]}, "a positive share"),
@@ -180,6 +204,7 @@ async def test_settings_that_no_eviction_could_satisfy(room, chosen, message):
     ("room", "chosen", "expected"),
     [
         ({}, {}, ({"CPU": 10}, 8192)),
+        ({"CPU": 500}, {"page_weights": True}, ({"CPU": 10}, 8192)),
         ({"A": 9000}, {}, ({"A": 10}, 32768)),
         ({"A": 1400}, {}, ({"CPU": 1, "A": 9}, 8192)),
         ({"A": 1400}, {"require_gpu": True}, ({"A": 10}, 8192)),

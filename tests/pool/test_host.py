@@ -1,3 +1,5 @@
+import mmap
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -66,3 +68,23 @@ V1_LIMIT = {"memory/memory.limit_in_bytes": 8 * GIB, "memory/memory.usage_in_byt
 )
 def test_memory_follows_the_tightest_limit(machine, membership, files, total, free):
     assert host.host_memory(*machine(membership, files)) == (total * GIB, free * GIB)
+
+
+def test_mapped_weights_are_those_that_no_private_memory_accounts_for(tmp_path):
+    size, me = 64 * 2**20, [os.getpid()]
+    (tmp_path / "weights").write_bytes(bytes(size))
+    usage = host.psutil.Process().memory_info()
+    private = usage.rss - usage.shared
+    with (
+        (tmp_path / "weights").open("rb") as file,
+        mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ),
+    ):
+        assert host.mapped_weights(private + size, me) == pytest.approx(size, 0.1)
+        # As after repacking, when the mapping is no longer read.
+        assert host.mapped_weights(private // 2, me) == 0
+    assert host.mapped_weights(size, []) == 0
+
+
+def test_a_throttling_limit_counts_too(machine):
+    files = {"pod/memory.max": "max", "pod/memory.high": 8 * GIB, "pod/memory.current": GIB}
+    assert host.host_memory(*machine(V2, files)) == (8 * GIB, 7 * GIB)

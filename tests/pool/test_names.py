@@ -2,7 +2,9 @@ import pytest
 
 from app.config.model import ModelSettings
 from app.core.errors import ModelNotFoundError
+from app.core.jobs import Load
 from app.pool.names import Names
+from tests.pool.harness import running
 
 ADAPTERS = {"sql": {"path": "/sql.gguf"}, "tone": {"path": "/tone.gguf", "fixed": True}}
 MODELS = {
@@ -45,3 +47,16 @@ def test_default_model(default, task, known, expected):
 def test_no_default_can_do_the_task():
     with pytest.raises(ModelNotFoundError, match="rerank"):
         Names(MODELS, None).default("rerank", dict.fromkeys(MODELS, "generate"))
+
+
+async def test_the_default_is_read_from_the_files_whatever_has_loaded(tmp_path):
+    tasks = {"a": "embed", "broken": "embed", "b": "generate", "c": "rerank", "d": "embed"}
+    models = {name: {"script": {"task": task}} for name, task in tasks.items()}
+    async with running(tmp_path, models) as h:
+        (tmp_path / "broken.json").write_text("{")
+        await h.pool.load("d")
+        assert (await h.pool.choose(None, "embed")).id == "a"
+        assert (await h.pool.choose(None, "rerank")).id == "c"
+        # It may be the chat model, so its error is better than another model's answer.
+        assert (await h.pool.choose(None, "generate")).id == "broken"
+        assert not any(h.commands(name, Load) for name in "abc")

@@ -3,20 +3,22 @@
 import asyncio
 import socket
 import sys
+import threading
 
 import psutil
 import pytest
 
 from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
-from app.core.devices import Device, bytes_by_device
+from app.core.devices import BuildInfo, Device, GpuReading, bytes_by_device
 from app.core.errors import ModelLoadError
-from app.core.loading import ModelFiles
-from app.core.probing import ListDevices, Listing
+from app.core.loading import MemoryUse, ModelFiles
+from app.core.probing import ListDevices, Listing, ModelTraits, Projection
 from app.pool import devices as devices_module
 from app.pool import probe
 from app.pool.devices import Devices
 from app.pool.placement import Placer
+from app.pool.sensors import Sensor
 from tests.fakes.rpc import RpcServer
 from tests.fakes.sysfs import GIB, write_amd_card
 from tests.fakes.tiny_models import write_tiny_model
@@ -160,3 +162,87 @@ def test_room(device, budget, held, freed, expected):
     settings = PoolSettings(memory_budget={device: budget * GIB} if budget else {})
     held, freed = ({name: size * GIB for name, size in part.items()} for part in (held, freed))
     assert Placer(ListedDevices(), settings).room(held, freed)[device] == expected * GIB
+
+
+@pytest.mark.parametrize(("held", "freed", "expected"), [(4, 0, 6.5), (0, 4, 10.5)])
+def test_mapped_weights_are_neither_free_nor_freed_twice(monkeypatch, held, freed, expected):
+    """Of a model's 4 GiB, 3 are mapped, and so among the 10 that the kernel calls available."""
+    monkeypatch.setattr("app.pool.placement.mapped_weights", lambda size, _: size * 3 // 4)
+    room = Placer(ListedDevices(), PoolSettings()).room({"CPU": held * GIB}, {"CPU": freed * GIB})
+    assert room["CPU"] == expected * GIB
+
+
+async def test_a_task_is_read_from_the_file(files, tmp_path):
+    bert = ModelFiles(str(write_tiny_model(tmp_path / "bert.gguf", "bert")))
+    placer = placer_for()
+    assert [await placer.task(each, MODEL) for each in (files, bert)] == ["generate", "embed"]
+
+
+@pytest.fixture
+def amd_machine(tmp_path, monkeypatch):
+    """A placer for one GPU of 16 GiB, with a child that answers for a model of about 8."""
+
+    def build(kind="gpu", total=16 * GIB, crashes=False, **card):
+        async def ask(_, question, expected):
+            if expected is Listing:
+                cpu = Device(0, "CPU", "", "cpu", "CPU", 0, 0)
+                gpu = Device(1, "ROCm0", "", kind, "ROCm", total, total, "0000:03:00.0")
+                return Listing(BuildInfo("", ("ROCm",)), [cpu, gpu])
+            if expected is ModelTraits:
+                return ModelTraits(
+                    architecture="llama", parameters=1, quantization="F16", trained_context=512,
+                    layer_bytes=(GIB,) * 8,
+                )  # fmt: skip
+            (device,) = question.options.devices or ["CPU"]
+            if crashes and device != "CPU":
+                raise ModelLoadError("llama.cpp crashed: out of memory")
+            return Projection(
+                (MemoryUse(device, "weights", 8 * GIB), MemoryUse("CPU", "compute", 1))
+            )
+
+        monkeypatch.setattr(probe.Probe, "ask", ask)
+        monkeypatch.setattr(devices_module, "host_memory", lambda _: (32 * GIB, 32 * GIB))
+        return placer_for(sysfs=write_amd_card(tmp_path, **card))
+
+    return build
+
+
+async def test_a_gpu_too_full_to_be_asked_is_estimated_until_its_model_leaves(amd_machine, files):
+    placer = amd_machine(crashes=True, mem_info_vram_used=16 * GIB)
+    placement = await placer.plan(files, MODEL, held={}, freed={"ROCm0": 15 * GIB})
+    assert placement.footprint()["ROCm0"] == pytest.approx(8 * GIB)
+    with pytest.raises(ModelLoadError, match="crashed"):
+        await amd_machine(crashes=True).plan(files, MODEL, held={})
+
+
+async def test_a_gpu_that_was_full_at_start_up_is_used_once_it_empties(amd_machine, files):
+    assert (await amd_machine(total=0).plan(files, MODEL, held={})).options.devices == ("ROCm0",)
+
+
+@pytest.mark.parametrize(
+    ("kind", "held", "on_host"), [("gpu", 0, 0), ("igpu", 0, 6), ("igpu", 3, 8)]
+)
+async def test_the_host_is_charged_for_an_integrated_gpu(amd_machine, files, kind, held, on_host):
+    small = {"mem_info_vram_total": 2 * GIB, "mem_info_vram_used": 0} if kind == "igpu" else {}
+    placement = await amd_machine(kind, **small).plan(files, MODEL, held={"ROCm0": held * GIB})
+    assert placement.footprint() == {"ROCm0": 8 * GIB, "CPU": on_host * GIB + 1}
+
+
+async def test_a_stuck_driver_costs_its_readings_and_one_thread(monkeypatch):
+    monkeypatch.setattr(devices_module, "_DRIVER_PATIENCE", 0.01)
+    answering, calls = threading.Event(), []
+
+    def read(name):
+        calls.append(name)
+        assert answering.wait(60)
+        return GpuReading(name, 1, 2)
+
+    devices = Devices(PoolSettings())
+    devices._sensors = {"CUDA0": Sensor("nvidia", 0, "", "", read)}
+    for _ in range(3):
+        await devices.sample()
+    assert not devices.readings() and len(calls) <= 1
+    answering.set()
+    monkeypatch.setattr(devices_module, "_DRIVER_PATIENCE", 60)
+    await devices.sample()
+    assert devices.readings() == [GpuReading("CUDA0", 1, 2)]

@@ -72,7 +72,7 @@ def test_every_setting_that_names_a_load_option_is_kept_at_every_size():
         "full_sliding_window": False, "attention": "causal", "pooling": None,
         "rope_scaling": "yarn", "rope_freq_base": 5.0, "rope_freq_scale": 0.5,
         "yarn_ext_factor": 0.0, "yarn_attn_factor": 1.5, "yarn_beta_fast": 7.0,
-        "yarn_beta_slow": 2.0, "yarn_original_context": 128,
+        "yarn_beta_slow": 2.0, "yarn_original_context": 128, "page_weights": False,
     }  # fmt: skip
     placed_by_the_policy = {"devices", "gpu_layers", "main_gpu", "split_mode", "tensor_split"}
     shared = ModelSettings.model_fields.keys() & set(LoadOptions.__struct_fields__)
