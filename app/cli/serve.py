@@ -11,7 +11,7 @@ from app.core.errors import ConfigError
 Sources = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[SOURCE ...]",
+        metavar="SOURCE",
         help="A .gguf file, a folder, or a Hugging Face repository such as owner/repo:Q4_K_M.",
     ),
 ]

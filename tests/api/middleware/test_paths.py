@@ -11,3 +11,8 @@ async def test_routes_and_keys_work_behind_a_prefix(connect, sent):
     assert (await client.get(f"{sent}/v1/models", headers=key)).status_code == 200
     assert (await client.get(f"{sent}/admin/models", headers=key)).status_code == 403
     assert "/llm/openapi.json" in (await client.get(f"{sent}/docs", headers=key)).text
+
+
+async def test_the_bare_prefix_leads_to_the_page_whose_links_are_relative(connect):
+    reply = await connect(root_path="/llm").get("/llm", follow_redirects=True)
+    assert (reply.status_code, reply.url.path) == (200, "/llm/")
