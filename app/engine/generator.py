@@ -181,9 +181,11 @@ class Generator:
                 self._end(request)
         elif choice.is_full:
             # Moving cells would also move them for the sequences that share them, and not every
-            # memory can, so the shortened context is read again.
+            # memory can, so the shortened context is read again. It queues like a new prompt,
+            # or replies without end could hold every slot for ever.
+            self._dismiss(choice)
             choice.shift_context()
-            self._roster.reseat(choice.sequence)
+            self._enlist(request, choice)
         return delta.tokens
 
     def _expire(self, now: float) -> None:

@@ -47,7 +47,8 @@ class Roster:
     def refresh(self) -> None:
         """Let followers fork from leaders that are far enough, then admit whatever fits."""
         for sequence in self.running:
-            if sequence.leader and not _will_read(sequence.leader, sequence.fork_at):
+            leader = sequence.leader
+            if leader and (leader.slot == NO_SLOT or leader.computed >= sequence.fork_at):
                 self.reseat(sequence)
         if self._worth_admitting or not self.running:
             self._worth_admitting = False
@@ -109,11 +110,6 @@ class Roster:
         else:
             self._cache.discard(sequence.slot)
         sequence.slot, sequence.computed, sequence.leader = NO_SLOT, 0, None
-
-
-def _will_read(leader: Sequence, length: int) -> bool:
-    """False once the leader has read that far, has left, or has had its context shifted."""
-    return leader.slot != NO_SLOT and leader.computed < length <= leader.read_until
 
 
 def _cells_to_come(sequence: Sequence) -> int:

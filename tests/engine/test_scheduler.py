@@ -273,3 +273,11 @@ def test_a_long_literal_is_fed_over_several_steps():
     assert rig.text(job_id)[1:] == "ab" * 200
     assert rig.end(job_id).usage.forced_tokens == 400
     assert max(len(feed) for batch in rig.runner.batches for feed in batch) < 100
+
+
+def test_replies_without_end_give_up_their_slots_at_each_shift():
+    rig = Rig(FakeRunner(slots=2), context=32)
+    rig.submit([1], job(n=2, stopping=Stopping(ignore_eos=True, shift_keep=1)))
+    late = rig.submit([2])
+    rig.step(60)
+    assert isinstance(rig.end(late), Finished)
