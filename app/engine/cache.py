@@ -51,10 +51,6 @@ class KVCache:
     def active_cells(self) -> int:
         return self._tree.cells_of(self._held)
 
-    @property
-    def has_slot(self) -> bool:
-        return len(self._held) < self.capacity.slots
-
     def acquire(self, namespace: str, tokens: list[int]) -> tuple[int, int]:
         """Hold a slot with the longest usable prefix of `tokens`; gives the slot and its length."""
         source, length = self._best_match(namespace, tokens)
@@ -99,7 +95,7 @@ class KVCache:
 
     def fork(self, slot: int, tokens: list[int]) -> int | None:
         """Hold a second slot with this one's present state, which is a prefix of `tokens`."""
-        if not self.has_slot:
+        if len(self._held) == self.capacity.slots:
             return None
         fork = self._open(self._tree.namespace(slot))
         self._held.add(fork)

@@ -1,15 +1,34 @@
 """What steps cost on this model and device, learnt from the steps themselves."""
 
+import math
 from dataclasses import dataclass
 
 from app.engine.runner import Feed
 
-_CHUNK_STEP = 16
-_FIRST_CHUNK = 64
+# llama.cpp's CPU attention works on tiles of this many tokens. It pads a longer batch to whole
+# tiles, and gives a shorter one to a kernel that takes over twice as long for each token.
+TILE = 64
+_SMALLEST_CHUNK = 8
 # Reading slows as the context grows, so it is timed separately for each span of this depth.
-_DEPTH_SPAN = 512
+_DEPTH_SPAN = 256
 # However slow decoding is, prompts get at least this multiple of its time.
 _MIN_PREFILL_RATIO = 2.0
+
+
+class _ReadingTimes:
+    """Seconds for each token of a prompt, by depth."""
+
+    def __init__(self) -> None:
+        self._by_span: dict[int, float] = {}
+
+    def record(self, depth: int, seconds: float) -> None:
+        span = depth // _DEPTH_SPAN
+        self._by_span[span] = (self._by_span.get(span, seconds) + seconds) / 2
+
+    def at(self, depth: int) -> float:
+        span = depth // _DEPTH_SPAN
+        nearest = min(self._by_span, key=lambda known: abs(known - span), default=None)
+        return math.inf if nearest is None else self._by_span[nearest]
 
 
 class PrefillPace:
@@ -18,24 +37,26 @@ class PrefillPace:
     def __init__(self, budget_seconds: float) -> None:
         self._budget = budget_seconds
         self._decode_seconds = 0.0
-        self._token_seconds: dict[int, float] = {}
+        self._tiled = _ReadingTimes()
+        self._untiled = _ReadingTimes()
 
     def chunk_tokens(self, depth: int) -> int:
-        if not self._token_seconds:
-            return _FIRST_CHUNK
-        span = depth // _DEPTH_SPAN
-        nearest = min(self._token_seconds, key=lambda known: abs(known - span))
         budget = max(self._budget, _MIN_PREFILL_RATIO * self._decode_seconds)
-        steps = round(budget / self._token_seconds[nearest] / _CHUNK_STEP)
-        return max(1, steps) * _CHUNK_STEP
+        untiled = self._untiled.at(depth)
+        # Tiles are never the slower, so one unlucky timing of them cannot rule them out for ever.
+        tiled = min(self._tiled.at(depth), untiled)
+        if tiled == math.inf:
+            return TILE
+        if tiles := int(budget / tiled / TILE):
+            return tiles * TILE
+        tokens = budget / (2 * tiled if untiled == math.inf else untiled)
+        return max(1, int(tokens / _SMALLEST_CHUNK)) * _SMALLEST_CHUNK
 
     def record_prefill(self, feeds: list[Feed], seconds: float) -> None:
         tokens = sum(len(feed.tokens) for feed in feeds)
-        # A shorter chunk's time is mostly the fixed cost of a pass.
-        if tokens >= _CHUNK_STEP and seconds > 0:
-            span = (feeds[0].position + len(feeds[0].tokens)) // _DEPTH_SPAN
-            known = self._token_seconds.get(span, seconds / tokens)
-            self._token_seconds[span] = (known + seconds / tokens) / 2
+        if tokens >= _SMALLEST_CHUNK and seconds > 0:
+            times = self._tiled if tokens >= TILE else self._untiled
+            times.record(feeds[0].position + len(feeds[0].tokens) // 2, seconds / tokens)
 
     def record_decode(self, seconds: float) -> None:
         self._decode_seconds = seconds

@@ -24,6 +24,8 @@ class Roster:
         # Prompt tokens read so far: the clock by which prompts age.
         self.tokens_read = 0
         self._worth_admitting = False
+        # Memory that cannot rewind keeps a slot back, or a full house could take no checkpoint.
+        self._places = max(1, cache.capacity.slots - (not cache.rewinds_freely))
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -52,7 +54,9 @@ class Roster:
                 self.reseat(sequence)
         if self._worth_admitting or not self.running:
             self._worth_admitting = False
-            while self.waiting and self._cache.has_slot and self._try_admit(self.waiting.peek()):
+            while self.waiting and len(self.running) < self._places:
+                if not self._try_admit(self.waiting.peek()):
+                    break
                 self.waiting.pop()
 
     def reseat(self, sequence: Sequence) -> None:

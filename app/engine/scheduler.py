@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from app.engine.cache import KVCache
-from app.engine.costs import PrefillPace
+from app.engine.costs import TILE, PrefillPace
 from app.engine.prefix_tree import common_length
 from app.engine.roster import Roster
 from app.engine.runner import Feed, Media
@@ -152,8 +152,11 @@ class Scheduler:
             room = min(room, self._pace.chunk_tokens(first.computed))
         for sequence in sequences:
             wanted = _next_stop(sequence) - sequence.computed
-            # Part of a long prompt would only delay the first tokens of those already planned.
-            if not outputs_left or (plan.feeds and not 0 < wanted <= room):
+            # Part of a long prompt would delay the first tokens of those already planned, so it
+            # only fills up their last tile.
+            if plan.feeds and wanted > room:
+                room = min(room, -plan.tokens % TILE)
+            if not (wanted and room and outputs_left):
                 break
             count, outputs = _fit_outputs(sequence, min(wanted, room), outputs_left)
             plan.add(sequence, count, outputs)

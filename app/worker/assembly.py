@@ -28,7 +28,7 @@ from app.worker.prompts import PromptTokenizer
 from app.worker.spill import DiskStore
 
 # Seconds that a prompt chunk may add between two tokens of a stream.
-_CPU_PREFILL_BUDGET = 0.25
+_CPU_PREFILL_BUDGET = 0.45
 _GPU_PREFILL_BUDGET = 0.05
 _CPU_PASS_TOKENS = 128
 _GPU_PASS_TOKENS = 2048

@@ -32,6 +32,13 @@ def test_choices_fork_from_one_reading_of_the_prompt(memory):
     assert (usage.prompt_tokens, usage.cached_tokens, usage.generated_tokens) == (len(SYSTEM), 0, 4)
 
 
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_more_choices_than_slots_do_not_reread_the_prompt(memory):
+    rig = Rig(FakeRunner(memory, slots=4, cells=1000))
+    rig.run(SYSTEM, job(10, n=24))
+    assert rig.runner.tokens_run < 2 * len(SYSTEM) + 24 * 10
+
+
 def test_a_running_request_lends_its_prefix():
     rig = Rig()
     running = rig.submit(SYSTEM, job(100))

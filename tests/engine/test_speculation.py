@@ -88,7 +88,9 @@ def test_sampled_output_keeps_the_models_distribution():
     assert ((observed - expected) ** 2 / expected).sum() < 24.3
 
 
-@pytest.mark.parametrize(("token_seconds", "chunk"), [(0.004, 64), (0.0001, 2496), (0.1, 16)])
+@pytest.mark.parametrize(
+    ("token_seconds", "chunk"), [(0.003, 64), (0.0001, 2496), (0.005, 24), (0.1, 8)]
+)
 def test_chunks_fill_the_time_budget(token_seconds, chunk):
     pace = PrefillPace(0.25)
     pace.record_prefill([Feed(0, 0, [0] * 100, 0)], 100 * token_seconds)
