@@ -13,7 +13,7 @@ export RAY_VENV ?= .venv-ray
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help python install install-dev serve lint format test bench soak lock
+.PHONY: help python install install-dev serve lint format test bench bench-step soak lock
 .PHONY: test-vision test-fuzz test-templates test-page test-clients test-eval
 .PHONY: test-deploy test-image test-ray
 
@@ -102,6 +102,9 @@ tests/clients/node/node_modules: tests/clients/node/package-lock.json
 bench: install ## Race llama-server, in about 20 minutes (PEER=an existing binary)
 	@peer="$(or $(PEER),$$($(INSTALL) --path peer))" && \
 		$(BIN)/corral bench --peer "$$peer" --output build/bench $(ARGS)
+
+bench-step: install-dev ## Measure what Python costs for each step of 32 streams
+	$(BIN)/python -m tests.step_cost
 
 soak: install-dev ## Send mixed traffic with faults, and check for leaks (MINUTES=20)
 	$(BIN)/python -m tests.soak --minutes $(MINUTES) $(ARGS)
