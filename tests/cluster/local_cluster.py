@@ -22,8 +22,20 @@ def keep_to_loopback(folder):
     )
 
 
+def bind_replicas_to_loopback():
+    """Runs first in each Ray worker. A replica opens a gRPC port on "[::]", with no setting."""
+    from ray._common import tls_utils
+
+    add_port = tls_utils.add_port_to_grpc_server
+    tls_utils.add_port_to_grpc_server = lambda server, address: add_port(
+        server, address.replace("[::]", "127.0.0.1")
+    )
+
+
 def main(serve_config, folder):
     keep_to_loopback(Path(folder))
+    # On a busy machine, Ray would starve its own actors and then replace them for being slow.
+    os.environ.update(RAY_worker_niceness="0", RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S="120")
     # Ray reads those variables when it is imported.
     import ray
     from ray import serve
@@ -39,6 +51,7 @@ def main(serve_config, folder):
         resources={"TPU": 0},
         include_dashboard=False,
         object_store_memory=100 * 2**20,
+        runtime_env={"worker_process_setup_hook": f"{__spec__.name}.bind_replicas_to_loopback"},
         _temp_dir=folder,
     )
     try:

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 import anthropic
@@ -115,12 +116,17 @@ def kill_holder(cluster, model):
     return name, worker
 
 
-def test_a_lost_replica_fails_its_streams_and_is_replaced(cluster):
-    with endless_stream(cluster, "a") as chunks:
+def test_a_lost_replica_fails_its_requests_and_is_replaced(cluster):
+    with endless_stream(cluster, "a") as chunks, ThreadPoolExecutor() as threads:
+        body = chat("a", CONTEXT // 4)
+        unstreamed = threads.submit(cluster.http.post, "/v1/chat/completions", json=body)
+        wait_until(lambda: running(cluster) == 2, "both requests to run")
         lost, worker = kill_holder(cluster, "a")
         with pytest.raises(openai.APIError, match="replica that had this request was lost"):
             list(chunks)
 
+    assert unstreamed.result().status_code == 503
+    assert "retry-after" in unstreamed.result().headers
     cluster.http.post("/v1/chat/completions", json=chat("a")).raise_for_status()
     wait_until(lambda: len(cluster.replicas() - {lost}) == 2, "a new replica")
     with suppress(psutil.NoSuchProcess):
