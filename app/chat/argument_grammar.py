@@ -33,9 +33,7 @@ class ArgumentGrammar:
 
     def _json(self, schema: Any) -> str:
         if schema is not self._schema:
-            own = schema if isinstance(schema, Mapping) else {"allOf": [schema]}
-            shared = schemas.DEFINITIONS.intersection(self._schema) if "$ref" in str(own) else ()
-            schema = {key: self._schema[key] for key in sorted(shared)} | dict(own)
+            schema = schemas.standalone(schema, self._schema)
         return self._lark.json(schema, lenient=not self._strict)
 
     def _tagged(self, tags: Tagged) -> str:

@@ -92,7 +92,7 @@ class ArgumentReader:
                 return
         # A reply that was cut short must not look like a complete call.
         yield from reader.take(str.isspace)
-        if (yield from reader.peek()):
+        if (yield from reader.peek()) and not reader.ended:
             self._sink("}")
 
     def _raw_string(self, *closers: str) -> Reading[None]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from app.chat.compile_check import find_fault
 from app.chat.formats import ID, ID_PATTERN
+from app.chat.schemas import normalised
 from app.chat.specials import STAND_IN, Specials
 from app.core.requests import JsonSchema
 
@@ -40,7 +41,7 @@ class Lark:
 
     def json(self, schema: JsonSchema, *, lenient: bool = False) -> str:
         options = {**_FIXED_SEPARATORS, "lenient": lenient}
-        return self.rule("%json " + json.dumps({**schema, "x-guidance": options}))
+        return self.rule("%json " + json.dumps({**normalised(schema), "x-guidance": options}))
 
     def include(self, definitions: Iterable[str]) -> None:
         self._lines += definitions

@@ -30,6 +30,7 @@ class ReplyParser:
         self._calls = 0
         # Whitespace that is dropped if a tag follows it, and passed on if text does.
         self._held = ""
+        self.was_cut_in_call = False
         self.in_reasoning = shape.phase == "inside"
         self._reading = self._reply()
 
@@ -164,6 +165,7 @@ class ReplyParser:
 
         arguments = ArgumentReader(self._reader, self._shape.specials, emit)
         yield from arguments.read(self._shape.format.arguments, tool.parameters)
+        self.was_cut_in_call = self._reader.ended
 
     def _emit_trimmed(self, text: str) -> None:
         if body := text.rstrip():

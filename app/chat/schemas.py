@@ -1,16 +1,65 @@
-"""What the tool formats that are not JSON need to know about a schema."""
+"""Reads and rewrites JSON schemas."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from app.core.requests import JsonSchema, Tool
 
-DEFINITIONS = frozenset({"$defs", "definitions"})
-_ANNOTATIONS = DEFINITIONS | {
+_DEFINITIONS = frozenset({"$defs", "definitions"})
+_ANNOTATIONS = _DEFINITIONS | {
     "title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly",
     "$schema", "$id", "$comment",
 }  # fmt: skip
 _ALL_TYPES = frozenset({"string", "number", "integer", "boolean", "null", "array", "object"})
+_NAMED_SUBSCHEMAS = _DEFINITIONS | {"properties", "patternProperties"}
+_SUBSCHEMAS = frozenset({
+    "items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf",
+})  # fmt: skip
+_WHOLE = "whole"
+
+
+def normalised(schema: JsonSchema) -> JsonSchema:
+    """llguidance skips keywords newer than `$schema`, and refuses even `uniqueItems: false`."""
+
+    def clean(node: dict[str, Any]) -> None:
+        node.pop("$schema", None)
+        if node.get("uniqueItems") is False:
+            del node["uniqueItems"]
+
+    return dict(_rewritten(schema, clean))
+
+
+def standalone(part: Any, whole: JsonSchema) -> JsonSchema:
+    """A part of a schema, with whatever its references need from the whole."""
+    targets: list[str] = []
+
+    def redirect(node: dict[str, Any]) -> None:
+        target = node.get("$ref")
+        if isinstance(target, str) and target.partition("/")[0] == "#":
+            targets.append(target)
+            node["$ref"] = f"#/$defs/{_WHOLE}{target[1:]}"
+
+    own = _rewritten(part if isinstance(part, Mapping) else {"allOf": [part]}, redirect)
+    if not targets:
+        return dict(own)
+    nameless = {key: value for key, value in whole.items() if key != "$id"}
+    return {**own, "$defs": {_WHOLE: _rewritten(nameless, redirect)}}
+
+
+def _rewritten(schema: Any, edit: Callable[[dict[str, Any]], None]) -> Any:
+    """A copy with every subschema edited. Data, such as the value of `const`, is left alone."""
+    if isinstance(schema, list):
+        return [_rewritten(each, edit) for each in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    node = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _SUBSCHEMAS:
+            node[keyword] = _rewritten(value, edit)
+        elif keyword in _NAMED_SUBSCHEMAS and isinstance(value, Mapping):
+            node[keyword] = {name: _rewritten(each, edit) for name, each in value.items()}
+    edit(node)
+    return node
 
 
 def keywords(schema: JsonSchema) -> set[str]:

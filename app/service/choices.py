@@ -14,7 +14,8 @@ class ChoiceReader(Protocol):
     reasoning_tokens: int
 
     @property
-    def called_tools(self) -> bool: ...
+    def made_whole_calls(self) -> bool:
+        """A client runs the calls of such a choice, so none may be cut short."""
 
     def read(self, delta: Delta, generated_tokens: int) -> list[ReplyEvent]: ...
 
@@ -23,7 +24,7 @@ class PlainReader:
     """A completion: all text but control tokens, and a log-probability for every token."""
 
     reasoning_tokens = 0
-    called_tools = False
+    made_whole_calls = False
 
     def __init__(self, choice: int, control_tokens: Container[str]) -> None:
         self._choice = choice
@@ -59,8 +60,8 @@ class ChatReader:
         self._logprobs: list[TokenLogprob] = []
 
     @property
-    def called_tools(self) -> bool:
-        return self._parser.called_tools
+    def made_whole_calls(self) -> bool:
+        return self._parser.called_tools and not self._parser.was_cut_in_call
 
     def read(self, delta: Delta, generated_tokens: int) -> list[ReplyEvent]:
         parser = self._parser

@@ -150,7 +150,7 @@ class Generation:
             self._awaiting_echo.remove(choice)
             replies.insert(0, self._echo(index, choice))
         if delta.stop:
-            reason = _finish_reason(delta.stop, reader.called_tools)
+            reason = _finish_reason(delta.stop, reader.made_whole_calls)
             self._visit.caller.record.finish_reason = reason
             replies.append(ChoiceEnd(choice, reason, delta.stop, delta.stop_string))
         return replies
@@ -158,7 +158,8 @@ class Generation:
     def _echo(self, index: int, choice: int) -> Echo:
         job = self._jobs[index]
         pieces = self._accepted[index].pieces or []
-        text = _text_of(job.prompt) or b"".join(pieces).decode(errors="replace")
+        is_text = isinstance(job.prompt.segments[0], Text)
+        text = _text_of(job.prompt) if is_text else b"".join(pieces).decode(errors="replace")
         logprobs = None if job.score_from is None else self._prompt_logprobs[index]
         return Echo(choice, text, pieces, logprobs)
 
@@ -185,10 +186,10 @@ class Generation:
         return ReplyEnd(record.usage, profile, reasoning_tokens)
 
 
-def _finish_reason(stop: StopReason, called_tools: bool) -> FinishReason:
+def _finish_reason(stop: StopReason, made_whole_calls: bool) -> FinishReason:
     if stop not in _NATURAL_ENDS:
         return "length"
-    return "tool_calls" if called_tools else "stop"
+    return "tool_calls" if made_whole_calls else "stop"
 
 
 def _text_of(prompt: Prompt) -> str:

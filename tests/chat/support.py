@@ -20,6 +20,12 @@ CHATML = (
 )
 THINKER = CHATML + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
 OPEN_THINKER = CHATML + "{% if add_generation_prompt %}<think>{{ '\n' }}{% endif %}"
+STRICT = (
+    "{% for m in messages %}"
+    "{% if m.role == 'system' and not loop.first %}{{ raise_exception('system first') }}{% endif %}"
+    "{% if loop.previtem and loop.previtem.role == m.role %}{{ raise_exception('alternate') }}"
+    "{% endif %}({{ m.role }}:{{ m.content }}){% endfor %}"
+)
 HARMONY = (
     "{# <|channel|>analysis<|message|> #}Reasoning: {{ reasoning_effort or 'medium' }}"
     "{% for m in messages %}<|start|>{{ m.role }}"

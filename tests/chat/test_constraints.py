@@ -10,6 +10,7 @@ from app.core.requests import OutputFormat, Tool
 from tests.chat.support import THINKER, Model, parse, schema
 
 MODEL = Model(THINKER)
+DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 ROOT = {"$ref": "#/$defs/Z"}
 TREE = {"type": "object", "properties": {"c": {"$ref": "#/$defs/B"}}, "required": ["c"]}
 LEAF = {"enum": ["oak", "elm"]}
@@ -33,6 +34,11 @@ def regex(text):
         (schema({"type": "string", "pattern": r"\d{2}"}), ['"ab12c"'], ['"a1b2"']),
         (schema({"type": "integer", "minimum": 3, "multipleOf": 3}), ["9"], ["0", "4"]),
         (schema({"type": "string", "format": "date"}), ['"2024-02-29"'], ['"2024-13-01"']),
+        (schema({"$schema": DRAFT_4, "const": 1}), ["1"], ["2"]),
+        (schema({"$schema": DRAFT_4, "prefixItems": [{"type": "null"}]}), ["[null]"], ["[1]"]),
+        (schema({"items": {"$schema": DRAFT_4, "id": "urn:a", "const": 1}}), ["[1]"], ["[2]"]),
+        (schema({"const": {"$schema": "a"}}), ['{"$schema": "a"}'], ["{}"]),
+        (schema({"type": "array", "uniqueItems": False}), ["[1, 1]"], ["1"]),
         (regex(r"^\d+/(a|b)$"), ["12/a"], ["12/", "\u0663/a"]),
         (regex("yes|no\n"), ["yes", "no\n"], ["no"]),
         (regex(""), [""], ["a"]),

@@ -121,3 +121,9 @@ def _without_ids(text):
 @pytest.mark.parametrize(("part", "expected"), FAMILIES.items())
 def test_families_are_recognised(part, expected):
     assert {load(name).chat.template.format_name for name in NAMES if part in name} == {expected}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_bos_is_written_first_or_not_at_all(name):
+    # The worker adds BOS unless the prompt starts with it, so a later one would be a second.
+    assert "<s>" not in load(name).prepare().text.removeprefix("<s>")

@@ -6,15 +6,9 @@ from app.config.settings import Limits
 from app.core.errors import ContextOverflowError, InvalidRequestError, ModelLoadError
 from app.core.prompt import Image, Text
 from app.core.requests import ImageUrl, Tool, ToolCall
-from tests.chat.support import CHATML, STOCK, Model, say, schema
+from tests.chat.support import CHATML, STOCK, STRICT, Model, say, schema
 
 END = "<|im_end|>"
-STRICT = (
-    "{% for m in messages %}"
-    "{% if m.role == 'system' and not loop.first %}{{ raise_exception('system first') }}{% endif %}"
-    "{% if loop.previtem and loop.previtem.role == m.role %}{{ raise_exception('alternate') }}"
-    "{% endif %}({{ m.role }}:{{ m.content }}){% endfor %}"
-)
 NO_SYSTEM = STRICT.replace(" and not loop.first", "")
 EVERYTHING = (
     "{{ tools | tojson }}{{ extra }}{{ extra | tojson(ensure_ascii=true) }}{{ reasoning_effort }}"

@@ -349,3 +349,29 @@ def test_no_schema_of_a_loose_tool_sinks_the_request(name, value):
     tools = tuple(replace(PING, name=f"t{n}", parameters=shape) for n, shape in enumerate(shapes))
     model = model_of(name)
     assert model.allows(model.prepare(tools=(*tools, PING)).grammar, one(name, "ping"))
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "glm"])
+@pytest.mark.parametrize(
+    ("target", "good", "bad"),
+    [("#", {"size": 1}, {"size": 2}), ("#", {}, []), ("#/properties/size", 1, 2)],
+)
+def test_a_reference_means_the_same_inside_a_parameter(name, target, good, bad):
+    properties = {"size": {"const": 1}, "parts": {"type": "array", "items": {"$ref": target}}}
+    tool = Tool("box", strict=True, parameters={"type": "object", "properties": properties})
+    model = model_of(name)
+    grammar = model.prepare(tools=(tool,), tool_choice="required").grammar
+    assert model.allows(grammar, one(name, "box", parts=[good]))
+    assert not model.allows(grammar, one(name, "box", parts=[bad]))
+
+
+@every_format
+def test_the_parser_knows_when_a_reply_ends_inside_a_call(name):
+    model = model_of(name)
+    prepared, pieces = model.prepare(tools=TOOLS), model.pieces(one(name, "stock", sku="A1"))
+    for end in range(len(pieces) + 1):
+        parser = prepared.parser(0)
+        events = parser.feed(pieces[:end]) + parser.flush()
+        arguments = "".join(each.text for each in events if isinstance(each, ToolCallArguments))
+        assert parser.was_cut_in_call == (parser.called_tools and not arguments.endswith("}"))
+    assert parser.called_tools
