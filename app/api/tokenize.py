@@ -50,9 +50,19 @@ class TokenizeBody(ConversationFields):
             )
         (param,) = given
         if param == "messages":
+            self._refuse_text_options()
             return None
         add = param == "prompt" if self.add_special_tokens is None else self.add_special_tokens
         return Prompt([Text(getattr(self, param), self.parse_special)], add, param=param)
+
+    def _refuse_text_options(self) -> None:
+        if self.add_special_tokens or not self.parse_special:
+            param = "add_special_tokens" if self.add_special_tokens else "parse_special"
+            raise InvalidRequestError(
+                f"'{param}' applies to a text. Messages are tokenised exactly as in a chat.",
+                param=param,
+                code="unsupported_parameter",
+            )
 
 
 class DetokenizeBody(Body):

@@ -46,7 +46,9 @@ class SamplingFields(BaseModel):
     def chosen_sampling(self) -> dict[str, Any]:
         """The fields that were set, as keyword arguments of `Sampling`."""
         values = ((name, getattr(self, name)) for name in SamplingFields.model_fields)
-        return {name: value for name, value in values if value is not None}
+        chosen = {name: value for name, value in values if value is not None}
+        # Clients of llama-server and vLLM send -1 to ask for a random seed.
+        return chosen | {"seed": None} if self.seed == -1 else chosen
 
 
 class SamplingDefaults(SamplingFields, Section):

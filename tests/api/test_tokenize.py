@@ -49,3 +49,11 @@ def test_tokenizer_info_shows_the_template_in_use(scripted):
     assert (default["eos_token"], default["bos_token"]) == ("<|im_end|>", None)
     assert "<|im_start|>" in default["chat_template"]
     assert "greeting" in scripted.http.get("/tokenizer_info?model=tuned").json()["chat_template"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("add_special_tokens", True), ("parse_special", False)]
+)
+def test_an_option_for_texts_is_refused_beside_messages(scripted, name, value):
+    assert refusal(scripted, "/tokenize", messages=user("hi"), **{name: value})["param"] == name
+    assert post(scripted, "/tokenize", messages=user("hi"), **{name: not value})["count"]

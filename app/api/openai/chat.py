@@ -39,6 +39,8 @@ class ChatCompletionBody(GenerationFields, ConversationFields):
         "moderation": Unsupported(),
         "verbosity": Unsupported("Ask for it in the prompt.", harmless=("medium",)),
         "chat_template": Unsupported("Set it in the model's configuration."),
+        "add_special_tokens": Unsupported("The template decides.", harmless=(False,)),
+        "reasoning_format": Unsupported("It is always split out.", harmless=("auto", "deepseek")),
         "documents": Unsupported("Put them in 'chat_template_kwargs'.", harmless=([],)),
         "echo": Unsupported("Use /v1/completions.", harmless=(False,)),
         "suffix": Unsupported("Use /v1/completions.", harmless=("",)),

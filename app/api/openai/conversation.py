@@ -6,6 +6,7 @@ import msgspec
 from pydantic import AliasChoices, Field
 
 from app.api.bodies import Body, Unsupported
+from app.core.errors import InvalidRequestError
 from app.core.requests import ImageUrl, Message, NamedTool, Role, Tool, ToolCall, ToolChoice
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -108,6 +109,16 @@ class FunctionChoice(Body):
     function: FunctionName
 
 
+class AllowedFunctions(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[FunctionChoice] = Field(fail_fast=True)
+
+
+class AllowedChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedFunctions
+
+
 class ReasoningOptions(Body):
     """OpenRouter's spelling of the reasoning fields."""
 
@@ -120,7 +131,7 @@ class ReasoningOptions(Body):
 class ConversationFields(Body):
     messages: list[ChatMessage] = Field(fail_fast=True)
     tools: list[FunctionTool] = Field([], fail_fast=True)
-    tool_choice: Literal["auto", "none", "required"] | FunctionChoice = "auto"
+    tool_choice: Literal["auto", "none", "required"] | FunctionChoice | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
 
     chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template.")
@@ -149,7 +160,7 @@ class ConversationFields(Body):
         budget = _first_set(self.thinking_budget, options.max_tokens)
         return {
             "messages": tuple(message.core() for message in self.messages),
-            "tools": tuple(tool.core() for tool in self.tools),
+            "tools": self._tools(),
             "tool_choice": self._tool_choice(),
             "parallel_tool_calls": self.parallel_tool_calls,
             "template_kwargs": self.chat_template_kwargs,
@@ -161,8 +172,22 @@ class ConversationFields(Body):
             "include_reasoning": self.include_reasoning and not options.exclude,
         }
 
+    def _tools(self) -> tuple[Tool, ...]:
+        tools = tuple(tool.core() for tool in self.tools)
+        if not isinstance(self.tool_choice, AllowedChoice):
+            return tools
+        allowed = {each.function.name for each in self.tool_choice.allowed_tools.tools}
+        if unknown := allowed.difference(tool.name for tool in tools):
+            raise InvalidRequestError(
+                f"'tool_choice' allows the tool {min(unknown)!r}, which 'tools' does not hold.",
+                param="tool_choice",
+            )
+        return tuple(tool for tool in tools if tool.name in allowed)
+
     def _tool_choice(self) -> ToolChoice:
         choice = self.tool_choice
+        if isinstance(choice, AllowedChoice):
+            return choice.allowed_tools.mode
         return choice if isinstance(choice, str) else NamedTool(choice.function.name)
 
 

@@ -29,6 +29,7 @@ class EmbeddingBody(Body):
     model_config = example(input=["pear", "plum"])
     unsupported = {
         "truncate_prompt_tokens": Unsupported("Use 'truncate': true."),
+        "add_special_tokens": Unsupported("Send token ids, which get none.", harmless=(True,)),
         "normalize": Unsupported("Vectors always have unit length.", harmless=(True,)),
         "embd_normalize": Unsupported("Vectors always have unit length.", harmless=(2,)),
     }

@@ -15,8 +15,6 @@ MAX_TOP_LOGPROBS = 100
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 _USE_CONSTRAINT = Unsupported("Use 'response_format', 'json_schema', 'grammar' or 'regex'.")
-_USE_CACHE_SALT = Unsupported("Send a fresh 'cache_salt' to avoid the cache.", harmless=(True,))
-_USE_MAX_TOKENS = Unsupported("Use 'max_tokens'.", harmless=(-1,))
 _ONLY_ZERO = Unsupported(harmless=(0,))
 _ONLY_FALSE = Unsupported(harmless=(False,))
 
@@ -54,10 +52,14 @@ class ResponseFormat(Body):
 class GenerationFields(Body, SamplingFields):
     unsupported: ClassVar[Mapping[str, Unsupported]] = {
         "best_of": Unsupported("Use 'n' with 'logprobs', and choose.", harmless=(1,)),
-        "n_predict": _USE_MAX_TOKENS,
+        "n_cmpl": Unsupported("Use 'n'.", harmless=(1,)),
+        "n_predict": Unsupported("Use 'max_tokens'.", harmless=(-1,)),
+        "t_max_predict_ms": Unsupported("Use 'max_duration_secs'.", harmless=(-1, 0)),
+        "mirostat_mode": Unsupported("Use 'mirostat'.", harmless=(0,)),
+        "logit_bias_type": Unsupported("Give token ids.", harmless=("input_ids",)),
         "n_probs": Unsupported("Use 'logprobs'.", harmless=(0,)),
         "prompt_logprobs": Unsupported("Use 'echo' with 'logprobs' on /v1/completions."),
-        "cache_prompt": _USE_CACHE_SALT,
+        "cache_prompt": Unsupported("Send a fresh 'cache_salt' instead.", harmless=(True,)),
         "lora": Unsupported("Ask for the model 'NAME:ADAPTER'.", harmless=([],)),
         "guided_json": _USE_CONSTRAINT,
         "guided_regex": _USE_CONSTRAINT,
@@ -73,6 +75,13 @@ class GenerationFields(Body, SamplingFields):
         "skip_special_tokens": Unsupported(harmless=(True,)),
         "dynatemp_range": _ONLY_ZERO,
         "top_a": _ONLY_ZERO,
+        "n_discard": _ONLY_ZERO,
+        "min_keep": Unsupported(harmless=(0, 1)),
+        "length_penalty": Unsupported(harmless=(1,)),
+        "post_sampling_probs": _ONLY_FALSE,
+        "return_tokens": _ONLY_FALSE,
+        "return_token_ids": _ONLY_FALSE,
+        "return_tokens_as_token_ids": _ONLY_FALSE,
     }
 
     model: str | None = Field(None, description="An id or alias. Leave it out for the default.")

@@ -146,8 +146,11 @@ class Writer(ABC):
         return frame(envelope(error, status_of(error))) + _DONE
 
     def chunk(self, choice: Mapping[str, Any], **extra: Any) -> bytes:
-        if self._body.stream_options.continuous_usage_stats:
+        options = self._body.stream_options
+        if options.continuous_usage_stats:
             extra["usage"] = _counts(self._prompt_tokens, self._generated_tokens)
+        elif options.include_usage:
+            extra["usage"] = None
         return frame({**self._heading, "choices": [choice], **extra})
 
     def _closing(self, end: ReplyEnd) -> bytes:

@@ -35,7 +35,7 @@ def test_usage_comes_alone_in_the_last_chunk_when_asked_for(scripted):
     *content, last = create(scripted, "Hi", stream=True, stream_options={"include_usage": True})
     assert last.choices == []
     assert last.usage == create(scripted, "Hi").usage
-    assert all(chunk.usage is None and chunk.choices for chunk in content)
+    assert all(chunk.to_dict()["usage"] is None and chunk.choices for chunk in content)
     assert content[-1].choices[0].finish_reason == "stop"
     assert {chunk.id for chunk in content} == {last.id}
     assert last.timings["predicted_n"] == 3

@@ -82,7 +82,7 @@ def test_salts_differ_when_callers_say_so(job_for):
         ({"response_format": {"type": "json_object", "schema": {"const": "oak"}}}, "oak"),
         ({"response_format": {"type": "json_schema", "json_schema": ELM}}, "elm"),
         ({"json_schema": {"const": "ash"}}, "ash"),
-        ({"grammar": 'tree ::= "yew"', "grammar_root": "tree"}, "yew"),
+        ({"grammar": 'tree ::= "y"', "grammar_root": "tree"}, '"y"'),
         ({"regex": "fir+", "response_format": {"type": "text"}}, "fir"),
     ],
 )  # fmt: skip

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.chat.support import STRICT
 from tests.e2e.server import serve
 
 BOS_TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -14,6 +15,7 @@ def odd_server(tmp_path_factory):
     coder = write_tiny_model(folder / "coder.gguf", add_bos=True, infill=True)
     models = {
         "coder": {"source": coder, "context": 64, "chat_template": BOS_TEMPLATE},
+        "strict": {"source": coder, "context": 64, "chat_template": STRICT},
         "wide": {
             "source": write_tiny_model(folder / "wide.gguf", context=32768),
             "max_sequences": 2,

@@ -59,6 +59,44 @@ def test_a_template_that_writes_bos_gets_only_one(odd_server):
     assert post(odd_server, CHAT, messages=user("hi"), max_tokens=1)["usage"]["prompt_tokens"] == 3
 
 
+def test_a_strict_template_that_writes_no_bos_gets_one_and_takes_a_late_system_message(odd_server):
+    system = [{"role": "system", "content": "s"}]
+    body = {"model": "strict", "messages": [*system, *user("a"), *system, *user("b")]}
+    expected = [BOS, *b"(system:s)(user:a\n\ns\n\nb)"]
+    assert post(odd_server, "/tokenize", **body)["tokens"] == expected
+    assert post(odd_server, CHAT, **body, max_tokens=1)["usage"]["prompt_tokens"] == len(expected)
+
+
+def test_an_echo_never_shows_the_bos_that_was_added(odd_server):
+    reply = post(odd_server, COMPLETIONS, prompt=["", "a"], echo=True, max_tokens=0)
+    assert [choice["text"] for choice in reply["choices"]] == ["", "a"]
+
+
+def tool(name):
+    sku = {"properties": {"sku": {"const": "A1B2"}}, "required": ["sku"]}
+    return {"type": "function", "function": {"name": name, "parameters": sku}}
+
+
+def test_only_an_allowed_tool_is_called(tiny_server):
+    def allowing(name):
+        allowed = {"mode": "required", "tools": [tool(name)]}
+        choice = {"type": "allowed_tools", "allowed_tools": allowed}
+        return {"tools": [tool("a"), tool("b")], "tool_choice": choice}
+
+    for name in "ab":
+        reply = create(tiny_server, **allowing(name), parallel_tool_calls=False)
+        assert [call.function.name for call in reply.choices[0].message.tool_calls] == [name]
+    assert (
+        refusal(tiny_server, CHAT, messages=user("hi"), **allowing("c"))["param"] == "tool_choice"
+    )
+
+
+def test_a_call_that_a_stop_string_cuts_is_not_offered_for_running(tiny_server):
+    (choice,) = create(tiny_server, tools=[tool("a")], tool_choice="required", stop="B2").choices
+    assert choice.message.tool_calls[0].function.arguments == '{"sku": "A1'
+    assert choice.finish_reason == "stop"
+
+
 def test_an_overlong_conversation_is_refused_with_both_counts(tiny_server):
     called = {"role": "assistant", "content": None, "tool_calls": [CALL]}
     messages = [*user("hi"), called, {"role": "tool", "tool_call_id": "c1", "content": "x" * 3000}]

@@ -52,6 +52,10 @@ def test_a_seed_repeats(draw):
     assert draw(seed=5) == draw(seed=5) != draw(seed=6)
 
 
+def test_a_seed_of_minus_one_is_random(draw):
+    assert draw(seed=-1) != draw(seed=-1)
+
+
 @pytest.mark.parametrize(
     ("fields", "survivors"),
     [
