@@ -4,7 +4,13 @@ from typing import Literal
 
 from msgspec import Struct
 
-from app.core.errors import ContextOverflowError, CorralError, InvalidRequestError, WorkerError
+from app.core.errors import (
+    ContextOverflowError,
+    CorralError,
+    InvalidRequestError,
+    UnavailableError,
+    WorkerError,
+)
 from app.core.loading import ModelInfo
 
 StopReason = Literal[
@@ -134,7 +140,7 @@ class Finished(Struct, frozen=True, tag=True):
 
 class Failed(Struct, frozen=True, tag=True):
     job: int
-    kind: Literal["invalid", "overflow", "worker"]
+    kind: Literal["invalid", "overflow", "worker", "shutdown"]
     message: str
     param: str | None = None
 
@@ -147,6 +153,8 @@ class Failed(Struct, frozen=True, tag=True):
         return cls(job, "worker", error.message)
 
     def error(self) -> CorralError:
+        if self.kind == "shutdown":
+            return UnavailableError(self.message)
         return _ERRORS[self.kind](self.message, param=self.param)
 
 

@@ -24,7 +24,9 @@ class JobMeter:
         elif isinstance(event, Finished):
             self._record_finished(event, now)
         elif isinstance(event, Failed):
-            self._model.outcomes["error" if event.kind == "worker" else "invalid"] += 1
+            self._model.outcomes[
+                "error" if event.kind in ("worker", "shutdown") else "invalid"
+            ] += 1
             if self._generated:
                 for tally in self._tallies:
                     tally.prompt += self._prompt

@@ -83,6 +83,7 @@ class WorkerClient(asyncio.Protocol):
         self._watchdog: asyncio.TimerHandle | None = None
         self._bytes_read = 0
         self._fault: str | None = None
+        self._stopped = False
         self._lost = asyncio.Event()
         self._connected = self._loop.create_task(
             self._loop.create_unix_connection(lambda: self, sock=self._process.socket)
@@ -153,6 +154,7 @@ class WorkerClient(asyncio.Protocol):
         self._process.kill()
 
     async def stop(self, *, spill: bool) -> None:
+        self._stopped = True
         self._fault = self._fault or "was stopped because the server is shutting down"
         if spill:
             self._send(Shutdown())
@@ -251,6 +253,7 @@ class WorkerClient(asyncio.Protocol):
         if log := self._process.log_since(self._last_heard - _RELEVANT_LOG_SECONDS):
             reason += f" Its log ends: {log}"
         for job_id in list(self._routes):
-            self._route(Failed(job_id, "worker", reason), time.monotonic())
+            failure = Failed(job_id, "shutdown" if self._stopped else "worker", reason)
+            self._route(failure, time.monotonic())
         self.on_busy_change()
         return reason

@@ -174,7 +174,7 @@ async def test_closing_answers_everyone_and_leaves_nothing_running(tmp_path):
         waiting, stream = await h.enqueue("remote"), await h.occupy("b")
         pid = h.status("b").pid
     for request in (waiting, stream, h.ask("b")):
-        with pytest.raises((UnavailableError, WorkerError), match="shutting down"):
+        with pytest.raises(UnavailableError, match="shutting down"):
             await request
     assert not psutil.pid_exists(pid)
     await until(hub.stopped.is_set)
