@@ -1,5 +1,6 @@
 """Builds the server's parts and owns their lifetime."""
 
+import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -16,12 +17,14 @@ from app.api.middleware.keys import Keyring
 from app.api.middleware.paths import PathPrefix
 from app.api.middleware.traffic import Traffic
 from app.api.routes import ROUTERS
-from app.config.settings import Settings
+from app.config.settings import Limits, Settings
 from app.hub.store import Hub
 from app.metrics.registry import Metrics
 from app.pool.devices import Devices
 from app.pool.pool import Pool
 from app.service.service import Service
+
+logger = logging.getLogger(__name__)
 
 
 def create_app(
@@ -29,7 +32,8 @@ def create_app(
 ) -> FastAPI:
     """Nothing starts until the app's lifespan does. `make_pool` takes `Pool`'s arguments."""
     keyring = Keyring(settings.server)
-    traffic = Traffic(settings.limits.requests_per_key)
+    traffic = Traffic(settings.limits)
+    _warn_if_unfair(settings.limits, keyring)
     metrics = Metrics(list(settings.models), keyring.caller_names)
     devices = Devices(settings.pool)
     pool = make_pool(
@@ -71,6 +75,16 @@ def create_app(
     for router in (probes.router, *ROUTERS):
         app.include_router(router)
     return app
+
+
+def _warn_if_unfair(limits: Limits, keyring: Keyring) -> None:
+    if len(keyring.caller_names) > 1 and limits.requests_per_key >= limits.queue_depth:
+        logger.warning(
+            "One key can fill a model's queue and shut the others out. "
+            "Set limits.requests_per_key (%d) well below limits.queue_depth (%d).",
+            limits.requests_per_key,
+            limits.queue_depth,
+        )
 
 
 def _outer_middleware(settings: Settings) -> list[Middleware]:

@@ -24,6 +24,7 @@ from app.core.errors import (
     TransientError,
     UnauthorizedError,
     UnavailableError,
+    UploadTimeoutError,
 )
 
 _STATUSES: dict[type, int] = {
@@ -31,6 +32,7 @@ _STATUSES: dict[type, int] = {
     UnauthorizedError: 401,
     ForbiddenError: 403,
     NotFoundError: 404,
+    UploadTimeoutError: 408,
     TooLargeError: 413,
     OverloadedError: 429,
     CorralError: 500,

@@ -3,16 +3,18 @@
 import asyncio
 import errno
 import logging
+import resource
 import signal
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import uvicorn
 from fastapi import FastAPI
 
 from app.api.middleware.traffic import Traffic
+from app.cli.connection import Connection
 from app.config.settings import ServerSettings
 from app.core.errors import ConfigError
 
@@ -40,6 +42,14 @@ def listen(host: str, port: int) -> socket.socket:
             "that is not an address of this machine. Try --host 127.0.0.1 or --host 0.0.0.0",
         )
         raise ConfigError(f"Cannot listen on {host}:{port}: {fix}.") from None
+
+
+def allow_many_connections() -> None:
+    """The usual 1,024 open files would run out before one key had reached its limit."""
+    _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # macOS reports no ceiling, and then refuses that.
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
 
 
 def tls_context(server: ServerSettings) -> ssl.SSLContext | None:
@@ -71,11 +81,11 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             lifespan="on",
+            http=Connection,
             ws="none",
             log_config=None,
             access_log=False,
             server_header=False,
-            date_header=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_FLUSH_SECONDS,
             ssl_context_factory=(lambda *_: tls) if tls else None,

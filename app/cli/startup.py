@@ -10,7 +10,7 @@ import sys
 from fastapi import FastAPI
 
 from app.cli.progress import WatchedHub
-from app.cli.server import Server, listen
+from app.cli.server import Server, allow_many_connections, listen
 from app.config.settings import Settings
 from app.core.loading import Task
 from app.core.status import ModelStatus
@@ -34,6 +34,7 @@ def run(settings: Settings) -> bool:
     interactive = sys.stderr.isatty() and options.log_format == "text"
     hub = WatchedHub(settings.hub, logger.info, bars=interactive)
     app = create_app(settings, hub=hub)
+    allow_many_connections()
     with listen(options.host, options.port) as listener:
         server = Server(app, options, lambda: _introduce(app, hub, listener))
         server.run([listener])

@@ -99,6 +99,7 @@ class ServerSettings(Section):
 
 class Limits(Section):
     body_size: Size = ByteSize(64 * _MIB)
+    upload_timeout: PositiveSeconds = 60.0
     json_depth: int = Field(default=128, ge=1, le=200)
     json_values: PositiveInt = 1_000_000
     messages: PositiveInt = 10_000
@@ -114,6 +115,7 @@ class Limits(Section):
     # Requests held for one model, running or not.
     queue_depth: PositiveInt = 2048
     requests_per_key: PositiveInt = 1024
+    body_size_per_key: Size = ByteSize(512 * _MIB)
     reader_buffer: Size = ByteSize(16 * _MIB)
     stored_responses: Size = ByteSize(64 * _MIB)
 

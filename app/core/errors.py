@@ -40,6 +40,10 @@ class TooLargeError(InvalidRequestError):
     default_code = "request_too_large"
 
 
+class UploadTimeoutError(InvalidRequestError):
+    default_code = "upload_timeout"
+
+
 class UnauthorizedError(CorralError):
     default_code = "invalid_api_key"
 

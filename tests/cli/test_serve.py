@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import resource
 import shlex
 import shutil
 import socket
@@ -74,6 +75,16 @@ def test_the_front_is_small_and_never_loads_the_engine(started):
     if psutil.LINUX:
         mapped = [area.path for area in front.memory_maps()]
         assert [path for path in mapped if re.search("libllama|libggml|numpy|/PIL/", path)] == []
+
+
+def test_it_takes_all_the_open_files_that_it_may():
+    _, ceiling = before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, ceiling))
+    try:
+        startup.allow_many_connections()
+        assert resource.getrlimit(resource.RLIMIT_NOFILE) == (ceiling, ceiling)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
 
 def test_an_idle_front_never_wakes(started):

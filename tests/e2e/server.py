@@ -9,6 +9,7 @@ import tempfile
 import time
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
@@ -84,6 +85,10 @@ class Server:
         return self._clients.enter_context(
             client(base_url=base_url, api_key=self.key or "unused", **options)
         )
+
+    def connect(self):
+        """A bare connection, for requests that a better client would not send."""
+        return HTTPConnection(self.url.partition("://")[2], timeout=PATIENCE)
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels. There must be one."""

@@ -2,7 +2,7 @@
 
 import json
 import signal
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import psutil
 import pytest
@@ -58,3 +58,16 @@ def test_a_stream_that_runs_on_is_ended_with_an_error(tmp_path, drain_timeout, s
             server.process.send_signal(number)
         [error] = [json.loads(event)["error"] for event in events if '"error"' in event]
         assert "the server is shutting down" in error["message"]
+        assert error["code"] == "unavailable"
+
+
+def test_requests_with_no_reply_yet_get_503_at_the_deadline(tmp_path):
+    with mid_stream(tmp_path, "100ms") as (server, _), ExitStack() as stack:
+        body = json.dumps({**REQUEST, "stream": False})
+        uploading, generating = (stack.enter_context(closing(server.connect())) for _ in range(2))
+        uploading.request("POST", "/v1/completions", body, {"content-length": "9999"})
+        generating.request("POST", "/v1/completions", body)
+        server.wait_until(lambda: server.metric("corral_requests_running", model="m") == 2)
+        server.process.send_signal(signal.SIGTERM)
+        for reply in (generating.getresponse(), uploading.getresponse()):
+            assert (reply.status, reply.headers["retry-after"]) == (503, "1")

@@ -1,5 +1,6 @@
 """Decides whether a request reaches its route. A body is read only once its sender is let in."""
 
+import asyncio
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -7,14 +8,14 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from app.api.errors import error_response, record_error
+from app.api.errors import drop_tracebacks, error_response, record_error
 from app.api.middleware.json_body import read_json_body
 from app.api.middleware.keys import PROBES, Keyring
 from app.api.middleware.origins import OriginPolicy
 from app.api.middleware.paths import route_path
 from app.api.middleware.traffic import Traffic
 from app.config.settings import Settings
-from app.core.errors import CorralError
+from app.core.errors import CorralError, UnavailableError
 from app.metrics.registry import Metrics
 
 
@@ -38,21 +39,32 @@ class Gate:
                 caller = self._identify(scope)
                 # Only a POST makes a model work, so scrapes and listings outlast floods and drains.
                 if scope["method"] == "POST":
-                    admission.enter_context(self._traffic.admit(caller))
-                    receive = await read_json_body(scope, receive, self._limits)
+                    charge = admission.enter_context(self._traffic.admit(caller))
+                    receive = await read_json_body(scope, receive, self._limits, charge)
             except ClientDisconnect:
                 return
             except CorralError as error:
-                record_error(scope, error)
-                self._metrics.rejected(None, error.code or "invalid")
-                await error_response(error, route_path(scope))(scope, receive, send)
+                await self._refuse(error, scope, receive, send)
+            except asyncio.CancelledError:
+                if not self._traffic.draining:
+                    raise
+                cut = UnavailableError("The server shut down before the request had arrived.")
+                await self._refuse(cut, scope, receive, send)
             else:
                 await self._app(scope, receive, send)
 
+    async def _refuse(self, error: CorralError, scope: Scope, receive: Receive, send: Send) -> None:
+        drop_tracebacks(error)
+        record_error(scope, error)
+        self._metrics.rejected(None, error.code or "invalid")
+        await error_response(error, route_path(scope))(scope, receive, send)
+
     def _identify(self, scope: Scope) -> str:
         path, headers = route_path(scope), Headers(scope=scope)
-        if not self._keyring.requires_key and path not in PROBES:
+        # Open paths are open only to reading, or anyone could make the server hold a body.
+        only_reads = scope["method"] in ("GET", "HEAD")
+        if not self._keyring.requires_key and not (only_reads and path in PROBES):
             self._origins.check(headers)
-        name = self._keyring.authorize(path, headers)
+        name = self._keyring.authorize(path, headers, only_reads=only_reads)
         scope["state"]["caller"] = replace(scope["state"]["caller"], name=name)
         return name

@@ -1,7 +1,13 @@
 """Reads a request's body within its limits, and hands it on as plain UTF-8 JSON."""
 
+import asyncio
+import codecs
+import io
+import json
 import re
 from array import array
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
 from itertools import accumulate
 
 from starlette.datastructures import Headers
@@ -9,23 +15,27 @@ from starlette.requests import Request
 from starlette.types import Message, Receive, Scope
 
 from app.config.settings import Limits
-from app.core.errors import InvalidRequestError, TooLargeError
+from app.core.errors import InvalidRequestError, TooLargeError, UploadTimeoutError
 from app.core.text import decode_text
+from app.service.threads import in_thread_if
 
 _CHARSET = re.compile(r'charset="?(iso-8859-1|latin-?1|windows-1252)\b', re.IGNORECASE)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 # As signed bytes: one level in, and one level out.
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+# Work on a body goes in slices, so that the thread that does it keeps giving up the GIL.
 _SCAN_BYTES = 2**16
 
 
-async def read_json_body(scope: Scope, receive: Receive, limits: Limits) -> Receive:
-    """Returns the `receive` that the route should use."""
+async def read_json_body(
+    scope: Scope, receive: Receive, limits: Limits, charge: Callable[[int], None]
+) -> Receive:
+    """Returns the `receive` that the route should use. `charge` is told each part's size."""
     request = Request(scope, receive)
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise InvalidRequestError("Compressed bodies are not supported. Send no Content-Encoding.")
-    body = _as_utf8(await _read(request, limits.body_size), request.headers)
-    check_shape(body, limits)
+    raw = await _read(request, limits, charge)
+    body = await in_thread_if(len(raw) > _SCAN_BYTES, lambda: _vet(raw, request.headers, limits))
     # `curl -d` labels everything as a form. The origin policy has refused real forms by now.
     others = [header for header in scope["headers"] if header[0] != b"content-type"]
     scope["headers"] = [*others, (b"content-type", b"application/json")]
@@ -37,24 +47,50 @@ async def read_json_body(scope: Scope, receive: Receive, limits: Limits) -> Rece
     return replay
 
 
-async def _read(request: Request, limit: int) -> bytes:
+async def _read(request: Request, limits: Limits, charge: Callable[[int], None]) -> bytes:
+    limit = limits.body_size
     refusal = f"The request body is larger than {limit:,} bytes (limits.body_size)."
     if int(request.headers.get("content-length", 0)) > limit:
         raise TooLargeError(refusal)
     # A chunked body declares no length, so it is measured as it arrives.
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
+    body = io.BytesIO()
+    chunks = request.stream()
+    while chunk := await _next_chunk(chunks, limits.upload_timeout):
+        if body.tell() + len(chunk) > limit:
             raise TooLargeError(refusal)
-    return bytes(body)
+        charge(len(chunk))
+        body.write(chunk)
+    return body.getvalue()
+
+
+async def _next_chunk(chunks: AsyncIterator[bytes], patience: float) -> bytes:
+    """Empty at the end of the body."""
+    try:
+        async with asyncio.timeout(patience):
+            return await anext(chunks)
+    except TimeoutError:
+        raise UploadTimeoutError(
+            f"The request body stopped arriving for {patience:g} s (limits.upload_timeout). "
+            "Check its Content-Length, and send it again."
+        ) from None
+
+
+def _vet(raw: bytes, headers: Headers, limits: Limits) -> bytes:
+    body = _as_utf8(raw, headers)
+    check_shape(body, limits)
+    return body
+
+
+def _slices(body: bytes) -> Iterator[bytes]:
+    return (body[start : start + _SCAN_BYTES] for start in range(0, len(body), _SCAN_BYTES))
 
 
 def _as_utf8(body: bytes, headers: Headers) -> bytes:
-    if body.isascii() and b"\0" not in body[:4]:
-        return body
     try:
-        return decode_text(body).encode()
+        if json.detect_encoding(body) != "utf-8":
+            return decode_text(body).encode()
+        deque(codecs.iterdecode(_slices(body), "utf-8"), maxlen=0)
+        return body
     except UnicodeError:
         # Windows PowerShell sends this. It is believed only when declared, never guessed.
         if _CHARSET.search(headers.get("content-type", "")):
@@ -66,11 +102,9 @@ def _as_utf8(body: bytes, headers: Headers) -> bytes:
 
 def check_shape(body: bytes, limits: Limits) -> None:
     """Runs before parsing, where depth costs stack and two bytes can become a hundred."""
-    # With these escapes gone, every quote opens or closes a string.
-    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     depth = values = in_string = 0
-    for start in range(0, len(marks), _SCAN_BYTES):
-        parts = marks[start : start + _SCAN_BYTES].split(b'"')
+    for marks in _structure(body):
+        parts = marks.split(b'"')
         outside = b"".join(parts[in_string::2])
         in_string = (in_string + len(parts) - 1) % 2
         steps = array("b", outside.translate(_STEPS, b","))
@@ -88,5 +122,14 @@ def check_shape(body: bytes, limits: Limits) -> None:
                 "Send less at once."
             )
         # The document has ended, and the parser refuses whatever follows it.
-        if depth <= 0:
+        if values and depth <= 0:
             return
+
+
+def _structure(body: bytes) -> Iterator[bytes]:
+    """Brackets, commas and the quotes that open or close a string, a slice at a time."""
+    open_escape = b""
+    for part in _slices(body):
+        text = (open_escape + part).replace(b"\\\\", b"")
+        open_escape = b"\\" if text.endswith(b"\\") else b""
+        yield text.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)

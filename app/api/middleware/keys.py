@@ -32,14 +32,15 @@ class Keyring:
     def caller_names(self) -> list[str]:
         return [*self._digests, *([] if self.requires_key else [_ANONYMOUS])]
 
-    def authorize(self, path: str, headers: Headers) -> str:
+    def authorize(self, path: str, headers: Headers, *, only_reads: bool) -> str:
         """The caller's name."""
         offered = _offered_keys(headers)
         name = self._identify(offered)
         if ADMIN in self._digests and path.startswith("/admin/") and name != ADMIN:
             error = ForbiddenError if name else UnauthorizedError
             raise error("This route needs the admin key, sent as 'Authorization: Bearer KEY'.")
-        if name or not self.requires_key or path in self._public or path.startswith("/static/"):
+        is_public = only_reads and (path in self._public or path.startswith("/static/"))
+        if name or is_public or not self.requires_key:
             return name or _ANONYMOUS
         if offered:
             raise UnauthorizedError("The API key is not one that this server knows.")

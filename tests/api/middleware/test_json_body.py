@@ -1,3 +1,4 @@
+import asyncio
 import json
 from unittest import mock
 
@@ -53,12 +54,53 @@ async def test_a_large_body_is_refused_without_reading_the_rest(connect, declare
 
 @pytest.mark.parametrize(
     ("body", "status", "limit"),
-    [(b"[" * 10**6, 400, "json_depth"), (b"[" + b"[]," * 10**6, 413, "json_values")],
-    ids=["deep", "wide"],
+    [
+        (b"[" * 10**6, 400, "json_depth"),
+        (b" " * 10**6 + b"[" * 200, 400, "json_depth"),
+        (b"[" + b"[]," * 10**6, 413, "json_values"),
+    ],
+    ids=["deep", "deep after blanks", "wide"],
 )
 async def test_a_costly_shape_is_refused_before_parsing(connect, body, status, limit):
     found, text = await message(connect(), body)
     assert (found, f"limits.{limit}" in text) == (status, True)
+
+
+async def test_a_body_that_stops_arriving_is_refused(connect):
+    async def chunks():
+        yield b"{"
+        await asyncio.Event().wait()
+
+    status, text = await message(connect({"upload_timeout": "10ms"}), chunks())
+    assert (status, "limits.upload_timeout" in text) == (408, True)
+
+
+async def test_one_keys_bodies_are_bounded_together(connect):
+    client = connect({"body_size_per_key": 1000}, api_keys=["ann", "bob"])
+    ann, bob = {"x-api-key": "ann"}, {"x-api-key": "bob"}
+    held, release = asyncio.Event(), asyncio.Event()
+    body = TEXT.encode().ljust(600)
+
+    async def slowly():
+        yield body
+        held.set()
+        await release.wait()
+
+    first = asyncio.create_task(message(client, slowly(), **ann))
+    await held.wait()
+    status, text = await message(client, body, **ann)
+    assert (status, "limits.body_size_per_key" in text) == (429, True)
+    # An unknown model is the first thing that the route refuses.
+    assert (await message(client, body, **bob))[0] == 404
+    release.set()
+    assert (await first)[0] == 404
+    assert (await message(client, body.ljust(2000), **ann))[0] == 404
+
+
+async def test_a_character_may_lie_across_two_slices(connect):
+    with mock.patch.object(json_body, "_SCAN_BYTES", 1):
+        assert "café" in (await message(connect(), TEXT.encode()))[1]
+        assert "not UTF-8" in (await message(connect(), b'"\xc3'))[1]
 
 
 def depth_of(value):

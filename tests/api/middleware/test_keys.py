@@ -40,6 +40,20 @@ async def test_only_the_probes_and_the_page_are_open(connect):
     assert open_paths == {"/", "/static/main.js", "/health", "/ready"}
 
 
+@pytest.mark.parametrize("path", ["/", "/health", "/static/main.js", "/metrics"])
+async def test_an_open_path_takes_no_body_without_a_key(connect, path):
+    client = connect(api_keys=KEYS, public_metrics=True)
+    assert (await client.post(path, content=b"{}")).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("keys", "depth", "warned"), [(KEYS, 100, True), (KEYS, 2048, False), (["one"], 100, False)]
+)
+async def test_a_queue_that_one_key_can_fill_warns(connect, caplog, keys, depth, warned):
+    connect({"queue_depth": depth}, api_keys=keys)
+    assert ("shut the others out" in caplog.text) == warned
+
+
 async def test_a_refusal_speaks_the_routes_dialect_and_is_counted(connect):
     client = connect(api_key="k", public_metrics=True)
     assert (await client.post("/v1/completions")).json()["error"]["code"] == "invalid_api_key"

@@ -1,0 +1,77 @@
+import asyncio
+import time
+from email.utils import parsedate_to_datetime
+
+import pytest
+import uvicorn
+from starlette.requests import Request
+from starlette.responses import Response
+from uvicorn.server import ServerState
+
+from app.cli.connection import Connection
+from tests.e2e.server import PATIENCE
+
+POST = b"POST /?q HTTP/1.1\r\nHost: h\r\nContent-Length: 4\r\n"
+OFFER = b"Upgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\nConnection: Upgrade, HTTP2-Settings"
+SILENCE = 0.05
+
+
+async def echo(scope, receive, send):
+    body = await Request(scope, receive).body()
+    await asyncio.sleep(2 * SILENCE)
+    await Response(b"<%b>" % body)(scope, receive, send)
+
+
+async def exchange(*parts, silence=PATIENCE):
+    """Sends the parts, and returns all that the server says before it closes the connection."""
+    config = uvicorn.Config(echo, ws="none", log_config=None, timeout_keep_alive=silence)
+    loop = asyncio.get_running_loop()
+    server = await loop.create_server(lambda: Connection(config, ServerState(), {}), "127.0.0.1", 0)
+    async with server, asyncio.timeout(PATIENCE / 2):
+        reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+        for part in parts:
+            writer.write(part)
+            await asyncio.sleep(0.01)
+        answer = await reader.read()
+        writer.close()
+        return answer
+
+
+async def test_a_reply_is_dated():
+    before = int(time.time())
+    answer = await exchange(POST + b"Connection: close\r\n\r\nbody")
+    [date] = [line[6:] for line in answer.decode().splitlines() if line.startswith("date: ")]
+    assert before <= parsedate_to_datetime(date).timestamp() <= time.time()
+
+
+@pytest.mark.parametrize("cut", [10, -4, -2, None])
+async def test_an_offer_to_upgrade_is_declined_and_the_body_kept(cut):
+    request = POST + OFFER + b"\r\n\r\nbody"
+    parts = (request[:cut], request[cut:]) if cut else (request,)
+    answer = await exchange(*parts, POST + OFFER + b", close\r\n\r\nnext")
+    assert answer.count(b"200 OK") == 2
+    assert b"<body>" in answer
+    assert answer.endswith(b"<next>")
+
+
+@pytest.mark.parametrize(
+    ("parts", "reason"),
+    [
+        ([b"CONNECT h:1 HTTP/1.1\r\n\r\n"], b"Invalid HTTP"),
+        ([b"\x16\x03\x01"], b"Invalid HTTP"),
+        ([POST + b"Cookie: ", b"a" * (2**16 + 1)], b"headers are larger"),
+    ],
+)
+async def test_a_bad_head_is_refused(parts, reason):
+    answer = await exchange(*parts)
+    assert answer.startswith(b"HTTP/1.1 400")
+    assert reason in answer
+
+
+@pytest.mark.parametrize("sent", [b"", POST], ids=["nothing", "half a head"])
+async def test_a_silent_connection_is_closed(sent):
+    assert await exchange(sent, silence=SILENCE) == b""
+
+
+async def test_waiting_for_a_reply_is_not_silence():
+    assert (await exchange(POST + b"\r\nbody", silence=SILENCE)).endswith(b"<body>")
