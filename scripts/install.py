@@ -32,6 +32,8 @@ class Installer:
         self._install_packages("corral", ["--editable", str(self._root)])
         for group in groups:
             self._install_packages(group, self._project["dependency-groups"][group])
+        # pip compiles no editable package, and under PYTHONDONTWRITEBYTECODE nor would Python.
+        run(self._python, "-m", "compileall", "-q", self._root / "app")
         return native
 
     def _pinned_version(self) -> str:

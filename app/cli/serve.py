@@ -1,5 +1,8 @@
 """`corral serve`."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -33,8 +36,9 @@ def serve(
     log_format: Annotated[str | None, _option("text or json.", "FORMAT")] = None,
 ) -> None:
     """Serve models. With none named or configured, a small chat model and an embedder."""
-    from app.cli.startup import run
-    from app.config.load import load_settings
+    with _uncollected():
+        from app.cli.startup import run
+        from app.config.load import load_settings
 
     configure_logging()
     if context is not None and not sources:
@@ -50,6 +54,17 @@ def serve(
     configure_logging(settings.server.log_level, settings.server.log_format)
     if not run(settings):
         raise typer.Exit(1)
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """What imports make lives for ever. Scanning it slows the start, and later pauses streams."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _given(**values: Any) -> dict[str, Any]:

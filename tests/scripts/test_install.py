@@ -15,6 +15,7 @@ from scripts.toolchain import SetupError, Toolchain
 ROOT = Path(__file__).parents[2]
 # Logs each call, and leaves a wheel that holds the flags it was built with.
 FAKE_PYTHON = """
+[ "$2" != compileall ] || { echo "$4" > "$CALLS.compiled"; exit; }
 echo "$3 $*" >> "$CALLS"
 [ -z "$BROKEN" ] || exit 1
 [ "$3" != wheel ] || echo "$CMAKE_ARGS epoch=$SOURCE_DATE_EPOCH" > "$6/llama.whl"
@@ -105,6 +106,11 @@ def test_it_compiles_once_for_all_checkouts(install, monkeypatch):
     assert installed_flags(first).endswith("-DGGML_RPC=ON epoch=\n")
     assert install() == []
     assert verbs(install("another checkout")) == ["install", "install"]
+
+
+def test_our_own_code_is_left_compiled(install, tmp_path):
+    install()
+    assert (tmp_path / "CALLS.compiled").read_text() == f"{tmp_path / 'checkout/app'}\n"
 
 
 def test_a_new_backend_rebuilds_and_is_remembered(install, tools, monkeypatch):
