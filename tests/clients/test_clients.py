@@ -4,6 +4,7 @@ import re
 import pytest
 
 from tests.clients.conftest import HERE, MODEL, snippet
+from tests.fakes.agent import serve_agent, write_agent
 
 pytestmark = pytest.mark.slow
 
@@ -40,6 +41,20 @@ def assert_prints(output, expected):
 @pytest.mark.parametrize("client", PRINTS)
 def test_python_library(run, real_server, client):
     assert_prints(run("python", "-c", snippet(client, real_server)), PRINTS[client])
+
+
+def test_openai_for_node_survives_heartbeats_inside_an_item(run, tmp_path):
+    slow = {"slow": write_agent(tmp_path / "slow.json", step_seconds=0.4)}
+    with serve_agent(tmp_path, slow, server={"heartbeat": 0.2}) as server:
+        code = f"""
+            import OpenAI from "openai";
+            const client = new OpenAI({{ baseURL: "{server.url}/v1", apiKey: "none" }});
+            const stream = client.responses.stream({{ model: "slow", input: "Ponder" }});
+            stream.on("response.output_text.delta", (event) => console.log(event.snapshot));
+            await stream.finalResponse();
+        """
+        output = run("node", "--input-type=module", "-e", code, cwd=HERE / "node")
+    assert output.splitlines() == ["Four", "Four."]
 
 
 def test_openai_for_node(run, real_server):

@@ -49,6 +49,7 @@ REPLIES = [
     Reply(when="Check A1", pieces=call("stock", sku="A1")),
     Reply(when="Ask the shop", pieces=call("shop__stock", sku="A1")),
     Reply(when="Patch it", pieces=call("patch", input='-"a"\n+é')),
+    Reply(when="Start a patch", pieces=call("patch", input="a long one")[:-3], then="wait"),
     Reply(when="Go on", pieces=["more "], endless=True),
     Reply(when="Stall", pieces=["So far"], then="wait"),
     Reply(when="Break", pieces=["Half"], then="fail"),

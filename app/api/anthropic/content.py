@@ -85,7 +85,17 @@ class SearchResultBlock(Body):
         return _lines([self.title, self.source, *(block.text for block in self.content)])
 
 
-Readable = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock
+class ToolReferenceBlock(Body):
+    """What a client's own tool search found. The model has been shown every tool already."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    def part(self) -> Part:
+        return self.tool_name
+
+
+Readable = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
 
 
 class ToolResultBlock(Body):

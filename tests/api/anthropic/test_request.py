@@ -66,6 +66,12 @@ def test_documents_and_search_results_are_read_as_text():
     )
 
 
+def test_a_found_tool_is_read_as_its_name():
+    found = [{"type": "tool_reference", "tool_name": "stock"}]
+    result = {"type": "tool_result", "tool_use_id": "a", "content": found}
+    assert convert(messages=[user([result])]).messages[0].content == ("stock",)
+
+
 def test_the_changing_billing_line_stays_out_of_the_prompt():
     system = [text("x-anthropic-billing-header: cch=1f3a;"), text("Be brief."), text("Be kind.")]
     assert convert(system=system).messages[0] == Message("system", ("Be brief.\n\nBe kind.",))

@@ -22,7 +22,8 @@ class OutputItem(ABC):
         return "".join(self._pieces)
 
     @abstractmethod
-    def fields(self, done: bool) -> Json: ...
+    def fields(self) -> Json:
+        """The item as its events so far have built it."""
 
     def opening(self) -> list[Json]:
         return []
@@ -41,6 +42,9 @@ class _Prose(OutputItem):
 
     def _part(self) -> Json:
         return {"type": self.part_type, "text": self.text}
+
+    def _content(self) -> list[Json]:
+        return [self._part()] if self._pieces else []
 
     def _event(self, kind: str, **fields: object) -> Json:
         return {"type": f"response.{kind}", "content_index": 0, **fields}
@@ -63,8 +67,8 @@ class Reasoning(_Prose):
     id_prefix = "rs"
     part_type = "reasoning_text"
 
-    def fields(self, done: bool) -> Json:
-        return {"type": "reasoning", "summary": [], "content": [self._part()] if done else []}
+    def fields(self) -> Json:
+        return {"type": "reasoning", "summary": [], "content": self._content()}
 
 
 class Answer(_Prose):
@@ -75,8 +79,8 @@ class Answer(_Prose):
         super().__init__()
         self._logprobs: list[object] = []
 
-    def fields(self, done: bool) -> Json:
-        return {"type": "message", "role": "assistant", "content": [self._part()] if done else []}
+    def fields(self) -> Json:
+        return {"type": "message", "role": "assistant", "content": self._content()}
 
     def _part(self) -> Json:
         return {**super()._part(), "annotations": [], "logprobs": list(self._logprobs)}
@@ -102,7 +106,7 @@ class _Call(OutputItem):
 class FunctionCall(_Call):
     id_prefix = "fc"
 
-    def fields(self, done: bool) -> Json:
+    def fields(self) -> Json:
         return {"type": "function_call", **self._identity, "arguments": self.text}
 
     def add(self, text: str) -> list[Json]:
@@ -118,19 +122,20 @@ class CustomCall(_Call):
     """The model writes {"input": TEXT}. TEXT is sent in one delta, once it can be unescaped."""
 
     id_prefix = "ctc"
+    _sent = ""
 
-    def fields(self, done: bool) -> Json:
-        return {"type": "custom_tool_call", **self._identity, "input": self._input()}
+    def fields(self) -> Json:
+        return {"type": "custom_tool_call", **self._identity, "input": self._sent}
 
     def add(self, text: str) -> list[Json]:
         self._pieces.append(text)
         return []
 
     def closing(self) -> list[Json]:
-        text = self._input()
+        self._sent = self._input()
         return [
-            {"type": "response.custom_tool_call_input.delta", "delta": text},
-            {"type": "response.custom_tool_call_input.done", "input": text},
+            {"type": "response.custom_tool_call_input.delta", "delta": self._sent},
+            {"type": "response.custom_tool_call_input.done", "input": self._sent},
         ]
 
     def _input(self) -> str:

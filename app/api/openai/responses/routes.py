@@ -8,6 +8,7 @@ from typing import Annotated, cast
 from fastapi import Depends, Request, Response
 
 from app.api.bodies import json_response, json_router
+from app.api.caveats import warn
 from app.api.deps import CallerDep, ServiceDep, SettingsDep
 from app.api.hosted_tools import warn_of_skipped
 from app.api.openai.responses.history import History
@@ -17,10 +18,13 @@ from app.api.openai.responses.store import ResponseStore
 from app.api.openai.responses.tools import Toolbox
 from app.api.openai.responses.writer import ResponseStream, ResponseWriter
 from app.api.sse import ReplyStream, while_connected
-from app.core.errors import InvalidRequestError
-from app.core.replies import ReplyEvent
+from app.core.errors import ContextOverflowError, InvalidRequestError
+from app.core.replies import ReplyEvent, Started
 from app.core.requests import ChatRequest
 from app.service.threads import in_thread
+
+_CODEX_HEADER = "originator"
+_UNENFORCED = "The Lark grammars of these custom tools are shown to the model but not enforced"
 
 router = json_router(tags=["OpenAI"])
 
@@ -51,11 +55,14 @@ async def create_response(
     events = _renaming(service.chat(chat, caller))
     response: Response
     if body.stream:
+        if _CODEX_HEADER in request.headers:
+            events = _overflowing_in_stream(events, body.model or "")
         response = ReplyStream(events, ResponseStream(writer), settings.server.heartbeat)
     else:
         await while_connected(request.receive, _write_all(events, writer))
         response = json_response(writer.response)
     response.headers.update(warn_of_skipped(body.all_tools(items)))
+    response.headers.update(warn("x-unenforced-grammars", _UNENFORCED, toolbox.unenforced))
     return response
 
 
@@ -82,6 +89,19 @@ async def _renaming(events: AsyncGenerator[ReplyEvent, None]) -> AsyncGenerator[
         async with aclosing(events):
             async for event in events:
                 yield event
+
+
+async def _overflowing_in_stream(
+    events: AsyncGenerator[ReplyEvent, None], model: str
+) -> AsyncGenerator[ReplyEvent, None]:
+    """Codex recognises an overflow only in `response.failed`, never in a 400."""
+    try:
+        async with aclosing(events):
+            async for event in events:
+                yield event
+    except ContextOverflowError:
+        yield Started(model, 0)
+        raise
 
 
 async def _write_all(events: AsyncGenerator[ReplyEvent, None], writer: ResponseWriter) -> None:

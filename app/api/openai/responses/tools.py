@@ -57,7 +57,12 @@ class CustomTool(Body):
             "required": ["input"],
             "additionalProperties": False,
         }
-        return Tool(name, self.description, schema)
+        # Strict, so that a pattern which cannot be enforced is refused instead of dropped.
+        return Tool(name, self.description, schema, strict=True)
+
+    @property
+    def has_lark_grammar(self) -> bool:
+        return isinstance(self.format, GrammarFormat) and self.format.syntax == "lark"
 
 
 class Namespace(Body):
@@ -133,6 +138,8 @@ class Toolbox:
     def __init__(self, tools: Iterable[AnyTool]) -> None:
         self._functions: dict[str, Tool] = {}
         self._declared: dict[str, Declared] = {}
+        # The tools whose grammars are only shown to the model.
+        self.unenforced: list[str] = []
         for tool, namespace in _flatten(tools):
             name = flat_name(tool.name, namespace)
             if name in self._functions:
@@ -141,6 +148,8 @@ class Toolbox:
                 )
             self._functions[name] = tool.as_function(name)
             self._declared[name] = Declared(tool.name, namespace, isinstance(tool, CustomTool))
+            if isinstance(tool, CustomTool) and tool.has_lark_grammar:
+                self.unenforced.append(name)
 
     def declared(self, name: str) -> Declared:
         return self._declared.get(name) or Declared(name)

@@ -93,7 +93,10 @@ class ResponseWriter:
         return [{"type": "error", **flat, **envelope(error, status)}, self.snapshot("failed")]
 
     def snapshot(self, kind: str) -> Json:
-        return {"type": f"response.{kind}", "response": self.response}
+        # The Node SDK replaces what it has built with this, and then adds to the open item.
+        unfinished = [self._item(self._open, "in_progress")] if self._open else []
+        output = self.response["output"] + unfinished
+        return {"type": f"response.{kind}", "response": self.response | {"output": output}}
 
     def _write(self, delta: TextDelta) -> list[Json]:
         opening = self._start(Answer()) if delta.text and not isinstance(self._open, Answer) else []
@@ -108,7 +111,7 @@ class ResponseWriter:
         self._open = item
         own_id = item_id(item.id_prefix, self.response["id"], index)
         self._place = {"item_id": own_id, "output_index": index}
-        added = self._item_event("added", item.fields(done=False), "in_progress")
+        added = self._item_event("added", item, "in_progress")
         return [*closing, added, *self._placed(item.opening())]
 
     def _add(self, text: str) -> list[Json]:
@@ -119,16 +122,20 @@ class ResponseWriter:
         item, self._open = self._open, None
         if item is None:
             return []
-        done = self._item_event("done", item.fields(done=True), status)
+        closing = self._placed(item.closing())
+        done = self._item_event("done", item, status)
         self.response["output"].append(done["item"])
-        return [*self._placed(item.closing()), done]
+        return [*closing, done]
 
-    def _item_event(self, kind: str, fields: Json, status: str) -> Json:
+    def _item_event(self, kind: str, item: OutputItem, status: str) -> Json:
         return {
             "type": f"response.output_item.{kind}",
             "output_index": self._place["output_index"],
-            "item": {"id": self._place["item_id"], "status": status, **fields},
+            "item": self._item(item, status),
         }
+
+    def _item(self, item: OutputItem, status: str) -> Json:
+        return {"id": self._place["item_id"], "status": status, **item.fields()}
 
     def _placed(self, events: list[Json]) -> list[Json]:
         return [event | self._place for event in events]

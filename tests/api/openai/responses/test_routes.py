@@ -4,7 +4,13 @@ import pytest
 from tests.fakes.agent import CACHED_TOKENS, SKU, named_events, png_base64, serve_agent, write_agent
 
 STOCK = {"type": "function", "name": "stock", "parameters": SKU, "strict": False}
+PATCH = {"type": "custom", "name": "patch"}
+TEXT_PART = {"type": "output_text", "annotations": [], "logprobs": []}
 STORE_BYTES = 200_000
+
+
+def custom(syntax, definition):
+    return PATCH | {"format": {"type": "grammar", "syntax": syntax, "definition": definition}}
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +99,7 @@ def test_a_namespaced_call_gets_its_names_back(ask):
 
 
 def test_a_custom_call_carries_plain_text(ask):
-    (call,) = ask("Patch it", tools=[{"type": "custom", "name": "patch"}]).output
+    (call,) = ask("Patch it", tools=[PATCH]).output
     assert (call.type, call.name, call.input) == ("custom_tool_call", "patch", '-"a"\n+é')
 
 
@@ -154,6 +160,38 @@ def test_a_long_load_is_filled_with_progress_events(responses, gate):
         assert kinds == ["response.created", "response.in_progress", "response.in_progress"]
         gate.touch()
         assert stream.get_final_response().output_text == "Hello there."
+
+
+@pytest.mark.parametrize(
+    ("text", "built"),
+    [
+        ("Stall", {"type": "message", "content": [{**TEXT_PART, "text": "So far"}]}),
+        ("Start a patch", {"type": "custom_tool_call", "input": ""}),
+    ],
+)
+def test_progress_in_the_middle_of_an_item_holds_what_was_sent_of_it(server, text, built):
+    body = {"input": text, "stream": True, "tools": [PATCH]}
+    with server.http.stream("POST", "/v1/responses", json=body) as reply:
+        events = named_events(reply.iter_lines())
+        added = next(e for e in events if e["type"] == "response.output_item.added")
+        progress = next(e for e in events if e["type"] == "response.in_progress")
+    assert progress["response"]["output"] == [added["item"] | built]
+
+
+def test_codex_hears_of_an_overflow_in_the_stream(server):
+    body = {"input": "x" * 5000, "stream": True}
+    assert server.http.post("/v1/responses", json=body).status_code == 400
+    reply = server.http.post("/v1/responses", json=body, headers={"originator": "codex_cli_rs"})
+    first, *_, last = named_events(reply.iter_lines())
+    assert (first["type"], last["type"]) == ("response.created", "response.failed")
+    assert last["response"]["error"]["code"] == "context_length_exceeded"
+
+
+def test_a_lark_grammar_comes_with_a_warning(server):
+    tools = [custom("lark", 'start: "a"') | {"name": "päch"}, custom("regex", "a")]
+    reply = server.http.post("/v1/responses", json={"input": "Hi", "tools": tools})
+    assert reply.headers["x-unenforced-grammars"] == "p%C3%A4ch"
+    server.wait_for_log("not enforced: p%C3%A4ch")
 
 
 def test_a_failure_mid_stream_is_an_error_and_a_failed_response(server, responses):
@@ -236,6 +274,8 @@ def user(*parts):
         ({"input": user({"type": "input_image", "file_id": "f"})}, "input[0].content[0].image_url"),
         ({"tools": [{"type": "function", "function": {"name": "stock"}}]}, "function"),
         ({"tools": [{"type": "a\r\nb: c"}]}, "tools[0].type"),
+        ({"tools": [custom("regex", "(")]}, "tools"),
+        ({"tools": [custom("regex", "(?=a)b")]}, "tools"),
         ({"tools": [{"type": []}]}, "tools[0].type"),
         ({"tool_choice": {"type": "function", "name": "absent"}}, "tool_choice"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice.type"),
