@@ -3,6 +3,7 @@
 import base64
 import json
 import mimetypes
+import os
 import re
 from collections.abc import Generator
 from contextlib import closing
@@ -31,13 +32,14 @@ class Conversation:
         return [entry["id"] for entry in entries if entry.get("task") in (None, "generate")]
 
     def choose(self, model: str) -> None:
-        self._server.get(f"/v1/models/{quote(model)}")
+        self._server.get(f"/v1/models/{quote(model, errors='replace')}")
         self.model = model
 
     def attach(self, path: Path) -> None:
         media_type = mimetypes.guess_type(path)[0] or "image/*"
         try:
-            data = base64.b64encode(path.expanduser().read_bytes()).decode()
+            # Unlike `Path.expanduser`, this leaves a name like ~draft.png alone.
+            data = base64.b64encode(Path(os.path.expanduser(path)).read_bytes()).decode()
         except OSError as error:
             raise CorralError(f"Cannot read the image {path}: {error.strerror}.") from error
         url = f"data:{media_type};base64,{data}"

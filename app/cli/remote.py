@@ -49,8 +49,9 @@ class Remote:
 
     @contextmanager
     def _request(self, method: str, path: str, body: object = None) -> Iterator[httpx.Response]:
+        payload = {} if body is None else _as_json(body)
         try:
-            with self._client.stream(method, self._url + path, json=body) as response:
+            with self._client.stream(method, self._url + path, **payload) as response:
                 if response.status_code == httpx.codes.UNAUTHORIZED:
                     raise CorralError("The server needs a valid key. Pass it with --api-key.")
                 if not response.is_success:
@@ -62,6 +63,16 @@ class Remote:
             ) from error
         except (json.JSONDecodeError, KeyError, TypeError) as error:
             raise CorralError(f"{self._url} does not answer like Corral. Check --url.") from error
+
+
+def _as_json(body: object) -> dict[str, Any]:
+    try:
+        content = json.dumps(body, ensure_ascii=False, allow_nan=False).encode()
+    except ValueError:
+        raise CorralError(
+            "The request holds text that is not UTF-8, or a number that is too large."
+        ) from None
+    return {"content": content, "headers": {"content-type": "application/json"}}
 
 
 def _lines(response: httpx.Response) -> Iterator[bytes]:

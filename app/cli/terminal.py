@@ -23,8 +23,8 @@ _HELP = """\
 /exit               leave; so does Ctrl+D
 Ctrl+C stops a reply. Put a message of several lines between two \"\"\"."""
 _FENCE = '"""'
-# A model could otherwise drive the terminal with escape sequences.
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# A model could otherwise drive the terminal with escape sequences. Surrogates cannot be printed.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Terminal:
@@ -53,6 +53,8 @@ class Terminal:
                 self._note("\nStopped. Ctrl+D leaves.")
             except CorralError as error:
                 self._note(f"error: {error.message}", style="red")
+            except UnicodeDecodeError:
+                self._note("error: That line is not text in UTF-8.", style="red")
             except EOFError:
                 self._note("")
                 return

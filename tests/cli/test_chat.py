@@ -57,6 +57,9 @@ def test_a_reply_cannot_drive_the_terminal(pipe):
         ("Hi", ["--set", "top_p=7"], "top_p"),
         ("Hi", ["--set", "stream=false"], "cannot be set"),
         ("Hi", ["--image", "absent.png"], "Cannot read the image"),
+        ("Hi", ["--image", "~absent.png"], "Cannot read the image"),
+        ("Hi", ["--set", "seed=1e999"], "too large"),
+        ("Hi", ["--system", "caf\udce9"], "not UTF-8"),
         ("Break", [], "The step failed"),
         ("", [], "input is empty"),
         (b"caf\xe9 noir", [], "not text"),
@@ -90,7 +93,7 @@ class Screen:
 
     def enter(self, line, answer):
         self.expect("\n> ")
-        os.write(self._terminal, f"{line}\n".encode())
+        os.write(self._terminal, os.fsencode(f"{line}\n"))
         self.expect(answer)
 
 
@@ -103,6 +106,7 @@ def test_a_session_at_the_prompt(server):
         screen = Screen(ours)
         screen.enter("/model", "agent")
         screen.enter("/model absent", "error:")
+        screen.enter("caf\udce9 noir", "UTF-8")
         screen.enter("/set seed 5", "seed = 5")
         screen.enter('"""One\nTwo"""', "3 tokens")
 
