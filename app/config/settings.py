@@ -115,7 +115,7 @@ class Limits(Section):
     # Requests held for one model, running or not.
     queue_depth: PositiveInt = 2048
     requests_per_key: PositiveInt = 1024
-    body_size_per_key: Size = ByteSize(512 * _MIB)
+    body_size_per_key: Size = ByteSize(256 * _MIB)
     reader_buffer: Size = ByteSize(16 * _MIB)
     stored_responses: Size = ByteSize(64 * _MIB)
 

@@ -9,6 +9,8 @@ from app.core.events import Timings, Usage
 class RequestRecord:
     """Filled in by whoever learns a fact, and logged once when the response has ended."""
 
+    # None until the response has started.
+    status: int | None = None
     # The id of a configured model, never a name that a client made up.
     model: str | None = None
     usage: Usage | None = None

@@ -71,3 +71,20 @@ def test_requests_with_no_reply_yet_get_503_at_the_deadline(tmp_path):
         server.process.send_signal(signal.SIGTERM)
         for reply in (generating.getresponse(), uploading.getresponse()):
             assert (reply.status, reply.headers["retry-after"]) == (503, "1")
+
+
+def test_a_stalled_reader_does_not_spoil_the_exit(tmp_path):
+    # More than the sockets between the two can hold.
+    script = write_script(tmp_path / "m.json", replies=[Reply(pieces=["x" * 2**19] * 40)])
+    with (
+        serve_scripted(
+            {"m": script}, server={"drain_timeout": 0}, limits={"reader_buffer": "1GB"}
+        ) as server,
+        closing(server.connect()) as stalled,
+    ):
+        stalled.request("POST", "/v1/completions", json.dumps(REQUEST))
+        server.wait_until(lambda: server.metric("corral_generated_tokens_total") >= 40)
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(PATIENCE) == 0
+        assert "error=unavailable" in server.log
+        assert "Traceback" not in server.log

@@ -32,14 +32,12 @@ class AccessLog:
             return
         offered = Headers(scope=scope).get("x-request-id", "")
         request_id = offered if _CLIENT_ID.fullmatch(offered) else f"req_{uuid.uuid4().hex}"
-        scope.setdefault("state", {})["caller"] = Caller(request_id=request_id)
+        caller = scope.setdefault("state", {})["caller"] = Caller(request_id=request_id)
         started = time.perf_counter()
-        status = _CLIENT_CLOSED
 
         async def send_with_id(message: Message) -> None:
-            nonlocal status
             if message["type"] == "http.response.start":
-                status = message["status"]
+                caller.record.status = message["status"]
                 id_header = (b"x-request-id", request_id.encode())
                 message["headers"] = [*message.get("headers", ()), id_header]
             await send(message)
@@ -47,7 +45,7 @@ class AccessLog:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            _log(scope, status, time.perf_counter() - started)
+            _log(scope, caller.record.status or _CLIENT_CLOSED, time.perf_counter() - started)
 
 
 def _log(scope: Scope, status: int, seconds: float) -> None:

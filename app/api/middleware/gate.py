@@ -34,6 +34,19 @@ class Gate:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        try:
+            await self._pass(scope, receive, send)
+        except asyncio.CancelledError:
+            # Shutdown cancels what stopping the workers did not end: uploads and stalled readers.
+            if not self._traffic.draining:
+                raise
+            cut = UnavailableError("The server shut down before the reply was complete.")
+            if scope["state"]["caller"].record.status is None:
+                await self._refuse(cut, scope, receive, send)
+            else:
+                record_error(scope, cut)
+
+    async def _pass(self, scope: Scope, receive: Receive, send: Send) -> None:
         with ExitStack() as admission:
             try:
                 caller = self._identify(scope)
@@ -45,11 +58,6 @@ class Gate:
                 return
             except CorralError as error:
                 await self._refuse(error, scope, receive, send)
-            except asyncio.CancelledError:
-                if not self._traffic.draining:
-                    raise
-                cut = UnavailableError("The server shut down before the request had arrived.")
-                await self._refuse(cut, scope, receive, send)
             else:
                 await self._app(scope, receive, send)
 
