@@ -99,7 +99,7 @@ def _outer_middleware(settings: Settings) -> list[Middleware]:
             allow_methods=["*"],
             allow_headers=["*"],
             allow_private_network=True,
-            expose_headers=["x-request-id", "retry-after", "x-should-retry"],
+            expose_headers=["*"],
         )
         stack.append(cors)
     return stack

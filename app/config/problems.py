@@ -10,10 +10,13 @@ from pydantic_core import ErrorDetails
 
 from app.config.settings import Settings
 
+_TABLE = "expected a table, as in config.example.toml"
 _CAUSES = {
     "missing": "this key is required",
-    "model_type": "expected a table",
-    "dict_type": "expected a table",
+    "model_type": _TABLE,
+    "dict_type": _TABLE,
+    "int_parsing": "expected a whole number, such as 8192",
+    "byte_size": 'expected a size such as "512MB" or "1.5 GiB"',
     "tuple_type": "expected a list",
     "string_type": "expected text in quotes",
     "path_type": "expected a path in quotes",

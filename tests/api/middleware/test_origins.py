@@ -76,3 +76,4 @@ async def test_a_listed_origin_may_call_and_read_errors(connect, server, status)
     assert (await client.options(ROUTE, headers={"origin": PAGE, **asking})).status_code == 200
     reply = await client.post(ROUTE, content=BODY, headers={"origin": PAGE})
     assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (status, PAGE)
+    assert reply.headers["access-control-expose-headers"] == "*"
