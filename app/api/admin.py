@@ -6,8 +6,9 @@ import msgspec
 from fastapi import Request
 from pydantic import BaseModel, Field
 
-from app.api.bodies import Body, json_router
+from app.api.bodies import Body
 from app.api.deps import PoolDep
+from app.api.routing import json_router
 from app.core.status import ModelStatus
 from app.pool.devices import Devices
 

@@ -1,24 +1,12 @@
-"""How every route reads and writes JSON."""
+"""What all request bodies share: their base class and common field types."""
 
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, TypeVar, cast
+from typing import Annotated, Any, ClassVar
 
-import msgspec
-from fastapi import APIRouter, Request, Response
-from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from app.api.errors import ErrorEnvelope
-from app.api.validation import explain
 from app.core.errors import InvalidRequestError
-from app.service.limits import check_count
-from app.service.threads import in_thread, in_thread_if
-
-T = TypeVar("T")
-
-# Validating more than this could hold up streams for milliseconds.
-_INLINE_BODY_BYTES = 32 * 1024
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
@@ -68,72 +56,3 @@ def as_batch(inputs: Inputs) -> list[str | list[int]]:
     items: Any = inputs
     is_single = isinstance(items, str) or (items and isinstance(items[0], int))
     return [items] if is_single else list(items)
-
-
-def json_response(content: Any) -> Response:
-    return Response(msgspec.json.encode(content), media_type="application/json")
-
-
-async def json_list(
-    render: Callable[[T], Any], items: Iterable[T], *, is_large: bool
-) -> list[msgspec.Raw]:
-    """Encodes one item at a time, since the encoder holds the GIL for as long as it runs."""
-    return await in_thread_if(
-        is_large, lambda: [msgspec.Raw(msgspec.json.encode(render(item))) for item in items]
-    )
-
-
-def json_router(**options: Any) -> APIRouter:
-    errors = {
-        "4XX": {"model": ErrorEnvelope, "description": "The request was refused."},
-        "5XX": {"model": ErrorEnvelope, "description": "The model or the server failed."},
-    }
-    return APIRouter(route_class=_JsonRoute, **{"responses": errors, **options})
-
-
-class _JsonRequest(Request):
-    def __init__(self, request: Request, body_type: type[Body]) -> None:
-        super().__init__(request.scope, request.receive)
-        self._body_type = body_type
-
-    async def json(self) -> Any:
-        data = await self.body()
-        value = _decode(data)
-        if len(data) <= _INLINE_BODY_BYTES or not isinstance(value, dict):
-            return value
-        # A flood of these is refused without being validated first.
-        for field in ("messages", "tools"):
-            if isinstance(items := value.get(field), list):
-                check_count(field, len(items), self.app.state.settings.limits)
-        # FastAPI would validate it on the event loop. It takes a finished model as it is.
-        return await in_thread(lambda: _validate(self._body_type, value))
-
-
-class _JsonRoute(APIRoute):
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
-        if self.body_field is None:
-            return handle
-        body_type = cast(type[Body], self.body_field.field_info.annotation)
-
-        async def handle_json(request: Request) -> Response:
-            return await handle(_JsonRequest(request, body_type))
-
-        return handle_json
-
-
-def _decode(data: bytes) -> Any:
-    """Unlike `json`, msgspec refuses NaN and lone surrogates, which nothing later can encode."""
-    try:
-        return msgspec.json.decode(data)
-    except msgspec.DecodeError as error:
-        raise InvalidRequestError(
-            f"The request body is not valid JSON ({error}).", code="invalid_json"
-        ) from None
-
-
-def _validate(body_type: type[Body], value: dict[str, Any]) -> Body:
-    try:
-        return body_type.model_validate(value)
-    except ValidationError as invalid:
-        raise explain(invalid.errors(), value) from None

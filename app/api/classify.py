@@ -6,11 +6,12 @@ from fastapi import Request, Response
 from pydantic import AliasChoices, Field, field_validator
 from typing_extensions import TypedDict
 
-from app.api.bodies import Body, Strings, example, json_list, json_response, json_router
+from app.api.bodies import Body, Strings, example
 from app.api.deps import CallerDep, ServiceDep
 from app.api.openai.generation import TopLogprobs
 from app.api.openai.logprobs import TopLogprob, spell, top_logprob
 from app.api.openai.replies import TokenUsage, token_usage
+from app.api.routing import json_list, json_response, json_router
 from app.api.sse import while_connected
 from app.service.classify import ClassifyRequest, LabelScore
 

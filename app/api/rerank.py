@@ -6,9 +6,10 @@ from fastapi import Request, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from app.api.bodies import Body, Unsupported, example, json_response, json_router
+from app.api.bodies import Body, Unsupported, example
 from app.api.deps import CallerDep, ServiceDep
 from app.api.openai.embeddings import InputUsage, input_usage
+from app.api.routing import json_response, json_router
 from app.api.sse import while_connected
 from app.service.vectors import RerankRequest
 

@@ -4,9 +4,9 @@ from fastapi import Request, Response
 
 from app.api.anthropic.reply import MessageStream, whole_message
 from app.api.anthropic.request import MessagesBody
-from app.api.bodies import json_response, json_router
 from app.api.deps import CallerDep, ServiceDep, SettingsDep
 from app.api.hosted_tools import warn_of_skipped
+from app.api.routing import json_response, json_router
 from app.api.sse import ReplyStream, while_connected
 from app.service.collect import collect
 from app.service.threads import in_thread

@@ -5,12 +5,13 @@ from typing import Any, Literal, NotRequired
 from fastapi import Request, Response
 from typing_extensions import TypedDict
 
-from app.api.bodies import Unsupported, example, json_router
+from app.api.bodies import Unsupported, example
 from app.api.deps import CallerDep, ServiceDep
 from app.api.openai.conversation import ConversationFields
 from app.api.openai.generation import GenerationFields, TopLogprobs
 from app.api.openai.logprobs import ChatLogprobs, chat_logprobs
 from app.api.openai.replies import STREAM_DOCS, GeneratedReply, Writer
+from app.api.routing import json_router
 from app.core.errors import InvalidRequestError
 from app.core.replies import (
     ChoiceEnd,

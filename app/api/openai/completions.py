@@ -8,11 +8,12 @@ from fastapi import Request, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from app.api.bodies import Inputs, Unsupported, as_batch, example, json_router
+from app.api.bodies import Inputs, Unsupported, as_batch, example
 from app.api.deps import CallerDep, ServiceDep
 from app.api.openai.generation import GenerationFields, TopLogprobs
 from app.api.openai.logprobs import CompletionLogprobs, CompletionScorer
 from app.api.openai.replies import STREAM_DOCS, GeneratedReply, Writer
+from app.api.routing import json_router
 from app.core.events import TokenLogprob
 from app.core.replies import ChoiceEnd, Echo, FinishReason, ReplyEvent, TextDelta
 from app.core.requests import CompletionRequest

@@ -8,16 +8,8 @@ from fastapi import Request, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from app.api.bodies import (
-    Body,
-    Inputs,
-    Unsupported,
-    as_batch,
-    example,
-    json_list,
-    json_response,
-    json_router,
-)
+from app.api.bodies import Body, Inputs, Unsupported, as_batch, example
+from app.api.routing import json_list, json_response, json_router
 from app.api.sse import while_connected
 from app.service.service import Service
 from app.service.vectors import INLINE_VECTOR_BYTES, EmbeddingRequest

@@ -5,8 +5,8 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
-from app.api.bodies import json_router
 from app.api.deps import PoolDep
+from app.api.routing import json_router
 from app.core.loading import Task
 from app.core.status import ModelStatus, State
 from app.pool.pool import Pool

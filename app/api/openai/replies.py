@@ -9,9 +9,9 @@ from typing import Any, NotRequired
 from fastapi import Request, Response
 from typing_extensions import TypedDict
 
-from app.api.bodies import json_list, json_response
 from app.api.errors import envelope, status_of
 from app.api.openai.generation import GenerationFields
+from app.api.routing import json_list, json_response
 from app.api.sse import ReplyStream, frame, while_connected
 from app.api.telemetry import ReplyProfile, ReplyTimings, measurements
 from app.core.errors import CorralError

@@ -7,7 +7,6 @@ from typing import Annotated, cast
 
 from fastapi import Depends, Request, Response
 
-from app.api.bodies import json_response, json_router
 from app.api.caveats import warn
 from app.api.deps import CallerDep, ServiceDep, SettingsDep
 from app.api.hosted_tools import warn_of_skipped
@@ -17,6 +16,7 @@ from app.api.openai.responses.request import ResponsesBody
 from app.api.openai.responses.store import ResponseStore
 from app.api.openai.responses.tools import Toolbox
 from app.api.openai.responses.writer import ResponseStream, ResponseWriter
+from app.api.routing import json_response, json_router
 from app.api.sse import ReplyStream, while_connected
 from app.core.errors import ContextOverflowError, InvalidRequestError
 from app.core.replies import ReplyEvent, Started
