@@ -50,11 +50,11 @@ def check_size(value: Any, limits: Limits, param: str) -> None:
     try:
         size = len(text.encode())
     except UnicodeEncodeError:
-        raise InvalidRequestError(f"`{param}` holds invalid Unicode.", param=param) from None
+        raise InvalidRequestError(f"'{param}' holds invalid Unicode.", param=param) from None
     if size > limits.schema_size:
         raise InvalidRequestError(
-            f"`{param}` takes {size} bytes, and the limit is {limits.schema_size:d}. "
-            "Send less, or raise `limits.schema_size`.",
+            f"'{param}' takes {size} bytes, and the limit is {limits.schema_size:d}. "
+            "Send less, or raise limits.schema_size.",
             param=param,
         )
 
@@ -63,5 +63,5 @@ def cannot_enforce(subject: str, error: GrammarError, param: str) -> InvalidRequ
     reason = str(error)
     for start, keyword in _UNNAMED_KEYWORDS.items():
         if reason.startswith(start):
-            reason = f"in `{keyword}`, {reason}"
+            reason = f"in '{keyword}', {reason}"
     return InvalidRequestError(f"{subject} cannot be enforced: {reason}", param=param)

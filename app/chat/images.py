@@ -51,7 +51,7 @@ async def load_images(
     if len(wanted) > limits.images:
         raise _refusal(
             f"The request has {len(wanted)} images, and the limit is {limits.images} "
-            "(`limits.images`)."
+            "(limits.images)."
         )
     images: dict[str, Image] = {}
     pixels = 0
@@ -66,7 +66,7 @@ async def load_images(
         if pixels > limits.image_pixels * _MAX_REQUEST_PIXELS_IN_IMAGES:
             raise _refusal(
                 f"Together, the images have over {_MAX_REQUEST_PIXELS_IN_IMAGES} times the pixels "
-                "of `limits.image_pixels`. Send fewer or smaller ones."
+                "of limits.image_pixels. Send fewer or smaller ones."
             )
     return images
 
@@ -121,7 +121,7 @@ def _check_host(scheme: str, host: str, allowed_hosts: Collection[str]) -> None:
     if not any(_matches(host, allowed.lower()) for allowed in allowed_hosts):
         raise _refusal(
             f"Images are not fetched from {host}. Send a data URL, or add the host to "
-            "`server.image_hosts`."
+            "server.image_hosts."
         )
 
 
@@ -131,9 +131,7 @@ def _matches(host: str, allowed: str) -> bool:
 
 def _check_size(size: int, limits: Limits) -> None:
     if size > limits.image_size:
-        raise _refusal(
-            f"An image is larger than {limits.image_size:d} bytes (`limits.image_size`)."
-        )
+        raise _refusal(f"An image is larger than {limits.image_size:d} bytes (limits.image_size).")
 
 
 def _decode(data: bytes, max_pixels: int) -> Image:
@@ -147,7 +145,7 @@ def _decode(data: bytes, max_pixels: int) -> Image:
         if picture.width * picture.height > max_pixels:
             raise _refusal(
                 f"An image is {picture.width}x{picture.height}, and the limit is {max_pixels} "
-                "pixels (`limits.image_pixels`)."
+                "pixels (limits.image_pixels)."
             )
         picture = ImageOps.exif_transpose(picture)
         if picture.mode.startswith("I"):

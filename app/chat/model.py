@@ -111,7 +111,7 @@ class ChatModel:
             ) from None
         except RenderTimeoutError:
             raise ModelLoadError(
-                f"The chat template runs past `limits.template_time` on a sample. {advice}"
+                f"The chat template runs past limits.template_time on a sample. {advice}"
             ) from None
 
     def _check_length(self, request: ChatRequest) -> None:
@@ -138,7 +138,7 @@ class ChatModel:
         if not tools and choice not in ("auto", "none"):
             wanted = f"the tool {choice.name!r}" if isinstance(choice, NamedTool) else "a tool"
             raise InvalidRequestError(
-                f"`tool_choice` asks for {wanted}, which `tools` does not hold.",
+                f"'tool_choice' asks for {wanted}, which 'tools' does not hold.",
                 param="tool_choice",
             )
         return () if choice == "none" else tools
@@ -154,7 +154,7 @@ class ChatModel:
         except RenderTimeoutError:
             raise InvalidRequestError(
                 f"The chat template ran for over {self._limits.template_time:g} s. "
-                "Send fewer messages, or raise `limits.template_time`.",
+                "Send fewer messages, or raise limits.template_time.",
                 param="messages",
             ) from None
 

@@ -59,7 +59,7 @@ class Renderer:
             return can_continue and request.add_generation_prompt and not is_constrained
         if request.continue_final_message and (is_constrained or not can_continue):
             raise InvalidRequestError(
-                "`continue_final_message` needs a last message from the assistant without tool "
+                "'continue_final_message' needs a last message from the assistant without tool "
                 "calls, and cannot be combined with an output format or a forced tool.",
                 param="continue_final_message",
             )
@@ -91,7 +91,7 @@ class Renderer:
         if not found:
             raise InvalidRequestError(
                 "This model's chat template leaves out the last message, so it cannot be "
-                "continued. Set `continue_final_message` to false.",
+                "continued. Set 'continue_final_message' to false.",
                 param="messages",
             )
         return Rendered(whole, "after", continues=True)
@@ -120,7 +120,7 @@ class Renderer:
         request = self._request
         if reserved := [name for name in _RESERVED if name in request.template_kwargs]:
             raise InvalidRequestError(
-                f"`chat_template_kwargs` cannot set `{reserved[0]}`, which the server provides.",
+                f"'chat_template_kwargs' cannot set '{reserved[0]}', which the server provides.",
                 param="chat_template_kwargs",
             )
         variables = dict(request.template_kwargs)

@@ -38,7 +38,7 @@ def reply_grammar(shape: ReplyShape, request: ChatRequest) -> Grammar:
     try:
         return compiled(tool if tool.strict else _with_any_arguments(tool) for tool in shape.tools)
     except GrammarError as error:
-        raise cannot_enforce(f"`{param}`", error, param) from None
+        raise cannot_enforce(f"'{param}'", error, param) from None
 
 
 def _enforceable(tool: Tool, shape: ReplyShape) -> Tool:
@@ -59,7 +59,7 @@ def _with_any_arguments(tool: Tool) -> Tool:
 def _arguments(lark: Lark, tool: Tool, shape: ReplyShape) -> str:
     schema = arguments_schema(tool)
     if schema["type"] != "object":
-        raise GrammarError('its `type` must be "object"')
+        raise GrammarError("its 'type' must be 'object'")
     grammar = ArgumentGrammar(lark, shape.specials, schema, strict=tool.strict)
     return grammar.expression(shape.format.arguments)
 
