@@ -4,7 +4,6 @@ import asyncio
 import os
 import platform
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +18,7 @@ from app.bench.race import Heat, in_turn, send, warm_up
 from app.bench.servers import Server, resident_megabytes
 from app.bench.workloads import GENERAL, WORKLOADS, Trial
 from app.core.bare_loop import BareLoop
+from app.core.children import module_command
 
 CORRAL, PEER, TUNED_PEER, BARE_LOOP = SERVERS = (
     "Corral",
@@ -177,7 +177,7 @@ async def _tokenize(peer: Server, reply: Reply) -> list[int]:
 async def _time_in_child(job: BareLoop) -> float:
     pipe = asyncio.subprocess.PIPE
     child = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", "app.llama.bare_loop", stdin=pipe, stdout=pipe, stderr=pipe
+        *module_command("app.llama.bare_loop"), stdin=pipe, stdout=pipe, stderr=pipe
     )
     try:
         output, log = await child.communicate(msgspec.json.encode(job))

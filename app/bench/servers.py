@@ -4,7 +4,6 @@ import asyncio
 import os
 import socket
 import subprocess
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from app.bench.client import Client
 from app.bench.http import BenchError, Http
+from app.core.children import module_command
 
 _START_SECONDS = 300
 _STOP_SECONDS = 15
@@ -44,8 +44,7 @@ class Server:
     @classmethod
     def corral(cls, log: Path, settings: dict[str, str]) -> "Server":
         variables = {f"CORRAL_{key.replace('.', '__').upper()}": v for key, v in settings.items()}
-        main = "from app.cli.main import main; main()"
-        return cls([sys.executable, "-P", "-c", main, "serve"], log, variables)
+        return cls(module_command("app.cli", "serve"), log, variables)
 
     async def healthy(self) -> float:
         """Waits for /health, and returns the seconds since the start."""

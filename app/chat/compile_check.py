@@ -11,6 +11,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
+from app.core.children import module_command
+
 TOO_COMPLEX = "it is too complex. Use fewer properties, patterns or nested references."
 
 _SAFE_LENGTH = 8192
@@ -38,7 +40,7 @@ def _compile(source: str) -> str:
 @lru_cache(maxsize=32)
 def _compile_in_child(source: str) -> str:
     child = subprocess.run(
-        [sys.executable, "-P", "-m", __name__],
+        module_command(__name__),
         input=source.encode(),
         stdout=subprocess.PIPE,
         start_new_session=True,

@@ -10,7 +10,6 @@ import selectors
 import shutil
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
@@ -20,6 +19,7 @@ from typing import IO
 import msgspec
 
 from app.config.settings import HubSettings
+from app.core.children import CHILD_ENVIRONMENT, module_command
 from app.core.errors import SourceError
 from app.core.loading import ModelFiles
 from app.hub.cache import Cache
@@ -152,11 +152,11 @@ class Hub:
 def _run_child(order: Order, cancelled: threading.Event) -> Generator[Report, None, None]:
     """The child's reports, until it is cancelled. The order, with its token, goes by pipe."""
     with subprocess.Popen(
-        [sys.executable, "-P", "-m", "app.hub.child"],
+        module_command("app.hub.child"),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         bufsize=0,
-        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+        env=os.environ | CHILD_ENVIRONMENT,
         # Its own group, so that the quantiser that it may start ends with it.
         process_group=0,
     ) as child:

@@ -3,19 +3,16 @@
 import asyncio
 import contextlib
 import os
-import sys
 from asyncio.subprocess import PIPE, Process
 from typing import Self, TypeVar
 
+from app.core.children import CHILD_ENVIRONMENT, module_command
 from app.core.errors import ModelLoadError
 from app.core.framing import FrameDecoder, encode
 from app.core.probing import Answer, Question, Refusal
 
 T = TypeVar("T")
 
-_COMMAND = (sys.executable, "-P", "-m", "app.llama.probe")
-# The backtrace handler starts a debugger, and numpy would start a thread for every core.
-_ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1"}
 # A GPU runtime may compile kernels on first use.
 _PATIENCE = 300.0
 _LOG_BYTES = 4096
@@ -55,11 +52,11 @@ class Probe:
 
     async def _start(self) -> "_Child":
         process = await asyncio.create_subprocess_exec(
-            *_COMMAND,
+            *module_command("app.llama.probe"),
             stdin=PIPE,
             stdout=PIPE,
             stderr=PIPE,
-            env=_ENVIRONMENT | os.environ,
+            env=CHILD_ENVIRONMENT | os.environ,
             # Ctrl-C in a terminal is the front's to handle.
             start_new_session=True,
         )

@@ -7,7 +7,6 @@ import re
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -16,12 +15,11 @@ from pathlib import Path
 
 import psutil
 
+from app.core.children import CHILD_ENVIRONMENT, module_command
+
 logger = logging.getLogger(__name__)
 
-# -P keeps a folder called `app` in the working directory from shadowing ours.
-WORKER_COMMAND = (sys.executable, "-P", "-m", "app.worker")
-# numpy's threads would fight llama.cpp's, and ggml's backtrace handler starts a debugger.
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "GGML_NO_BACKTRACE": "1"}
+WORKER_COMMAND = tuple(module_command("app.worker"))
 _TAIL_LINES = 4
 _LINE_CHARACTERS = 300
 _READ_BYTES = 65536
@@ -45,7 +43,7 @@ class WorkerProcess:
                     stdout=log_writer.fileno(),
                     stderr=log_writer.fileno(),
                     pass_fds=[theirs.fileno()],
-                    env=os.environ | _ENVIRONMENT,
+                    env=os.environ | CHILD_ENVIRONMENT,
                     # Ctrl-C is for the front, which drains before it stops the workers.
                     start_new_session=True,
                 )

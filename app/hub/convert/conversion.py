@@ -1,7 +1,6 @@
 """Chooses how to convert a checkpoint, and does it."""
 
 import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ from urllib.parse import quote
 
 from gguf import GGUFWriter
 
+from app.core.children import module_command
 from app.core.errors import SourceError
 from app.hub import selection
 from app.hub.cache import atomic, require_space, size_of
@@ -61,8 +61,7 @@ class Conversion:
 
     def _quantize(self, path: Path) -> None:
         halves = path.with_suffix(".f16")
-        command = [sys.executable, "-P", "-m", "app.llama.quantize"]
-        command += [str(halves), str(path), self.quantization]
+        command = module_command("app.llama.quantize", str(halves), str(path), self.quantization)
         if isinstance(self._model, Bert):
             command.append("--keep-embeddings")
         try:
