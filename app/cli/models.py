@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from app.cli.options import ConfigOption
+from app.cli.tables import print_table
 from app.core.errors import SourceError
 
 if TYPE_CHECKING:
@@ -56,13 +57,9 @@ def list_models(
     if not rows:
         typer.echo(f"No models in {hub.cache.folder}. Get one with `corral pull SOURCE`.", err=True)
         return
-    # Plain columns, never cut to the terminal's width: a source must survive being copied.
-    table = [
-        row if paths else row[:-1] for row in [("SOURCE", "SIZE", "STATE", "COMMIT", "FILE"), *rows]
-    ]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    headings = ("SOURCE", "SIZE", "STATE", "COMMIT", "FILE")
+    shown = slice(None if paths else -1)
+    print_table(headings[shown], (row[shown] for row in rows))
 
 
 def remove(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from app.cli.options import ConfigOption
+from app.cli.tables import print_table
 
 if TYPE_CHECKING:
     from app.config.settings import Settings
@@ -67,14 +68,13 @@ def _describe(name: str, placement: Placement) -> None:
 
 
 def _tabulate(placement: Placement, room: dict[str, int]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
     from app.core.devices import bytes_by_device, format_size
 
     sizes = {(use.device, use.kind): use.bytes for use in placement.memory}
-    table = Table("DEVICE", "WEIGHTS", "KV CACHE", "COMPUTE", "TOTAL", "AVAILABLE", box=None)
+    rows = []
     for device, total in bytes_by_device(placement.memory).items():
         parts = (sizes.get((device, kind), 0) for kind in ("weights", "kv_cache", "compute"))
-        table.add_row(device, *map(format_size, (*parts, total, room[device])))
-    Console().print("", table, "")
+        rows.append((device, *map(format_size, (*parts, total, room[device]))))
+    typer.echo()
+    print_table(("DEVICE", "WEIGHTS", "KV CACHE", "COMPUTE", "TOTAL", "AVAILABLE"), rows)
+    typer.echo()

@@ -3,7 +3,10 @@
 from collections import Counter
 from typing import Any
 
+import typer
+
 from app.cli.options import DEFAULT_URL, ApiKeyOption, ServerUrlOption
+from app.cli.tables import print_table
 from app.core.devices import format_size
 
 _HEADINGS = (
@@ -14,34 +17,26 @@ _HEADINGS = (
 
 def ps(url: ServerUrlOption = DEFAULT_URL, api_key: ApiKeyOption = None) -> None:
     """Show a running server's models."""
-    from rich.console import Console
-    from rich.table import Table
-
     from app.cli.remote import Remote
 
     with Remote(url, api_key) as server:
         models = server.get("/admin/models")["data"]
-    table = Table(*_HEADINGS, box=None, pad_edge=False)
-    for model in models:
-        table.add_row(*_row(model))
-    # As wide as it needs, since a name that is cut short cannot be copied.
-    console = Console(markup=False, emoji=False, highlight=False, width=1000)
-    console.print(table)
+    print_table(_HEADINGS, map(_row, models))
     for model in models:
         if model["error"]:
-            console.print(model["error"])
+            typer.echo(model["error"])
         for warning in model["warnings"]:
-            console.print(f"{model['id']}: {warning}")
+            typer.echo(f"{model['id']}: {warning}")
 
 
-def _row(model: dict[str, Any]) -> list[str]:
+def _row(model: dict[str, Any]) -> tuple[object, ...]:
     state = model["state"]
     if model["progress"] is not None:
         state += f" {model['progress']:.0%}"
     memory: Counter[str] = Counter()
     for use in model["memory"]:
         memory[use["device"]] += use["bytes"]
-    cells = (
+    return (
         model["id"],
         state,
         model["architecture"],
@@ -53,7 +48,6 @@ def _row(model: dict[str, Any]) -> list[str]:
         model["running"],
         model["waiting"],
     )
-    return ["-" if cell is None else str(cell) for cell in cells]
 
 
 def _count(parameters: int) -> str:

@@ -1,0 +1,13 @@
+"""The tables that commands print."""
+
+from collections.abc import Iterable, Sequence
+
+import typer
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Plain columns, never cut to the terminal's width: a name must survive being copied."""
+    lines = [["-" if cell is None else str(cell) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        typer.echo("  ".join(map(str.ljust, line, widths)).rstrip())
