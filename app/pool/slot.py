@@ -1,4 +1,4 @@
-"""One model's life: who holds it, who waits for it, and its worker's coming and going.
+"""One model's life: who holds it, and its worker's coming and going.
 
 Every change ends in `_advance`, which never awaits. So no request sees a state half changed, and
 none of this needs a lock.
@@ -23,6 +23,7 @@ from app.pool.client import WorkerClient
 from app.pool.lease import Lease
 from app.pool.placement import Placement
 from app.pool.policy import Memory
+from app.pool.waitlist import Waitlist, fresh
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +79,7 @@ class Slot:
         self._queue_depth = queue_depth
         self._idle_timeout = None if settings.pinned else idle_timeout
         self._holders: set[object] = set()
-        self._waiters: dict[object, asyncio.Future[None]] = {}
+        self._waiters = Waitlist()
         self._loading: asyncio.Task[None] | None = None
         self._restarting: asyncio.Task[None] | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
@@ -98,7 +99,7 @@ class Slot:
 
     @property
     def waiting_requests(self) -> int:
-        return sum(isinstance(waiter, Lease) for waiter in self._waiters)
+        return self._waiters.requests
 
     @property
     def draining(self) -> bool:
@@ -118,7 +119,7 @@ class Slot:
         return serving.worker, serving.info
 
     def release(self, holder: object) -> None:
-        self._waiters.pop(holder, None)
+        self._waiters.leave(holder)
         if holder in self._holders:
             self._holders.remove(holder)
             self.last_used = time.monotonic()
@@ -132,7 +133,9 @@ class Slot:
     async def unload(self) -> None:
         """Let the requests that hold the model finish, then stop it. A load is abandoned."""
         if self._loading:
-            self._refuse(UnavailableError(f"The model {self.id!r} was unloaded while it loaded."))
+            self._waiters.refuse(
+                UnavailableError(f"The model {self.id!r} was unloaded while it loaded.")
+            )
             await self._cancel_load()
         if self.serving:
             unloaded = self._unloaded = self._unloaded or asyncio.Event()
@@ -149,7 +152,7 @@ class Slot:
 
     async def close(self, *, spill: bool) -> None:
         self._closed = True
-        self._refuse(_shutting_down())
+        self._waiters.refuse(_shutting_down())
         await self._cancel_load()
         if self._restarting:
             await asyncio.wait([self._restarting])
@@ -198,7 +201,7 @@ class Slot:
         # A loop, because the worker can die between the grant and this task's next turn.
         while not (self.serving and holder in self._holders):
             self._check_available()
-            granted = self._waiters[holder] = asyncio.get_running_loop().create_future()
+            granted = self._waiters.join(holder)
             self._advance()
             try:
                 await granted
@@ -212,11 +215,11 @@ class Slot:
             raise _shutting_down()
         remaining = self._backoff.remaining(time.monotonic())
         if self.state == "failed" and remaining and self._refusal:
-            raise _like(self._refusal, retry_after=remaining)
+            raise fresh(self._refusal, retry_after=remaining)
 
     def _advance(self) -> None:
         if self.serving and not self.draining:
-            self._grant()
+            self._holders.update(self._waiters.grant())
         if self.serving and not self._holders:
             self._rest()
         elif not self.serving and self._waiters and not self._loading:
@@ -225,19 +228,6 @@ class Slot:
             self._loading.add_done_callback(self._load_ended)
         if not self._holders:
             self._landlord.reconsider()
-
-    def _grant(self) -> None:
-        for holder, granted in self._waiters.items():
-            if not granted.done():
-                self._holders.add(holder)
-                granted.set_result(None)
-        self._waiters.clear()
-
-    def _refuse(self, error: CorralError) -> None:
-        for granted in self._waiters.values():
-            if not granted.done():
-                granted.set_exception(_like(error))
-        self._waiters.clear()
 
     def _rest(self) -> None:
         if self._unloaded:
@@ -259,7 +249,7 @@ class Slot:
             await self.left()
             self._check_available()
         except CorralError as error:
-            self._refuse(error)
+            self._waiters.refuse(error)
             return
         await asyncio.sleep(self._backoff.remaining(time.monotonic()))
         try:
@@ -274,7 +264,7 @@ class Slot:
         self.metrics.load_failures += 1
         self._backoff.record(time.monotonic())
         self.state, self.error, self._refusal = "failed", message, ModelLoadError(message)
-        self._refuse(self._refusal)
+        self._waiters.refuse(self._refusal)
 
     def _load_ended(self, _: asyncio.Task[None]) -> None:
         self._loading = self.progress = None
@@ -337,10 +327,3 @@ class Slot:
 
 def _shutting_down() -> UnavailableError:
     return UnavailableError("The server is shutting down.")
-
-
-def _like(error: CorralError, retry_after: float | None = None) -> CorralError:
-    """A fresh exception for each request, since one that is raised again keeps every traceback."""
-    if isinstance(error, UnavailableError):
-        return UnavailableError(error.message, retry_after=retry_after or error.retry_after)
-    return ModelLoadError(error.message)
