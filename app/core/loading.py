@@ -119,7 +119,6 @@ class VocabularyInfo(Struct, frozen=True, kw_only=True):
     marker_tokens: dict[str, int] = {}
     # The control tokens that end a reply. They never appear in a `Delta`.
     end_tokens: tuple[str, ...] = ()
-    infill: bool = False
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):

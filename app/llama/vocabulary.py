@@ -86,7 +86,6 @@ class LlamaVocabulary:
             control_tokens=self.control_tokens,
             marker_tokens=self.marker_tokens,
             end_tokens=tuple(text(token) or "" for token in sorted(self.end_ids)),
-            infill=self.infill_ids is not None,
         )
 
     @cached_property
