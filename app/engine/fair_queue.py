@@ -27,6 +27,10 @@ class FairQueue(Generic[T]):
     def peek(self) -> T:
         return next(iter(self._lines.values()))[0]
 
+    def heads(self) -> list[T]:
+        """Each tenant's first item."""
+        return [line[0] for line in self._lines.values()]
+
     def pop(self) -> T:
         tenant = next(iter(self._lines))
         line = self._lines.pop(tenant)

@@ -1,5 +1,7 @@
 """Which sequences run, which wait, and where each one's prefix comes from."""
 
+from collections import Counter
+
 from app.engine.cache import KVCache
 from app.engine.fair_queue import FairQueue
 from app.engine.prefix_tree import common_length
@@ -40,11 +42,15 @@ class Roster:
         self._worth_admitting = True
 
     def preempt_newest(self) -> None:
-        """Its cells become an idle prefix, so it resumes from whatever is not evicted."""
-        sequence = self.running[-1]
+        """Of the tenant that runs most. It resumes from whatever of its cells is not evicted."""
+        shares = self._shares()
+        sequence = max(reversed(self.running), key=lambda each: shares[each.tenant])
         self._stop(sequence)
         self.waiting.put_back(sequence)
         self.preemptions += 1
+        for follower in self.running:
+            if follower.leader is sequence:
+                self.reseat(follower)
 
     def refresh(self) -> None:
         """Let followers fork from leaders that are far enough, then admit whatever fits."""
@@ -54,17 +60,37 @@ class Roster:
                 self.reseat(sequence)
         if self._worth_admitting or not self.running:
             self._worth_admitting = False
-            while self.waiting and len(self.running) < self._places:
-                if not self._try_admit(self.waiting.peek()):
-                    break
+            while self.waiting and self._try_admit(self.waiting.peek()):
                 self.waiting.pop()
+            for sequence in self.waiting.heads():
+                self._claim_share(sequence)
 
     def reseat(self, sequence: Sequence) -> None:
         """Trade a running sequence's slot for the best prefix of its tokens as they now are."""
         self._cache.release(sequence.slot)
         self._seat(sequence)
 
+    def _shares(self) -> Counter[str]:
+        return Counter(sequence.tenant for sequence in self.running)
+
+    def _claim_share(self, sequence: Sequence) -> None:
+        """Take room from a tenant that runs more, whose replies could keep it for minutes."""
+        admitted = self._is_owed_room(sequence) and self._try_admit(sequence)
+        while not admitted and self._is_owed_room(sequence):
+            self.preempt_newest()
+            admitted = self._try_admit(sequence)
+        if admitted:
+            self.waiting.remove(sequence)
+            # Its tenant may be owed more.
+            self._worth_admitting = True
+
+    def _is_owed_room(self, sequence: Sequence) -> bool:
+        shares = self._shares()
+        return shares[sequence.tenant] + 1 < max(shares.values())
+
     def _try_admit(self, sequence: Sequence) -> bool:
+        if len(self.running) >= self._places:
+            return False
         self.running.append(sequence)
         self._seat(sequence)
         promised = sum(_cells_to_come(each) for each in self.running)

@@ -119,6 +119,19 @@ def test_one_tenants_flood_does_not_hold_back_another():
     assert not rig.end(flood[5])
 
 
+@pytest.mark.parametrize("room", [{"slots": 4, "cells": 2000}, {"slots": 16, "cells": 300}])
+def test_a_tenant_need_not_wait_for_anothers_long_replies_to_end(room):
+    rig = Rig(FakeRunner(**room))
+    flood = [rig.submit([1, 2], job(200, tenant="flood")) for _ in range(8)]
+    rig.step(100)
+    other = rig.submit([3, 4], job(5, tenant="other"))
+    rig.step(10)
+    assert rig.end(other)
+    assert not any(map(rig.end, flood))
+    rig.drain()
+    assert len({rig.text(each) for each in flood}) == 1
+
+
 def test_streams_get_a_token_between_small_chunks_and_chunks_grow_when_none_runs():
     rig = Rig(FakeRunner(cells=500, batch_tokens=64))
     rig.submit([1], job(4))
