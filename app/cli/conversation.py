@@ -3,10 +3,9 @@
 import base64
 import json
 import mimetypes
-import os
 import re
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -37,9 +36,11 @@ class Conversation:
 
     def attach(self, path: Path) -> None:
         media_type = mimetypes.guess_type(path)[0] or "image/*"
+        # A name like ~draft.png is nobody's home.
+        with suppress(RuntimeError):
+            path = path.expanduser()
         try:
-            # Unlike `Path.expanduser`, this leaves a name like ~draft.png alone.
-            data = base64.b64encode(Path(os.path.expanduser(path)).read_bytes()).decode()
+            data = base64.b64encode(path.read_bytes()).decode()
         except OSError as error:
             raise CorralError(f"Cannot read the image {path}: {error.strerror}.") from error
         url = f"data:{media_type};base64,{data}"
