@@ -27,6 +27,8 @@ services:
     volumes:
       - data:/data
       - ./corral.toml:/etc/corral/corral.toml:ro
+      # For GGUF files of your own:
+      # - ~/models:/models:ro
     # Longer than server.drain_timeout, or open streams are killed.
     stop_grace_period: 45s
 
@@ -35,6 +37,9 @@ services:
     image: prom/prometheus:v3.5.0
     ports:
       - "127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"
+    environment:
+      # Never read. Compose recreates a container for a changed variable, but not a changed config.
+      SCRAPE_KEY: &scrape-key ${SCRAPE_KEY:-${CORRAL_API_KEY:-none}}
     configs:
       - source: scrape-key
         target: /run/corral-key
@@ -58,13 +63,15 @@ services:
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/corral.json
     volumes:
-      - ./grafana/provisioning:/etc/grafana/provisioning:ro
+      # One by one, since Grafana logs an error for each of its other folders that is hidden.
+      - ./grafana/provisioning/datasources:/etc/grafana/provisioning/datasources:ro
+      - ./grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
       - ./grafana/dashboards:/etc/grafana/dashboards:ro
 
 configs:
   scrape-key:
     # A server with no keys ignores whatever is sent.
-    content: ${SCRAPE_KEY:-${CORRAL_API_KEY:-none}}
+    content: *scrape-key
 
 volumes:
   data:

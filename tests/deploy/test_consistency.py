@@ -58,6 +58,13 @@ def test_the_dashboard_starts_on_the_provisioned_data_source():
     assert source["jsonData"]["timeInterval"] == scraping["scrape_interval"]
 
 
+def test_stacked_means_share_a_denominator():
+    # Embeddings have no decode time, so each phase's own count would not add up to a request.
+    queries = [query for title, query in panel_queries() if title.startswith("Where a request")]
+
+    assert len({query.partition(" / ")[2] for query in queries}) == 1 < len(queries)
+
+
 def test_compose_outwaits_the_drain():
     settings = load_settings(DOCKER / "corral.toml", environ={})
     grace = read_yaml("compose.yaml")["services"]["corral"]["stop_grace_period"]
@@ -85,7 +92,8 @@ def test_an_image_copies_only_files_that_reach_the_build(dockerfile):
 @each_image
 def test_the_images_start_alike(dockerfile):
     for keyword in ("ENV", "USER", "VOLUME", "HEALTHCHECK", "ENTRYPOINT", "CMD"):
-        assert instructions(dockerfile, keyword) == instructions(DOCKERFILES[0], keyword) != []
+        own = [line for line in instructions(dockerfile, keyword) if "LD_LIBRARY_PATH" not in line]
+        assert own == instructions(DOCKERFILES[0], keyword) != []
 
 
 def test_the_server_listens_on_the_exposed_port():

@@ -60,6 +60,8 @@ def test_prometheus_is_handed_a_key(variables, key):
 
     assert mount["target"] == job["authorization"]["credentials_file"]
     assert project["configs"][mount["source"]]["content"] == key
+    # Or Prometheus would keep its old key after the next `up`.
+    assert key in project["services"]["prometheus"]["environment"].values()
 
 
 def test_the_alerts_pass_their_unit_tests():

@@ -36,9 +36,13 @@ spec:
               value: /etc/corral/corral.toml
             - name: CORRAL_API_KEY
               valueFrom:
-                secretKeyRef:
-                  name: corral
-                  key: api-key
+                secretKeyRef: {name: corral, key: api-key}
+            - name: CORRAL_ADMIN_KEY
+              valueFrom:
+                secretKeyRef: {name: corral, key: admin-key, optional: true}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: corral, key: hf-token, optional: true}
           resources:
             # Corral sizes its threads and its pool from the limits, so keep them set.
             requests: {cpu: "4", memory: 8Gi}
