@@ -48,7 +48,8 @@ class Server:
 
     async def healthy(self) -> float:
         """Waits for /health, and returns the seconds since the start."""
-        while self._child.poll() is None and perf_counter() - self._started < _START_SECONDS:
+        deadline = perf_counter() + _START_SECONDS
+        while self._child.poll() is None and perf_counter() < deadline:
             with suppress(BenchError):
                 await self.client.http.fetch("/health")
                 return perf_counter() - self._started
