@@ -47,9 +47,10 @@ class PrefillPace:
         tiled = min(self._tiled.at(depth), untiled)
         if tiled == math.inf:
             return TILE
-        if tiles := int(budget / tiled / TILE):
-            return tiles * TILE
-        tokens = budget / (2 * tiled if untiled == math.inf else untiled)
+        # Chunks aim at half the budget. The other half is for noise, and for completing a tile.
+        if tiled * TILE <= budget:
+            return max(1, int(budget / 2 / tiled / TILE)) * TILE
+        tokens = budget / 2 / (2 * tiled if untiled == math.inf else untiled)
         return max(1, int(tokens / _SMALLEST_CHUNK)) * _SMALLEST_CHUNK
 
     def record_prefill(self, feeds: list[Feed], seconds: float) -> None:
@@ -107,6 +108,13 @@ class DecodeCosts:
 class Curve:
     def __init__(self, known: dict[int, float]) -> None:
         self.known = known
+
+    def least_cost_per_token(self, tokens: int) -> float:
+        """The least that one more token has added to a step of this size, as a share of it."""
+        base = self.seconds(tokens)
+        larger = ((size, seconds) for size, seconds in self.known.items() if size > tokens)
+        slopes = [(seconds / base - 1) / (size - tokens) for size, seconds in larger]
+        return min(slopes, default=0.0)
 
     def seconds(self, tokens: int) -> float:
         if tokens in self.known:

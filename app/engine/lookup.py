@@ -56,6 +56,9 @@ class PromptLookup:
         end = len(tokens)
         for size in _NGRAM_SIZES:
             first = max(self._indexed, size)
+            if first == end - 1:
+                self._followers[tuple(tokens[first - size : first])] = first
+                continue
             columns = (tokens[first - back : end - back] for back in range(size, 0, -1))
             self._followers.update(
                 zip(zip(*columns, strict=False), range(first, end), strict=False)

@@ -11,7 +11,7 @@ from operator import mul
 
 from app.engine.costs import Curve, DecodeCosts
 from app.engine.draft_model import DraftModel
-from app.engine.lookup import grade
+from app.engine.lookup import PromptLookup, grade
 from app.engine.runner import Feed
 from app.engine.sequence import Sequence
 
@@ -21,6 +21,8 @@ _MAX_STREAMS = 8
 _WIDTHS = (2, 3, 4, 8, 12, 16, 24, 32)
 _MAX_MODEL_DRAFT = 7
 _REQUIRED_GAIN = 1.05
+# A guess this likely is weighed even if every size tried so far was dear: another may not be.
+_ALWAYS_WEIGHED = 0.6
 # The chance that a guess is right, for each grade of match, before anything has been seen.
 _FIRST_ODDS = (0.2, 0.35, 0.5, 0.6, 0.75, 0.88, 0.95)
 _LEARNING_RATE = 0.02
@@ -62,14 +64,19 @@ class Speculator:
         """Drafts of at most `room` tokens in all, for the sequences where they should pay."""
         if len(feeds) > _MAX_STREAMS:
             return {}
+        curve = self._costs.curve(feeds)
+        if not curve.known:
+            return {}
+        plain_tokens = sum(len(feed.tokens) for feed in feeds)
+        # A guess less likely than this cannot pay. Most steps end here, at almost no cost.
+        least_odds = min(_ALWAYS_WEIGHED, len(feeds) * curve.least_cost_per_token(plain_tokens))
         offers = [
             offer
             for sequence, feed in zip(sequences, feeds, strict=True)
             if feed.outputs and (self._rewinds or len(feed.tokens) == 1)
-            if (offer := self._best_offer(sequence, len(feed.tokens)))
+            if (offer := self._best_offer(sequence, len(feed.tokens), least_odds))
         ]
-        curve = self._costs.curve(feeds)
-        if not offers or not curve.known:
+        if not offers:
             return {}
         width = self._best_width(offers, feeds, curve, room)
         return {o.sequence: o.make(o.length(width)) for o in offers if o.length(width)}
@@ -93,26 +100,26 @@ class Speculator:
                 best, best_rate = width, expected / seconds
         return best
 
-    def _best_offer(self, sequence: Sequence, pending: int) -> _Offer | None:
+    def _best_offer(self, sequence: Sequence, pending: int, least_odds: float) -> _Offer | None:
         # The step yields one token beyond the draft, and all of them must be wanted.
         limit = min(_WIDTHS[-1], sequence.max_length - len(sequence.tokens)) - 1
-        offers = [self._lookup_offer(sequence, pending, limit)]
-        if self._model and not sequence.media:
-            offers.append(_model_offer(self._model, sequence, pending, limit))
-        best = max(offers, key=lambda offer: sum(offer.odds))
-        return best if best.odds else None
-
-    def _lookup_offer(self, sequence: Sequence, pending: int, limit: int) -> _Offer:
-        lookup = sequence.lookup
+        lookup, best = sequence.lookup, None
         for level, hit in lookup.update(sequence.tokens):
             self._odds[level] += _LEARNING_RATE * (hit - self._odds[level])
-        guess = lookup.guess(sequence.tokens, limit)
-        odds = [
-            (hits + _PRIOR_WEIGHT * prior) / (tries + _PRIOR_WEIGHT)
-            for hits, tries, prior in zip(lookup.hits, lookup.tries, self._odds, strict=True)
-        ]
-        each = (odds[grade(lookup.matched + index)] for index in range(len(guess)))
-        return _Offer(sequence, pending, _running_odds(each), 0.0, lambda count: guess[:count])
+        # Beside forced tokens a guess may be free, by filling a kernel's tile.
+        if lookup.matched and (pending > 1 or self._odds_of(lookup, lookup.matched) > least_odds):
+            guess = lookup.guess(sequence.tokens, limit)
+            each = (self._odds_of(lookup, lookup.matched + index) for index in range(len(guess)))
+            best = _Offer(sequence, pending, _running_odds(each), 0.0, lambda count: guess[:count])
+        if self._model and not sequence.media:
+            offer = _model_offer(self._model, sequence, pending, limit)
+            best = offer if best is None or sum(offer.odds) > sum(best.odds) else best
+        return best
+
+    def _odds_of(self, lookup: PromptLookup, matched: int) -> float:
+        level = grade(matched)
+        prior = _PRIOR_WEIGHT * self._odds[level]
+        return (lookup.hits[level] + prior) / (lookup.tries[level] + _PRIOR_WEIGHT)
 
 
 def _model_offer(model: DraftModel, sequence: Sequence, pending: int, limit: int) -> _Offer:

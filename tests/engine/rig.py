@@ -28,6 +28,9 @@ def job(max_tokens=8, *, sampling=GREEDY, stopping=None, **fields):
 class EagerSpeculator(Speculator):
     """Drafts whenever it can. The real choice depends on timings, which a test cannot repeat."""
 
+    def _best_offer(self, sequence, pending, least_odds):
+        return super()._best_offer(sequence, pending, 0)
+
     def _best_width(self, offers, feeds, curve, room):
         return min(6, room // len(offers) + 1)
 
