@@ -7,6 +7,7 @@ import llama_cpp
 from app.core.loading import LoadOptions
 from app.engine.runner import Capacity, MemoryType
 from app.llama import handles, library
+from app.llama.mapping import release_pages
 from app.llama.params import model_params
 from app.llama.vocabulary import LlamaVocabulary
 
@@ -27,9 +28,13 @@ class Model:
         self.handle = handle = handles.open_model(path, self._params)
         self.context = handles.open_context(handle, options)
         self.architecture = handles.architecture(handle)
-        # Where attention cannot go by sequence, it spans every cell in use. Only the log tells.
-        self.idle_cells_cost_time = not llama_cpp.llama_model_is_recurrent(handle) and not any(
-            "over K/V rows enabled" in line for line in library.recent_log()
+        # Only the log tells these two.
+        log = "\n".join(library.recent_log())
+        if "CPU_REPACK model buffer" in log and not options.mlock:
+            release_pages(path)
+        # Where attention cannot go by sequence, it spans every cell in use.
+        self.idle_cells_cost_time = not (
+            llama_cpp.llama_model_is_recurrent(handle) or "over K/V rows enabled" in log
         )
         self.memory = llama_cpp.llama_get_memory(self.context)
         self.vocabulary = LlamaVocabulary(handle)
