@@ -22,6 +22,8 @@ _log = logging.getLogger(__name__)
 
 # A shift must free at least a couple of cells.
 _MIN_SHIFTED_TOKENS = 4
+# llama.cpp would cut a longer one short.
+_BREAKER_BYTES = 40
 
 
 def as_failure(error: Exception) -> CorralError:
@@ -111,6 +113,11 @@ class RequestBuilder:
     def _check_options(self, job: Generate, prompt_tokens: int, has_images: bool) -> None:
         check_ids(list(job.sampling.logit_bias), self.vocabulary.size, "logit_bias")
         check_ids(job.stopping.token_ids, self.vocabulary.size, "stop_token_ids")
+        if any(len(text.encode()) > _BREAKER_BYTES for text in job.sampling.dry_sequence_breakers):
+            raise InvalidRequestError(
+                f"Each of 'dry_sequence_breakers' may have at most {_BREAKER_BYTES} bytes.",
+                param="dry_sequence_breakers",
+            )
         if job.adapter is not None and job.adapter not in self.adapters:
             raise InvalidRequestError(f"This model has no adapter '{job.adapter}'.", param="model")
         keep = job.stopping.shift_keep

@@ -43,6 +43,13 @@ class Model:
         if options.task != "generate":
             self.max_tokens = min(self.max_tokens, self.capacity.batch_tokens)
 
+    @property
+    def is_extended(self) -> bool:
+        """The cache outgrows the original context, which switches LongRoPE to other factors."""
+        key = f"{self.architecture}.rope.scaling.original_context_length"
+        original = handles.metadata(self.handle, key)
+        return bool(original) and self.capacity.cells > int(original)
+
     def close(self) -> None:
         llama_cpp.llama_free(self.context)
         llama_cpp.llama_model_free(self.handle)

@@ -84,7 +84,7 @@ class Assembly:
         runner = LlamaRunner(model, spec.adapters)
         memory = model.capacity.memory
         if spec.spill and spec.spill.max_bytes:
-            key = state_key(spec, library.version())
+            key = state_key(spec, library.version(), is_extended=model.is_extended)
             self._store = DiskStore(spec.spill, key, rewinds=memory == "attention")
         max_idle = engine.max_idle_prefixes
         if max_idle is None and model.idle_cells_cost_time:

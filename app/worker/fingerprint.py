@@ -16,15 +16,15 @@ _OPTIONS = (
     "cache_type_k", "cache_type_v", "flash_attention", "full_sliding_window", "attention",
     "rope_scaling", "rope_freq_base", "rope_freq_scale", "yarn_ext_factor", "yarn_attn_factor",
     "yarn_beta_fast", "yarn_beta_slow", "yarn_original_context",
-    # LongRoPE picks its factors by the size of the cache.
-    "cache_tokens",
 )  # fmt: skip
 
 
-def state_key(spec: LoadSpec, library_version: str) -> str:
+def state_key(spec: LoadSpec, library_version: str, *, is_extended: bool = False) -> str:
+    """The cache's size is left out, since it follows free memory from one load to the next."""
     files = [*file_parts(spec.files.model), *filter(None, [spec.files.projector])]
     facts = (
         library_version,
+        is_extended,
         [getattr(spec.options, name) for name in _OPTIONS],
         [_content(path) for path in files],
         [(each.name, each.scale, each.fixed, _content(each.path)) for each in spec.adapters],

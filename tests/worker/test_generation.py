@@ -118,6 +118,10 @@ def test_a_grammar_outranks_bans_and_may_name_special_tokens(plain):
         (generate("a", stopping=Stopping(token_ids=(-1,))), "stop_token_ids"),
         (generate("a", stopping=Stopping(shift_keep=2047)), "n_keep"),
         (generate("a", grammar=Grammar("start: missing", "grammar")), "grammar"),
+        (
+            generate("a", sampling=Sampling(dry_sequence_breakers=("é" * 21,))),
+            "dry_sequence_breakers",
+        ),
         (generate("a", adapter="none"), "model"),
         (Tokenize(Prompt([Text("a" * 5_000_000)])), "prompt"),
     ],

@@ -24,12 +24,12 @@ def store_one(folder, tokens=TOKENS, **options):
 
 
 @pytest.mark.parametrize("kind", ["plain", "sliding_window", "recurrent", "hybrid"])
-def test_a_conversation_outlives_its_worker(tmp_path, kind):
+def test_a_conversation_outlives_its_worker_and_the_size_of_its_cache(tmp_path, kind):
     path, spill = write_tiny_model(tmp_path / "model.gguf", kind), SpillStore(str(tmp_path), 2**24)
     with worker(path, spill=spill) as running:
         running.run(generate(prose(400, 0)))
         running.shut_down()
-    with worker(path, spill=spill) as running:
+    with worker(path, {"cache_tokens": 4096}, spill=spill) as running:
         outcome = running.run(generate(prose(400, 0) + prose(20, 1), logprobs=0, echo=True))
         assert outcome.usage.cached_tokens >= 392
         assert_is_the_models_own(running, outcome)
@@ -79,12 +79,14 @@ def test_the_key_follows_everything_that_a_state_depends_on(tmp_path):
     path = tmp_path / "model.gguf"
     path.write_bytes(b"a" * 10_000)
 
-    def key(version="1", **fields):
-        return state_key(LoadSpec(files=ModelFiles(str(path)), **fields), version)
+    def key(version="1", is_extended=False, **fields):
+        spec = LoadSpec(files=ModelFiles(str(path)), **fields)
+        return state_key(spec, version, is_extended=is_extended)
 
     keys = [
         key(),
         key(version="2"),
+        key(is_extended=True),
         key(options=LoadOptions(cache_type_k="q8_0")),
         key(options=LoadOptions(rope_freq_scale=0.5)),
         key(adapters=(Adapter("a", str(path)),)),
@@ -92,4 +94,4 @@ def test_the_key_follows_everything_that_a_state_depends_on(tmp_path):
     ]
     assert key(options=LoadOptions(threads=8)) == keys[0]
     path.write_bytes(b"b" * 10_000)
-    assert len({*keys, key()}) == 7
+    assert len({*keys, key()}) == 8
