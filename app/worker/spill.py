@@ -27,6 +27,8 @@ _HEADER = struct.Struct("<8sII")
 _SUFFIX = ".kv"
 # States wait in memory for the disk. Beyond this many, a prefix is dropped instead.
 _MAX_PENDING = 4
+# Every entry's tokens stay in memory and are searched at admission, however small its state is.
+_MAX_FILES = 256
 
 
 class DiskStore:
@@ -138,8 +140,8 @@ class DiskStore:
         if size > self._max_bytes:
             return False
         excess = size + sum(each for _, each, _ in files) - self._max_bytes
-        for _, each, path in sorted(files):
-            if excess <= 0:
+        for removed, (_, each, path) in enumerate(sorted(files)):
+            if excess <= 0 and len(files) - removed < _MAX_FILES:
                 break
             _remove(path)
             excess -= each

@@ -30,6 +30,8 @@ _STORM = _CALM | {"disconnect": 4, "stall": 1, "outgrow": 0.3}
 _CALM_EMBED = {"embed": 8, "bad_request": 1}
 _STORM_EMBED = _CALM_EMBED | {"disconnect": 2}
 _AFTER_A_KILL = ("worker_failed", "unavailable")
+# The soak's reader buffer is small. On a busy machine even a client that reads can fall behind it.
+_LARGER_THAN_THE_BUFFER = ("stall", "outgrow")
 COUNTERS = (
     "corral_prompt_tokens_total",
     "corral_cached_prompt_tokens_total",
@@ -118,7 +120,7 @@ class Soak:
                 await getattr(client, action)()
         except ClearError as error:
             killed = storm and client.model == self._victim and error.code in _AFTER_A_KILL
-            if killed or (action == "stall" and "reader_buffer" in str(error)):
+            if killed or (action in _LARGER_THAN_THE_BUFFER and "reader_buffer" in str(error)):
                 await asyncio.sleep(0.5)
                 return error.code
             problem = f"an error with no cause: {error.status} {error}"

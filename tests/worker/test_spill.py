@@ -70,6 +70,15 @@ def test_the_cap_removes_the_oldest_entries_of_any_model(tmp_path):
     assert sorted(path.name[:6] for path in tmp_path.iterdir()) == ["model2", "model3", "model4"]
 
 
+def test_small_entries_are_bounded_in_number(tmp_path):
+    store = open_store(tmp_path)
+    store.may_drop = False
+    for first in range(300):
+        store.put("space", [first, *TOKENS], lambda: memoryview(b"state"))
+    store.close()
+    assert len(list(tmp_path.iterdir())) == 256
+
+
 def test_a_folder_that_cannot_be_written_costs_only_the_prefix(tmp_path, caplog):
     store_one(tmp_path / "gone")
     assert "could not be saved" in caplog.text
