@@ -48,7 +48,7 @@ def main():
     for size in (288, 150_000):
         with tempfile.TemporaryDirectory() as folder:
             path = write_tiny_model(Path(folder, "model.gguf"), vocab_size=size)
-            with serve({"chat": {"source": str(path)}}) as server:
+            with serve({"chat": {"source": str(path), "speculation": True}}) as server:
                 measure(server, SAMPLING["greedy"] | {"max_tokens": 8})
                 for name, sampling in SAMPLING.items():
                     worker, front = measure(server, sampling)

@@ -164,10 +164,12 @@ def serve(models, *, command=CORRAL, key=None, env=None, wait=True, **sections):
     It yields when preloads are done, unless `wait` is false.
     """
     # One thread each: llama.cpp's threads spin, and crawl when they share cores with other tests.
+    # No drafts: they follow timings, so batches would differ between runs, and near ties with them.
     tables = {
         name: {
             "threads": 1,
             "batch_threads": 1,
+            "speculation": False,
             **(model if isinstance(model, dict) else {"source": model}),
         }
         for name, model in models.items()

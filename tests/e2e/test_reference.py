@@ -53,11 +53,17 @@ def test_greedy_text_at_f16():
         assert [greedy_text(server, chat) for chat in CHATS] == [c["greedy_12"] for c in CHATS]
 
 
-def test_greedy_text_at_q8_0(real_server):
-    # After "Paris." PyTorch prefers the end token by 0.26, and Q8_0's kernels move that by up to
-    # 0.5 either way. So whether the reply stops there depends on the machine.
-    for chat in CHATS:
-        assert greedy_text(real_server, chat).startswith(chat["greedy_12"])
+@pytest.mark.parametrize("chat", CHATS, ids=["capital", "colours"])
+def test_greedy_text_at_q8_0_is_equal_but_for_near_ties(real_server, chat):
+    # After "Three colours are" the best two tokens are 0.02 apart, and at Q8_0 the batch's shape
+    # moves them by more than that. So each reference token is scored after its true prefix.
+    reply = post(real_server, "/tokenize", model="chat", prompt=chat["greedy_12"])["tokens"]
+    body = {"prompt": chat["prompt_ids"] + reply, "echo": True, "logprobs": 1, "max_tokens": 0}
+    scores = post(real_server, "/v1/completions", model="chat", **body)["choices"][0]["logprobs"]
+    rows = list(zip(scores["token_logprobs"], scores["top_logprobs"], strict=True))[-len(reply) :]
+    behind = sorted(max(top.values()) - logprob for logprob, top in rows)
+    assert behind[-2] == 0
+    assert behind[-1] < 0.3
 
 
 @pytest.mark.parametrize("case", REFERENCE["chat"]["scored"], ids=["prose", "code", "accents"])

@@ -52,6 +52,7 @@ def test_generated_requests_break_nothing(tmp_path, aim):
             # A short context ends the replies that set no limit.
             "source": write_tiny_model(tmp_path / f"{name}.gguf", kind, context=512, infill=True),
             "preload": True,
+            "speculation": True,
             "native_token_ids": True,
         }
         for name, kind in KINDS.items()

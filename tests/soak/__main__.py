@@ -27,7 +27,7 @@ def _models(folder):
         return str(write_tiny_model(Path(folder, f"{kind}.gguf"), kind))
 
     # Far fewer cells than the clients ask for together.
-    cramped = {"context": CONTEXT, "cache_tokens": 2 * CONTEXT}
+    cramped = {"context": CONTEXT, "cache_tokens": 2 * CONTEXT, "speculation": True}
     return {
         PINNED: {"source": tiny("plain"), "pinned": True, "preload": True, **cramped},
         "hybrid": {"source": tiny("hybrid"), **cramped},
