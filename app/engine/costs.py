@@ -47,9 +47,10 @@ class PrefillPace:
         tiled = min(self._tiled.at(depth), untiled)
         if tiled == math.inf:
             return TILE
-        # Chunks aim at half the budget. The other half is for noise, and for completing a tile.
+        # Chunks aim at a third of the budget. One tile may take all of it, since anything
+        # smaller would about double the prompt's time.
         if tiled * TILE <= budget:
-            return max(1, int(budget / 2 / tiled / TILE)) * TILE
+            return max(1, int(budget / 3 / tiled / TILE)) * TILE
         tokens = budget / 2 / (2 * tiled if untiled == math.inf else untiled)
         return max(1, int(tokens / _SMALLEST_CHUNK)) * _SMALLEST_CHUNK
 

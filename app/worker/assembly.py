@@ -28,8 +28,8 @@ from app.worker.prompts import PromptTokenizer
 from app.worker.spill import DiskStore
 
 # Seconds that a prompt chunk may add between two tokens of a stream.
-_CPU_PREFILL_BUDGET = 0.6
-_GPU_PREFILL_BUDGET = 0.1
+_CPU_PREFILL_BUDGET = 1.0
+_GPU_PREFILL_BUDGET = 0.15
 _CPU_PASS_TOKENS = 256
 _GPU_PASS_TOKENS = 2048
 # Without per-sequence attention every stream pays for every cell in the cache, idle or not.

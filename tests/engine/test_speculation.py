@@ -89,7 +89,7 @@ def test_sampled_output_keeps_the_models_distribution():
 
 
 @pytest.mark.parametrize(
-    ("token_seconds", "chunk"), [(0.003, 64), (0.0001, 1216), (0.004, 8), (0.1, 8)]
+    ("token_seconds", "chunk"), [(0.003, 64), (0.0001, 832), (0.004, 8), (0.1, 8)]
 )
 def test_chunks_fill_the_time_budget(token_seconds, chunk):
     pace = PrefillPace(0.25)
