@@ -37,7 +37,11 @@ class Constraint:
         return self._matcher.is_stopped()
 
     def allows(self, tokens: list[int]) -> bool:
-        return self._matcher.validate_tokens(tokens) == len(tokens)
+        return self.allowed_length(tokens) == len(tokens)
+
+    def allowed_length(self, tokens: list[int]) -> int:
+        """How many of these tokens may come next."""
+        return self._matcher.validate_tokens(tokens) if tokens else 0
 
     def mask(self, row: Logits) -> None:
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
@@ -51,6 +55,15 @@ class Constraint:
 
     def forced_tokens(self) -> list[int]:
         return self._matcher.compute_ff_tokens() if self._forced is None else self._forced
+
+    def forced_bytes(self, after: list[int] | None = None) -> bytes:
+        """The text that must come next, or would after these tokens, whole tokens or not."""
+        matcher = self._matcher
+        if after:
+            # On a copy, so that a mere guess cannot exhaust the parser's limits.
+            matcher = matcher.deep_copy()
+            matcher.consume_tokens(after)
+        return matcher.compute_ff_bytes()
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -72,6 +72,10 @@ class _Timing:
 
 # A size that has not been timed is assumed cheap, so that it gets tried.
 _HOPED_SLOPE = 0.25
+# The hope ends at this multiple of the largest size timed, since a wasted long draft is dear.
+_HOPED_REACH = 4
+# From this size on kernels are near their best: further tokens may cost this share of the trend.
+_SETTLED_SIZE, _SETTLED_HOPE = 16, 0.7
 # Steps for which a timing is believed. One unlucky timing must not rule a size out for ever.
 _FIRST_TRUST = 256
 _TRUST = 4096
@@ -98,7 +102,11 @@ class DecodeCosts:
             return
         # Noise only ever adds time, so a faster step is believed sooner than a slower one.
         weight = 0.5 if seconds < timing.seconds else 0.15
-        timing.seconds += weight * (min(seconds, 2 * timing.seconds) - timing.seconds)
+        change = 1 + weight * (min(seconds / timing.seconds, 2) - 1)
+        # A machine's speed drifts. Plain steps track that for all sizes, so that those timed in
+        # a slow spell do not look dear after it.
+        for each in curve.values() if tokens == len(feeds) else [timing]:
+            each.seconds *= change
         timing.expires = self._steps + _TRUST
 
     def curve(self, feeds: list[Feed]) -> "Curve":
@@ -125,8 +133,12 @@ class Curve:
         if below is None:
             assert above is not None
             return self.known[above] * (1 + tokens / above) / 2
+        if above is None and below >= _SETTLED_SIZE and (first := min(self.known)) < below:
+            slope = max(0, self.known[below] - self.known[first]) / (below - first)
+            return self.known[below] + _SETTLED_HOPE * slope * (tokens - below)
         if above is None:
-            return self.known[below] * (1 + _HOPED_SLOPE * (tokens - below) / below)
+            hoped = min(tokens, _HOPED_REACH * below)
+            return self.known[below] * (1 + _HOPED_SLOPE * (hoped - below) / below) * tokens / hoped
         share = (tokens - below) / (above - below)
         return self.known[below] * (1 - share) + self.known[above] * share
 

@@ -10,6 +10,7 @@ from app.core.jobs import Generate
 from app.engine.bias import Bias
 from app.engine.choice import Choice
 from app.engine.constraint import Constraint
+from app.engine.forecast import Forecast, Source
 from app.engine.ledger import Ledger
 from app.engine.runner import Media
 from app.engine.sampler import NativeSamplers, Sampler
@@ -66,6 +67,7 @@ class RequestBuilder:
         bias = Bias(job.sampling, job.stopping, vocabulary)
         stops = StopStrings(job.stopping.strings)
         ledger = Ledger(len(tokens), arrived, arrived)
+        constraints = [constraint.copy() if constraint else None for _ in range(job.n)]
         choices = [
             Choice(
                 index,
@@ -76,12 +78,16 @@ class RequestBuilder:
                 bias=bias,
                 sampler=Sampler(job.sampling, index, tokens, vocabulary, self.native),
                 text=TextAssembler(stops),
-                constraint=constraint.copy() if constraint else None,
+                constraint=constraints[index],
                 thinking=ThinkingMeter(job.thinking, close) if job.thinking else None,
                 ledger=ledger,
             )
             for index in range(job.n)
         ]
+        if constraint:
+            source = Source(tokens, vocabulary)
+            for choice, own in zip(choices, filter(None, constraints), strict=True):
+                choice.sequence.forecast = Forecast(own, source, vocabulary)
         if job.score_from is not None and max(job.score_from, 1) < len(tokens):
             choices[0].sequence.unscored = max(job.score_from, 1)
         accepted = Accepted(job_id, len(tokens))
@@ -98,6 +104,7 @@ class RequestBuilder:
             adapter=job.adapter,
             tenant=job.tenant,
             media=media,
+            end_ids=frozenset() if job.stopping.ignore_eos else self.vocabulary.end_ids,
         )
 
     def _check_prompt(self, job: Generate, tokens: list[int], has_images: bool) -> None:

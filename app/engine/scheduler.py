@@ -168,6 +168,9 @@ class Scheduler:
         room = min(
             self._capacity.batch_tokens - plan.tokens, self._capacity.outputs - len(plan.feeds)
         )
+        if len(self.roster.running) > 1:
+            # Like a prompt, a long draft holds up everyone else.
+            room = min(room, self._pace.chunk_tokens(plan.feeds[0].position))
         drafts = speculator.propose(plan.sequences, plan.feeds, room)
         if not drafts or not self.cache.make_room(plan.tokens + sum(map(len, drafts.values()))):
             return

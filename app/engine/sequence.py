@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from app.engine.forecast import Forecast
 from app.engine.lookup import PromptLookup
 from app.engine.runner import UNPOSITIONED, Media
 
@@ -40,6 +41,10 @@ class Sequence:
     # Lengths at which to keep the state of a memory that cannot be rewound.
     checkpoints: set[int] = field(default_factory=set)
     lookup: PromptLookup = field(default_factory=PromptLookup)
+    # Tokens that would end it, so that a draft stops short of them.
+    end_ids: frozenset[int] = frozenset()
+    # Set under a grammar.
+    forecast: Forecast | None = None
 
     @property
     def position(self) -> int:

@@ -4,55 +4,28 @@ A draft never decides a token. Each row is sampled as usual, and the draft merel
 for as long as it agrees, so the output's distribution is the model's own.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from itertools import accumulate
-from operator import mul
-
 from app.engine.costs import Curve, DecodeCosts
 from app.engine.draft_model import DraftModel
-from app.engine.lookup import PromptLookup, grade
+from app.engine.offers import Bidder, Offer
 from app.engine.runner import Feed
 from app.engine.sequence import Sequence
 
 # A larger batch already fills the device, and looking for drafts would only slow it.
 _MAX_STREAMS = 8
-# Tokens per stream worth trying, the undrafted ones included. Kernels like multiples of four.
-_WIDTHS = (2, 3, 4, 8, 12, 16, 24, 32)
-_MAX_MODEL_DRAFT = 7
+# Tokens per stream worth trying, the undrafted ones included. Kernels like multiples of four,
+# and attention likes whole tiles.
+_WIDTHS = (2, 3, 4, 8, 12, 16, 24, 32, 64, 128)
 _REQUIRED_GAIN = 1.05
 # A guess this likely is weighed even if every size tried so far was dear: another may not be.
 _ALWAYS_WEIGHED = 0.6
-# The chance that a guess is right, for each grade of match, before anything has been seen.
-_FIRST_ODDS = (0.2, 0.35, 0.5, 0.6, 0.75, 0.88, 0.95)
-_LEARNING_RATE = 0.02
-# How many of a sequence's own guesses weigh as much as everyone's.
-_PRIOR_WEIGHT = 6
-
-
-@dataclass(slots=True)
-class _Offer:
-    """What one source could draft for one sequence."""
-
-    sequence: Sequence
-    # Tokens that its feed has already.
-    pending: int
-    # The chance that the draft is right up to and including each of its tokens.
-    odds: list[float]
-    seconds_per_token: float
-    make: Callable[[int], list[int]]
-
-    def length(self, width: int) -> int:
-        return max(0, min(len(self.odds), width - self.pending))
 
 
 class Speculator:
     def __init__(self, *, rewinds: bool, model: DraftModel | None = None) -> None:
         # Memory that cannot rewind has to read the accepted part of a wrong draft again.
         self._rewinds = rewinds
-        self._model = model
+        self._bidder = Bidder(model, longest=_WIDTHS[-1])
         self._costs = DecodeCosts()
-        self._odds = list(_FIRST_ODDS)
 
     def record(self, feeds: list[Feed], seconds: float) -> None:
         if len(feeds) <= _MAX_STREAMS:
@@ -79,53 +52,49 @@ class Speculator:
         if not offers:
             return {}
         width = self._best_width(offers, feeds, curve, room)
-        return {o.sequence: o.make(o.length(width)) for o in offers if o.length(width)}
+        drafts = {o.sequence: o.make(o.length(width)) for o in offers if o.length(width)}
+        for sequence, draft in drafts.items():
+            tokens = plain_tokens + len(draft)
+            padding = self._cheapest_size(tokens, feeds, curve) - tokens
+            length = len(draft) + padding
+            if draft and length <= room and len(sequence.tokens) + length < sequence.max_length:
+                drafts[sequence] = draft + draft[-1:] * padding
+        return drafts
 
-    def _best_width(self, offers: list[_Offer], feeds: list[Feed], curve: Curve, room: int) -> int:
-        """The feed length that yields the most tokens a second; 0 if drafting does not pay."""
-        plain_tokens = sum(len(feed.tokens) for feed in feeds)
-        plain_seconds = curve.seconds(plain_tokens)
-        best, best_rate = 0, _REQUIRED_GAIN * len(feeds) / plain_seconds
-        for width in _WIDTHS:
-            lengths = [(offer, offer.length(width)) for offer in offers]
+    def _cheapest_size(self, tokens: int, feeds: list[Feed], curve: Curve) -> int:
+        """A batch that ends in part of a kernel's tile can take longer than the whole tile."""
+        if len(feeds) > 1 or not self._rewinds:
+            return tokens
+        whole = next((width for width in _WIDTHS if width >= tokens), tokens)
+        return min(tokens, whole, key=curve.seconds)
+
+    def _best_offer(self, sequence: Sequence, pending: int, least_odds: float) -> Offer | None:
+        return self._bidder.best(sequence, pending, least_odds)
+
+    def _best_width(self, offers: list[Offer], feeds: list[Feed], curve: Curve, room: int) -> int:
+        """The feed length that pays best; 0 if drafting does not pay."""
+        streams, plain_tokens = len(feeds), sum(len(feed.tokens) for feed in feeds)
+        # Forced text is read either way, so passes are compared without it.
+        step_seconds = min(curve.seconds(streams), curve.seconds(plain_tokens))
+        forced_seconds = curve.seconds(plain_tokens) - step_seconds
+        # What a copy leaves undrafted, the next step can draft, so the rate is what counts.
+        # The chance to skip the passes round a value comes once, so there the saving counts.
+        goes_on = any(offer.goes_on for offer in offers)
+        best, best_gain = 0, _REQUIRED_GAIN
+        for width in sorted({*_WIDTHS, *(offer.full_width for offer in offers)}):
+            lengths = [(offer, length) for offer in offers if (length := offer.length(width))]
             drafted = sum(length for _, length in lengths)
             if not 0 < drafted <= room:
                 continue
-            seconds = curve.seconds(plain_tokens + drafted)
+            size = self._cheapest_size(plain_tokens + drafted, feeds, curve)
+            seconds = curve.seconds(size) - forced_seconds
             if not self._rewinds:
-                seconds *= 2 - min(offer.odds[length - 1] for offer, length in lengths if length)
+                seconds *= 2 - min(offer.odds[length - 1] for offer, length in lengths)
             seconds += sum(offer.seconds_per_token * length for offer, length in lengths)
-            expected = len(feeds) + sum(sum(offer.odds[:length]) for offer, length in lengths)
-            if expected / seconds > best_rate:
-                best, best_rate = width, expected / seconds
+            # Both are in plain steps.
+            cost = max(1.0, seconds / step_seconds)
+            worth = 1 + sum(offer.worth(length) for offer, length in lengths) / streams
+            gain = worth / cost if goes_on else 1 + worth - cost
+            if gain > best_gain:
+                best, best_gain = width, gain
         return best
-
-    def _best_offer(self, sequence: Sequence, pending: int, least_odds: float) -> _Offer | None:
-        # The step yields one token beyond the draft, and all of them must be wanted.
-        limit = min(_WIDTHS[-1], sequence.max_length - len(sequence.tokens)) - 1
-        lookup, best = sequence.lookup, None
-        for level, hit in lookup.update(sequence.tokens):
-            self._odds[level] += _LEARNING_RATE * (hit - self._odds[level])
-        # Beside forced tokens a guess may be free, by filling a kernel's tile.
-        if lookup.matched and (pending > 1 or self._odds_of(lookup, lookup.matched) > least_odds):
-            guess = lookup.guess(sequence.tokens, limit)
-            each = (self._odds_of(lookup, lookup.matched + index) for index in range(len(guess)))
-            best = _Offer(sequence, pending, _running_odds(each), 0.0, lambda count: guess[:count])
-        if self._model and not sequence.media:
-            offer = _model_offer(self._model, sequence, pending, limit)
-            best = offer if best is None or sum(offer.odds) > sum(best.odds) else best
-        return best
-
-    def _odds_of(self, lookup: PromptLookup, matched: int) -> float:
-        level = grade(matched)
-        prior = _PRIOR_WEIGHT * self._odds[level]
-        return (lookup.hits[level] + prior) / (lookup.tries[level] + _PRIOR_WEIGHT)
-
-
-def _model_offer(model: DraftModel, sequence: Sequence, pending: int, limit: int) -> _Offer:
-    odds = _running_odds([model.acceptance(sequence)] * min(limit, _MAX_MODEL_DRAFT))
-    return _Offer(sequence, pending, odds, model.token_seconds, lambda n: model.draft(sequence, n))
-
-
-def _running_odds(each: Iterable[float]) -> list[float]:
-    return list(accumulate(each, mul))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from app.core.sampling import Sampling
-from app.engine.costs import PrefillPace
+from app.engine.costs import DecodeCosts, PrefillPace
 from app.engine.lookup import PromptLookup
 from app.engine.runner import Feed
 from app.engine.sequence import Sequence
@@ -95,3 +95,34 @@ def test_chunks_fill_the_time_budget(token_seconds, chunk):
     pace = PrefillPace(0.25)
     pace.record_prefill([Feed(0, 0, [0] * 100, 0)], 100 * token_seconds)
     assert pace.chunk_tokens(100) == chunk
+
+
+def lone_draft(costs, tokens, **fields):
+    """What one stream is drafted, once steps of these sizes have been timed."""
+    speculator = Speculator(rewinds=True)
+    for size, seconds in costs.items():
+        speculator.record([Feed(0, 0, [0] * size, size)], seconds)
+    sequence = Sequence(tokens, **{"max_length": 10_000, **fields})
+    return speculator.propose([sequence], [Feed(0, 0, [0], 1)], room=127).get(sequence)
+
+
+def test_a_draft_stops_short_of_an_end_token():
+    costs = {size: 1 + size / 100 for size in (1, 128)}
+    draft = lone_draft(costs, PASSAGE + PASSAGE[:30], end_ids=frozenset([PASSAGE[40]]))
+    assert draft == PASSAGE[30:40]
+
+
+def test_a_draft_is_padded_to_a_cheaper_size_within_the_replys_length():
+    costs, tokens = {1: 1, 4: 2, 7: 2.5, 8: 2.1}, PASSAGE + PASSAGE[:30]
+    ends = frozenset([PASSAGE[36]])
+    assert lone_draft(costs, tokens, end_ids=ends) == [*PASSAGE[30:36], PASSAGE[35]]
+    assert lone_draft(costs, tokens, end_ids=ends, max_length=len(tokens) + 7) == PASSAGE[30:36]
+
+
+def test_a_slow_spell_does_not_make_the_sizes_timed_in_it_look_dear():
+    costs, plain = DecodeCosts(), [Feed(0, 0, [0], 1)]
+    costs.record(plain, 2.0)
+    costs.record([Feed(0, 0, [0] * 8, 8)], 6.0)
+    for _ in range(20):
+        costs.record(plain, 1.0)
+    assert costs.curve(plain).known == pytest.approx({1: 1.0, 8: 3.0}, 0.01)

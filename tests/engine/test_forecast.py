@@ -1,0 +1,98 @@
+"""Guesses under a grammar, with a vocabulary whose tokens straddle a value's edges."""
+
+import re
+
+import pytest
+from llguidance import LLTokenizer, TokenizerWrapper
+
+from app.core.sampling import Grammar
+from app.engine.constraint import Constraint
+from app.engine.forecast import Basis, Forecast, Source
+
+GRAMMAR = Grammar(
+    r'start: "{\"name\": \"" /[^"]*/ "\", \"age\": " /[0-9]+/ ", \"job\": \"" /[^"]*/ "\"}"', "x"
+)
+PROMPT = "Good day. Grace van Turner and Grace Okafor, 42, a nurse in Zürich, paid 4 coins."
+
+
+class WordVocabulary:
+    """Every byte, and a few longer tokens, of which the longest that fits is taken."""
+
+    longer = [b'{"', b'":', b' "', b' "$', b'",', b"name", b"age", b"job", b" Grace", b"race"]
+    tokens = [*(bytes([byte]) for byte in range(255)), *longer, b"\xff<end>"]
+    eos_token_id = len(tokens) - 1
+    bos_token_id = None
+
+    def __init__(self):
+        longest_first = sorted(self.tokens[:-1], key=len, reverse=True)
+        self._pattern = re.compile(b"|".join(map(re.escape, longest_first)))
+        self._tokenizer = LLTokenizer(TokenizerWrapper(self))
+
+    def __call__(self, data):
+        return list(map(self.tokens.index, self._pattern.findall(data)))
+
+    def piece(self, token):
+        return self.tokens[token]
+
+    def grammar_tokenizer(self):
+        return self._tokenizer
+
+
+VOCABULARY = WordVocabulary()
+
+
+def after(reply, grammar=GRAMMAR):
+    constraint = Constraint.compile(grammar, VOCABULARY.grammar_tokenizer())
+    prompt, written = VOCABULARY(PROMPT.encode()), VOCABULARY(reply.encode())
+    for token in written:
+        constraint.accept(token)
+    return Forecast(constraint, Source(prompt, VOCABULARY), VOCABULARY), prompt + written
+
+
+def text(tokens):
+    return b"".join(map(VOCABULARY.piece, tokens)).decode()
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ('{"name":', ' "'),
+        ('{"name": "G', 'race Okafor", "age": '),
+        ('{"name": "Z', 'ürich", "age": '),
+        ('{"name": "Nu', 'rse", "age": '),
+        ('{"name": "Grace Okafor", "age": 42', ', "job": "'),
+        ('{"name": "", "age": 1, "job": "n', 'urse"}'),
+        # Not in the prompt, and not at the start of a word.
+        ('{"name": "X', ""),
+        ('{"name": "ur', ""),
+    ],
+)
+def test_a_value_is_finished_from_the_prompt_and_the_grammar(reply, expected):
+    forecast, tokens = after(reply)
+    assert text(forecast.guess(tokens)[0]) == expected
+
+
+def test_a_guess_stops_where_the_grammar_would():
+    forecast, tokens = after('"Z', Grammar(r'start: "\"" /[A-Zü]+/ "r"? "!"', "x"))
+    assert text(forecast.guess(tokens)[0]) == "ür"
+
+
+def test_guessing_leaves_the_constraint_where_it_was():
+    forecast, tokens = after('{"name": "G')
+    guess, _ = forecast.guess(tokens)
+    assert len(guess) > 8
+    assert forecast.guess(tokens)[0] == guess == forecast.allowed_part(guess)
+
+
+def test_outcomes_are_counted_up_to_the_first_miss():
+    forecast, tokens = after('{"name": "G')
+    forecast.guess(tokens)
+    outcomes = forecast.update(tokens + VOCABULARY(b"race van"))
+    assert outcomes == [(Basis.QUOTE_START, True), (Basis.QUOTE, True), (Basis.QUOTE, False)]
+    assert (forecast.hits[Basis.QUOTE], forecast.tries[Basis.QUOTE]) == (1, 2)
+
+
+def test_values_are_sought_after_the_last_one():
+    source = Source(VOCABULARY(PROMPT.encode()), VOCABULARY)
+    assert source.rest(source.find(b"4", None), 1) == b""
+    assert source.rest(source.find(b"4", source.find(b"Okafor", None)), 1) == b"2"
