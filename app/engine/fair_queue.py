@@ -1,7 +1,8 @@
 """A queue in which tenants take turns."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -16,6 +17,10 @@ class FairQueue(Generic[T]):
 
     def __bool__(self) -> bool:
         return bool(self._lines)
+
+    def __iter__(self) -> Iterator[T]:
+        """Tenant by tenant, which is not the order of their turns."""
+        return chain.from_iterable(self._lines.values())
 
     def append(self, item: T) -> None:
         self._lines.setdefault(self._tenant_of(item), deque()).append(item)

@@ -1,5 +1,7 @@
 """What the front is told about a loaded model."""
 
+from collections.abc import Sequence
+
 import llama_cpp
 
 from app.core.devices import HOST, merge_memory
@@ -8,12 +10,14 @@ from app.llama import handles, library, memory
 from app.llama.model import Model
 
 
-def describe(spec: LoadSpec, models: list[Model]) -> ModelInfo:
+def describe(spec: LoadSpec, models: list[Model], lanes: Sequence[Model] = ()) -> ModelInfo:
     """`models` holds the served model, then its draft model if it has one."""
     model, options = models[0], spec.options
     handle = model.handle
     uses = [use for each in models for use in memory.breakdown(each.context, options.devices)]
     uses += memory.adapter_memory([adapter.path for adapter in spec.adapters], uses)
+    for lane in lanes:
+        uses += memory.without_weights(memory.breakdown(lane.context, options.devices))
     if spec.files.projector:
         uses += memory.projector_memory(spec.files.projector, options)
     layers = handles.block_count(handle) + 1

@@ -14,6 +14,7 @@ from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse, ModelFiles
 from app.core.probing import ModelTraits, Project
 from app.llama import ggml, handles, library, memory
+from app.llama.lanes import lane_options
 from app.llama.params import model_params
 
 _POOLING = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
@@ -45,7 +46,11 @@ def inspect(files: ModelFiles) -> ModelTraits:
 def project(request: Project) -> tuple[MemoryUse, ...]:
     files, options = request.files, request.options
     with _model(files.model, options) as model:
-        uses = _breakdown(model, options)
+        with _context(model, options) as context:
+            uses = memory.breakdown(context, options.devices)
+            lanes = lane_options(context, options, request.adapters)
+        for lane in lanes:
+            uses += memory.without_weights(_breakdown(model, lane))
     for adapter in request.adapters:
         _tensor_sizes(adapter)
     uses += memory.adapter_memory(request.adapters, uses)
@@ -71,12 +76,20 @@ def _model(path: str, options: LoadOptions) -> Iterator[llama_cpp.llama_model_p]
         llama_cpp.llama_model_free(model)
 
 
-def _breakdown(model: llama_cpp.llama_model_p, options: LoadOptions) -> tuple[MemoryUse, ...]:
+@contextmanager
+def _context(
+    model: llama_cpp.llama_model_p, options: LoadOptions
+) -> Iterator[llama_cpp.llama_context_p]:
     context = handles.open_context(model, options)
     try:
-        return memory.breakdown(context, options.devices)
+        yield context
     finally:
         llama_cpp.llama_free(context)
+
+
+def _breakdown(model: llama_cpp.llama_model_p, options: LoadOptions) -> tuple[MemoryUse, ...]:
+    with _context(model, options) as context:
+        return memory.breakdown(context, options.devices)
 
 
 def _state_bytes(model: llama_cpp.llama_model_p) -> int:

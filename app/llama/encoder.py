@@ -1,5 +1,6 @@
 """The engine's `Encoder`, on llama.cpp."""
 
+import copy
 from collections.abc import Callable, Sequence
 
 import llama_cpp
@@ -31,6 +32,13 @@ class LlamaEncoder:
         self.width = 1 if is_rerank else llama_cpp.llama_model_n_embd_out(model.handle)
         self._gives_probabilities = is_rerank and model.architecture in ("qwen3", "qwen3vl")
         self._segments = _SegmentEmbeddings.of(model) if is_rerank else None
+
+    def on(self, sibling: Model) -> "LlamaEncoder":
+        """The same encoder on another context of its model, without adapters."""
+        encoder = copy.copy(self)
+        encoder.capacity, encoder._model = sibling.capacity, sibling
+        encoder._batch = Batch(sibling.context, sibling.capacity.batch_tokens)
+        return encoder
 
     def encode(self, inputs: list[Input]) -> list[Logits]:
         model = self._model

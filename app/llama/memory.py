@@ -68,6 +68,11 @@ def breakdown(context: llama_cpp.llama_context_p, devices: Sequence[str]) -> tup
     return merge_memory([*uses, MemoryUse(HOST, "compute", _logits_bytes(context))])
 
 
+def without_weights(uses: Iterable[MemoryUse]) -> tuple[MemoryUse, ...]:
+    """What a further context adds to a model that is counted already."""
+    return tuple(use for use in uses if use.kind != "weights")
+
+
 def projector_memory(path: str, options: LoadOptions) -> tuple[MemoryUse, ...]:
     """mtmd gives one figure for weights and compute buffers; the file's size tells them apart."""
     usage = _projector_usage(os.fsencode(path), projector_params(options))

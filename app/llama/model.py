@@ -1,5 +1,6 @@
-"""A loaded model and its one context."""
+"""A loaded model and a context for it."""
 
+import copy
 from collections.abc import Callable
 
 import llama_cpp
@@ -49,6 +50,16 @@ class Model:
         key = f"{self.architecture}.rope.scaling.original_context_length"
         original = handles.metadata(self.handle, key)
         return bool(original) and self.capacity.cells > int(original)
+
+    def sibling(self, options: LoadOptions) -> "Model":
+        """The same weights with a context of its own. Only the original may be closed."""
+        sibling = copy.copy(self)
+        sibling.options = options
+        sibling.context = handles.open_context(self.handle, options)
+        sibling.memory = llama_cpp.llama_get_memory(sibling.context)
+        sibling.capacity = sibling._read_capacity()
+        sibling.max_tokens = min(self.max_tokens, sibling.capacity.batch_tokens)
+        return sibling
 
     def close(self) -> None:
         llama_cpp.llama_free(self.context)

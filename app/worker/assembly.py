@@ -18,6 +18,7 @@ from app.engine.speculation import Speculator
 from app.llama import library
 from app.llama.describe import describe
 from app.llama.encoder import LlamaEncoder
+from app.llama.lanes import LANES, lane_options, shares
 from app.llama.model import Model
 from app.llama.runner import LlamaRunner
 from app.llama.samplers import LlamaSamplers
@@ -30,7 +31,7 @@ from app.worker.spill import DiskStore
 # Seconds that a prompt chunk may add between two tokens of a stream.
 _CPU_PREFILL_BUDGET = 1.0
 _GPU_PREFILL_BUDGET = 0.15
-_CPU_PASS_TOKENS = 256
+_CPU_PASS_TOKENS = 192
 _GPU_PASS_TOKENS = 2048
 # Without per-sequence attention every stream pays for every cell in the cache, idle or not.
 _IDLE_PREFIXES_WHEN_COSTLY = 4
@@ -45,6 +46,7 @@ class Assembly:
         self._spec = spec
         self._model = model = Model(spec.files.model, options, progress)
         self._models = [model]
+        self._lanes: list[Model] = []
         self._store: DiskStore | None = None
         self._on_gpu = bool(options.devices) and options.gpu_layers != 0
         projector = Projector(spec.files.projector, model) if spec.files.projector else None
@@ -56,7 +58,7 @@ class Assembly:
             pair_template=model.template("rerank"),
         )
         self.engine = self._generator() if options.task == "generate" else self._pooler()
-        self.info = describe(spec, self._models)
+        self.info = describe(spec, self._models, self._lanes)
 
     def intake(self, wake: Callable[[], None]) -> Intake:
         model = self._model
@@ -68,6 +70,11 @@ class Assembly:
     def limit_threads(self, most: int | None) -> None:
         for model in self._models:
             model.limit_threads(most)
+        if self._lanes and isinstance(self.engine, Pooler):
+            threads = most or self._spec.options.batch_threads
+            self.engine.uses_lanes = threads >= LANES
+            for lane, share in zip(self._lanes, shares(threads), strict=True):
+                lane.limit_threads(max(1, share))
 
     def shut_down(self) -> None:
         if self._store and isinstance(self.engine, Generator):
@@ -76,8 +83,11 @@ class Assembly:
             self._store.close()
 
     def _pooler(self) -> Pooler:
-        encoder = LlamaEncoder(self._model, self._spec.adapters)
-        return Pooler(encoder, _GPU_PASS_TOKENS if self._on_gpu else _CPU_PASS_TOKENS)
+        spec, model = self._spec, self._model
+        encoder = LlamaEncoder(model, spec.adapters)
+        self._lanes += map(model.sibling, lane_options(model.context, spec.options, spec.adapters))
+        pass_tokens = _GPU_PASS_TOKENS if self._on_gpu else _CPU_PASS_TOKENS
+        return Pooler(encoder, pass_tokens, [encoder.on(lane) for lane in self._lanes])
 
     def _generator(self) -> Generator:
         spec, model, engine = self._spec, self._model, self._spec.engine
