@@ -4,7 +4,7 @@ import ctypes
 import re
 import threading
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 import llama_cpp
@@ -24,6 +24,7 @@ _LONGEST_RUN = 2048
 _UP_TO_LAST_WORD_EDGE = re.compile(r".*(?:[^\W_](?=[ \t\r\n])|[ \t\r\n](?=[^\W_]))", re.DOTALL)
 # WordPiece turns a word of any length into one unknown token.
 _WORDPIECE_LONGEST = 100
+_LITERALS_KEPT, _LONGEST_LITERAL_KEPT = 1024, 128
 # The signature of `llama_tokenize`.
 _INT, _POINTER, _BOOL = ctypes.c_int32, ctypes.c_void_p, ctypes.c_bool
 _TOKENIZE = ctypes.CFUNCTYPE(_INT, _POINTER, _POINTER, _INT, _POINTER, _INT, _BOOL, _BOOL)
@@ -41,6 +42,8 @@ class LlamaVocabulary:
         self._pieces: dict[int, bytes] = {}
         self._grammar_tokenizer: LLTokenizer | None = None
         self._grammar_lock = threading.Lock()
+        # A grammar asks for the same few literals at every step.
+        self._encode_literal = lru_cache(_LITERALS_KEPT)(self.encode)
         self._grammar_callback = _TOKENIZE(self._tokenize_for_grammar)
 
         self.control_tokens: dict[str, int] = {}
@@ -178,7 +181,8 @@ class LlamaVocabulary:
     ) -> int:
         """Stands in for `llama_tokenize`, which a grammar could feed a run of any length."""
         text = ctypes.string_at(data, length).decode(errors="replace")
-        tokens = np.array(self.encode(text, parse_control=parse_special), np.int32)
+        encode = self._encode_literal if length <= _LONGEST_LITERAL_KEPT else self.encode
+        tokens = np.array(encode(text, parse_control=parse_special), np.int32)
         if len(tokens) > room:
             return -len(tokens)
         ctypes.memmove(out, tokens.ctypes.data, tokens.nbytes)

@@ -92,6 +92,9 @@ class Assembly:
     def _generator(self) -> Generator:
         spec, model, engine = self._spec, self._model, self._spec.engine
         runner = LlamaRunner(model, spec.adapters)
+        if model.vocabulary.end_ids:
+            # Building this holds the GIL for up to a second, which would later stop every stream.
+            model.vocabulary.grammar_tokenizer()
         memory = model.capacity.memory
         if spec.spill and spec.spill.max_bytes:
             key = state_key(spec, library.version(), is_extended=model.is_extended)
