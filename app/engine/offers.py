@@ -25,7 +25,7 @@ _NEGLIGIBLE = 0.005
 # How many of a sequence's own guesses weigh as much as everyone's.
 _PRIOR_WEIGHT = 6
 # A token before forced text saves no pass, only its own reading in the next one.
-_READING_WORTH = 0.25
+_READING_WORTH = 0.35
 
 
 @dataclass(slots=True)
