@@ -6,6 +6,7 @@ import platform
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -35,8 +36,12 @@ _CORRAL_SETTINGS = {
     "revive": {"pool.max_models": "1"},
 }
 _PEER_FLAGS = {"overfull": "-c 4096", "embed": "--embeddings"}
-# Whether the requests run together, and the reply tokens in a pass.
-_BARE_LOOPS = {"shared": (True, 1), "edit": (False, 32)}
+_BARE_LOOPS = {
+    "shared": partial(BareLoop, together=True, stride=1),
+    # About one pass for each field, as if each value were known at once.
+    "schema": partial(BareLoop, together=False, stride=12, forced=True),
+    "edit": partial(BareLoop, together=False, stride=128),
+}
 _STEP_SECONDS = ("corral_prefill_seconds_total", "corral_decode_seconds_total")
 _OVERHEAD_SECONDS = "corral_step_overhead_seconds_total"
 
@@ -69,7 +74,7 @@ class Comparison:
         self._logs = logs
         self._servers: dict[tuple[str, str], Server] = {}
         self._repetition = 0
-        self._peer_replies: Sequence[Reply] = []
+        self._replies: Sequence[Reply] = []
 
     def entrants(self, workload: str, repetition: int) -> list[str]:
         if workload in ("revive", FOOTPRINT):
@@ -97,8 +102,8 @@ class Comparison:
             trial = await _send_watching_steps(server, heat)
         else:
             trial = await send(server.client, heat)
-        if heat.server == PEER:
-            self._peer_replies = trial.replies
+        if heat.server == CORRAL:
+            self._replies = trial.replies
         try:
             trial.figures["memory"] = resident_megabytes(server.family())
         except psutil.NoSuchProcess:
@@ -137,18 +142,15 @@ class Comparison:
         return self._logs / ("-".join(re.findall(r"\w+", " ".join(key))).lower() + ".log")
 
     async def _bare_loop(self, workload: str) -> Trial:
-        """Replays the shape of what llama-server has just served."""
-        replies = self._peer_replies
+        """Replays the shape of what Corral has just served."""
+        replies = self._replies
         if any(reply.error for reply in replies):
             return Trial([])
-        together, stride = _BARE_LOOPS[workload]
-        job = BareLoop(
+        job = _BARE_LOOPS[workload](
             model=self._setup.model,
             threads=self._setup.threads,
             prompts=[await _tokenize(self._servers[PEER, ""], reply) for reply in replies],
             reply_tokens=[reply.generated_tokens for reply in replies],
-            together=together,
-            stride=stride,
         )
         seconds = await _time_in_child(job)
         rate = sum(job.reply_tokens) / seconds

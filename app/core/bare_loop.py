@@ -12,3 +12,5 @@ class BareLoop(Struct, frozen=True, kw_only=True):
     together: bool
     # Reply tokens per pass. More than one stands for drafts that are always right.
     stride: int
+    # The tokens of a pass stand for forced text instead, so only the last needs logits.
+    forced: bool = False

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import llama_cpp
 import msgspec
+from msgspec.structs import replace
 
 from app.core.bare_loop import BareLoop
 from app.core.loading import LoadOptions
@@ -64,28 +65,48 @@ class _Context:
     def fork(self, sequence: int) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, 0, sequence, -1, -1)
 
-    def clear(self) -> None:
+    def keep(self, length: int) -> int:
+        """Drop all but this much of the first sequence. Gives what the memory could keep."""
+        if length and llama_cpp.llama_memory_seq_rm(self._memory, 0, length, -1):
+            return length
         llama_cpp.llama_memory_clear(self._memory, False)
+        return 0
 
 
-def _serve(context: _Context, prompts: list[list[int]], replies: list[int], stride: int) -> None:
+def _shared_length(prompts: list[list[int]]) -> int:
     # Each prompt reads its own last token, for the logits.
     columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
-    common = takewhile(lambda column: len(set(column)) == 1, columns)
-    shared = len(list(common)) if len(prompts) > 1 else 0
-    context.decode([_Row(token, at, 0, False) for at, token in enumerate(prompts[0][:shared])])
-    for sequence in range(1, len(prompts)):
+    return len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
+
+
+def _serve_together(context: _Context, job: BareLoop) -> None:
+    shared = _shared_length(job.prompts)
+    context.decode([_Row(token, at, 0, False) for at, token in enumerate(job.prompts[0][:shared])])
+    for sequence in range(1, len(job.prompts)):
         context.fork(sequence)
+    _serve(context, job, shared)
+
+
+def _serve_in_turn(context: _Context, job: BareLoop) -> None:
+    previous: list[int] = []
+    for prompt, reply in zip(job.prompts, job.reply_tokens, strict=True):
+        cached = context.keep(_shared_length([previous, prompt]))
+        _serve(context, replace(job, prompts=[prompt], reply_tokens=[reply]), cached)
+        previous = prompt
+
+
+def _serve(context: _Context, job: BareLoop, cached: int) -> None:
     context.decode(
         [
             _Row(prompt[at], at, sequence, at == len(prompt) - 1)
-            for sequence, prompt in enumerate(prompts)
-            for at in range(shared, len(prompt))
+            for sequence, prompt in enumerate(job.prompts)
+            for at in range(cached, len(prompt))
         ]
     )
-    for rows in _reply_passes(prompts, replies, stride):
+    for rows in _reply_passes(job.prompts, job.reply_tokens, job.stride):
+        if job.forced:
+            rows[:-1] = [row._replace(logits=False) for row in rows[:-1]]
         context.decode(rows)
-    context.clear()
 
 
 def _reply_passes(
@@ -103,13 +124,10 @@ def _reply_passes(
 def main() -> None:
     job = msgspec.json.decode(sys.stdin.buffer.read(), type=BareLoop)
     context = _Context(job)
-    _serve(context, [job.prompts[0][:16]], [3], 1)
+    _serve(context, replace(job, prompts=[job.prompts[0][:16]], reply_tokens=[3], stride=1), 0)
+    context.keep(0)
     started = perf_counter()
-    if job.together:
-        _serve(context, job.prompts, job.reply_tokens, job.stride)
-    else:
-        for prompt, reply in zip(job.prompts, job.reply_tokens, strict=True):
-            _serve(context, [prompt], [reply], job.stride)
+    (_serve_together if job.together else _serve_in_turn)(context, job)
     print(perf_counter() - started)
 
 

@@ -63,16 +63,17 @@ def test_servers_take_turns_and_the_peer_runs_twice_only_with_other_flags(tmp_pa
     assert comparison.entrants("shared", 2) == [TUNED_PEER, CORRAL, PEER, BARE_LOOP]
 
 
-@pytest.mark.parametrize(("together", "stride"), [(True, 1), (False, 32)])
+@pytest.mark.parametrize(("together", "stride"), [(True, 1), (False, 12), (False, 128)])
 def test_the_bare_loop_makes_batches_that_llama_cpp_accepts(tiny_model, together, stride):
     prompts = [[65] * 600 + [66], [65] * 600 + [67, 68], [65] * 600]
     job = BareLoop(
         model=str(tiny_model),
         threads=1,
         prompts=prompts,
-        reply_tokens=[40, 1, 7],
+        reply_tokens=[140, 1, 7],
         together=together,
         stride=stride,
+        forced=stride == 12,
     )
     command = [sys.executable, "-m", "app.llama.bare_loop"]
     done = subprocess.run(command, input=msgspec.json.encode(job), capture_output=True)
