@@ -10,6 +10,7 @@ from app.engine.constraint import Constraint
 from app.engine.ledger import Ledger
 from app.engine.logprobs import describe, log_softmax
 from app.engine.lookup import PromptLookup
+from app.engine.prefix_tree import common_length
 from app.engine.runner import Logits
 from app.engine.sampler import Sampler
 from app.engine.sequence import Sequence
@@ -82,9 +83,9 @@ class Choice:
             written = len(tokens) - start
             if tokens[start:] != draft[:written]:
                 break
-            self._ledger.accepted_draft_tokens += 1
             self._choose(logits[row + written])
         self._ledger.drafted_tokens += len(draft)
+        self._ledger.accepted_draft_tokens += common_length(draft, tokens, start)
 
     def finish(self, reason: StopReason) -> None:
         self.stop = reason

@@ -2,12 +2,15 @@
 
 import re
 
+import numpy as np
 import pytest
 from llguidance import LLTokenizer, TokenizerWrapper
 
-from app.core.sampling import Grammar
+from app.core.sampling import Grammar, Stopping
 from app.engine.constraint import Constraint
 from app.engine.forecast import Basis, Forecast, Source
+from tests.engine.rig import Rig, job
+from tests.fakes.runner import FakeRunner
 
 GRAMMAR = Grammar(
     r'start: "{\"name\": \"" /[^"]*/ "\", \"age\": " /[0-9]+/ ", \"job\": \"" /[^"]*/ "\"}"', "x"
@@ -21,7 +24,10 @@ class WordVocabulary:
     longer = [b'{"', b'":', b' "', b' "$', b'",', b"name", b"age", b"job", b" Grace", b"race"]
     tokens = [*(bytes([byte]) for byte in range(255)), *longer, b"\xff<end>"]
     eos_token_id = len(tokens) - 1
-    bos_token_id = None
+    bos_token_id = newline_id = None
+    size = len(tokens)
+    end_ids = special_ids = frozenset([eos_token_id])
+    suppressed_ids = ()
 
     def __init__(self):
         longest_first = sorted(self.tokens[:-1], key=len, reverse=True)
@@ -96,3 +102,38 @@ def test_values_are_sought_after_the_last_one():
     source = Source(VOCABULARY(PROMPT.encode()), VOCABULARY)
     assert source.rest(source.find(b"4", None), 1) == b""
     assert source.rest(source.find(b"4", source.find(b"Okafor", None)), 1) == b"2"
+
+
+class Reciter(FakeRunner):
+    """Goes on with one text, for as long as its slot holds the start of it."""
+
+    def __init__(self, memory, tokens):
+        super().__init__(memory, batch_tokens=128)
+        self._tokens = tokens
+
+    def run(self, feeds):
+        super().run(feeds)
+        (feed,) = feeds
+        held = [token for _, token in self.slots[feed.slot]]
+        rows = np.zeros((feed.outputs, VOCABULARY.size), np.float32)
+        for row, end in zip(rows[::-1], range(len(held), 0, -1), strict=False):
+            if held[:end] == self._tokens[:end] and end < len(self._tokens):
+                row[self._tokens[end]] = 1
+        return rows
+
+
+@pytest.mark.parametrize("memory", ["attention", "sliding_window", "recurrent"])
+@pytest.mark.parametrize("logprobs", [None, 0])
+@pytest.mark.parametrize("name", ["Grace Okafor", "Grace van Turner"])
+def test_right_and_wrong_forecasts_leave_the_reply_unchanged(memory, logprobs, name):
+    prompt, reply = VOCABULARY(PROMPT.encode()), f'{{"name": "{name}", "age": 42, "job": "nurse"}}'
+    spec = job(stopping=Stopping(max_tokens=80), grammar=GRAMMAR, logprobs=logprobs)
+    passes = []
+    for drafts in (False, True):
+        rig = Rig(Reciter(memory, prompt + VOCABULARY(reply.encode())), VOCABULARY, drafts=drafts)
+        job_id = rig.run(prompt, spec)
+        assert rig.text(job_id) == reply
+        passes.append(len(rig.runner.batches))
+    usage = rig.end(job_id).usage
+    assert passes[1] < passes[0]
+    assert 10 < usage.accepted_draft_tokens <= usage.drafted_tokens
