@@ -60,7 +60,7 @@ def top_k(candidates: Candidates, k: int) -> Candidates:
     blocks = len(logits) // _BLOCK
     if k <= blocks:
         # At least k logits reach the k-th highest block maximum, and few others do.
-        peaks = logits[: blocks * _BLOCK].reshape(blocks, _BLOCK).max(axis=1)
+        peaks = np.maximum.reduceat(logits[: blocks * _BLOCK], np.arange(blocks) * _BLOCK)
         candidates = candidates.keep(np.flatnonzero(logits >= np.partition(peaks, -k)[-k]))
     return candidates.keep(np.argpartition(candidates.logits, -k)[-k:])
 
