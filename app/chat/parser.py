@@ -112,7 +112,7 @@ class ReplyParser:
         self._emit(held)
 
     def _tool_calls(self) -> Reading[bool]:
-        reader, form, spell = self._reader, self._shape.format, self._spell
+        reader, form = self._reader, self._shape.format
         for opening, middle in form.heads if self._shape.tools else ():
             if tool := (yield from self._head(opening, middle)):
                 break
@@ -121,11 +121,15 @@ class ReplyParser:
         self._held = ""
         while tool:
             yield from self._call(tool)
-            yield from reader.accept(spell(form.close))
+            yield from self._closing(form.close)
             tool = yield from self._head(form.between + form.open, form.middle)
-        yield from reader.accept(spell(form.after))
+        yield from self._closing(form.after)
         yield from reader.take(str.isspace)
         return True
+
+    def _closing(self, markup: str) -> Reading[None]:
+        """Markup that the reply's end cut short is no content either."""
+        yield from self._reader.accept(self._spell(markup), or_its_start=True)
 
     def _head(self, opening: str, middle: str) -> Reading[Tool | None]:
         """Reads up to the arguments of a call to a known tool, or reads nothing."""
@@ -166,6 +170,9 @@ class ReplyParser:
         arguments = ArgumentReader(self._reader, self._shape.specials, emit)
         yield from arguments.read(self._shape.format.arguments, tool.parameters)
         self.was_cut_in_call = self._reader.ended
+        if self.was_cut_in_call:
+            # What is left unread is the start of a tag.
+            yield from self._reader.take(bool)
 
     def _emit_trimmed(self, text: str) -> None:
         if body := text.rstrip():

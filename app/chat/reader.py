@@ -47,14 +47,19 @@ class Reader:
         self.position = end
         return True
 
-    def accept(self, literal: str) -> Reading[bool]:
-        """Reads `literal`, with any whitespace before and inside it, or reads nothing."""
+    def accept(self, literal: str, *, or_its_start: bool = False) -> Reading[bool]:
+        """Reads `literal`, with any whitespace before and inside it, or reads nothing.
+
+        With `or_its_start`, the input may end within the literal.
+        """
         start = self.position
         for character in "".join(literal.split()):
             yield from self.take(str.isspace)
             if character == ID:
                 yield from self.take(str.isalnum)
             elif not (yield from self.exactly(character)):
+                if or_its_start and not (yield from self.peek()):
+                    return True
                 self.position = start
                 return False
         return True

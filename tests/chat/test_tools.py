@@ -11,7 +11,7 @@ from app.chat.formats import FORMATS, ID
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
 from app.core.events import Piece
-from app.core.replies import ToolCallArguments
+from app.core.replies import TextDelta, ToolCallArguments
 from app.core.requests import NamedTool, Tool, ToolCall
 from tests.chat.support import (
     CHATML,
@@ -375,3 +375,14 @@ def test_the_parser_knows_when_a_reply_ends_inside_a_call(name):
         arguments = "".join(each.text for each in events if isinstance(each, ToolCallArguments))
         assert parser.was_cut_in_call == (parser.called_tools and not arguments.endswith("}"))
     assert parser.called_tools
+
+
+@every_format
+def test_closing_markup_that_is_cut_short_is_not_content(name):
+    model = model_of(name)
+    prepared, pieces = model.prepare(tools=TOOLS), model.pieces(one(name, "stock", sku="A1"))
+    for end in range(len(pieces) + 1):
+        parser = prepared.parser(0)
+        events = parser.feed(pieces[:end]) + parser.flush()
+        if parser.called_tools:
+            assert [each.text for each in events if isinstance(each, TextDelta)] == []
