@@ -11,6 +11,7 @@ import llama_cpp
 import numpy as np
 from llguidance import LLTokenizer
 
+from app.core.errors import InvalidRequestError
 from app.core.loading import VocabularyInfo
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -40,7 +41,7 @@ class LlamaVocabulary:
         self.is_wordpiece = kind == llama_cpp.LLAMA_VOCAB_TYPE_WPM
         self._is_bpe = kind == llama_cpp.LLAMA_VOCAB_TYPE_BPE
         self._pieces: dict[int, bytes] = {}
-        self._grammar_tokenizer: LLTokenizer | None = None
+        self._grammar_tokenizer: LLTokenizer | str | None = None
         self._grammar_lock = threading.Lock()
         # A grammar asks for the same few literals at every step.
         self._encode_literal = lru_cache(_LITERALS_KEPT)(self.encode)
@@ -146,19 +147,34 @@ class LlamaVocabulary:
     def grammar_tokenizer(self) -> LLTokenizer:
         with self._grammar_lock:
             if self._grammar_tokenizer is None:
-                # llguidance's own helper would disagree with `special_ids` about what is special.
-                pieces = [
-                    b"\xff" * (token in self.special_ids) + self._read_piece(token)
-                    for token in range(self.size)
-                ]
-                self._grammar_tokenizer = LLTokenizer.from_llamacpp(  # type: ignore[attr-defined]
-                    tokens=pieces,
-                    vocab_ptr=self.handle,
-                    tokenize_fptr=ctypes.cast(self._grammar_callback, _POINTER).value,
-                    eos_token=sorted(self.end_ids),
-                    slices=None,
-                )
-            return self._grammar_tokenizer
+                self._grammar_tokenizer = self._build_grammar_tokenizer()
+        if isinstance(self._grammar_tokenizer, str):
+            raise InvalidRequestError(
+                "This model's vocabulary cannot be held to a grammar, which output constraints and "
+                f"tools need ({self._grammar_tokenizer}). Leave them out, or use another model.",
+                param="model",
+            )
+        return self._grammar_tokenizer
+
+    def _build_grammar_tokenizer(self) -> LLTokenizer | str:
+        """The tokenizer, or why there can be none."""
+        # llguidance's own helper would disagree with `special_ids` about what is special.
+        pieces = [
+            b"\xff" * (token in self.special_ids) + self._read_piece(token)
+            for token in range(self.size)
+        ]
+        try:
+            tokenizer: LLTokenizer = LLTokenizer.from_llamacpp(  # type: ignore[attr-defined]
+                tokens=pieces,
+                vocab_ptr=self.handle,
+                tokenize_fptr=ctypes.cast(self._grammar_callback, _POINTER).value,
+                eos_token=sorted(self.end_ids),
+                slices=None,
+            )
+        # A Rust panic, as a token of a kilobyte causes, is no `Exception`.
+        except BaseException as error:
+            return str(error)
+        return tokenizer
 
     def _find_added_tokens(self) -> list[int]:
         attributes_of, handle = llama_cpp.llama_vocab_get_attr, self.handle

@@ -180,3 +180,16 @@ def test_an_embedding_model_refuses_an_adapter_that_it_would_never_apply(tmp_pat
     adapter = Adapter("one", str(write_lora(tmp_path / "lora.gguf")))
     with worker(path, {"task": "embed"}, adapters=(adapter,)) as running:
         assert "fixed = true" in running.loaded.reason
+
+
+def test_a_vocabulary_that_llguidance_rejects_refuses_only_grammars(tmp_path, monkeypatch):
+    add = gguf.GGUFWriter.add_token_list
+    monkeypatch.setattr(
+        gguf.GGUFWriter,
+        "add_token_list",
+        lambda self, tokens: add(self, [*tokens[:-1], "x" * 1100]),
+    )
+    with worker(write_tiny_model(tmp_path / "model.gguf")) as running:
+        (refusal,) = running.run(generate("a", grammar=Grammar('start: "b"', "grammar"))).of(Failed)
+        assert "cannot be held to a grammar" in str(refusal)
+        assert running.run(generate("a", 3)).usage.generated_tokens == 3
