@@ -176,6 +176,8 @@ class Choice:
         self._sampler.accept(token)
         if self._constraint:
             self._constraint.accept(token)
+            if self.sequence.forecast:
+                self.sequence.forecast.unseen.append(token)
         if self._thinking:
             self._thinking.count(piece)
         if reason := self._reason_to_stop():

@@ -7,6 +7,16 @@ from app.core.errors import InvalidRequestError
 from app.core.sampling import Grammar
 from app.engine.runner import Logits
 
+# The lexer's fuel is renewed only by a mask, which greedy and forced tokens do without.
+# Masks are kept rare, since on an ambiguous pattern one can cost more than all these tokens.
+_TOKENS_BETWEEN_MASKS = 256
+
+
+def new_matcher(grammar: Grammar, tokenizer: LLTokenizer) -> LLMatcher:
+    # Verbose errors would quote the reply so far.
+    limits = LLParserLimits(verbose_errors=False)
+    return LLMatcher(tokenizer, grammar.source, log_level=0, limits=limits)
+
 
 class Constraint:
     def __init__(self, matcher: LLMatcher, param: str, forced: list[int] | None = None) -> None:
@@ -14,14 +24,11 @@ class Constraint:
         self._param = param
         # Known for the first position, so that a request's choices need not each work it out.
         self._forced = forced
+        self._unmasked = 0
 
     @classmethod
     def compile(cls, grammar: Grammar, tokenizer: LLTokenizer) -> "Constraint":
-        # Verbose errors would quote the reply so far.
-        limits = LLParserLimits(verbose_errors=False)
-        constraint = cls(
-            LLMatcher(tokenizer, grammar.source, log_level=0, limits=limits), grammar.param
-        )
+        constraint = cls(new_matcher(grammar, tokenizer), grammar.param)
         # The first mask builds most of the lexer, and finds grammars that nothing satisfies.
         constraint._matcher.compute_bitmask()
         constraint._forced = constraint.forced_tokens()
@@ -37,33 +44,25 @@ class Constraint:
         return self._matcher.is_stopped()
 
     def allows(self, tokens: list[int]) -> bool:
-        return self.allowed_length(tokens) == len(tokens)
-
-    def allowed_length(self, tokens: list[int]) -> int:
-        """How many of these tokens may come next."""
-        return self._matcher.validate_tokens(tokens) if tokens else 0
+        return self._matcher.validate_tokens(tokens) == len(tokens)
 
     def mask(self, row: Logits) -> None:
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        self._unmasked = 0
         self._check()
         np.putmask(row, allowed[: len(row)] == 0, -np.inf)
 
     def accept(self, token: int) -> None:
         self._forced = None
         self._matcher.consume_token(token)
+        self._unmasked += 1
+        if self._unmasked >= _TOKENS_BETWEEN_MASKS and not self.is_complete:
+            self._unmasked = 0
+            self._matcher.compute_bitmask()
         self._check()
 
     def forced_tokens(self) -> list[int]:
         return self._matcher.compute_ff_tokens() if self._forced is None else self._forced
-
-    def forced_bytes(self, after: list[int] | None = None) -> bytes:
-        """The text that must come next, or would after these tokens, whole tokens or not."""
-        matcher = self._matcher
-        if after:
-            # On a copy, so that a mere guess cannot exhaust the parser's limits.
-            matcher = matcher.deep_copy()
-            matcher.consume_tokens(after)
-        return matcher.compute_ff_bytes()
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -8,7 +8,10 @@ spelt with other tokens after a quotation mark than after a space, so only its t
 import re
 from enum import IntEnum
 
-from app.engine.constraint import Constraint
+from llguidance import LLMatcher
+
+from app.core.sampling import Grammar
+from app.engine.constraint import new_matcher
 from app.engine.vocabulary import Vocabulary
 
 _LETTER = rb"[A-Za-z0-9\x80-\xff]"
@@ -22,6 +25,9 @@ _PLAIN = re.sub(rb"(?s)(?!%b)." % _LETTER, b" ", bytes(range(256))).lower()
 # What ends a string, and what ends a number.
 _CLOSERS = (b'"', b",")
 _MOST_FORCED_BYTES = 128
+# Past these sizes, compiling a grammar again or finding its forced text costs more than it saves.
+_LARGEST_GRAMMAR = 2**16
+_LONGEST_LITERAL = 1024
 
 
 class Basis(IntEnum):
@@ -57,10 +63,17 @@ class Source:
 
 
 class Forecast:
-    """Follows one choice, whose constraint it reads and never advances."""
+    """Follows one choice.
 
-    def __init__(self, constraint: Constraint, source: Source, vocabulary: Vocabulary) -> None:
-        self._constraint = constraint
+    Its matcher is compiled apart from the choice's. Copies share a lexer, so a mere guess could
+    use up the reply's limits. This way it only ends the forecast.
+    """
+
+    def __init__(self, matcher: LLMatcher, source: Source, vocabulary: Vocabulary) -> None:
+        self._matcher = matcher
+        self._gave_up = False
+        # Tokens of the reply that the matcher has yet to see.
+        self.unseen: list[int] = []
         self._source = source
         self._vocabulary = vocabulary
         # Values tend to be extracted in the order in which the prompt has them.
@@ -71,6 +84,17 @@ class Forecast:
         # For each basis: this sequence's guesses, and how many were right.
         self.tries = [0] * len(Basis)
         self.hits = [0] * len(Basis)
+
+    @classmethod
+    def for_choices(
+        cls, count: int, grammar: Grammar, prompt: list[int], vocabulary: Vocabulary
+    ) -> list["Forecast"]:
+        """One for each choice, or none if the grammar is too large."""
+        if len(grammar.source) > _LARGEST_GRAMMAR:
+            return []
+        matcher = new_matcher(grammar, vocabulary.grammar_tokenizer())
+        source = Source(prompt, vocabulary)
+        return [cls(matcher.deep_copy(), source, vocabulary) for _ in range(count)]
 
     def update(self, tokens: list[int]) -> list[tuple[int, bool]]:
         """Gives the basis and outcome of each token last guessed, up to the first wrong one."""
@@ -87,17 +111,34 @@ class Forecast:
 
     def guess(self, tokens: list[int]) -> tuple[list[int], list[Basis]]:
         """Tokens that the grammar allows next, and the basis of each."""
-        guess, bases = self._spell(self._constraint.forced_bytes(), Basis.FORCED, Basis.FORCED)
+        if not self._catch_up():
+            return [], []
+        guess, bases = self._spell(self._forced_bytes(self._matcher), Basis.FORCED, Basis.FORCED)
         if guess:
             bases[-1] = Basis.LEAD_IN
-        else:
+        elif not self._gave_up:
             guess, bases = self._finish_value(tokens)
         guess = self.allowed_part(guess)
         self._guessed_at, self._guess, self._bases = len(tokens), guess, bases[: len(guess)]
         return self._guess, self._bases
 
     def allowed_part(self, guess: list[int]) -> list[int]:
-        return guess[: self._constraint.allowed_length(guess)]
+        """The guess up to the first token that the grammar is known to forbid."""
+        if not (guess and self._catch_up()):
+            return guess
+        return guess[: self._matcher.validate_tokens(guess)]
+
+    def _catch_up(self) -> bool:
+        unseen, self.unseen = self.unseen, []
+        if unseen and not self._gave_up:
+            self._matcher.consume_tokens(unseen)
+        return not (self._gave_up or self._matcher.is_error())
+
+    def _forced_bytes(self, matcher: LLMatcher) -> bytes:
+        """The text that must come next, whole tokens or not."""
+        forced = matcher.compute_ff_bytes()
+        self._gave_up = len(forced) > _LONGEST_LITERAL
+        return b"" if self._gave_up else forced
 
     def _finish_value(self, tokens: list[int]) -> tuple[list[int], list[Basis]]:
         recent = b"".join(map(self._vocabulary.piece, tokens[-_RECENT_TOKENS:]))
@@ -118,8 +159,10 @@ class Forecast:
         """The end of the value, and the text that this would force."""
         for closer in _CLOSERS:
             closed = quote + self._vocabulary.grammar_tokenizer().tokenize_bytes(closer)
-            if self._constraint.allows(closed):
-                return closer + self._constraint.forced_bytes(after=closed)
+            if self._matcher.validate_tokens(closed) == len(closed):
+                ahead = self._matcher.deep_copy()
+                ahead.consume_tokens(closed)
+                return closer + self._forced_bytes(ahead)
         return b""
 
     def _spell(self, text: bytes, first: Basis, others: Basis) -> tuple[list[int], list[Basis]]:

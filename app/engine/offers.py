@@ -114,11 +114,11 @@ class Bidder:
             return None
         guess = lookup.guess(sequence.tokens, limit)
         guess = guess[: min(map(guess.index, sequence.end_ids.intersection(guess)), default=None)]
-        if sequence.forecast:
-            guess = sequence.forecast.allowed_part(guess)
         levels = map(grade, range(lookup.matched, lookup.matched + len(guess)))
-        likely = takewhile(lambda chance: chance > _NEGLIGIBLE, odds.running(lookup, levels))
-        return Offer(sequence, pending, list(likely), lambda count: guess[:count])
+        likely = list(takewhile(lambda chance: chance > _NEGLIGIBLE, odds.running(lookup, levels)))
+        if sequence.forecast:
+            del likely[len(sequence.forecast.allowed_part(guess[: len(likely)])) :]
+        return Offer(sequence, pending, likely, lambda count: guess[:count])
 
     def _from_forecast(
         self, sequence: Sequence, forecast: Forecast, pending: int, limit: int

@@ -10,7 +10,7 @@ from app.core.jobs import Generate
 from app.engine.bias import Bias
 from app.engine.choice import Choice
 from app.engine.constraint import Constraint
-from app.engine.forecast import Forecast, Source
+from app.engine.forecast import Forecast
 from app.engine.ledger import Ledger
 from app.engine.runner import Media
 from app.engine.sampler import NativeSamplers, Sampler
@@ -55,6 +55,8 @@ class RequestBuilder:
     native: NativeSamplers
     context: int
     adapters: Collection[str] = ()
+    # Only speculation uses them.
+    forecasts: bool = True
 
     def build(
         self, job_id: int, job: Generate, tokens: list[int], media: dict[int, Media], arrived: float
@@ -67,7 +69,6 @@ class RequestBuilder:
         bias = Bias(job.sampling, job.stopping, vocabulary)
         stops = StopStrings(job.stopping.strings)
         ledger = Ledger(len(tokens), arrived, arrived)
-        constraints = [constraint.copy() if constraint else None for _ in range(job.n)]
         choices = [
             Choice(
                 index,
@@ -78,16 +79,16 @@ class RequestBuilder:
                 bias=bias,
                 sampler=Sampler(job.sampling, index, tokens, vocabulary, self.native),
                 text=TextAssembler(stops),
-                constraint=constraints[index],
+                constraint=constraint.copy() if constraint else None,
                 thinking=ThinkingMeter(job.thinking, close) if job.thinking else None,
                 ledger=ledger,
             )
             for index in range(job.n)
         ]
-        if constraint:
-            source = Source(tokens, vocabulary)
-            for choice, own in zip(choices, filter(None, constraints), strict=True):
-                choice.sequence.forecast = Forecast(own, source, vocabulary)
+        if job.grammar and self.forecasts:
+            forecasts = Forecast.for_choices(job.n, job.grammar, tokens, vocabulary)
+            for choice, forecast in zip(choices, forecasts, strict=False):
+                choice.sequence.forecast = forecast
         if job.score_from is not None and max(job.score_from, 1) < len(tokens):
             choices[0].sequence.unscored = max(job.score_from, 1)
         accepted = Accepted(job_id, len(tokens))

@@ -1,11 +1,12 @@
 """Loads a model and builds the engine round it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 
 from msgspec.structs import replace
 
-from app.core.errors import ModelLoadError
+from app.core.errors import InvalidRequestError, ModelLoadError
 from app.core.loading import LoadSpec
 from app.engine.cache import KVCache
 from app.engine.costs import PrefillPace
@@ -64,7 +65,8 @@ class Assembly:
         model = self._model
         samplers = LlamaSamplers(model.vocabulary, model.max_tokens)
         adapters = {adapter.name for adapter in self._spec.adapters}
-        builder = RequestBuilder(model.vocabulary, samplers, model.max_tokens, adapters)
+        forecasts = self._spec.engine.speculation
+        builder = RequestBuilder(model.vocabulary, samplers, model.max_tokens, adapters, forecasts)
         return Intake(model.options.task, self._tokenizer, builder, model.vocabulary.decode, wake)
 
     def limit_threads(self, most: int | None) -> None:
@@ -92,8 +94,8 @@ class Assembly:
     def _generator(self) -> Generator:
         spec, model, engine = self._spec, self._model, self._spec.engine
         runner = LlamaRunner(model, spec.adapters)
-        if model.vocabulary.end_ids:
-            # Building this holds the GIL for up to a second, which would later stop every stream.
+        # Building this holds the GIL for up to a second, which would later stop every stream.
+        with suppress(InvalidRequestError):
             model.vocabulary.grammar_tokenizer()
         memory = model.capacity.memory
         if spec.spill and spec.spill.max_bytes:

@@ -7,8 +7,10 @@ import pytest
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from app.core.sampling import Grammar, Stopping
-from app.engine.constraint import Constraint
 from app.engine.forecast import Basis, Forecast, Source
+from app.engine.runner import Feed
+from app.engine.sequence import Sequence
+from app.engine.speculation import Speculator
 from tests.engine.rig import Rig, job
 from tests.fakes.runner import FakeRunner
 
@@ -48,11 +50,10 @@ VOCABULARY = WordVocabulary()
 
 
 def after(reply, grammar=GRAMMAR):
-    constraint = Constraint.compile(grammar, VOCABULARY.grammar_tokenizer())
     prompt, written = VOCABULARY(PROMPT.encode()), VOCABULARY(reply.encode())
-    for token in written:
-        constraint.accept(token)
-    return Forecast(constraint, Source(prompt, VOCABULARY), VOCABULARY), prompt + written
+    (forecast,) = Forecast.for_choices(1, grammar, prompt, VOCABULARY)
+    forecast.unseen += written
+    return forecast, prompt + written
 
 
 def text(tokens):
@@ -83,7 +84,7 @@ def test_a_guess_stops_where_the_grammar_would():
     assert text(forecast.guess(tokens)[0]) == "ür"
 
 
-def test_guessing_leaves_the_constraint_where_it_was():
+def test_guessing_leaves_the_matcher_where_it_was():
     forecast, tokens = after('{"name": "G')
     guess, _ = forecast.guess(tokens)
     assert len(guess) > 8
@@ -137,3 +138,22 @@ def test_right_and_wrong_forecasts_leave_the_reply_unchanged(memory, logprobs, n
     usage = rig.end(job_id).usage
     assert passes[1] < passes[0]
     assert 10 < usage.accepted_draft_tokens <= usage.drafted_tokens
+
+
+def test_a_dear_branch_that_the_reply_never_takes_ends_only_the_forecast():
+    grammar = Grammar('start: /"[a-zA-Z ]*("a{100000}|!)/', "regex")
+    prompt, reply = VOCABULARY(PROMPT.encode()), '"Grace Okafor is a nurse!'
+    rig = Rig(Reciter("attention", prompt + VOCABULARY(reply.encode())), VOCABULARY, drafts=True)
+    job_id = rig.run(prompt, job(stopping=Stopping(max_tokens=80), grammar=grammar))
+    assert rig.text(job_id) == reply
+
+
+@pytest.mark.parametrize(("token_cost", "drafted"), [(0.02, 'race Okafor", "age": '), (1.2, "")])
+def test_a_forecast_is_drafted_whole_where_that_saves_time(token_cost, drafted):
+    speculator = Speculator(rewinds=True)
+    for size in (1, 32):
+        speculator.record([Feed(0, 0, [0] * size, size)], 1 + token_cost * (size - 1))
+    forecast, tokens = after('{"name": "G')
+    sequence = Sequence(tokens, max_length=1000, forecast=forecast)
+    drafts = speculator.propose([sequence], [Feed(0, 0, tokens[-1:], 1)], room=127)
+    assert text(drafts.get(sequence, [])) == drafted
