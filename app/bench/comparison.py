@@ -19,7 +19,7 @@ from app.bench.race import Heat, in_turn, send, warm_up
 from app.bench.servers import Server, resident_megabytes
 from app.bench.workloads import GENERAL, WORKLOADS, Trial
 from app.core.bare_loop import BareLoop
-from app.core.children import module_command
+from app.core.children import model_environment, module_command
 
 CORRAL, PEER, TUNED_PEER, BARE_LOOP = SERVERS = (
     "Corral",
@@ -179,7 +179,11 @@ async def _tokenize(peer: Server, reply: Reply) -> list[int]:
 async def _time_in_child(job: BareLoop) -> float:
     pipe = asyncio.subprocess.PIPE
     child = await asyncio.create_subprocess_exec(
-        *module_command("app.llama.bare_loop"), stdin=pipe, stdout=pipe, stderr=pipe
+        *module_command("app.llama.bare_loop"),
+        stdin=pipe,
+        stdout=pipe,
+        stderr=pipe,
+        env=model_environment(),
     )
     try:
         output, log = await child.communicate(msgspec.json.encode(job))

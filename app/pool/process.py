@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import re
 import signal
 import socket
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from app.core.children import CHILD_ENVIRONMENT, module_command
+from app.core.children import model_environment, module_command
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ class WorkerProcess:
                     stdout=log_writer.fileno(),
                     stderr=log_writer.fileno(),
                     pass_fds=[theirs.fileno()],
-                    env=os.environ | CHILD_ENVIRONMENT,
+                    env=model_environment(),
                     # Ctrl-C is for the front, which drains before it stops the workers.
                     start_new_session=True,
                 )
