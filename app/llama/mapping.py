@@ -5,9 +5,12 @@ import mmap
 import os
 from pathlib import Path
 
+from app.llama import ggml
 from app.llama.handles import file_parts
 
 _MAPS = Path("/proc/self/maps")
+# Norms and biases are smaller than this, and are never repacked.
+_SMALL_TENSOR_BYTES = 2**17
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
@@ -15,11 +18,39 @@ _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 def release_pages(path: str) -> None:
     """Repacking copies weights and leaves the originals resident, which nearly doubles them.
 
-    The pages that are still in use come back from the page cache when they are next read.
+    The pages that are still in use come back from the page cache when they are next read. A fault
+    may bring back 2 MB at once, so those of small tensors, which lie all over the file, stay.
     """
     files = {os.fsencode(Path(part).resolve()) for part in file_parts(path)}
+    kept = {file: _small_tensors(file) for file in files}
     for line in _MAPS.read_bytes().splitlines() if _MAPS.exists() else ():
-        span, permissions, *_, name = line.split(maxsplit=5)
+        span, permissions, offset, *_, name = line.split(maxsplit=5)
         if name in files and b"w" not in permissions:
             start, end = (int(address, 16) for address in span.split(b"-"))
-            _madvise(start, end - start, mmap.MADV_DONTNEED)
+            origin = start - int(offset, 16)
+            for first, last in kept[name]:
+                _release(start, min(end, origin + first))
+                start = max(start, origin + last)
+            _release(start, end)
+
+
+def _release(start: int, end: int) -> None:
+    """Only the whole pages in between."""
+    start += -start % mmap.PAGESIZE
+    end -= end % mmap.PAGESIZE
+    if start < end:
+        _madvise(start, end - start, mmap.MADV_DONTNEED)
+
+
+def _small_tensors(file: bytes) -> list[tuple[int, int]]:
+    """Where each starts and ends in the file, in order."""
+    header = ggml.gguf_open(file, ggml.GgufParams(no_alloc=True))
+    if not header:
+        return []
+    data = ggml.gguf_data_offset(header)
+    tensors = sorted(
+        (data + ggml.gguf_tensor_offset(header, index), ggml.gguf_tensor_size(header, index))
+        for index in range(ggml.gguf_tensor_count(header))
+    )
+    ggml.gguf_close(header)
+    return [(start, start + size) for start, size in tensors if size < _SMALL_TENSOR_BYTES]
