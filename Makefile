@@ -99,7 +99,7 @@ tests/clients/node/node_modules: tests/clients/node/package-lock.json
 	@command -v npm >/dev/null || { echo "error: npm was not found. Install Node.js." >&2; exit 1; }
 	npm ci --prefix $(@D)
 
-bench: install ## Race llama-server, in about 35 minutes (PEER=an existing binary)
+bench: install ## Race llama-server, in 20 to 35 minutes (PEER=an existing binary)
 	@peer="$(or $(PEER),$$($(INSTALL) --path peer))" && \
 		$(BIN)/corral bench --peer "$$peer" --output build/bench $(ARGS)
 
