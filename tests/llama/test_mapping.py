@@ -3,6 +3,7 @@ import mmap
 import gguf
 import numpy as np
 import psutil
+import pytest
 
 from app.llama.mapping import release_pages
 
@@ -22,7 +23,9 @@ def test_a_mapped_file_leaves_memory_and_still_reads_the_same(tmp_path):
         assert mapped[:] == data
 
 
-def test_reading_the_norms_brings_no_other_weights_back(tmp_path):
+# llama.cpp unmaps the start of the file.
+@pytest.mark.parametrize("offset", [0, 3 * mmap.PAGESIZE])
+def test_reading_the_norms_brings_no_other_weights_back(tmp_path, offset):
     path = tmp_path / "model.gguf"
     writer = gguf.GGUFWriter(path, "llama")
     for block in range(4):
@@ -32,9 +35,13 @@ def test_reading_the_norms_brings_no_other_weights_back(tmp_path):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    norms = [tensor.data_offset for tensor in gguf.GGUFReader(path).tensors[::2]]
+    starts = [tensor.data_offset for tensor in gguf.GGUFReader(path).tensors[::2]]
+    norms = [start - offset for start in starts if start >= offset]
 
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+    with (
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ, offset=offset) as mapped,
+    ):
         data = mapped[:]
         release_pages(str(path))
         assert all(mapped[at : at + 256] == data[at : at + 256] for at in norms)
