@@ -1,6 +1,5 @@
 """Loads that read a model's header and allocate nothing."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -13,9 +12,10 @@ from app.core.devices import merge_memory
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse, ModelFiles
 from app.core.probing import ModelTraits, Project
-from app.llama import ggml, handles, library, memory
+from app.llama import handles, library, memory
 from app.llama.lanes import lane_options
 from app.llama.params import model_params
+from app.llama.tensors import read_tensors
 
 _POOLING = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
 _BLOCK = re.compile(r"blk\.(\d+)\.")
@@ -127,24 +127,15 @@ def _tensor_sizes(path: str) -> dict[str, int]:
 def _part_sizes(path: Path) -> dict[str, int]:
     if not path.is_file():
         raise ModelLoadError(f"{path} does not exist. Check the path, or fetch the file again.")
-    header = ggml.gguf_open(os.fsencode(path), ggml.GgufParams(no_alloc=True))
-    if not header:
+    tensors = read_tensors(path)
+    if tensors is None:
         raise ModelLoadError(
             f"{path} is not a GGUF file, or is truncated or damaged ({library.last_errors()}). "
             "Fetch or convert it again."
         )
-    try:
-        indices = range(ggml.gguf_tensor_count(header))
-        names = [ggml.gguf_tensor_name(header, i).decode(errors="replace") for i in indices]
-        sizes = [ggml.gguf_tensor_size(header, i) for i in indices]
-        start = ggml.gguf_data_offset(header)
-        end = max(
-            (start + ggml.gguf_tensor_offset(header, i) + sizes[i] for i in indices), default=0
-        )
-    finally:
-        ggml.gguf_close(header)
+    end = max((tensor.end for tensor in tensors), default=0)
     if (length := path.stat().st_size) < end:
         raise ModelLoadError(
             f"{path} is truncated: it has {length:,} of {end:,} bytes. Fetch or copy it again."
         )
-    return dict(zip(names, sizes, strict=True))
+    return {tensor.name: tensor.size for tensor in tensors}

@@ -5,8 +5,8 @@ import mmap
 import os
 from pathlib import Path
 
-from app.llama import ggml
 from app.llama.handles import file_parts
+from app.llama.tensors import read_tensors
 
 _MAPS = Path("/proc/self/maps")
 # Norms and biases are smaller than this, and are never repacked.
@@ -44,13 +44,5 @@ def _release(start: int, end: int) -> None:
 
 def _small_tensors(file: bytes) -> list[tuple[int, int]]:
     """Where each starts and ends in the file, in order."""
-    header = ggml.gguf_open(file, ggml.GgufParams(no_alloc=True))
-    if not header:
-        return []
-    data = ggml.gguf_data_offset(header)
-    tensors = sorted(
-        (data + ggml.gguf_tensor_offset(header, index), ggml.gguf_tensor_size(header, index))
-        for index in range(ggml.gguf_tensor_count(header))
-    )
-    ggml.gguf_close(header)
-    return [(start, start + size) for start, size in tensors if size < _SMALL_TENSOR_BYTES]
+    tensors = read_tensors(file) or ()
+    return sorted((each.start, each.end) for each in tensors if each.size < _SMALL_TENSOR_BYTES)
