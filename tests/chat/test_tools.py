@@ -365,13 +365,18 @@ def test_a_reference_means_the_same_inside_a_parameter(name, target, good, bad):
     assert not model.allows(grammar, one(name, "box", parts=[bad]))
 
 
-@every_format
-def test_the_parser_knows_when_a_reply_ends_inside_a_call(name):
+def cuts_of_a_call(name):
+    """The parser and its events, for a reply that ends after each piece in turn."""
     model = model_of(name)
     prepared, pieces = model.prepare(tools=TOOLS), model.pieces(one(name, "stock", sku="A1"))
     for end in range(len(pieces) + 1):
         parser = prepared.parser(0)
-        events = parser.feed(pieces[:end]) + parser.flush()
+        yield parser, parser.feed(pieces[:end]) + parser.flush()
+
+
+@every_format
+def test_the_parser_knows_when_a_reply_ends_inside_a_call(name):
+    for parser, events in cuts_of_a_call(name):
         arguments = "".join(each.text for each in events if isinstance(each, ToolCallArguments))
         assert parser.was_cut_in_call == (parser.called_tools and not arguments.endswith("}"))
     assert parser.called_tools
@@ -379,10 +384,6 @@ def test_the_parser_knows_when_a_reply_ends_inside_a_call(name):
 
 @every_format
 def test_closing_markup_that_is_cut_short_is_not_content(name):
-    model = model_of(name)
-    prepared, pieces = model.prepare(tools=TOOLS), model.pieces(one(name, "stock", sku="A1"))
-    for end in range(len(pieces) + 1):
-        parser = prepared.parser(0)
-        events = parser.feed(pieces[:end]) + parser.flush()
+    for parser, events in cuts_of_a_call(name):
         if parser.called_tools:
             assert [each.text for each in events if isinstance(each, TextDelta)] == []
