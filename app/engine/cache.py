@@ -8,6 +8,9 @@ from app.engine.runner import Runner, position_of
 
 # Reading fewer tokens again is cheaper than a trip to the disk.
 MIN_SPILL_TOKENS = 128
+# Where idle cells slow every step, they are limited to this many plus twice the longest idle
+# prefix. So short chats cost little, and two agents that take turns keep their conversations.
+_IDLE_CELLS = 8192
 
 
 class PrefixStore(Protocol):
@@ -29,13 +32,19 @@ class KVCache:
     """
 
     def __init__(
-        self, runner: Runner, max_idle: int | None = None, store: PrefixStore | None = None
+        self,
+        runner: Runner,
+        max_idle: int | None = None,
+        store: PrefixStore | None = None,
+        *,
+        limits_idle_cells: bool = False,
     ) -> None:
         self._runner = runner
         self._store = store
         self.capacity = runner.capacity
         self.rewinds_freely = self.capacity.memory == "attention"
         self._max_idle = self.capacity.slots if max_idle is None else max_idle
+        self._limits_idle_cells = limits_idle_cells
         self._tree = PrefixTree()
         self._free = set(range(self.capacity.slots))
         self._held: set[int] = set()
@@ -113,7 +122,7 @@ class KVCache:
         return True
 
     def limit_idle(self) -> None:
-        while len(self._idle) > self._max_idle:
+        while len(self._idle) > self._max_idle or self._has_too_many_idle_cells():
             self.evict()
 
     def evict(self) -> bool:
@@ -132,6 +141,12 @@ class KVCache:
         for slot in reversed(self._idle):
             if self._tree.length(slot) <= budget and self._spill(slot):
                 budget -= self._tree.length(slot)
+
+    def _has_too_many_idle_cells(self) -> bool:
+        if not self._limits_idle_cells:
+            return False
+        longest = max(map(self._tree.length, self._idle), default=0)
+        return self.used_cells - self.active_cells > _IDLE_CELLS + 2 * longest
 
     def _best_match(self, namespace: str, tokens: list[int]) -> tuple[int | None, int]:
         matches = self._tree.matches(namespace, tokens)

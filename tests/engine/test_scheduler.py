@@ -301,3 +301,16 @@ def test_replies_without_end_give_up_their_slots_at_each_shift():
     late = rig.submit([2])
     rig.step(60)
     assert isinstance(rig.end(late), Finished)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "kept"),
+    [([10] * 7, 7), ([200, 200, 20], 3), ([200] * 5, 2), ([200, 10, 10, 10, 10, 10], 6)],
+    ids=["short chats", "two agents and a title", "many agents", "an agent among chats"],
+)
+def test_where_idle_cells_cost_time_they_are_limited_by_cells(monkeypatch, lengths, kept):
+    monkeypatch.setattr("app.engine.cache._IDLE_CELLS", 80)
+    rig = Rig(FakeRunner(cells=2000), limits_idle_cells=True)
+    for letter, length in enumerate(lengths):
+        rig.run([letter] * length, job(1))
+    assert rig.cache.used_cells == sum(lengths[-kept:])
