@@ -13,6 +13,10 @@ _SMALLEST_CHUNK = 8
 _DEPTH_SPAN = 256
 # However slow decoding is, prompts get at least this multiple of its time.
 _MIN_PREFILL_RATIO = 2.0
+# A chunk is made long enough that the fixed cost of its pass is at most this share of its time.
+_FIXED_SHARE = 0.2
+# Tokens are charged at least this share of a pass, or noise could make them look free.
+_LEAST_TOKEN_SHARE = 0.1
 
 
 class _ReadingTimes:
@@ -32,16 +36,22 @@ class _ReadingTimes:
 
 
 class PrefillPace:
-    """Sizes prompt chunks so that running streams wait no longer than a budget."""
+    """Sizes prompt chunks so that running streams wait no longer than a budget.
 
-    def __init__(self, budget_seconds: float) -> None:
+    A pass takes `fixed_seconds` however few its tokens, as when it copies experts to a GPU. A
+    smaller chunk cannot shorten that pause, and only pays it more often.
+    """
+
+    def __init__(self, budget_seconds: float, fixed_seconds: float = 0.0) -> None:
         self._budget = budget_seconds
+        self._fixed = fixed_seconds
         self._decode_seconds = 0.0
         self._tiled = _ReadingTimes()
         self._untiled = _ReadingTimes()
 
     def chunk_tokens(self, depth: int) -> int:
-        budget = max(self._budget, _MIN_PREFILL_RATIO * self._decode_seconds)
+        fixed = self._fixed
+        budget = max(self._budget, _MIN_PREFILL_RATIO * max(self._decode_seconds, fixed))
         untiled = self._untiled.at(depth)
         # Tiles are never the slower, so one unlucky timing of them cannot rule them out for ever.
         tiled = min(self._tiled.at(depth), untiled)
@@ -49,16 +59,23 @@ class PrefillPace:
             return TILE
         # Chunks aim at a third of the budget. One tile may take all of it, since anything
         # smaller would about double the prompt's time.
-        if tiled * TILE <= budget:
-            return max(1, int(budget / 3 / tiled / TILE)) * TILE
+        if fixed + tiled * TILE <= budget:
+            aim = min(budget, max(budget / 3, fixed / _FIXED_SHARE))
+            return max(1, int((aim - fixed) / tiled / TILE)) * TILE
         tokens = budget / 2 / (2 * tiled if untiled == math.inf else untiled)
         return max(1, int(tokens / _SMALLEST_CHUNK)) * _SMALLEST_CHUNK
 
     def record_prefill(self, feeds: list[Feed], seconds: float) -> None:
         tokens = sum(len(feed.tokens) for feed in feeds)
-        if tokens >= _SMALLEST_CHUNK and seconds > 0:
-            times = self._tiled if tokens >= TILE else self._untiled
-            times.record(feeds[0].position + len(feeds[0].tokens) // 2, seconds / tokens)
+        if tokens < _SMALLEST_CHUNK or seconds <= 0:
+            return
+        depth = feeds[0].position + len(feeds[0].tokens) // 2
+        if tokens < TILE:
+            self._untiled.record(depth, seconds / tokens)
+            return
+        # No pass is shorter than its fixed cost, so an estimate from a slow spell corrects itself.
+        self._fixed = min(self._fixed, seconds)
+        self._tiled.record(depth, max(seconds - self._fixed, _LEAST_TOKEN_SHARE * seconds) / tokens)
 
     def record_decode(self, seconds: float) -> None:
         self._decode_seconds = seconds
