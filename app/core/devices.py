@@ -30,6 +30,11 @@ class Device(Struct, frozen=True):
     def is_gpu(self) -> bool:
         return self.type in ("gpu", "igpu")
 
+    def reading(self, held: int = 0) -> "GpuReading":
+        """`held` is memory in use that `free_bytes` does not show."""
+        used = self.total_bytes - self.free_bytes + held
+        return GpuReading(self.name, min(used, self.total_bytes), self.total_bytes)
+
 
 class GpuReading(Struct, frozen=True):
     """What a GPU's driver reports now: bytes, a fraction from 0 to 1, degrees Celsius and watts."""

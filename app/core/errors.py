@@ -86,6 +86,21 @@ class ModelLoadError(CorralError):
     default_code = "model_load_failed"
 
 
+class OutOfMemoryError(ModelLoadError):
+    """A load that might succeed with less."""
+
+
+class WarmUpError(OutOfMemoryError):
+    """The first passes failed. A GPU's pools grow during them, so memory is the usual cause."""
+
+    @classmethod
+    def of(cls, cause: str) -> "WarmUpError":
+        return cls(
+            f"The warm-up failed: {cause} If memory ran out, lower `micro_batch_size`, `context` "
+            "or pool.memory_budget. If a GPU is at fault, leave it out of `devices`."
+        )
+
+
 class SourceError(ModelLoadError):
     """A source cannot be found, downloaded or converted."""
 

@@ -207,6 +207,7 @@ class Frame(Struct, frozen=True, tag=True):
 
 class LoadProgress(Struct, frozen=True, tag=True):
     fraction: float
+    warming_up: bool = False
 
 
 class Loaded(Struct, frozen=True, tag=True):

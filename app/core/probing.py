@@ -1,8 +1,8 @@
-"""What the front asks of the short-lived child that looks at devices and models for it."""
+"""What the front asks of the child process that looks at devices and models for it."""
 
 from msgspec import Struct
 
-from app.core.devices import BuildInfo, Device
+from app.core.devices import BuildInfo, Device, GpuReading
 from app.core.loading import LoadOptions, MemoryUse, ModelFiles
 
 
@@ -39,6 +39,12 @@ class ListDevices(Struct, frozen=True, tag=True):
     server: int | None = None
 
 
+class ReadGpus(Struct, frozen=True, tag=True):
+    """Yields `Readings`: the memory of these local GPUs, as ggml reports it."""
+
+    names: tuple[str, ...]
+
+
 class Inspect(Struct, frozen=True, tag=True):
     """Yields `ModelTraits`."""
 
@@ -63,6 +69,10 @@ class Listing(Struct, frozen=True, tag=True):
     devices: list[Device]
 
 
+class Readings(Struct, frozen=True, tag=True):
+    gpus: list[GpuReading]
+
+
 class Projection(Struct, frozen=True, tag=True):
     memory: tuple[MemoryUse, ...]
 
@@ -71,5 +81,5 @@ class Refusal(Struct, frozen=True, tag=True):
     reason: str
 
 
-Question = ListDevices | Inspect | Project
-Answer = Ready | Listing | ModelTraits | Projection | Refusal
+Question = ListDevices | ReadGpus | Inspect | Project
+Answer = Ready | Listing | Readings | ModelTraits | Projection | Refusal

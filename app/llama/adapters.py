@@ -9,7 +9,7 @@ import llama_cpp
 
 from app.core.errors import ModelLoadError
 from app.core.loading import Adapter
-from app.llama import library
+from app.llama import log
 from app.llama.model import Model
 
 
@@ -39,6 +39,6 @@ def _load(model: Model, adapter: Adapter) -> object:
     handle = llama_cpp.llama_adapter_lora_init(model.handle, os.fsencode(adapter.path))
     if not handle:
         raise ModelLoadError(
-            f"The adapter {adapter.name} ({adapter.path}) cannot be loaded: {library.last_errors()}"
+            f"The adapter {adapter.name} ({adapter.path}) cannot be loaded: {log.last_errors()}"
         )
     return handle

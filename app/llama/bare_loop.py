@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from app.core.bare_loop import BareLoop
 from app.core.loading import LoadOptions
-from app.llama import library, params
+from app.llama import library, log, params
 
 _BATCH = 512
 
@@ -42,7 +42,7 @@ class _Context:
         model = llama_cpp.llama_model_load_from_file(job.model.encode(), self._model_params)
         context = model and llama_cpp.llama_init_from_model(model, params.context_params(options))
         if not context:
-            sys.exit(library.last_errors())
+            sys.exit(log.last_errors())
         self._context = context
         self._batch = llama_cpp.llama_batch_init(_BATCH, 0, 1)
         memory = llama_cpp.llama_get_memory(context)
@@ -59,7 +59,7 @@ class _Context:
                 batch.n_seq_id[index], batch.seq_id[index][0] = 1, row.sequence
                 batch.logits[index] = row.logits
             if llama_cpp.llama_decode(self._context, batch):
-                sys.exit(f"llama_decode failed: {library.last_errors()}")
+                sys.exit(f"llama_decode failed: {log.last_errors()}")
         llama_cpp.llama_synchronize(self._context)
 
     def fork(self, sequence: int) -> None:

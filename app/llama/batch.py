@@ -7,7 +7,7 @@ import llama_cpp
 import numpy as np
 
 from app.engine.runner import Feed, Logits, NoRoomError, StepError
-from app.llama import library
+from app.llama import log
 
 _INTS = ctypes.POINTER(ctypes.c_int32)
 _NO_ROOM = 1
@@ -71,13 +71,13 @@ def check_decoded(status: int) -> None:
     if status == _NO_ROOM:
         raise NoRoomError("there is no room in the KV cache")
     if status:
-        raise StepError(library.last_errors() or f"llama_decode returned {status}")
+        raise StepError(log.last_errors() or f"llama_decode returned {status}")
 
 
 def floats_at(pointer: object, *shape: int) -> Logits:
     """A writable view of llama.cpp's own buffer."""
     address = ctypes.cast(pointer, ctypes.c_void_p).value  # type: ignore[arg-type]
     if not address:
-        raise StepError(library.last_errors() or "llama.cpp gave no output")
+        raise StepError(log.last_errors() or "llama.cpp gave no output")
     floats = (ctypes.c_float * math.prod(shape)).from_address(address)
     return np.frombuffer(memoryview(floats), np.float32).reshape(shape)

@@ -12,7 +12,7 @@ from app.core.devices import merge_memory
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse, ModelFiles
 from app.core.probing import ModelTraits, Project
-from app.llama import handles, library, memory
+from app.llama import handles, library, log, memory
 from app.llama.lanes import lane_options
 from app.llama.params import model_params
 from app.llama.tensors import read_tensors
@@ -106,7 +106,7 @@ def _state_bytes(model: llama_cpp.llama_model_p) -> int:
 def _image_tokens(projector: str) -> int:
     _tensor_sizes(projector)
     if not memory.projector_memory(projector, LoadOptions()):
-        raise ModelLoadError(f"{projector} is not a usable projector: {library.last_errors()}")
+        raise ModelLoadError(f"{projector} is not a usable projector: {log.last_errors()}")
     return memory.indivisible_image_tokens(projector)
 
 
@@ -130,7 +130,7 @@ def _part_sizes(path: Path) -> dict[str, int]:
     tensors = read_tensors(path)
     if tensors is None:
         raise ModelLoadError(
-            f"{path} is not a GGUF file, or is truncated or damaged ({library.last_errors()}). "
+            f"{path} is not a GGUF file, or is truncated or damaged ({log.last_errors()}). "
             "Fetch or convert it again."
         )
     end = max((tensor.end for tensor in tensors), default=0)

@@ -3,12 +3,14 @@
 import ctypes
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import llama_cpp
 
-from app.core.errors import ModelLoadError
+from app.core.errors import ModelLoadError, OutOfMemoryError
 from app.core.loading import LoadOptions
-from app.llama import library
+from app.llama import log
 from app.llama.params import context_params
 
 _FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
@@ -27,7 +29,7 @@ def open_model(path: str, params: llama_cpp.llama_model_params) -> llama_cpp.lla
     model: llama_cpp.llama_model_p | None
     model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
     if not model:
-        raise ModelLoadError(f"llama.cpp cannot load {path}: {library.last_errors()}")
+        raise ModelLoadError(f"llama.cpp cannot load {path}: {log.last_errors()}")
     if kind := _unsupported_kind(model):
         name = architecture(model)
         llama_cpp.llama_model_free(model)
@@ -43,9 +45,21 @@ def open_context(model: llama_cpp.llama_model_p, options: LoadOptions) -> llama_
     context = llama_cpp.llama_init_from_model(model, context_params(options))
     if not context:
         raise ModelLoadError(
-            f"llama.cpp cannot create a context with the model's options: {library.last_errors()}"
+            f"llama.cpp cannot create a context with the model's options: {log.last_errors()}"
         )
     return context
+
+
+@contextmanager
+def allocating() -> Iterator[None]:
+    """For a real load. Its dry run has succeeded, so what fails now is an allocation."""
+    try:
+        yield
+    except ModelLoadError as error:
+        raise OutOfMemoryError(
+            f"{error.message.rstrip('.')}. If memory ran out, lower `context`, `gpu_layers` or "
+            "pool.memory_budget."
+        ) from None
 
 
 def metadata(model: llama_cpp.llama_model_p, key: str) -> str:

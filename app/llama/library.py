@@ -1,27 +1,15 @@
-"""llama.cpp's process-wide state: its log, its backends and its devices."""
+"""llama.cpp's process-wide state: its backends and its devices."""
 
 import ctypes
-import sys
-from collections import deque
 from collections.abc import Sequence
 
 import llama_cpp
-from llama_cpp import mtmd_cpp
 
-from app.core.devices import Device, DeviceType, rpc_device_name, rpc_server_of
+from app.core.devices import Device, DeviceType, GpuReading, rpc_device_name, rpc_server_of
 from app.core.errors import ModelLoadError
 from app.core.loading import Numa
-from app.llama import ggml
+from app.llama import ggml, log
 
-# ggml's levels. The package's own callback has them wrong, and hides errors.
-_WARNING, _ERROR, _CONTINUED = 3, 4, 5
-_ERRORS_QUOTED = 4
-_FALSE_ALARMS = (
-    # llama.cpp takes the size of the shared cache for the length of one sequence.
-    "possible training context overflow",
-    # True of every BERT, whose end token is [SEP], and llama.cpp has already put it right.
-    "special_eos_id is not in special_eog_ids",
-)
 _DEVICE_TYPES: dict[int, DeviceType] = {0: "cpu", 1: "gpu", 2: "igpu"}
 _NUMA = {
     "disabled": llama_cpp.GGML_NUMA_STRATEGY_DISABLED,
@@ -30,44 +18,18 @@ _NUMA = {
     "numactl": llama_cpp.GGML_NUMA_STRATEGY_NUMACTL,
 }
 
-_log: deque[tuple[int, str]] = deque(maxlen=2000)
 _rpc_servers: list[str] = []
 # The devices of the RPC servers contacted so far, by name.
 _remote: dict[str, int] = {}
 
 
-def _record(level: int, raw: bytes, _: object) -> None:
-    line = text = raw.decode(errors="replace")
-    if level == _CONTINUED and _log:
-        level, begun = _log.pop()
-        line = begun + text
-    _log.append((level, line))
-    if level in (_WARNING, _ERROR) and not any(alarm in text for alarm in _FALSE_ALARMS):
-        print(text, end="", file=sys.stderr, flush=True)
-
-
-_log_callback = llama_cpp.llama_log_callback(_record)
-
-
 def start(rpc_servers: Sequence[str] = (), numa: Numa = "disabled") -> None:
     """An RPC server takes one client at a time, so none is contacted until a device is named."""
-    llama_cpp.llama_log_set(_log_callback, ctypes.c_void_p())
-    mtmd_cpp.mtmd_helper_log_set(_log_callback, ctypes.c_void_p())
+    log.capture()
     llama_cpp.llama_backend_init()
     llama_cpp.llama_numa_init(_NUMA[numa])
     _rpc_servers[:] = rpc_servers
     _remote.clear()
-    _log.clear()
-
-
-def recent_log() -> list[str]:
-    return [text.rstrip() for _, text in _log]
-
-
-def last_errors() -> str:
-    """Why a call failed: llama.cpp itself returns only NULL."""
-    errors = [text.strip() for level, text in _log if level == _ERROR]
-    return "; ".join(errors[-_ERRORS_QUOTED:])
 
 
 def version() -> str:
@@ -92,13 +54,22 @@ def devices() -> list[Device]:
     return [_describe(index, *entry) for index, entry in enumerate(_handles().items())]
 
 
+def gpu_readings(names: Sequence[str]) -> list[GpuReading]:
+    """Of those that answer. No other device is opened."""
+    found = [_describe(0, name, handle) for name, handle in _handles().items() if name in names]
+    return [gpu.reading() for gpu in found if gpu.total_bytes]
+
+
 def device_handle(name: str) -> int:
     server = rpc_server_of(name)
     if server is not None and server < len(_rpc_servers) and name not in _remote:
         _connect(server)
     handles = _handles()
     if name not in handles:
-        raise ModelLoadError(f"There is no device {name}. `corral devices` lists them.")
+        raise ModelLoadError(
+            f"There is no device {name}: llama.cpp finds only {', '.join(handles)}. If it was "
+            "there before, check its driver and restart Corral, or name another in `devices`."
+        )
     return handles[name]
 
 
@@ -126,7 +97,7 @@ def _connect(server: int) -> None:
     backend = add_server(_rpc_servers[server].encode())
     if not backend:
         raise ModelLoadError(
-            f"The RPC server at {_rpc_servers[server]} cannot be reached ({last_errors()}). "
+            f"The RPC server at {_rpc_servers[server]} cannot be reached ({log.last_errors()}). "
             "Start it, from the same llama.cpp version, or remove it from pool.rpc_servers."
         )
     for index in range(ggml.backend_device_count(backend)):

@@ -68,6 +68,15 @@ def breakdown(context: llama_cpp.llama_context_p, devices: Sequence[str]) -> tup
     return merge_memory([*uses, MemoryUse(HOST, "compute", _logits_bytes(context))])
 
 
+def has_repacked_weights(context: llama_cpp.llama_context_p) -> bool:
+    """Whether the CPU holds weights in a layout of its own, and so a copy of the file's."""
+    entries = _entries(_breakdown(context).root, 1)
+    return any(
+        weights and not ggml.buffer_type_is_host(kind) and _owners(kind, ()) == [HOST]
+        for kind, (weights,) in entries
+    )
+
+
 def without_weights(uses: Iterable[MemoryUse]) -> tuple[MemoryUse, ...]:
     """What a further context adds to a model that is counted already."""
     return tuple(use for use in uses if use.kind != "weights")

@@ -7,8 +7,9 @@ import llama_cpp
 
 from app.core.loading import LoadOptions
 from app.engine.runner import Capacity, MemoryType
-from app.llama import handles, library
+from app.llama import handles
 from app.llama.mapping import release_pages
+from app.llama.memory import has_repacked_weights
 from app.llama.params import model_params
 from app.llama.vocabulary import LlamaVocabulary
 
@@ -26,17 +27,12 @@ class Model:
         self.options = options
         self._params = model_params(options)
         self._params.progress_callback = llama_cpp.llama_progress_callback(report)
-        self.handle = handle = handles.open_model(path, self._params)
-        self.context = handles.open_context(handle, options)
+        with handles.allocating():
+            self.handle = handle = handles.open_model(path, self._params)
+            self.context = handles.open_context(handle, options)
         self.architecture = handles.architecture(handle)
-        # Only the log tells these two.
-        log = "\n".join(library.recent_log())
-        if "CPU_REPACK model buffer" in log and not options.mlock:
+        if has_repacked_weights(self.context) and not options.mlock:
             release_pages(path)
-        # Where attention cannot go by sequence, it spans every cell in use.
-        self.idle_cells_cost_time = not (
-            llama_cpp.llama_model_is_recurrent(handle) or "over K/V rows enabled" in log
-        )
         self.memory = llama_cpp.llama_get_memory(self.context)
         self.vocabulary = LlamaVocabulary(handle)
         self.capacity = self._read_capacity()

@@ -15,6 +15,8 @@ from app.core.probing import (
     Project,
     Projection,
     Question,
+    ReadGpus,
+    Readings,
     Ready,
     Refusal,
 )
@@ -26,6 +28,9 @@ def answer(question: Question) -> Answer:
         match question:
             case ListDevices():
                 return _list_devices(question)
+            case ReadGpus(names):
+                library.start()
+                return Readings(library.gpu_readings(names))
             case Inspect():
                 library.start()
                 return dry_run.inspect(question.files)

@@ -7,7 +7,7 @@ import sys
 
 from llama_cpp import llama_cpp
 
-from app.llama import library
+from app.llama import library, log
 
 # Bounds the rows held at once; llama.cpp's default is 8 GiB.
 _BUFFER_BYTES = 2**30
@@ -28,7 +28,7 @@ def main() -> None:
     if arguments.keep_embeddings:
         params.token_embedding_type = llama_cpp.GGML_TYPE_F16
     if llama_cpp.llama_model_quantize(arguments.source, arguments.target, ctypes.pointer(params)):
-        sys.exit(library.last_errors())
+        sys.exit(log.last_errors())
 
 
 if __name__ == "__main__":

@@ -10,10 +10,10 @@ from collections import OrderedDict
 import llama_cpp
 from llama_cpp import mtmd_cpp
 
-from app.core.errors import InvalidRequestError, ModelLoadError, WorkerError
+from app.core.errors import InvalidRequestError, ModelLoadError, OutOfMemoryError, WorkerError
 from app.core.prompt import Image
 from app.engine.runner import UNPOSITIONED, Logits
-from app.llama import library
+from app.llama import log
 from app.llama.batch import check_decoded, floats_at
 from app.llama.model import Model
 from app.llama.params import projector_params
@@ -68,9 +68,11 @@ class Projector:
     def __init__(self, path: str, model: Model) -> None:
         params = projector_params(model.options)
         handle = mtmd_cpp.mtmd_init_from_file(os.fsencode(path), model.handle, params)
-        if not handle or not mtmd_cpp.mtmd_support_vision(handle):
-            reason = library.last_errors() if not handle else "it has no vision encoder"
-            raise ModelLoadError(f"The projector {path} cannot be used: {reason}")
+        if not handle:
+            # It was usable in the dry run, so an allocation has failed.
+            raise OutOfMemoryError(f"The projector {path} cannot be loaded: {log.last_errors()}")
+        if not mtmd_cpp.mtmd_support_vision(handle):
+            raise ModelLoadError(f"The projector {path} cannot be used: it has no vision encoder")
         self.handle = handle
         self._width = llama_cpp.llama_model_n_embd_inp(model.handle)
         self._micro_batch = llama_cpp.llama_n_ubatch(model.context)
@@ -90,7 +92,7 @@ class Projector:
     def encode(self, chunk: mtmd_cpp.mtmd_input_chunk_p, cells: int) -> Logits:
         with self._lock:
             if mtmd_cpp.mtmd_encode_chunk(self.handle, chunk):
-                raise WorkerError(f"An image could not be encoded: {library.last_errors()}")
+                raise WorkerError(f"An image could not be encoded: {log.last_errors()}")
             return floats_at(mtmd_cpp.mtmd_get_output_embd(self.handle), cells, self._width).copy()
 
     def _slice(self, image: Image) -> tuple[Layout, int]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from app.core.errors import InvalidRequestError, ModelLoadError
+from app.core.errors import InvalidRequestError, ModelLoadError, OutOfMemoryError, WarmUpError
 from app.core.events import (
     Failed,
     Finished,
@@ -44,10 +44,6 @@ _EXIT_SECONDS = 5.0
 _RELEVANT_LOG_SECONDS = 1.0
 
 
-class OutOfMemoryError(ModelLoadError):
-    """A load that might succeed with less."""
-
-
 @dataclass(slots=True)
 class _Route:
     events: Events
@@ -82,6 +78,7 @@ class WorkerClient(asyncio.Protocol):
         self._last_heard = time.monotonic()
         self._watchdog: asyncio.TimerHandle | None = None
         self._bytes_read = 0
+        self._warming_up = False
         self._fault: str | None = None
         self._stopped = False
         self._lost = asyncio.Event()
@@ -106,6 +103,8 @@ class WorkerClient(asyncio.Protocol):
         outcomes: list[asyncio.Future[Any]] = [self._loaded, self._ended]
         await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         if not self._loaded.done():
+            if self._warming_up and not self._fault:
+                raise WarmUpError.of(f"{self._ended.result().rstrip('.')}.")
             killed = self._process.was_killed and not self._fault
             raise (OutOfMemoryError if killed else ModelLoadError)(self._ended.result())
         report = self._loaded.result()
@@ -178,7 +177,7 @@ class WorkerClient(asyncio.Protocol):
             if isinstance(report, Frame):
                 self._receive(report, now)
             elif isinstance(report, LoadProgress):
-                self.progress = report.fraction
+                self.progress, self._warming_up = report.fraction, report.warming_up
             elif self._loaded:
                 self._loaded.set_result(report)
 

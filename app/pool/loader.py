@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from app.core.devices import HOST, rpc_server_of
-from app.core.errors import ModelLoadError
-from app.pool.client import OutOfMemoryError, WorkerClient
+from app.core.errors import ModelLoadError, OutOfMemoryError
+from app.pool.client import WorkerClient
 from app.pool.launcher import Launcher
 from app.pool.placement import DoesNotFitError, Placement, Placer
 from app.pool.policy import Memory, Resident, choose_victims, shortfall, total

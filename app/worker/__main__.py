@@ -3,20 +3,17 @@
 import gc
 import logging
 import os
-import re
 import signal
 import socket
 import sys
 
-from app.core.errors import CorralError
+from app.core.errors import CorralError, OutOfMemoryError
 from app.core.events import Loaded, LoadFailed, LoadProgress
 from app.core.jobs import Command, Load
 from app.core.lifetime import die_with_parent
 from app.worker.assembly import Assembly
 from app.worker.channel import Channel, FrontGoneError
 from app.worker.loop import Loop
-
-_OUT_OF_MEMORY = re.compile(r"out of memory|(failed|unable) to allocate|bad_alloc", re.IGNORECASE)
 
 
 def serve(channel: Channel) -> None:
@@ -33,10 +30,13 @@ def serve(channel: Channel) -> None:
             reported = fraction
             channel.send(LoadProgress(fraction))
 
+    def announce_pass() -> None:
+        channel.send(LoadProgress(1.0, warming_up=True))
+
     try:
-        assembly = Assembly(commands[0].spec, report)
+        assembly = Assembly(commands[0].spec, report, announce_pass)
     except (CorralError, OSError) as error:
-        channel.send(LoadFailed(str(error), bool(_OUT_OF_MEMORY.search(str(error)))))
+        channel.send(LoadFailed(str(error), isinstance(error, OutOfMemoryError)))
         return
     # What exists now lives as long as the process, and need not be scanned between steps.
     gc.freeze()

@@ -1,5 +1,6 @@
 """Loads a model and builds the engine round it."""
 
+import dataclasses
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
@@ -17,6 +18,7 @@ from app.engine.request import RequestBuilder
 from app.engine.scheduler import AdapterTurns, Scheduler
 from app.engine.speculation import Speculator
 from app.llama import library
+from app.llama.attention import idle_cells_cost_time
 from app.llama.describe import describe
 from app.llama.encoder import LlamaEncoder
 from app.llama.lanes import LANES, lane_options, shares
@@ -28,20 +30,21 @@ from app.worker.fingerprint import state_key
 from app.worker.intake import Intake
 from app.worker.prompts import PromptTokenizer
 from app.worker.spill import DiskStore
+from app.worker.warm_up import WarmUp
 
 # Seconds that a prompt chunk may add between two tokens of a stream.
 _CPU_PREFILL_BUDGET = 1.0
 _GPU_PREFILL_BUDGET = 0.15
 _CPU_PASS_TOKENS = 192
 _GPU_PASS_TOKENS = 2048
-# Without per-sequence attention every stream pays for every cell in the cache, idle or not.
-_IDLE_PREFIXES_WHEN_COSTLY = 4
 # Vocabularies of one family differ in how far they are padded.
 _DRAFT_VOCABULARY_SLACK = 512
 
 
 class Assembly:
-    def __init__(self, spec: LoadSpec, progress: Callable[[float], None]) -> None:
+    def __init__(
+        self, spec: LoadSpec, progress: Callable[[float], None], warming_up: Callable[[], None]
+    ) -> None:
         options = spec.options
         library.start(options.rpc_servers, options.numa)
         self._spec = spec
@@ -50,6 +53,8 @@ class Assembly:
         self._lanes: list[Model] = []
         self._store: DiskStore | None = None
         self._on_gpu = bool(options.devices) and options.gpu_layers != 0
+        # A GPU with no layers still computes prompts, unless `offload_ops` is off.
+        self._warm_up = WarmUp(bool(options.devices), model.vocabulary.size, warming_up)
         projector = Projector(spec.files.projector, model) if spec.files.projector else None
         self._tokenizer = PromptTokenizer(
             model.vocabulary,
@@ -89,6 +94,7 @@ class Assembly:
         encoder = LlamaEncoder(model, spec.adapters)
         self._lanes += map(model.sibling, lane_options(model.context, spec.options, spec.adapters))
         pass_tokens = _GPU_PASS_TOKENS if self._on_gpu else _CPU_PASS_TOKENS
+        self._warm_up.encoder(encoder, min(model.max_tokens, pass_tokens))
         return Pooler(encoder, pass_tokens, [encoder.on(lane) for lane in self._lanes])
 
     def _generator(self) -> Generator:
@@ -102,8 +108,7 @@ class Assembly:
             key = state_key(spec, library.version(), is_extended=model.is_extended)
             self._store = DiskStore(spec.spill, key, rewinds=memory == "attention")
         max_idle = engine.max_idle_prefixes
-        if max_idle is None and model.idle_cells_cost_time:
-            max_idle = _IDLE_PREFIXES_WHEN_COSTLY
+        limits_cells = max_idle is None and idle_cells_cost_time(model.context, spec.options)
         budget = engine.prefill_budget
         if budget is None:
             budget = _GPU_PREFILL_BUDGET if self._on_gpu else _CPU_PREFILL_BUDGET
@@ -111,9 +116,10 @@ class Assembly:
         if engine.speculation:
             draft = self._draft_model(spec.draft_model) if spec.draft_model else None
             speculator = Speculator(rewinds=memory != "recurrent", model=draft)
+        self._warm_up.decoder(runner, spec.options.micro_batch_size)
         scheduler = Scheduler(
-            KVCache(runner, max_idle, self._store),
-            PrefillPace(budget),
+            KVCache(runner, max_idle, self._store, limits_idle_cells=limits_cells),
+            PrefillPace(budget, self._warm_up.fixed_cost(runner)),
             AdapterTurns(engine.adapter_slice, monotonic),
             speculator,
         )
@@ -135,4 +141,7 @@ class Assembly:
             raise ModelLoadError(
                 f"The draft model {path} cannot take back a wrong guess. Use an attention model."
             )
-        return DraftModel(LlamaRunner(draft), common)
+        runner = LlamaRunner(draft)
+        warm_up = dataclasses.replace(self._warm_up, vocabulary_size=common)
+        warm_up.decoder(runner, draft.options.micro_batch_size)
+        return DraftModel(runner, common)

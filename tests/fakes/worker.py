@@ -61,8 +61,8 @@ class Script(Struct, kw_only=True):
     step_seconds: float = 0.0
     cached_tokens: int = 0
     gate: str | None = None
-    # "ok", "fail", "crash", "hang", "gate" (wait for that file), or "out_of_memory" unless the
-    # context was shrunk.
+    # "ok", "fail", "crash", "crash_warming_up", "hang", "gate" (wait for that file), or
+    # "out_of_memory" unless the context was shrunk.
     load: str = "ok"
 
 
@@ -153,6 +153,9 @@ class Worker:
     def load(self, spec):
         script = self.script = read_script(spec.files.model)
         self.send(ev.LoadProgress(0.5))
+        if script.load == "crash_warming_up":
+            self.send(ev.LoadProgress(1.0, warming_up=True))
+            _misbehave("crash")
         _misbehave(script.load)
         while script.load == "gate" and not self.gate_is_open():
             pass

@@ -8,7 +8,7 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from app.llama import library, memory
+from app.llama import library, log, memory
 from app.llama.params import context_params, model_params
 
 
@@ -40,13 +40,21 @@ class Bare:
 @contextmanager
 def load_bare(path, options):
     library.start(options.rpc_servers)
+    lines = []
+
+    @llama_cpp.llama_log_callback
+    def listen(level, text, _):
+        lines.append(text.decode(errors="replace"))
+        log._record(level, text, None)
+
+    llama_cpp.llama_log_set(listen, None)
     params = model_params(options)
     model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
-    assert model, library.last_errors()
-    context = llama_cpp.llama_init_from_model(model, context_params(options))
+    context = model and llama_cpp.llama_init_from_model(model, context_params(options))
+    log.capture()
     try:
-        assert context, library.last_errors()
-        yield Bare(model, context, "\n".join(library.recent_log()), options.devices)
+        assert context, "".join(lines)
+        yield Bare(model, context, "".join(lines), options.devices)
     finally:
         llama_cpp.llama_free(context)
         llama_cpp.llama_model_free(model)

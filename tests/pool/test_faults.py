@@ -178,3 +178,15 @@ async def test_closing_answers_everyone_and_leaves_nothing_running(tmp_path):
             await request
     assert not psutil.pid_exists(pid)
     await until(hub.stopped.is_set)
+
+
+async def test_a_crash_in_the_warm_up_is_retried_with_less_and_then_names_the_settings(tmp_path):
+    async with running(tmp_path, {"a": {"script": {"load": "crash_warming_up"}}, "b": {}}) as h:
+        bystander = await h.occupy("b")
+        with pytest.raises(
+            ModelLoadError, match=r"warm-up failed.*GGML_ASSERT.*`micro_batch_size`"
+        ):
+            await h.ask("a")
+        assert [load.spec.options.context for load in h.commands("a", Load)] == [4096, 2048]
+        h.open_gate("b")
+        assert await bystander == HELLO

@@ -1,0 +1,76 @@
+"""The passes that end a load, so that no request pays for loading kernels or growing pools."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+
+from app.core.errors import ModelLoadError, WarmUpError
+from app.engine.costs import TILE
+from app.engine.pooler import Encoder, Input
+from app.engine.runner import Feed, Logits, NoRoomError, Runner, StepError
+
+# Enough to reach the kernels for a batch. On the CPU a whole micro-batch would take many seconds.
+_CPU_TOKENS = 4
+# Each size is timed twice, since its first pass may compile kernels.
+_TIMED_SIZES = (TILE, 3 * TILE) * 2
+
+
+@dataclass(frozen=True)
+class WarmUp:
+    """`announce` is called before each pass."""
+
+    on_gpu: bool
+    vocabulary_size: int
+    announce: Callable[[], None]
+
+    def decoder(self, runner: Runner, micro_batch: int) -> None:
+        """Runs a prompt chunk and a decode step, and leaves the memory empty."""
+        longest = min(runner.capacity.batch_tokens, runner.capacity.cells, micro_batch)
+        for tokens in (self._size(longest), 1):
+            self._prefill(runner, tokens)
+
+    def encoder(self, encoder: Encoder, longest: int) -> None:
+        inputs = [Input(self._tokens(self._size(longest)))]
+        self._check(lambda: encoder.encode(inputs)[0])
+
+    def fixed_cost(self, runner: Runner) -> float:
+        """The seconds that a prefill pass takes however few its tokens. On the CPU it is slight."""
+        small, large = min(_TIMED_SIZES), max(_TIMED_SIZES)
+        if not self.on_gpu or runner.capacity.batch_tokens < large:
+            return 0.0
+        seconds = dict.fromkeys(_TIMED_SIZES, math.inf)
+        for tokens in _TIMED_SIZES:
+            seconds[tokens] = min(seconds[tokens], self._prefill(runner, tokens))
+        per_token = (seconds[large] - seconds[small]) / (large - small)
+        return max(0.0, min(seconds[small] - small * per_token, seconds[large]))
+
+    def _size(self, longest: int) -> int:
+        """A GPU's pools grow with the batch, so it gets the largest."""
+        return longest if self.on_gpu else min(longest, _CPU_TOKENS)
+
+    def _tokens(self, count: int) -> list[int]:
+        """Varied, so that they reach as many experts as text does."""
+        return list(np.random.default_rng(0).integers(self.vocabulary_size, size=count).tolist())
+
+    def _prefill(self, runner: Runner, tokens: int) -> float:
+        feeds = [Feed(0, 0, self._tokens(tokens), 1)]
+        started = perf_counter()
+        self._check(lambda: runner.run(feeds))
+        seconds = perf_counter() - started
+        runner.rewind(0, 0)
+        return seconds
+
+    def _check(self, run: Callable[[], Logits]) -> None:
+        self.announce()
+        try:
+            output = run()
+        except (NoRoomError, StepError) as error:
+            raise WarmUpError.of(f"{error}.") from None
+        if np.isnan(output).any():
+            causes = "The file may be damaged, so fetch it again."
+            if self.on_gpu:
+                causes += " If it is whole, set `flash_attention = false` or `devices = []`."
+            raise ModelLoadError(f"The warm-up gave values that are not numbers. {causes}")

@@ -1,0 +1,47 @@
+import gguf
+import numpy as np
+import pytest
+
+from app.core.errors import WarmUpError
+from app.core.events import LoadFailed
+from app.worker.warm_up import WarmUp
+from tests.fakes.runner import END, FakeRunner
+from tests.fakes.tiny_models import write_tiny_model
+from tests.worker.harness import worker
+
+
+@pytest.mark.parametrize(("on_gpu", "sizes"), [(True, [16, 1]), (False, [4, 1])])
+def test_a_prompt_and_a_decode_step_run_and_leave_nothing_behind(on_gpu, sizes):
+    runner = FakeRunner()
+    WarmUp(on_gpu, END, lambda: None).decoder(runner, micro_batch=16)
+    assert [len(feed) for (feed,) in runner.batches] == sizes
+    assert runner.used_cells == 0
+
+
+def test_a_failed_pass_names_the_cause_and_the_settings():
+    runner = FakeRunner()
+    runner.refusals = iter([True])
+    with pytest.raises(WarmUpError, match=r"warm-up failed.*`micro_batch_size`.*`devices`"):
+        WarmUp(True, END, lambda: None).decoder(runner, micro_batch=16)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("plain", {}), ("bert", {"task": "embed", "max_outputs": 512})]
+)
+def test_a_model_that_computes_nonsense_fails_at_its_load(tmp_path, kind, options):
+    path = write_tiny_model(tmp_path / "model.gguf", kind)
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path, "r+").tensors}
+    tensors["blk.1.ffn_down.weight"].data[:] = np.nan
+    with worker(path, options) as running:
+        assert isinstance(running.loaded, LoadFailed)
+        assert "not numbers. The file may be damaged" in running.loaded.reason
+        assert not running.loaded.out_of_memory
+
+
+def test_an_allocation_that_fails_is_worth_a_retry(tmp_path):
+    path = write_tiny_model(tmp_path / "model.gguf", width=512, layers=1)
+    # The compute buffer for this micro-batch's attention would take terabytes.
+    sizes = dict.fromkeys(["cache_tokens", "batch_size", "micro_batch_size"], 2**19)
+    with worker(path, sizes | {"flash_attention": False}) as running:
+        assert running.loaded.out_of_memory
+        assert "lower `context`" in running.loaded.reason
