@@ -11,7 +11,8 @@ Numa = Literal["disabled", "distribute", "isolate", "numactl"]
 RopeScaling = Literal["none", "linear", "yarn", "longrope"]
 Attention = Literal["causal", "non_causal"]
 Pooling = Literal["mean", "cls", "last", "rank"]
-MemoryKind = Literal["weights", "kv_cache", "compute"]
+# The first three are llama.cpp's buffers. The last is what a GPU's runtime takes beside them.
+MemoryKind = Literal["weights", "kv_cache", "compute", "runtime"]
 
 
 class ModelFiles(Struct, frozen=True):

@@ -46,7 +46,11 @@ class ModelStatus:
     gpu_layers: int
     # It offloads less, or has a smaller context, than it would with more room.
     degraded: bool
+    # llama.cpp's buffers: as allocated, and as the plan projected them.
     memory: tuple[DeviceMemory, ...]
+    projected_memory: tuple[DeviceMemory, ...]
+    # What each GPU's gauge rose by beyond those buffers, during the load and the warm-up.
+    runtime_memory: tuple[DeviceMemory, ...]
     # KV cells held by running requests, and by those and idle prefixes together.
     active_cells: int
     used_cells: int

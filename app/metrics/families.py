@@ -123,6 +123,12 @@ def model_gauges(statuses: Sequence[ModelStatus]) -> Iterator[Metric]:
         ["model", "device", "kind"],
         (row for status in statuses for row in _memory_rows(status)),
     )
+    yield _family(
+        "model_runtime_memory_bytes",
+        "GPU memory that the model's load took beyond llama.cpp's buffers.",
+        ["model", "device"],
+        (([s.id, use.device], use.bytes) for s in statuses for use in s.runtime_memory),
+    )
 
 
 def _memory_rows(status: ModelStatus) -> Iterable[Row]:

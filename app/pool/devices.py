@@ -5,14 +5,15 @@ from __future__ import annotations
 import asyncio
 import builtins
 import logging
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import asynccontextmanager
 
 from msgspec.structs import replace
 
 from app.config.settings import PoolSettings
 from app.core.devices import HOST, BuildInfo, Device, GpuReading
 from app.core.errors import ModelLoadError
-from app.core.probing import ListDevices, Listing
+from app.core.probing import ListDevices, Listing, ReadGpus, Readings
 from app.pool.host import host_memory
 from app.pool.probe import Probe
 from app.pool.sensors import Sensor, find_sensors
@@ -38,6 +39,26 @@ class Devices:
         self._readings: list[GpuReading] = []
         self._sampling: asyncio.Task[list[GpuReading]] | None = None
         self._discovery = asyncio.Lock()
+        self._monitor: Probe | None = None
+        self._held: Callable[[], Mapping[str, int]] = dict
+        # GPUs that ggml calls empty, as it always does where the driver keeps no count.
+        self._uncounted: list[str] = []
+
+    @asynccontextmanager
+    async def monitored(self, held: Callable[[], Mapping[str, int]]) -> AsyncIterator[None]:
+        """Meanwhile a child process asks ggml about GPUs that have no sensor.
+
+        `held` gives what the pool's models take, which stands in where ggml cannot tell either.
+        """
+        async with Probe() as monitor:
+            self._monitor, self._held = monitor, held
+            try:
+                yield
+            finally:
+                self._monitor = None
+                if self._sampling:
+                    self._sampling.cancel()
+                    await asyncio.wait([self._sampling])
 
     async def discover(self) -> None:
         async with self._discovery, Probe() as probe:
@@ -48,22 +69,20 @@ class Devices:
             self._sensors = await asyncio.to_thread(
                 find_sensors, listing.devices, self._settings.sysfs
             )
+            self._local = listing.devices
             await self.sample()
-            self._local, self.build = listing.devices, listing.build
+            self.build = listing.build
         for warning in self.warnings:
             logger.warning(warning)
 
     async def sample(self) -> None:
-        """Take new readings, or none if the driver is stuck.
-
-        In a thread, because a driver can block its callers, and the loop carries every stream.
-        """
-        if not self._sensors:
+        """Take new readings, or none if the driver is stuck."""
+        if not (self._sensors or self._unsensed):
             return
         if self._sampling is None or self._sampling.done():
-            self._sampling = asyncio.create_task(asyncio.to_thread(self._read_sensors))
+            self._sampling = asyncio.create_task(self._read())
         done, _ = await asyncio.wait([self._sampling], timeout=_DRIVER_PATIENCE)
-        self._readings = done.pop().result() if done else []
+        self._readings = [r for task in done if not task.cancelled() for r in task.result()]
 
     async def check_rpc_servers(self, probe: Probe, busy: Collection[int] = ()) -> None:
         """Notices servers that came or went. One that a worker is using would not answer."""
@@ -82,10 +101,9 @@ class Devices:
 
     def list(self) -> builtins.list[Device]:
         """The host's free memory is live, and a GPU's as last sampled: see `is_live`."""
-        readings = {reading.name: reading for reading in self.readings()}
-        remote = [device for server in sorted(self._remote) for device in self._remote[server]]
+        readings = {reading.name: reading for reading in self._readings}
         devices = []
-        for index, device in enumerate(self._local + remote):
+        for index, device in enumerate(self._local + self._remote_devices):
             total, free = device.total_bytes, device.free_bytes
             if device.name == HOST:
                 total, free = host_memory(self._settings.sysfs)
@@ -107,11 +125,38 @@ class Devices:
         return {gpu.name: known.get(gpu.name, 0) for gpu in self._local if gpu.type == "igpu"}
 
     def readings(self) -> builtins.list[GpuReading]:
-        return self._readings
+        """For every GPU. One that is not live shows its use when listed, and the pool's models."""
+        held = self._held()
+        uncounted = [device for device in self._local if device.name in self._uncounted]
+        others = uncounted + self._remote_devices
+        return self._readings + [gpu.reading(held.get(gpu.name, 0)) for gpu in others]
+
+    @property
+    def _remote_devices(self) -> builtins.list[Device]:
+        return [device for server in sorted(self._remote) for device in self._remote[server]]
+
+    @property
+    def _unsensed(self) -> tuple[str, ...]:
+        return tuple(d.name for d in self._local if d.is_gpu and d.name not in self._sensors)
+
+    async def _read(self) -> builtins.list[GpuReading]:
+        # In a thread, because a driver can block its callers, and the loop carries every stream.
+        readings = await asyncio.to_thread(self._read_sensors)
+        from_ggml = await self._ask_ggml()
+        self._uncounted = [reading.name for reading in from_ggml if not reading.used]
+        return readings + [reading for reading in from_ggml if reading.used]
 
     def _read_sensors(self) -> builtins.list[GpuReading]:
         readings = (sensor.read(name) for name, sensor in self._sensors.items())
         return [reading for reading in readings if reading]
+
+    async def _ask_ggml(self) -> builtins.list[GpuReading]:
+        if not (self._monitor and self._unsensed):
+            return []
+        try:
+            return (await self._monitor.ask(ReadGpus(self._unsensed), Readings)).gpus
+        except ModelLoadError:
+            return []
 
     @property
     def warnings(self) -> builtins.list[str]:
@@ -126,7 +171,7 @@ class Devices:
         if not self.build or any(device.is_gpu for device in self._local):
             return []
         gpus = sorted({_BUILDS[sensor.vendor] for sensor in self._sensors.values()})
-        if {"CUDA", "ROCm"} & set(self.build.backends):
+        if {"CUDA", "ROCm", "Vulkan"} & set(self.build.backends):
             fix = "llama.cpp cannot open it. Check the driver's version and the device permissions."
         else:
             fix = "llama.cpp was built without it. Rebuild with `make install BACKEND={}`."

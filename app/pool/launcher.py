@@ -12,7 +12,7 @@ from app.core.errors import ModelLoadError
 from app.core.loading import Adapter, EngineOptions, LoadSpec, ModelFiles, SpillStore
 from app.hub.store import Hub
 from app.pool.client import WorkerClient
-from app.pool.placement import Placement
+from app.pool.placement import Placement, Placer
 from app.pool.slot import Serving, Slot
 from app.pool.sources import Sources, fetch_sources
 
@@ -20,10 +20,13 @@ logger = logging.getLogger(__name__)
 
 
 class Launcher:
-    def __init__(self, hub: Hub, spawn: Callable[[str], WorkerClient], models: int) -> None:
+    def __init__(
+        self, hub: Hub, placer: Placer, spawn: Callable[[str], WorkerClient], models: int
+    ) -> None:
         self.spawn = spawn
         self.spill: SpillStore | None = None
         self._hub = hub
+        self._placer = placer
         # Threads of its own: downloads take hours, and requests need the loop's few.
         self._threads = ThreadPoolExecutor(max(models, 1), "fetch")
         # So that a reload asks the Hub nothing.
@@ -52,15 +55,18 @@ class Launcher:
         for warning in placement.warnings:
             logger.warning("%s: %s", slot.id, warning)
         slot.progress = lambda: worker.progress
+        before = await self._placer.gpu_use()
         started = time.monotonic()
         info = await worker.load(self._spec(slot, sources, placement))
+        seconds = time.monotonic() - started
+        after = await self._placer.gpu_use()
         if worker.lost:
             raise ModelLoadError(await worker.ended())
-        seconds = time.monotonic() - started
+        runtime = self._placer.margins.measure(slot.id, info.memory, before, after)
         slot.metrics.loads += 1
         slot.metrics.load_time.observe(seconds)
         logger.info("Loaded %s on %s in %.1f s", slot.id, ", ".join(info.devices), seconds)
-        return Serving(worker, info, placement)
+        return Serving(worker, info, placement, runtime)
 
     async def _fetch_all(self, slot: Slot) -> Sources:
         in_thread = partial(asyncio.get_running_loop().run_in_executor, self._threads)

@@ -20,6 +20,7 @@ from app.pool.devices import Devices
 from app.pool.fit import DoesNotFitError, Fit
 from app.pool.host import mapped_weights, usable_cores
 from app.pool.layout import apportion, usable_gpus
+from app.pool.margins import Margins
 from app.pool.policy import total
 from app.pool.probe import Probe
 from app.pool.sizing import Sizing, task_of
@@ -29,10 +30,6 @@ __all__ = ["DoesNotFitError", "ModelFacts", "Placement", "Placer"]
 T = TypeVar("T")
 
 _NOTHING: Mapping[str, int] = MappingProxyType({})
-# Kept free for what no projection covers: a GPU runtime's context and pools, and the worker itself.
-_GPU_MARGIN = 2**30
-_HOST_MARGIN = 2**29
-_LARGEST_MARGIN_FRACTION = 1 / 8
 _ANSWERS_KEPT = 4096
 
 
@@ -76,6 +73,7 @@ class Placer:
         self, devices: Devices, settings: PoolSettings, workers: Callable[[], Iterable[int]] = tuple
     ) -> None:
         """`workers` gives the process ids of the models that are loaded."""
+        self.margins = Margins()
         self._workers = workers
         self._devices = devices
         self._settings = settings
@@ -86,6 +84,12 @@ class Placer:
     async def refresh(self) -> None:
         """Bring `room` up to date. Every plan does."""
         await self._devices.sample()
+
+    async def gpu_use(self) -> dict[str, int]:
+        """The memory now in use on each GPU that has live readings."""
+        await self.refresh()
+        live = (gpu for gpu in self._devices.readings() if self._devices.is_live(gpu.name))
+        return {gpu.name: gpu.used for gpu in live}
 
     def room(self, held: Mapping[str, int], freed: Mapping[str, int] = _NOTHING) -> dict[str, int]:
         """What one more model may take on each device."""
@@ -98,8 +102,7 @@ class Placer:
                 change -= mapped_weights(ours + freed.get(HOST, 0), self._workers())
             # A reading misses memory that was allocated but has not been touched.
             free = min(device.free_bytes + change, size - ours)
-            margin = _HOST_MARGIN if name == HOST else _GPU_MARGIN
-            free -= min(margin, int(size * _LARGEST_MARGIN_FRACTION))
+            free -= self.margins.of(name, size)
             allowed = self._settings.memory_budget.get(name, size) - ours
             room[name] = 0 if rpc_server_of(name) in taken else max(0, min(free, allowed))
         return room

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AsyncExitStack
 
 from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
@@ -20,7 +20,7 @@ from app.pool.lease import Lease
 from app.pool.loader import Loader
 from app.pool.names import Names, Target
 from app.pool.placement import Placer
-from app.pool.policy import share_cores
+from app.pool.policy import Memory, share_cores, total
 from app.pool.process import WORKER_COMMAND
 from app.pool.slot import Serving, Slot
 from app.pool.spill import spill_store
@@ -51,8 +51,8 @@ class Pool:
         self._cores = usable_cores(settings.sysfs)
         self._names = Names(models, settings.default_model)
         self._slots: dict[str, Slot] = {}
-        self._launcher = Launcher(hub, self._spawn, len(models))
         self._placer = placer or Placer(devices, settings, self._worker_pids)
+        self._launcher = Launcher(hub, self._placer, self._spawn, len(models))
         # What the files of a model that has never loaded say that it does; None if unreadable.
         self._tasks: dict[str, Task | None] = {}
         loader = Loader(self._slots, self._launcher, self._placer, settings.max_models)
@@ -62,19 +62,20 @@ class Pool:
                 model, own, loader, metrics, queue_depth=queue_depth, idle_timeout=idle
             )
         self._startup: asyncio.Task[None] | None = None
-        self._resources = ExitStack()
+        self._resources = AsyncExitStack()
         metrics.watch(self.statuses, devices)
 
     async def __aenter__(self) -> "Pool":
         self._launcher.spill = self._resources.enter_context(spill_store(self._settings))
         self._resources.callback(self._launcher.close)
+        await self._resources.enter_async_context(self._devices.monitored(self._held))
         self._startup = asyncio.create_task(self._start())
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         # Spilling into a folder that is about to be removed would only delay the exit.
         spill = self._settings.spill_dir is not None
-        with self._resources:
+        async with self._resources:
             if self._startup:
                 self._startup.cancel()
                 await asyncio.wait([self._startup])
@@ -142,6 +143,9 @@ class Pool:
                 # A request that is sent to it will be told why.
                 self._tasks[slot.id] = None
         return self._tasks.get(slot.id)
+
+    def _held(self) -> Memory:
+        return total(slot.serving.memory for slot in self._slots.values() if slot.serving)
 
     def _worker_pids(self) -> list[int]:
         return [slot.serving.worker.pid for slot in self._slots.values() if slot.serving]

@@ -14,7 +14,7 @@ from typing import Protocol
 
 from app.config.model import ModelSettings
 from app.core.errors import CorralError, ModelLoadError, OverloadedError, UnavailableError
-from app.core.loading import ModelInfo
+from app.core.loading import MemoryUse, ModelInfo
 from app.core.status import State
 from app.metrics.model import EvictionReason
 from app.metrics.registry import Metrics
@@ -33,6 +33,8 @@ class Serving:
     worker: WorkerClient
     info: ModelInfo
     placement: Placement
+    # What its GPUs' runtimes took beside llama.cpp's buffers, where that could be measured.
+    runtime: tuple[MemoryUse, ...]
     since: float = field(default_factory=time.monotonic)
 
     @property

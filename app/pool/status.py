@@ -4,6 +4,7 @@ import time
 
 from app.core.devices import merge_memory
 from app.core.events import Occupancy
+from app.core.loading import MemoryUse
 from app.core.status import DeviceMemory, ModelStatus
 from app.pool.names import selectable_adapters
 from app.pool.slot import Slot
@@ -15,7 +16,6 @@ def status_of(slot: Slot) -> ModelStatus:
     # The worker's last frame cannot know of the jobs sent since.
     jobs = serving.worker.jobs if serving else 0
     running = min(occupancy.running, jobs)
-    memory = merge_memory(serving.info.memory) if serving else ()
     now = time.monotonic()
     return ModelStatus(
         id=slot.id,
@@ -39,7 +39,9 @@ def status_of(slot: Slot) -> ModelStatus:
         devices=serving.info.devices if serving else (),
         gpu_layers=serving.info.gpu_layers if serving else 0,
         degraded=serving.placement.degraded if serving else False,
-        memory=tuple(DeviceMemory(device=m.device, kind=m.kind, bytes=m.bytes) for m in memory),
+        memory=_listed(serving.info.memory if serving else ()),
+        projected_memory=_listed(serving.placement.memory if serving else ()),
+        runtime_memory=_listed(serving.runtime if serving else ()),
         active_cells=occupancy.active_cells if jobs else 0,
         used_cells=occupancy.used_cells,
         running=running,
@@ -47,3 +49,8 @@ def status_of(slot: Slot) -> ModelStatus:
         prefill_tokens_per_second=slot.metrics.prefill.rate(now),
         decode_tokens_per_second=slot.metrics.decode.rate(now),
     )
+
+
+def _listed(uses: tuple[MemoryUse, ...]) -> tuple[DeviceMemory, ...]:
+    merged = merge_memory(uses)
+    return tuple(DeviceMemory(device=use.device, kind=use.kind, bytes=use.bytes) for use in merged)

@@ -1,6 +1,7 @@
 """The real pool on scripted workers and imaginary devices."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import msgspec
@@ -8,6 +9,7 @@ import msgspec
 from app.core.devices import BuildInfo, Device
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse
+from app.pool.margins import Margins
 from app.pool.placement import DoesNotFitError, ModelFacts, Placement
 from app.pool.policy import shortfall
 from app.pool.pool import Pool
@@ -40,9 +42,15 @@ class ScriptedPlacer:
         # Memory that the driver does not report as free yet.
         self.lagging = {}
         self.readings = 0
+        # What `gpu_use` gives, one call after another.
+        self.gauge = iter(())
+        self.margins = Margins()
 
     async def refresh(self):
         pass
+
+    async def gpu_use(self):
+        return next(self.gauge, {})
 
     def room(self, held, freed):
         self.readings += 1
@@ -80,6 +88,9 @@ class FakeDevices:
 
     def __init__(self, readings=()):
         self._readings = readings
+
+    def monitored(self, held):
+        return nullcontext()
 
     async def discover(self):
         pass

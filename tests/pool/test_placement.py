@@ -142,20 +142,20 @@ class ListedDevices:
 @pytest.mark.parametrize(
     ("device", "budget", "held", "freed", "expected"),
     [
-        ("CUDA0", None, {}, {}, 9),
-        ("CUDA0", None, {"CUDA0": 4}, {}, 9),
-        ("CUDA0", None, {}, {"CUDA0": 4}, 13),
+        ("CUDA0", None, {}, {}, 8.5),
+        ("CUDA0", None, {"CUDA0": 4}, {}, 8.5),
+        ("CUDA0", None, {}, {"CUDA0": 4}, 12.5),
         ("CUDA0", 6, {"CUDA0": 4}, {}, 2),
         ("CUDA0", 6, {}, {"CUDA0": 4}, 6),
         ("CUDA0", 2, {"CUDA0": 4}, {}, 0),
-        ("CUDA0", 99, {}, {}, 9),
+        ("CUDA0", 99, {}, {}, 8.5),
         ("CPU", None, {}, {}, 9.5),
         ("CPU", None, {"CPU": 12}, {}, 3.5),
-        ("Vulkan0", None, {"Vulkan0": 4}, {}, 5),
-        ("Vulkan0", None, {}, {"Vulkan0": 4}, 9),
+        ("Vulkan0", None, {"Vulkan0": 4}, {}, 4.5),
+        ("Vulkan0", None, {}, {"Vulkan0": 4}, 8.5),
         ("RPC0", None, {"RPC0": 1}, {}, 0),
         ("RPC0.1", None, {"RPC0": 1}, {}, 0),
-        ("RPC0", None, {}, {"RPC0": 1}, 9),
+        ("RPC0", None, {}, {"RPC0": 1}, 8.5),
     ],
 )
 def test_room(device, budget, held, freed, expected):
