@@ -52,7 +52,7 @@ class ModelSettings(Section):
     main_gpu: int | None = Field(default=None, ge=0)
     split_mode: SplitMode | None = None
     tensor_split: tuple[float, ...] | None = None
-    cpu_moe_layers: int = Field(default=0, ge=-1)
+    cpu_moe_layers: int | None = Field(default=None, ge=-1)
     mmap: bool = True
     mlock: bool = False
     page_weights: bool = False
@@ -62,7 +62,7 @@ class ModelSettings(Section):
     flash_attention: bool | None = None
     offload_kv: bool = True
     offload_ops: bool = True
-    full_sliding_window: bool = True
+    full_sliding_window: bool | None = None
     attention: Attention | None = None
     pooling: Pooling | None = None
     rope_scaling: RopeScaling | None = None

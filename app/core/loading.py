@@ -52,6 +52,8 @@ class LoadOptions(Struct, frozen=True, kw_only=True):
     tensor_split: tuple[float, ...] | None = None
     # The experts of this many leading layers stay on the CPU; -1 means of all.
     cpu_moe_layers: int = 0
+    # Of the last such layer's three expert matrices, this many stay on the GPU after all.
+    kept_expert_matrices: int = 0
     mmap: bool = True
     mlock: bool = False
     # Weights on the host stay in the file's mapping, so the kernel can drop and reread them.
@@ -62,7 +64,8 @@ class LoadOptions(Struct, frozen=True, kw_only=True):
     flash_attention: bool | None = None
     offload_kv: bool = True
     offload_ops: bool = True
-    full_sliding_window: bool = True
+    # Otherwise sliding-window layers get a cache the size of their windows.
+    full_sliding_window: bool | None = None
     attention: Attention | None = None
     pooling: Pooling | None = None
     rope_scaling: RopeScaling | None = None

@@ -15,21 +15,27 @@ class ModelTraits(Struct, frozen=True, kw_only=True, tag=True):
     trained_context: int
     # The weights of each layer that can be offloaded. As in llama.cpp, the output is the last.
     layer_bytes: tuple[int, ...]
+    # The part of each layer that is experts. It is empty for a dense model.
+    expert_bytes: tuple[int, ...] = ()
     causal: bool = True
     pooling: str | None = None
     has_rank_head: bool = False
-    has_experts: bool = False
-    sliding_window: bool = False
     # Positions are looked up in a table, so a longer input would abort the worker.
     learned_positions: bool = False
     # Recurrent state, which is allocated up front for every sequence.
     state_bytes: int = 0
+    # Likewise the cache of the sliding-window layers, if it holds only their windows.
+    window_bytes: int = 0
     # The tokens of an image that must share one micro-batch.
     image_tokens: int = 0
 
     @property
     def layers(self) -> int:
         return len(self.layer_bytes)
+
+    @property
+    def has_experts(self) -> bool:
+        return bool(self.expert_bytes)
 
 
 class ListDevices(Struct, frozen=True, tag=True):

@@ -4,9 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import ceil
 from pathlib import Path
 
 import llama_cpp
+from msgspec.structs import replace
 
 from app.core.devices import merge_memory
 from app.core.errors import ModelLoadError
@@ -14,7 +16,7 @@ from app.core.loading import LoadOptions, MemoryUse, ModelFiles
 from app.core.probing import ModelTraits, Project
 from app.llama import handles, library, log, memory
 from app.llama.lanes import lane_options
-from app.llama.params import model_params
+from app.llama.params import expert_pattern, model_params
 from app.llama.tensors import read_tensors
 
 _POOLING = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
@@ -26,19 +28,22 @@ def inspect(files: ModelFiles) -> ModelTraits:
     with _model(files.model, LoadOptions()) as model:
         architecture = handles.architecture(model)
         bidirectional = handles.metadata(model, f"{architecture}.attention.causal") == "false"
+        blocks = handles.block_count(model)
+        experts = {name: size for name, size in tensors.items() if re.match(expert_pattern(), name)}
+        state_bytes = _sequence_bytes(model, full_windows=True)
         return ModelTraits(
             architecture=architecture,
             parameters=llama_cpp.llama_model_n_params(model),
             quantization=library.quantization(model),
             trained_context=llama_cpp.llama_model_n_ctx_train(model),
-            layer_bytes=_layer_bytes(tensors, handles.block_count(model)),
+            layer_bytes=_layer_bytes(tensors, blocks),
+            expert_bytes=_layer_bytes(experts, blocks) if experts else (),
             causal=not (llama_cpp.llama_model_has_encoder(model) or bidirectional),
             pooling=_POOLING.get(handles.metadata(model, f"{architecture}.pooling_type")),
             has_rank_head="cls.weight" in tensors or "cls.output.weight" in tensors,
-            has_experts=any("_exps" in name for name in tensors),
-            sliding_window=llama_cpp.llama_model_n_swa(model) > 0,
             learned_positions="position_embd.weight" in tensors,
-            state_bytes=_state_bytes(model),
+            state_bytes=state_bytes,
+            window_bytes=_sequence_bytes(model, full_windows=False) - state_bytes,
             image_tokens=_image_tokens(files.projector) if files.projector else 0,
         )
 
@@ -92,15 +97,22 @@ def _breakdown(model: llama_cpp.llama_model_p, options: LoadOptions) -> tuple[Me
         return memory.breakdown(context, options.devices)
 
 
-def _state_bytes(model: llama_cpp.llama_model_p) -> int:
-    if not handles.has_recurrent_state(model):
+def _sequence_bytes(model: llama_cpp.llama_model_p, *, full_windows: bool) -> int:
+    """What one more sequence adds to the cache."""
+    window = llama_cpp.llama_model_n_swa(model)
+    if not (handles.has_recurrent_state(model) or (window > 0 and not full_windows)):
         return 0
+    # Windows are padded to 256 cells together, and never outgrow the whole cache.
+    added = min(ceil(256 / window), 64) if window > 0 else 1
+    options = LoadOptions(
+        cache_tokens=(added + 1) * window + 2048, full_sliding_window=full_windows
+    )
 
     def cache_bytes(sequences: int) -> int:
-        uses = _breakdown(model, LoadOptions(max_sequences=sequences))
+        uses = _breakdown(model, replace(options, max_sequences=sequences))
         return sum(use.bytes for use in uses if use.kind == "kv_cache")
 
-    return cache_bytes(2) - cache_bytes(1)
+    return (cache_bytes(1 + added) - cache_bytes(1)) // added
 
 
 def _image_tokens(projector: str) -> int:

@@ -45,12 +45,23 @@ class LlamaEncoder:
         if model.memory:
             llama_cpp.llama_memory_clear(model.memory, False)
         feeds = [Feed(slot, 0, each.tokens, len(each.tokens)) for slot, each in enumerate(inputs)]
+        if len(feeds) == 1:
+            feeds = [self._all_but_the_last_pass(inputs[0].tokens)]
         self._batch.decode(feeds, self._segments.embed(inputs) if self._segments else None)
         results = [
             floats_at(llama_cpp.llama_get_embeddings_seq(model.context, slot), self.width).copy()
             for slot in range(len(inputs))
         ]
         return list(map(_logit, results)) if self._gives_probabilities else results
+
+    def _all_but_the_last_pass(self, tokens: list[int]) -> Feed:
+        """Gives the feed that remains. `Model.max_tokens` admits no input that this breaks."""
+        size = self.capacity.batch_tokens
+        chunks = {start: tokens[start : start + size] for start in range(0, len(tokens), size)}
+        *earlier, last = (Feed(0, start, chunk, len(chunk)) for start, chunk in chunks.items())
+        for feed in earlier:
+            self._batch.decode([feed])
+        return last
 
 
 def _logit(probability: Logits) -> Logits:

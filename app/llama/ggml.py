@@ -28,6 +28,10 @@ def bind(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp._lib))
 
 
+def address_of(symbol: str) -> int:
+    return ctypes.addressof(c_void_p.in_dll(llama_cpp._lib, symbol))
+
+
 device_count = bind("ggml_backend_dev_count", c_size_t)
 device_at = bind("ggml_backend_dev_get", c_void_p, c_size_t)
 device_name = bind("ggml_backend_dev_name", c_char_p, c_void_p)

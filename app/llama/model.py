@@ -37,7 +37,7 @@ class Model:
         self.vocabulary = LlamaVocabulary(handle)
         self.capacity = self._read_capacity()
         self.max_tokens = min(options.context, self.capacity.cells)
-        if options.task != "generate":
+        if options.task != "generate" and not self._pools_across_passes:
             self.max_tokens = min(self.max_tokens, self.capacity.batch_tokens)
 
     @property
@@ -46,6 +46,12 @@ class Model:
         key = f"{self.architecture}.rope.scaling.original_context_length"
         original = handles.metadata(self.handle, key)
         return bool(original) and self.capacity.cells > int(original)
+
+    @property
+    def _pools_across_passes(self) -> bool:
+        """The last token's vector sees the whole input through the cache, however it was fed."""
+        is_last = llama_cpp.llama_pooling_type(self.context) == llama_cpp.LLAMA_POOLING_TYPE_LAST
+        return is_last and bool(self.memory) and self.options.attention != "non_causal"
 
     def sibling(self, options: LoadOptions) -> "Model":
         """The same weights with a context of its own. Only the original may be closed."""

@@ -9,7 +9,8 @@ from llama_cpp import mtmd_cpp
 from app.core.loading import LoadOptions
 from app.llama import ggml, library
 
-_EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
+# In the order in which they leave the GPU. Some files hold `gate` and `up` as one.
+_EXPERT_MATRICES = ("down", "gate|gate_up", "up")
 _FLASH_ATTENTION = {
     None: llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
     False: llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED,
@@ -58,7 +59,7 @@ def context_params(options: LoadOptions) -> llama_cpp.llama_context_params:
         flash_attn_type=_FLASH_ATTENTION[options.flash_attention],
         offload_kqv=options.offload_kv,
         op_offload=options.offload_ops,
-        swa_full=options.full_sliding_window,
+        swa_full=bool(options.full_sliding_window),
         attention_type=_constant("LLAMA_ATTENTION_TYPE", options.attention),
         pooling_type=_constant("LLAMA_POOLING_TYPE", options.pooling),
         rope_scaling_type=_constant("LLAMA_ROPE_SCALING_TYPE", options.rope_scaling),
@@ -86,6 +87,12 @@ def projector_params(options: LoadOptions) -> mtmd_cpp.mtmd_context_params:
         print_timings=False,
     )
     return params
+
+
+def expert_pattern(layers: str = r"\d+", kept: int = 0) -> str:
+    """Matches the names of these layers' expert tensors, less those of the last `kept` matrices."""
+    matrices = "|".join(_EXPERT_MATRICES[: len(_EXPERT_MATRICES) - kept])
+    return rf"blk\.({layers})\.ffn_({matrices})_(ch)?exps"
 
 
 def _assign(struct: ctypes.Structure, **fields: Any) -> None:
@@ -117,8 +124,10 @@ def _expert_overrides(options: LoadOptions) -> Any:
     """A NULL-terminated array, or NULL: any override turns pipeline parallelism off."""
     if options.cpu_moe_layers == 0:
         return None
-    layers = "|".join(map(str, range(options.cpu_moe_layers))) or r"\d+"
+    *earlier, last = list(map(str, range(options.cpu_moe_layers))) or [r"\d+"]
+    patterns = [expert_pattern(last, kept=options.kept_expert_matrices)]
+    patterns += [expert_pattern("|".join(earlier))] if earlier else []
     overrides = (ggml.BufferOverride * 2)()
-    overrides[0].pattern = rf"blk\.({layers}){_EXPERTS}".encode()
+    overrides[0].pattern = "|".join(patterns).encode()
     overrides[0].buffer_type = ggml.cpu_buffer_type()
     return overrides

@@ -7,11 +7,12 @@ import llama_cpp
 import numpy as np
 
 from app.core.loading import Adapter
-from app.engine.runner import Feed, Logits, Media, StepError
+from app.engine.runner import Feed, Logits, Media, NoRoomError, StepError
 from app.llama.adapters import Adapters
 from app.llama.batch import Batch, floats_at
 from app.llama.model import Model
 from app.llama.vision import ImagePart
+from app.llama.windows import Windows
 
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 _TO_THE_END = -1
@@ -27,9 +28,19 @@ class LlamaRunner:
         self._width = model.vocabulary.size
         self._window = llama_cpp.llama_model_n_swa(model.handle)
         self._batch = Batch(model.context, model.capacity.batch_tokens)
+        self._short_windows = None
+        if not model.options.full_sliding_window:
+            self._short_windows = Windows.of(model.memory, self._window, model.capacity.slots)
 
     def run(self, feeds: list[Feed]) -> Logits:
-        self._batch.decode(feeds)
+        try:
+            self._batch.decode(feeds)
+        except NoRoomError:
+            if not self._short_windows:
+                raise
+            # Only now, since until they are trimmed the old cells let a sequence be rewound.
+            self._short_windows.trim()
+            self._batch.decode(feeds)
         rows = sum([feed.outputs for feed in feeds])
         if rows:
             return floats_at(llama_cpp.llama_get_logits(self._context), rows, self._width)
@@ -39,6 +50,8 @@ class LlamaRunner:
 
     def run_media(self, slot: int, position: int, media: Media) -> None:
         assert isinstance(media, ImagePart)
+        if self._short_windows:
+            self._short_windows.trim()
         media.decode(self._context, slot, position)
 
     def use_adapter(self, name: str | None) -> None:
@@ -67,5 +80,7 @@ class LlamaRunner:
         return state[:size].data
 
     def restore(self, slot: int, state: memoryview) -> bool:
+        if self._short_windows:
+            self._short_windows.trim()
         data = np.frombuffer(state, np.uint8).ctypes.data_as(_BYTES)
         return bool(llama_cpp.llama_state_seq_set_data(self._context, data, len(state), slot))

@@ -1,9 +1,9 @@
-"""The placement policy. It is pure: memory figures come from the `Measure` that it is given."""
+"""Where one model goes. It is pure: memory figures come from the `Measure` that it is given."""
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import ceil
 
 from msgspec import structs
@@ -11,13 +11,16 @@ from msgspec import structs
 from app.core.devices import HOST, bytes_by_device, format_size
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse
-from app.pool.layout import Group, deal, groups
+from app.pool.layout import EXPERT_MATRICES, Group, deal, groups, offloaded_bytes
+from app.pool.search import Slack, fits, largest
 from app.pool.sizing import Sizing
 
 Measure = Callable[[LoadOptions], Awaitable[tuple[MemoryUse, ...]]]
 
 # The cache shrinks this far to keep a model on the GPU. Any further is the last resort.
 _USEFUL_CACHE = 8192
+# llama.cpp pads a cache to a multiple of this.
+_CONTEXT_STEP = 256
 _REBALANCES = 4
 _RETRY_FRACTION = 0.8
 _DEMANDS = ("require_gpu", "gpu_layers", "context", "cache_tokens")
@@ -29,8 +32,14 @@ class DoesNotFitError(ModelLoadError):
 
 @dataclass(frozen=True)
 class Candidate:
+    """Load options with the memory that they would take. `group` is None on the CPU alone."""
+
     options: LoadOptions
     memory: tuple[MemoryUse, ...]
+    group: Group | None = None
+
+
+_Place = Callable[[LoadOptions], Awaitable[Candidate | None]]
 
 
 @dataclass(frozen=True)
@@ -44,11 +53,19 @@ class Fit:
     # For each integrated GPU, the free memory that is its own. Any more comes out of the host's.
     carve_outs: Mapping[str, int] = field(default_factory=dict)
 
-    async def best(self, *, grow: bool) -> Candidate:
+    async def best(self) -> Candidate:
+        """The default sizes on the best devices, or as much of that as fits."""
         for place, size in self._attempts():
             if candidate := await place(size):
-                return await self._grown(candidate) if grow else candidate
+                default = self.sizing.ladder(gpu=bool(candidate.group))[0]
+                return await self.lengthened(candidate, default.context)
         raise await self._failure()
+
+    async def uncompromised(self) -> Candidate | None:
+        """The default sizes on the best devices, or nothing."""
+        size = self.sizing.ladder(gpu=bool(self.gpus))[0]
+        candidate = await (self._whole if self.gpus else self._on_cpu)(size)
+        return candidate if candidate and self.demand(candidate)[HOST] <= self.room[HOST] else None
 
     async def smaller_than(self, failed: Candidate) -> Candidate:
         """For the retry after an allocation that should have fitted did not."""
@@ -61,48 +78,56 @@ class Fit:
             else:
                 paged = self._pageable(failed) if device == HOST else 0
                 room[device] = (used[device] + weights[device]) // 2 - paged
-        return await replace(self, room=room).best(grow=False)
+        return await replace(self, room=room).best()
+
+    async def lengthened(self, candidate: Candidate, longest: int) -> Candidate:
+        """With the longest context, up to that one, that fits with the weights as they are."""
+        start = candidate.options.context
+        if start >= longest:
+            return candidate
+
+        async def attempt(context: int) -> Candidate:
+            if context <= start:
+                return candidate
+            size = self.sizing.with_context(candidate.options, min(context, longest))
+            return await self.resized(candidate, size)
+
+        contexts = range(start - start % _CONTEXT_STEP, longest + _CONTEXT_STEP, _CONTEXT_STEP)
+        return await largest(contexts, attempt, self.slack) or candidate
+
+    async def resized(self, candidate: Candidate, size: LoadOptions) -> Candidate:
+        """The same layers on the same devices, with other sizes. It may not fit."""
+        if candidate.group is None:
+            return Candidate(size, await self.measure(size))
+        layers = candidate.options.gpu_layers
+        return await self._spread(size, candidate.group, self._layers if layers < 0 else layers)
+
+    def demand(self, candidate: Candidate) -> Counter[str]:
+        """The room that it takes on each device."""
+        return bytes_by_device(candidate.memory) + Counter({HOST: self.borrowed(candidate)})
+
+    def slack(self, candidate: Candidate) -> Slack:
+        used = self.demand(candidate)
+        used[HOST] -= self._pageable(candidate)
+        return {device: self.room.get(device, 0) - size for device, size in used.items()}
 
     def borrowed(self, candidate: Candidate) -> int:
         """The host memory that integrated GPUs take."""
         used = bytes_by_device(candidate.memory)
         return sum(max(used[gpu] - own, 0) for gpu, own in self.carve_outs.items())
 
-    def shortfalls(self, candidate: Candidate) -> list[str]:
-        """What the model lost for lack of memory."""
-        options = candidate.options
-        traits, on_gpu = self.sizing.traits, bool(options.devices)
-        lost = []
-        if self.gpus and options.gpu_layers not in (-1, self._wanted_layers):
-            experts = " or `cpu_moe_layers`" if traits.has_experts else ""
-            lost.append(
-                f"Only {options.gpu_layers} of {traits.layers} layers fit on the GPU, and the "
-                "rest run far slower on the CPU. Free some memory, or try a smaller "
-                f"quantisation{experts}."
-            )
-        default = self.sizing.ladder(gpu=on_gpu)[0]
-        cuts = [
-            f"`{name}` is {getattr(options, name)} instead of {getattr(default, name)}"
-            for name in ("context", "cache_tokens", "max_sequences")
-            if getattr(options, name) < getattr(default, name)
-        ]
-        if cuts:
-            lost.append(f"To fit in memory, {' and '.join(cuts)}.")
-        if (paged := self._demand(candidate)[HOST] - self.room[HOST]) > 0:
-            lost.append(
-                f"{format_size(paged)} of the weights do not fit in memory, and are read from "
-                "disk as they are needed (`page_weights`). Expect it to be very slow."
-            )
-        return lost
-
     @cached_property
-    def _groups(self) -> list[Group]:
+    def groups(self) -> list[Group]:
         return groups(self.gpus, self.sizing.model, self.room)
 
     @property
-    def _wanted_layers(self) -> int:
-        chosen, layers = self.sizing.model.gpu_layers, self.sizing.traits.layers
-        return layers if chosen is None or chosen < 0 else min(chosen, layers)
+    def wanted_layers(self) -> int:
+        chosen = self.sizing.model.gpu_layers
+        return self._layers if chosen is None or chosen < 0 else min(chosen, self._layers)
+
+    @property
+    def _layers(self) -> int:
+        return self.sizing.traits.layers
 
     @property
     def _may_offload_less(self) -> bool:
@@ -112,78 +137,105 @@ class Fit:
     def _may_use_cpu(self) -> bool:
         return self._may_offload_less or not self.gpus
 
-    def _attempts(
-        self,
-    ) -> Iterator[tuple[Callable[[LoadOptions], Awaitable[Candidate | None]], LoadOptions]]:
-        model = self.sizing.model
-        if model.require_gpu and self._wanted_layers < self.sizing.traits.layers:
+    @property
+    def _may_move_experts(self) -> bool:
+        unset = self.sizing.model.cpu_moe_layers is None
+        return unset and self.sizing.traits.has_experts and self._may_offload_less
+
+    def _attempts(self) -> Iterator[tuple[_Place, LoadOptions]]:
+        """In order of preference."""
+        if self.sizing.model.require_gpu and self.wanted_layers < self._layers:
             raise ModelLoadError("`require_gpu` contradicts `gpu_layers`. Remove one.")
-        on_gpu = _tiers(self.sizing.ladder(gpu=True) if self._groups else [])
+        on_gpu = _tiers(self.sizing.ladder(gpu=True) if self.groups else [])
         on_cpu = _tiers(self.sizing.ladder(gpu=False) if self._may_use_cpu else [])
         for gpu_sizes, cpu_sizes in zip(on_gpu, on_cpu, strict=True):
-            yield from ((self._whole, size) for size in gpu_sizes)
+            for size in gpu_sizes:
+                yield self._whole, size
+                # Few experts work on each token, so moving them costs less than a short context.
+                if self._may_move_experts:
+                    yield self._without_experts, size
             if self._may_offload_less:
                 yield from ((self._partial, size) for size in gpu_sizes[-1:])
-            yield from ((self._if_fitting, size) for size in cpu_sizes)
+            yield from ((self._on_cpu, size) for size in cpu_sizes)
 
     async def _whole(self, size: LoadOptions) -> Candidate | None:
-        for group in self._groups:
-            candidate = await self._spread(size, group, self._wanted_layers)
-            if candidate and self._fits(candidate):
+        """Every wanted layer, on the fewest GPUs."""
+        weights = sum(offloaded_bytes(self.sizing.traits, size, self.wanted_layers))
+        batches = self.sizing.for_host_experts(size) if size.cpu_moe_layers else [size]
+        for batch in batches:
+            for group in self.groups:
+                if weights < sum(self.room[gpu] for gpu in group.gpus):
+                    candidate = await self._spread(batch, group, self.wanted_layers)
+                    if fits(self.slack(candidate)):
+                        return candidate
+        return None
+
+    async def _without_experts(self, size: LoadOptions) -> Candidate | None:
+        """Every layer on the GPUs, and as few of the experts' matrices as possible on the CPU."""
+
+        async def attempt(batch: LoadOptions, matrices: int) -> Candidate:
+            layers = ceil(matrices / EXPERT_MATRICES)
+            kept = layers * EXPERT_MATRICES - matrices
+            size = structs.replace(batch, cpu_moe_layers=layers, kept_expert_matrices=kept)
+            return await self._spread(size, self.groups[-1], self._layers)
+
+        counts = range((self._layers - 1) * EXPERT_MATRICES, 0, -1)
+        for batch in self.sizing.for_host_experts(size):
+            if candidate := await self._fullest(counts, partial(attempt, batch)):
                 return candidate
         return None
 
     async def _partial(self, size: LoadOptions) -> Candidate | None:
-        """Bisects for the most layers that the GPUs can take."""
-        best, fitting, too_many = None, 0, self._wanted_layers
-        while too_many - fitting > 1:
-            layers = (fitting + too_many) // 2
-            if candidate := await self._spread(size, self._groups[-1], layers):
-                best, fitting = candidate, layers
-            else:
-                too_many = layers
-        return best if best and self._fits(best) else None
+        """The most layers that the GPUs can take."""
 
-    async def _spread(self, size: LoadOptions, group: Group, layers: int) -> Candidate | None:
-        """The last `layers` layers on these GPUs, if they can take them."""
-        traits, model = self.sizing.traits, self.sizing.model
+        async def most_layers(size: LoadOptions) -> Candidate | None:
+            counts = range(1, self.wanted_layers)
+            return await self._fullest(counts, lambda n: self._spread(size, self.groups[-1], n))
+
+        # A card too small for every layer's attention takes no experts, if the host can.
+        bare = structs.replace(size, cpu_moe_layers=-1)
+        return (await most_layers(bare) if self._may_move_experts else None) or (
+            await most_layers(size)
+        )
+
+    async def _on_cpu(self, size: LoadOptions) -> Candidate | None:
+        candidate = Candidate(size, await self.measure(size))
+        return candidate if fits(self.slack(candidate)) else None
+
+    async def _fullest(
+        self, sizes: range, attempt: Callable[[int], Awaitable[Candidate]]
+    ) -> Candidate | None:
+        """The attempt that fills the GPUs best, if the host has room for the rest."""
+
+        def on_gpus(candidate: Candidate) -> Slack:
+            return {name: left for name, left in self.slack(candidate).items() if name != HOST}
+
+        candidate = await largest(sizes, attempt, on_gpus)
+        return candidate if candidate and fits(self.slack(candidate)) else None
+
+    async def _spread(self, size: LoadOptions, group: Group, layers: int) -> Candidate:
+        """The last `layers` layers, dealt among these GPUs. It may not fit."""
         rooms = [self.room[gpu] for gpu in group.gpus]
-        weights = 0 if size.cpu_moe_layers else sum(traits.layer_bytes[traits.layers - layers :])
-        if weights >= sum(rooms):
-            return None
-        size = structs.replace(size, split_mode=model.split_mode or size.split_mode)
-        counts = deal(max(layers, 1), rooms)
+        size = structs.replace(size, split_mode=self.sizing.model.split_mode or size.split_mode)
+        weights = offloaded_bytes(self.sizing.traits, size, max(layers, 1))
+        counts = deal(weights, rooms)
         for _ in range(_REBALANCES):
-            gpu_layers = -1 if layers == traits.layers else layers
+            gpu_layers = -1 if layers == self._layers else layers
             options = group.options(size, gpu_layers, group.shares or counts)
             memory = await self.measure(options)
             used = bytes_by_device(memory)
             slack = [room - used[gpu] for gpu, room in zip(group.gpus, rooms, strict=True)]
-            if min(slack) >= 0:
-                return Candidate(options, memory)
-            if group.shares or sum(slack) < 0:
+            if min(slack) >= 0 or group.shares or sum(slack) < 0:
                 break
-            # Layers differ in size, and buffers and a projector take room whatever a GPU's share.
+            # Caches differ by layer, and buffers and a projector take room whatever a GPU's share.
             fullest, emptiest = slack.index(min(slack)), slack.index(max(slack))
+            edge = sum(counts[:fullest]) + (counts[fullest] - 1 if emptiest > fullest else 0)
             cache = sum(use.bytes for use in memory if use.kind == "kv_cache")
-            average = (sum(traits.layer_bytes) + cache) / traits.layers
-            layer = min(average, used[group.gpus[fullest]] / counts[fullest])
+            layer = max(weights[edge] + cache / self._layers, 1)
             moved = min(ceil(-slack[fullest] / layer), max(counts[fullest] - 1, 1))
             counts[fullest] -= moved
             counts[emptiest] += moved
-        return None
-
-    async def _if_fitting(self, options: LoadOptions) -> Candidate | None:
-        candidate = Candidate(options, await self.measure(options))
-        return candidate if self._fits(candidate) else None
-
-    def _fits(self, candidate: Candidate) -> bool:
-        used = self._demand(candidate)
-        used[HOST] -= self._pageable(candidate)
-        return all(size <= self.room.get(device, 0) for device, size in used.items())
-
-    def _demand(self, candidate: Candidate) -> Counter[str]:
-        return bytes_by_device(candidate.memory) + Counter({HOST: self.borrowed(candidate)})
+        return Candidate(options, memory, group)
 
     def _pageable(self, candidate: Candidate) -> int:
         if not candidate.options.page_weights:
@@ -191,18 +243,6 @@ class Fit:
         weights = bytes_by_device(use for use in candidate.memory if use.kind == "weights")
         # Not a projector's or an adapter's, which are copied out of their files.
         return min(weights[HOST], sum(self.sizing.traits.layer_bytes))
-
-    async def _grown(self, candidate: Candidate) -> Candidate:
-        """A larger cache may take half of the spare room: the rest is for other models."""
-        options = candidate.options
-        if options.gpu_layers != -1 or not options.offload_kv or self.shortfalls(candidate):
-            return candidate
-        used = self._demand(candidate)
-        modest = replace(self, room={d: (room + used[d]) // 2 for d, room in self.room.items()})
-        for larger in self.sizing.enlarged(options):
-            if grown := await modest._if_fitting(larger):
-                return grown
-        return candidate
 
     async def _failure(self) -> DoesNotFitError:
         smallest = self.sizing.ladder(gpu=False)[-1]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from app.config.model import ModelSettings
 from app.core.errors import ModelLoadError
 from app.core.loading import Adapter, EngineOptions, LoadSpec, ModelFiles, SpillStore
 from app.hub.store import Hub
@@ -42,8 +43,14 @@ class Launcher:
         slot.state, slot.progress = "loading", None
         return sources
 
-    async def files_at_hand(self, slot: Slot) -> ModelFiles | None:
+    async def sources_at_hand(self, slot: Slot) -> Sources | None:
         """Its files, unless they have yet to be downloaded or converted."""
+        if not await asyncio.to_thread(self._is_local, slot.settings):
+            return None
+        return await asyncio.to_thread(fetch_sources, slot.settings, self._hub.fetch)
+
+    async def files_at_hand(self, slot: Slot) -> ModelFiles | None:
+        """The same for its main source alone."""
         source = slot.settings.source
         if not await asyncio.to_thread(self._hub.is_local, source):
             return None
@@ -76,8 +83,7 @@ class Launcher:
             nonlocal fraction
             fraction = done / total if total else 0.0
 
-        named = filter(None, (model.source, model.projector, model.draft_source))
-        if not await in_thread(lambda: all(map(self._hub.is_local, named))):
+        if not await in_thread(lambda: self._is_local(model)):
             slot.state, slot.progress = "downloading", lambda: fraction
         cancelled = threading.Event()
         fetch = partial(self._hub.fetch, progress=report, cancelled=cancelled)
@@ -85,6 +91,10 @@ class Launcher:
             return await in_thread(lambda: fetch_sources(model, fetch))
         finally:
             cancelled.set()
+
+    def _is_local(self, model: ModelSettings) -> bool:
+        named = filter(None, (model.source, model.projector, model.draft_source))
+        return all(map(self._hub.is_local, named))
 
     def _spec(self, slot: Slot, sources: Sources, placement: Placement) -> LoadSpec:
         settings = slot.settings

@@ -1,5 +1,6 @@
 """Which GPUs a model may use, and how its layers are dealt among them. Pure."""
 
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -11,6 +12,9 @@ from app.core.devices import HOST, Device, merge_memory, rpc_server_of
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse
 from app.core.probing import ModelTraits
+
+# A layer's experts are three matrices of about one size: gate, up and down.
+EXPERT_MATRICES = 3
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,12 @@ class Group:
             main_gpu=list(used).index(self.main) if self.main in used else 0,
             tensor_split=tuple(used.values()) if len(used) > 1 else None,
         )
+
+    def extends(self, other: "Group") -> bool:
+        """Whether it adds GPUs, and none that would take the model across a network."""
+        added = set(self.gpus) - set(other.gpus)
+        crosses = any(map(_is_remote, added)) and not any(map(_is_remote, other.gpus))
+        return set(self.gpus) > set(other.gpus) and not crosses
 
 
 def usable_gpus(devices: Sequence[Device], model: ModelSettings) -> list[str]:
@@ -80,11 +90,23 @@ def groups(gpus: Sequence[str], model: ModelSettings, room: Mapping[str, int]) -
     ]
 
 
-def deal(layers: int, shares: Sequence[float]) -> list[int]:
-    """Whole layers in proportion to the shares."""
-    total = sum(shares)
-    bounds = [round(layers * share / total) for share in accumulate(shares, initial=0)]
-    return [end - start for start, end in pairwise(bounds)]
+def offloaded_bytes(traits: ModelTraits, options: LoadOptions, layers: int) -> list[int]:
+    """The weights that each of the last `layers` layers puts on a GPU."""
+    moved = traits.layers if options.cpu_moe_layers < 0 else options.cpu_moe_layers
+    sizes = list(traits.layer_bytes)
+    for layer, experts in enumerate(traits.expert_bytes[:moved]):
+        kept = options.kept_expert_matrices if layer == moved - 1 else 0
+        sizes[layer] -= experts - experts * kept // EXPERT_MATRICES
+    return sizes[traits.layers - layers :]
+
+
+def deal(sizes: Sequence[int], shares: Sequence[float]) -> list[int]:
+    """How many of these layers each share takes, so that their sizes are in proportion to it."""
+    ends = list(accumulate(sizes))
+    middles = [end - size / 2 for end, size in zip(ends, sizes, strict=True)]
+    scale = sum(sizes) / (sum(shares) or 1)
+    bounds = [bisect(middles, share * scale) if share else 0 for share in accumulate(shares[:-1])]
+    return [end - start for start, end in pairwise([0, *bounds, len(sizes)])]
 
 
 def apportion(
@@ -93,11 +115,12 @@ def apportion(
     """For GPUs that cannot be asked: an estimate from what the same sizes take on the CPU."""
     sizes = {use.kind: use.bytes for use in on_host}
     offloaded = traits.layers if options.gpu_layers < 0 else options.gpu_layers
-    counts = deal(offloaded, options.tensor_split or [1])
+    counts = deal([1] * offloaded, options.tensor_split or [1])
     bounds = accumulate(counts, initial=traits.layers - offloaded)
+    layer_bytes = offloaded_bytes(traits, options, traits.layers)
     uses = list(on_host)
     for device, (start, end) in zip(options.devices, pairwise(bounds), strict=True):
-        weights = sum(traits.layer_bytes[start:end])
+        weights = sum(layer_bytes[start:end])
         blocks = min(end, traits.layers - 1) - start if options.offload_kv else 0
         cache = sizes.get("kv_cache", 0) * max(blocks, 0) // (traits.layers - 1)
         # The input embeddings stay on the host, and an output that shares them takes a copy.

@@ -5,12 +5,13 @@ import logging
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 
 from app.core.devices import HOST, rpc_server_of
 from app.core.errors import ModelLoadError, OutOfMemoryError
 from app.pool.client import WorkerClient
 from app.pool.launcher import Launcher
-from app.pool.placement import DoesNotFitError, Placement, Placer
+from app.pool.placement import DoesNotFitError, Neighbour, Placement, Placer
 from app.pool.policy import Memory, Resident, choose_victims, shortfall, total
 from app.pool.slot import Slot
 from app.pool.sources import Sources
@@ -122,12 +123,13 @@ class Loader:
     async def _plan(self, slot: Slot, sources: Sources, shrink: bool) -> tuple[Placement, Memory]:
         """Plan beside every resident; if that goes badly, as if all but the pinned had left."""
         residents = self._residents()
+        places = self._max_models and max(self._max_models - len(residents) - 1, 0)
 
         async def plan(staying: Iterable[Resident], freed: Memory) -> Placement:
             held = total(resident.memory for resident in staying)
             return await self._placer.plan(
                 sources.files, slot.settings, held=held, freed=freed, draft=sources.draft,
-                shrink=shrink,
+                shrink=shrink, others=self._neighbours(slot), places=places,
             )  # fmt: skip
 
         freeable = total([self._still_returning(), *(r.memory for r in residents if not r.pinned)])
@@ -135,10 +137,25 @@ class Loader:
             return await plan(residents, {}), {}
         with suppress(DoesNotFitError):
             placement = await plan(residents, {})
-            if not placement.degraded:
+            if not placement.wants_room:
                 return placement, {}
         placement = await plan((resident for resident in residents if resident.pinned), freeable)
         return placement, placement.footprint()
+
+    def _neighbours(self, slot: Slot) -> dict[str, Neighbour]:
+        """The other models that are not loaded, with those likeliest to be wanted first."""
+
+        def rank(other: Slot) -> tuple[bool, bool, float, bool]:
+            settings = other.settings
+            return not settings.pinned, not other.wanted, -other.last_used, not settings.preload
+
+        absent = (
+            other for other in self._slots.values() if not other.serving and other is not slot
+        )
+        return {
+            other.id: Neighbour(other.settings, partial(self._launcher.sources_at_hand, other))
+            for other in sorted(absent, key=rank)
+        }
 
     def _claim(self, victims: list[Resident]) -> bool:
         """Drain exactly these models, and say whether all are idle."""

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from types import MappingProxyType
-from typing import TypeVar
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -15,22 +16,28 @@ from app.config.settings import PoolSettings
 from app.core.devices import HOST, bytes_by_device, rpc_server_of
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse, ModelFiles, Task
-from app.core.probing import Inspect, ModelTraits, Project, Projection
+from app.core.probing import ModelTraits
 from app.pool.devices import Devices
-from app.pool.fit import DoesNotFitError, Fit
+from app.pool.fit import Candidate, DoesNotFitError, Fit
+from app.pool.growth import can_grow, grow
 from app.pool.host import mapped_weights, usable_cores
-from app.pool.layout import apportion, usable_gpus
+from app.pool.layout import usable_gpus
 from app.pool.margins import Margins
-from app.pool.policy import total
+from app.pool.packing import FitBeside, Member, share_with
+from app.pool.policy import Memory, total
 from app.pool.probe import Probe
+from app.pool.projections import Occupied, Projections
+from app.pool.reasons import reasons, shortfalls
 from app.pool.sizing import Sizing, task_of
+from app.pool.sources import Sources
 
-__all__ = ["DoesNotFitError", "ModelFacts", "Placement", "Placer"]
+__all__ = ["DoesNotFitError", "ModelFacts", "Neighbour", "Placement", "Placer"]
 
-T = TypeVar("T")
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
+# An encoder whose layers weigh no more than this is quick enough on the CPU.
+_LIGHT_ENCODER = 2**30
 
-_NOTHING: Mapping[str, int] = MappingProxyType({})
-_ANSWERS_KEPT = 4096
+_Examine = Callable[[Sources, ModelSettings], Awaitable[FitBeside]]
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,8 @@ class ModelFacts:
 
 @dataclass(frozen=True)
 class Placement:
+    """How to load a model, what that would take, and why."""
+
     options: LoadOptions
     # Projected, with the projector, the adapters and the draft model.
     memory: tuple[MemoryUse, ...]
@@ -55,6 +64,15 @@ class Placement:
     degraded: bool = False
     # Host memory that an integrated GPU takes, which `memory` lists under that GPU alone.
     borrowed: int = 0
+    # It loses only speed, and little of that, by being off the GPU.
+    light: bool = False
+    # A sentence for each choice.
+    reasons: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def wants_room(self) -> bool:
+        """Whether it is worth evicting other models to do better."""
+        return self.degraded and not self.light
 
     def footprint(self, measured: tuple[MemoryUse, ...] = ()) -> Counter[str]:
         """The room that it takes on each device: as projected, unless it has been measured."""
@@ -66,8 +84,19 @@ class Placement:
         return layers if self.options.devices else 0
 
 
+@dataclass(frozen=True)
+class Neighbour:
+    """A configured model that is not loaded. `locate` gives None if it has yet to be fetched."""
+
+    settings: ModelSettings
+    locate: Callable[[], Awaitable[Sources | None]]
+
+
 class Placer:
-    """`held` is what the models that stay take, by device; `freed`, what those to be evicted do."""
+    """`held` is what the models that stay take, by device; `freed`, what those to be evicted do.
+
+    `planned` has the same for each model that is to be loaded, which no reading shows yet.
+    """
 
     def __init__(
         self, devices: Devices, settings: PoolSettings, workers: Callable[[], Iterable[int]] = tuple
@@ -77,7 +106,7 @@ class Placer:
         self._workers = workers
         self._devices = devices
         self._settings = settings
-        self._answers: dict[Hashable, object] = {}
+        self._projections = Projections(settings.rpc_servers)
         # Two probes would queue for each other's RPC servers.
         self._planning = asyncio.Lock()
 
@@ -91,9 +120,11 @@ class Placer:
         live = (gpu for gpu in self._devices.readings() if self._devices.is_live(gpu.name))
         return {gpu.name: gpu.used for gpu in live}
 
-    def room(self, held: Mapping[str, int], freed: Mapping[str, int] = _NOTHING) -> dict[str, int]:
+    def room(
+        self, held: Memory, freed: Memory = _NOTHING, planned: Sequence[Memory] = ()
+    ) -> dict[str, int]:
         """What one more model may take on each device."""
-        taken = _rpc_servers_of(held)
+        taken = _rpc_servers_of(total([held, *planned]))
         room = {}
         for device in self._devices.list():
             name, size, ours = device.name, device.total_bytes, held.get(device.name, 0)
@@ -102,91 +133,137 @@ class Placer:
                 change -= mapped_weights(ours + freed.get(HOST, 0), self._workers())
             # A reading misses memory that was allocated but has not been touched.
             free = min(device.free_bytes + change, size - ours)
-            free -= self.margins.of(name, size)
+            coming = [memory[name] for memory in planned if memory.get(name)]
+            free -= self.margins.of(name, size, workers=1 + len(coming))
             allowed = self._settings.memory_budget.get(name, size) - ours
-            room[name] = 0 if rpc_server_of(name) in taken else max(0, min(free, allowed))
+            left = min(free, allowed) - sum(coming)
+            room[name] = 0 if rpc_server_of(name) in taken else max(0, left)
         return room
 
     async def task(self, files: ModelFiles, model: ModelSettings) -> Task:
-        stamp = _stamp([files.model, files.projector])
         async with self._planning, Probe() as probe:
-            return task_of(await self._ask(probe, Inspect(files), ModelTraits, stamp), model)
+            return task_of(await self._projections.traits(probe, files), model)
 
     async def plan(
         self,
         files: ModelFiles,
         model: ModelSettings,
         *,
-        held: Mapping[str, int],
-        freed: Mapping[str, int] = _NOTHING,
+        held: Memory,
+        freed: Memory = _NOTHING,
         draft: str | None = None,
         shrink: bool = False,
+        planned: Sequence[Memory] = (),
+        others: Mapping[str, Neighbour] = _NOTHING,
+        places: int | None = None,
     ) -> Placement:
-        """`shrink` asks for less than the plan that would otherwise be made."""
-        busy = _rpc_servers_of(held) | _rpc_servers_of(freed)
-        adapters = tuple(str(adapter.path) for adapter in model.adapters.values())
-        stamp = _stamp([files.model, files.projector, draft, *adapters])
+        """Leaves room for up to `places` of `others`, of which the first matter most.
+
+        `shrink` asks for less than the plan that would otherwise be made.
+        """
         async with self._planning, Probe() as probe:
-            traits = await self._ask(probe, Inspect(files), ModelTraits, stamp)
-            await self._devices.discover()
-            await self._devices.check_rpc_servers(probe, busy)
-            await self.refresh()
-
-            full = {name for name, room in self.room(total([held, freed])).items() if not room}
-
-            async def measure(options: LoadOptions) -> tuple[MemoryUse, ...]:
-                question = Project(files, self._with_servers(options), adapters, draft)
-                blocked = any(rpc_server_of(device) in busy for device in options.devices)
-                if not blocked or (question, stamp) in self._answers:
-                    try:
-                        return (await self._ask(probe, question, Projection, stamp)).memory
-                    except ModelLoadError:
-                        # Until its models leave, a GPU may have no room for the child's context.
-                        if not any(gpu in full and gpu in freed for gpu in options.devices):
-                            raise
-                return apportion(await measure(_on_host(options)), options, traits)
-
-            sizing = Sizing(traits, model, usable_cores(self._settings.sysfs))
-            gpus = usable_gpus(self._devices.list(), model)
-            fit = Fit(sizing, gpus, self.room(held, freed), measure, self._carve_outs(held))
-            chosen = await fit.best(grow=not any(freed.values()))
+            traits = await self._projections.traits(probe, files)
+            examine = await self._survey(probe, held, freed, planned)
+            fit_beside = await examine(Sources(files, draft), model)
+            fit = fit_beside([])
+            chosen = await fit.best()
+            beside: tuple[str, ...] = ()
+            held_back = None
+            if any(freed.values()):
+                held_back = "No model is evicted for a longer one."
+            elif not shortfalls(fit, chosen) and (can_grow(fit, chosen) or len(fit.gpus) > 1):
+                members, unfetched = await _members(others, examine)
+                share = await share_with(fit_beside, chosen, members, places)
+                beside = share.beside
+                held_back = _held_back(model, others, unfetched, beside)
+                chosen = share.candidate if held_back else await grow(share.fit, share.candidate)
             if shrink:
-                chosen = await fit.smaller_than(chosen)
-        shortfalls = fit.shortfalls(chosen)
+                chosen, held_back = await fit.smaller_than(chosen), "A larger allocation failed."
+        lost = shortfalls(fit, chosen)
         return Placement(
-            self._with_servers(chosen.options),
+            replace(chosen.options, rpc_servers=self._settings.rpc_servers),
             chosen.memory + _displaced(chosen.options, freed),
             _facts(traits, chosen.options.task),
-            warnings=(*shortfalls, *sizing.warnings(), *self._missing_gpus(model, gpus)),
-            degraded=bool(shortfalls),
+            warnings=(*lost, *fit.sizing.warnings(), *self._missing_gpus(model, fit.gpus)),
+            degraded=bool(lost),
             borrowed=fit.borrowed(chosen),
+            light=_is_light(fit, chosen),
+            reasons=reasons(fit, chosen, beside, held_back),
         )
 
-    async def _ask(
-        self, probe: Probe, question: Inspect | Project, expected: type[T], stamp: Hashable
-    ) -> T:
-        """Remembers answers, so that reloading an evicted model starts no child."""
-        answer = self._answers.pop((question, stamp), None)
-        if not isinstance(answer, expected):
-            answer = await probe.ask(question, expected)
-        self._answers[question, stamp] = answer
-        if len(self._answers) > _ANSWERS_KEPT:
-            del self._answers[next(iter(self._answers))]
-        return answer
+    async def _survey(
+        self, probe: Probe, held: Memory, freed: Memory, planned: Sequence[Memory]
+    ) -> _Examine:
+        """Looks at the devices as they now are, and gives the means to fit any model to them."""
+        busy = _rpc_servers_of(held) | _rpc_servers_of(freed)
+        await self._devices.discover()
+        await self._devices.check_rpc_servers(probe, busy)
+        await self.refresh()
+        now = self.room(total([held, freed]))
+        occupied = Occupied(busy, {gpu for gpu in freed if not now.get(gpu)})
+        cores = usable_cores(self._settings.sysfs)
 
-    def _carve_outs(self, held: Mapping[str, int]) -> dict[str, int]:
+        async def examine(sources: Sources, model: ModelSettings) -> FitBeside:
+            traits = await self._projections.traits(probe, sources.files)
+            measure = self._projections.measure(probe, sources, model, traits, occupied)
+            sizing, gpus = Sizing(traits, model, cores), usable_gpus(self._devices.list(), model)
+
+            def fit_beside(others: Sequence[Memory]) -> Fit:
+                coming = [*planned, *others]
+                carve_outs = self._carve_outs(total([held, *coming]))
+                return Fit(sizing, gpus, self.room(held, freed, coming), measure, carve_outs)
+
+            return fit_beside
+
+        return examine
+
+    def _carve_outs(self, held: Memory) -> dict[str, int]:
         sizes = self._devices.carve_outs()
         return {gpu: max(size - held.get(gpu, 0), 0) for gpu, size in sizes.items()}
 
-    def _with_servers(self, options: LoadOptions) -> LoadOptions:
-        return replace(options, rpc_servers=self._settings.rpc_servers)
-
-    def _missing_gpus(self, model: ModelSettings, gpus: list[str]) -> list[str]:
+    def _missing_gpus(self, model: ModelSettings, gpus: Sequence[str]) -> list[str]:
         wants_any = model.devices is None and model.gpu_layers != 0
         warnings = self._devices.missing if wants_any else []
         if model.gpu_layers and not gpus:
             warnings.append("`gpu_layers` is set, but there is no GPU: the model runs on the CPU.")
         return warnings
+
+
+async def _members(
+    others: Mapping[str, Neighbour], examine: _Examine
+) -> tuple[dict[str, Member], list[str]]:
+    """Those whose files are at hand, and the names of those that have yet to be fetched."""
+    members, unfetched = {}, []
+    for name, other in others.items():
+        # Whatever is wrong with another model is reported when that model is asked for.
+        with suppress(ModelLoadError, OSError):
+            if sources := await other.locate():
+                examined = partial(examine, sources, other.settings)
+                members[name] = Member(sources.model_bytes(), examined)
+            else:
+                unfetched.append(name)
+    return members, unfetched
+
+
+def _held_back(
+    model: ModelSettings,
+    others: Mapping[str, Neighbour],
+    unfetched: Sequence[str],
+    beside: Sequence[str],
+) -> str | None:
+    """Why the model must leave the spare room alone, if it must."""
+    if model.pinned and (left_out := [name for name in others if name not in beside]):
+        return f"A pinned model cannot give room back, so the rest is left to {left_out[0]}."
+    for name in unfetched:
+        if others[name].settings.preload or others[name].settings.pinned:
+            return f"The rest is left to {name}, whose size is unknown until it is fetched."
+    return None
+
+
+def _is_light(fit: Fit, candidate: Candidate) -> bool:
+    options, sizing = candidate.options, fit.sizing
+    is_small = options.task != "generate" and sum(sizing.traits.layer_bytes) <= _LIGHT_ENCODER
+    return is_small and bool(fit.gpus) and options.context >= sizing.ladder(gpu=False)[0].context
 
 
 def _facts(traits: ModelTraits, task: Task) -> ModelFacts:
@@ -200,19 +277,13 @@ def _facts(traits: ModelTraits, task: Task) -> ModelFacts:
     )
 
 
-def _on_host(options: LoadOptions) -> LoadOptions:
-    return replace(
-        options, devices=(), gpu_layers=0, main_gpu=0, split_mode="layer", tensor_split=None
-    )
-
-
-def _rpc_servers_of(memory: Mapping[str, int]) -> set[int]:
+def _rpc_servers_of(memory: Memory) -> set[int]:
     """An RPC server takes one client at a time, so a model has it to itself."""
     servers = (rpc_server_of(device) for device, size in memory.items() if size)
     return {server for server in servers if server is not None}
 
 
-def _displaced(options: LoadOptions, freed: Mapping[str, int]) -> tuple[MemoryUse, ...]:
+def _displaced(options: LoadOptions, freed: Memory) -> tuple[MemoryUse, ...]:
     """Using one device of an RPC server also takes its others from the model that has them."""
     servers = _rpc_servers_of(dict.fromkeys(options.devices, 1))
     return tuple(
@@ -220,12 +291,3 @@ def _displaced(options: LoadOptions, freed: Mapping[str, int]) -> tuple[MemoryUs
         for device, size in freed.items()
         if device not in options.devices and rpc_server_of(device) in servers
     )
-
-
-def _stamp(paths: Iterable[str | None]) -> Hashable:
-    """Changes when any of the files is replaced."""
-    try:
-        stats = [Path(path).stat() for path in paths if path]
-    except OSError as error:
-        raise ModelLoadError(f"{error.filename} cannot be read: {error.strerror}.") from None
-    return tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats)

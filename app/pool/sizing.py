@@ -1,4 +1,4 @@
-"""A model's task, and the sizes to try for it, largest first. Pure."""
+"""A model's task, its default sizes, and the smaller and larger ones to try. Pure."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,10 @@ from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, Task
 from app.core.probing import ModelTraits
 
+# A model with less is degraded, as coding agents open with 10,000 to 25,000 tokens.
 _DEFAULT_CONTEXT = 32768
+# Even a projection keeps a record for every cell, and some models claim ten million.
+_LONGEST_CONTEXT = 2**20
 _DEFAULT_ENCODER_CONTEXT = 8192
 _DEFAULT_CACHE = 16384
 _SMALLEST_CONTEXT = 512
@@ -21,12 +24,15 @@ _ENCODER_SEQUENCES = 64
 # For models that pay for every sequence up front: with a state, or with a window of its own.
 _COSTLY_SEQUENCES = 32
 _FEWEST_SEQUENCES = 4
-_STATE_ALLOWANCE = 2**30
+_FEWEST_OUTPUTS = 64
+# What they may take before the context has grown.
+_HOST_SEQUENCE_ALLOWANCE = 2**30
+_GPU_SEQUENCE_ALLOWANCE = 2**26
 _CONTEXTS_CACHED = (8, 4, 2)
 
 # The settings that mean the same as the `LoadOptions` field of their name.
 _PASSED_ON = (
-    "cpu_moe_layers", "mmap", "mlock", "numa", "cache_type_k", "cache_type_v", "flash_attention",
+    "mmap", "mlock", "numa", "cache_type_k", "cache_type_v", "flash_attention",
     "offload_kv", "offload_ops", "full_sliding_window", "attention", "pooling", "rope_scaling",
     "rope_freq_base", "rope_freq_scale", "yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast",
     "yarn_beta_slow", "yarn_original_context", "page_weights",
@@ -58,11 +64,57 @@ class Sizing:
             sizes.append(options)
         return sizes
 
+    @property
+    def longest_context(self) -> int:
+        """What the model gets where there is room."""
+        default = self._default(gpu=True)
+        if self.model.context or self._fixed_cache(default.task) or not self._is_chunked(default):
+            return default.context
+        return max(min(self.traits.trained_context, _LONGEST_CONTEXT), default.context)
+
+    @property
+    def most_sequences(self) -> int:
+        """What the model gets where there is room."""
+        default = self._default(gpu=True)
+        if self.model.max_sequences or default.task != "generate":
+            return default.max_sequences
+        return min(_SEQUENCES, default.batch_size)
+
+    @property
+    def has_short_windows(self) -> bool:
+        return bool(self.traits.window_bytes) and not self.model.full_sliding_window
+
+    @property
+    def sequence_bytes(self) -> int:
+        """What each sequence takes, whether or not it is in use."""
+        return self.traits.state_bytes + self.traits.window_bytes * self.has_short_windows
+
+    def with_context(self, options: LoadOptions, context: int) -> LoadOptions:
+        cache = max(options.cache_tokens, context)
+        if self._is_chunked(options):
+            return replace(options, context=context, cache_tokens=cache)
+        return _within(options, context, cache, cache, cache, options.max_sequences)
+
+    def with_sequences(self, options: LoadOptions, sequences: int) -> LoadOptions:
+        sizes = options.context, options.cache_tokens, options.batch_size, options.micro_batch_size
+        return _within(options, *sizes, sequences)
+
+    def for_host_experts(self, options: LoadOptions) -> list[LoadOptions]:
+        """Each prefill pass copies the host's experts to a GPU, so a long pass is tried first."""
+        if self.model.micro_batch_size or options.micro_batch_size == options.batch_size:
+            return [options]
+        longer = max(options.micro_batch_size, min(options.batch_size, _GPU_BATCH))
+        return [replace(options, micro_batch_size=longer), options]
+
     def enlarged(self, options: LoadOptions) -> list[LoadOptions]:
-        """Larger caches than the default, for a GPU with room to spare."""
-        if self.model.cache_tokens or options.task != "generate":
+        """For a GPU with room to spare, largest first: more cache, or an encoder's longer pass."""
+        if self._fixed_cache(options.task):
             return []
-        caches = (contexts * options.context for contexts in _CONTEXTS_CACHED)
+        if options.task != "generate":
+            sizes = options.context, options.cache_tokens, _GPU_BATCH, _GPU_BATCH
+            longer = _within(options, *sizes, options.max_sequences)
+            return [longer] if longer.batch_size > options.batch_size else []
+        caches = (count * min(options.context, _DEFAULT_CONTEXT) for count in _CONTEXTS_CACHED)
         return [replace(options, cache_tokens=n) for n in caches if n > options.cache_tokens]
 
     def warnings(self) -> list[str]:
@@ -92,6 +144,7 @@ class Sizing:
             threads=threads,
             batch_threads=model.batch_threads or threads,
             gpu_layers=0,
+            cpu_moe_layers=model.cpu_moe_layers or 0,
             **fields,
         )
         return self._decoder(options, gpu) if task == "generate" else self._encoder(options, gpu)
@@ -126,9 +179,10 @@ class Sizing:
 
     def _decoder(self, options: LoadOptions, gpu: bool) -> LoadOptions:
         traits, model = self.traits, self.model
-        context = model.context or min(traits.trained_context or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
+        trained = traits.trained_context or _DEFAULT_CONTEXT
+        context = model.context or min(trained, model.cache_tokens or _DEFAULT_CONTEXT)
         micro_batch = model.micro_batch_size or max(_MICRO_BATCH, traits.image_tokens)
-        sequences = model.max_sequences or self._default_sequences()
+        sequences = model.max_sequences or self._default_sequences(gpu)
         batch = model.batch_size or max(_GPU_BATCH if gpu else _MICRO_BATCH, micro_batch)
         cache = model.cache_tokens or max(context, _DEFAULT_CACHE, batch)
         options = _within(options, context, cache, batch, micro_batch, sequences)
@@ -140,7 +194,7 @@ class Sizing:
         return options
 
     def _encoder(self, options: LoadOptions, gpu: bool) -> LoadOptions:
-        """An input is pooled within one micro-batch, so the three sizes are one."""
+        """Most inputs are pooled within one micro-batch, so the three sizes are set as one."""
         model = self.model
         chosen = {model.cache_tokens, model.batch_size, model.micro_batch_size} - {None}
         if len(chosen) > 1:
@@ -152,18 +206,30 @@ class Sizing:
         _require_order(model, "context", "micro_batch_size")
         _require_order(model, "max_sequences", "micro_batch_size")
         trained = self.traits.trained_context or _DEFAULT_ENCODER_CONTEXT
-        context = model.context or min(trained, _DEFAULT_ENCODER_CONTEXT)
-        batch = next(iter(chosen), None) or max(context, _GPU_BATCH if gpu else _MICRO_BATCH)
+        fixed = self._fixed_cache(options.task)
+        context = model.context or min(trained, fixed or _DEFAULT_ENCODER_CONTEXT)
+        cache = fixed or max(context, _GPU_BATCH if gpu else _MICRO_BATCH)
+        batch = _MICRO_BATCH if self._is_chunked(options) and not fixed else cache
         sequences = model.max_sequences or _ENCODER_SEQUENCES
-        return _within(options, context, batch, batch, batch, sequences)
+        return _within(options, context, cache, batch, batch, sequences)
 
-    def _default_sequences(self) -> int:
-        if self.traits.state_bytes:
-            affordable = _STATE_ALLOWANCE // self.traits.state_bytes
-            return max(_FEWEST_SEQUENCES, min(affordable, _COSTLY_SEQUENCES))
-        if self.traits.sliding_window and not self.model.full_sliding_window:
-            return _COSTLY_SEQUENCES
-        return _SEQUENCES
+    def _is_chunked(self, options: LoadOptions) -> bool:
+        """Whether an input may span passes. If not, its memory grows with its length squared."""
+        causal = self.traits.causal and options.attention != "non_causal"
+        return options.task == "generate" or (causal and options.pooling == "last")
+
+    def _fixed_cache(self, task: Task) -> int | None:
+        """The size of the cache, if the operator has set it."""
+        model = self.model
+        if task == "generate":
+            return model.cache_tokens
+        return model.cache_tokens or model.batch_size or model.micro_batch_size
+
+    def _default_sequences(self, gpu: bool) -> int:
+        if not self.sequence_bytes:
+            return _SEQUENCES
+        allowance = _GPU_SEQUENCE_ALLOWANCE if gpu else _HOST_SEQUENCE_ALLOWANCE
+        return max(_FEWEST_SEQUENCES, min(allowance // self.sequence_bytes, _COSTLY_SEQUENCES))
 
     def _halved(self, options: LoadOptions) -> LoadOptions:
         model = self.model
@@ -171,7 +237,7 @@ class Sizing:
         least = max(_SMALLEST_CONTEXT, self.traits.image_tokens, *(size or 0 for size in chosen))
         cache = min(options.cache_tokens, max(options.cache_tokens // 2, least))
         sequences = options.max_sequences
-        if self.traits.state_bytes and not model.max_sequences:
+        if self.sequence_bytes and not model.max_sequences:
             sequences = min(sequences, max(sequences // 2, _FEWEST_SEQUENCES))
         return _within(
             options, options.context, cache, options.batch_size, options.micro_batch_size, sequences
@@ -184,7 +250,9 @@ def _within(
     """llama.cpp cuts the batch to the cache, and aborts unless sequences <= outputs <= batch."""
     batch = min(batch, cache)
     sequences = min(sequences, batch)
-    outputs = max(sequences, _SEQUENCES) if options.task == "generate" else batch
+    # Rows of logits beyond one for each sequence are for drafts, and take room from the context.
+    rows = _FEWEST_OUTPUTS if sequences <= _FEWEST_SEQUENCES else _SEQUENCES
+    outputs = max(sequences, rows) if options.task == "generate" else batch
     return replace(
         options,
         context=min(context, cache),

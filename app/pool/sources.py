@@ -17,6 +17,10 @@ class Sources:
         paths = (self.files.model, self.files.projector, self.draft)
         return all(Path(path).exists() for path in paths if path)
 
+    def model_bytes(self) -> int:
+        """The size of the model's file, or of its first part."""
+        return Path(self.files.model).stat().st_size
+
 
 def fetch_sources(model: ModelSettings, fetch: Callable[[str], ModelFiles]) -> Sources:
     def companion(source: str | None) -> str | None:

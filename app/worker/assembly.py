@@ -94,7 +94,9 @@ class Assembly:
         encoder = LlamaEncoder(model, spec.adapters)
         self._lanes += map(model.sibling, lane_options(model.context, spec.options, spec.adapters))
         pass_tokens = _GPU_PASS_TOKENS if self._on_gpu else _CPU_PASS_TOKENS
-        self._warm_up.encoder(encoder, min(model.max_tokens, pass_tokens))
+        self._warm_up.encoder(
+            encoder, min(model.max_tokens, model.capacity.batch_tokens, pass_tokens)
+        )
         return Pooler(encoder, pass_tokens, [encoder.on(lane) for lane in self._lanes])
 
     def _generator(self) -> Generator:

@@ -22,10 +22,14 @@ _OPTIONS = (
 def state_key(spec: LoadSpec, library_version: str, *, is_extended: bool = False) -> str:
     """The cache's size is left out, since it follows free memory from one load to the next."""
     files = [*file_parts(spec.files.model), *filter(None, [spec.files.projector])]
+    options = spec.options
+    # Stores hold entries from when unset meant true. A state holds only the window either way.
+    if options.full_sliding_window is None:
+        options = msgspec.structs.replace(options, full_sliding_window=True)
     facts = (
         library_version,
         is_extended,
-        [getattr(spec.options, name) for name in _OPTIONS],
+        [getattr(options, name) for name in _OPTIONS],
         [_content(path) for path in files],
         [(each.name, each.scale, each.fixed, _content(each.path)) for each in spec.adapters],
     )

@@ -68,7 +68,7 @@ class ScriptedPlacer:
         except msgspec.DecodeError:
             raise ModelLoadError(f"{files.model} is not a script.") from None
 
-    async def plan(self, files, model, *, held, freed, draft, shrink):
+    async def plan(self, files, model, *, held, freed, draft, shrink, others, places):
         script = self._script(files)
         if shortfall(script.memory, self.room(held, freed)):
             raise DoesNotFitError("It does not fit.")

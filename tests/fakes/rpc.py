@@ -10,8 +10,9 @@ from tests.e2e.server import wait_until
 
 
 class RpcServer:
-    def __init__(self, devices=1):
-        self._devices = devices
+    def __init__(self, devices=1, memory=0):
+        """Each device claims to have `memory` bytes, all free. By default it has the host's."""
+        self._arguments = [str(devices), str(memory)]
         with socket.create_server(("127.0.0.1", 0)) as unused:
             self._port = unused.getsockname()[1]
         self.address = f"127.0.0.1:{self._port}"
@@ -26,8 +27,10 @@ class RpcServer:
 
     def start(self):
         if self._process is None:
-            command = [sys.executable, "-m", "tests.fakes.rpc", self.address, str(self._devices)]
-            self._process = subprocess.Popen(command, cwd=Path(__file__).parents[2])
+            command = [sys.executable, "-m", "tests.fakes.rpc", self.address, *self._arguments]
+            self._process = subprocess.Popen(
+                command, cwd=Path(__file__).parents[2], stdout=subprocess.DEVNULL
+            )
             wait_until(self._is_listening, "the RPC server")
 
     def stop(self):
@@ -42,7 +45,12 @@ class RpcServer:
             return client.connect_ex(("127.0.0.1", self._port)) == 0
 
 
-def _serve(address, count):
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.POINTER(ctypes.c_size_t)] * 2)
+def _claim_memory(_, free, total):
+    free[0] = total[0] = int(sys.argv[3])
+
+
+def _serve(address, count, memory):
     from app.core.lifetime import die_with_parent
     from app.llama import ggml, library
 
@@ -51,8 +59,11 @@ def _serve(address, count):
     text, size, pointer = ctypes.c_char_p, ctypes.c_size_t, ctypes.c_void_p
     start = ggml.bind("ggml_backend_rpc_start_server", None, text, text, size, size, pointer)
     devices = (pointer * count)(*[library.device_handle("CPU")] * count)
+    if memory:
+        # A ggml device starts with its functions, and the third reports its memory.
+        (pointer * 3).from_address(devices[0])[2] = ctypes.cast(_claim_memory, pointer)
     start(address.encode(), None, 1, count, devices)
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], int(sys.argv[2]))
+    _serve(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

@@ -99,8 +99,8 @@ def test_drafts_and_adapters_are_counted(tmp_path):
     ("kind", "expected"),
     [
         ("plain", {"causal": True, "pooling": None, "state_bytes": 0, "quantization": "F32"}),
-        ("moe", {"has_experts": True, "sliding_window": False}),
-        ("sliding_window", {"sliding_window": True, "has_experts": False}),
+        ("moe", {"has_experts": True, "window_bytes": 0}),
+        ("sliding_window", {"window_bytes": 2 * 16 * 128, "has_experts": False}),
         ("embedder", {"causal": True, "pooling": "last", "learned_positions": False}),
         ("bert", {"causal": False, "pooling": "mean", "has_rank_head": False}),
         ("bert_no_pooling", {"causal": False, "pooling": None, "learned_positions": True}),

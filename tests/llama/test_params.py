@@ -192,6 +192,10 @@ def test_experts_can_stay_on_the_host(models, offloaded):
     experts = on_gpu[0] - on_gpu[1]
     assert experts > 0
     assert (on_gpu[3], on_gpu[-1]) == (on_gpu[0] - 3 * experts, on_gpu[0] - 4 * experts)
+    for kept in (1, 2):
+        options = replace(offloaded, devices=("RPC0",), cpu_moe_layers=3, kept_expert_matrices=kept)
+        with load_bare(models["moe"], options) as loaded:
+            assert loaded.bytes("weights", "RPC0") == on_gpu[3] + kept * experts // 3
 
 
 def test_offload_ops_sets_its_field():
@@ -205,7 +209,13 @@ def test_no_option_is_left_untested():
     tabled = {case[0] for case in READ_BACK + CHANGE_LOGITS}
     tabled |= {name for case in LOGGED + LAYERS for name in case[0]}
     singly = {"task", "yarn_attn_factor", "full_sliding_window", "numa", "rpc_servers"}
-    singly |= {"offload_kv", "offload_ops", "cpu_moe_layers", "page_weights"}
+    singly |= {
+        "offload_kv",
+        "offload_ops",
+        "cpu_moe_layers",
+        "kept_expert_matrices",
+        "page_weights",
+    }
     # The scheduler enforces `context`; llama.cpp never sees it.
     assert set(LoadOptions.__struct_fields__) - tabled - singly == {"context"}
 

@@ -37,7 +37,15 @@ def sizing(traits, **chosen):
         (DECODER, {"attention": "non_causal"}, {"task": "embed", "pooling": "mean"}),
         (LONG, {}, {"context": 32768, "cache_tokens": 32768}),
         (LONG, {"context": 100_000}, {"context": 100_000, "cache_tokens": 100_000}),
-        (replace(LONG, pooling="last"), {}, {"task": "embed", "context": 8192, "batch_size": 8192}),
+        (replace(LONG, pooling="last"), {}, {"task": "embed", "context": 8192, "batch_size": 512}),
+        (replace(LONG, pooling="mean"), {}, {"context": 8192, "batch_size": 8192}),
+        (LONG, {"cache_tokens": 100_000}, {"context": 100_000}),
+        (replace(DECODER, window_bytes=2**27), {}, {"max_sequences": 8}),
+        (
+            replace(DECODER, window_bytes=2**27),
+            {"full_sliding_window": True},
+            {"max_sequences": 128},
+        ),
         (VISION, {}, {"micro_batch_size": 1024, "batch_size": 1024}),
         (RECURRENT, {}, {"max_sequences": 32}),
         (replace(DECODER, state_bytes=2**27), {}, {"max_sequences": 8}),
@@ -56,6 +64,20 @@ def test_defaults(traits, chosen, expected):
 def test_a_gpu_takes_larger_batches():
     options = sizing(DECODER).ladder(gpu=True)[0]
     assert (options.batch_size, options.micro_batch_size) == (2048, 512)
+
+
+@pytest.mark.parametrize(
+    ("traits", "longest"),
+    [
+        (LONG, 131072),
+        (replace(LONG, trained_context=10**7), 2**20),
+        (replace(LONG, pooling="last"), 131072),
+        (replace(LONG, pooling="last", causal=False), 8192),
+        (replace(LONG, pooling="mean"), 8192),
+    ],
+)
+def test_the_longest_context(traits, longest):
+    assert sizing(traits).longest_context == longest
 
 
 def test_recurrent_models_also_give_up_sequences():
@@ -77,7 +99,7 @@ def test_every_setting_that_names_a_load_option_is_kept_at_every_size():
     placed_by_the_policy = {"devices", "gpu_layers", "main_gpu", "split_mode", "tensor_split"}
     shared = ModelSettings.model_fields.keys() & set(LoadOptions.__struct_fields__)
     assert chosen.keys() == shared - placed_by_the_policy
-    for options in sizing(replace(RECURRENT, has_experts=True), **chosen).ladder(gpu=True):
+    for options in sizing(replace(RECURRENT, expert_bytes=(1, 0)), **chosen).ladder(gpu=True):
         assert {name: getattr(options, name) for name in chosen} == chosen
 
 

@@ -75,3 +75,13 @@ def test_lanes_are_projected_and_reported(tmp_path, kind, has_lanes):
     assert projected(2) == pytest.approx(projected(1) * (3 if has_lanes else 1), 0.1)
     with worker(files.model, KINDS[kind] | {"batch_threads": 2}) as running:
         assert compute_bytes(running.loaded.info.memory) == pytest.approx(projected(2), 0.1)
+
+
+def test_last_token_pooling_gives_the_same_vector_over_several_passes(tmp_path):
+    path, texts = write_tiny_model(tmp_path / "model.gguf", "embedder"), [*TEXTS[:8], "x" * 128]
+    passes = dict.fromkeys(("batch_size", "micro_batch_size", "max_outputs"), 64)
+    with worker(path, KINDS["embedder"]) as running:
+        expected = results(running, "embedder", texts)
+    with worker(path, KINDS["embedder"] | passes) as running:
+        assert running.loaded.info.context == 256
+        assert results(running, "embedder", texts) == pytest.approx(expected, abs=5e-3)

@@ -35,6 +35,18 @@ def test_a_conversation_outlives_its_worker_and_the_size_of_its_cache(tmp_path, 
         assert_is_the_models_own(running, outcome)
 
 
+def test_a_conversation_stored_from_a_full_cache_opens_in_a_window_sized_one(tmp_path):
+    path = write_tiny_model(tmp_path / "model.gguf", "sliding_window")
+    spill = SpillStore(str(tmp_path), 2**24)
+    with worker(path, {"full_sliding_window": True, "cache_tokens": 4096}, spill=spill) as running:
+        running.run(generate(prose(1400, 0)))
+        running.shut_down()
+    with worker(path, {"max_sequences": 4, "micro_batch_size": 64}, spill=spill) as running:
+        outcome = running.run(generate(prose(1400, 0) + prose(20, 1), logprobs=0, echo=True))
+        assert outcome.usage.cached_tokens >= 1392
+        assert_is_the_models_own(running, outcome)
+
+
 def test_a_prefix_pushed_out_of_the_cache_comes_back(tiny_model, tmp_path):
     options = {"context": 512, "cache_tokens": 512}
     with worker(tiny_model, options, spill=SpillStore(str(tmp_path), 2**24)) as running:
