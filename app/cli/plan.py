@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING, Annotated
+import json
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,45 +13,114 @@ from app.cli.tables import print_table
 
 if TYPE_CHECKING:
     from app.config.settings import Settings
-    from app.pool.placement import Placement
+    from app.pool.placement import Placement, Placer
+    from app.pool.pool_plan import Entry
 
 
 def plan(
-    source: Annotated[str, typer.Argument(help="A source, or a model's name in the config.")],
+    source: Annotated[
+        str | None,
+        typer.Argument(help="A source, or a model's name in the config. Without it, the pool."),
+    ] = None,
     config: ConfigOption = None,
     context: Annotated[int | None, typer.Option(metavar="N", help="Tokens per request.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
-    """Show where a model would go and the memory that it would take, without loading it."""
+    """Show where models would go, the memory that they would take and why, without loading them."""
     from app.config.load import load_settings
     from app.hub.sources import expand
-
-    chosen = {} if context is None else {"context": context}
-    if configured := load_settings(config).models.get(source):
-        tables = {source: {"source": configured.source, **chosen}}
-    else:
-        tables = {name: {"source": found, **chosen} for name, found in expand(source).items()}
-    asyncio.run(_plan_each(list(tables), load_settings(config, {"models": tables})))
-
-
-async def _plan_each(names: list[str], settings: Settings) -> None:
-    from app.cli.progress import command_hub
     from app.pool.devices import Devices
     from app.pool.placement import Placer
+
+    configured = {name: model.source for name, model in load_settings(config).models.items()}
+    if source is not None:
+        configured = {source: configured[source]} if source in configured else expand(source)
+    chosen = {} if context is None else {"context": context}
+    tables = {name: {"source": found, **chosen} for name, found in configured.items()}
+    settings = load_settings(config, {"models": tables})
+    placer = Placer(Devices(settings.pool), settings.pool)
+    planning = _alone(placer, settings, list(tables)) if source else _together(placer, settings)
+    entries, room = asyncio.run(planning), placer.room({})
+    if as_json:
+        models = [_record(name, entry) for name, entry in entries.items()]
+        typer.echo(json.dumps({"models": models, "available": room}, indent=2))
+    else:
+        for name, entry in entries.items():
+            _print(name, entry, room, in_pool=not source)
+        if not source:
+            _summarise(entries, room)
+    if not all(entry.placement for entry in entries.values()):
+        raise typer.Exit(1)
+
+
+async def _alone(placer: Placer, settings: Settings, names: list[str]) -> dict[str, Entry]:
+    from app.cli.progress import command_hub
+    from app.pool.pool_plan import Entry
     from app.pool.sources import fetch_sources
 
-    hub = command_hub(settings.hub)
-    placer = Placer(Devices(settings.pool), settings.pool)
+    hub, entries = command_hub(settings.hub), {}
     for name in names:
         model = settings.models[name]
         sources = fetch_sources(model, hub.fetch)
         placement = await placer.plan(sources.files, model, held={}, draft=sources.draft)
-        _describe(name, placement)
-        _tabulate(placement, placer.room({}))
-        for warning in placement.warnings:
-            typer.echo(f"warning: {warning}", err=True)
+        entries[name] = Entry(placement, True, "It is planned alone.")
+    return entries
 
 
-def _describe(name: str, placement: Placement) -> None:
+async def _together(placer: Placer, settings: Settings) -> dict[str, Entry]:
+    from app.cli.progress import command_hub
+    from app.core.errors import ModelLoadError
+    from app.pool.pool_plan import Entry, plan_pool
+    from app.pool.sources import fetch_sources
+
+    hub, sources, missing = command_hub(settings.hub), {}, {}
+    for name, model in settings.models.items():
+        try:
+            sources[name] = fetch_sources(model, hub.fetch)
+        except ModelLoadError as error:
+            missing[name] = Entry(None, False, error.message)
+    return await plan_pool(placer, settings.models, sources, settings.pool.max_models) | missing
+
+
+def _record(name: str, entry: Entry) -> dict[str, Any]:
+    import msgspec
+
+    if (placement := entry.placement) is None:
+        return {"id": name, "resident": False, "error": entry.reason}
+    sizes = (
+        "context", "cache_tokens", "max_sequences", "batch_size", "micro_batch_size", "threads",
+        "batch_threads", "devices", "tensor_split", "cpu_moe_layers",
+    )  # fmt: skip
+    return {
+        "id": name,
+        "resident": entry.resident,
+        **msgspec.to_builtins(placement.facts),
+        **{size: getattr(placement.options, size) for size in sizes},
+        "gpu_layers": placement.gpu_layers,
+        "memory": msgspec.to_builtins(placement.memory),
+        "degraded": placement.degraded,
+        "reasons": {"resident": entry.reason, **placement.reasons},
+        "warnings": placement.warnings,
+    }
+
+
+def _print(name: str, entry: Entry, room: dict[str, int], *, in_pool: bool) -> None:
+    if (placement := entry.placement) is None:
+        typer.echo(f"error: {name}: {entry.reason}", err=True)
+        return
+    typer.echo(name)
+    for label, text in _description(placement).items():
+        typer.echo(f"  {label:<9}{text}")
+    typer.echo("  why")
+    reasons = {"resident": entry.reason, **placement.reasons} if in_pool else placement.reasons
+    for choice, reason in reasons.items():
+        typer.echo(f"    {choice:<11}{reason}")
+    _tabulate(placement, room)
+    for warning in placement.warnings:
+        typer.echo(f"warning: {warning}", err=True)
+
+
+def _description(placement: Placement) -> dict[str, str]:
     facts, options = placement.facts, placement.options
     where = f" ({', '.join(options.devices)})" if options.devices else ""
     lines = {
@@ -62,9 +132,9 @@ def _describe(name: str, placement: Placement) -> None:
         "threads": f"{options.threads}, {options.batch_threads} for batches",
         "on GPUs": f"{placement.gpu_layers} of {facts.layers} layers{where}",
     }
-    typer.echo(name)
-    for label, text in lines.items():
-        typer.echo(f"  {label:<9}{text}")
+    if moved := options.cpu_moe_layers:
+        lines["experts"] = f"on the CPU for {'all' if moved < 0 else f'the first {moved}'} layers"
+    return lines
 
 
 def _tabulate(placement: Placement, room: dict[str, int]) -> None:
@@ -78,3 +148,19 @@ def _tabulate(placement: Placement, room: dict[str, int]) -> None:
     typer.echo()
     print_table(("DEVICE", "WEIGHTS", "KV CACHE", "COMPUTE", "TOTAL", "AVAILABLE"), rows)
     typer.echo()
+
+
+def _summarise(entries: dict[str, Entry], room: dict[str, int]) -> None:
+    from app.core.devices import format_size
+
+    residents = {
+        name: entry.placement.footprint()
+        for name, entry in entries.items()
+        if entry.placement and entry.resident
+    }
+    rows = []
+    for device, available in room.items():
+        here = {name: used[device] for name, used in residents.items() if used[device]}
+        sizes = map(format_size, (sum(here.values()), available))
+        rows.append((device, *sizes, ", ".join(here) or None))
+    print_table(("DEVICE", "PLANNED", "AVAILABLE", "RESIDENT TOGETHER"), rows)
