@@ -15,7 +15,7 @@ export RAY_VENV ?= .venv-ray
 .NOTPARALLEL:
 .PHONY: help python install install-dev serve lint format test bench bench-step soak lock
 .PHONY: test-vision test-fuzz test-templates test-page test-clients test-eval
-.PHONY: test-deploy test-image test-ray
+.PHONY: test-deploy test-image test-ray test-cards
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -50,6 +50,10 @@ test: lint ## Lint, then run the tests (ARGS go to pytest)
 test-templates: install-dev ## Render and parse with every chat template that llama.cpp ships
 	source="$$($(INSTALL) --path source)" && \
 		LLAMA_CPP_SOURCE="$$source" $(SLOW_TESTS) tests/chat/test_real_templates.py
+
+test-cards: install-dev ## Plan real shapes on six cards, against llama.cpp's own fit
+	source="$$($(INSTALL) --path source)" && \
+		LLAMA_CPP_SOURCE="$$source" $(SLOW_TESTS) tests/cards
 
 test-vision: install-dev ## Ask a trained vision model about drawn images
 	$(SLOW_TESTS) tests/e2e/test_reference.py
