@@ -157,6 +157,26 @@ def test_an_idle_model_is_evicted_to_keep_the_next_on_the_gpu(hardware):
         assert answers[2] == pytest.approx(answers[0], abs=0.1)
 
 
+def test_experts_leave_the_gpu_before_any_layer_does(hardware, tmp_path):
+    path = write_tiny_model(tmp_path / "moe.gguf", "moe", layers=LAYERS - 1, width=256)
+    hardware = Hardware(hardware.gpus, hardware.rpc, str(path))
+    with hardware.serve([0.6], chat={}, cpu=CPU) as server:
+        assert_answers_as_on_the_cpu(server, "chat")
+        state, gpu = server.model("chat"), hardware.gpus[0]
+        assert state["gpu_layers"] == LAYERS and "cpu_moe_layers" in state["warnings"][0]
+        assert [use["device"] for use in state["memory"] if use["kind"] == "kv_cache"] == [gpu]
+        assert 0.5 * hardware.whole < taken(server, gpu) <= 0.6 * hardware.whole
+
+
+def test_a_small_embedder_runs_on_the_cpu_rather_than_evict(hardware, tmp_path):
+    embed = {"source": str(write_tiny_model(tmp_path / "bert.gguf", "bert")), "batch_size": 512}
+    with hardware.serve([1.001], chat={}, embed=embed) as server:
+        scores(server, "chat")
+        server.openai.embeddings.create(model="embed", input="hello", encoding_format="float")
+        assert server.model("chat")["gpu_layers"] == LAYERS
+        assert server.model("embed")["devices"] == ["CPU"]
+
+
 def test_losing_a_device_fails_only_its_model_which_then_moves(rpc, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with rpc.serve([1.5, 1.2], chat={}, cpu=CPU) as server:
