@@ -4,18 +4,20 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
 	$$name -c 'import tomllib' 2>/dev/null && echo $$name && break; done)
 BIN := .venv/bin
 INSTALL = $(PYTHON) -m scripts.install
+ON_LAVAPIPE = $(PYTHON) -m scripts.lavapipe
 SLOW_TESTS = $(BIN)/pytest -m slow $(ARGS)
 MINUTES ?= 20
 export CLIENTS_VENV ?= .venv-clients
 export SCHEMATHESIS_VENV ?= .venv-schemathesis
 export DEPLOY_VENV ?= .venv-deploy
 export RAY_VENV ?= .venv-ray
+VULKAN_VENV ?= .venv-vulkan
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help python install install-dev serve lint format test bench bench-step soak lock
 .PHONY: test-vision test-fuzz test-templates test-page test-clients test-eval
-.PHONY: test-deploy test-image test-ray test-cards
+.PHONY: test-deploy test-image test-ray test-cards test-vulkan
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -25,7 +27,7 @@ python:
 		echo "error: Python 3.11 or later was not found. Install it, or name it with PYTHON=." >&2; \
 		exit 1; }
 
-install: python ## Build llama.cpp and install .venv/bin/corral (BACKEND=auto|cpu|cuda|rocm)
+install: python ## Build llama.cpp and install .venv/bin/corral (BACKEND=auto|cpu|cuda|rocm|vulkan)
 	@$(INSTALL)
 
 install-dev: python ## Install the test and lint tools too
@@ -78,6 +80,14 @@ test-image: install-dev ## Run the CPU image's commands in a clean folder, witho
 
 test-ray: install-dev $(RAY_VENV) ## Run a Ray cluster of two replicas on loopback
 	$(SLOW_TESTS) tests/cluster/test_ray.py
+
+# Without the device every test would skip, and the target would pass.
+test-vulkan: python ## Run the GPU tests on a software Vulkan device (needs micromamba)
+	@BACKEND=vulkan $(ON_LAVAPIPE) $(INSTALL) --venv $(VULKAN_VENV) dev
+	@$(ON_LAVAPIPE) $(VULKAN_VENV)/bin/corral devices | grep Vulkan0 || { \
+		echo "error: llama.cpp found no Vulkan device. VK_LOADER_DEBUG=error shows why." >&2; \
+		exit 1; }
+	$(ON_LAVAPIPE) $(VULKAN_VENV)/bin/pytest -m gpu $(ARGS)
 
 .venv-deploy: | python
 	$(PYTHON) -m venv $@

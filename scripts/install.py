@@ -15,9 +15,9 @@ from scripts.toolchain import SetupError, Toolchain, say
 
 
 class Installer:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, venv: str = ".venv") -> None:
         self._root = root
-        self._venv = root / ".venv"
+        self._venv = root / venv
         self._python = self._venv / "bin" / "python"
         self._lock = root / "requirements.lock"
         self._project = tomllib.loads((root / "pyproject.toml").read_text())
@@ -92,9 +92,11 @@ def main() -> None:
     parser.add_argument(
         "--path", choices=["peer", "source"], help="also get llama-server, or llama.cpp's source"
     )
+    parser.add_argument("--venv", default=".venv", help="the virtual environment to install into")
     arguments = parser.parse_args()
     try:
-        native = Installer(Path(__file__).resolve().parent.parent).install(arguments.groups)
+        root = Path(__file__).resolve().parent.parent
+        native = Installer(root, arguments.venv).install(arguments.groups)
         if arguments.path:
             print(native.peer() if arguments.path == "peer" else native.source())
     except SetupError as error:

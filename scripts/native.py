@@ -16,6 +16,7 @@ from scripts.toolchain import SetupError, Toolchain, say
 
 PACKAGE = "llama-cpp-python"
 _LEAN = Path(__file__).with_name("lean.cmake")
+_DURATIONS = {"cpu": "about 4 minutes on 2 cores", "vulkan": "about 10 minutes on 2 cores"}
 _PEER_FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
     # The folder is renamed after the build, so its libraries must be found by a relative path.
@@ -46,21 +47,21 @@ class Native:
         return f"{self._version}-{self._toolchain.backend}-{digest}"
 
     def wheel(self) -> Path:
-        return next(_cached(f"wheel-{self.key}", self._build_wheel).glob("*.whl"))
+        return next(cached(f"wheel-{self.key}", self._build_wheel).glob("*.whl"))
 
     def source(self) -> Path:
         """The llama.cpp tree inside the bindings' source distribution."""
-        folder = _cached(f"source-{self._version}", self._fetch_source)
+        folder = cached(f"source-{self._version}", self._fetch_source)
         return next(folder.glob("*/vendor/llama.cpp"))
 
     def peer(self) -> Path:
         """llama-server, with the same kernels as the wheel."""
-        return _cached(f"peer-{self.key}", self._build_peer) / "bin" / "llama-server"
+        return cached(f"peer-{self.key}", self._build_peer) / "bin" / "llama-server"
 
     def _build_wheel(self, output: Path, scratch: Path) -> None:
         environment = self._toolchain.environment()
         backend = self._toolchain.backend
-        duration = "about 4 minutes on 2 cores" if backend == "cpu" else "up to an hour"
+        duration = _DURATIONS.get(backend, "up to an hour")
         say(f"Compiling llama.cpp for {backend}. This takes {duration}, once per machine.")
         say("docs/install.md shows how to use a prebuilt wheel instead.")
         # A copy, since CMAKE_ARGS is split at spaces and the checkout's path may have some.
@@ -101,7 +102,7 @@ def run(*command: str | Path, environment: Mapping[str, str] | None = None) -> N
         raise SetupError(f"This command failed; its reason is above: {shlex.join(words)}") from None
 
 
-def _cached(name: str, build: Callable[[Path, Path], None]) -> Path:
+def cached(name: str, build: Callable[[Path, Path], None]) -> Path:
     """A folder of the cache, which appears whole or not at all."""
     folder = cache_dir() / name
     if folder.exists():

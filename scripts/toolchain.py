@@ -10,13 +10,30 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-BACKENDS = ("cpu", "cuda", "rocm")
-_FLAGS = {"cpu": (), "cuda": ("-DGGML_CUDA=ON",), "rocm": ("-DGGML_HIP=ON",)}
+from scripts.prerequisites import missing_for_cuda, missing_for_vulkan
+
+BACKENDS = ("cpu", "cuda", "rocm", "vulkan")
+_FLAGS = {
+    "cpu": (),
+    "cuda": ("-DGGML_CUDA=ON",),
+    "rocm": ("-DGGML_HIP=ON",),
+    "vulkan": ("-DGGML_VULKAN=ON",),
+}
 _TOOLKITS = {
     "cuda": ("nvcc", "CUDA_HOME", "/usr/local/cuda", "the CUDA toolkit"),
     "rocm": ("hipconfig", "ROCM_PATH", "/opt/rocm", "ROCm 6.3 or later with the HIP SDK"),
 }
+# A path in one of these may supply a missing part in a way that only CMake understands.
+_SEARCH_VARIABLES = (
+    "CMAKE_ARGS",
+    "CMAKE_PREFIX_PATH",
+    "CUDAToolkit_ROOT",
+    "CUDAFLAGS",
+    "CXXFLAGS",
+    "LDFLAGS",
+)
 _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+_RENDER_NODES = Path("/dev/dri")
 
 
 class SetupError(Exception):
@@ -40,8 +57,12 @@ class Toolchain:
             backend = detect_backend()
         if backend not in BACKENDS:
             raise SetupError(f"BACKEND={backend} is unknown. Use auto, {', '.join(BACKENDS)}.")
-        flags = ("-DGGML_RPC=ON", *_FLAGS[backend], *shlex.split(os.environ.get("CMAKE_ARGS", "")))
-        return cls(backend, flags, " ".join([_cpu(), *gpus(backend)]))
+        flags = ["-DGGML_RPC=ON", *_FLAGS[backend]]
+        if backend == "vulkan" and (sdk := os.environ.get("VULKAN_SDK")):
+            # The wheel loads this SDK's libvulkan, so the folder belongs in the cache's key.
+            flags.append(f"-DVulkan_ROOT={sdk}")
+        flags += shlex.split(os.environ.get("CMAKE_ARGS", ""))
+        return cls(backend, tuple(flags), " ".join([_cpu(), *gpus(backend)]))
 
     def environment(self) -> dict[str, str]:
         """The variables to compile under. Raises if a tool is missing."""
@@ -49,8 +70,10 @@ class Toolchain:
         # ggml takes this to mean a build for unknown hardware, and turns all SIMD off.
         environment.pop("SOURCE_DATE_EPOCH", None)
         _require_compiler("CC", "C", ("cc", "gcc", "clang"))
-        _require_compiler("CXX", "C++", ("c++", "g++", "clang++"))
-        if self.backend == "cpu":
+        compiler = _cxx()
+        if self.backend == "vulkan":
+            self._require(missing_for_vulkan(compiler))
+        if self.backend not in _TOOLKITS:
             return environment
         tool = toolkit(self.backend)
         if tool is None:
@@ -60,9 +83,20 @@ class Toolchain:
                 f"Install {product}, set {variable} to its folder, or use BACKEND=cpu."
             )
         if self.backend == "cuda":
-            return {"CUDACXX": tool} | environment
+            environment["CUDACXX"] = environment.get("CUDACXX") or tool
+            self._require(missing_for_cuda(shlex.split(environment["CUDACXX"]), self.flags))
+            return environment
         hip = {"HIPCXX": f"{_output(tool, '-l')}/clang", "HIP_PATH": _output(tool, "-R")}
         return hip | environment
+
+    def _require(self, missing: list[str]) -> None:
+        if not missing:
+            return
+        problem = f"BACKEND={self.backend} needs {', '.join(missing)}."
+        hints = [name for name in _SEARCH_VARIABLES if "/" in os.environ.get(name, "")]
+        if not hints:
+            raise SetupError(f"{problem} Install as docs/install.md shows, or use BACKEND=cpu.")
+        say(f"{problem} Going on, since {hints[0]} may say where to look.")
 
 
 def detect_backend() -> str:
@@ -71,8 +105,22 @@ def detect_backend() -> str:
             continue
         if toolkit(backend):
             return backend
-        say(f"A {backend} GPU is present but {name} is not. Install {product} to use the GPU.")
-    return "cpu"
+        say(f"A {backend} GPU is present but {name} is not. Install {product} for {backend}.")
+    return "vulkan" if _vulkan_is_ready() else "cpu"
+
+
+def _vulkan_is_ready() -> bool:
+    """Whether there is a Vulkan GPU and all that its build needs. Says what a GPU lacks."""
+    if not shutil.which("vulkaninfo"):
+        if any(_RENDER_NODES.glob("renderD*")):
+            say("To look for a Vulkan GPU, install vulkaninfo (package vulkan-tools).")
+        return False
+    # The two types that ggml uses unasked. A software device is slower than the CPU backend.
+    if not re.search("_TYPE_(DISCRETE|INTEGRATED)_GPU", _output("vulkaninfo", "--summary")):
+        return False
+    if missing := missing_for_vulkan(_cxx()):
+        say(f"A Vulkan GPU is present. To use it, install {', '.join(missing)}.")
+    return not missing
 
 
 def gpus(backend: str) -> list[str]:
@@ -93,13 +141,20 @@ def toolkit(backend: str) -> str | None:
     return shutil.which(name) or shutil.which(name, path=home / "bin")
 
 
-def _require_compiler(variable: str, language: str, names: tuple[str, ...]) -> None:
-    candidates = shlex.split(os.environ.get(variable, ""))[:1] or names
-    if not any(shutil.which(name) for name in candidates):
+def _cxx() -> list[str]:
+    return _require_compiler("CXX", "C++", ("c++", "g++", "clang++"))
+
+
+def _require_compiler(variable: str, language: str, names: tuple[str, ...]) -> list[str]:
+    chosen = shlex.split(os.environ.get(variable, ""))
+    candidates = chosen[:1] or names
+    found = next(filter(shutil.which, candidates), None)
+    if found is None:
         raise SetupError(
             f"No {language} compiler was found (tried {', '.join(candidates)}). Install one: "
             "`apt install build-essential`, `dnf install gcc-c++` or `xcode-select --install`."
         )
+    return [found, *chosen[1:]]
 
 
 def _cpu() -> str:

@@ -8,7 +8,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from scripts import toolchain
+from scripts import lavapipe, toolchain
 from scripts.install import Installer
 from scripts.toolchain import SetupError, Toolchain
 
@@ -34,12 +34,13 @@ def tools(tmp_path, monkeypatch):
     folder = tmp_path / "bin"
     for compiler in "cc", "c++":
         write_program(folder / compiler)
-    for name in "BACKEND", "CMAKE_ARGS", "CC", "CXX":
+    for name in "BACKEND", "CC", "CXX", "CUDACXX", "VULKAN_SDK", *toolchain._SEARCH_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     for name in "CUDA_HOME", "ROCM_PATH", "BUILD_CACHE", "CALLS":
         monkeypatch.setenv(name, str(tmp_path / name))
     monkeypatch.setenv("PATH", str(folder))
     monkeypatch.setattr(toolchain, "_AMD_NODES", tmp_path / "nodes")
+    monkeypatch.setattr(toolchain, "_RENDER_NODES", tmp_path / "dri")
     return folder
 
 
@@ -47,18 +48,23 @@ def tools(tmp_path, monkeypatch):
 def install(tmp_path):
     """Installs into a checkout, and returns what pip was asked to do."""
 
-    def run(checkout="checkout"):
+    def run(checkout="checkout", venv=".venv"):
         root = tmp_path / checkout
-        if not root.exists():
-            write_program(root / ".venv/bin/python", FAKE_PYTHON)
+        if not (root / venv).exists():
+            write_program(root / venv / "bin/python", FAKE_PYTHON)
             for name in "pyproject.toml", "requirements.lock":
                 (root / name).write_text((ROOT / name).read_text())
         calls = tmp_path / "CALLS"
         calls.write_text("")
-        Installer(root).install([])
+        Installer(root, venv).install([])
         return calls.read_text().splitlines()
 
     return run
+
+
+def write_vulkaninfo(tools, *types):
+    lines = [f"echo 'deviceType = PHYSICAL_DEVICE_TYPE_{name}'" for name in types]
+    write_program(tools / "vulkaninfo", "\n".join(lines))
 
 
 def verbs(calls):
@@ -97,6 +103,77 @@ def test_a_gpu_without_its_toolchain_is_mentioned(tools, capsys):
     write_program(tools / "nvidia-smi", "echo 9.0")
     toolchain.detect_backend()
     assert "CUDA toolkit" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("types", "programs", "backend"),
+    [
+        (["INTEGRATED_GPU"], ["glslc"], "vulkan"),
+        (["CPU", "DISCRETE_GPU"], ["glslc"], "vulkan"),
+        (["CPU"], ["glslc"], "cpu"),
+        ([], ["glslc"], "cpu"),
+        (["DISCRETE_GPU"], [], "cpu"),
+        (["DISCRETE_GPU"], ["glslc", "nvidia-smi"], "vulkan"),
+        (["DISCRETE_GPU"], ["glslc", "nvidia-smi", "nvcc"], "cuda"),
+    ],
+)
+def test_vulkan_is_chosen_for_a_real_gpu_with_nothing_better(tools, types, programs, backend):
+    write_vulkaninfo(tools, *types)
+    for name in programs:
+        write_program(tools / name, "echo 9.0")
+    assert Toolchain.for_backend("auto").backend == backend
+
+
+def test_only_a_machine_with_a_gpu_hears_what_vulkan_needs(tools, tmp_path, capsys):
+    def said():
+        toolchain.detect_backend()
+        return capsys.readouterr().err
+
+    assert said() == ""
+    write_program(tmp_path / "dri/renderD128")
+    assert "vulkan-tools" in said()
+    write_vulkaninfo(tools, "CPU")
+    assert said() == ""
+    write_vulkaninfo(tools, "INTEGRATED_GPU")
+    assert "package glslc" in said()
+
+
+def test_another_vulkan_sdk_rebuilds(install, tools, monkeypatch):
+    write_program(tools / "glslc")
+    monkeypatch.setenv("BACKEND", "vulkan")
+    assert "-DGGML_VULKAN=ON" in installed_flags(install())
+    monkeypatch.setenv("VULKAN_SDK", "/sdk")
+    assert "-DVulkan_ROOT=/sdk" in installed_flags(install())
+
+
+def test_a_second_venv_leaves_the_first_its_backend(install, tools, monkeypatch):
+    install()
+    write_program(tools / "glslc")
+    monkeypatch.setenv("BACKEND", "vulkan")
+    assert "VULKAN" in installed_flags(install(venv=".venv-vulkan"))
+    monkeypatch.delenv("BACKEND")
+    assert install() == []
+
+
+def test_lavapipe_names_micromamba():
+    with pytest.raises(SetupError, match="micromamba was not found"):
+        lavapipe.environment()
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [("CMAKE_ARGS", "-DCMAKE_CUDA_FLAGS=-I/nvml/include"), ("CUDAFLAGS", "-I/nvml/include")],
+)
+def test_a_missing_part_stops_the_build_unless_the_flags_hold_a_path(
+    install, tools, monkeypatch, capsys, variable, value
+):
+    write_program(tools / "nvcc", 'read -r line < "$1"; case $line in *nvml.h*) exit 1; esac')
+    monkeypatch.setenv("BACKEND", "cuda")
+    with pytest.raises(SetupError, match="package cuda-nvml-dev"):
+        install()
+    monkeypatch.setenv(variable, value)
+    assert "wheel" in verbs(install())
+    assert "package cuda-nvml-dev" in capsys.readouterr().err
 
 
 def test_it_compiles_once_for_all_checkouts(install, monkeypatch):
@@ -138,12 +215,18 @@ def test_a_failed_build_is_not_cached(install, tmp_path, monkeypatch):
     monkeypatch.setenv("BROKEN", "1")
     with pytest.raises(SetupError, match="pip wheel"):
         install()
-    assert not list((tmp_path / "BUILD_CACHE").iterdir())
+    assert {path.name for path in (tmp_path / "BUILD_CACHE").iterdir()} <= {"locks"}
 
 
 @pytest.mark.parametrize(
     ("backend", "message"),
-    [("cuda", "needs nvcc"), ("rocm", "needs hipconfig"), ("tpu", "auto, cpu"), ("cpu", "No C++")],
+    [
+        ("cuda", "needs nvcc"),
+        ("rocm", "needs hipconfig"),
+        ("vulkan", "needs glslc (package glslc)"),
+        ("tpu", "auto, cpu"),
+        ("cpu", "No C++"),
+    ],
 )
 def test_what_is_missing_is_named(install, tools, monkeypatch, backend, message):
     monkeypatch.setenv("BACKEND", backend)

@@ -1,0 +1,66 @@
+"""Runs a command with Vulkan's build tools and lavapipe, Mesa's Vulkan device in software."""
+
+import argparse
+import hashlib
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from scripts.native import cache_dir, cached, run
+from scripts.toolchain import SetupError, say
+
+# Beside lavapipe, shaderc would get a spirv-tools that cannot optimise one of ggml's shaders.
+_PREFIXES = {
+    "sdk": ("mesa-lavapipe>=26", "libvulkan-headers>=1.4", "libvulkan-loader", "spirv-headers"),
+    "shaderc": ("shaderc>=2026",),
+}
+_FOLDER = f"lavapipe-{hashlib.sha256(repr(_PREFIXES).encode()).hexdigest()[:12]}"
+
+
+def environment() -> dict[str, str]:
+    """The variables that select the tools and the device, which are fetched on first use."""
+    sdk = cached(_FOLDER, _fetch) / "sdk"
+    return {
+        "VULKAN_SDK": str(sdk),
+        "VK_DRIVER_FILES": str(next(sdk.glob("share/vulkan/icd.d/lvp_icd*.json"))),
+        # ggml ignores a software device unless it is named.
+        "GGML_VK_VISIBLE_DEVICES": "0",
+        # lavapipe offers both, but only emulates them.
+        "GGML_VK_DISABLE_F16": "1",
+        "GGML_VK_DISABLE_COOPMAT": "1",
+    }
+
+
+def _fetch(output: Path, scratch: Path) -> None:
+    if not shutil.which("micromamba"):
+        raise SetupError(
+            "micromamba was not found. It fetches lavapipe and the Vulkan build tools from "
+            "conda-forge. Install it, put it on PATH, and try again."
+        )
+    say("Fetching lavapipe and the Vulkan build tools, once per machine.")
+    create = ["micromamba", "create", "-qy", "--override-channels", "--channel", "conda-forge"]
+    for name, packages in _PREFIXES.items():
+        # Packages hold their own path, and the folder moves once it is whole.
+        final = cache_dir() / _FOLDER / name
+        run(*create, "--prefix", output / name, "--relocate-prefix", final, *packages)
+    (output / "sdk/bin/glslc").symlink_to("../../shaderc/bin/glslc")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("program")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER)
+    given = parser.parse_args()
+    try:
+        os.execvpe(given.program, [given.program, *given.arguments], os.environ | environment())
+    except SetupError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {given.program} could not be run on lavapipe: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

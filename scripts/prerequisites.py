@@ -1,0 +1,76 @@
+"""The headers and libraries that a GPU build needs. The compiler is asked, since it knows best.
+
+Without this a build would stop many minutes in, with an error that names no package.
+"""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+# The release that added VK_EXT_layer_settings, which ggml uses unconditionally.
+_VULKAN_PATCH = 272
+_RECENT_VULKAN = f"""
+#include <vulkan/vulkan_core.h>
+static_assert(VK_HEADER_VERSION >= {_VULKAN_PATCH}, "too old");
+"""
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Present if `source` compiles and links with `libraries`."""
+
+    name: str
+    package: str
+    source: str = ""
+    libraries: tuple[str, ...] = ()
+
+
+def missing_for_cuda(nvcc: Sequence[str], flags: Sequence[str]) -> list[str]:
+    """Each part that nvcc cannot find, with the package from NVIDIA's repository that has it."""
+    parts = [
+        _Part("cuBLAS", "libcublas-dev", _has("cublas_v2.h"), ("-lcublas", "-lcublasLt")),
+        _Part("nvml.h", "cuda-nvml-dev", _has("nvml.h")),
+    ]
+    if not any("GGML_CUDA_NO_VMM" in flag for flag in flags):
+        parts.append(_Part("libcuda.so", "cuda-driver-dev", libraries=("-lcuda",)))
+    return _missing(nvcc, parts)
+
+
+def missing_for_vulkan(compiler: Sequence[str]) -> list[str]:
+    """Each part that is neither in VULKAN_SDK nor on the system, with its Debian package."""
+    sdk = os.environ.get("VULKAN_SDK")
+    search = [f"-I{sdk}/include", f"-L{sdk}/lib"] if sdk else []
+    headers = _has("vulkan/vulkan.hpp") + _RECENT_VULKAN
+    parts = [
+        _Part(f"Vulkan headers of 1.3.{_VULKAN_PATCH} or later", "libvulkan-dev", headers),
+        _Part("libvulkan.so", "libvulkan-dev", libraries=("-lvulkan",)),
+        _Part("the SPIR-V headers", "spirv-headers", _has("spirv/unified1/spirv.hpp")),
+    ]
+    glslc = (sdk and shutil.which("glslc", path=f"{sdk}/bin")) or shutil.which("glslc")
+    return ([] if glslc else ["glslc (package glslc)"]) + _missing([*compiler, *search], parts)
+
+
+def _has(header: str) -> str:
+    return f"#if !__has_include(<{header}>)\n#error missing\n#endif\n"
+
+
+def _missing(compiler: Sequence[str], parts: Sequence[_Part]) -> list[str]:
+    absent = [part for part in parts if not _links(compiler, part.source, part.libraries)]
+    # A compiler that builds nothing, as nvcc with too new a GCC, says nothing about the parts.
+    if absent and not _links(compiler):
+        return []
+    return [f"{part.name} (package {part.package})" for part in absent]
+
+
+def _links(compiler: Sequence[str], source: str = "", libraries: Sequence[str] = ()) -> bool:
+    if not shutil.which(compiler[0]):
+        return False
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder, "check.cpp")
+        program.write_text(f"{source}\nint main() {{}}\n")
+        command = [*compiler, str(program), "-o", f"{folder}/check", *libraries]
+        return subprocess.run(command, capture_output=True).returncode == 0
