@@ -3,13 +3,15 @@
 pip's own cache ignores CMAKE_ARGS, so it would hand a CPU wheel to someone who asked for CUDA.
 """
 
+import fcntl
 import hashlib
 import os
 import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from scripts.toolchain import SetupError, Toolchain, say
@@ -107,15 +109,37 @@ def cached(name: str, build: Callable[[Path, Path], None]) -> Path:
     folder = cache_dir() / name
     if folder.exists():
         return folder
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    with _lock(name):
+        if not folder.exists():
+            _fill(folder, build)
+    return folder
+
+
+def _fill(folder: Path, build: Callable[[Path, Path], None]) -> None:
     with (
         tempfile.TemporaryDirectory(dir=folder.parent, prefix="partial-") as partial,
         tempfile.TemporaryDirectory(prefix="corral-build-") as scratch,
     ):
-        output = Path(partial, name)
+        output = Path(partial, folder.name)
         output.mkdir()
         build(output, Path(scratch))
-        # Another checkout may have finished the same build meanwhile.
+        # Another machine that shares the cache may not see our lock.
         if not folder.exists():
             output.rename(folder)
-    return folder
+
+
+@contextmanager
+def _lock(name: str) -> Iterator[None]:
+    """Two compiles of the same thing would each take twice as long as one."""
+    path = cache_dir() / "locks" / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say(f"Waiting for another process that is building {name}.")
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError:
+            # Some network file systems have no locks, and the build is right without one.
+            pass
+        yield
