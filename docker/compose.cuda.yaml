@@ -7,6 +7,8 @@ services:
       dockerfile: Dockerfile.cuda
       args:
         - CUDA_ARCHITECTURES
+        # Under another name, since many hosts set CUDA_VERSION to something that is no image's tag.
+        - CUDA_VERSION=${CUDA_IMAGE_VERSION:-12.8.1}
     deploy:
       resources:
         reservations:

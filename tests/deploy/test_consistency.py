@@ -21,6 +21,11 @@ from tests.e2e.server import ROOT
 each_image = pytest.mark.parametrize("dockerfile", DOCKERFILES, ids=lambda path: path.name)
 
 
+def copied_into(dockerfile):
+    copies = [line.split() for line in instructions(dockerfile, "COPY") if "--from" not in line]
+    return {ROOT / source for copy in copies for source in copy[:-1]}
+
+
 def test_queries_name_real_metrics():
     # Another test holds that page to what the server exports.
     exported = set(re.findall(r"corral_\w+", (ROOT / "docs/metrics.md").read_text()))
@@ -80,13 +85,20 @@ def test_kubernetes_outwaits_the_drain():
     assert pod["terminationGracePeriodSeconds"] >= int(pause) + settings.server.drain_timeout + 10
 
 
-@each_image
-def test_an_image_copies_only_files_that_reach_the_build(dockerfile):
+def test_the_images_copy_exactly_the_files_that_reach_the_build():
     lines = (ROOT / ".dockerignore").read_text().splitlines()
     sent = {path for line in lines if line.startswith("!") for path in ROOT.glob(line[1:])}
-    copies = [line.split() for line in instructions(dockerfile, "COPY") if "--from" not in line]
+    copied = [copied_into(dockerfile) for dockerfile in DOCKERFILES]
 
-    assert {ROOT / source for copy in copies for source in copy[:-1]} == sent
+    assert set().union(*copied) == sent
+    assert all(copied[0] <= files for files in copied)
+
+
+@each_image
+def test_an_image_copies_the_scripts_that_it_runs(dockerfile):
+    scripts = re.findall(r"docker/[\w-]+\.sh", " ".join(instructions(dockerfile, "RUN")))
+
+    assert set() < {ROOT / script for script in scripts} <= copied_into(dockerfile)
 
 
 @each_image

@@ -6,12 +6,13 @@ import os
 import pytest
 import yaml
 
-from tests.deploy.tools import DOCKER, DOCKERFILES, read_yaml, run
+from tests.deploy.tools import DOCKER, DOCKERFILES, instructions, read_yaml, run
 from tests.e2e.server import ROOT
 
 pytestmark = pytest.mark.slow
 
 GROUPS = {"VIDEO_GID": "44", "RENDER_GID": "110"}
+OVERRIDES = [[], ["compose.cuda.yaml"], ["compose.rocm.yaml"], ["compose.vulkan.yaml"]]
 
 
 def compose(*overrides, **variables):
@@ -25,8 +26,7 @@ def test_hadolint_passes():
 
 
 @pytest.mark.parametrize(
-    ("overrides", "dockerfile"),
-    list(zip([[], ["compose.cuda.yaml"], ["compose.rocm.yaml"]], DOCKERFILES, strict=True)),
+    ("overrides", "dockerfile"), list(zip(OVERRIDES, DOCKERFILES, strict=True))
 )
 def test_compose_accepts_each_combination(overrides, dockerfile):
     services = compose(*overrides, **GROUPS)["services"].values()
@@ -43,6 +43,25 @@ def test_rocm_asks_for_its_groups_and_defaults_no_override():
         compose("compose.rocm.yaml")
     environment = compose("compose.rocm.yaml", **GROUPS)["services"]["corral"]["environment"]
     assert environment["HSA_OVERRIDE_GFX_VERSION"] is None
+
+
+def test_vulkan_gets_the_render_nodes_and_their_group():
+    with pytest.raises(AssertionError, match="getent group render"):
+        compose("compose.vulkan.yaml")
+    corral = compose("compose.vulkan.yaml", RENDER_GID="110")["services"]["corral"]
+    assert corral["group_add"] == ["110"]
+    assert "/dev/dri" in json.dumps(corral["devices"])
+    assert corral["environment"]["GGML_VK_VISIBLE_DEVICES"] is None
+
+
+def test_cuda_takes_the_version_that_is_asked_for_and_not_the_hosts():
+    def version(**variables):
+        corral = compose("compose.cuda.yaml", **variables)["services"]["corral"]
+        return corral["build"]["args"]["CUDA_VERSION"]
+
+    assert version(CUDA_IMAGE_VERSION="13.0.2") == "13.0.2"
+    default = f"CUDA_VERSION={version(CUDA_VERSION='12.4')}"
+    assert default in instructions(ROOT / "Dockerfile.cuda", "ARG")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,12 @@ import yaml
 from tests.e2e.server import PATIENCE, ROOT
 
 DOCKER = ROOT / "docker"
-DOCKERFILES = [DOCKER / "Dockerfile", ROOT / "Dockerfile.cuda", ROOT / "Dockerfile.rocm"]
+DOCKERFILES = [
+    DOCKER / "Dockerfile",
+    ROOT / "Dockerfile.cuda",
+    ROOT / "Dockerfile.rocm",
+    DOCKER / "Dockerfile.vulkan",
+]
 
 
 def read_yaml(name):
