@@ -26,7 +26,7 @@ def environment() -> dict[str, str]:
         "VK_DRIVER_FILES": str(next(sdk.glob("share/vulkan/icd.d/lvp_icd*.json"))),
         # ggml ignores a software device unless it is named.
         "GGML_VK_VISIBLE_DEVICES": "0",
-        # lavapipe offers both, but only emulates them.
+        # With these features on, one token of a tiny model can take minutes.
         "GGML_VK_DISABLE_F16": "1",
         "GGML_VK_DISABLE_COOPMAT": "1",
     }

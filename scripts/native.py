@@ -18,7 +18,7 @@ from scripts.toolchain import SetupError, Toolchain, say
 
 PACKAGE = "llama-cpp-python"
 _LEAN = Path(__file__).with_name("lean.cmake")
-_DURATIONS = {"cpu": "about 4 minutes on 2 cores", "vulkan": "about 10 minutes on 2 cores"}
+_DURATIONS = {"cpu": "about 4 minutes on 2 cores", "vulkan": "10 to 20 minutes on 2 cores"}
 _PEER_FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
     # The folder is renamed after the build, so its libraries must be found by a relative path.
