@@ -74,6 +74,12 @@ _UNIT = re.compile(r"[^\W\d]+|\S")
 _TOKENS_PER_UNIT = 1.025
 
 
+def words() -> list[str]:
+    """Every word that the prose is made of."""
+    prose = " ".join([*_CHOICES.values(), *_SENTENCES, *_ESSAYS, *_QUESTIONS])
+    return sorted(set(re.findall("[A-Za-z]+", prose)))
+
+
 class Texts:
     def __init__(self, seed: str) -> None:
         self._random = Random(seed)

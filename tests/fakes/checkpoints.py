@@ -9,7 +9,7 @@ import struct
 
 import numpy as np
 
-from tests.fakes.tiny_models import CHATML, byte_symbols
+from app.bench.random_vocabulary import CHATML, byte_symbols
 
 WIDTH = 64
 LLAMA3_ROPE = {

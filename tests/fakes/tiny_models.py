@@ -12,13 +12,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-CHATML = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
-CONTROL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+from app.bench.random_vocabulary import CHATML, CONTROL_TOKENS, add_bpe
+from app.bench.random_weights import RandomWeights
+
 MARKER_TOKENS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 INFILL_TOKENS = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
 # The infill tokens have these ids only in a model written with `infill=True`.
@@ -75,7 +71,7 @@ def write_tiny_model(
     if kind in _POOLING:
         writer.add_pooling_type(_POOLING[kind])
 
-    weights = _Weights(writer, seed, width)
+    weights = RandomWeights(writer, seed, width)
     if architecture == "bert":
         _add_encoder(weights, kind, layers, context, _add_wordpiece(writer, vocab_size))
     else:
@@ -83,7 +79,7 @@ def write_tiny_model(
         _add_decoder(weights, kind, layers, types)
         if chat_template is not None:
             writer.add_chat_template(chat_template)
-    return _finish(writer)
+    return weights.write()
 
 
 def write_lora(path, base_kind="plain", *, seed=0, layers=2, width=64, rank=4):
@@ -92,75 +88,26 @@ def write_lora(path, base_kind="plain", *, seed=0, layers=2, width=64, rank=4):
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
     writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, rank)
-    weights = _Weights(writer, seed + 1000, width)
+    weights = RandomWeights(writer, seed + 1000, width)
     for layer in range(layers):
         recurrent = _is_recurrent(base_kind, layer)
         name, inputs = ("ssm_out", 2 * width) if recurrent else ("attn_output", width)
         weights.matrix(f"blk.{layer}.{name}.weight.lora_a", rank, inputs)
         weights.matrix(f"blk.{layer}.{name}.weight.lora_b", width, rank)
-    return _finish(writer)
-
-
-def byte_symbols():
-    """The printable character that byte-level BPE writes for each byte."""
-    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
-    spare = itertools.count(256)
-    return [chr(byte if byte in printable else next(spare)) for byte in range(256)]
-
-
-def _finish(writer):
-    first_part = writer.format_shard_names(Path(writer.path))[0]
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return first_part
-
-
-class _Weights:
-    def __init__(self, writer, seed, width):
-        self.writer = writer
-        self.width = width
-        self.random = np.random.default_rng(seed)
-
-    def add(self, name, values):
-        self.writer.add_tensor(name, np.asarray(values, dtype=np.float32))
-
-    def matrix(self, name, *shape, gain=1.0):
-        """Keeps its input's scale, so that no layer's part in the logits is negligible."""
-        self.add(name, self.random.normal(0, gain / np.sqrt(shape[-1]), shape))
-
-    def table(self, name, rows):
-        self.add(name, self.random.normal(0, 1, (rows, self.width)))
-
-    def norm(self, name, size=None, bias=False):
-        self.add(f"{name}.weight", np.ones(size or self.width))
-        if bias:
-            self.add(f"{name}.bias", np.zeros(self.width))
+    return weights.write()
 
 
 def _add_bpe(writer, vocab_size, add_bos, infill):
     special = dict.fromkeys(CONTROL_TOKENS, gguf.TokenType.CONTROL)
     special |= dict.fromkeys(MARKER_TOKENS, gguf.TokenType.USER_DEFINED)
     special |= dict.fromkeys(INFILL_TOKENS if infill else (), gguf.TokenType.CONTROL)
-    tokens = [*byte_symbols(), *special]
     # Merges of capitals leave ordinary text at one token per byte.
     words = itertools.chain.from_iterable(
         itertools.product(string.ascii_uppercase, repeat=length) for length in itertools.count(2)
     )
-    merged = ["".join(word) for word in itertools.islice(words, (vocab_size or 288) - len(tokens))]
-    tokens += merged
-    types = [special.get(token, gguf.TokenType.NORMAL) for token in tokens]
-
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(tokens)
-    writer.add_token_types(types)
-    writer.add_token_merges([f"{word[:-1]} {word[-1]}" for word in merged])
-    writer.add_bos_token_id(TOKEN_IDS["<|endoftext|>"])
-    writer.add_eos_token_id(TOKEN_IDS["<|im_end|>"])
-    writer.add_add_bos_token(add_bos)
-    return types
+    count = (vocab_size or 288) - 256 - len(special)
+    merged = ["".join(word) for word in itertools.islice(words, count)]
+    return add_bpe(writer, special, merged, add_bos)
 
 
 def _add_wordpiece(writer, vocab_size):

@@ -8,10 +8,10 @@ from pathlib import Path
 import gguf
 import pytest
 
+from app.bench.random_vocabulary import CHATML
 from app.core.errors import SourceError
 from app.hub.store import Hub
 from tests.fakes.checkpoints import write_bert, write_llama
-from tests.fakes.tiny_models import CHATML
 
 
 def tensor_types(files):

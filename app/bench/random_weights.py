@@ -1,0 +1,94 @@
+"""Seeded random tensors, and the writing of the GGUF that holds them."""
+
+import math
+import shutil
+from functools import cache, partial
+from pathlib import Path
+from typing import cast
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import ArrayLike, NDArray
+
+from app.core.errors import ConfigError
+
+# A block's half-precision fields by index, in the proportions that give its weights a mean of 0.
+_SCALES = {Type.Q4_K: {0: 1.0, 1: 7.5}, Type.Q6_K: {104: 1.0}}
+
+
+class RandomWeights:
+    """A matrix's `gain` is the deviation of its output, for an input of deviation 1."""
+
+    def __init__(self, writer: gguf.GGUFWriter, seed: int, width: int) -> None:
+        self.writer = writer
+        self.width = width
+        self.random = np.random.default_rng(seed)
+
+    def add(self, name: str, values: ArrayLike) -> None:
+        self.writer.add_tensor(name, np.asarray(values, dtype=np.float32))
+
+    def matrix(self, name: str, *shape: int, gain: float = 1.0) -> None:
+        """Keeps its input's scale, so that no layer's part in the logits is negligible."""
+        self.add(name, self.random.normal(0, gain / np.sqrt(shape[-1]), shape))
+
+    def table(self, name: str, rows: int) -> None:
+        self.add(name, self.random.normal(0, 1, (rows, self.width)))
+
+    def norm(self, name: str, size: int | None = None, bias: bool = False) -> None:
+        self.add(f"{name}.weight", np.ones(size or self.width))
+        if bias:
+            self.add(f"{name}.bias", np.zeros(self.width))
+
+    def quantised(
+        self, name: str, rows: int, columns: int, kind: Type, gain: float = 1.0, zero_rows: int = 0
+    ) -> None:
+        """It is drawn only as it is written, so a large model is never in memory whole."""
+        scale = gain / math.sqrt(columns) / _deviation(kind)
+        draw = partial(_draw, self.random, (rows, columns), kind, scale, zero_rows)
+        shape = gguf.quant_shape_to_byte_shape((rows, columns), kind)
+        meta = gguf.LazyNumpyTensor.meta_with_dtype_and_shape(np.uint8, shape)
+        lazy = gguf.LazyNumpyTensor(meta=meta, func=draw)
+        self.writer.add_tensor(name, cast(NDArray[np.uint8], lazy), raw_dtype=kind)
+
+    def write(self) -> Path:
+        """Returns the file, or its first part if it is split."""
+        writer = self.writer
+        assert writer.path
+        size = sum(tensor.nbytes for part in writer.tensors for tensor in part.values())
+        _require_space(writer.path.parent, size)
+        first_part = writer.format_shard_names(writer.path)[0]
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return first_part
+
+
+def _draw(
+    random: np.random.Generator, shape: tuple[int, int], kind: Type, scale: float, zero_rows: int
+) -> NDArray[np.uint8]:
+    """Any bytes are a valid block, so only the scales are set. Quantising would take minutes."""
+    rows, row_bytes = gguf.quant_shape_to_byte_shape(shape, kind)
+    size = rows * row_bytes
+    drawn = random.bit_generator.random_raw(math.ceil(size / 8)).view(np.uint8)[:size]
+    fields = drawn.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]).view(np.float16)
+    for index, share in _SCALES[kind].items():
+        fields[:, index] = share * scale
+    drawn[: zero_rows * row_bytes] = 0
+    return drawn.reshape(rows, row_bytes)
+
+
+@cache
+def _deviation(kind: Type) -> float:
+    """Of the weights in random blocks whose scale is 1."""
+    sample = _draw(np.random.default_rng(0), (1024, gguf.QK_K), kind, 1.0, 0)
+    return float(gguf.dequantize(sample, kind).std())
+
+
+def _require_space(folder: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise ConfigError(
+            f"The random model needs {needed / 1e6:,.0f} MB in {folder}, and {free / 1e6:,.0f} MB "
+            "are free. Free some, or set TMPDIR to a folder on another disk."
+        )
