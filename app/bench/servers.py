@@ -57,13 +57,14 @@ class Server:
         tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-10:])
         raise BenchError(f"A server did not start. Its log ends:\n{tail}")
 
-    async def metrics(self) -> dict[str, float]:
-        """Each name's series, summed."""
+    async def metrics(self, **labels: str) -> dict[str, float]:
+        """Each name's series that have these labels, summed."""
         text = (await self.client.http.fetch("/metrics")).decode()
         totals: dict[str, float] = {}
         for family in text_string_to_metric_families(text):
             for sample in family.samples:
-                totals[sample.name] = totals.get(sample.name, 0.0) + sample.value
+                if labels.items() <= sample.labels.items():
+                    totals[sample.name] = totals.get(sample.name, 0.0) + sample.value
         return totals
 
     def family(self) -> list[psutil.Process]:

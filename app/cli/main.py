@@ -12,6 +12,7 @@ from app.cli.devices import devices
 from app.cli.models import list_models, pull, remove
 from app.cli.plan import plan
 from app.cli.ps import ps
+from app.cli.selftest import selftest
 from app.cli.serve import serve
 from app.core.errors import CorralError
 
@@ -28,6 +29,7 @@ app.command()(ps)
 app.command()(chat)
 app.command()(devices)
 app.command()(plan)
+app.command()(selftest)
 app.command()(bench)
 
 

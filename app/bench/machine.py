@@ -1,0 +1,11 @@
+"""What a report says about the machine that it was made on."""
+
+import platform
+import re
+from pathlib import Path
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    return name[1] if name else platform.processor() or platform.machine()

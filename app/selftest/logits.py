@@ -1,0 +1,32 @@
+"""How far apart two runs' logits are, and how far they may be. docs/selftest.md has the figures."""
+
+import math
+from collections.abc import Sequence
+from heapq import nlargest
+
+# The likeliest tokens at one position, with their log-probabilities.
+Row = dict[str, float]
+
+# More are fetched than are compared, so that a token which has slipped a few places is found.
+ALTERNATIVES = 64
+_COMPARED = 16
+
+# Between devices or batch sizes. Each kernel rounds activations to 8 bits in its own way.
+OTHER_KERNELS = 0.4
+# Between runs of equal batches, whose KV cells may lie elsewhere and be summed in another order.
+SAME_KERNELS = 0.2
+
+
+def difference(expected: Sequence[Row], actual: Sequence[Row]) -> float:
+    """At the position where it is largest, so that one wrong KV cell is not averaged away."""
+    if len(expected) != len(actual):
+        return math.inf
+    return max(map(_root_mean_square, expected, actual), default=math.inf)
+
+
+def _root_mean_square(expected: Row, actual: Row) -> float:
+    # A token that is not listed is at most as likely as the last that is.
+    floor = min(actual.values())
+    best = nlargest(_COMPARED, expected, key=expected.__getitem__)
+    errors = [expected[token] - actual.get(token, floor) for token in best]
+    return math.hypot(*errors) / math.sqrt(len(errors))

@@ -1,0 +1,100 @@
+"""Checks of where a model's memory goes, and of what Corral says about it."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+
+from app.core.devices import HOST, format_size
+from app.core.status import DeviceMemory
+from app.selftest.subject import Subject
+from app.selftest.verdict import Verdict, judged
+
+_GAUGE = "corral_vram_used_bytes"
+# A projection may be off by this share, or by this many bytes of alignment.
+_PROJECTION_SHARE, _PROJECTION_BYTES = 0.1, 2**20
+# Other programs move the gauge too, so it gets some slack and further tries.
+_GAUGE_SHARE, _GAUGE_TRIES = 0.8, 3
+# A driver may free an ended process's memory some time later.
+_RELEASE_POLLS, _POLL_SECONDS = 10, 0.2
+
+
+async def load(subject: Subject) -> Verdict:
+    model = await subject.load()
+    if subject.device == HOST:
+        layers = (model.layers or 0) - model.gpu_layers
+    else:
+        layers = model.gpu_layers if model.devices == (subject.device,) else 0
+    return judged(
+        layers == model.layers,
+        f"{layers} of {model.layers} layers are on {subject.device}.",
+        "The other checks would test another device.",
+    )
+
+
+async def projection(subject: Subject) -> Verdict:
+    model = await subject.load()
+    projected, measured = _sizes(model.projected_memory), _sizes(model.memory)
+    wrong = [
+        f"{kind} on {device}: {_both(projected[device, kind], measured[device, kind])}"
+        for device, kind in sorted(projected | measured)
+        if abs(projected[device, kind] - measured[device, kind])
+        > max(_PROJECTION_SHARE * measured[device, kind], _PROJECTION_BYTES)
+    ]
+    summary = f"{_both(projected.total(), measured.total())}."
+    if runtime := _sizes(model.runtime_memory).total():
+        summary += f" The GPU's runtime took {format_size(runtime)} more."
+    return judged(
+        bool(measured) and not wrong,
+        summary,
+        f"Off by more than {_PROJECTION_SHARE:.0%}: {'; '.join(wrong) or 'nothing was measured'}. "
+        "Models may not fit as planned, so leave room with pool.memory_budget.",
+    )
+
+
+async def vram_gauge(subject: Subject) -> Verdict:
+    if subject.device == HOST:
+        return Verdict("skipped", "The CPU has no VRAM.")
+    if _GAUGE not in await subject.metrics(gpu=subject.device):
+        return Verdict("failed", f"/metrics has no {_GAUGE} for {subject.device}.")
+    for _ in range(_GAUGE_TRIES):
+        if (verdict := await _watch_a_load(subject)).status == "passed":
+            break
+    return verdict
+
+
+async def _watch_a_load(subject: Subject) -> Verdict:
+    await subject.unload()
+    before = await _used(subject)
+    sizes = _sizes((await subject.load()).memory)
+    # Compute buffers are left out, since a driver may count only memory that has been written.
+    written = sizes[subject.device, "weights"] + sizes[subject.device, "kv_cache"]
+    loaded = await _used(subject)
+    await subject.unload()
+    rise, least = loaded - before, _GAUGE_SHARE * written
+    for _ in range(_RELEASE_POLLS):
+        if (fall := loaded - await _used(subject)) >= least:
+            break
+        await asyncio.sleep(_POLL_SECONDS)
+    measured = (
+        f"It rose by {format_size(rise)} on load and fell by {format_size(fall)} on unload, "
+        f"for {format_size(written)} of weights and KV cache."
+    )
+    if rise == fall == sum(size for key, size in sizes.items() if key[0] == subject.device):
+        measured += " That is just llama.cpp's buffers, so the driver may keep no count of its own."
+    return judged(
+        min(rise, fall) >= least > 0,
+        measured,
+        "If other programs use this GPU, stop them and try again.",
+    )
+
+
+async def _used(subject: Subject) -> int:
+    return int((await subject.metrics(gpu=subject.device)).get(_GAUGE, 0))
+
+
+def _sizes(uses: Sequence[DeviceMemory]) -> Counter[tuple[str, str]]:
+    return Counter({(use.device, use.kind): use.bytes for use in uses})
+
+
+def _both(projected: int, measured: int) -> str:
+    return f"{format_size(projected)} projected, {format_size(measured)} allocated"

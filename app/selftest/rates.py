@@ -1,0 +1,38 @@
+"""How fast the self-test's model runs. Nothing passes or fails by these."""
+
+from msgspec import Struct
+
+from app.selftest.subject import Subject, random_tokens
+
+STREAMS = 16
+_PROMPT_TOKENS = 512
+_REPLY_TOKENS = 32
+
+
+class Rates(Struct, frozen=True):
+    """Tokens per second of step time."""
+
+    prefill: float
+    decode: float
+    batched_decode: float
+
+
+async def measure_rates(subject: Subject) -> Rates:
+    prompts = [random_tokens(f"stream {index}", 12) for index in range(STREAMS)]
+    return Rates(
+        await _rate(subject, [random_tokens("prefill", _PROMPT_TOKENS)], 1),
+        await _rate(subject, prompts[:1], _REPLY_TOKENS),
+        await _rate(subject, prompts, _REPLY_TOKENS),
+    )
+
+
+async def _rate(subject: Subject, prompts: list[list[int]], reply_tokens: int) -> float:
+    """Of decode, unless the prefill gives the whole reply."""
+    if decoded := len(prompts) * (reply_tokens - 1):
+        tokens, seconds = decoded, "corral_decode_seconds_total"
+    else:
+        tokens, seconds = sum(map(len, prompts)), "corral_prefill_seconds_total"
+    before = await subject.metrics()
+    await subject.complete(prompts, reply_tokens, scored=False)
+    after = await subject.metrics()
+    return round(tokens / (after[seconds] - before[seconds]), 1)

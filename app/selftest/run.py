@@ -1,0 +1,101 @@
+"""Chooses the device, runs every check on it, and gathers the report."""
+
+import tempfile
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+from time import perf_counter
+
+from app.bench.http import BenchError
+from app.config.model import ModelSettings
+from app.config.settings import PoolSettings
+from app.core.devices import HOST, Device
+from app.core.errors import ConfigError
+from app.pool.devices import Devices
+from app.pool.layout import usable_gpus
+from app.selftest import computation, memory
+from app.selftest.rates import Rates, measure_rates
+from app.selftest.report import Report, describe_system
+from app.selftest.subject import Subject
+from app.selftest.verdict import Verdict
+
+CHECKS: dict[str, Callable[[Subject], Awaitable[Verdict]]] = {
+    "load": memory.load,
+    "projection": memory.projection,
+    "logits": computation.logits,
+    "batching": computation.batching,
+    "shared_prefix": computation.shared_prefix,
+    "spill": computation.spill,
+    "vram_gauge": memory.vram_gauge,
+}
+_LOG_LINES = 20
+
+
+async def run_selftest(
+    pool: PoolSettings, wanted: str | None, starting: Callable[[str], None]
+) -> Report:
+    started = perf_counter()
+    found = Devices(pool)
+    await found.discover()
+    assert found.build
+    devices = found.list()
+    device = choose_device(devices, wanted, found.missing)
+    with (
+        tempfile.TemporaryDirectory(prefix="corral-selftest-") as folder,
+        closing(Subject(Path(folder), device, pool)) as subject,
+    ):
+        checks, rates = await _examine(subject, starting)
+        log = subject.log()
+    passed = all(verdict.status != "failed" for verdict in checks.values())
+    report = Report(
+        passed=passed,
+        device=device,
+        checks=checks,
+        tokens_per_second=rates,
+        seconds=round(perf_counter() - started, 1),
+        system=describe_system(found.build),
+        devices=devices,
+        warnings=found.missing,
+        log=[] if passed else log[-_LOG_LINES:],
+    )
+    private = {folder: "TMPDIR", f"{Path.home()}/": "~/"}
+    return report.without(private | dict.fromkeys(pool.rpc_servers, "HOST:PORT"))
+
+
+def choose_device(devices: Sequence[Device], wanted: str | None, missing: Sequence[str]) -> str:
+    """`missing` says why some GPUs are not among the devices."""
+    if wanted is None:
+        return next(iter(usable_gpus(devices, ModelSettings(source="any.gguf"))), HOST)
+    names = {d.name.lower(): d.name for d in devices if d.is_gpu or d.name == HOST}
+    if wanted.lower() not in names:
+        problem = f"--device {wanted} was not found. Choose from {', '.join(names.values())}."
+        raise ConfigError(" ".join([problem, *missing]))
+    return names[wanted.lower()]
+
+
+async def run_check(name: str, subject: Subject) -> Verdict:
+    try:
+        await subject.server.healthy()
+        return await CHECKS[name](subject)
+    except BenchError as error:
+        return Verdict("failed", error.message)
+
+
+async def _examine(
+    subject: Subject, starting: Callable[[str], None]
+) -> tuple[dict[str, Verdict], Rates | None]:
+    checks = dict.fromkeys(CHECKS, Verdict("skipped", "The model did not load on the device."))
+    rates = None
+    for name in CHECKS:
+        starting(name)
+        checks[name] = await run_check(name, subject)
+        if checks["load"].status == "failed":
+            break
+        # Before the spill, whose new worker would have to compile its kernels again.
+        if name == "shared_prefix":
+            starting("rates")
+            try:
+                rates = await measure_rates(subject)
+            except BenchError as error:
+                checks["rates"] = Verdict("failed", error.message)
+    return checks, rates

@@ -1,0 +1,137 @@
+"""The server under test, seen only through its HTTP API."""
+
+import json
+import uuid
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import msgspec
+
+from app.bench.random_model import FIRST_WORD, SHAPES, write_random_model
+from app.bench.servers import Server
+from app.config.settings import PoolSettings
+from app.core.devices import HOST
+from app.core.status import ModelStatus
+from app.pool.host import usable_cores
+from app.selftest.logits import ALTERNATIVES, Row
+
+SHAPE = SHAPES["small"]
+# The model on the device, and the same file on the CPU.
+MODEL, REFERENCE = "device", "reference"
+_CONTEXT = 1024
+# More would only wait for each other on a model this small.
+_MAX_THREADS = 4
+
+
+@dataclass(frozen=True)
+class Completion:
+    # Of each prompt's reply in turn.
+    rows: list[Row]
+    cached_tokens: int
+
+
+class Subject:
+    def __init__(self, folder: Path, device: str, pool: PoolSettings) -> None:
+        """Of `pool`, only what makes the device visible is used."""
+        self.device = device
+        self._log = folder / "server.log"
+        common = {
+            "source": str(write_random_model(folder / "random.gguf", SHAPE)),
+            "context": _CONTEXT,
+            "max_sequences": 64,
+            "threads": min(usable_cores(), _MAX_THREADS),
+            # Drafts follow timings, so they would make each run's batches different.
+            "speculation": False,
+        }
+        on_gpu = device != HOST
+        models = {
+            MODEL: {
+                **common,
+                "devices": [device] if on_gpu else [],
+                "require_gpu": on_gpu,
+                # Far more than is used, so that it stands out in the VRAM gauge.
+                "cache_tokens": 65536 if on_gpu else 16384,
+            },
+            REFERENCE: {**common, "devices": [], "cache_tokens": _CONTEXT},
+        }
+        settings = {
+            f"models.{name}.{key}": value if isinstance(value, str) else json.dumps(value)
+            for name, table in models.items()
+            for key, value in table.items()
+        }
+        settings |= {
+            "pool.rpc_servers": json.dumps(pool.rpc_servers),
+            "pool.sysfs": str(pool.sysfs),
+            "server.log_level": "warning",
+            "server.drain_timeout": "1",
+        }
+        self.server = Server.corral(self._log, settings)
+
+    async def complete(
+        self,
+        prompts: Sequence[list[int]],
+        reply_tokens: int,
+        *,
+        salt: str | None = None,
+        model: str = MODEL,
+        echo: bool = False,
+        scored: bool = True,
+    ) -> Completion:
+        """Without a `salt`, nothing is taken from the prefix cache.
+
+        The reply is always the same token, so two runs can be compared to their ends. Left to
+        choose, they would part at the first near tie. Log-probabilities do not include the bias.
+        """
+        body = {
+            "model": model,
+            "prompt": prompts,
+            "max_tokens": reply_tokens,
+            "temperature": 0,
+            "logit_bias": {FIRST_WORD: 100},
+            "logprobs": ALTERNATIVES if scored else None,
+            "echo": echo,
+            "cache_salt": salt or new_salt(),
+        }
+        reply = await self._call("/v1/completions", body)
+        scores = [choice["logprobs"] for choice in reply["choices"] if scored]
+        # An echoed prompt's first token has no scores.
+        rows = [row for each in scores for row in each["top_logprobs"][echo:]]
+        return Completion(rows, reply["timings"]["cache_n"])
+
+    async def load(self) -> ModelStatus:
+        return msgspec.convert(
+            await self._call("/admin/models/load", {"model": MODEL}), ModelStatus
+        )
+
+    async def unload(self, model: str = MODEL) -> None:
+        await self._call("/admin/models/unload", {"model": model})
+
+    async def metrics(self, **labels: str) -> dict[str, float]:
+        with closing(self.server.client.http):
+            return await self.server.metrics(**(labels or {"model": MODEL}))
+
+    def log(self) -> list[str]:
+        """Its warnings and errors. The lines with its address are only its greeting."""
+        lines = self._log.read_text(errors="replace").splitlines()
+        return [line for line in lines if line and self.server.client.http.url not in line]
+
+    def close(self) -> None:
+        self.server.stop()
+
+    async def _call(self, path: str, body: object) -> Any:
+        # No connection is kept, since the server may drop an idle one just as it is used again.
+        with closing(self.server.client.http) as http:
+            return msgspec.json.decode(await http.fetch(path, body))
+
+
+def random_tokens(seed: str, count: int) -> list[int]:
+    """All different, and the same on every machine."""
+    return Random(seed).sample(range(FIRST_WORD, SHAPE.vocabulary), count)
+
+
+def new_salt() -> str:
+    return uuid.uuid4().hex

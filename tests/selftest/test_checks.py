@@ -1,0 +1,62 @@
+"""Each check passes on a sound server, and fails when what it checks is broken there."""
+
+from contextlib import closing
+
+import pytest
+
+from app.config.settings import PoolSettings
+from app.selftest.run import CHECKS, run_check
+from app.selftest.subject import Subject
+
+# One for each check. The `load` check fails in test_command.py.
+FAULTS = [
+    ("logits", "decode is scaled wrongly", "computes wrongly"),
+    ("batching", "large batches swap two rows", "disturb each other"),
+    ("shared_prefix", "sharing loses a cell", "cells are wrong"),
+    ("spill", "restoring loses a cell", "cells are wrong"),
+    ("vram_gauge", "the gauge is stuck", "rose by 0.0 MiB"),
+    ("projection", "the cache is larger than projected", "kv_cache on RPC0"),
+]
+FURTHER_FAULTS = [
+    ("logits", "prefill is scaled wrongly", "computes wrongly"),
+    ("logits", "decode gives a NaN", "not numbers"),
+    ("batching", "nothing is batched", "never shared a step"),
+    ("shared_prefix", "nothing is shared", "Only 0 of"),
+    ("spill", "nothing is spilled", "Only 0 of"),
+    ("vram_gauge", "there is no gauge", "has no corral_vram_used_bytes"),
+    ("vram_gauge", "memory leaks", "fell by 0.0 MiB"),
+    ("batching", "a shared step crashes", "exited with status 1"),
+]
+
+
+@pytest.fixture(scope="module")
+def subject(tmp_path_factory, faulty_environment, rpc_address):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in faulty_environment.items():
+            patch.setenv(name, value)
+        pool = PoolSettings(rpc_servers=[rpc_address])
+        started = Subject(tmp_path_factory.mktemp("subject"), "RPC0", pool)
+    with closing(started):
+        yield started
+
+
+@pytest.mark.parametrize("check", CHECKS)
+async def test_a_sound_server_passes(subject, fault_file, check):
+    fault_file.write_text("")
+    verdict = await run_check(check, subject)
+    assert verdict.status == "passed", verdict.detail
+
+
+@pytest.mark.parametrize(
+    ("check", "fault", "said"),
+    [*FAULTS, *(pytest.param(*case, marks=pytest.mark.slow) for case in FURTHER_FAULTS)],
+)
+async def test_a_fault_fails_its_check(subject, fault_file, check, fault, said):
+    await subject.server.healthy()
+    fault_file.write_text("")
+    # Only the projection's fault is meant to reach a load. Some others would fail the warm-up.
+    await (subject.unload() if check == "projection" else subject.load())
+    fault_file.write_text(fault)
+    verdict = await run_check(check, subject)
+    print(verdict.detail)
+    assert verdict.status == "failed" and said in verdict.detail
