@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import platform
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import psutil
 from app.bench.client import Reply
 from app.bench.footprint import footprint
 from app.bench.http import BenchError
+from app.bench.machine import processor
 from app.bench.race import Heat, in_turn, send, warm_up
 from app.bench.servers import Server, resident_megabytes
 from app.bench.workloads import GENERAL, WORKLOADS, Trial
@@ -50,20 +50,23 @@ _OVERHEAD_SECONDS = "corral_step_overhead_seconds_total"
 class Setup:
     peer: Path
     model: str
-    embedding_model: str
+    embedding_model: str | None
     threads: int
     # The best flags and the limits hold for the usual number of requests only.
     usual_scale: bool
+    gpus: tuple[str, ...] = ()
+    # Otherwise servers wait their turn with their models loaded.
+    one_at_a_time: bool = False
 
     def describe(self) -> dict[str, str]:
-        info = Path("/proc/cpuinfo")
-        name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-        return {
-            "processor": name[1] if name else platform.processor() or platform.machine(),
+        described = {
+            "processor": processor(),
+            "GPUs": ", ".join(self.gpus),
             "threads": str(self.threads),
             "model": Path(self.model).name,
-            "embedding model": Path(self.embedding_model).name,
+            "embedding model": Path(self.embedding_model or "").name,
         }
+        return {name: text for name, text in described.items() if text}
 
 
 class Comparison:
@@ -92,7 +95,7 @@ class Comparison:
             await self.close()
             self._repetition = heat.repetition
         if heat.server == BARE_LOOP:
-            return await self._bare_loop(heat.workload)
+            return await self._bare_loop(heat)
         if heat.workload == FOOTPRINT:
             return await footprint(self._corral(FOOTPRINT), heat.texts())
         server = self._corral(heat.workload) if heat.server == CORRAL else self._peer(heat)
@@ -114,15 +117,22 @@ class Comparison:
         while self._servers:
             self._servers.popitem()[1].stop()
 
+    def _make_way(self) -> None:
+        while self._setup.one_at_a_time and self._servers:
+            self._servers.popitem()[1].stop()
+
     def _corral(self, workload: str) -> Server:
         own = workload in (*_CORRAL_SETTINGS, FOOTPRINT)
         key = CORRAL, workload if own else ""
         if key not in self._servers:
             settings = dict(_CORRAL_SETTINGS.get(workload, {}))
             for name, path in ("chat", self._setup.model), ("embed", self._setup.embedding_model):
+                if not path:
+                    continue
                 settings[f"models.{name}.source"] = path
                 settings[f"models.{name}.threads"] = str(self._setup.threads)
                 settings[f"models.{name}.batch_threads"] = str(self._setup.threads)
+            self._make_way()
             self._servers[key] = Server.corral(self._log(key), settings)
         return self._servers[key]
 
@@ -134,24 +144,29 @@ class Comparison:
         if key not in self._servers:
             setup = self._setup
             model = setup.embedding_model if workload.task == "embed" else setup.model
+            assert model
             command = [os.fspath(setup.peer), "-m", model, "-t", str(setup.threads), *flags.split()]
+            self._make_way()
             self._servers[key] = Server(command, self._log(key), {})
         return self._servers[key]
 
     def _log(self, key: tuple[str, str]) -> Path:
         return self._logs / ("-".join(re.findall(r"\w+", " ".join(key))).lower() + ".log")
 
-    async def _bare_loop(self, workload: str) -> Trial:
+    async def _bare_loop(self, heat: Heat) -> Trial:
         """Replays the shape of what Corral has just served."""
         replies = self._replies
         if any(reply.error for reply in replies):
             return Trial([])
-        job = _BARE_LOOPS[workload](
+        peer = self._peer(heat)
+        await peer.healthy()
+        job = _BARE_LOOPS[heat.workload](
             model=self._setup.model,
             threads=self._setup.threads,
-            prompts=[await _tokenize(self._servers[PEER, ""], reply) for reply in replies],
+            prompts=[await _tokenize(peer, reply) for reply in replies],
             reply_tokens=[reply.generated_tokens for reply in replies],
         )
+        self._make_way()
         seconds = await _time_in_child(job)
         rate = sum(job.reply_tokens) / seconds
         return Trial(replies, {"seconds": seconds, "tokens_per_second": rate})

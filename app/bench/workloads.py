@@ -214,6 +214,8 @@ WORKLOADS = {
 }
 # Those that mean something on any server, however it is configured.
 GENERAL = ("single", "crowd", "shared", "turns", "stall", "schema", "edit", "embed")
+# A random model cannot close a JSON string, copy a passage or embed.
+NEED_TRAINING = ("schema", "edit", "embed", "revive")
 
 
 def choose(typed: Sequence[str], known: Sequence[str]) -> list[str]:

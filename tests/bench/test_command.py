@@ -61,9 +61,23 @@ def test_the_time_limit_ends_a_run_that_would_not(url):
         (["--merge"], "needs --output"),
         (["--threads", "2"], "needs --peer"),
         (["--peer", "llama-server"], "takes no URL"),
+        (["--random-model", "8b"], "needs --peer"),
         (["--time-limit", "soon"], "not a duration"),
     ],
 )
 def test_mistakes_are_named(url, arguments, message):
     with pytest.raises(CorralError, match=message):
         bench(url, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["7b"], "Choose from small, 1b, 8b"),
+        (["small", "-m", "chat"], "takes the place of --model"),
+        (["small", "-w", "single,schema"], "`schema` needs a trained model"),
+    ],
+)
+def test_mistakes_with_a_random_model_are_named(arguments, message):
+    with pytest.raises(CorralError, match=message):
+        bench("--peer", "true", "--random-model", *arguments)

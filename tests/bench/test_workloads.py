@@ -63,6 +63,19 @@ def test_servers_take_turns_and_the_peer_runs_twice_only_with_other_flags(tmp_pa
     assert comparison.entrants("shared", 2) == [TUNED_PEER, CORRAL, PEER, BARE_LOOP]
 
 
+@pytest.mark.parametrize("one_at_a_time", [False, True])
+async def test_on_a_gpu_a_server_stops_before_the_next_starts(tmp_path, one_at_a_time):
+    (peer := tmp_path / "peer").write_text("#!/bin/sh\nexec sleep 600\n")
+    peer.chmod(0o755)
+    comparison = Comparison(Setup(peer, "m", None, 1, True, (), one_at_a_time), tmp_path)
+    try:
+        first, second = (comparison._peer(Heat("crowd", s, 0, 7, 1)) for s in (PEER, TUNED_PEER))
+        assert second.process.is_running()
+        assert first.process.is_running() != one_at_a_time
+    finally:
+        await comparison.close()
+
+
 @pytest.mark.parametrize(("together", "stride"), [(True, 1), (False, 12), (False, 128)])
 def test_the_bare_loop_makes_batches_that_llama_cpp_accepts(tiny_model, together, stride):
     prompts = [[65] * 600 + [66], [65] * 600 + [67, 68], [65] * 600]
