@@ -18,6 +18,7 @@ VULKAN_VENV ?= .venv-vulkan
 .PHONY: help python install install-dev serve lint format test bench bench-step soak lock
 .PHONY: test-vision test-fuzz test-templates test-page test-clients test-eval
 .PHONY: test-deploy test-image test-ray test-cards test-vulkan
+.PHONY: bundle test-bundle test-selftest
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -116,6 +117,16 @@ tests/clients/node/node_modules: tests/clients/node/package-lock.json
 bench: install ## Race llama-server, in 20 to 35 minutes (PEER=an existing binary)
 	@peer="$(or $(PEER),$$($(INSTALL) --path peer))" && \
 		$(BIN)/corral bench --peer "$$peer" --output build/bench $(ARGS)
+
+bundle: python ## Write build/bundle for a host with no network (HOST_PYTHON=3.12 HOST_PACKAGES=)
+	@$(PYTHON) -m scripts.bundle.pack --python "$(or $(HOST_PYTHON),3.12)" \
+		--host-packages "$(HOST_PACKAGES)"
+
+test-bundle: install-dev ## Run a bundle's every step on the CPU, with no network (HOST_PYTHON=3.12)
+	HOST_PYTHON="$(HOST_PYTHON)" $(SLOW_TESTS) tests/scripts/test_bundle.py
+
+test-selftest: install-dev ## Give `corral selftest` more faults to find than `make test` does
+	$(SLOW_TESTS) tests/selftest
 
 bench-step: install-dev ## Measure what Python costs for each step of 32 streams
 	$(BIN)/python -m tests.step_cost

@@ -1,0 +1,29 @@
+"""Where things are in a bundle, and what it records about itself."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+SOURCE = "source.tar.gz"
+WHEELS = "wheels"
+_MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    # The Python version and the processor type that the wheels are for.
+    python: str
+    machine: str
+    bindings_version: str
+    # Packages that the host must supply, with the versions that the lock has.
+    host_packages: dict[str, str]
+    # Apart, so that a bundle with a changed Corral does not compile llama.cpp again.
+    source_digest: str
+    digest: str
+
+    def write(self, bundle: Path) -> None:
+        (bundle / _MANIFEST).write_text(json.dumps(asdict(self), indent=2) + "\n")
+
+    @classmethod
+    def read(cls, bundle: Path) -> "Manifest":
+        return cls(**json.loads((bundle / _MANIFEST).read_text()))

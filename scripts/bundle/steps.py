@@ -1,0 +1,94 @@
+"""What `./run` does, in order."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from scripts.bundle.installation import Installation
+from scripts.bundle.shell import Shell
+
+# The others need a trained model: one that closes a JSON string, copies a passage or embeds.
+_WORKLOADS = ("single", "crowd", "shared", "turns", "stall")
+_RACE_FILES = ("results.json", "tables.md", "chart.svg")
+_WORKLOAD_LIMIT = "6m"
+# Named, so that a GPU which cannot be opened fails the self-test, and the CPU does not pass for it.
+_FIRST_DEVICE = {"cpu": "CPU", "cuda": "CUDA0", "rocm": "ROCm0", "vulkan": "Vulkan0"}
+
+
+@dataclass(frozen=True)
+class Step:
+    run: Callable[["Steps"], None]
+    needs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Steps:
+    installation: Installation
+    shell: Shell
+    results: Path
+    device: str | None
+    shape: str
+    repetitions: int
+
+    def install(self) -> None:
+        self.installation.install_packages(self.shell)
+
+    def build(self) -> None:
+        self.installation.compile(self.shell, "llama", "mtmd")
+
+    def selftest(self) -> None:
+        device = self.device or _FIRST_DEVICE[self.installation.backend]
+        self._corral("selftest", "--device", device, report=self.results / "selftest.txt")
+
+    def build_server(self) -> None:
+        self.installation.compile(self.shell, "llama-server")
+
+    def race(self, workload: str) -> None:
+        output = self.installation.folder / f"race-{self.shape}"
+        self._corral(
+            *("bench", f"--peer={self.installation.peer}", "--random-model", self.shape),
+            *("--workloads", workload, "--repetitions", str(self.repetitions)),
+            *("--time-limit", _WORKLOAD_LIMIT, f"--output={output}"),
+            *(["--merge"] if (output / "results.json").exists() else []),
+        )
+        for name in _RACE_FILES:
+            shutil.copy(output / name, self.results)
+
+    def gpu_tests(self) -> None:
+        bundle = self.installation.bundle
+        self.shell.run(
+            self.installation.bin / "python",
+            *("-B", "-m", "pytest", "-m", "gpu", "-rs", "-p", "asyncio", "-p", "no:cacheprovider"),
+            *offline_gpu_tests(bundle),
+            # The host's packages may include plugins.
+            environment=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+            folder=bundle,
+            report=self.results / "gpu-tests.txt",
+        )
+
+    def _corral(self, *arguments: str | Path, report: Path | None = None) -> None:
+        self.shell.run(self.installation.bin / "corral", *arguments, report=report)
+
+
+def offline_gpu_tests(root: Path) -> list[Path]:
+    """Other files would download trained models, or import tools that the bundle lacks."""
+    texts = {path: path.read_text() for path in root.glob("tests/**/test_*.py")}
+    marked = (path for path, text in texts.items() if "pytest.mark.gpu" in text)
+    return sorted(path for path in marked if not re.search("real_(models|server)", texts[path]))
+
+
+STEPS = {
+    "install": Step(Steps.install),
+    "build": Step(Steps.build, ("install",)),
+    "selftest": Step(Steps.selftest, ("build",)),
+    "build-server": Step(Steps.build_server, ("build",)),
+    **{
+        f"race-{name}": Step(partial(Steps.race, workload=name), ("build-server",))
+        for name in _WORKLOADS
+    },
+    "gpu-tests": Step(Steps.gpu_tests, ("build",)),
+}
