@@ -8,9 +8,10 @@ from app.engine.runner import Runner, position_of
 
 # Reading fewer tokens again is cheaper than a trip to the disk.
 MIN_SPILL_TOKENS = 128
-# Where idle cells slow every step, they are limited to this many plus twice the longest idle
-# prefix. So short chats cost little, and two agents that take turns keep their conversations.
+# Where idle cells slow every step, they are limited to this many plus a few of the longest idle
+# prefix. So short chats cost little, and agents that take turns keep their conversations.
 _IDLE_CELLS = 8192
+_LONG_IDLE_PREFIXES = 4
 
 
 class PrefixStore(Protocol):
@@ -146,7 +147,7 @@ class KVCache:
         if not self._limits_idle_cells:
             return False
         longest = max(map(self._tree.length, self._idle), default=0)
-        return self.used_cells - self.active_cells > _IDLE_CELLS + 2 * longest
+        return self.used_cells - self.active_cells > _IDLE_CELLS + _LONG_IDLE_PREFIXES * longest
 
     def _best_match(self, namespace: str, tokens: list[int]) -> tuple[int | None, int]:
         matches = self._tree.matches(namespace, tokens)

@@ -305,7 +305,7 @@ def test_replies_without_end_give_up_their_slots_at_each_shift():
 
 @pytest.mark.parametrize(
     ("lengths", "kept"),
-    [([10] * 7, 7), ([200, 200, 20], 3), ([200] * 5, 2), ([200, 10, 10, 10, 10, 10], 6)],
+    [([10] * 7, 7), ([200, 200, 20], 3), ([200] * 6, 4), ([200, 10, 10, 10, 10, 10], 6)],
     ids=["short chats", "two agents and a title", "many agents", "an agent among chats"],
 )
 def test_where_idle_cells_cost_time_they_are_limited_by_cells(monkeypatch, lengths, kept):
