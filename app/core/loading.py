@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 Task = Literal["generate", "embed", "rerank"]
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
@@ -76,6 +76,10 @@ class LoadOptions(Struct, frozen=True, kw_only=True):
     yarn_beta_fast: float | None = None
     yarn_beta_slow: float | None = None
     yarn_original_context: int | None = None
+
+    def for_draft(self) -> "LoadOptions":
+        """A draft model has no checkpoints, so it needs a full cache to take back its guesses."""
+        return structs.replace(self, task="generate", full_sliding_window=True)
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):

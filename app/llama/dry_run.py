@@ -63,8 +63,8 @@ def project(request: Project) -> tuple[MemoryUse, ...]:
         uses += memory.projector_memory(files.projector, options)
     if request.draft:
         _tensor_sizes(request.draft)
-        with _model(request.draft, options) as draft:
-            uses += _breakdown(draft, options)
+        with _model(request.draft, options.for_draft()) as draft:
+            uses += _breakdown(draft, options.for_draft())
     return merge_memory(uses)
 
 

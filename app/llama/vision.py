@@ -19,6 +19,7 @@ from app.llama.model import Model
 from app.llama.params import projector_params
 
 _CACHE_BYTES = 256 * 2**20
+_BLANK_SIDE = 224
 
 
 class ImagePart:
@@ -94,6 +95,15 @@ class Projector:
             if mtmd_cpp.mtmd_encode_chunk(self.handle, chunk):
                 raise WorkerError(f"An image could not be encoded: {log.last_errors()}")
             return floats_at(mtmd_cpp.mtmd_get_output_embd(self.handle), cells, self._width).copy()
+
+    def encode_blank(self) -> Logits:
+        """One slice of a small image, which no cache keeps."""
+        side = _BLANK_SIDE
+        layout, _ = self._slice(Image(side, side, bytes(3 * side * side), "blank"))
+        part = next(part for part in layout if isinstance(part, ImagePart))
+        part.encode()
+        assert part.embeddings is not None
+        return part.embeddings
 
     def _slice(self, image: Image) -> tuple[Layout, int]:
         pixels = (ctypes.c_uint8 * len(image.rgb)).from_buffer_copy(image.rgb)

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
-from msgspec.structs import replace
-
 from app.core.errors import InvalidRequestError, ModelLoadError
 from app.core.loading import LoadSpec
 from app.engine.cache import KVCache
@@ -54,8 +52,12 @@ class Assembly:
         self._store: DiskStore | None = None
         self._on_gpu = bool(options.devices) and options.gpu_layers != 0
         # A GPU with no layers still computes prompts, unless `offload_ops` is off.
-        self._warm_up = WarmUp(bool(options.devices), model.vocabulary.size, warming_up)
+        self._warm_up = WarmUp(
+            bool(options.devices), model.vocabulary.size, model.max_tokens, warming_up
+        )
         projector = Projector(spec.files.projector, model) if spec.files.projector else None
+        if projector and self._on_gpu:
+            self._warm_up.projector(projector.encode_blank)
         self._tokenizer = PromptTokenizer(
             model.vocabulary,
             model.max_tokens,
@@ -94,9 +96,7 @@ class Assembly:
         encoder = LlamaEncoder(model, spec.adapters)
         self._lanes += map(model.sibling, lane_options(model.context, spec.options, spec.adapters))
         pass_tokens = _GPU_PASS_TOKENS if self._on_gpu else _CPU_PASS_TOKENS
-        self._warm_up.encoder(
-            encoder, min(model.max_tokens, model.capacity.batch_tokens, pass_tokens)
-        )
+        self._warm_up.encoder(encoder, min(model.capacity.batch_tokens, pass_tokens))
         return Pooler(encoder, pass_tokens, [encoder.on(lane) for lane in self._lanes])
 
     def _generator(self) -> Generator:
@@ -128,7 +128,7 @@ class Assembly:
         return Generator(runner, scheduler, model.vocabulary)
 
     def _draft_model(self, path: str) -> DraftModel:
-        draft = Model(path, replace(self._spec.options, task="generate"))
+        draft = Model(path, self._spec.options.for_draft())
         self._models.append(draft)
         ours, theirs = self._model.vocabulary, draft.vocabulary
         common = min(ours.size, theirs.size)

@@ -7,7 +7,7 @@ from time import perf_counter
 
 import numpy as np
 
-from app.core.errors import ModelLoadError, WarmUpError
+from app.core.errors import ModelLoadError, WarmUpError, WorkerError
 from app.engine.costs import TILE
 from app.engine.pooler import Encoder, Input
 from app.engine.runner import Feed, Logits, NoRoomError, Runner, StepError
@@ -24,6 +24,8 @@ class WarmUp:
 
     on_gpu: bool
     vocabulary_size: int
+    # A model with learned positions aborts on any beyond its last.
+    max_tokens: int
     announce: Callable[[], None]
 
     def decoder(self, runner: Runner, micro_batch: int) -> None:
@@ -36,10 +38,14 @@ class WarmUp:
         inputs = [Input(self._tokens(self._size(longest)))]
         self._check(lambda: encoder.encode(inputs)[0])
 
+    def projector(self, encode: Callable[[], Logits]) -> None:
+        """Only for one on a GPU. On the CPU an image takes seconds, and no pool grows."""
+        self._check(encode)
+
     def fixed_cost(self, runner: Runner) -> float:
         """The seconds that a prefill pass takes however few its tokens. On the CPU it is slight."""
         small, large = min(_TIMED_SIZES), max(_TIMED_SIZES)
-        if not self.on_gpu or runner.capacity.batch_tokens < large:
+        if not self.on_gpu or min(runner.capacity.batch_tokens, self.max_tokens) < large:
             return 0.0
         seconds = dict.fromkeys(_TIMED_SIZES, math.inf)
         for tokens in _TIMED_SIZES:
@@ -49,7 +55,7 @@ class WarmUp:
 
     def _size(self, longest: int) -> int:
         """A GPU's pools grow with the batch, so it gets the largest."""
-        return longest if self.on_gpu else min(longest, _CPU_TOKENS)
+        return min(longest, self.max_tokens, longest if self.on_gpu else _CPU_TOKENS)
 
     def _tokens(self, count: int) -> list[int]:
         """Varied, so that they reach as many experts as text does."""
@@ -67,7 +73,7 @@ class WarmUp:
         self.announce()
         try:
             output = run()
-        except (NoRoomError, StepError) as error:
+        except (NoRoomError, StepError, WorkerError) as error:
             raise WarmUpError.of(f"{error}.") from None
         if np.isnan(output).any():
             causes = "The file may be damaged, so fetch it again."

@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw
 from tests import real_models
 from tests.e2e.server import serve
 from tests.fakes.checkpoints import LLAMA3_ROPE, write_bert, write_llama
+from tests.fakes.rpc import RpcServer
 from tests.real_models import REFERENCE
 
 CHATS = REFERENCE["chat"]["chats"]
@@ -156,3 +157,11 @@ def test_cased_wordpiece_with_cls_pooling(variants_server):
     assert tokens == [2, 33, 58, 63, 110, 31, 78, 16, 58, 66, 77, 3]
     [vector] = embed(variants_server, "cased", [text])
     assert vector[:6] == pytest.approx([0.1016, 0.0734, -0.037, -0.0014, 0.051, 0.0117], abs=0.002)
+
+
+@pytest.mark.slow
+def test_a_projector_on_a_gpu_passes_its_warm_up():
+    model = {"source": real_models.VISION_SOURCE, "devices": ["RPC0"], "batch_size": 64}
+    with RpcServer() as rpc, serve({"eye": model}, pool={"rpc_servers": [rpc.address]}) as server:
+        loaded = server.http.post("/admin/models/load", json={"model": "eye"}).raise_for_status()
+        assert loaded.json()["devices"] == ["RPC0"] and not loaded.json()["warnings"]

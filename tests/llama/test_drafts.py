@@ -12,6 +12,14 @@ from tests.engine.rig import Rig, job
 from tests.fakes.tiny_models import write_tiny_model
 
 PROMPT = [*b"abaabaaab" * 4]
+OPTIONS = LoadOptions(max_sequences=8)
+
+
+class Stub:
+    """All that a draft model reads of a sequence."""
+
+    def __init__(self, tokens):
+        self.namespace, self.tokens = "", tokens
 
 
 @pytest.fixture
@@ -19,9 +27,9 @@ def load(tmp_path):
     library.start()
     models = []
 
-    def load(kind):
+    def load(kind, options=OPTIONS):
         path = write_tiny_model(tmp_path / f"{len(models)}.gguf", kind)
-        models.append(Model(str(path), LoadOptions(max_sequences=8)))
+        models.append(Model(str(path), options))
         return LlamaRunner(models[-1]), models[-1].vocabulary
 
     yield load
@@ -57,3 +65,15 @@ def test_a_draft_model_equal_to_the_model_is_nearly_always_right(load):
     job_id = rig.run(PROMPT, job(100, logprobs=0))
     assert rig.end(job_id).usage.accepted_draft_tokens > 60
     assert_agrees_with_one_reading(rig, job_id)
+
+
+def test_a_sliding_window_draft_model_never_has_to_start_again(load):
+    options = LoadOptions(max_sequences=4, micro_batch_size=32, max_outputs=32)
+    runner, vocabulary = load("sliding_window", options.for_draft())
+    run, starts = runner.run, []
+    runner.run = lambda feeds: starts.append(feeds[0].position) or run(feeds)
+    draft, sequence = DraftModel(runner, vocabulary.size), Stub(list(PROMPT))
+    for step in range(300):
+        guesses = draft.draft(sequence, 6)
+        sequence.tokens += [*guesses[: step % 3], step % 200]
+    assert starts.count(0) == 1

@@ -13,16 +13,24 @@ from tests.worker.harness import worker
 @pytest.mark.parametrize(("on_gpu", "sizes"), [(True, [16, 1]), (False, [4, 1])])
 def test_a_prompt_and_a_decode_step_run_and_leave_nothing_behind(on_gpu, sizes):
     runner = FakeRunner()
-    WarmUp(on_gpu, END, lambda: None).decoder(runner, micro_batch=16)
+    WarmUp(on_gpu, END, 2048, lambda: None).decoder(runner, micro_batch=16)
     assert [len(feed) for (feed,) in runner.batches] == sizes
     assert runner.used_cells == 0
+
+
+def test_no_pass_goes_beyond_the_models_last_position():
+    runner = FakeRunner(cells=2000, batch_tokens=512)
+    warm_up = WarmUp(True, END, 100, lambda: None)
+    warm_up.decoder(runner, micro_batch=512)
+    warm_up.fixed_cost(runner)
+    assert max(len(feed) for (feed,) in runner.batches) == 100
 
 
 def test_a_failed_pass_names_the_cause_and_the_settings():
     runner = FakeRunner()
     runner.refusals = iter([True])
     with pytest.raises(WarmUpError, match=r"warm-up failed.*`micro_batch_size`.*`devices`"):
-        WarmUp(True, END, lambda: None).decoder(runner, micro_batch=16)
+        WarmUp(True, END, 2048, lambda: None).decoder(runner, micro_batch=16)
 
 
 @pytest.mark.parametrize(

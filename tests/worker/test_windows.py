@@ -2,6 +2,7 @@
 
 import pytest
 
+from app.core.loading import SpillStore
 from tests.fakes.tiny_models import write_tiny_model
 from tests.worker.harness import assert_is_the_models_own, generate, worker
 from tests.worker.test_generation import prose
@@ -36,3 +37,16 @@ def test_conversations_share_a_long_system_prompt(running):
     # The second finds where they part, and leaves a checkpoint there.
     assert outcomes[2].usage.cached_tokens >= 1000
     assert_is_the_models_own(running, outcomes[2])
+
+
+@pytest.mark.parametrize("kind", ["sliding_window", "hybrid"])
+def test_more_agents_than_there_are_slots_for_resume_from_the_disk(tmp_path, kind):
+    path = write_tiny_model(tmp_path / "model.gguf", kind, context=4096)
+    texts = [str(agent) + prose(500, agent) for agent in range(4)]
+    with worker(path, OPTIONS, spill=SpillStore(str(tmp_path), 2**26)) as running:
+        for turn in range(3):
+            for agent, text in enumerate(texts):
+                texts[agent] += prose(200, 10 * turn + agent)
+                outcome = running.run(generate(texts[agent], 40, logprobs=0, echo=True))
+                assert outcome.usage.cached_tokens >= (len(text) - 8 if turn else 0)
+        assert_is_the_models_own(running, outcome)
