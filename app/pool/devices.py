@@ -46,7 +46,7 @@ class Devices:
 
     @asynccontextmanager
     async def monitored(self, held: Callable[[], Mapping[str, int]]) -> AsyncIterator[None]:
-        """Meanwhile a child process asks ggml about GPUs that have no sensor.
+        """Meanwhile a child process asks ggml about GPUs that no sensor answers for.
 
         `held` gives what the pool's models take, which stands in where ggml cannot tell either.
         """
@@ -77,7 +77,7 @@ class Devices:
 
     async def sample(self) -> None:
         """Take new readings, or none if the driver is stuck."""
-        if not (self._sensors or self._unsensed):
+        if not (self._sensors or any(device.is_gpu for device in self._local)):
             return
         if self._sampling is None or self._sampling.done():
             self._sampling = asyncio.create_task(self._read())
@@ -135,14 +135,12 @@ class Devices:
     def _remote_devices(self) -> builtins.list[Device]:
         return [device for server in sorted(self._remote) for device in self._remote[server]]
 
-    @property
-    def _unsensed(self) -> tuple[str, ...]:
-        return tuple(d.name for d in self._local if d.is_gpu and d.name not in self._sensors)
-
     async def _read(self) -> builtins.list[GpuReading]:
         # In a thread, because a driver can block its callers, and the loop carries every stream.
         readings = await asyncio.to_thread(self._read_sensors)
-        from_ggml = await self._ask_ggml()
+        sensed = {reading.name for reading in readings}
+        unsensed = tuple(d.name for d in self._local if d.is_gpu and d.name not in sensed)
+        from_ggml = await self._ask_ggml(unsensed)
         self._uncounted = [reading.name for reading in from_ggml if not reading.used]
         return readings + [reading for reading in from_ggml if reading.used]
 
@@ -150,11 +148,11 @@ class Devices:
         readings = (sensor.read(name) for name, sensor in self._sensors.items())
         return [reading for reading in readings if reading]
 
-    async def _ask_ggml(self) -> builtins.list[GpuReading]:
-        if not (self._monitor and self._unsensed):
+    async def _ask_ggml(self, gpus: tuple[str, ...]) -> builtins.list[GpuReading]:
+        if not (self._monitor and gpus):
             return []
         try:
-            return (await self._monitor.ask(ReadGpus(self._unsensed), Readings)).gpus
+            return (await self._monitor.ask(ReadGpus(gpus), Readings)).gpus
         except ModelLoadError:
             return []
 

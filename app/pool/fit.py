@@ -76,7 +76,7 @@ class Fit:
             if device != HOST and self._may_offload_less:
                 room[device] = int(used[device] * _RETRY_FRACTION)
             else:
-                paged = self._pageable(failed) if device == HOST else 0
+                paged = self.pageable(failed) if device == HOST else 0
                 room[device] = (used[device] + weights[device]) // 2 - paged
         return await replace(self, room=room).best()
 
@@ -108,8 +108,16 @@ class Fit:
 
     def slack(self, candidate: Candidate) -> Slack:
         used = self.demand(candidate)
-        used[HOST] -= self._pageable(candidate)
+        used[HOST] -= self.pageable(candidate)
         return {device: self.room.get(device, 0) - size for device, size in used.items()}
+
+    def pageable(self, candidate: Candidate) -> int:
+        """The weights on the host that need no room, since they can be read again from disk."""
+        if not candidate.options.page_weights:
+            return 0
+        weights = bytes_by_device(use for use in candidate.memory if use.kind == "weights")
+        # Not a projector's or an adapter's, which are copied out of their files.
+        return min(weights[HOST], sum(self.sizing.traits.layer_bytes))
 
     def borrowed(self, candidate: Candidate) -> int:
         """The host memory that integrated GPUs take."""
@@ -236,13 +244,6 @@ class Fit:
             counts[fullest] -= moved
             counts[emptiest] += moved
         return Candidate(options, memory, group)
-
-    def _pageable(self, candidate: Candidate) -> int:
-        if not candidate.options.page_weights:
-            return 0
-        weights = bytes_by_device(use for use in candidate.memory if use.kind == "weights")
-        # Not a projector's or an adapter's, which are copied out of their files.
-        return min(weights[HOST], sum(self.sizing.traits.layer_bytes))
 
     async def _failure(self) -> DoesNotFitError:
         smallest = self.sizing.ladder(gpu=False)[-1]

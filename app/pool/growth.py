@@ -20,15 +20,26 @@ async def grow(fit: Fit, candidate: Candidate) -> Candidate:
     candidate = await _longest(fit, candidate)
     if _is_offloaded(candidate) and candidate.options.context >= fit.sizing.longest_context:
         fit = _with_half_of_the_spare(fit, candidate, *fit.gpus)
-        candidate = await _enlarged(fit, await _more_sequences(fit, candidate))
+        candidate = await _more_sequences(fit, candidate, fit.sizing.most_sequences)
+        candidate = await _enlarged(fit, candidate)
     return candidate
 
 
+async def grow_modestly(fit: Fit, candidate: Candidate) -> Candidate:
+    """For a model that must leave the room to others: only the sequences that the host gives."""
+    if not _is_offloaded(candidate):
+        return candidate
+    most = fit.sizing.ladder(gpu=False)[0].max_sequences
+    fit = _with_half_of_the_spare(fit, candidate, HOST, *fit.gpus)
+    return await _more_sequences(fit, candidate, most)
+
+
 async def appetite(fit: Fit, candidate: Candidate) -> Counter[str]:
-    """The further memory that its longest context would take."""
-    if candidate.options.context >= fit.sizing.longest_context:
+    """The further memory that its longest context would take. An encoder gets what is left."""
+    options = candidate.options
+    if options.task != "generate" or options.context >= fit.sizing.longest_context:
         return Counter()
-    size = fit.sizing.with_context(candidate.options, fit.sizing.longest_context)
+    size = fit.sizing.with_context(options, fit.sizing.longest_context)
     return fit.demand(await fit.resized(candidate, size)) - fit.demand(candidate)
 
 
@@ -43,11 +54,11 @@ async def _longest(fit: Fit, candidate: Candidate) -> Candidate:
     return best
 
 
-async def _more_sequences(fit: Fit, candidate: Candidate) -> Candidate:
+async def _more_sequences(fit: Fit, candidate: Candidate, most: int) -> Candidate:
     async def attempt(sequences: int) -> Candidate:
         return await fit.resized(candidate, fit.sizing.with_sequences(candidate.options, sequences))
 
-    counts = range(candidate.options.max_sequences + 1, fit.sizing.most_sequences + 1)
+    counts = range(candidate.options.max_sequences + 1, most + 1)
     return await largest(counts, attempt, fit.slack) or candidate
 
 
@@ -65,4 +76,7 @@ def _is_offloaded(candidate: Candidate) -> bool:
 def _with_half_of_the_spare(fit: Fit, candidate: Candidate, *devices: str) -> Fit:
     used = fit.demand(candidate)
     halved = {device: (fit.room[device] + used[device]) // 2 for device in devices}
+    if HOST in halved:
+        # Weights may be paged so that a model fits, but not so that it can grow.
+        halved[HOST] -= fit.pageable(candidate)
     return replace(fit, room={**fit.room, **halved})

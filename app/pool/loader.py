@@ -59,7 +59,11 @@ class Loader:
             await self._load(slot, sources, shrink=False)
         except OutOfMemoryError as error:
             logger.warning("%s: %s Trying once more with less.", slot.id, error)
-            await self._load(slot, sources, shrink=True)
+            try:
+                await self._load(slot, sources, shrink=True)
+            except DoesNotFitError:
+                # Only the room that the retry allows itself is too small, which explains nothing.
+                raise error from None
 
     async def _load(self, slot: Slot, sources: Sources, *, shrink: bool) -> None:
         # A model that fits as things are need not queue behind one that waits for a long reply.

@@ -30,6 +30,10 @@ class Margins:
         runtime = max(self._runtimes.get(device, {}).values(), default=assumed)
         return workers * runtime + min(_GPU_HEADROOM, size // 12)
 
+    def least_runtime(self, device: str) -> int:
+        """What any worker's exit frees on this device beyond its buffers, as far as is known."""
+        return min(self._runtimes.get(device, {}).values(), default=0)
+
     def measure(
         self,
         model: str,

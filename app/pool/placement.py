@@ -19,7 +19,7 @@ from app.core.loading import LoadOptions, MemoryUse, ModelFiles, Task
 from app.core.probing import ModelTraits
 from app.pool.devices import Devices
 from app.pool.fit import Candidate, DoesNotFitError, Fit
-from app.pool.growth import can_grow, grow
+from app.pool.growth import can_grow, grow, grow_modestly
 from app.pool.host import mapped_weights, usable_cores
 from app.pool.layout import usable_gpus
 from app.pool.margins import Margins
@@ -128,7 +128,10 @@ class Placer:
         room = {}
         for device in self._devices.list():
             name, size, ours = device.name, device.total_bytes, held.get(device.name, 0)
-            change = freed.get(name, 0) if self._devices.is_live(name) else -ours
+            change = -ours
+            if self._devices.is_live(name):
+                # A worker that leaves takes its GPU runtime with it.
+                change = freed[name] + self.margins.least_runtime(name) if freed.get(name) else 0
             if name == HOST:
                 change -= mapped_weights(ours + freed.get(HOST, 0), self._workers())
             # A reading misses memory that was allocated but has not been touched.
@@ -175,8 +178,9 @@ class Placer:
                 members, unfetched = await _members(others, examine)
                 share = await share_with(fit_beside, chosen, members, places)
                 beside = share.beside
-                held_back = _held_back(model, others, unfetched, beside)
-                chosen = share.candidate if held_back else await grow(share.fit, share.candidate)
+                left_out = [name for name in (*members, *unfetched) if name not in beside]
+                held_back = _held_back(model, left_out, {name: others[name] for name in unfetched})
+                chosen = await (grow_modestly if held_back else grow)(share.fit, share.candidate)
             if shrink:
                 chosen, held_back = await fit.smaller_than(chosen), "A larger allocation failed."
         lost = shortfalls(fit, chosen)
@@ -246,16 +250,13 @@ async def _members(
 
 
 def _held_back(
-    model: ModelSettings,
-    others: Mapping[str, Neighbour],
-    unfetched: Sequence[str],
-    beside: Sequence[str],
+    model: ModelSettings, left_out: Sequence[str], unfetched: Mapping[str, Neighbour]
 ) -> str | None:
     """Why the model must leave the spare room alone, if it must."""
-    if model.pinned and (left_out := [name for name in others if name not in beside]):
+    if model.pinned and left_out:
         return f"A pinned model cannot give room back, so the rest is left to {left_out[0]}."
-    for name in unfetched:
-        if others[name].settings.preload or others[name].settings.pinned:
+    for name, other in unfetched.items():
+        if other.settings.preload or other.settings.pinned:
             return f"The rest is left to {name}, whose size is unknown until it is fetched."
     return None
 

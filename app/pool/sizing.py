@@ -228,7 +228,8 @@ class Sizing:
     def _default_sequences(self, gpu: bool) -> int:
         if not self.sequence_bytes:
             return _SEQUENCES
-        allowance = _GPU_SEQUENCE_ALLOWANCE if gpu else _HOST_SEQUENCE_ALLOWANCE
+        on_gpu = gpu and self.model.offload_kv
+        allowance = _GPU_SEQUENCE_ALLOWANCE if on_gpu else _HOST_SEQUENCE_ALLOWANCE
         return max(_FEWEST_SEQUENCES, min(allowance // self.sequence_bytes, _COSTLY_SEQUENCES))
 
     def _halved(self, options: LoadOptions) -> LoadOptions:

@@ -98,3 +98,18 @@ async def test_a_pinned_model_leaves_its_spare_room_to_one_that_needs_it(tmp_pat
     pinned, big = (entries[name].placement for name in ("a", "big"))
     assert pinned.options.context == 32768 and "pinned" in pinned.reasons["context"]
     assert entries["big"].resident and big.gpu_layers == 49
+
+
+async def test_a_model_that_is_held_back_still_gets_sequences(tmp_path):
+    hybrid = ("Qwen3.5 9B (hybrid)", {"pinned": True})
+    entries = await pool_of(tmp_path, 24, {"big": (MIXTURE, {}), "a": hybrid})
+    options = entries["a"].placement.options
+    assert options.context == 32768 and 16 <= options.max_sequences <= 32
+
+
+async def test_an_embedder_gets_only_what_a_chat_model_leaves(tmp_path):
+    async def context(**chosen):
+        models = {"chat": (EIGHT_B, {}), "embed": ("Qwen3 Embedding 4B", chosen)}
+        return (await pool_of(tmp_path, 24, models))["chat"].placement.options.context
+
+    assert await context() == await context(context=8192)

@@ -11,6 +11,7 @@ import pytest
 from app.core.errors import ModelLoadError, UnavailableError, WorkerError
 from app.core.jobs import Load
 from app.core.loading import ModelFiles
+from app.pool.fit import DoesNotFitError
 from tests.pool.harness import HELLO, running, until
 
 
@@ -131,6 +132,21 @@ async def test_a_failed_allocation_is_retried_once_with_less(tmp_path):
         with pytest.raises(ModelLoadError):
             await h.ask("b")
         assert [load.spec.options.context for load in h.commands("b", Load)] == [4000, 2000]
+
+
+async def test_a_retry_that_has_no_smaller_plan_reports_the_first_cause(tmp_path):
+    script = {"load": "out_of_memory", "context": 4000}
+    async with running(tmp_path, {"a": {"script": script}}) as h:
+        plan = h.placer.plan
+
+        async def without_a_smaller_plan(*arguments, shrink, **options):
+            if shrink:
+                raise DoesNotFitError("It does not fit.")
+            return await plan(*arguments, shrink=shrink, **options)
+
+        h.placer.plan = without_a_smaller_plan
+        with pytest.raises(ModelLoadError, match="The script says no"):
+            await h.ask("a")
 
 
 class SlowHub:

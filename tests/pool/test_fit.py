@@ -121,6 +121,12 @@ async def test_placement(case):
     assert bool(shortfalls(fit, candidate)) == degraded
 
 
+async def test_weights_are_not_paged_for_a_longer_context():
+    paged, mapped = (fit_for({"CPU": 1800}, page_weights=each) for each in (True, False))
+    contexts = [(await planned(fit)).options.context for fit in (paged, mapped)]
+    assert 32768 < contexts[0] == contexts[1] < 131072
+
+
 async def test_what_was_lost_is_spelt_out():
     fit = fit_for({"A": 600})
     layers, sizes = shortfalls(fit, await planned(fit))

@@ -1,5 +1,7 @@
 """VRAM readings where no driver's sensor answers, and the margins that are measured with them."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from app.config.settings import PoolSettings
@@ -45,6 +47,15 @@ async def test_ggml_feeds_the_gauges_and_the_free_memory(vulkan, tmp_path):
         vulkan["used"] = None
         await devices.sample()
         assert not devices.readings()
+
+
+async def test_ggml_stands_in_for_a_sensor_that_says_nothing(vulkan, tmp_path, monkeypatch):
+    silent = SimpleNamespace(read=lambda name: None)
+    monkeypatch.setattr("app.pool.devices.find_sensors", lambda *_: {"Vulkan0": silent})
+    devices = Devices(PoolSettings(sysfs=tmp_path))
+    async with devices.monitored(dict):
+        await devices.discover()
+        assert devices.readings() == [GpuReading("Vulkan0", GIB, 8 * GIB)]
 
 
 async def test_the_pools_models_stand_in_for_a_driver_that_keeps_no_count(vulkan, tmp_path):

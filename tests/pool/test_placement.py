@@ -164,6 +164,13 @@ def test_room(device, budget, held, freed, expected):
     assert Placer(ListedDevices(), settings).room(held, freed)[device] == expected * GIB
 
 
+def test_an_evicted_model_frees_its_runtime_too():
+    placer = Placer(ListedDevices(), PoolSettings())
+    buffers = [MemoryUse("CUDA0", "weights", 4 * GIB)]
+    placer.margins.measure("old", buffers, {"CUDA0": 0}, {"CUDA0": 5 * GIB})
+    assert placer.room({}, {"CUDA0": 4 * GIB})["CUDA0"] == 13.5 * GIB
+
+
 @pytest.mark.parametrize(("held", "freed", "expected"), [(4, 0, 6.5), (0, 4, 10.5)])
 def test_mapped_weights_are_neither_free_nor_freed_twice(monkeypatch, held, freed, expected):
     """Of a model's 4 GiB, 3 are mapped, and so among the 10 that the kernel calls available."""
