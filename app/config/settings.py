@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from app.config.model import ModelSettings
+from app.config.origins import check_origin
 from app.config.types import PositiveSeconds, Seconds, Section, Size, UserPath
 
 _MIB = 2**20
@@ -27,14 +28,6 @@ def _check_key(key: SecretStr) -> SecretStr:
     if not re.fullmatch(r"[!-~]+", text):
         raise ValueError("a key is printable ASCII, with no spaces")
     return SecretStr(text)
-
-
-def _check_origin(origin: str) -> str:
-    """Browsers send an origin in lower case, with no path and no default port."""
-    origin = origin.strip().lower().rstrip("/")
-    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
-        raise ValueError('expected "*" or an origin such as "http://localhost:3000"')
-    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
 def _check_host(host: str) -> str:
@@ -73,7 +66,7 @@ class ServerSettings(Section):
     admin_key: ApiKey | None = None
     public_metrics: bool = False
     share_cache_between_keys: bool = False
-    cors_origins: tuple[Annotated[str, AfterValidator(_check_origin)], ...] = ()
+    cors_origins: tuple[Annotated[str, AfterValidator(check_origin)], ...] = ()
     allowed_hosts: tuple[Annotated[str, AfterValidator(_check_host)], ...] = ()
     image_hosts: tuple[str, ...] = ()
     root_path: Annotated[str, AfterValidator(_check_prefix)] = ""

@@ -166,6 +166,7 @@ def test_choices_in_any_case(load):
         ("pool.idle_timeout = '1h30'", "expected seconds"),
         ("pool.idle_timeout = nan", "finite"),
         ("server.cors_origins = ['localhost:3000']", "an origin such as"),
+        ("server.cors_origins = ['http://localhost*']", "an origin such as"),
         ("pool.rpc_servers = ['gpu-box']", '"gpu-box" is not HOST:PORT'),
         ("pool.rpc_servers = ['a:1', 'a:1']", '"a:1" is listed twice'),
         ("```toml\n[server]\n```", "Remove the Markdown fences"),

@@ -5,11 +5,13 @@ machine (DNS rebinding). The checks use headers that a browser sets and a page c
 """
 
 import ipaddress
+import re
 import socket
 from fnmatch import fnmatchcase
 
 from starlette.datastructures import Headers
 
+from app.config.origins import origins_pattern
 from app.config.settings import ServerSettings
 from app.core.errors import ForbiddenError
 
@@ -20,7 +22,7 @@ _FORM_TYPES = ("text/plain", "application/x-www-form-urlencoded", "multipart/for
 
 class OriginPolicy:
     def __init__(self, server: ServerSettings) -> None:
-        self._origins = server.cors_origins
+        self._origins = re.compile(origins_pattern(server.cors_origins))
         self._hosts = (*server.allowed_hosts, server.host.lower(), socket.gethostname().lower())
 
     def check(self, headers: Headers) -> None:
@@ -48,7 +50,7 @@ class OriginPolicy:
             return True
         if origin is not None:
             is_own = origin.lower().partition("://")[2] == host
-            return is_own or origin in self._origins or "*" in self._origins
+            return is_own or bool(self._origins.fullmatch(origin))
         # An old browser sends a form with no Origin. `curl -d` has the same type, but no page.
         if headers.get("content-type", "").lower().startswith(_FORM_TYPES):
             return site is None and not _is_browser(headers)

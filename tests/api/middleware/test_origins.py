@@ -77,3 +77,23 @@ async def test_a_listed_origin_may_call_and_read_errors(connect, server, status)
     reply = await client.post(ROUTE, content=BODY, headers={"origin": PAGE})
     assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (status, PAGE)
     assert reply.headers["access-control-expose-headers"] == "*"
+
+
+@pytest.mark.parametrize(
+    ("entry", "allowed", "refused"),
+    [
+        ("vscode-webview://*", "vscode-webview://1f0c", "https://vscode-webview"),
+        ("http://localhost:*", "http://localhost:5173", "http://localhost.example"),
+        ("http://localhost:*", "http://localhost", "http://localhost:1.example"),
+        ("https://*.a.example", "https://x.y.a.example", "https://xa.example"),
+        ("https://*.a.example", "https://x.a.example", "https://x.a.example.b.example"),
+    ],
+)
+async def test_an_origin_may_have_a_wildcard(connect, entry, allowed, refused):
+    client = connect(cors_origins=[entry])
+    good, bad = [
+        await client.post(ROUTE, content=BODY, headers={"origin": each})
+        for each in (allowed, refused)
+    ]
+    assert (good.status_code, good.headers["access-control-allow-origin"]) == (REACHED, allowed)
+    assert bad.status_code == 403 and "access-control-allow-origin" not in bad.headers
