@@ -8,15 +8,17 @@ from fastapi import FastAPI
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.routing import Route
 
 from app import __version__
 from app.api import errors, probes
 from app.api.middleware.access_log import AccessLog
 from app.api.middleware.gate import Gate
 from app.api.middleware.keys import Keyring
-from app.api.middleware.paths import PathPrefix
+from app.api.middleware.paths import OptionalVersion, PathPrefix
 from app.api.middleware.traffic import Traffic
 from app.api.routes import ROUTERS
+from app.config.origins import origins_pattern
 from app.config.settings import Limits, Settings
 from app.hub.store import Hub
 from app.metrics.registry import Metrics
@@ -91,11 +93,14 @@ def _outer_middleware(settings: Settings) -> list[Middleware]:
     """These wrap the gate, so that its refusals are logged and a page can read them."""
     server = settings.server
     stack = [Middleware(PathPrefix, server.root_path)] if server.root_path else []
-    stack.append(Middleware(AccessLog))
+    routes = (route for router in (probes.router, *ROUTERS) for route in router.routes)
+    paths = [route.path for route in routes if isinstance(route, Route)]
+    stack += [Middleware(OptionalVersion, paths), Middleware(AccessLog)]
     if server.cors_origins:
         cors = Middleware(
             CORSMiddleware,
             allow_origins=server.cors_origins,
+            allow_origin_regex=origins_pattern(server.cors_origins),
             allow_methods=["*"],
             allow_headers=["*"],
             allow_private_network=True,

@@ -6,9 +6,10 @@ import msgspec
 from fastapi import Request
 from pydantic import BaseModel, Field
 
-from app.api.bodies import Body
+from app.api.bodies import Body, Unsupported
 from app.api.deps import PoolDep
 from app.api.routing import json_router
+from app.config.model import ModelSettings
 from app.core.status import ModelStatus
 from app.pool.devices import Devices
 
@@ -16,6 +17,10 @@ router = json_router(prefix="/admin", tags=["Admin"])
 
 
 class ModelChoice(Body):
+    unsupported = dict.fromkeys(
+        ModelSettings.model_fields, Unsupported("Set it in the model's configuration.")
+    )
+
     model: str = Field(description="A configured model's id or alias.")
 
 

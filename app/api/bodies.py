@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from app.core.errors import InvalidRequestError
 
@@ -14,6 +14,8 @@ TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
 Inputs = str | Strings | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)]
+# PHP and Lua write an empty object as [].
+Parameters = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value == [] else value)]
 
 
 @dataclass(frozen=True, slots=True)

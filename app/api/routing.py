@@ -1,6 +1,8 @@
 """How every route reads and writes JSON."""
 
+import re
 from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -19,6 +21,9 @@ T = TypeVar("T")
 
 # Validating more than this could hold up streams for milliseconds.
 _INLINE_BODY_BYTES = 32 * 1024
+_HIGH, _LOW = rb"[dD][89abAB][0-9a-fA-F]{2}", rb"[dD][c-fC-F][0-9a-fA-F]{2}"
+# It starts with a literal, which `re` scans for quickly.
+_LONE_SURROGATE = re.compile(rb"\\u(?:%b(?!\\u%b)|(?<!\\u%b\\u)%b)" % (_HIGH, _LOW, _HIGH, _LOW))
 
 
 def json_response(content: Any) -> Response:
@@ -78,9 +83,17 @@ def _decode(data: bytes) -> Any:
     try:
         return msgspec.json.decode(data)
     except msgspec.DecodeError as error:
+        # JavaScript cuts text in UTF-16 units, and an agent resends the half with every turn.
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(_without_lone_surrogates(data))
         raise InvalidRequestError(
             f"The request body is not valid JSON ({error}).", code="invalid_json"
         ) from None
+
+
+def _without_lone_surrogates(data: bytes) -> bytes:
+    # Once backslashes are respelt, each one that is left begins an escape.
+    return _LONE_SURROGATE.sub(rb"\\ufffd", data.replace(rb"\\", rb"\u005c"))
 
 
 def _validate(body_type: type[Body], value: dict[str, Any]) -> Body:

@@ -34,13 +34,31 @@ def test_statuses_and_retry_advice(error, status, headers):
         b'{"messages": [',
         b'{"temperature": NaN}',
         b'{"temperature": 1e999}',
-        b'{"messages": [{"role": "user", "content": "\\ud83d"}]}',
+        b'{"messages": [{"role": "user", "content": "\\ud8zz"}]}',
     ],
 )
 def test_a_body_that_is_no_json_object(scripted, content):
     response = scripted.http.post(CHAT, content=content)
     assert response.status_code == 400
     assert "JSON" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("sent", "read"),
+    [
+        (r"done \ud83d", "done \ufffd"),
+        (r"\uDE00 \ud83d\ude00", "\ufffd \U0001f600"),
+        (r"\ud83d\ud83d\ude00\ude00", "\ufffd\U0001f600\ufffd"),
+        (r"\\ud83d\ude00 \\\ud83d", "\\ud83d\ufffd \\\ufffd"),
+    ],
+)
+def test_half_a_surrogate_pair_becomes_a_replacement_character(scripted, sent, read):
+    body = '{"messages": [{"role": "user", "content": "TEXT"}]}'.replace("TEXT", sent)
+    assert f"user\n{read}<" in scripted.http.post("/apply-template", content=body).json()["prompt"]
+
+
+def test_a_load_refuses_a_setting_that_it_would_ignore(scripted):
+    assert refusal(scripted, "/admin/models/load", model="chat", context=4096)["param"] == "context"
 
 
 def test_wrong_routes_and_methods_get_the_envelope(scripted):

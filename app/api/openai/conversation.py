@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from pydantic import AliasChoices, Field
 
-from app.api.bodies import Body, Unsupported
+from app.api.bodies import Body, Parameters, Unsupported
 from app.core.errors import InvalidRequestError
 from app.core.requests import ImageUrl, Message, NamedTool, Role, Tool, ToolCall, ToolChoice
 
@@ -91,7 +91,7 @@ class FunctionName(Body):
 
 class FunctionDefinition(FunctionName):
     description: str = ""
-    parameters: dict[str, Any] = {}
+    parameters: Parameters = {}
     strict: bool = False
 
 
@@ -128,18 +128,7 @@ class ReasoningOptions(Body):
     exclude: bool = False
 
 
-class ConversationFields(Body):
-    messages: list[ChatMessage] = Field(fail_fast=True)
-    tools: list[FunctionTool] = Field([], fail_fast=True)
-    tool_choice: Literal["auto", "none", "required"] | FunctionChoice | AllowedChoice = "auto"
-    parallel_tool_calls: bool = True
-
-    chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template.")
-    add_generation_prompt: bool = True
-    continue_final_message: bool | None = Field(
-        None, description="By default a last assistant message with no tool calls is continued."
-    )
-
+class ThinkingFields(Body):
     enable_thinking: bool | None = None
     reasoning_effort: ReasoningEffort | None = None
     thinking_budget: int | None = Field(
@@ -151,6 +140,20 @@ class ConversationFields(Body):
         ),
         description="The most tokens of reasoning; -1 sets no limit.",
     )
+
+
+class ConversationFields(ThinkingFields):
+    messages: list[ChatMessage] = Field(fail_fast=True)
+    tools: list[FunctionTool] = Field([], fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | FunctionChoice | AllowedChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template.")
+    add_generation_prompt: bool = True
+    continue_final_message: bool | None = Field(
+        None, description="By default a last assistant message with no tool calls is continued."
+    )
+
     include_reasoning: bool = Field(True, description="False leaves it out of the reply.")
     reasoning: ReasoningOptions = ReasoningOptions()
 

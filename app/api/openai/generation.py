@@ -1,6 +1,7 @@
 """The request fields that chats and completions share: sampling, stopping and constraints."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
@@ -17,6 +18,11 @@ TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _USE_CONSTRAINT = Unsupported("Use 'response_format', 'json_schema', 'grammar' or 'regex'.")
 _ONLY_ZERO = Unsupported(harmless=(0,))
 _ONLY_FALSE = Unsupported(harmless=(False,))
+# llama-server's short form, as in "kpt".
+_SAMPLER_LETTERS = {
+    "e": "penalties", "d": "dry", "s": "top_n_sigma", "k": "top_k", "f": "tfs_z", "y": "typ_p",
+    "p": "top_p", "m": "min_p", "x": "xtc", "t": "temperature",
+}  # fmt: skip
 
 
 class StreamOptions(Body):
@@ -111,6 +117,23 @@ class GenerationFields(Body, SamplingFields):
 
     cache_salt: str = Field("", max_length=1024, description="Only equal salts share prefixes.")
     profile: bool = Field(False, description="Add a full `profile` to the reply.")
+
+    @field_validator("samplers", mode="before")
+    @classmethod
+    def _read_letters(cls, samplers: Any) -> Any:
+        is_letters = isinstance(samplers, str)
+        return [_SAMPLER_LETTERS.get(each, each) for each in samplers] if is_letters else samplers
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _read_pairs(cls, biases: Any) -> Any:
+        """llama-server also takes a list of pairs, and false for a ban."""
+        if isinstance(biases, list):
+            with suppress(TypeError, ValueError):
+                biases = dict(biases)
+        if not isinstance(biases, dict):
+            return biases
+        return {token: -100 if bias is False else bias for token, bias in biases.items()}
 
     @field_validator("max_tokens", "max_completion_tokens")
     @classmethod

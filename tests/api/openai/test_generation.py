@@ -65,6 +65,18 @@ def test_a_models_defaults_fill_only_what_the_caller_left_out(job_for):
     assert job_for("tuned", min_tokens=3).stopping.max_tokens == 3
 
 
+def test_llama_servers_other_spellings(job_for):
+    sampling = job_for(samplers="kpt", logit_bias=[[65, -5], [66, False]]).sampling
+    assert sampling.samplers == ("top_k", "top_p", "temperature")
+    assert sampling.logit_bias == {65: -5, 66: -100}
+    assert job_for(logit_bias={"66": False}).sampling.logit_bias == {66: -100}
+
+
+def test_an_empty_list_is_a_tool_without_parameters(scripted):
+    tool = {"type": "function", "function": {"name": "now", "parameters": []}}
+    assert post(scripted, CHAT, messages=user("Hi"), tools=[tool])["choices"]
+
+
 def test_a_huge_token_limit_means_no_limit(job_for):
     assert job_for(max_tokens=10**30).stopping.max_tokens > 10**9
 

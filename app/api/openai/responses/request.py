@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, FailFast, Field, model_validator
 
 from app.api.bodies import Body, Strings, Unsupported, example
 from app.api.hosted_tools import HostedTool
+from app.api.openai.conversation import ThinkingFields
 from app.api.openai.generation import GenerationFields, TopLogprobs
 from app.api.openai.responses.items import AdditionalTools, InputItem, Item, to_messages
 from app.api.openai.responses.tools import AnyTool, AnyToolChoice, Toolbox
@@ -44,7 +45,7 @@ def _as_items(value: object) -> object:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-class ResponsesBody(GenerationFields):
+class ResponsesBody(GenerationFields, ThinkingFields):
     model_config = example(input="Name a tree.", max_output_tokens=32)
     unsupported = {
         **GenerationFields.unsupported,
@@ -97,7 +98,9 @@ class ResponsesBody(GenerationFields):
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
-            reasoning_effort=self.reasoning.effort,
+            enable_thinking=self.enable_thinking,
+            reasoning_effort=self.reasoning.effort or self.reasoning_effort,
+            thinking_budget=None if self.thinking_budget == -1 else self.thinking_budget,
             template_kwargs=self.chat_template_kwargs,
             logprobs=self.top_logprobs if wants_logprobs else None,
             continue_final_message=False,

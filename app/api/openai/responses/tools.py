@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from app.api.bodies import Body, Unsupported
+from app.api.bodies import Body, Parameters, Unsupported
 from app.api.hosted_tools import HostedTool
 from app.core.errors import InvalidRequestError
 from app.core.requests import NamedTool, Tool, ToolChoice
@@ -18,7 +18,7 @@ class FunctionTool(Body):
     type: Literal["function"]
     name: str = Field(min_length=1)
     description: str = ""
-    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+    parameters: Parameters = {"type": "object", "properties": {}}
     strict: bool = False
 
     def as_function(self, name: str) -> Tool:

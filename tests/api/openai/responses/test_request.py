@@ -107,3 +107,10 @@ def test_generation_fields():
     assert (request.stopping.max_tokens, request.stopping.ignore_eos) == (7, True)
     assert (request.sampling["top_k"], request.reasoning_effort) == (3, "low")
     assert (request.logprobs, request.continue_final_message) == (None, False)
+
+
+def test_the_chat_routes_thinking_fields_are_honoured():
+    request = convert(thinking_budget=10, enable_thinking=True, reasoning_effort="low")
+    assert (request.thinking_budget, request.enable_thinking) == (10, True)
+    assert request.reasoning_effort == "low"
+    assert convert(thinking_budget=-1).thinking_budget is None
