@@ -4,8 +4,10 @@ import asyncio
 import base64
 import hashlib
 import io
+import struct
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from urllib.parse import unquote, unquote_to_bytes
 
 from app.config.settings import Limits
@@ -19,6 +21,7 @@ _MAX_REQUEST_PIXELS_IN_IMAGES = 4
 _CACHE_BYTES = 64 * 2**20
 _FETCH_SECONDS = 20
 _MAX_REDIRECTS = 3
+_BAD_METADATA = (OSError, ValueError, SyntaxError, TypeError, AttributeError, struct.error)
 
 
 class _Cache:
@@ -147,7 +150,10 @@ def _decode(data: bytes, max_pixels: int) -> Image:
                 f"An image is {picture.width}x{picture.height}, and the limit is {max_pixels} "
                 "pixels (limits.image_pixels)."
             )
-        picture = ImageOps.exif_transpose(picture)
+        picture.load()
+        # Pillow turns the pixels first, and then fails to write back a tag of the wrong type.
+        with suppress(*_BAD_METADATA):
+            ImageOps.exif_transpose(picture, in_place=True)
         if picture.mode.startswith("I"):
             # Converting 16-bit grey directly would clip it to white.
             picture = picture.point(lambda level: level / 256)

@@ -13,6 +13,8 @@ from app.core.requests import JsonSchema
 ANY_TEXT = "/(?s:.*)/"
 # With one way to write each separator, the tokens between values are forced and never sampled.
 _FIXED_SEPARATORS = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+# By default `\u` is only for control characters, which turns a model's "\u00e1" into one.
+_UNICODE_ESCAPES = {"json_allow_general_unicode_escapes": True}
 _POSITION = re.compile(r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?")
 _SOURCE_LISTING = re.compile(r"\n\s+\d+ \|.*", re.DOTALL)
 _MAX_REASON_LENGTH = 400
@@ -40,7 +42,7 @@ class Lark:
         return self._define("TERMINAL", body)
 
     def json(self, schema: JsonSchema, *, lenient: bool = False) -> str:
-        options = {**_FIXED_SEPARATORS, "lenient": lenient}
+        options = {**_FIXED_SEPARATORS, **_UNICODE_ESCAPES, "lenient": lenient}
         return self.rule("%json " + json.dumps({**normalised(schema), "x-guidance": options}))
 
     def include(self, definitions: Iterable[str]) -> None:

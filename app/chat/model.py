@@ -1,5 +1,6 @@
 """A loaded model's chat side: from a request to a prompt, a grammar and a parser."""
 
+import dataclasses
 import logging
 from collections import Counter
 from collections.abc import Mapping
@@ -59,6 +60,7 @@ class ChatModel:
     def __init__(self, info: ModelInfo, settings: ModelSettings, limits: Limits) -> None:
         self._info = info
         self._limits = limits
+        self._may_continue = settings.defaults.continue_final_message
         override = _override(settings)
         if not override and not info.chat_template:
             logger.warning("%s has no chat template, so ChatML is used.", settings.source)
@@ -70,6 +72,8 @@ class ChatModel:
 
     def prepare(self, request: ChatRequest, images: Mapping[str, Image]) -> PreparedChat:
         self._check_length(request)
+        if request.continue_final_message is None and not self._may_continue:
+            request = dataclasses.replace(request, continue_final_message=False)
         tools = self._callable_tools(request)
         template = self._tool_template if tools else self.template
         try:

@@ -56,7 +56,9 @@ class Renderer:
         is_forced = request.tools and request.tool_choice not in ("auto", "none")
         is_constrained = bool(request.output_format or is_forced)
         if request.continue_final_message is None:
-            return can_continue and request.add_generation_prompt and not is_constrained
+            # A prefix comes alone. Several in a row are finished replies, as in a group chat.
+            is_prefix = can_continue and all(m.role != "assistant" for m in request.messages[-2:-1])
+            return is_prefix and request.add_generation_prompt and not is_constrained
         if request.continue_final_message and (is_constrained or not can_continue):
             raise InvalidRequestError(
                 "'continue_final_message' needs a last message from the assistant without tool "

@@ -53,3 +53,4 @@ class SamplingFields(BaseModel):
 
 class SamplingDefaults(SamplingFields, Section):
     max_tokens: int | None = Field(default=None, ge=1)
+    continue_final_message: bool = True

@@ -1,5 +1,6 @@
 import base64
 import io
+import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -77,6 +78,23 @@ async def test_a_photo_is_turned_upright():
     exif[0x0112] = 6
     image = await load(data_url(encoded(Image.new("RGB", (4, 2)), "JPEG", exif=exif)))
     assert (image.width, image.height) == (2, 4)
+
+
+def turned_with(tag):
+    """EXIF that turns a picture, and has another tag as text."""
+    tags = struct.pack("<HHHII", 2, 0x0112, 3, 1, 6) + struct.pack("<HHI4s", tag, 2, 3, b"72")
+    return b"II*\0\x08\0\0\0" + tags + bytes(4)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize(
+    ("exif", "size"),
+    [(turned_with(0x011A), (2, 4)), (turned_with(0x0100), (2, 4)), (b"no TIFF at all", (4, 2))],
+    ids=["resolution", "width", "nonsense"],
+)
+async def test_bad_metadata_is_ignored(kind, exif, size):
+    image = await load(data_url(encoded(Image.new("RGB", (4, 2)), kind, exif=b"Exif\0\0" + exif)))
+    assert (image.width, image.height) == size
 
 
 async def test_a_very_wide_image_is_scaled_down():

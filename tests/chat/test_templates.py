@@ -222,6 +222,16 @@ def test_a_last_assistant_message_is_continued_unless_told_otherwise():
         model.prepare(messages[0], continue_final_message=True)
 
 
+def test_several_last_assistant_messages_or_the_models_defaults_start_a_new_turn():
+    messages = say("user", "Pick."), say("assistant", "Oak."), say("assistant", "Elm.")
+    new_turn = "<|im_end|>\n<|im_start|>assistant\n"
+    assert Model().prepare(*messages).text.endswith(f"Elm.{new_turn}")
+    assert Model().prepare(*messages, continue_final_message=True).text.endswith("Elm.")
+    model = Model(defaults={"continue_final_message": False})
+    assert model.prepare(*messages[:2]).text.endswith(f"Oak.{new_turn}")
+    assert model.prepare(*messages[:2], continue_final_message=True).text.endswith("Oak.")
+
+
 def test_images_go_where_the_template_places_them():
     message = say("user", ImageUrl("red"), "Is <image> like", ImageUrl("blue"))
     prepared = Model(PLACES_IMAGES, info={"vision": True}).prepare(message, images=IMAGES)
