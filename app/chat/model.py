@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from jinja2 import TemplateSyntaxError
 
+from app.chat.budget import thinking_budget
 from app.chat.constraints import check_size, output_grammar
 from app.chat.escaping import IMAGE, unescape
 from app.chat.formats import FORMATS
 from app.chat.parser import ReplyParser
-from app.chat.reasoning import EFFORT_BUDGETS
 from app.chat.rendering import Rendered, Renderer, wants_thinking
 from app.chat.reply import ReplyShape
 from app.chat.reply_grammar import reply_grammar
@@ -94,7 +94,7 @@ class ChatModel:
             prompt=Prompt(template.escaper.segments(rendered.text, iter(placed)), param="messages"),
             text=unescape(rendered.text.replace(IMAGE, "<image>")),
             grammar=grammar,
-            thinking=_thinking_budget(template, shape, request),
+            thinking=thinking_budget(template, shape, request),
             shape=shape,
         )
 
@@ -201,17 +201,3 @@ def _override(settings: ModelSettings) -> str | None:
         return read_text(settings.chat_template_file)
     except ConfigError as error:
         raise ModelLoadError(error.message) from None
-
-
-def _thinking_budget(
-    template: ChatTemplate, shape: ReplyShape, request: ChatRequest
-) -> ThinkingBudget | None:
-    tokens = request.thinking_budget
-    if tokens is None and "reasoning_effort" not in template.variables:
-        tokens = EFFORT_BUDGETS.get(request.reasoning_effort or "")
-    if wants_thinking(request) is False:
-        tokens = 0
-    if tokens is None or tokens < 0 or shape.reasoning is None or shape.phase == "after":
-        return None
-    reasoning = shape.reasoning
-    return ThinkingBudget(reasoning.open, reasoning.close, shape.phase == "inside", tokens)
