@@ -19,7 +19,7 @@ from scripts.toolchain import SetupError, Toolchain, say
 PACKAGE = "llama-cpp-python"
 _LEAN = Path(__file__).with_name("lean.cmake")
 _DURATIONS = {"cpu": "about 4 minutes on 2 cores", "vulkan": "10 to 20 minutes on 2 cores"}
-_PEER_FLAGS = (
+PEER_FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
     # The folder is renamed after the build, so its libraries must be found by a relative path.
     "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
@@ -84,7 +84,7 @@ class Native:
         if not (shutil.which("cmake") and shutil.which("ninja")):
             run(self._python, "-m", "pip", "install", "-q", "cmake", "ninja")
             environment["PATH"] = f"{self._python.parent}{os.pathsep}{environment['PATH']}"
-        flags = [*_PEER_FLAGS, *self._toolchain.flags]
+        flags = [*PEER_FLAGS, *self._toolchain.flags]
         run("cmake", "-S", source, "-B", scratch, "-G", "Ninja", *flags, environment=environment)
         run("cmake", "--build", scratch, "--target", "llama-server", environment=environment)
         shutil.move(scratch / "bin", output)

@@ -15,7 +15,7 @@ from scripts.bundle import cuda
 from scripts.bundle.contents import SOURCE, WHEELS, Manifest
 from scripts.bundle.shell import Shell
 from scripts.bundle.source import LLAMA_CPP
-from scripts.native import _PEER_FLAGS, Native, cache_dir
+from scripts.native import PEER_FLAGS, Native, cache_dir
 from scripts.toolchain import SetupError, Toolchain
 
 
@@ -51,7 +51,7 @@ class Installation:
         (self._packages / "llama_cpp" / "lib").symlink_to(self._tree / "bin")
 
     def compile(self, shell: Shell, *targets: str) -> None:
-        flags = [*_PEER_FLAGS, "-DLLAMA_BUILD_APP=OFF", *self._toolchain.flags]
+        flags = [*PEER_FLAGS, "-DLLAMA_BUILD_APP=OFF", *self._toolchain.flags]
         if self.backend == "cuda":
             spare = self._native / "cuda"
             cuda.link_spare_parts(spare, [self._packages, *map(Path, sys.path)])
