@@ -29,7 +29,7 @@ _EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
 
 
 def run(settings: Settings) -> bool:
-    """Serves until a signal. False if it stopped because it had no model to serve."""
+    """Serves until a signal. False if it stopped because it could serve no model."""
     options = settings.server
     interactive = sys.stderr.isatty() and options.log_format == "text"
     hub = WatchedHub(settings.hub, logger.info, bars=interactive)
@@ -50,7 +50,7 @@ async def _introduce(app: FastAPI, hub: WatchedHub, listener: socket.socket) -> 
     models: list[ModelStatus] = app.state.pool.statuses()
     usable = [model for model in models if model.state != "failed"]
     # The pool has logged why. A model that was found but did not load may yet, so that stays up.
-    if not usable and not hub.found_any:
+    if app.state.pool.is_unusable or (not usable and not hub.found_any):
         return False
     if usable and settings.server.log_format == "text":
         command = curl_line(url, usable, requires_key)

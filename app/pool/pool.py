@@ -22,6 +22,7 @@ from app.pool.names import Names, Target
 from app.pool.placement import Placer
 from app.pool.policy import Memory, share_cores, total
 from app.pool.process import WORKER_COMMAND
+from app.pool.probe import ProbeCrashedError
 from app.pool.slot import Serving, Slot
 from app.pool.spill import spill_store
 from app.pool.status import status_of
@@ -62,6 +63,7 @@ class Pool:
                 model, own, loader, metrics, queue_depth=queue_depth, idle_timeout=idle
             )
         self._startup: asyncio.Task[None] | None = None
+        self.is_unusable = False
         self._resources = AsyncExitStack()
         metrics.watch(self.statuses, devices)
 
@@ -155,6 +157,10 @@ class Pool:
             await self._devices.discover()
         except CorralError as error:
             logger.error("%s", error)
+            # A build that cannot even list its devices will load no model.
+            self.is_unusable = isinstance(error, ProbeCrashedError)
+            if self.is_unusable:
+                return
         await asyncio.gather(*(s.preload() for s in self._slots.values() if s.settings.preload))
 
     def _spawn(self, model: str) -> WorkerClient:

@@ -19,6 +19,10 @@ _LOG_BYTES = 4096
 _LOG_LINES = 3
 
 
+class ProbeCrashedError(ModelLoadError):
+    """The child ended instead of answering."""
+
+
 class Probe:
     """Starts its child at the first question, and again if the child has died."""
 
@@ -44,7 +48,7 @@ class Probe:
             ) from None
         except EOFError as error:
             await self._stop()
-            raise ModelLoadError(f"llama.cpp crashed: {error}") from None
+            raise ProbeCrashedError(f"llama.cpp crashed: {error}") from None
         if isinstance(answer, Refusal):
             raise ModelLoadError(answer.reason)
         assert isinstance(answer, expected)

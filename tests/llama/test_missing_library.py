@@ -5,15 +5,16 @@ import subprocess
 import pytest
 
 from tests.e2e.server import CORRAL, PATIENCE, ROOT, clean_environment
+from tests.fakes.tiny_models import write_tiny_model
 
 
-def list_devices(folder, needed):
-    """Runs `corral devices` on an empty libllama that needs a library which is gone."""
+def run_corral(folder, needed, *arguments):
+    """Runs a command on an empty libllama that needs a library which is gone."""
     link = ["cc", "-shared", "-x", "c", "/dev/null", "-x", "none", "-Wl,--no-as-needed"]
     subprocess.run([*link, f"-Wl,-soname,{needed}", "-o", folder / "gone.so"], check=True)
     subprocess.run([*link, folder / "gone.so", "-o", folder / "libllama.so"], check=True)
     return subprocess.run(
-        [*CORRAL, "devices"],
+        [*CORRAL, *arguments],
         cwd=ROOT,
         env=clean_environment({"LLAMA_CPP_LIB_PATH": str(folder)}),
         capture_output=True,
@@ -34,7 +35,15 @@ def list_devices(folder, needed):
     ],
 )
 def test_the_library_and_the_fix_are_named(tmp_path, needed, fix):
-    done = list_devices(tmp_path, needed)
+    done = run_corral(tmp_path, needed, "devices")
 
     assert done.returncode == 1
     assert needed in done.stderr and fix in done.stderr
+
+
+def test_a_server_that_cannot_load_llama_cpp_ends_and_does_not_look_ready(tmp_path):
+    model = write_tiny_model(tmp_path / "model.gguf", "llama")
+    done = run_corral(tmp_path, "libcuda.so.0", "serve", model, "--port", "0")
+
+    assert done.returncode == 1
+    assert "--gpus all" in done.stderr and "Ready" not in done.stdout
