@@ -117,6 +117,9 @@ def _vulkan_is_ready() -> bool:
         return False
     # The two types that ggml uses unasked. A software device is slower than the CPU backend.
     if not re.search("_TYPE_(DISCRETE|INTEGRATED)_GPU", _output("vulkaninfo", "--summary")):
+        for node in _RENDER_NODES.glob("renderD*"):
+            if not os.access(node, os.R_OK | os.W_OK):
+                say(f"This user cannot open {node}. To use that GPU, join the group that owns it.")
         return False
     if missing := missing_for_vulkan(_cxx()):
         say(f"A Vulkan GPU is present. To use it, install {', '.join(missing)}.")

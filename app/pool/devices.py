@@ -41,8 +41,9 @@ class Devices:
         self._discovery = asyncio.Lock()
         self._monitor: Probe | None = None
         self._held: Callable[[], Mapping[str, int]] = dict
-        # GPUs that ggml calls empty, as it always does where the driver keeps no count.
+        # GPUs whose driver keeps no count: ggml calls them empty, or they are in `_unmoved`.
         self._uncounted: list[str] = []
+        self._unmoved: set[str] = set()
 
     @asynccontextmanager
     async def monitored(self, held: Callable[[], Mapping[str, int]]) -> AsyncIterator[None]:
@@ -119,6 +120,13 @@ class Devices:
         """Otherwise its free memory is what it was with none of the pool's models on it."""
         return name == HOST or any(reading.name == name for reading in self._readings)
 
+    async def note_unmoved(self, gpus: Collection[str]) -> None:
+        """A load left these readings as they were. To a user without privileges, Intel's driver
+        reports a fixed share as used."""
+        if set(gpus) - self._unmoved:
+            self._unmoved.update(gpus)
+            await self.sample()
+
     def carve_outs(self) -> dict[str, int]:
         """For each integrated GPU, the memory that it has apart from the host's."""
         known = {name: sensor.carve_out for name, sensor in self._sensors.items()}
@@ -141,8 +149,8 @@ class Devices:
         sensed = {reading.name for reading in readings}
         unsensed = tuple(d.name for d in self._local if d.is_gpu and d.name not in sensed)
         from_ggml = await self._ask_ggml(unsensed)
-        self._uncounted = [reading.name for reading in from_ggml if not reading.used]
-        return readings + [reading for reading in from_ggml if reading.used]
+        self._uncounted = [r.name for r in from_ggml if not r.used or r.name in self._unmoved]
+        return readings + [r for r in from_ggml if r.name not in self._uncounted]
 
     def _read_sensors(self) -> builtins.list[GpuReading]:
         readings = (sensor.read(name) for name, sensor in self._sensors.items())
@@ -173,6 +181,11 @@ class Devices:
             fix = "llama.cpp cannot open it. Check the driver's version and the device permissions."
         else:
             fix = "llama.cpp was built without it. Rebuild with `make install BACKEND={}`."
+        if not gpus and "Vulkan" in self.build.backends:
+            return [
+                "This Vulkan build found no GPU. Install the GPU's Vulkan driver, and put this "
+                "user in the group that owns /dev/dri/renderD*."
+            ]
         return [f"This machine has {gpu} GPU, but {fix.format(backend)}" for gpu, backend in gpus]
 
     def _unused_budgets(self) -> builtins.list[str]:

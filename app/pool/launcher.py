@@ -66,10 +66,9 @@ class Launcher:
         started = time.monotonic()
         info = await worker.load(self._spec(slot, sources, placement))
         seconds = time.monotonic() - started
-        after = await self._placer.gpu_use()
+        runtime = await self._placer.measure_runtime(slot.id, info.memory, before)
         if worker.lost:
             raise ModelLoadError(await worker.ended())
-        runtime = self._placer.margins.measure(slot.id, info.memory, before, after)
         slot.metrics.loads += 1
         slot.metrics.load_time.observe(seconds)
         logger.info("Loaded %s on %s in %.1f s", slot.id, ", ".join(info.devices), seconds)

@@ -120,6 +120,15 @@ class Placer:
         live = (gpu for gpu in self._devices.readings() if self._devices.is_live(gpu.name))
         return {gpu.name: gpu.used for gpu in live}
 
+    async def measure_runtime(
+        self, model: str, buffers: Sequence[MemoryUse], before: Mapping[str, int]
+    ) -> tuple[MemoryUse, ...]:
+        """What a load took beyond its buffers, given `gpu_use` from before it."""
+        after = await self.gpu_use()
+        loaded = (use.device for use in buffers if use.bytes and use.device in before)
+        await self._devices.note_unmoved([gpu for gpu in loaded if after.get(gpu) == before[gpu]])
+        return self.margins.measure(model, buffers, before, after)
+
     def room(
         self, held: Memory, freed: Memory = _NOTHING, planned: Sequence[Memory] = ()
     ) -> dict[str, int]:

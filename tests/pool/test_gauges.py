@@ -12,6 +12,7 @@ from app.core.probing import Listing, Readings
 from app.pool import probe
 from app.pool.devices import Devices
 from app.pool.margins import Margins
+from app.pool.placement import Placer
 from tests.fakes.sysfs import GIB
 from tests.pool.harness import running
 
@@ -65,6 +66,30 @@ async def test_the_pools_models_stand_in_for_a_driver_that_keeps_no_count(vulkan
         await devices.discover()
         assert devices.readings() == [GpuReading("Vulkan0", 3 * GIB, 8 * GIB)]
         assert not devices.is_live("Vulkan0")
+
+
+@pytest.mark.parametrize("rise", [0, 3 * GIB])
+async def test_a_reading_that_a_load_does_not_move_is_no_longer_trusted(vulkan, tmp_path, rise):
+    devices = Devices(PoolSettings(sysfs=tmp_path))
+    placer = Placer(devices, PoolSettings(sysfs=tmp_path))
+    async with devices.monitored(lambda: {"Vulkan0": 3 * GIB}):
+        await devices.discover()
+        before = await placer.gpu_use()
+        vulkan["used"] += rise
+        await placer.measure_runtime("a", [MemoryUse("Vulkan0", "weights", 3 * GIB)], before)
+        assert devices.readings() == [GpuReading("Vulkan0", 4 * GIB, 8 * GIB)]
+        assert devices.is_live("Vulkan0") == bool(rise)
+
+
+async def test_a_vulkan_build_says_so_if_it_finds_no_gpu(monkeypatch, tmp_path):
+    async def ask(*_):
+        return Listing(BuildInfo("", ("Vulkan",)), [])
+
+    monkeypatch.setattr(probe.Probe, "ask", ask)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    devices = Devices(PoolSettings(sysfs=tmp_path))
+    await devices.discover()
+    assert "/dev/dri/renderD" in devices.missing[0]
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,15 @@ def test_a_backend_needs_both_its_gpu_and_its_toolchain(
     assert Toolchain.for_backend("auto").backend == backend
 
 
+def test_a_gpu_that_the_user_cannot_open_is_mentioned(tools, tmp_path, capsys):
+    write_vulkaninfo(tools, "CPU")
+    (tmp_path / "dri").mkdir()
+    # Not even root can open a dangling link.
+    (tmp_path / "dri/renderD128").symlink_to("nowhere")
+    assert toolchain.detect_backend() == "cpu"
+    assert "cannot open" in capsys.readouterr().err
+
+
 def test_a_gpu_without_its_toolchain_is_mentioned(tools, capsys):
     write_program(tools / "nvidia-smi", "echo 9.0")
     toolchain.detect_backend()
