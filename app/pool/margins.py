@@ -13,6 +13,7 @@ _ASSUMED_RUNTIME = 2**30
 _LARGEST_RUNTIME = 2**31
 # For pools that outgrow the warm-up, and for a desktop that shares the card.
 _GPU_HEADROOM = 2**29
+UNMEASURED_MARGIN = _ASSUMED_RUNTIME + _GPU_HEADROOM
 
 
 class Margins:

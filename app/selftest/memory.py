@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from app.core.devices import HOST, format_size
 from app.core.status import DeviceMemory
+from app.pool.margins import UNMEASURED_MARGIN
 from app.selftest.subject import Subject
 from app.selftest.verdict import Verdict, judged
 
@@ -79,7 +80,15 @@ async def _watch_a_load(subject: Subject) -> Verdict:
         f"It rose by {format_size(rise)} on load and fell by {format_size(fall)} on unload, "
         f"for {format_size(written)} of weights and KV cache."
     )
-    if rise == fall == sum(size for key, size in sizes.items() if key[0] == subject.device):
+    buffers = sum(size for key, size in sizes.items() if key[0] == subject.device)
+    if rise > buffers + UNMEASURED_MARGIN:
+        return Verdict(
+            "failed",
+            f"{measured} That is over {format_size(UNMEASURED_MARGIN)} more than all its buffers, "
+            "so models may not fit as planned. Stop other programs that use this GPU, or leave "
+            "room with pool.memory_budget.",
+        )
+    if rise == fall == buffers:
         measured += " That is just llama.cpp's buffers, so the driver may keep no count of its own."
     return judged(
         min(rise, fall) >= least > 0,

@@ -24,6 +24,7 @@ FURTHER_FAULTS = [
     ("shared_prefix", "nothing is shared", "Only 0 of"),
     ("spill", "nothing is spilled", "Only 0 of"),
     ("vram_gauge", "there is no gauge", "has no corral_vram_used_bytes"),
+    ("vram_gauge", "the driver is greedy", "more than all its buffers"),
     ("vram_gauge", "memory leaks", "fell by 0.0 MiB"),
     ("batching", "a shared step crashes", "exited with status 1"),
 ]

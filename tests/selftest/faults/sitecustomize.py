@@ -113,6 +113,7 @@ def break_gauge():
         broken = {
             "there is no gauge": [],
             "the gauge is stuck": [replace(gpu, used=2**30) for gpu in readings],
+            "the driver is greedy": [replace(gpu, used=100 * gpu.used) for gpu in readings],
             "memory leaks": [replace(gpu, used=gpu.used + leaked[gpu.name]) for gpu in readings],
         }
         return original(broken.get(fault(), readings))
