@@ -67,7 +67,10 @@ class Installation:
         flags += ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
         source = self._source / LLAMA_CPP
         shell.run("cmake", "-S", source, "-B", self._tree, *flags, environment=environment)
-        shell.run("cmake", "--build", self._tree, "--target", *targets, environment=environment)
+        # Not through CMake, which may exit on a signal before Ninja has stopped the compilers.
+        jobs = environment.get("CMAKE_BUILD_PARALLEL_LEVEL")
+        options = [f"-j{jobs}"] if jobs else []
+        shell.run(ninja, "-C", self._tree, *options, *targets, environment=environment)
 
     def _unpack(self, shell: Shell) -> None:
         if not self._source.exists():

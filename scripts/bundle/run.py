@@ -70,11 +70,22 @@ def check_host(manifest: Manifest) -> None:
         )
 
 
+def choose_toolchain() -> Toolchain:
+    wanted = os.environ.get("BACKEND", "").lower() or "auto"
+    toolchain = Toolchain.for_backend(wanted)
+    if toolchain.backend == "cpu" and wanted == "auto":
+        raise SetupError(
+            "No GPU was found together with its build tools. Check `nvidia-smi` and `nvcc`, or "
+            "name the backend, as in BACKEND=cuda or BACKEND=cpu."
+        )
+    return toolchain
+
+
 def _run(arguments: argparse.Namespace) -> int:
     names = choose(arguments.steps)
     manifest = Manifest.read(_BUNDLE)
     check_host(manifest)
-    toolchain = Toolchain.for_backend(os.environ.get("BACKEND", "").lower() or "auto")
+    toolchain = choose_toolchain()
     names = names or [name for name in STEPS if name != "gpu-tests" or toolchain.backend != "cpu"]
     installation = Installation(_BUNDLE, manifest, toolchain)
     # Kept with the stamps, so that each run can hand over the results of the runs before it.

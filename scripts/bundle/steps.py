@@ -1,5 +1,6 @@
 """What `./run` does, in order."""
 
+import json
 import os
 import re
 import shutil
@@ -10,10 +11,11 @@ from pathlib import Path
 
 from scripts.bundle.installation import Installation
 from scripts.bundle.shell import Shell
+from scripts.toolchain import SetupError
 
 # The others need a trained model: one that closes a JSON string, copies a passage or embeds.
 _WORKLOADS = ("single", "crowd", "shared", "turns", "stall")
-_RACE_FILES = ("results.json", "tables.md", "chart.svg")
+_RACERS = {"Corral", "llama-server"}
 _WORKLOAD_LIMIT = "6m"
 # Named, so that a GPU which cannot be opened fails the self-test, and the CPU does not pass for it.
 _FIRST_DEVICE = {"cpu": "CPU", "cuda": "CUDA0", "rocm": "ROCm0", "vulkan": "Vulkan0"}
@@ -49,14 +51,22 @@ class Steps:
 
     def race(self, workload: str) -> None:
         output = self.installation.folder / f"race-{self.shape}"
-        self._corral(
-            *("bench", f"--peer={self.installation.peer}", "--random-model", self.shape),
-            *("--workloads", workload, "--repetitions", str(self.repetitions)),
-            *("--time-limit", _WORKLOAD_LIMIT, f"--output={output}"),
-            *(["--merge"] if (output / "results.json").exists() else []),
-        )
-        for name in _RACE_FILES:
-            shutil.copy(output / name, self.results)
+        try:
+            self._corral(
+                *("bench", f"--peer={self.installation.peer}", "--random-model", self.shape),
+                *("--workloads", workload, "--repetitions", str(self.repetitions)),
+                *("--time-limit", _WORKLOAD_LIMIT, f"--output={output}"),
+                *(["--merge"] if (output / "results.json").exists() else []),
+            )
+        finally:
+            # The servers' logs too, since a host may be gone by the time anyone asks for them.
+            if output.exists():
+                shutil.copytree(output, self.results, dirs_exist_ok=True)
+        # Earlier workloads are merged in, and would make this one pass whatever it did.
+        runs = json.loads((output / "results.json").read_text())["measurements"]
+        clean = {run["server"] for run in runs if run["workload"] == workload and not run["errors"]}
+        if missing := _RACERS - clean:
+            raise SetupError(f"{' and '.join(sorted(missing))} completed no run of {workload}.")
 
     def gpu_tests(self) -> None:
         bundle = self.installation.bundle

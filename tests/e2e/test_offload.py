@@ -172,7 +172,7 @@ def test_a_small_embedder_runs_on_the_cpu_rather_than_evict(hardware, tmp_path):
     embed = {"source": str(write_tiny_model(tmp_path / "bert.gguf", "bert")), "batch_size": 512}
     with hardware.serve([1.001], chat={}, embed=embed) as server:
         scores(server, "chat")
-        server.openai.embeddings.create(model="embed", input="hello", encoding_format="float")
+        server.http.post("/v1/embeddings", json={"model": "embed", "input": "a"}).raise_for_status()
         assert server.model("chat")["gpu_layers"] == LAYERS
         assert server.model("embed")["devices"] == ["CPU"]
 

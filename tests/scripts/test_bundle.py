@@ -61,6 +61,30 @@ def test_the_wrong_host_is_named():
         run.check_host(Manifest(python, "vax", "", {}, "", ""))
 
 
+def test_the_cpu_is_used_only_when_it_is_asked_for(monkeypatch):
+    monkeypatch.setattr("scripts.toolchain.detect_backend", lambda: "cpu")
+    monkeypatch.delenv("BACKEND", raising=False)
+    with pytest.raises(SetupError, match="No GPU was found"):
+        run.choose_toolchain()
+    monkeypatch.setenv("BACKEND", "cpu")
+    assert run.choose_toolchain().backend == "cpu"
+
+
+def test_a_race_fails_if_a_server_finished_no_run_and_keeps_the_logs(tmp_path):
+    runs = [("single", "Corral", []), ("single", "llama-server", [])]
+    runs += [("crowd", "Corral", ["It crashed."]), ("crowd", "llama-server", [])]
+    rows = [dict(zip(("workload", "server", "errors"), each, strict=True)) for each in runs]
+    files = {"results.json": json.dumps({"measurements": rows}), "corral.log": "why"}
+    write_files(tmp_path / "race-8b", files)
+    installation = SimpleNamespace(folder=tmp_path, bin=tmp_path, peer="peer")
+    shell = SimpleNamespace(run=lambda *_, **__: None)
+    steps = Steps(installation, shell, tmp_path / "results", None, "8b", 1)
+    steps.race("single")
+    with pytest.raises(SetupError, match=r"^Corral completed no run of crowd"):
+        steps.race("crowd")
+    assert (tmp_path / "results/corral.log").read_text() == "why\n"
+
+
 def test_steps_are_chosen_by_name():
     races = [name for name in STEPS if name.startswith("race-")]
     assert run.choose(["race", "build"]) == ["build", *races]
@@ -140,6 +164,12 @@ def test_gpu_tests_that_would_download_a_model_are_left_out(tmp_path):
     files = {"a/test_tiny.py": marked, "test_cpu.py": "", "test_real.py": f"{marked} real_models"}
     write_files(tmp_path / "tests", files)
     assert offline_gpu_tests(tmp_path) == [tmp_path / "tests/a/test_tiny.py"]
+
+
+def test_the_bundle_s_gpu_tests_use_no_sdk_since_it_holds_none():
+    texts = [path.read_text() for path in offline_gpu_tests(Path(__file__).parents[2])]
+    assert texts
+    assert not [text for text in texts if ".openai." in text or ".anthropic." in text]
 
 
 @pytest.mark.slow
