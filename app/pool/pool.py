@@ -21,8 +21,8 @@ from app.pool.loader import Loader
 from app.pool.names import Names, Target
 from app.pool.placement import Placer
 from app.pool.policy import Memory, share_cores, total
-from app.pool.process import WORKER_COMMAND
 from app.pool.probe import ProbeCrashedError
+from app.pool.process import WORKER_COMMAND
 from app.pool.slot import Serving, Slot
 from app.pool.spill import spill_store
 from app.pool.status import status_of

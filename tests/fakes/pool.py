@@ -52,6 +52,9 @@ class ScriptedPlacer:
     async def gpu_use(self):
         return next(self.gauge, {})
 
+    async def measure_runtime(self, model, buffers, before):
+        return self.margins.measure(model, buffers, before, await self.gpu_use())
+
     def room(self, held, freed):
         self.readings += 1
         return {

@@ -42,7 +42,7 @@ def test_the_library_and_the_fix_are_named(tmp_path, needed, fix):
 
 
 def test_a_server_that_cannot_load_llama_cpp_ends_and_does_not_look_ready(tmp_path):
-    model = write_tiny_model(tmp_path / "model.gguf", "llama")
+    model = write_tiny_model(tmp_path / "model.gguf")
     done = run_corral(tmp_path, "libcuda.so.0", "serve", model, "--port", "0")
 
     assert done.returncode == 1
