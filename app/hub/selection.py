@@ -14,7 +14,7 @@ _QUANTIZATION = re.compile(
     r"(?![a-z0-9])",
     re.IGNORECASE,
 )
-_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
+_WEIGHTS = re.compile(r"model((\.safetensors)?-\d{5}-of-\d{5})?\.safetensors")
 _MODEL_ORDER = ("Q4_K_M", "Q4_K_S", "Q4_0", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16", "F32")
 _PROJECTOR_ORDER = ("F16", "BF16", "Q8_0", "F32")
 
@@ -91,7 +91,10 @@ def safetensors(names: Sequence[str], origin: str) -> tuple[str, ...]:
             f"{origin} holds no GGUF model and no model.safetensors. "
             "Use a GGUF build: https://huggingface.co/models?library=gguf"
         )
-    return parts(max(weights), names, origin)
+    shards = parts(max(weights), names, origin)
+    # gpt-oss counts its shards from zero.
+    zeroth = shards[0].replace("-00001-of-", "-00000-of-")
+    return (zeroth, *shards) if zeroth in weights and zeroth not in shards else shards
 
 
 def suggest(typed: str, options: Sequence[str]) -> str:

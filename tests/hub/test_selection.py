@@ -1,7 +1,7 @@
 import pytest
 
 from app.core.errors import SourceError
-from app.hub.selection import choose, projector, quantization
+from app.hub.selection import choose, projector, quantization, safetensors
 
 NAMES = [
     "README.md",
@@ -76,3 +76,16 @@ def test_a_projector_goes_only_with_its_own_model():
     assert projector("eyes-Q4_0.gguf", names) == "mmproj-eyes-f16.gguf"
     assert projector("text-Q4_0.gguf", names) is None
     assert choose(names, "mmproj-model-f16.gguf", "acme/m").projector is None
+
+
+@pytest.mark.parametrize(
+    "shards",
+    [
+        [f"model-0000{part}-of-00002.safetensors" for part in (0, 1, 2)],
+        [f"model.safetensors-0000{part}-of-00002.safetensors" for part in (1, 2)],
+    ],
+    ids=["from zero", "extension twice"],
+)
+def test_shards_with_unusual_names_are_all_found(shards):
+    names = [*shards, "model.safetensors.index.json", "original/model.safetensors"]
+    assert safetensors(names, "acme/m") == tuple(shards)
