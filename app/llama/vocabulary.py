@@ -13,6 +13,7 @@ from llguidance import LLTokenizer
 
 from app.core.errors import InvalidRequestError
 from app.core.loading import VocabularyInfo
+from app.llama.wordpiece import LONGEST_WORD, WordPiece
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 # llama.cpp demotes some control tokens, such as gpt-oss's <|start|>, so as to print them.
@@ -23,8 +24,6 @@ _MARKER = re.compile(r"<.+>|\[.+\]")
 # may mix white space with punctuation, but it ends where white space meets a letter or a digit.
 _LONGEST_RUN = 2048
 _UP_TO_LAST_WORD_EDGE = re.compile(r".*(?:[^\W_](?=[ \t\r\n])|[ \t\r\n](?=[^\W_]))", re.DOTALL)
-# WordPiece turns a word of any length into one unknown token.
-_WORDPIECE_LONGEST = 100
 _LITERALS_KEPT, _LONGEST_LITERAL_KEPT = 1024, 128
 # The signature of `llama_tokenize`.
 _INT, _POINTER, _BOOL = ctypes.c_int32, ctypes.c_void_p, ctypes.c_bool
@@ -52,6 +51,7 @@ class LlamaVocabulary:
         self._always_parsed: list[str] = []
         added = self._find_added_tokens()
         self.special_ids = frozenset([*self.control_tokens.values(), *self.marker_tokens.values()])
+        self._wordpiece = WordPiece(model, self.control_tokens) if self.is_wordpiece else None
         self.eos_id = _optional(llama_cpp.llama_vocab_eos(handle))
         self.bos_id = _optional(llama_cpp.llama_vocab_bos(handle))
         self.separator_id = _optional(llama_cpp.llama_vocab_sep(handle))
@@ -96,7 +96,7 @@ class LlamaVocabulary:
     def longest_token(self) -> int:
         """No token stands for more characters than this."""
         longest = max(len(self._read_piece(token)) for token in range(self.size))
-        return max(longest, _WORDPIECE_LONGEST) if self.is_wordpiece else longest
+        return max(longest, LONGEST_WORD) if self.is_wordpiece else longest
 
     def piece(self, token: int) -> bytes:
         try:
@@ -106,6 +106,8 @@ class LlamaVocabulary:
             return piece
 
     def encode(self, text: str, *, parse_control: bool) -> list[int]:
+        if self._wordpiece:
+            return self._wordpiece.encode(text, self.control_pattern if parse_control else None)
         cuts = [0, *self._long_run_cuts(text), len(text)]
         if not parse_control:
             # llama.cpp would read these whatever it is told, but not across two calls.
