@@ -10,7 +10,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -56,6 +56,7 @@ class Shelf:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._index = folder / "index.json"
+        self._scratch = folder / "scratch"
 
     @property
     def origin(self) -> str:
@@ -87,7 +88,7 @@ class Shelf:
     def unfinished_bytes(self) -> int:
         listed = {self.folder / name for entry in self.entries() for name in entry.files}
         others = set(self.folder.glob("*/**/*")) - listed
-        return sum(size_of(path) for path in others if path.is_file())
+        return sum(size_of(path) for path in others if path.is_file() and not path.is_symlink())
 
     @contextmanager
     def locked(self, *, wait: bool = True) -> Iterator[None]:
@@ -101,6 +102,28 @@ class Shelf:
             except BlockingIOError:
                 raise SourceError("That model is being fetched. Try again afterwards.") from None
             yield
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """An empty folder for the lock's holder, for work that cannot be resumed."""
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._scratch.mkdir(parents=True, exist_ok=True)
+        try:
+            yield self._scratch
+        finally:
+            self._discard_scratch()
+
+    def sweep(self) -> None:
+        """Deletes the scratch folder of a holder that was killed. A live one's is left alone."""
+        if self._scratch.exists():
+            with suppress(SourceError, OSError), self.locked(wait=False):
+                self._discard_scratch()
+
+    def _discard_scratch(self) -> None:
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        # A shelf that got nothing else goes too.
+        with suppress(OSError):
+            self.folder.rmdir()
 
     def add(self, new: Entry) -> None:
         """Takes the place of an older copy, and of whatever its selectors gave before."""

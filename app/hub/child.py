@@ -17,6 +17,7 @@ from app.hub.messages import Downloaded, Fetched, Order, Refused, Report
 from app.hub.pull import pull
 
 _PROGRESS_SECONDS = 0.1
+_CLEAN_UP_SECONDS = 10.0
 
 
 class _Reporter:
@@ -33,11 +34,20 @@ class _Reporter:
 
 def _end_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)
+    os.killpg(os.getpid(), signal.SIGTERM)
+    time.sleep(_CLEAN_UP_SECONDS)
     os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _unwind(number: int, _: object) -> None:
+    """Leaves through every `finally`, which deletes a half-written conversion."""
+    signal.signal(number, signal.SIG_IGN)
+    sys.exit(128 + number)
 
 
 def main() -> None:
     order = msgspec.json.decode(sys.stdin.buffer.readline(), type=Order)
+    signal.signal(signal.SIGTERM, _unwind)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     # The libraries' warnings are advice for their own callers; ours arrive as `Refused`.
     logging.disable(logging.WARNING)
@@ -45,6 +55,7 @@ def main() -> None:
         cache_dir=Path(order.cache_dir),
         endpoint=order.endpoint,
         token=SecretStr(order.token) if order.token else None,
+        offline=order.offline,
     )
     report = _Reporter()
     try:

@@ -11,6 +11,7 @@ class Order(Struct, frozen=True):
     endpoint: str | None
     token: str | None
     refresh: bool
+    offline: bool
 
 
 class Downloaded(Struct, frozen=True, tag=True):

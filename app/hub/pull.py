@@ -10,8 +10,10 @@ from app.core.errors import SourceError
 from app.core.loading import ModelFiles
 from app.hub import selection
 from app.hub.cache import CONVERTER_VERSION, Cache, Entry, Shelf, fingerprint
-from app.hub.convert.checkpoint import is_description
+from app.hub.convert.checkpoint import Checkpoint, is_description
 from app.hub.convert.conversion import Conversion
+from app.hub.convert.upstream.installation import Installation
+from app.hub.convert.upstream.staging import CARD
 from app.hub.local import folder_state, locate
 from app.hub.messages import Converting, Downloaded, Report
 from app.hub.remote import Repository
@@ -29,12 +31,14 @@ def pull(text: str, settings: HubSettings, report: Reporter, *, refresh: bool) -
             if not refresh and (files := locate(source, cache)):
                 return files
             shelf.discard_damaged()
-            job = _Pull(source, shelf, report)
-            if isinstance(source, HubSource):
-                entry = job.from_hub(Repository(source, settings))
-            else:
-                entry = job.from_folder(source.path)
-            shelf.add(entry)
+            with shelf.scratch() as scratch:
+                installation = Installation(cache.folder, offline=settings.offline)
+                job = _Pull(source, shelf, report, installation, scratch)
+                if isinstance(source, HubSource):
+                    entry = job.from_hub(Repository(source, settings))
+                else:
+                    entry = job.from_folder(source.path)
+                shelf.add(entry)
             return shelf.files(entry)
     except OSError as error:
         # numpy reports a short write with no error number.
@@ -47,10 +51,19 @@ def pull(text: str, settings: HubSettings, report: Reporter, *, refresh: bool) -
 
 
 class _Pull:
-    def __init__(self, source: HubSource | LocalSource, shelf: Shelf, report: Reporter) -> None:
+    def __init__(
+        self,
+        source: HubSource | LocalSource,
+        shelf: Shelf,
+        report: Reporter,
+        installation: Installation,
+        scratch: Path,
+    ) -> None:
         self._source = source
         self._shelf = shelf
         self._report = report
+        self._installation = installation
+        self._scratch = scratch
 
     def from_hub(self, repository: Repository) -> Entry:
         choice = selection.choose(list(repository.files), self._source.selector, repository.name)
@@ -73,29 +86,45 @@ class _Pull:
     def from_folder(self, folder: Path) -> Entry:
         state = folder_state(folder)
         weights = selection.safetensors(list_folder(folder), str(folder))
-        conversion = Conversion(folder, weights, str(folder), self._source.selector)
+        conversion = self._plan(Checkpoint(folder, weights), str(folder))
         return self._convert(conversion, str(folder), state, content=state)
 
     def _download_and_convert(self, repository: Repository) -> Entry:
         weights = selection.safetensors(list(repository.files), repository.name)
         descriptions = [name for name in repository.files if is_description(name)]
-        content = _content(repository, [*weights, *descriptions])
-        originals = self._shelf.folder / f"{content}-originals"
-        # The small files come first, so that a refusal costs no large download.
-        repository.download({name: originals / name for name in descriptions})
+        files = [*weights, *descriptions]
+        originals = self._shelf.folder / f"{_content(repository, files)}-originals"
+
+        def get(names: Sequence[str], progress: Callable[[int, int], None] | None = None) -> None:
+            repository.download({name: originals / name for name in names}, progress)
+
         try:
-            conversion = Conversion(originals, weights, repository.name, self._source.selector)
+            # The small files come first, so that a refusal costs no large download.
+            get(descriptions)
+            conversion = self._plan(Checkpoint(originals, weights), repository.name)
+            supplements = conversion.supplements(list(repository.files))
+
+            def get_the_rest() -> None:
+                get(supplements)
+                conversion.rehearse()
+                get(weights, self._progress)
+
+            # An edit of the card is no reason to download the weights again.
+            content = _content(repository, [n for n in (*files, *supplements) if n != CARD])
+            entry = self._convert(
+                conversion, repository.name, repository.commit, content, get_the_rest
+            )
         except SourceError:
-            if not any(originals.glob("*.safetensors*")):
+            # Weights are kept, so that the next attempt need not download them.
+            if not any(any(originals.glob(f"{name}*")) for name in weights):
                 shutil.rmtree(originals, ignore_errors=True)
             raise
-
-        def get_weights() -> None:
-            repository.download({name: originals / name for name in weights}, self._progress)
-
-        entry = self._convert(conversion, repository.name, repository.commit, content, get_weights)
         shutil.rmtree(originals)
         return entry
+
+    def _plan(self, checkpoint: Checkpoint, origin: str) -> Conversion:
+        selector = self._source.selector
+        return Conversion(checkpoint, origin, selector, self._installation, self._scratch)
 
     def _convert(
         self,

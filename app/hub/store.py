@@ -12,7 +12,7 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import IO
 
@@ -88,9 +88,12 @@ class Hub:
                 f"HF_HUB_OFFLINE is set. Run `corral pull {source}` without it."
             )
         token = self._settings.token.get_secret_value() if self._settings.token else None
-        order = Order(source, str(self.cache.folder), self._settings.endpoint, token, refresh)
-        with closing(_run_child(order, cancelled)) as reports:
-            for report in reports:
+        folder, endpoint = str(self.cache.folder), self._settings.endpoint
+        order = Order(source, folder, endpoint, token, refresh, self._offline)
+        with ExitStack() as stack:
+            # Runs last, when the child is dead. One that was killed could not clean up.
+            stack.callback(self.cache.shelf(parse(source)).sweep)
+            for report in stack.enter_context(closing(_run_child(order, cancelled))):
                 match report:
                     case Downloaded(done, total) if progress:
                         progress(done, total)
@@ -157,7 +160,7 @@ def _run_child(order: Order, cancelled: threading.Event) -> Generator[Report, No
         stdout=subprocess.PIPE,
         bufsize=0,
         env=os.environ | CHILD_ENVIRONMENT,
-        # Its own group, so that the quantiser that it may start ends with it.
+        # Its own group, so that a converter or quantiser that it starts ends with it.
         process_group=0,
     ) as child:
         assert child.stdin and child.stdout

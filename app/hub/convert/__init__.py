@@ -1,1 +1,1 @@
-"""Safetensors to GGUF with numpy, for the model variants that have been checked against PyTorch."""
+"""Safetensors to GGUF: with numpy where that was checked against PyTorch, else with llama.cpp."""

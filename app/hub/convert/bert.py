@@ -3,16 +3,11 @@
 import gguf
 from gguf import GGMLQuantizationType as Type
 
-from app.hub.convert.checkpoint import Checkpoint, Json, UnverifiedError, require
+from app.hub.convert.checkpoint import Checkpoint, Json, UnfamiliarError, UnverifiedError, require
+from app.hub.convert.sentences import sentence_pooling
 from app.hub.convert.tokenizer import WordPieces
 from app.hub.convert.writer import Tensor, gguf_name
 
-_POOLING = {
-    "mean": gguf.PoolingType.MEAN,
-    "mean_tokens": gguf.PoolingType.MEAN,
-    "cls": gguf.PoolingType.CLS,
-    "cls_token": gguf.PoolingType.CLS,
-}
 # llama.cpp's ranking head is a dense layer, tanh, then the output: BERT's pooler and classifier.
 _HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
 # The graph adds the first two as they are. The worker reads the third to mark a document's tokens.
@@ -27,6 +22,7 @@ class Bert:
     architecture = "bert"
 
     def __init__(self, checkpoint: Checkpoint, config: Json, *, ranks: bool) -> None:
+        require(config, "quantization_config", [None])
         require(config, "hidden_act", ["gelu", None])
         require(config, "position_embedding_type", ["absolute", None])
         require(config, "is_decoder", [False, None])
@@ -34,7 +30,10 @@ class Bert:
             raise UnverifiedError("a classifier with several labels")
         self._checkpoint = checkpoint
         self._config = config
-        self._pooling = gguf.PoolingType.RANK if ranks else _sentence_pooling(checkpoint)
+        self._pooling = gguf.PoolingType.RANK if ranks else sentence_pooling(checkpoint)
+        # llama.cpp's converter would drop a cross-encoder's pooler.
+        if not ranks and has_unigram_tokenizer(checkpoint):
+            raise UnfamiliarError("a SentencePiece tokenizer")
         self._vocabulary = WordPieces(checkpoint, config["vocab_size"])
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
@@ -65,22 +64,6 @@ class Bert:
         return tensors
 
 
-def _sentence_pooling(checkpoint: Checkpoint) -> gguf.PoolingType:
-    """What sentence-transformers would use, which for a bare encoder is the mean."""
-    pooling = gguf.PoolingType.MEAN
-    for module in checkpoint.read("modules.json", []):
-        kind = module["type"].rpartition(".")[2]
-        if kind == "Pooling":
-            pooling = _pooling_of(checkpoint.read(f"{module['path']}/config.json"))
-        elif kind not in ("Transformer", "Normalize"):
-            raise UnverifiedError(f"a sentence-transformers {kind} module")
-    return pooling
-
-
-def _pooling_of(config: Json) -> gguf.PoolingType:
-    prefix = "pooling_mode_"
-    flags = [key.removeprefix(prefix) for key, on in config.items() if prefix in key and on]
-    mode = str(config.get("pooling_mode") or " and ".join(flags))
-    if mode not in _POOLING:
-        raise UnverifiedError(f"{mode} pooling")
-    return _POOLING[mode]
+def has_unigram_tokenizer(checkpoint: Checkpoint) -> bool:
+    # Older files leave the model's type out, but only this kind lists its pieces with scores.
+    return isinstance(checkpoint.read("tokenizer.json")["model"]["vocab"], list)

@@ -1,6 +1,7 @@
 """A Hugging Face model folder: its JSON descriptions and its tensors."""
 
 import json
+import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,10 +30,23 @@ def is_description(name: str) -> bool:
 class CheckpointError(Exception):
     """Why a model cannot be converted, as a clause."""
 
+    def __init__(self, reason: str, *, is_final: bool = False) -> None:
+        super().__init__(reason)
+        # Nobody else's GGUF of it would run either.
+        self.is_final = is_final
+
 
 class UnverifiedError(CheckpointError):
     def __init__(self, feature: str) -> None:
         super().__init__(f"it has {feature}, which Corral has not verified")
+
+
+class UnfamiliarError(Exception):
+    """Corral's converter does not know a feature, which llama.cpp's either converts or refuses."""
+
+    def __init__(self, feature: str) -> None:
+        super().__init__(feature)
+        self.feature = feature
 
 
 def require(config: Json, key: str, verified: Collection[object]) -> None:
@@ -55,7 +69,7 @@ class StoredTensor:
 class Checkpoint:
     def __init__(self, folder: Path, weights: Sequence[str]) -> None:
         self.folder = folder
-        self._weights = weights
+        self.weights = weights
 
     def read(self, name: str, default: Any = None) -> Any:
         """A JSON file's content. Without a default, the file must exist."""
@@ -72,7 +86,7 @@ class Checkpoint:
     def tensors(self) -> dict[str, StoredTensor]:
         """Shapes only: no weights are read until `load`."""
         tensors = {}
-        for file in self._weights:
+        for file in self.weights:
             for name, stored in self._header(file).items():
                 # Buffers that PyTorch saves, but that llama.cpp computes.
                 if name.endswith((".position_ids", ".inv_freq")):
@@ -81,6 +95,10 @@ class Checkpoint:
                     raise UnverifiedError(f"{stored.dtype} weights")
                 tensors[name] = StoredTensor(stored.shape, stored)
         return tensors
+
+    def count_parameters(self) -> int:
+        headers = map(self._header, self.weights)
+        return sum(math.prod(tensor.shape) for header in headers for tensor in header.values())
 
     def _header(self, file: str) -> dict[str, LocalTensor]:
         path = self.folder / file

@@ -4,19 +4,18 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Protocol
 from urllib.parse import quote
-
-from gguf import GGUFWriter
 
 from app.core.children import module_command
 from app.core.errors import SourceError
 from app.hub import selection
-from app.hub.cache import atomic, require_space, size_of
-from app.hub.convert.bert import Bert
-from app.hub.convert.checkpoint import Checkpoint, CheckpointError, UnverifiedError, require
-from app.hub.convert.llama import Llama
-from app.hub.convert.smolvlm import SmolVlmProjector
-from app.hub.convert.writer import FILE_TYPES, Network, write_gguf
+from app.hub.cache import publish, require_space, size_of
+from app.hub.convert.builtin import BuiltinConverter
+from app.hub.convert.checkpoint import Checkpoint, CheckpointError, UnfamiliarError
+from app.hub.convert.upstream.converter import UpstreamConverter
+from app.hub.convert.upstream.installation import Installation, MissingExtraError, install_command
+from app.hub.convert.writer import FILE_TYPES
 
 # What llama.cpp makes from F16 without an importance matrix.
 _THROUGH_LLAMA_CPP = (
@@ -26,50 +25,91 @@ _THROUGH_LLAMA_CPP = (
 QUANTIZATIONS = (*FILE_TYPES, *_THROUGH_LLAMA_CPP)
 
 
+class Converter(Protocol):
+    """Writes one checkpoint's GGUFs. Only the two `write` methods read weights."""
+
+    is_encoder: bool
+    has_projector: bool
+
+    def supplements(self, names: Sequence[str]) -> list[str]:
+        """Which of these files it reads, besides the descriptions and the weights."""
+
+    def rehearse(self) -> None:
+        """Fails now, where it can, on what would fail after the weights are downloaded."""
+
+    def write_model(self, path: Path, file_type: str) -> None: ...
+
+    def write_projector(self, path: Path) -> None: ...
+
+
 class Conversion:
     """Constructing one reads no weights, so a model can be refused before they are downloaded."""
 
-    def __init__(self, folder: Path, weights: Sequence[str], origin: str, selector: str) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        origin: str,
+        selector: str,
+        installation: Installation,
+        scratch: Path,
+    ) -> None:
         self._origin = origin
         self._name = Path(origin).name
-        with self._explained():
-            self._model, self._projector = _networks(Checkpoint(folder, weights))
-            # A rehearsal, to find a setting that is missing now and not after the download.
-            for network in filter(None, (self._model, self._projector)):
-                network.describe(GGUFWriter(None, network.architecture))
-        # Encoders are small, and their vectors are stored, so precision is worth more than size.
-        default = "F16" if isinstance(self._model, Bert) else "Q8_0"
-        self.quantization = selector.upper().replace("FP", "F") or default
-        self.is_default = self.quantization == default
-        self.has_projector = self._projector is not None
-        if self.quantization not in QUANTIZATIONS:
+        self._scratch = scratch
+        self._unfamiliar_feature = ""
+        wanted = selector.upper().replace("FP", "F")
+        if wanted and wanted not in QUANTIZATIONS:
             raise SourceError(
                 f"{origin} holds safetensors, which cannot be converted to {selector}. "
                 + selection.suggest(selector, QUANTIZATIONS)
             )
+        with self._explained():
+            self._converter = self._choose(checkpoint, installation)
+        # Encoders are small, and their vectors are stored, so precision is worth more than size.
+        default = "F16" if self._converter.is_encoder else "Q8_0"
+        self.quantization = wanted or default
+        self.is_default = self.quantization == default
+        self.has_projector = self._converter.has_projector
+
+    def supplements(self, names: Sequence[str]) -> list[str]:
+        return self._converter.supplements(names)
+
+    def rehearse(self) -> None:
+        with self._explained():
+            self._converter.rehearse()
 
     def write(self, model: Path, projector: Path | None) -> None:
+        """The files leave the scratch folder only when all of them are whole."""
+        finished = {}
         with self._explained():
-            if self._projector and projector and not projector.exists():
-                with atomic(projector) as partial:
-                    write_gguf(self._projector, partial, self._name, "F16")
-            with atomic(model) as partial:
-                if self.quantization in FILE_TYPES:
-                    write_gguf(self._model, partial, self._name, self.quantization)
-                else:
-                    self._quantize(partial)
+            if projector and not projector.exists():
+                finished[projector] = self._scratch / "projector.gguf"
+                self._converter.write_projector(finished[projector])
+            if not model.exists():
+                finished[model] = self._scratch / "model.gguf"
+                self._write_model(finished[model])
+        for path, written in finished.items():
+            path.parent.mkdir(exist_ok=True)
+            publish(written, path)
 
-    def _quantize(self, path: Path) -> None:
-        halves = path.with_suffix(".f16")
-        command = module_command("app.llama.quantize", str(halves), str(path), self.quantization)
-        if isinstance(self._model, Bert):
-            command.append("--keep-embeddings")
+    def _choose(self, checkpoint: Checkpoint, installation: Installation) -> Converter:
         try:
-            write_gguf(self._model, halves, self._name, "F16")
-            require_space(path.parent, size_of(halves) // 2)
-            result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        finally:
-            halves.unlink(missing_ok=True)
+            return BuiltinConverter(checkpoint, self._name)
+        except UnfamiliarError as error:
+            self._unfamiliar_feature = error.feature
+        return UpstreamConverter(checkpoint, self._name, installation, self._scratch)
+
+    def _write_model(self, path: Path) -> None:
+        if self.quantization in FILE_TYPES:
+            self._converter.write_model(path, self.quantization)
+            return
+        halves = self._scratch / "halves.gguf"
+        self._converter.write_model(halves, "F16")
+        require_space(path.parent, size_of(halves) // 2)
+        command = module_command("app.llama.quantize", str(halves), str(path), self.quantization)
+        if self._converter.is_encoder:
+            command.append("--keep-embeddings")
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode:
             reason = result.stderr.strip().rpartition("\n")[2] or f"status {result.returncode}"
             raise CheckpointError(f"llama.cpp could not make {self.quantization} ({reason})")
@@ -78,32 +118,22 @@ class Conversion:
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except MissingExtraError:
+            raise SourceError(
+                f"{self._origin} has {self._unfamiliar_feature}, which Corral's own converter does "
+                "not know. llama.cpp's knows many more, and needs PyTorch. Install it with "
+                f"`{install_command()}` and try again, or use a GGUF build: {self._builds}"
+            ) from None
         except CheckpointError as error:
-            raise self._refusal(str(error)) from error
+            raise self._refusal(str(error), is_final=error.is_final) from error
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             reason = f"its files are not as expected ({type(error).__name__}: {error})"
             raise self._refusal(reason) from error
 
-    def _refusal(self, reason: str) -> SourceError:
-        return SourceError(
-            f"{self._origin} cannot be converted: {reason}. Use a GGUF build instead: "
-            f"https://huggingface.co/models?library=gguf&search={quote(self._name)}"
-        )
+    def _refusal(self, reason: str, *, is_final: bool = False) -> SourceError:
+        fix = "Use another model." if is_final else f"Use a GGUF build instead: {self._builds}"
+        return SourceError(f"{self._origin} cannot be converted: {reason}. {fix}")
 
-
-def _networks(checkpoint: Checkpoint) -> tuple[Network, Network | None]:
-    """The model, and its projector if it sees images."""
-    config = checkpoint.read("config.json")
-    require(config, "quantization_config", [None])
-    require(config, "auto_map", [None])
-    match config.get("architectures"):
-        case ["LlamaForCausalLM"]:
-            return Llama(checkpoint, config), None
-        case ["BertModel"]:
-            return Bert(checkpoint, config, ranks=False), None
-        case ["BertForSequenceClassification"]:
-            return Bert(checkpoint, config, ranks=True), None
-        case ["Idefics3ForConditionalGeneration"]:
-            return Llama(checkpoint, config["text_config"]), SmolVlmProjector(checkpoint, config)
-        case other:
-            raise UnverifiedError(f"the architecture {', '.join(other or ['(unnamed)'])}")
+    @property
+    def _builds(self) -> str:
+        return f"https://huggingface.co/models?library=gguf&search={quote(self._name)}"

@@ -12,7 +12,7 @@ from app.hub.convert.checkpoint import (
     Floats,
     Json,
     StoredTensor,
-    UnverifiedError,
+    UnfamiliarError,
     require,
 )
 from app.hub.convert.tokenizer import BytePairs
@@ -25,7 +25,7 @@ class Llama:
     def __init__(self, checkpoint: Checkpoint, config: Json) -> None:
         require(config, "model_type", ["llama"])
         require(config, "hidden_act", ["silu", None])
-        for key in ("attention_bias", "mlp_bias", "rope_interleaved", "sliding_window"):
+        for key in ("rope_interleaved", "sliding_window"):
             require(config, key, [False, None])
         self._checkpoint = checkpoint
         self._config = config
@@ -33,6 +33,9 @@ class Llama:
         self._kv_heads: int = config.get("num_key_value_heads") or self._heads
         self._head_size: int = config.get("head_dim") or config["hidden_size"] // self._heads
         self._rope = _rope_settings(config)
+        for key in ("attention_bias", "mlp_bias"):
+            if config.get(key):
+                raise UnfamiliarError(f"the setting {key}")
         self._vocabulary = BytePairs(checkpoint, config["vocab_size"])
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
@@ -85,9 +88,10 @@ def _rope_settings(config: Json) -> Json:
         "partial_rotary_factor": config.get("partial_rotary_factor"),
         **given,
     }
-    if rope["rope_type"] not in ("default", "llama3"):
-        raise UnverifiedError(f"{rope['rope_type']} RoPE scaling")
     require(rope, "partial_rotary_factor", [1, None])
+    if rope["rope_type"] in ("linear", "yarn"):
+        raise UnfamiliarError(f"{rope['rope_type']} RoPE scaling")
+    require(rope, "rope_type", ["default", "llama3"])
     return rope
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import gguf
 
-from app.hub.convert.checkpoint import Checkpoint, Json, UnverifiedError, require
+from app.hub.convert.checkpoint import Checkpoint, Json, UnfamiliarError, UnverifiedError, require
 
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 _LLAMA3_WORDS = (
@@ -37,6 +37,8 @@ _PIPELINES: dict[str, tuple[list[Json], bool]] = {
 class BytePairs:
     def __init__(self, checkpoint: Checkpoint, size: int) -> None:
         self._checkpoint = checkpoint
+        if not (checkpoint.folder / "tokenizer.json").exists():
+            raise UnfamiliarError("a tokenizer in another format than tokenizer.json")
         tokenizer = checkpoint.read("tokenizer.json")
         self._pipeline = _pipeline_name(tokenizer)
         self._tokens = _Tokens(tokenizer, size, spell=str)
@@ -120,7 +122,7 @@ def _pipeline_name(tokenizer: Json) -> str:
     for name, pipeline in _PIPELINES.items():
         if plain and "merges" in model and pipeline == (steps, model.get("ignore_merges", False)):
             return name
-    raise UnverifiedError("a tokenizer other than the byte-level BPE of GPT-2, SmolLM or Llama 3")
+    raise UnfamiliarError("a tokenizer other than the byte-level BPE of GPT-2, SmolLM or Llama 3")
 
 
 def _essentials(step: Json) -> Json:
