@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from app.api.caveats import warn
+from app.core.caveats import Caveat, Caveats
 
 
 class HostedTool(BaseModel):
@@ -16,7 +16,5 @@ class HostedTool(BaseModel):
     type: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
 
 
-def warn_of_skipped(tools: Iterable[object]) -> dict[str, str]:
-    """Logs the hosted ones among `tools`, and gives the headers that tell the client."""
-    types = (tool.type for tool in tools if isinstance(tool, HostedTool))
-    return warn("x-skipped-tools", "Skipping tools that only their vendor can run", types)
+def warn_of_skipped(tools: Iterable[object], caveats: Caveats) -> None:
+    caveats.add(Caveat.SKIPPED_TOOLS, (tool.type for tool in tools if isinstance(tool, HostedTool)))

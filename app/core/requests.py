@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from app.core.access import RequestRecord
+from app.core.caveats import Caveats
 from app.core.sampling import Stopping
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -18,6 +19,7 @@ class Caller:
     name: str = "anonymous"
     request_id: str = ""
     record: RequestRecord = field(default_factory=RequestRecord, compare=False)
+    caveats: Caveats = field(default_factory=Caveats, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

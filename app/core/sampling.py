@@ -69,6 +69,8 @@ class Grammar(Struct, frozen=True):
     source: str
     # The request field to name if it does not compile.
     param: str
+    # Schema keywords that it does not enforce, which a response header names.
+    relaxed: tuple[str, ...] = ()
 
 
 class ThinkingBudget(Struct, frozen=True):

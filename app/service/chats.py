@@ -6,6 +6,7 @@ from collections import defaultdict
 from app.chat.images import load_images
 from app.chat.model import ChatModel, PreparedChat
 from app.config.settings import Settings
+from app.core.caveats import Caveat
 from app.core.loading import ModelInfo
 from app.core.requests import ChatRequest, ImageUrl
 from app.service.threads import in_thread
@@ -28,7 +29,10 @@ class Chats:
             if isinstance(part, ImageUrl)
         ]
         images = await load_images(urls, self._limits, self._image_hosts) if urls else {}
-        return await in_thread(lambda: model.prepare(request, images))
+        chat = await in_thread(lambda: model.prepare(request, images))
+        if chat.grammar:
+            visit.caller.caveats.add(Caveat.RELAXED_KEYWORDS, chat.grammar.relaxed)
+        return chat
 
     async def model(self, visit: Visit) -> ChatModel:
         target, info = visit.target, visit.info

@@ -9,6 +9,7 @@ from msgspec import msgpack, structs
 
 from app.chat.constraints import output_grammar
 from app.config.settings import Settings
+from app.core.caveats import Caveat
 from app.core.errors import InvalidRequestError, TooLargeError
 from app.core.events import Detokenized, Tokenized
 from app.core.jobs import Detokenize, Generate, Tokenize
@@ -154,6 +155,7 @@ class Service:
         grammar = None
         if output_format := request.output_format:
             grammar = await in_thread(lambda: output_grammar(output_format, self._limits))
+            visit.caller.caveats.add(Caveat.RELAXED_KEYWORDS, grammar.relaxed)
         blank = Prompt([], suffix=request.suffix)
         shared = structs.replace(
             make_job(visit, request, blank, grammar, fallback_max_tokens=_COMPLETION_TOKENS),

@@ -8,6 +8,7 @@ from app.api.deps import CallerDep, ServiceDep, SettingsDep
 from app.api.hosted_tools import warn_of_skipped
 from app.api.routing import json_response, json_router
 from app.api.sse import ReplyStream, while_connected
+from app.core.requests import Caller, ChatRequest
 from app.service.collect import collect
 from app.service.threads import in_thread
 
@@ -25,15 +26,11 @@ async def create_message(
     caller: CallerDep,
 ) -> Response:
     """Continues a conversation. A last turn by the assistant is a prefix of the reply."""
-    events = service.chat(await in_thread(body.to_request), caller)
-    response: Response
+    events = service.chat(await _prepare(body, caller), caller)
     if body.stream:
-        response = ReplyStream(events, MessageStream(body.profile), settings.server.heartbeat)
-    else:
-        reply = await while_connected(request.receive, collect(events))
-        response = json_response(whole_message(reply, body.profile))
-    response.headers.update(warn_of_skipped(body.tools))
-    return response
+        return ReplyStream(events, MessageStream(body.profile), settings.server.heartbeat)
+    reply = await while_connected(request.receive, collect(events))
+    return json_response(whole_message(reply, body.profile))
 
 
 @router.post("/v1/messages/count_tokens")
@@ -41,5 +38,10 @@ async def count_message_tokens(
     body: MessagesBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> Response:
     """Counts the prompt that this body would make, with its template, tools and images."""
-    counting = service.count_tokens(await in_thread(body.to_request), caller)
+    counting = service.count_tokens(await _prepare(body, caller), caller)
     return json_response({"input_tokens": await while_connected(request.receive, counting)})
+
+
+async def _prepare(body: MessagesBody, caller: Caller) -> ChatRequest:
+    warn_of_skipped(body.tools, caller.caveats)
+    return await in_thread(body.to_request)

@@ -1,4 +1,4 @@
-"""Gives each request an id, and logs one line when its response has ended."""
+"""Gives each response its id and its caveats, and logs one line when it has ended."""
 
 import logging
 import re
@@ -35,15 +35,16 @@ class AccessLog:
         caller = scope.setdefault("state", {})["caller"] = Caller(request_id=request_id)
         started = time.perf_counter()
 
-        async def send_with_id(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 caller.record.status = message["status"]
-                id_header = (b"x-request-id", request_id.encode())
-                message["headers"] = [*message.get("headers", ()), id_header]
+                added = {"x-request-id": request_id, **caller.caveats.headers()}
+                encoded = ((name.encode(), value.encode()) for name, value in added.items())
+                message["headers"] = [*message.get("headers", ()), *encoded]
             await send(message)
 
         try:
-            await self._app(scope, receive, send_with_id)
+            await self._app(scope, receive, send_with_headers)
         finally:
             _log(scope, caller.record.status or _CLIENT_CLOSED, time.perf_counter() - started)
 

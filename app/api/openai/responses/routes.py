@@ -7,7 +7,6 @@ from typing import Annotated, cast
 
 from fastapi import Depends, Request, Response
 
-from app.api.caveats import warn
 from app.api.deps import CallerDep, ServiceDep, SettingsDep
 from app.api.hosted_tools import warn_of_skipped
 from app.api.openai.responses.history import History
@@ -18,13 +17,13 @@ from app.api.openai.responses.tools import Toolbox
 from app.api.openai.responses.writer import ResponseStream, ResponseWriter
 from app.api.routing import json_response, json_router
 from app.api.sse import ReplyStream, while_connected
+from app.core.caveats import Caveat, Caveats
 from app.core.errors import ContextOverflowError, InvalidRequestError
 from app.core.replies import ReplyEvent, Started
 from app.core.requests import ChatRequest
 from app.service.threads import in_thread
 
 _CODEX_HEADER = "originator"
-_UNENFORCED = "The Lark grammars of these custom tools are shown to the model but not enforced"
 
 router = json_router(tags=["OpenAI"])
 
@@ -50,26 +49,26 @@ async def create_response(
 ) -> Response:
     """Generates a response, and stores it for this API key unless `store` is false."""
     history = History(store, caller.name)
-    items, toolbox, chat = await in_thread(lambda: _prepare(body, history))
+    items, toolbox, chat = await in_thread(lambda: _prepare(body, history, caller.caveats))
     writer = ResponseWriter(body, toolbox, partial(history.save, items))
     events = _renaming(service.chat(chat, caller))
-    response: Response
     if body.stream:
         if _CODEX_HEADER in request.headers:
             events = _overflowing_in_stream(events, body.model or "")
-        response = ReplyStream(events, ResponseStream(writer), settings.server.heartbeat)
-    else:
-        await while_connected(request.receive, _write_all(events, writer))
-        response = json_response(writer.response)
-    response.headers.update(warn_of_skipped(body.all_tools(items)))
-    response.headers.update(warn("x-unenforced-grammars", _UNENFORCED, toolbox.unenforced))
-    return response
+        return ReplyStream(events, ResponseStream(writer), settings.server.heartbeat)
+    await while_connected(request.receive, _write_all(events, writer))
+    return json_response(writer.response)
 
 
-def _prepare(body: ResponsesBody, history: History) -> tuple[list[Item], Toolbox, ChatRequest]:
+def _prepare(
+    body: ResponsesBody, history: History, caveats: Caveats
+) -> tuple[list[Item], Toolbox, ChatRequest]:
     """Runs in a thread, since even a short body can name a long history."""
     items = history.conversation(body.previous_response_id, body.input)
-    toolbox = Toolbox(body.all_tools(items))
+    tools = body.all_tools(items)
+    toolbox = Toolbox(tools)
+    warn_of_skipped(tools, caveats)
+    caveats.add(Caveat.UNENFORCED_GRAMMARS, toolbox.unenforced)
     return items, toolbox, body.to_request(items, toolbox)
 
 
@@ -115,7 +114,7 @@ async def count_input_tokens(
     body: ResponsesBody, request: Request, service: ServiceDep, caller: CallerDep, store: StoreDep
 ) -> Response:
     """Counts the prompt that this body would make, with its template, tools and images."""
-    *_, chat = await in_thread(lambda: _prepare(body, History(store, caller.name)))
+    *_, chat = await in_thread(lambda: _prepare(body, History(store, caller.name), caller.caveats))
     with _messages_as_input():
         tokens = await while_connected(request.receive, service.count_tokens(chat, caller))
     return json_response({"object": "response.input_tokens", "input_tokens": tokens})

@@ -1,0 +1,51 @@
+"""Tells the client and the log about parts of a request that are passed over, not refused."""
+
+import functools
+import logging
+from collections.abc import Iterable
+from enum import Enum
+from urllib.parse import quote
+
+_log = logging.getLogger(__name__)
+# Proxies refuse replies with long headers.
+_MOST_NAMED = 16
+_LONGEST_NAME = 64
+
+
+class Caveat(Enum):
+    """A response header, and what the log says before the same names."""
+
+    SKIPPED_TOOLS = "x-skipped-tools", "Skipping tools that only their vendor can run"
+    UNENFORCED_GRAMMARS = (
+        "x-unenforced-grammars",
+        "The Lark grammars of these custom tools are shown to the model but not enforced",
+    )
+    RELAXED_KEYWORDS = "x-relaxed-keywords", "These schema keywords are not enforced"
+
+    def __init__(self, header: str, problem: str) -> None:
+        self.header = header
+        self.problem = problem
+
+
+class Caveats:
+    """One request's. Any layer may add to them, and they are sent when its response starts."""
+
+    def __init__(self) -> None:
+        self._names: dict[Caveat, set[str]] = {}
+
+    def add(self, caveat: Caveat, names: Iterable[str]) -> None:
+        if added := set(names):
+            self._names.setdefault(caveat, set()).update(added)
+            _log_once(caveat.problem, _listed(added))
+
+    def headers(self) -> dict[str, str]:
+        return {caveat.header: _listed(names) for caveat, names in self._names.items()}
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(quote(name, "/$")[:_LONGEST_NAME] for name in sorted(names)[:_MOST_NAMED])
+
+
+@functools.lru_cache(maxsize=64)
+def _log_once(problem: str, names: str) -> None:
+    _log.warning("%s: %s", problem, names)
