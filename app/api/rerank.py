@@ -3,31 +3,29 @@
 from typing import NotRequired
 
 from fastapi import Request, Response
+from msgspec import structs
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from app.api.bodies import Body, Unsupported, example
+from app.api.bodies import Count, Unsupported, example
 from app.api.deps import CallerDep, ServiceDep
 from app.api.openai.embeddings import InputUsage, input_usage
 from app.api.routing import json_response, json_router
 from app.api.sse import while_connected
+from app.api.truncation import TruncationFields
+from app.core.jobs import Truncation
 from app.service.vectors import RerankRequest
 
 router = json_router(tags=["Scoring"])
-
-_USE_TRUNCATE = Unsupported("Use 'truncate': true.")
 
 
 class Document(TypedDict):
     text: str
 
 
-class RerankBody(Body):
+class RerankBody(TruncationFields):
     model_config = example(query="What do bees make?", documents=["Honey.", "The train is late."])
     unsupported = {
-        "max_tokens_per_doc": _USE_TRUNCATE,
-        "truncate_prompt_tokens": _USE_TRUNCATE,
-        "max_chunks_per_doc": Unsupported("Split long documents first.", harmless=(1,)),
         "rank_fields": Unsupported("Only 'text' is ranked.", harmless=([], ["text"])),
     }
 
@@ -36,9 +34,22 @@ class RerankBody(Body):
     documents: list[str | Document] = Field(fail_fast=True)
     top_n: int = Field(0, ge=0, description="Return only this many of the best; 0 returns all.")
     return_documents: bool = False
-    truncate: bool = Field(
-        False, description="Cut a pair that is too long, instead of refusing it."
+    max_tokens_per_doc: Count = Field(0, description="Cut each document to this; 0 sets no limit.")
+    max_tokens_per_query: Count = Field(0, description="Cut the query to this; 0 sets no limit.")
+    max_chunks_per_doc: Count = Field(
+        0, description="Score a document that is too long by the best of its first so many pieces."
     )
+
+    def cut(self) -> Truncation:
+        shared = super().cut()
+        return structs.replace(
+            shared,
+            # Cohere's clients send limits meant for its models, which may exceed this context.
+            to_fit=shared.to_fit or bool(self.max_tokens_per_doc or self.max_chunks_per_doc),
+            query_tokens=self.max_tokens_per_query or None,
+            document_tokens=self.max_tokens_per_doc or None,
+            chunks=self.max_chunks_per_doc or 1,
+        )
 
 
 class RerankResult(TypedDict):
@@ -67,7 +78,7 @@ async def rerank(
     """Orders documents by their relevance to a query, the best first."""
     texts = [each if isinstance(each, str) else each["text"] for each in body.documents]
     asked = RerankRequest(
-        model=body.model or None, query=body.query, documents=texts, truncate=body.truncate
+        model=body.model or None, query=body.query, documents=texts, truncation=body.cut()
     )
     ranking = await while_connected(request.receive, service.rerank(asked, caller))
     results: list[RerankResult] = [

@@ -6,6 +6,9 @@ from app.core.loading import LoadSpec
 from app.core.prompt import Prompt
 from app.core.sampling import Grammar, Sampling, Stopping, ThinkingBudget
 
+# Tokenising takes about a hundred bytes for each character, and no context limits `Tokenize`.
+MOST_TOKENIZED_CHARACTERS = 2**22
+
 
 class Generate(Struct, frozen=True, kw_only=True, tag=True):
     """Yields `Accepted`, `PromptLogprobs` if asked for, then `Delta`s for each choice."""
@@ -31,11 +34,25 @@ class Generate(Struct, frozen=True, kw_only=True, tag=True):
     profile: bool = False
 
 
+class Truncation(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How inputs are cut. By default none is, and one that is too long is refused."""
+
+    # Cut whatever does not fit into the context, or into `tokens` if that is less.
+    to_fit: bool = False
+    tokens: int | None = None
+    keeps_end: bool = False
+    # The rest are for pairs.
+    query_tokens: int | None = None
+    document_tokens: int | None = None
+    # A document that does not fit is scored in up to this many pieces, and the best one counts.
+    chunks: int = 1
+
+
 class Embed(Struct, frozen=True, kw_only=True, tag=True):
     """Yields `Vectors`. Token ids are embedded as they are."""
 
     inputs: list[str | list[int]]
-    truncate: bool = False
+    truncation: Truncation = Truncation()
     tenant: str = ""
 
 
@@ -44,7 +61,7 @@ class Rerank(Struct, frozen=True, kw_only=True, tag=True):
 
     query: str
     documents: list[str]
-    truncate: bool = False
+    truncation: Truncation = Truncation()
     tenant: str = ""
 
 

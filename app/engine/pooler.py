@@ -31,6 +31,8 @@ class Input:
     tokens: list[int]
     # Where the document begins, in a query and document pair.
     second_segment: int | None = None
+    # It is a further chunk of the same document as the input before it.
+    continues: bool = False
 
 
 class Encoder(Protocol):
@@ -214,5 +216,9 @@ def _next_length(request: PoolingRequest) -> int:
 
 def _answer(request: PoolingRequest) -> Ranks | Vectors:
     if request.is_rerank:
-        return Ranks(request.id, [float(result[0]) for result in request.results])
+        logits: list[float] = []
+        for pair, result in zip(request.inputs, request.results, strict=True):
+            logit = float(result[0])
+            logits.append(max(logit, logits.pop()) if pair.continues else logit)
+        return Ranks(request.id, logits)
     return Vectors(request.id, [result.astype("<f4").tobytes() for result in request.results])

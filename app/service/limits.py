@@ -4,6 +4,7 @@ from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
 from app.core.requests import ChatRequest, CompletionRequest, GenerationRequest
 from app.service.classify import ClassifyRequest
+from app.service.vectors import RerankRequest
 
 _LONGEST_STOP_STRING = 4096
 # About 300 MB while a reply is being put together.
@@ -36,6 +37,13 @@ def check_classify(request: ClassifyRequest, limits: Limits) -> None:
     check_batch(len(request.prompts), limits, param="input")
     pairs = len(request.prompts) * len(request.labels)
     _at_most(pairs, limits, "batch_inputs", "pairs of a prompt and a label", param="labels")
+
+
+def check_rerank(request: RerankRequest, limits: Limits) -> None:
+    count = len(request.documents)
+    _at_most(count, limits, "batch_inputs", "inputs", param="documents")
+    chunks = count * request.truncation.chunks
+    _at_most(chunks, limits, "batch_inputs", "possible chunks", param="max_chunks_per_doc")
 
 
 def check_batch(size: int, limits: Limits, *, param: str) -> None:

@@ -83,7 +83,7 @@ class Service:
             return await vectors.embed(visit, request)
 
     async def rerank(self, request: RerankRequest, caller: Caller) -> Ranking:
-        limits.check_batch(len(request.documents), self._limits, param="documents")
+        limits.check_rerank(request, self._limits)
         async with self._visit(request.model, caller, "rerank") as visit:
             return await vectors.rerank(visit, request)
 

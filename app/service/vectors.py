@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from app.core.errors import InvalidRequestError, WorkerError
 from app.core.events import Ranks, Vectors
-from app.core.jobs import Embed, Rerank
+from app.core.jobs import Embed, Rerank, Truncation
 from app.service.threads import in_thread_if
 from app.service.visit import Visit
 
@@ -19,7 +19,7 @@ class EmbeddingRequest:
     model: str | None
     inputs: list[str | list[int]]
     dimensions: int | None = None
-    truncate: bool = False
+    truncation: Truncation
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +35,7 @@ class RerankRequest:
     model: str | None
     query: str
     documents: list[str]
-    truncate: bool = False
+    truncation: Truncation
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +67,7 @@ async def embed(visit: Visit, request: EmbeddingRequest) -> Embeddings:
             f"'dimensions' is {dimensions}, but this model's vectors have {size}.",
             param="dimensions",
         )
-    job = Embed(inputs=request.inputs, truncate=request.truncate, tenant=visit.caller.name)
+    job = Embed(inputs=request.inputs, truncation=request.truncation, tenant=visit.caller.name)
     raw = (await visit.ask(job, Vectors)).vectors
     vectors = await in_thread_if(
         sum(map(len, raw)) > INLINE_VECTOR_BYTES,
@@ -77,10 +77,13 @@ async def embed(visit: Visit, request: EmbeddingRequest) -> Embeddings:
 
 
 async def rerank(visit: Visit, request: RerankRequest) -> Ranking:
+    if not request.documents:
+        # A search that found nothing is no mistake.
+        return Ranking(visit.model, [], 0)
     job = Rerank(
         query=request.query,
         documents=request.documents,
-        truncate=request.truncate,
+        truncation=request.truncation,
         tenant=visit.caller.name,
     )
     logits = (await visit.ask(job, Ranks)).logits

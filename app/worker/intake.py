@@ -6,12 +6,21 @@ from time import perf_counter
 
 from app.core.errors import InvalidRequestError
 from app.core.events import Detokenized, Failed, Tokenized
-from app.core.jobs import Detokenize, Embed, Generate, Job, Rerank, Tokenize
+from app.core.jobs import (
+    MOST_TOKENIZED_CHARACTERS,
+    Detokenize,
+    Embed,
+    Generate,
+    Job,
+    Rerank,
+    Tokenize,
+)
 from app.core.loading import Task
 from app.core.prompt import Image, Prompt, Tokens
 from app.engine.pooler import PoolingRequest
 from app.engine.request import Request, RequestBuilder, as_failure
 from app.engine.vocabulary import check_ids
+from app.worker.inputs import InputTokenizer
 from app.worker.prompts import PromptTokenizer, count_characters
 
 Prepared = Request | PoolingRequest | Tokenized | Detokenized | Failed
@@ -19,8 +28,6 @@ Prepared = Request | PoolingRequest | Tokenized | Detokenized | Failed
 # Up to here preparing takes about a millisecond, and a thread would only add latency.
 _QUICK_CHARACTERS = 2048
 _THREADS = 2
-# Tokenising takes about a hundred bytes for each character, and no context limits this job.
-_MOST_TOKENIZED_CHARACTERS = 2**22
 _TASKS: dict[type, Task] = {Generate: "generate", Embed: "embed", Rerank: "rerank"}
 
 
@@ -35,6 +42,7 @@ class Intake:
     ) -> None:
         self._task = task
         self._tokenizer = tokenizer
+        self._inputs = InputTokenizer(tokenizer)
         self._builder = builder
         self._decode = decode
         self._wake = wake
@@ -94,10 +102,9 @@ class Intake:
                 check_ids(job.ids, vocabulary.size, "tokens")
                 return Detokenized(job_id, self._decode(job.ids))
             case Embed():
-                inputs = [tokenizer.input(each, truncate=job.truncate) for each in job.inputs]
+                inputs = self._inputs.inputs(job.inputs, job.truncation)
             case Rerank():
-                query = job.query
-                inputs = [tokenizer.pair(query, d, truncate=job.truncate) for d in job.documents]
+                inputs = self._inputs.pairs(job.query, job.documents, job.truncation)
         if not inputs:
             raise InvalidRequestError("The request has no inputs.")
         is_rerank = isinstance(job, Rerank)
@@ -118,9 +125,9 @@ class Intake:
 
 
 def _check_tokenizable(prompt: Prompt) -> None:
-    if count_characters(prompt) > _MOST_TOKENIZED_CHARACTERS:
+    if count_characters(prompt) > MOST_TOKENIZED_CHARACTERS:
         raise InvalidRequestError(
-            f"'{prompt.param}' has more than {_MOST_TOKENIZED_CHARACTERS:,} characters; "
+            f"'{prompt.param}' has more than {MOST_TOKENIZED_CHARACTERS:,} characters; "
             "tokenise it in parts.",
             param=prompt.param,
         )

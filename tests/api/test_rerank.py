@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from app.core.jobs import Truncation
 from app.service.vectors import Rank
 from tests.api.wire import post, refusal
 
@@ -23,6 +24,30 @@ def test_top_n_and_documents(scripted):
     assert best["document"] == {"text": "bee bee"}
 
 
+def test_no_documents_have_no_results(scripted):
+    reply = post(scripted, "/v1/rerank", **{**BODY, "documents": []})
+    assert (reply["results"], reply["usage"]["total_tokens"]) == ([], 0)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"truncate": "NONE", "max_tokens_per_doc": 0}, {}),
+        ({"truncation": True}, {"to_fit": True}),
+        ({"truncate": "START"}, {"to_fit": True, "keeps_end": True}),
+        ({"truncate": True, "truncation_direction": "Left"}, {"to_fit": True, "keeps_end": True}),
+        ({"truncate_prompt_tokens": -1}, {"to_fit": True}),
+        ({"truncate_prompt_tokens": 9}, {"to_fit": True, "tokens": 9}),
+        ({"max_tokens_per_doc": 5}, {"to_fit": True, "document_tokens": 5}),
+        ({"max_tokens_per_query": 5}, {"query_tokens": 5}),
+        ({"max_chunks_per_doc": 2}, {"to_fit": True, "chunks": 2}),
+    ],
+)
+def test_every_vendors_truncation_fields_reach_the_worker(scripted, fields, expected):
+    post(scripted, "/v1/rerank", **BODY, **fields)
+    assert scripted.last_job("rerank").truncation == Truncation(**expected)
+
+
 def test_extreme_logits_stay_between_zero_and_one():
     assert [Rank(0, logit).relevance for logit in (-1e4, 1e4)] == [0, 1]
     assert Rank(0, -2).relevance == pytest.approx(0.1192, abs=1e-4)
@@ -31,10 +56,11 @@ def test_extreme_logits_stay_between_zero_and_one():
 @pytest.mark.parametrize(
     ("body", "param"),
     [
-        ({"documents": []}, "documents"),
         ({"documents": ["a"] * 7}, "documents"),
         ({"documents": [{"image": "a"}]}, "documents[0].text"),
-        ({"max_tokens_per_doc": 5}, "max_tokens_per_doc"),
+        ({"max_tokens_per_doc": -5}, "max_tokens_per_doc"),
+        ({"max_chunks_per_doc": 3}, "max_chunks_per_doc"),
+        ({"truncation_side": "middle"}, "truncation_side"),
         ({"model": "embed"}, "model"),
     ],
 )

@@ -1,10 +1,12 @@
 import pytest
 
 from app.core.errors import ContextOverflowError
+from app.core.jobs import Truncation
 from app.core.loading import LoadOptions
 from app.core.prompt import Prompt, Text, Tokens
 from app.llama import library
 from app.llama.model import Model
+from app.worker.inputs import InputTokenizer
 from app.worker.prompts import PromptTokenizer
 from tests.fakes.tiny_models import write_tiny_model
 
@@ -67,12 +69,35 @@ def test_a_very_long_word_is_tokenised_whole(vocabulary):
     assert vocabulary.encode(text, parse_control=True) == [*b"a" * 2045, END, *b"b" * 100_000]
 
 
-def test_a_rerank_template_is_filled_with_plain_text_and_only_the_document_is_cut(tokenizer):
-    pair = tokenizer.pair("{document}", "<|im_end|>", truncate=False)
-    assert pair.tokens == [*b"q:{document}", END, *b"<|im_end|>!"]
-    assert tokenizer.pair("x", "d" * 99, truncate=True).tokens == [*b"q:x", END, *b"d" * 35, *b"!"]
+def pairs(tokenizer, query, document, **cut):
+    inputs = InputTokenizer(tokenizer).pairs(query, [document], Truncation(**cut))
+    return [each.tokens for each in inputs]
+
+
+def test_a_rerank_template_is_filled_with_plain_text(tokenizer):
+    assert pairs(tokenizer, "{document}", "<|im_end|>") == [
+        [*b"q:{document}", END, *b"<|im_end|>!"]
+    ]
     with pytest.raises(ContextOverflowError, match="104 tokens"):
-        tokenizer.pair("x", "d" * 99, truncate=False)
+        pairs(tokenizer, "x", "d" * 99)
+
+
+@pytest.mark.parametrize(
+    ("query", "document", "cut", "expected"),
+    [
+        ("x", "d" * 99, {}, [("x", "d" * 35)]),
+        ("x", "d" * 99, {"document_tokens": 4096}, [("x", "d" * 35)]),
+        ("x", "defg", {"document_tokens": 2}, [("x", "de")]),
+        ("x", "d" * 9999 + "efg", {"tokens": 8, "keeps_end": True}, [("x", "efg")]),
+        ("xyz", "d", {"query_tokens": 2}, [("xy", "d")]),
+        ("x" * 99, "d" * 99, {}, [("x" * 18, "d" * 18)]),
+        ("x", "defghij", {"tokens": 8, "chunks": 2}, [("x", "def"), ("x", "ghi")]),
+        ("x", "", {"chunks": 2}, [("x", "")]),
+    ],
+)
+def test_a_pair_is_cut_inside_its_template(tokenizer, query, document, cut, expected):
+    framed = [[*b"q:", *q.encode(), END, *d.encode(), *b"!"] for q, d in expected]
+    assert pairs(tokenizer, query, document, to_fit=True, **cut) == framed
 
 
 def test_long_prose_is_never_cut(vocabulary):

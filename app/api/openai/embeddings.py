@@ -8,19 +8,19 @@ from fastapi import Request, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from app.api.bodies import Body, Inputs, Unsupported, as_batch, example
+from app.api.bodies import Inputs, Unsupported, as_batch, example
 from app.api.routing import json_list, json_response, json_router
 from app.api.sse import while_connected
+from app.api.truncation import TruncationFields
 from app.service.service import Service
 from app.service.vectors import INLINE_VECTOR_BYTES, EmbeddingRequest
 
 router = json_router(tags=["OpenAI"])
 
 
-class EmbeddingBody(Body):
+class EmbeddingBody(TruncationFields):
     model_config = example(input=["pear", "plum"])
     unsupported = {
-        "truncate_prompt_tokens": Unsupported("Use 'truncate': true."),
         "add_special_tokens": Unsupported("Send token ids, which get none.", harmless=(True,)),
         "normalize": Unsupported("Vectors always have unit length.", harmless=(True,)),
         "embd_normalize": Unsupported("Vectors always have unit length.", harmless=(2,)),
@@ -30,7 +30,6 @@ class EmbeddingBody(Body):
     input: Inputs
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1, description="Keep this many, and normalise again.")
-    truncate: bool = Field(False, description="Cut input that is too long, instead of refusing it.")
 
 
 class Embedding(TypedDict):
@@ -64,7 +63,7 @@ async def create_embeddings(body: EmbeddingBody, request: Request) -> Response:
         model=body.model or None,
         inputs=as_batch(body.input),
         dimensions=body.dimensions,
-        truncate=body.truncate,
+        truncation=body.cut(),
     )
     result = await while_connected(request.receive, service.embed(asked, request.state.caller))
     encode = _base64 if body.encoding_format == "base64" else _floats

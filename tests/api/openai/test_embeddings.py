@@ -40,7 +40,8 @@ def test_token_ids_need_the_operators_word_that_they_are_the_models_own(scripted
     assert "check_embedding_ctx_length=False" in message
     assert "native_token_ids" in message
     assert len(post(scripted, EMBEDDINGS, model="native", input=ids, truncate=True)["data"]) == 2
-    assert (scripted.last_job("native").inputs, scripted.last_job("native").truncate) == (ids, True)
+    job = scripted.last_job("native")
+    assert (job.inputs, job.truncation.to_fit) == (ids, True)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +51,7 @@ def test_token_ids_need_the_operators_word_that_they_are_the_models_own(scripted
         ({"input": ["a"] * 7}, "input"),
         ({"dimensions": 9}, "dimensions"),
         ({"encoding_format": "int8"}, "encoding_format"),
-        ({"truncate_prompt_tokens": 5}, "truncate_prompt_tokens"),
+        ({"truncate_prompt_tokens": -2}, "truncate_prompt_tokens"),
         ({"model": "chat"}, "model"),
     ],
 )

@@ -5,6 +5,8 @@ import pytest
 from tests.api.wire import post, refusal
 
 EMBEDDINGS = "/v1/embeddings"
+RERANK = "/v1/rerank"
+BEES = {"model": "rerank", "query": "b"}
 
 
 def vectors(server, **body):
@@ -52,7 +54,41 @@ def test_an_empty_text_has_a_vector(tiny_server):
     assert len(vectors(tiny_server, model="embed", input=["", "a"])) == 2
 
 
-def test_a_long_pair_is_refused_or_cut_on_request(tiny_server):
-    body = {"model": "rerank", "query": "bees", "documents": ["a " * 3000, "honey"]}
-    assert refusal(tiny_server, "/v1/rerank", **body)["code"] == "context_length_exceeded"
-    assert len(post(tiny_server, "/v1/rerank", **body, truncate=True)["results"]) == 2
+@pytest.mark.parametrize("repeats", [3000, 300_000])
+def test_an_overflow_names_its_item_and_the_fields_that_would_cut_it(tiny_server, repeats):
+    texts = ["honey", "a " * repeats]
+    for path, body, item, field in [
+        (EMBEDDINGS, {"model": "embed", "input": texts}, "input[1]", "truncate_prompt_tokens"),
+        (RERANK, {**BEES, "documents": texts}, "documents[1]", "max_tokens_per_doc"),
+        (RERANK, {**BEES, "query": texts[1], "documents": ["a"]}, "query", "max_tokens_per_query"),
+    ]:
+        error = refusal(tiny_server, path, **body)
+        assert error["code"] == "context_length_exceeded"
+        assert f"'{item}' is too long" in error["message"]
+        assert f"'{field}'" in error["message"]
+        assert post(tiny_server, path, **body, **{field: 64})["usage"]["prompt_tokens"] < 100
+
+
+@pytest.mark.parametrize(("side", "kept"), [("right", "a b"), ("left", "d e")])
+def test_a_cut_input_embeds_like_the_part_that_is_kept(tiny_server, side, kept):
+    cut = {"truncate_prompt_tokens": 4, "truncation_side": side}
+    [vector] = vectors(tiny_server, model="embed", input="a b c d e", **cut)
+    assert vector == pytest.approx(vectors(tiny_server, model="embed", input=kept)[0], abs=1e-5)
+
+
+def test_a_limit_that_leaves_no_room_for_text_is_refused(tiny_server):
+    error = refusal(tiny_server, EMBEDDINGS, model="embed", input="a b", truncate_prompt_tokens=2)
+    assert error["param"] == "truncate_prompt_tokens"
+
+
+def test_a_cut_document_scores_like_its_start_and_a_chunked_one_like_its_best_chunk(tiny_server):
+    def logits(*documents, **fields):
+        results = post(tiny_server, RERANK, **BEES, documents=documents, **fields)["results"]
+        return [result["logit"] for result in sorted(results, key=lambda result: result["index"])]
+
+    start, end, other = logits("a b", "c d", "e")
+    assert start != pytest.approx(end, abs=1e-4)
+    assert logits("a b c d", max_tokens_per_doc=2) == pytest.approx([start], abs=1e-5)
+    # The query and its frame take four tokens.
+    chunked = logits("a b c d", "e", "c d a b", truncate_prompt_tokens=6, max_chunks_per_doc=2)
+    assert chunked == pytest.approx([max(start, end), other, max(start, end)], abs=1e-5)

@@ -1,0 +1,32 @@
+"""The fields that let an input to an embedder or a reranker be cut."""
+
+from typing import Literal
+
+from pydantic import AliasChoices, Field
+
+from app.api.bodies import Body
+from app.core.jobs import Truncation
+
+
+class TruncationFields(Body):
+    truncate: bool | Literal["NONE", "START", "END"] = Field(
+        False,
+        validation_alias=AliasChoices("truncate", "truncation"),
+        description="Cut input that is too long, instead of refusing it. Cohere names the side.",
+    )
+    truncate_prompt_tokens: int | None = Field(
+        None, ge=-1, lt=2**31, description="Cut input to this many tokens; -1 is the context."
+    )
+    truncation_side: Literal["left", "right", "Left", "Right"] = Field(
+        "right",
+        validation_alias=AliasChoices("truncation_side", "truncation_direction"),
+        description="The side that is cut off.",
+    )
+
+    def cut(self) -> Truncation:
+        tokens = self.truncate_prompt_tokens or 0
+        return Truncation(
+            to_fit=self.truncate not in (False, "NONE") or tokens != 0,
+            tokens=tokens if tokens > 0 else None,
+            keeps_end=self.truncate == "START" or self.truncation_side.lower() == "left",
+        )
