@@ -2,9 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from functools import reduce
+from operator import or_
+from typing import Annotated, Any, ClassVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    GetCoreSchemaHandler,
+    Tag,
+    model_validator,
+)
+from pydantic_core import CoreSchema
 
 from app.core.errors import InvalidRequestError
 
@@ -14,6 +26,8 @@ TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
 Inputs = str | Strings | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)]
+# It may go into a header, the log or a prompt.
+TypeName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
 # PHP and Lua write an empty object as [].
 Parameters = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value == [] else value)]
 
@@ -46,6 +60,25 @@ class Body(BaseModel):
                     code="unsupported_parameter",
                 )
         return given
+
+
+class ByType:
+    """Annotates a union of bodies, to choose among them by their `type`.
+
+    The one member whose `type` is no literal takes every value that the others do not name.
+    """
+
+    def __get_pydantic_core_schema__(self, union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        types = {kind: get_args(kind.model_fields["type"].annotation) for kind in get_args(union)}
+        tags = {name: kind.__name__ for kind, names in types.items() for name in names}
+        (other,) = (kind.__name__ for kind, names in types.items() if not names)
+
+        def choose(value: Any) -> Any:
+            name = value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
+            return tags.get(name, other) if isinstance(name, str) else other
+
+        tagged = reduce(or_, (Annotated[kind, Tag(kind.__name__)] for kind in types))
+        return handler.generate_schema(Annotated[tagged, Discriminator(choose)])
 
 
 def example(**fields: Any) -> ConfigDict:

@@ -4,16 +4,15 @@ Agents send them unasked and break if they are refused, so they are skipped, wit
 """
 
 from collections.abc import Iterable
-from typing import Annotated
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
+from app.api.bodies import TypeName
 from app.core.caveats import Caveat, Caveats
 
 
 class HostedTool(BaseModel):
-    # It goes into a header and the log.
-    type: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
+    type: TypeName
 
 
 def warn_of_skipped(tools: Iterable[object], caveats: Caveats) -> None:

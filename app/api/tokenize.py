@@ -9,8 +9,9 @@ from typing_extensions import TypedDict
 from app.api.bodies import Body, TokenIds, Unsupported, example
 from app.api.deps import CallerDep, ServiceDep
 from app.api.openai.chat import ChatCompletionBody
-from app.api.openai.conversation import ChatMessage, ConversationFields
+from app.api.openai.conversation import ConversationFields
 from app.api.openai.logprobs import spell
+from app.api.openai.messages import ChatMessage
 from app.api.routing import json_response, json_router
 from app.api.sse import while_connected
 from app.core.errors import InvalidRequestError

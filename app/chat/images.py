@@ -1,15 +1,15 @@
 """Image URLs to pixels, within limits."""
 
 import asyncio
-import base64
 import hashlib
 import io
 import struct
+import time
 from collections import OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from urllib.parse import unquote, unquote_to_bytes
 
+from app.chat.files import is_data_url, read_data_url
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
 from app.core.prompt import Image
@@ -46,43 +46,60 @@ class _Cache:
 _cache = _Cache()
 
 
-async def load_images(
-    urls: Iterable[str], limits: Limits, allowed_hosts: Collection[str]
-) -> dict[str, Image]:
-    """`urls` has one entry for each image in the request, repeats included."""
-    wanted = list(urls)
-    if len(wanted) > limits.images:
-        raise _refusal(
-            f"The request has {len(wanted)} images, and the limit is {limits.images} "
-            "(limits.images)."
-        )
-    images: dict[str, Image] = {}
-    pixels = 0
-    for url in wanted:
-        if url not in images:
-            if url[:5].lower() == "data:":
+class ImageLoader:
+    """Loads one request's images. Repeats and failures count towards its limits too."""
+
+    def __init__(self, limits: Limits, allowed_hosts: Collection[str]) -> None:
+        self.images: dict[str, Image] = {}
+        self._limits = limits
+        self._allowed_hosts = allowed_hosts
+        self._images_left = limits.images
+        self._pixels_left = limits.image_pixels * _MAX_REQUEST_PIXELS_IN_IMAGES
+        self._patience: float = _FETCH_SECONDS
+
+    async def load_all(self, urls: Sequence[str]) -> None:
+        if len(urls) > self._images_left:
+            raise _refusal(
+                f"The request has {len(urls)} images, and the limit is {self._limits.images} "
+                "(limits.images)."
+            )
+        for url in urls:
+            await self._load(url)
+
+    async def try_load(self, url: str) -> bool:
+        if self._images_left <= 0 or self._pixels_left <= 0:
+            return False
+        # Dead links come back with every turn, so together they get the time of one fetch.
+        if self._patience <= 0 and not is_data_url(url):
+            return False
+        started = time.monotonic()
+        try:
+            await self._load(url)
+        except InvalidRequestError:
+            self._patience -= time.monotonic() - started
+            return False
+        return True
+
+    async def _load(self, url: str) -> None:
+        limits = self._limits
+        self._images_left -= 1
+        if url not in self.images:
+            if is_data_url(url):
                 data = await asyncio.to_thread(_read_data_url, url, limits)
             else:
-                data = await _fetch(url, limits, allowed_hosts)
-            images[url] = await _cache.decode(data, limits.image_pixels)
-        pixels += images[url].width * images[url].height
-        if pixels > limits.image_pixels * _MAX_REQUEST_PIXELS_IN_IMAGES:
+                data = await _fetch(url, limits, self._allowed_hosts)
+            self.images[url] = await _cache.decode(data, limits.image_pixels)
+        self._pixels_left -= self.images[url].width * self.images[url].height
+        if self._pixels_left < 0:
             raise _refusal(
                 f"Together, the images have over {_MAX_REQUEST_PIXELS_IN_IMAGES} times the pixels "
                 "of limits.image_pixels. Send fewer or smaller ones."
             )
-    return images
 
 
 def _read_data_url(url: str, limits: Limits) -> bytes:
-    header, _, payload = url.partition(",")
     try:
-        if header.lower().endswith(";base64"):
-            # Senders wrap lines, drop the padding and use the URL-safe alphabet.
-            compact = "".join(unquote(payload).split()).rstrip("=")
-            data = base64.b64decode(compact + "=" * (-len(compact) % 4), b"-_", validate=True)
-        else:
-            data = unquote_to_bytes(payload)
+        data = read_data_url(url)
     except ValueError:
         raise _refusal("An image's data URL does not hold valid base64.") from None
     _check_size(len(data), limits)
@@ -162,7 +179,7 @@ def _decode(data: bytes, max_pixels: int) -> Image:
             picture = Pillow.alpha_composite(white, picture.convert("RGBA"))
         picture = picture.convert("RGB")
         picture.thumbnail((_MAX_SIDE, _MAX_SIDE))
-    except (OSError, ValueError, SyntaxError, EOFError):
+    except (*_BAD_METADATA, EOFError, IndexError):
         raise _refusal(f"An image is damaged, or is none of {', '.join(_FORMATS)}.") from None
     rgb = picture.tobytes()
     digest = hashlib.sha256(f"{picture.size}".encode() + rgb).hexdigest()

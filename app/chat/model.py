@@ -41,6 +41,10 @@ _ALWAYS_RENDERED = 2**22
 _MAX_REASON_LENGTH = 300
 
 
+class UnplacedImageError(InvalidRequestError):
+    """The template left out an image, so the same chat might render with fewer."""
+
+
 @dataclass(frozen=True, slots=True)
 class PreparedChat:
     prompt: Prompt
@@ -186,7 +190,7 @@ class ChatModel:
                 param="messages",
             )
         if rendered.text.count(IMAGE) != len(placed):
-            raise InvalidRequestError(
+            raise UnplacedImageError(
                 "This model's chat template has no place for one of the images. "
                 "Send images in user messages.",
                 param="messages",

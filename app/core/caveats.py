@@ -21,6 +21,8 @@ class Caveat(Enum):
         "The Lark grammars of these custom tools are shown to the model but not enforced",
     )
     RELAXED_KEYWORDS = "x-relaxed-keywords", "These schema keywords are not enforced"
+    REPLACED_PARTS = "x-replaced-parts", "The model sees notes in place of parts of these kinds"
+    SKIPPED_HISTORY = "x-skipped-history", "Skipping history that only another server can read"
 
     def __init__(self, header: str, problem: str) -> None:
         self.header = header

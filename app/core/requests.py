@@ -1,6 +1,6 @@
 """What every dialect's generation request becomes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,6 +9,7 @@ from app.core.caveats import Caveats
 from app.core.sampling import Stopping
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+ReasoningPlace = Literal["apart", "content", "both"]
 JsonSchema = Mapping[str, Any]
 
 
@@ -22,11 +23,40 @@ class Caller:
     caveats: Caveats = field(default_factory=Caveats, compare=False)
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Attached:
+    # A note takes the place of such a part if it cannot be read, where a new one is refused.
+    is_history: bool = False
+
+
 @dataclass(frozen=True, slots=True)
-class ImageUrl:
+class ImageUrl(_Attached):
     """A data URL, or a remote one on a host that the operator allows."""
 
     url: str
+
+
+@dataclass(frozen=True, slots=True)
+class File(_Attached):
+    # A data URL, or bare base64.
+    data: str
+    name: str
+    # Its place in the request's body.
+    param: str
+
+
+@dataclass(frozen=True, slots=True)
+class Unreadable(_Attached):
+    """A part that no model here can read, such as audio or a PDF."""
+
+    kind: str
+    param: str
+    # What a refusal says after the param: the cause, then the fix.
+    problem: str
+
+
+Attachment = ImageUrl | File | Unreadable
+Part = str | Attachment
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,11 +70,28 @@ class ToolCall:
 @dataclass(frozen=True, slots=True)
 class Message:
     role: Role
-    content: tuple[str | ImageUrl, ...] = ()
+    # Only text and images are left by the time that a template sees it.
+    content: tuple[Part, ...] = ()
     name: str | None = None
     reasoning: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
+
+    @staticmethod
+    def joined(pieces: Sequence["Message"]) -> "Message":
+        """One message from several of the same role."""
+        return Message(
+            pieces[0].role,
+            tuple(part for piece in pieces for part in piece.content),
+            reasoning="\n".join(piece.reasoning for piece in pieces if piece.reasoning) or None,
+            tool_calls=tuple(call for piece in pieces for call in piece.tool_calls),
+        )
+
+
+def count_instructions(messages: Sequence[Message]) -> int:
+    """The number of system and developer messages that open a conversation."""
+    others = (at for at, each in enumerate(messages) if each.role not in ("system", "developer"))
+    return next(others, len(messages))
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,9 +148,15 @@ class ChatRequest(GenerationRequest):
     reasoning_effort: str | None = None
     thinking_budget: int | None = None
     include_reasoning: bool = True
+    # Whether the reply has its reasoning apart, inside the content between its tags, or both.
+    reasoning_place: ReasoningPlace = "apart"
     # None continues the last message if it is the assistant's and has no tool calls.
     continue_final_message: bool | None = None
     add_generation_prompt: bool = True
+    # Drop the oldest turns of a conversation that is too long, instead of refusing it.
+    truncate: bool = False
+    # The kinds of history that the dialect left out, as only another server could read them.
+    skipped_history: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

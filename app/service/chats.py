@@ -2,14 +2,18 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Mapping
 
-from app.chat.images import load_images
-from app.chat.model import ChatModel, PreparedChat
+from app.chat.attachments import attachments_of, load_images, read_files, with_fewer_images
+from app.chat.model import ChatModel, PreparedChat, UnplacedImageError
 from app.config.settings import Settings
-from app.core.caveats import Caveat
+from app.core.caveats import Caveat, Caveats
 from app.core.loading import ModelInfo
-from app.core.requests import ChatRequest, ImageUrl
+from app.core.prompt import Image
+from app.core.requests import Caller, ChatRequest
+from app.service.limits import check_chat
 from app.service.threads import in_thread
+from app.service.truncation import render_to_fit
 from app.service.visit import Visit
 
 
@@ -20,18 +24,29 @@ class Chats:
         self._models: dict[str, tuple[ModelInfo, ChatModel]] = {}
         self._building: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
+    async def admit(self, request: ChatRequest, caller: Caller) -> ChatRequest:
+        """Does what needs no model, so that a request which is refused here loads none."""
+        check_chat(request, self._limits)
+        caller.caveats.add(Caveat.SKIPPED_HISTORY, request.skipped_history)
+        if not any(attachments_of(request)):
+            return request
+        return await in_thread(lambda: read_files(request, caller.caveats))
+
     async def prepare(self, visit: Visit, request: ChatRequest) -> PreparedChat:
-        model = await self.model(visit)
-        urls = [
-            part.url
-            for message in request.messages
-            for part in message.content
-            if isinstance(part, ImageUrl)
-        ]
-        images = await load_images(urls, self._limits, self._image_hosts) if urls else {}
-        chat = await in_thread(lambda: model.prepare(request, images))
+        """`request` comes from `admit`, or holds only text."""
+        model, caveats = await self.model(visit), visit.caller.caveats
+        request, images = await load_images(
+            request, self._limits, self._image_hosts, caveats, vision=visit.info.vision
+        )
+
+        async def render(request: ChatRequest) -> PreparedChat:
+            return await in_thread(lambda: _render(model, request, images, caveats))
+
+        chat = await (
+            render_to_fit(visit, request, render) if request.truncate else render(request)
+        )
         if chat.grammar:
-            visit.caller.caveats.add(Caveat.RELAXED_KEYWORDS, chat.grammar.relaxed)
+            caveats.add(Caveat.RELAXED_KEYWORDS, chat.grammar.relaxed)
         return chat
 
     async def model(self, visit: Visit) -> ChatModel:
@@ -43,3 +58,14 @@ class Chats:
                 model = await in_thread(lambda: ChatModel(info, target.settings, self._limits))
                 self._models[target.id] = info, model
         return model
+
+
+def _render(
+    model: ChatModel, request: ChatRequest, images: Mapping[str, Image], caveats: Caveats
+) -> PreparedChat:
+    try:
+        return model.prepare(request, images)
+    except UnplacedImageError:
+        if fewer := with_fewer_images(request, caveats):
+            return _render(model, fewer, images, caveats)
+        raise

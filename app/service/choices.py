@@ -6,8 +6,10 @@ from itertools import groupby
 from typing import Any, Protocol
 
 from app.chat.model import PreparedChat
+from app.chat.reasoning import ReasoningFormat
 from app.core.events import Delta, Piece, StopReason, TokenLogprob
 from app.core.replies import ReasoningDelta, ReplyEvent, TextDelta, ToolCallStart
+from app.core.requests import ReasoningPlace
 
 
 class ChoiceReader(Protocol):
@@ -49,13 +51,18 @@ class ChatReader:
         chat: PreparedChat,
         end_tokens: Container[str],
         *,
-        include_reasoning: bool,
+        reasoning_place: ReasoningPlace | None,
     ) -> None:
+        """With no place, reasoning is left out."""
         self._end_tokens = end_tokens
         self.reasoning_tokens = 0
         self._choice = choice
         self._parser = chat.parser(choice)
-        self._include_reasoning = include_reasoning
+        self._sends_reasoning = reasoning_place in ("apart", "both")
+        self._inliner = None
+        if reasoning_place in ("content", "both") and (tags := chat.shape.reasoning):
+            is_open = chat.shape.continues and chat.shape.phase == "inside"
+            self._inliner = _Inliner(tags, is_open=is_open)
         # Of tokens whose text is still held back, by the worker or by the parser.
         self._logprobs: list[TokenLogprob] = []
 
@@ -78,12 +85,16 @@ class ChatReader:
 
         events: list[ReplyEvent] = []
         for event in parsed:
+            if self._inliner and (text := self._inliner.before(event)):
+                events.append(TextDelta(self._choice, text, None, generated_tokens))
             if isinstance(event, TextDelta):
                 events.append(self._text(event.text, generated_tokens))
             elif not isinstance(event, ReasoningDelta):
                 events.append(event)
-            elif self._include_reasoning:
+            elif self._sends_reasoning:
                 events.append(ReasoningDelta(self._choice, event.text, generated_tokens))
+        if self._inliner and not parser.in_reasoning and (text := self._inliner.close()):
+            events.append(TextDelta(self._choice, text, None, generated_tokens))
         if delta.stop and self._logprobs and not parser.called_tools:
             events.append(self._text("", generated_tokens))
         return events
@@ -103,6 +114,25 @@ class ChatReader:
         texts = [event.text for event in parsed if isinstance(event, TextDelta)]
         if is_reasoning or len(texts) < len(parsed):
             self._logprobs = _last_covering(self._logprobs, len("".join(texts).encode()))
+
+
+class _Inliner:
+    """Writes reasoning back into the content, between the model's own tags."""
+
+    def __init__(self, tags: ReasoningFormat, *, is_open: bool) -> None:
+        self._tags = tags
+        self._is_open = is_open
+
+    def before(self, event: ReplyEvent) -> str:
+        """The content to send ahead of a parsed event."""
+        if not isinstance(event, ReasoningDelta):
+            return self.close()
+        was_open, self._is_open = self._is_open, True
+        return event.text if was_open else self._tags.open + event.text
+
+    def close(self) -> str:
+        was_open, self._is_open = self._is_open, False
+        return self._tags.close + self._tags.answer if was_open else ""
 
 
 def _last_covering(logprobs: list[TokenLogprob], size: int) -> list[TokenLogprob]:

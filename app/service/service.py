@@ -51,14 +51,15 @@ class Service:
         self._chats = Chats(settings)
 
     async def chat(self, request: ChatRequest, caller: Caller) -> AsyncGenerator[ReplyEvent, None]:
-        limits.check_chat(request, self._limits)
+        request = await self._chats.admit(request, caller)
         async with self._visit(request.model, caller, "generate") as visit:
             chat = await self._chats.prepare(visit, request)
             job = make_job(visit, request, chat.prompt, chat.grammar)
             jobs = [structs.replace(job, thinking=chat.thinking)]
             end_tokens = visit.info.vocabulary.end_tokens
+            place = request.reasoning_place if request.include_reasoning else None
             readers = [
-                ChatReader(choice, chat, end_tokens, include_reasoning=request.include_reasoning)
+                ChatReader(choice, chat, end_tokens, reasoning_place=place)
                 for choice in range(request.n)
             ]
             async with aclosing(Generation(visit, request, jobs, readers).events()) as events:
@@ -97,7 +98,7 @@ class Service:
             return await classify(visit, request, prompts)
 
     async def apply_template(self, request: ChatRequest, caller: Caller) -> str:
-        limits.check_chat(request, self._limits)
+        request = await self._chats.admit(request, caller)
         async with self._visit(request.model, caller, "generate") as visit:
             return (await self._chats.prepare(visit, request)).text
 
@@ -107,7 +108,7 @@ class Service:
     async def tokenize_chat(
         self, request: ChatRequest, caller: Caller, *, with_pieces: bool = False
     ) -> Tokenization:
-        limits.check_chat(request, self._limits)
+        request = await self._chats.admit(request, caller)
         async with self._visit(request.model, caller, "generate") as visit:
             chat = await self._chats.prepare(visit, request)
             return await _tokenize(visit, Tokenize(chat.prompt, with_pieces))

@@ -3,11 +3,14 @@ import io
 import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
-from app.chat.images import load_images
+from app.chat import images
+from app.chat.images import ImageLoader
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
 
@@ -26,7 +29,9 @@ RED = encoded(Image.new("RGB", (4, 2), "red"))
 
 
 async def load(url, hosts=(), **limits):
-    return (await load_images([url], Limits(**limits), hosts))[url]
+    loader = ImageLoader(Limits(**limits), hosts)
+    await loader.load_all([url])
+    return loader.images[url]
 
 
 @pytest.fixture(scope="module")
@@ -136,7 +141,16 @@ async def test_bad_images_are_refused(url, limits, cause):
 )
 async def test_repeats_count_towards_a_requests_limits(limits, cause):
     with pytest.raises(InvalidRequestError, match=cause):
-        await load_images([data_url(RED)] * 5, Limits(**limits), ())
+        await ImageLoader(Limits(**limits), ()).load_all([data_url(RED)] * 5)
+
+
+async def test_dead_links_in_the_history_share_the_time_of_one_fetch(site, monkeypatch):
+    clock = count(step=15)
+    monkeypatch.setattr(images, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    loader = ImageLoader(Limits(), ["127.0.0.1"])
+    assert not any([await loader.try_load(f"{site.url}/dead{n}") for n in range(4)])
+    assert [path for path in site.paths if "dead" in path] == ["/dead0", "/dead1"]
+    assert await loader.try_load(data_url(RED))
 
 
 async def test_a_file_url_is_not_read(tmp_path):

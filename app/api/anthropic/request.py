@@ -2,38 +2,21 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from msgspec.structs import replace
-from pydantic import Discriminator, Field, Tag
+from pydantic import Field
 
-from app.api.anthropic.content import TextBlocks, Turn, merge_turns
+from app.api.anthropic.blocks import TextBlocks
+from app.api.anthropic.tools import AnyTool, ClientTool, ToolChangeBlock, after_changes
+from app.api.anthropic.turns import Effort, SystemTurn, Turn, skipped_blocks, to_messages
 from app.api.bodies import Body, Count, Strings, Unsupported, example
-from app.api.hosted_tools import HostedTool
 from app.api.openai.generation import GenerationFields
-from app.core.requests import ChatRequest, Message, NamedTool, OutputFormat, Tool, ToolChoice
+from app.core.requests import ChatRequest, Message, NamedTool, OutputFormat, ToolChoice
 
 # Claude Code opens its system prompt with this line and changes it in every request, which would
 # leave no prefix to cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-
-
-class ClientTool(Body):
-    name: str = Field(min_length=1)
-    description: str = ""
-    input_schema: dict[str, Any]
-    strict: bool = False
-
-
-def _tool_kind(tool: object) -> str:
-    is_hosted = isinstance(tool, dict) and tool.get("type") not in (None, "custom")
-    return "hosted" if is_hosted else "client"
-
-
-AnyTool = Annotated[
-    Annotated[ClientTool, Tag("client")] | Annotated[HostedTool, Tag("hosted")],
-    Discriminator(_tool_kind),
-]
 
 
 class ToolMode(Body):
@@ -56,7 +39,8 @@ class ForcedTool(Body):
 class Thinking(Body):
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
     budget_tokens: Count | None = None
-    display: Literal["summarized", "omitted"] = "summarized"
+    # The last two ask for short remarks in place of the reasoning, and models here write none.
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
 
 class SchemaFormat(Body):
@@ -65,7 +49,7 @@ class SchemaFormat(Body):
 
 
 class OutputConfig(Body):
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
     format: SchemaFormat | None = None
 
 
@@ -99,18 +83,25 @@ class MessagesBody(GenerationFields):
         return ChatRequest(
             **generation,
             messages=tuple(self._messages()),
-            tools=tuple(
-                Tool(tool.name, tool.description, tool.input_schema, tool.strict)
-                for tool in self.tools
-                if isinstance(tool, ClientTool)
-            ),
+            skipped_history=frozenset(skipped_blocks(self.messages)),
+            tools=tuple(tool.core() for tool in self.all_tools() if isinstance(tool, ClientTool)),
             tool_choice=self.tool_choice.choice(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             enable_thinking=thinks,
             thinking_budget=self.thinking.budget_tokens if thinks else None,
-            include_reasoning=thinks and self.thinking.display != "omitted",
-            reasoning_effort=self.output_config.effort if thinks else None,
+            include_reasoning=thinks and self.thinking.display == "summarized",
+            reasoning_effort=self._effort() if thinks else None,
         )
+
+    def all_tools(self) -> list[AnyTool]:
+        blocks = (block for turn in self.messages for block in turn.content)
+        return after_changes(self.tools, (b for b in blocks if isinstance(b, ToolChangeBlock)))
+
+    def _effort(self) -> Effort | None:
+        """A system turn's holds until another changes it."""
+        turns = (turn for turn in reversed(self.messages) if isinstance(turn, SystemTurn))
+        efforts = (turn.output_config.effort for turn in turns)
+        return next(filter(None, efforts), self.output_config.effort)
 
     def _formats(self) -> list[OutputFormat]:
         own = {
@@ -124,5 +115,4 @@ class MessagesBody(GenerationFields):
         texts = (_BILLING_LINE.sub("", block.text) for block in self.system)
         if system := "\n\n".join(filter(None, texts)):
             yield Message("system", (system,))
-        for turn in merge_turns(self.messages):
-            yield from turn.messages()
+        yield from to_messages(self.messages)

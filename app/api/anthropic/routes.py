@@ -26,7 +26,7 @@ async def create_message(
     caller: CallerDep,
 ) -> Response:
     """Continues a conversation. A last turn by the assistant is a prefix of the reply."""
-    events = service.chat(await _prepare(body, caller), caller)
+    events = service.chat(await in_thread(lambda: _prepare(body, caller)), caller)
     if body.stream:
         return ReplyStream(events, MessageStream(body.profile), settings.server.heartbeat)
     reply = await while_connected(request.receive, collect(events))
@@ -38,10 +38,10 @@ async def count_message_tokens(
     body: MessagesBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> Response:
     """Counts the prompt that this body would make, with its template, tools and images."""
-    counting = service.count_tokens(await _prepare(body, caller), caller)
+    counting = service.count_tokens(await in_thread(lambda: _prepare(body, caller)), caller)
     return json_response({"input_tokens": await while_connected(request.receive, counting)})
 
 
-async def _prepare(body: MessagesBody, caller: Caller) -> ChatRequest:
-    warn_of_skipped(body.tools, caller.caveats)
-    return await in_thread(body.to_request)
+def _prepare(body: MessagesBody, caller: Caller) -> ChatRequest:
+    warn_of_skipped(body.all_tools(), caller.caveats)
+    return body.to_request()

@@ -1,8 +1,10 @@
 """`POST /v1/chat/completions`."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, NotRequired
 
 from fastapi import Request, Response
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from app.api.bodies import Unsupported, example
@@ -22,26 +24,24 @@ from app.core.replies import (
     ToolCallArguments,
     ToolCallStart,
 )
-from app.core.requests import ChatRequest
+from app.core.requests import ChatRequest, ReasoningPlace
 from app.service.collect import Choice
 
 router = json_router(tags=["OpenAI"])
+
+_REASONING_PLACES: dict[str, ReasoningPlace] = {"none": "content", "deepseek-legacy": "both"}
 
 
 class ChatCompletionBody(GenerationFields, ConversationFields):
     model_config = example(messages=[{"role": "user", "content": "Name a tree."}], max_tokens=32)
     unsupported = {
         **GenerationFields.unsupported,
-        "functions": Unsupported("Use 'tools'.", harmless=([],)),
-        "function_call": Unsupported("Use 'tool_choice'.", harmless=("none",)),
         "audio": Unsupported(),
         "modalities": Unsupported("Replies are text.", harmless=([], ["text"])),
         "web_search_options": Unsupported(),
         "moderation": Unsupported(),
-        "verbosity": Unsupported("Ask for it in the prompt.", harmless=("medium",)),
         "chat_template": Unsupported("Set it in the model's configuration."),
         "add_special_tokens": Unsupported("The template decides.", harmless=(False,)),
-        "reasoning_format": Unsupported("It is always split out.", harmless=("auto", "deepseek")),
         "documents": Unsupported("Put them in 'chat_template_kwargs'.", harmless=([],)),
         "echo": Unsupported("Use /v1/completions.", harmless=(False,)),
         "suffix": Unsupported("Use /v1/completions.", harmless=("",)),
@@ -49,14 +49,24 @@ class ChatCompletionBody(GenerationFields, ConversationFields):
 
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] = Field(
+        "auto", description="`none` leaves reasoning in the content, and `deepseek-legacy` in both."
+    )
 
     def core(self) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError(
                 "'top_logprobs' needs 'logprobs': true.", param="top_logprobs"
             )
-        logprobs = self.top_logprobs if self.logprobs else None
-        return ChatRequest(**self.generation(), **self.conversation(), logprobs=logprobs)
+        return ChatRequest(
+            **self.generation(),
+            **self.conversation(),
+            logprobs=self.top_logprobs if self.logprobs else None,
+            reasoning_place=_REASONING_PLACES.get(self.reasoning_format, "apart"),
+        )
+
+
+ChatFinishReason = FinishReason | Literal["function_call"]
 
 
 class FunctionCall(TypedDict):
@@ -77,13 +87,14 @@ class ReplyMessage(TypedDict):
     reasoning_content: NotRequired[str]
     reasoning: NotRequired[str]
     tool_calls: NotRequired[list[ReplyToolCall]]
+    function_call: NotRequired[FunctionCall]
 
 
 class ChatChoice(TypedDict):
     index: int
     message: ReplyMessage
     logprobs: ChatLogprobs | None
-    finish_reason: FinishReason
+    finish_reason: ChatFinishReason
 
 
 class ChatCompletion(GeneratedReply):
@@ -107,6 +118,7 @@ class ChatWriter(Writer):
     def __init__(self, body: ChatCompletionBody) -> None:
         super().__init__(body, body.n)
         self._wants_logprobs = body.logprobs
+        self._uses_functions = body.uses_functions
         self._unopened = range(body.n)
 
     def opening(self) -> bytes:
@@ -120,7 +132,10 @@ class ChatWriter(Writer):
         message: ReplyMessage = {"role": "assistant", "content": content, "refusal": None}
         if choice.reasoning:
             message["reasoning_content"] = message["reasoning"] = choice.reasoning
-        if choice.tool_calls:
+        if choice.tool_calls and self._uses_functions:
+            call = choice.tool_calls[0]
+            message["function_call"] = {"name": call.name, "arguments": call.arguments}
+        elif choice.tool_calls:
             message["tool_calls"] = [
                 _tool_call(call.id, call.name, call.arguments) for call in choice.tool_calls
             ]
@@ -128,7 +143,7 @@ class ChatWriter(Writer):
             "index": choice.end.choice,
             "message": message,
             "logprobs": chat_logprobs(choice.logprobs) if self._wants_logprobs else None,
-            "finish_reason": choice.end.finish_reason,
+            "finish_reason": self._finish_reason(choice.end),
         }
 
     def chunk_choice(self, event: ReplyEvent) -> dict[str, Any]:
@@ -140,16 +155,24 @@ class ChatWriter(Writer):
             case ReasoningDelta(choice, text):
                 return _delta(choice, {"reasoning_content": text, "reasoning": text})
             case ToolCallStart(choice, index, call_id, name):
-                call = {"index": index, **_tool_call(call_id, name, "")}
-                return _delta(choice, {"tool_calls": [call]})
+                return _delta(choice, self._call_delta(index, _tool_call(call_id, name, "")))
             case ToolCallArguments(choice, index, text):
-                call = {"index": index, "function": {"arguments": text}}
-                return _delta(choice, {"tool_calls": [call]})
+                return _delta(choice, self._call_delta(index, {"function": {"arguments": text}}))
         assert isinstance(event, ChoiceEnd)
-        return {**self.empty_choice(event.choice), "finish_reason": event.finish_reason}
+        return {**self.empty_choice(event.choice), "finish_reason": self._finish_reason(event)}
 
     def empty_choice(self, index: int) -> dict[str, Any]:
         return _delta(index, {})
+
+    def _call_delta(self, index: int, call: Mapping[str, Any]) -> dict[str, Any]:
+        if not self._uses_functions:
+            return {"tool_calls": [{"index": index, **call}]}
+        # A client would join a second call's name and arguments to the first's.
+        return {} if index else {"function_call": call["function"]}
+
+    def _finish_reason(self, end: ChoiceEnd) -> ChatFinishReason:
+        is_older = self._uses_functions and end.finish_reason == "tool_calls"
+        return "function_call" if is_older else end.finish_reason
 
 
 def _delta(

@@ -1,88 +1,16 @@
 """The request fields that decide a chat's prompt: messages, tools and reasoning."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-import msgspec
 from pydantic import AliasChoices, Field
 
-from app.api.bodies import Body, Parameters, Unsupported
+from app.api.bodies import Body, Parameters
+from app.api.openai.messages import ChatMessage, to_messages
 from app.core.errors import InvalidRequestError
-from app.core.requests import ImageUrl, Message, NamedTool, Role, Tool, ToolCall, ToolChoice
+from app.core.requests import NamedTool, Tool, ToolChoice
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-    def core(self) -> str:
-        return self.text
-
-
-class RefusalPart(Body):
-    type: Literal["refusal"]
-    refusal: str
-
-    def core(self) -> str:
-        return self.refusal
-
-
-class ImageAddress(Body):
-    url: str = Field(description="A data URL, or one on a host in `server.image_hosts`.")
-
-
-class ImagePart(Body):
-    type: Literal["image_url"]
-    image_url: ImageAddress | str
-
-    def core(self) -> ImageUrl:
-        image = self.image_url
-        return ImageUrl(image if isinstance(image, str) else image.url)
-
-
-ContentPart = Annotated[TextPart | ImagePart | RefusalPart, Field(discriminator="type")]
-
-
-class CalledFunction(Body):
-    name: str
-    arguments: str | dict[str, Any] = "{}"
-
-
-class PastToolCall(Body):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-    def core(self) -> ToolCall:
-        arguments = self.function.arguments
-        text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-        return ToolCall(self.id, self.function.name, text)
-
-
-class ChatMessage(Body):
-    unsupported = {"function_call": Unsupported("Use 'tool_calls'."), "audio": Unsupported()}
-
-    role: Role
-    content: str | Annotated[list[ContentPart], Field(fail_fast=True)] = []
-    name: str | None = None
-    refusal: str | None = None
-    reasoning_content: str | None = Field(
-        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
-    )
-    tool_calls: list[PastToolCall] = Field([], fail_fast=True)
-    tool_call_id: str | None = None
-
-    def core(self) -> Message:
-        content = self.content or self.refusal or []
-        return Message(
-            role=self.role,
-            content=(content,) if isinstance(content, str) else tuple(p.core() for p in content),
-            name=self.name,
-            reasoning=self.reasoning_content,
-            tool_calls=tuple(call.core() for call in self.tool_calls),
-            tool_call_id=self.tool_call_id,
-        )
+Verbosity = Literal["low", "medium", "high"]
 
 
 class FunctionName(Body):
@@ -94,14 +22,13 @@ class FunctionDefinition(FunctionName):
     parameters: Parameters = {}
     strict: bool = False
 
+    def core(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict)
+
 
 class FunctionTool(Body):
     type: Literal["function"] = "function"
     function: FunctionDefinition
-
-    def core(self) -> Tool:
-        function = self.function
-        return Tool(function.name, function.description, function.parameters, function.strict)
 
 
 class FunctionChoice(Body):
@@ -147,8 +74,15 @@ class ConversationFields(ThinkingFields):
     tools: list[FunctionTool] = Field([], fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | FunctionChoice | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
+    functions: list[FunctionDefinition] = Field(
+        [], fail_fast=True, description="The older `tools`. The reply has `function_call`."
+    )
+    function_call: Literal["auto", "none"] | FunctionName | None = Field(
+        None, description="The older `tool_choice`."
+    )
 
     chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template.")
+    verbosity: Verbosity | None = Field(None, description="A variable for the template.")
     add_generation_prompt: bool = True
     continue_final_message: bool | None = Field(
         None, description="By default a last assistant message with no tool calls is continued."
@@ -157,16 +91,22 @@ class ConversationFields(ThinkingFields):
     include_reasoning: bool = Field(True, description="False leaves it out of the reply.")
     reasoning: ReasoningOptions = ReasoningOptions()
 
+    @property
+    def uses_functions(self) -> bool:
+        """The client knows only the older form of a call, of which a reply holds one."""
+        return bool(self.functions) and not self.tools
+
     def conversation(self) -> dict[str, Any]:
         """Keyword arguments of `ChatRequest`."""
         options = self.reasoning
         budget = _first_set(self.thinking_budget, options.max_tokens)
         return {
-            "messages": tuple(message.core() for message in self.messages),
+            "messages": tuple(to_messages(self.messages)),
+            "skipped_history": frozenset(kind for m in self.messages for kind in m.skipped()),
             "tools": self._tools(),
             "tool_choice": self._tool_choice(),
-            "parallel_tool_calls": self.parallel_tool_calls,
-            "template_kwargs": self.chat_template_kwargs,
+            "parallel_tool_calls": self.parallel_tool_calls and not self.uses_functions,
+            "template_kwargs": with_verbosity(self.chat_template_kwargs, self.verbosity),
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message,
             "enable_thinking": _first_set(self.enable_thinking, options.enabled),
@@ -176,7 +116,9 @@ class ConversationFields(ThinkingFields):
         }
 
     def _tools(self) -> tuple[Tool, ...]:
-        tools = tuple(tool.core() for tool in self.tools)
+        tools = tuple(tool.function.core() for tool in self.tools)
+        names = {tool.name for tool in tools}
+        tools += tuple(function.core() for function in self.functions if function.name not in names)
         if not isinstance(self.tool_choice, AllowedChoice):
             return tools
         allowed = {each.function.name for each in self.tool_choice.allowed_tools.tools}
@@ -188,10 +130,17 @@ class ConversationFields(ThinkingFields):
         return tuple(tool for tool in tools if tool.name in allowed)
 
     def _tool_choice(self) -> ToolChoice:
+        if (older := self.function_call) and "tool_choice" not in self.model_fields_set:
+            return older if isinstance(older, str) else NamedTool(older.name)
         choice = self.tool_choice
         if isinstance(choice, AllowedChoice):
             return choice.allowed_tools.mode
         return choice if isinstance(choice, str) else NamedTool(choice.function.name)
+
+
+def with_verbosity(variables: dict[str, Any], verbosity: Verbosity | None) -> dict[str, Any]:
+    """As at OpenAI, it is a hint to a model that was trained for it."""
+    return {"verbosity": verbosity, **variables} if verbosity else variables
 
 
 def _first_set(*values: Any) -> Any:

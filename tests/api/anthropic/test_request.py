@@ -100,6 +100,7 @@ def test_tool_choice(sent, choice, parallel):
         (None, (False, None, False, None)),
         ({"type": "enabled", "budget_tokens": 64}, (True, 64, True, "low")),
         ({"type": "adaptive", "display": "omitted"}, (True, None, False, "low")),
+        ({"type": "adaptive", "display": "updates"}, (True, None, False, "low")),
     ],
 )
 def test_thinking(sent, expected):
@@ -125,3 +126,52 @@ def test_sampling_stopping_and_format():
 def test_two_constraints_are_refused():
     with pytest.raises(InvalidRequestError, match="'regex' and 'output_format'"):
         convert(regex="a", output_format={"type": "json_schema", "schema": SKU})
+
+
+def system(content=None, **fields):
+    return {"role": "system", "content": content, **fields}
+
+
+def change(kind, **tool):
+    return {"type": f"tool_{kind}", "tool": {"type": "tool_reference", **tool}}
+
+
+def define(name, **fields):
+    definition = {"name": name, "input_schema": SKU, **fields}
+    return change("addition", type="tool_definition", definition=definition)
+
+
+@pytest.mark.parametrize(
+    ("changes", "offered"),
+    [
+        ([change("addition", name="b")], ["a", "b"]),
+        ([change("removal", name="a")], ["b"]),
+        ([change("removal", name="a"), change("addition", name="a")], ["a", "b"]),
+        ([define("c"), define("a", description="!")], ["a!", "b", "c"]),
+        ([define("c"), change("removal", name="c")], ["a", "b"]),
+        ([change("addition", type="mcp_toolset_reference", server_name="s")], ["a", "b"]),
+    ],
+)
+def test_tools_change_during_a_conversation(changes, offered):
+    tools = [{"name": name, "input_schema": SKU, "defer_loading": True} for name in "ab"]
+    request = convert(tools=tools, messages=[user("Hi"), system(changes)])
+    assert [tool.name + tool.description for tool in request.tools] == offered
+    assert request.messages == (Message("user", ("Hi",)),)
+
+
+@pytest.mark.parametrize("content", [None, [], ""])
+def test_a_system_turn_may_only_set_the_effort(content):
+    turns = [system(content, output_config={"effort": effort}) for effort in ("max", "low", None)]
+    request = convert(
+        messages=[user("a"), *turns, user("b")],
+        thinking={"type": "adaptive"},
+        output_config={"effort": "high"},
+    )
+    assert (request.messages, request.reasoning_effort) == ((Message("user", ("a", "b")),), "low")
+
+
+def test_a_system_turn_may_last_only_until_the_next_user_message():
+    turns = [user("a"), system("Hurry.", clear_at="next_user_message")]
+    assert [m.role for m in convert(messages=turns).messages] == ["user", "system"]
+    later = convert(messages=[*turns, {"role": "assistant", "content": "b"}, user("c")])
+    assert [m.role for m in later.messages] == ["user", "assistant", "user"]

@@ -6,7 +6,9 @@ import openai
 import pytest
 from PIL import Image as Picture
 
+from app.api.openai.chat import ChatCompletionBody
 from app.core.prompt import Image
+from app.core.requests import Message
 from tests.api.wire import CHAT, chunks, deltas, post, refusal, user
 
 SKU = {"type": "object", "properties": {"sku": {"type": "string"}}, "required": ["sku"]}
@@ -206,3 +208,63 @@ def test_timings_and_profile(scripted):
     expected |= {"stop_reasons": ["end_token"], "architecture": "scripted", "devices": ["CPU"]}
     assert expected.items() <= reply["profile"].items()
     assert "profile" in chunks(scripted, CHAT, messages=user("Hi"), profile=True)[-1]
+
+
+def said(server, stream, **body):
+    """The reply's content and its reasoning."""
+    if stream:
+        parts = deltas(chunks(server, CHAT, **body))
+    else:
+        parts = [post(server, CHAT, **body)["choices"][0]["message"]]
+    return tuple("".join(p.get(key, "") for p in parts) for key in ("content", "reasoning_content"))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"reasoning_format": "deepseek"}, ("It is 4.", "Let me see.")),
+        ({}, ("<think>Let me see.</think>It is 4.", "")),
+        ({"min_chunk_tokens": 3}, ("<think>Let me see.</think>It is 4.", "")),
+        ({"max_tokens": 2}, ("<think>Let me", "")),
+        ({"max_tokens": 4}, ("<think>Let me see.</think>", "")),
+        ({"include_reasoning": False}, ("It is 4.", "")),
+        (
+            {"reasoning_format": "deepseek-legacy"},
+            ("<think>Let me see.</think>It is 4.", "Let me see."),
+        ),
+    ],
+)
+def test_reasoning_format_places_the_reasoning(scripted, stream, fields, expected):
+    body = {"messages": user("Think"), "reasoning_format": "none", **fields}
+    assert said(scripted, stream, **body) == expected
+
+
+def test_the_older_function_fields_get_one_call_in_the_older_form(scripted):
+    older = {"functions": [TOOL["function"]], "function_call": {"name": "stock"}}
+    [choice] = create(scripted, "Check stock", **older).choices
+    call = choice.message.function_call
+    assert (choice.finish_reason, choice.message.tool_calls) == ("function_call", None)
+    assert (call.name, json.loads(call.arguments)) == ("stock", {"sku": "A1"})
+
+    job = scripted.last_job()
+    forced = {"type": "function", "function": {"name": "stock"}}
+    create(scripted, "Check stock", tools=[TOOL], tool_choice=forced, parallel_tool_calls=False)
+    assert (job.prompt, job.grammar) == (scripted.last_job().prompt, scripted.last_job().grammar)
+
+    stream = scripted.openai.chat.completions.stream
+    with stream(model="chat", messages=user("Check stock"), **older) as events:
+        [streamed] = events.get_final_completion().choices
+    assert (streamed.finish_reason, streamed.message.tool_calls) == ("function_call", None)
+    assert streamed.message.function_call == call
+
+
+def test_the_older_calls_and_results_are_paired_in_the_history():
+    turn = [
+        {"role": "assistant", "function_call": {"name": "stock", "arguments": "{}"}},
+        {"role": "function", "name": "stock", "content": "7"},
+    ]
+    messages = ChatCompletionBody(messages=turn * 2).core().messages
+    ids = [message.tool_calls[0].id for message in messages[::2]]
+    assert len(set(ids)) == 2
+    assert messages[1::2] == tuple(Message("tool", ("7",), "stock", tool_call_id=id) for id in ids)

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import msgspec
-from pydantic import Field, TypeAdapter
+from pydantic import TypeAdapter
 
+from app.api.bodies import ByType
 from app.api.openai.responses.items import InputItem, Item, ItemReference
 from app.api.openai.responses.store import ResponseStore, Stored
 from app.core.errors import InvalidRequestError, NotFoundError
 
-_ITEMS: TypeAdapter[list[Item]] = TypeAdapter(list[Annotated[Item, Field(discriminator="type")]])
+_ITEMS: TypeAdapter[list[Item]] = TypeAdapter(list[Annotated[Item, ByType()]])
 _ID_DIGITS = 32
 
 

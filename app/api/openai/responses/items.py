@@ -7,28 +7,47 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, FailFast, Field
 
-from app.api.bodies import Body
+from app.api.attachments import OtherPart, file_part, not_inline
+from app.api.bodies import Body, ByType, TypeName, Unsupported
 from app.api.openai.responses.tools import AnyTool, flat_name
-from app.core.requests import ImageUrl, Message, ToolCall
+from app.chat.files import is_data_url
+from app.core.requests import ImageUrl, Message, Part, ToolCall
 
 
 class TextPart(Body):
     type: Literal["input_text", "output_text", "text"]
     text: str
 
+    def core(self, param: str) -> Part:
+        return self.text
+
 
 class RefusalPart(Body):
     type: Literal["refusal"]
     refusal: str
 
-    @property
-    def text(self) -> str:
+    def core(self, param: str) -> Part:
         return self.refusal
 
 
 class ImagePart(Body):
     type: Literal["input_image"]
-    image_url: str
+    image_url: str | None = None
+
+    def core(self, param: str) -> Part:
+        url = self.image_url
+        return not_inline("image", f"{param}.image_url") if url is None else ImageUrl(url)
+
+
+class FilePart(Body):
+    type: Literal["input_file"]
+    file_data: str | None = Field(None, description="A text file, as a data URL or as base64.")
+    file_url: str = Field("", description="Only a data URL is read.")
+    filename: str = ""
+
+    def core(self, param: str) -> Part:
+        data = self.file_url if is_data_url(self.file_url) else self.file_data
+        return file_part(data, self.filename, param)
 
 
 def _as_parts(content: object) -> object:
@@ -36,7 +55,7 @@ def _as_parts(content: object) -> object:
 
 
 Content = Annotated[
-    list[Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]],
+    list[Annotated[TextPart | RefusalPart | ImagePart | FilePart | OtherPart, ByType()]],
     FailFast(),
     BeforeValidator(_as_parts),
 ]
@@ -47,8 +66,8 @@ class MessageItem(Body):
     role: Literal["system", "developer", "user", "assistant"]
     content: Content = []
 
-    def message(self) -> Message:
-        return Message(self.role, _core_content(self.content))
+    def message(self, param: str) -> Message:
+        return Message(self.role, _core_content(self.content, f"{param}.content"))
 
 
 class Thought(Body):
@@ -59,8 +78,9 @@ class ReasoningItem(Body):
     type: Literal["reasoning"]
     content: list[Thought] = Field([], fail_fast=True)
     summary: list[Thought] = Field([], fail_fast=True)
+    encrypted_content: str | None = None
 
-    def message(self) -> Message:
+    def message(self, param: str) -> Message:
         text = "\n".join(thought.text for thought in self.content or self.summary)
         return Message("assistant", reasoning=text or None)
 
@@ -79,7 +99,7 @@ class FunctionCall(_Call):
     type: Literal["function_call"]
     arguments: str
 
-    def message(self) -> Message:
+    def message(self, param: str) -> Message:
         return self._message(self.arguments)
 
 
@@ -87,7 +107,7 @@ class CustomToolCall(_Call):
     type: Literal["custom_tool_call"]
     input: str
 
-    def message(self) -> Message:
+    def message(self, param: str) -> Message:
         return self._message(json.dumps({"input": self.input}, ensure_ascii=False))
 
 
@@ -96,13 +116,25 @@ class CallOutput(Body):
     call_id: str
     output: Content = []
 
-    def message(self) -> Message:
-        return Message("tool", _core_content(self.output), tool_call_id=self.call_id)
+    def message(self, param: str) -> Message:
+        return Message(
+            "tool", _core_content(self.output, f"{param}.output"), tool_call_id=self.call_id
+        )
 
 
 class AdditionalTools(Body):
     type: Literal["additional_tools"]
     tools: list[AnyTool] = Field(fail_fast=True)
+
+
+class ForeignItem(Body):
+    """What only another server could have produced, such as a call to one of its own tools."""
+
+    unsupported = {
+        "role": Unsupported("Give a message the type 'message'.", harmless=("assistant",))
+    }
+
+    type: TypeName
 
 
 class ItemReference(Body):
@@ -118,32 +150,42 @@ def _with_type(item: object) -> object:
     return item
 
 
-Item = MessageItem | ReasoningItem | FunctionCall | CustomToolCall | CallOutput | AdditionalTools
-InputItem = Annotated[
-    Item | ItemReference, Field(discriminator="type"), BeforeValidator(_with_type)
-]
+Item = (
+    MessageItem
+    | ReasoningItem
+    | FunctionCall
+    | CustomToolCall
+    | CallOutput
+    | AdditionalTools
+    | ForeignItem
+)
+InputItem = Annotated[Item | ItemReference, ByType(), BeforeValidator(_with_type)]
 
 
-def to_messages(items: Iterable[Item]) -> Iterator[Message]:
-    """A model's turn arrives as separate items (reasoning, text, calls); templates want one."""
-    messages = (item.message() for item in items if not isinstance(item, AdditionalTools))
+def to_messages(items: Iterable[Item], stored: int) -> Iterator[Message]:
+    """A model's turn arrives as separate items (reasoning, text, calls); templates want one.
+
+    The first `stored` items come from an earlier response, and the rest from `input`.
+    """
+    messages = (
+        item.message(f"input[{index}]" if index >= 0 else "previous_response_id")
+        for index, item in enumerate(items, -stored)
+        if not isinstance(item, AdditionalTools | ForeignItem)
+    )
     for role, run in groupby(messages, key=lambda message: message.role):
         if role == "assistant":
-            yield _one_turn(list(run))
+            yield Message.joined(list(run))
         else:
             yield from run
 
 
-def _one_turn(pieces: list[Message]) -> Message:
-    return Message(
-        "assistant",
-        tuple(part for piece in pieces for part in piece.content),
-        reasoning="\n".join(piece.reasoning for piece in pieces if piece.reasoning) or None,
-        tool_calls=tuple(call for piece in pieces for call in piece.tool_calls),
-    )
+def skipped_items(items: Iterable[Item]) -> Iterator[str]:
+    for item in items:
+        if isinstance(item, ForeignItem):
+            yield item.type
+        elif isinstance(item, ReasoningItem) and item.encrypted_content and not item.content:
+            yield "encrypted_content"
 
 
-def _core_content(content: Content) -> tuple[str | ImageUrl, ...]:
-    return tuple(
-        ImageUrl(part.image_url) if isinstance(part, ImagePart) else part.text for part in content
-    )
+def _core_content(content: Content, param: str) -> tuple[Part, ...]:
+    return tuple(part.core(f"{param}[{index}]") for index, part in enumerate(content))

@@ -7,16 +7,22 @@ from pydantic import BeforeValidator, FailFast, Field, model_validator
 
 from app.api.bodies import Body, Strings, Unsupported, example
 from app.api.hosted_tools import HostedTool
-from app.api.openai.conversation import ThinkingFields
+from app.api.openai.conversation import ThinkingFields, Verbosity, with_verbosity
 from app.api.openai.generation import GenerationFields, TopLogprobs
-from app.api.openai.responses.items import AdditionalTools, InputItem, Item, to_messages
+from app.api.openai.responses.items import (
+    AdditionalTools,
+    InputItem,
+    Item,
+    skipped_items,
+    to_messages,
+)
 from app.api.openai.responses.tools import AnyTool, AnyToolChoice, Toolbox
 from app.core.errors import InvalidRequestError
 from app.core.requests import ChatRequest, Message, OutputFormat
 
 _ECHOED = {
     "instructions", "previous_response_id", "store", "metadata", "max_output_tokens", "text",
-    "parallel_tool_calls", "reasoning", "temperature", "top_p", "top_logprobs",
+    "parallel_tool_calls", "reasoning", "temperature", "top_p", "top_logprobs", "truncation",
 }  # fmt: skip
 
 
@@ -35,6 +41,7 @@ class TextOptions(Body):
     format: PlainFormat | SchemaFormat = Field(
         default=PlainFormat(type="text"), discriminator="type"
     )
+    verbosity: Verbosity | None = None
 
 
 class Reasoning(Body):
@@ -54,7 +61,6 @@ class ResponsesBody(GenerationFields, ThinkingFields):
         "background": Unsupported("Use 'stream' for long replies.", harmless=(False,)),
         "conversation": Unsupported("Use 'previous_response_id', or send the history."),
         "prompt": Unsupported("Send the text as 'instructions' or 'input'."),
-        "truncation": Unsupported("Shorten the input.", harmless=("disabled",)),
         "context_management": Unsupported("Shorten the input.", harmless=([],)),
         "moderation": Unsupported(),
     }
@@ -63,6 +69,7 @@ class ResponsesBody(GenerationFields, ThinkingFields):
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
     metadata: Annotated[dict[str, str], FailFast()] = {}
     max_output_tokens: int | None = Field(None, ge=1)
     tools: list[AnyTool] = Field([], fail_fast=True)
@@ -87,21 +94,25 @@ class ResponsesBody(GenerationFields, ThinkingFields):
     def to_request(self, items: Sequence[Item], toolbox: Toolbox) -> ChatRequest:
         """`items` is the whole conversation: what was stored, then `input`."""
         system = [Message("system", (self.instructions,))] if self.instructions else []
-        messages = (*system, *to_messages(items))
+        messages = (*system, *to_messages(items, stored=len(items) - len(self.input)))
         if not messages:
-            raise InvalidRequestError("'input' is empty. Send text or items.", param="input")
+            raise InvalidRequestError(
+                "'input' holds no message. Send text or items.", param="input"
+            )
         tools, tool_choice = toolbox.offer(self.tool_choice)
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return ChatRequest(
             **self.generation(),
             messages=messages,
+            skipped_history=frozenset(skipped_items(items)),
+            truncate=self.truncation == "auto",
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             enable_thinking=self.enable_thinking,
             reasoning_effort=self.reasoning.effort or self.reasoning_effort,
             thinking_budget=None if self.thinking_budget == -1 else self.thinking_budget,
-            template_kwargs=self.chat_template_kwargs,
+            template_kwargs=with_verbosity(self.chat_template_kwargs, self.text.verbosity),
             logprobs=self.top_logprobs if wants_logprobs else None,
             continue_final_message=False,
         )
@@ -116,7 +127,6 @@ class ResponsesBody(GenerationFields, ThinkingFields):
             if isinstance(choice, str)
             else choice.model_dump(exclude_none=True),
             "background": False,
-            "truncation": "disabled",
         }
 
     def _formats(self) -> list[OutputFormat]:

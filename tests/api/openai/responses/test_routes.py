@@ -268,7 +268,8 @@ def user(*parts):
         ({"input": []}, "input"),
         ({"input": 7}, "input"),
         ({"input": "x" * 5000}, "input"),
-        ({"input": [{"type": "web_search_call"}]}, "input[0]"),
+        ({"input": [{"type": "web_search_call"}]}, "input"),
+        ({"input": [{"type": "mesage", "role": "user", "content": "Hi"}]}, "role"),
         ({"input": [{"type": "function_call_output"}]}, "input[0].call_id"),
         ({"input": user({"type": "input_file", "file_id": "f"})}, "input[0].content[0]"),
         ({"input": user({"type": "input_image", "file_id": "f"})}, "input[0].content[0].image_url"),
@@ -282,10 +283,62 @@ def user(*parts):
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
-        ({"truncation": "auto"}, "truncation"),
+        ({"truncation": "middle"}, "truncation"),
         ({"n": 2}, "n"),
     ],
 )
 def test_refusals_name_the_field(server, fields, param):
     reply = server.http.post("/v1/responses", json={"input": "Hi", **fields})
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
+
+
+def turns(count):
+    roles = ("user", "assistant")
+    return [{"role": roles[n % 2], "content": f"Turn {n}.".ljust(200)} for n in range(count)]
+
+
+def test_truncation_leaves_a_short_input_whole(server, ask):
+    assert ask(turns(5)).truncation == "disabled"
+    whole = server.last_prompt()
+    assert ask(turns(5), truncation="auto").truncation == "auto"
+    assert server.last_prompt() == whole
+
+
+def test_truncation_drops_the_oldest_turns_and_leaves_room_to_reply(server, ask):
+    fields = {"truncation": "auto", "instructions": "Be brief.", "max_output_tokens": 1000}
+    response = ask(turns(101), **fields)
+    prompt = server.last_prompt()
+    assert prompt.startswith("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nTurn ")
+    assert ("Turn 0." in prompt, "Turn 100." in prompt) == (False, True)
+    assert 1000 < response.usage.input_tokens <= 4096 - 1000
+    counted = server.http.post("/v1/responses/input_tokens", json={"input": turns(101), **fields})
+    assert counted.json()["input_tokens"] == response.usage.input_tokens
+
+
+def test_truncation_keeps_an_agents_task_and_each_call_with_its_result(server, ask):
+    items = [{"role": "user", "content": "The task."}]
+    for n in range(40):
+        call = {"call_id": str(n), "name": "stock", "arguments": f'{{"sku": "S{n}"}}'}
+        items.append({"type": "function_call", **call})
+        output = f"Result {n}.".ljust(200)
+        items.append({"type": "function_call_output", "call_id": str(n), "output": output})
+    ask(items, truncation="auto")
+    prompt = server.last_prompt()
+    kept = [n for n in range(40) if f"Result {n}." in prompt]
+    assert "The task." in prompt
+    assert kept == [n for n in range(40) if f'"S{n}"' in prompt] == list(range(kept[0], 40))
+    assert 0 < kept[0] < 39
+
+
+def test_truncation_cannot_save_a_last_message_that_is_too_long(server):
+    items = [*turns(4), {"role": "user", "content": "x" * 5000}]
+    reply = server.http.post("/v1/responses", json={"input": items, "truncation": "auto"})
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_a_growing_conversation_is_seldom_cut_in_a_new_place(server):
+    openings = set()
+    for count in range(61, 81, 2):
+        server.http.post("/v1/responses", json={"input": turns(count), "truncation": "auto"})
+        openings.add(server.last_prompt()[:40])
+    assert 1 < len(openings) <= 3

@@ -1,0 +1,116 @@
+"""Turns, and the core messages that they become."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, FailFast, Field
+
+from app.api.anthropic.blocks import (
+    CompactionBlock,
+    OtherBlock,
+    Readable,
+    TextBlock,
+    ThinkingBlock,
+    ToolResultBlock,
+    ToolUseBlock,
+    as_blocks,
+    lines,
+    parts_of,
+)
+from app.api.anthropic.tools import ToolChangeBlock
+from app.api.bodies import Body, ByType
+from app.core.requests import Message
+
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
+
+
+class UserTurn(Body):
+    role: Literal["user"]
+    content: Annotated[
+        list[Annotated[Readable | ToolResultBlock | ToolChangeBlock, ByType()]],
+        FailFast(),
+        BeforeValidator(as_blocks),
+    ]
+
+    def messages(self, param: str, is_past: bool) -> Iterator[Message]:
+        yield from (b.message(param) for b in self.content if isinstance(b, ToolResultBlock))
+        parts = parts_of(self.content, param)
+        # Once turns are joined, a message's place no longer says if its parts are new.
+        marked = (p if isinstance(p, str) else replace(p, is_history=is_past) for p in parts)
+        if parts or not self.content:
+            yield Message("user", tuple(marked))
+
+
+class AssistantTurn(Body):
+    role: Literal["assistant"]
+    content: Annotated[
+        list[
+            Annotated[
+                TextBlock
+                | ThinkingBlock
+                | ToolUseBlock
+                | CompactionBlock
+                | ToolChangeBlock
+                | OtherBlock,
+                ByType(),
+            ]
+        ],
+        FailFast(),
+        BeforeValidator(as_blocks),
+    ]
+
+    def messages(self, param: str, is_past: bool) -> Iterator[Message]:
+        blocks = self.content
+        yield Message(
+            "assistant",
+            parts_of((block for block in blocks if not isinstance(block, OtherBlock)), param),
+            reasoning=lines(b.thinking for b in blocks if isinstance(b, ThinkingBlock)) or None,
+            tool_calls=tuple(block.call() for block in blocks if isinstance(block, ToolUseBlock)),
+        )
+
+
+class TurnConfig(Body):
+    effort: Effort | None = None
+
+
+class SystemTurn(Body):
+    role: Literal["system"]
+    content: Annotated[
+        list[Annotated[TextBlock | ToolChangeBlock, Field(discriminator="type")]],
+        FailFast(),
+        BeforeValidator(as_blocks),
+    ] = []
+    output_config: TurnConfig = TurnConfig()
+    clear_at: Literal["next_user_message", "never"] = "never"
+
+    def messages(self, param: str, is_past: bool) -> Iterator[Message]:
+        parts = parts_of(self.content, param)
+        if any(parts) and not (is_past and self.clear_at == "next_user_message"):
+            yield Message("system", parts)
+
+
+Turn = Annotated[UserTurn | AssistantTurn | SystemTurn, Field(discriminator="role")]
+
+
+def to_messages(turns: Sequence[Turn]) -> Iterator[Message]:
+    """Neighbouring turns with one role count as a single turn in this API."""
+    newest = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
+    messages = (
+        message
+        for index, turn in enumerate(turns)
+        for message in turn.messages(f"messages[{index}]", is_past=index < newest)
+    )
+    for _, group in groupby(messages, key=lambda m: "user" if m.role == "tool" else m.role):
+        run = list(group)
+        # Templates want results straight after the calls that they answer.
+        yield from (message for message in run if message.role == "tool")
+        if rest := [message for message in run if message.role != "tool"]:
+            yield Message.joined(rest)
+
+
+def skipped_blocks(turns: Sequence[Turn]) -> Iterator[str]:
+    """The types of what only Anthropic could have written, such as its own tools' results."""
+    blocks = (block for turn in turns if isinstance(turn, AssistantTurn) for block in turn.content)
+    return (block.type for block in blocks if isinstance(block, OtherBlock))

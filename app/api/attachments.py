@@ -1,0 +1,23 @@
+"""What the dialects share in turning a message's parts into core ones."""
+
+from app.api.bodies import Body, TypeName
+from app.core.requests import File, Unreadable
+
+
+class OtherPart(Body):
+    """Audio, video, or whatever else no model here reads."""
+
+    type: TypeName
+
+    def core(self, param: str) -> Unreadable:
+        problem = f"has the type '{self.type}', which this server cannot read. Send text or images"
+        return Unreadable(self.type, param, problem)
+
+
+def file_part(data: str | None, name: str, param: str) -> File | Unreadable:
+    return not_inline("file", param) if data is None else File(data, name, param)
+
+
+def not_inline(kind: str, param: str) -> Unreadable:
+    problem = "does not hold its content, and this server keeps no files. Send the data itself"
+    return Unreadable(kind, param, problem)

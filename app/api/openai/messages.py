@@ -1,0 +1,177 @@
+"""A chat's messages and their parts, and the core messages that they become."""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+from pydantic import AliasChoices, Field
+
+from app.api.attachments import OtherPart, file_part
+from app.api.bodies import Body, ByType
+from app.core.requests import ImageUrl, Message, Part, Role, ToolCall
+
+
+class TextPart(Body):
+    type: Literal["text", "input_text", "output_text"]
+    text: str
+
+    def core(self, param: str) -> Part:
+        return self.text
+
+
+class RefusalPart(Body):
+    type: Literal["refusal"]
+    refusal: str
+
+    def core(self, param: str) -> Part:
+        return self.refusal
+
+
+class ImageAddress(Body):
+    url: str = Field(description="A data URL, or one on a host in `server.image_hosts`.")
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: ImageAddress | str
+
+    def core(self, param: str) -> Part:
+        image = self.image_url
+        return ImageUrl(image if isinstance(image, str) else image.url)
+
+
+class InlineFile(Body):
+    file_data: str | None = Field(default=None, description="Text, as a data URL or as base64.")
+    filename: str = ""
+
+
+class FilePart(Body):
+    type: Literal["file"]
+    file: InlineFile = InlineFile()
+
+    def core(self, param: str) -> Part:
+        return file_part(self.file.file_data, self.file.filename, param)
+
+
+class Thought(Body):
+    text: str = ""
+
+
+class ThinkingPart(Body):
+    """Reasoning, as clients replay it from Anthropic, Mistral or the Responses API."""
+
+    type: Literal["thinking", "reasoning"]
+    thinking: str | Annotated[list[Thought], Field(fail_fast=True)] = Field(
+        "", validation_alias=AliasChoices("thinking", "reasoning", "text", "summary")
+    )
+
+    def core(self, param: str) -> str:
+        thinking = self.thinking
+        return thinking if isinstance(thinking, str) else "\n".join(t.text for t in thinking)
+
+
+ContentPart = Annotated[
+    TextPart | ImagePart | FilePart | RefusalPart | ThinkingPart | OtherPart, ByType()
+]
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+    def core(self, call_id: str) -> ToolCall:
+        arguments = self.arguments
+        text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+        return ToolCall(call_id, self.name, text)
+
+
+class PastToolCall(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+    def core(self) -> ToolCall:
+        return self.function.core(self.id)
+
+
+class CalledCustomTool(Body):
+    name: str
+    input: str
+
+
+class PastCustomCall(Body):
+    id: str = ""
+    type: Literal["custom"]
+    custom: CalledCustomTool
+
+    def core(self) -> ToolCall:
+        arguments = msgspec.json.encode({"input": self.custom.input}).decode()
+        return ToolCall(self.id, self.custom.name, arguments)
+
+
+class ChatMessage(Body):
+    role: Role | Literal["function"]
+    content: str | Annotated[list[ContentPart], Field(fail_fast=True)] = []
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    tool_calls: list[PastToolCall | PastCustomCall] = Field([], fail_fast=True)
+    tool_call_id: str | None = None
+    function_call: CalledFunction | None = Field(None, description="The older `tool_calls`.")
+    audio: dict[str, Any] | None = Field(None, description="A spoken reply, which is skipped.")
+
+    def core(self, param: str, function_id: str) -> Message:
+        """`function_id` stands for the id that the older calls and results lack."""
+        calls = [call.core() for call in self.tool_calls]
+        if self.function_call and not calls:
+            calls.append(self.function_call.core(function_id))
+        return Message(
+            role="tool" if self.role == "function" else self.role,
+            content=self._content(param),
+            name=self.name,
+            reasoning=self.reasoning_content or self._thoughts(param) or None,
+            tool_calls=tuple(calls),
+            tool_call_id=self.tool_call_id or (function_id if self.role == "function" else None),
+        )
+
+    def skipped(self) -> list[str]:
+        """The kinds of what another server wrote here."""
+        parts = [part.type for part in self._parts if self._is_foreign(part)]
+        return [*parts, "audio"] if self.audio else parts
+
+    @property
+    def _parts(self) -> list[ContentPart]:
+        return [] if isinstance(self.content, str) else self.content
+
+    def _content(self, param: str) -> tuple[Part, ...]:
+        if not self._parts:
+            text = self.content or self.refusal
+            return (text,) if isinstance(text, str) and text else ()
+        return tuple(
+            part.core(f"{param}.content[{index}]")
+            for index, part in enumerate(self._parts)
+            if not self._is_foreign(part) and not self._is_thought(part)
+        )
+
+    def _thoughts(self, param: str) -> str:
+        thoughts = (part for part in self._parts if isinstance(part, ThinkingPart))
+        return "\n".join(part.core(param) for part in thoughts if self._is_thought(part))
+
+    def _is_foreign(self, part: ContentPart) -> bool:
+        return self.role == "assistant" and isinstance(part, OtherPart)
+
+    def _is_thought(self, part: ContentPart) -> bool:
+        return self.role == "assistant" and isinstance(part, ThinkingPart)
+
+
+def to_messages(messages: Iterable[ChatMessage]) -> Iterator[Message]:
+    function_id = "call_function"
+    for index, message in enumerate(messages):
+        if message.function_call:
+            function_id = f"call_function_{index}"
+        converted = message.core(f"messages[{index}]", function_id)
+        if converted.tool_calls:
+            function_id = converted.tool_calls[0].id
+        yield converted

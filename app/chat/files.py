@@ -1,0 +1,56 @@
+"""Reads data URLs, and tells text files from those that no model here can read."""
+
+import base64
+import codecs
+import re
+from urllib.parse import unquote, unquote_to_bytes
+
+from app.core.requests import File, ImageUrl, Unreadable
+
+_CHARSET = re.compile(r';\s*charset="?(iso-8859-\d+|windows-\d+|shift_jis|euc-[jk][pr]|gbk|big5)')
+
+
+def is_data_url(url: str) -> bool:
+    return url[:5].lower() == "data:"
+
+
+def read_data_url(url: str) -> bytes:
+    """Raises `ValueError` for bad base64."""
+    header, _, payload = url.partition(",")
+    if not header.lower().endswith(";base64"):
+        return unquote_to_bytes(payload)
+    # Senders wrap lines, drop the padding and use the URL-safe alphabet.
+    compact = "".join(unquote(payload).split()).rstrip("=")
+    return base64.b64decode(compact + "=" * (-len(compact) % 4), b"-_", validate=True)
+
+
+def read_file(file: File) -> str | ImageUrl | Unreadable:
+    url = file.data if is_data_url(file.data) else f"data:;base64,{file.data}"
+    header = url.partition(",")[0].lower()
+    if header.startswith("data:image/") and not header.startswith("data:image/svg"):
+        return ImageUrl(url, is_history=file.is_history)
+
+    def unreadable(kind: str, problem: str) -> Unreadable:
+        return Unreadable(kind, file.param, problem, is_history=file.is_history)
+
+    try:
+        data = read_data_url(url)
+    except ValueError:
+        return unreadable("file", "does not hold valid base64. Send a data URL")
+    if header.startswith("data:application/pdf") or data.startswith(b"%PDF-"):
+        return unreadable("pdf", "is a PDF, which this server cannot read. Send its text instead")
+    text = _decode(data, header)
+    # Clients label source code with all kinds of types, so the content decides.
+    if "\0" in text and not header.startswith("data:text/"):
+        return unreadable("file", "is not a text file. Send text, or an image with its media type")
+    return f"File: {file.name}\n{text}" if file.name else text
+
+
+def _decode(data: bytes, header: str) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    declared = _CHARSET.search(header)
+    try:
+        return data.decode(declared[1] if declared else "utf-8-sig", errors="replace")
+    except LookupError:
+        return data.decode(errors="replace")
