@@ -1,17 +1,16 @@
 """Turns a call's arguments, in any format's syntax, into JSON text as they arrive."""
 
 import json
-from typing import Any
 
-from app.chat import schemas
 from app.chat.formats import Braced, Json, Tagged, dump
+from app.chat.grammar.parameters import ParameterTypes
 from app.chat.reader import Reader, Reading, Sink
 from app.chat.specials import Specials
-from app.core.requests import JsonSchema
+from app.core.requests import Tool
 
 _JSON_TYPES: dict[type, set[str]] = {
     bool: {"boolean"},
-    int: {"integer", "number"},
+    int: {"integer"},
     float: {"number"},
     type(None): {"null"},
     list: {"array"},
@@ -25,9 +24,9 @@ class ArgumentReader:
         self._specials = specials
         self._sink = sink
 
-    def read(self, syntax: Json | Tagged | Braced, schema: JsonSchema) -> Reading[None]:
+    def read(self, syntax: Json | Tagged | Braced, tool: Tool) -> Reading[None]:
         if isinstance(syntax, Tagged):
-            yield from self._tagged(syntax, schema)
+            yield from self._tagged(syntax, ParameterTypes(tool))
         else:
             quote = self._specials.spell(syntax.quote) if isinstance(syntax, Braced) else None
             yield from self._object(quote)
@@ -68,7 +67,7 @@ class ArgumentReader:
         if key.strip():
             self._sink(dump(self._specials.plain(key.strip())))
 
-    def _tagged(self, tags: Tagged, schema: JsonSchema) -> Reading[None]:
+    def _tagged(self, tags: Tagged, parameters: ParameterTypes) -> Reading[None]:
         reader, spell = self._reader, self._specials.spell
         # A value may lack the line break that the template puts before its closing tag.
         closers = (spell(tags.close).rstrip(), spell(tags.close).strip())
@@ -83,11 +82,11 @@ class ArgumentReader:
             key = self._specials.plain(key)
             self._sink(f"{separator}{dump(key)}: ")
             separator = ", "
-            value_schema = schemas.properties(schema).get(key, {})
-            if is_text and (tags.json_middle or _is_always_text(value_schema)):
+            types = parameters.of(key)
+            if is_text and (tags.json_middle or types == {"string"}):
                 yield from self._raw_string(*closers)
             else:
-                yield from self._typed_value(value_schema if is_text else None, closers)
+                yield from self._typed_value(types if is_text else frozenset(), closers)
             if not (yield from reader.accept(closers[-1])):
                 return
         # A reply that was cut short must not look like a complete call.
@@ -101,7 +100,7 @@ class ArgumentReader:
         if (yield from self._reader.until(closers, lambda s: self._sink(dump(plain(s))[1:-1]))):
             self._sink('"')
 
-    def _typed_value(self, schema: Any, closers: tuple[str, ...]) -> Reading[None]:
+    def _typed_value(self, types: frozenset[str], closers: tuple[str, ...]) -> Reading[None]:
         text = ""
         while True:
             part, stop = yield from self._reader.before(*closers)
@@ -109,18 +108,14 @@ class ArgumentReader:
             if stop is None:
                 return
             # Inside a JSON string, a closing tag is only text.
-            if "string" in schemas.free_types(schema) or not _ends_inside_string(text):
+            if "string" in types or not _ends_inside_string(text):
                 break
             self._reader.position += len(stop)
             text += self._specials.plain(stop)
-        self._sink(text.strip() if _is_json_of(schema, text) else dump(text))
+        self._sink(text.strip() if _is_json_of(types, text) else dump(text))
 
     def _copy(self, text: str) -> None:
         self._sink(self._specials.plain(text))
-
-
-def _is_always_text(schema: Any) -> bool:
-    return schemas.free_types(schema) == {"string"} or bool(schemas.string_choices(schema))
 
 
 def _ends_inside_string(text: str) -> bool:
@@ -128,11 +123,10 @@ def _ends_inside_string(text: str) -> bool:
     return text.lstrip().startswith(('"', "[", "{")) and unescaped.count('"') % 2 == 1
 
 
-def _is_json_of(schema: Any, text: str) -> bool:
+def _is_json_of(allowed: frozenset[str], text: str) -> bool:
     """Where any string is allowed too, `7` is a number only if the schema allows numbers."""
     try:
         value = json.loads(text, parse_constant=int)
     except (ValueError, RecursionError):
         return False
-    allowed = schemas.free_types(schema)
     return "string" not in allowed or not allowed.isdisjoint(_JSON_TYPES.get(type(value), ()))

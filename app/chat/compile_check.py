@@ -1,7 +1,7 @@
 """Finds out whether llguidance can compile a grammar, without putting the server at risk.
 
 Its compiler recurses without limit, so a long chain of references overflows the stack and ends
-the process, and some schemas take minutes. A grammar large enough for either is tried in a child.
+the process, and some grammars take minutes. A grammar large enough for either is tried in a child.
 """
 
 import resource
@@ -11,20 +11,17 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
+from app.chat.grammar.errors import CPU_SECONDS, TOO_COMPLEX
 from app.core.children import module_command
 
-TOO_COMPLEX = "it is too complex. Use fewer properties, patterns or nested references."
-
-_SAFE_LENGTH = 8192
-_SAFE_PATTERNS = 8
-_CPU_SECONDS = 5
+_SAFE_LENGTH = 16384
 # Well under a worker's, so that what compiles in the child also compiles there.
 _STACK_BYTES = 2 * 2**20
 
 
 def find_fault(source: str) -> str:
     """Why the grammar does not compile, or nothing."""
-    if len(source) <= _SAFE_LENGTH and source.count('"pattern') <= _SAFE_PATTERNS:
+    if len(source) <= _SAFE_LENGTH:
         return _compile(source)
     return _compile_in_child(source)
 
@@ -53,7 +50,7 @@ def _compile_in_child(source: str) -> str:
 
 def _main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS))
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
         fault = thread.submit(_compile, sys.stdin.buffer.read().decode()).result()

@@ -4,20 +4,16 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from app.chat.lark import GrammarError, Lark
+from app.chat.grammar.errors import GrammarError, bounded_nesting
+from app.chat.grammar.schema import Schema
+from app.chat.grammar.values import ONE_LINE, JsonGrammar
+from app.chat.lark import Lark
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
 from app.core.requests import OutputFormat
 from app.core.sampling import Grammar
 
 _NAMES = {"json_schema": "JSON schema", "gbnf": "grammar", "regex": "regular expression"}
-# llguidance's messages that start like this do not name the schema's keyword at fault.
-_UNNAMED_KEYWORDS = {
-    "regex parse error": "pattern",
-    "lookarounds": "pattern",
-    "Pointer": "$ref",
-    "Resource": "$ref",
-}
 
 
 def output_grammar(output: OutputFormat, limits: Limits) -> Grammar:
@@ -25,14 +21,19 @@ def output_grammar(output: OutputFormat, limits: Limits) -> Grammar:
     check_size(output.value, limits, output.param)
     lark = Lark()
     try:
-        return Grammar(lark.source(output_expression(lark, output)), output.param)
+        return lark.grammar(output_expression(lark, output), output.param)
     except GrammarError as error:
         raise cannot_enforce(f"The {_NAMES[output.kind]}", error, output.param) from None
 
 
+@bounded_nesting()
 def output_expression(lark: Lark, output: OutputFormat) -> str:
     if isinstance(output.value, Mapping):
-        return lark.json(output.value)
+        schema = Schema(output.value, "", lark.deadline, strict=bool(output.strict))
+        json_grammar = JsonGrammar(lark, schema, ONE_LINE, ordered=output.strict is not False)
+        expression = json_grammar.value((schema.root,))
+        lark.relaxed += schema.relaxed
+        return expression
     # Imported here, so that a server which is never asked for a constraint never loads it.
     from llguidance import regex_to_lark
 
@@ -60,8 +61,4 @@ def check_size(value: Any, limits: Limits, param: str) -> None:
 
 
 def cannot_enforce(subject: str, error: GrammarError, param: str) -> InvalidRequestError:
-    reason = str(error)
-    for start, keyword in _UNNAMED_KEYWORDS.items():
-        if reason.startswith(start):
-            reason = f"in '{keyword}', {reason}"
-    return InvalidRequestError(f"{subject} cannot be enforced: {reason}", param=param)
+    return InvalidRequestError(f"{subject} cannot be enforced: {error}", param=param)

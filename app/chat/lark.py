@@ -3,31 +3,32 @@
 import json
 import re
 from collections.abc import Iterable
+from itertools import count
 
 from app.chat.compile_check import find_fault
 from app.chat.formats import ID, ID_PATTERN
-from app.chat.schemas import normalised
+from app.chat.grammar.errors import Deadline, GrammarError
 from app.chat.specials import STAND_IN, Specials
 from app.core.requests import JsonSchema
+from app.core.sampling import Grammar
 
 ANY_TEXT = "/(?s:.*)/"
-# With one way to write each separator, the tokens between values are forced and never sampled.
-_FIXED_SEPARATORS = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-# By default `\u` is only for control characters, which turns a model's "\u00e1" into one.
-_UNICODE_ESCAPES = {"json_allow_general_unicode_escapes": True}
+NO_TEXT = r"/[^\s\S]/"
+# As a count of repetitions. It is the largest that Lark can write.
+UNLIMITED = 2**31 - 2
 _POSITION = re.compile(r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?")
 _SOURCE_LISTING = re.compile(r"\n\s+\d+ \|.*", re.DOTALL)
 _MAX_REASON_LENGTH = 400
-
-
-class GrammarError(Exception):
-    """The message names what cannot be enforced."""
 
 
 class Lark:
     """Collects definitions. Its methods return expressions for use in later ones."""
 
     def __init__(self) -> None:
+        self.deadline = Deadline()
+        # The keywords of its schemas that the grammar does not enforce.
+        self.relaxed: list[str] = []
+        self._numbers = count()
         self._lines: list[str] = []
         self._names: dict[tuple[str, str, str], str] = {}
 
@@ -41,26 +42,34 @@ class Lark:
     def terminal(self, body: str) -> str:
         return self._define("TERMINAL", body)
 
-    def json(self, schema: JsonSchema, *, lenient: bool = False) -> str:
-        options = {**_FIXED_SEPARATORS, **_UNICODE_ESCAPES, "lenient": lenient}
-        return self.rule("%json " + json.dumps({**normalised(schema), "x-guidance": options}))
+    def json(self, schema: JsonSchema) -> str:
+        """A value that llguidance's own compiler constrains, with no whitespace round it."""
+        options = {"whitespace_flexible": False}
+        return self.rule("%json " + json.dumps({**schema, "x-guidance": options}))
+
+    def name(self) -> str:
+        """For a rule that is used before `define` gives its body."""
+        return f"rule_{next(self._numbers)}"
+
+    def define(self, name: str, body: str) -> None:
+        self._lines.append(f"{name}: {body}")
 
     def include(self, definitions: Iterable[str]) -> None:
         self._lines += definitions
 
-    def source(self, start: str) -> str:
+    def grammar(self, start: str, param: str) -> Grammar:
         """The grammar, once it is known to compile."""
         source = "\n".join([f"start: {start}", *dict.fromkeys(self._lines), ""])
         if fault := find_fault(source):
             reason = _POSITION.sub("", _SOURCE_LISTING.sub("", fault))
             raise GrammarError(" ".join(reason.split())[:_MAX_REASON_LENGTH])
-        return source
+        return Grammar(source, param, tuple(self.relaxed))
 
     def _define(self, prefix: str, body: str, options: str = "") -> str:
         key = (prefix, body, options)
         if key not in self._names:
-            self._names[key] = f"{prefix}_{len(self._names)}"
-            self._lines.append(f"{self._names[key]}{options}: {body}")
+            self._names[key] = f"{prefix}_{next(self._numbers)}"
+            self.define(self._names[key] + options, body)
         return self._names[key]
 
 
@@ -95,6 +104,17 @@ class TextGrammar:
             last += " " + literal(self._specials, "".join(rest))
         markers = self._markers("".join(rest[:1]))
         return self._lark.rule(f"({text} {tokens(markers)})* {last}" if markers else last)
+
+    def matching(self, characters: str, spelt: str) -> str:
+        """Text that fits the terminal `characters`, and then `spelt`, which it cannot hold."""
+        lead, *rest = STAND_IN.split(spelt, maxsplit=1)
+        if not rest:
+            # Any bytes, not any text, so that the lexer sees at once that a match is the end.
+            holding = f"~{NO_TEXT} {quote(lead.strip())} ~{NO_TEXT}"
+            characters = f"({characters} & ~({holding}))"
+        # One lexeme, since the lexer would otherwise read on into the closing text.
+        text = self._lark.terminal(f"{characters} {quote(lead)}")
+        return f"{text} {literal(self._specials, ''.join(rest))}"
 
     def _markers(self, without: str) -> frozenset[int]:
         barred = map(self._specials.id, STAND_IN.findall(self._barred + without))
@@ -131,3 +151,11 @@ def tokens(ids: Iterable[int]) -> str:
 
 def either(options: Iterable[str]) -> str:
     return "(" + " | ".join(options) + ")"
+
+
+def repeated(item: str, separator: str, least: int, most: int) -> str:
+    if most == 0:
+        return ""
+    more = f"{{{max(least - 1, 0)},{most - 1 if most < UNLIMITED else ''}}}"
+    items = item if most == 1 else f"{item} ({separator} {item}){more}"
+    return items if least else f"({items})?"

@@ -168,7 +168,7 @@ class ReplyParser:
                 self._events.append(ToolCallArguments(self._choice, index, text))
 
         arguments = ArgumentReader(self._reader, self._shape.specials, emit)
-        yield from arguments.read(self._shape.format.arguments, tool.parameters)
+        yield from arguments.read(self._shape.format.arguments, tool)
         self.was_cut_in_call = self._reader.ended
         if self.was_cut_in_call:
             # What is left unread is the start of a tag.

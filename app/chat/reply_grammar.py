@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
-from app.chat.argument_grammar import ArgumentGrammar
-from app.chat.compile_check import TOO_COMPLEX
+from app.chat.argument_grammar import argument_grammar
 from app.chat.constraints import cannot_enforce, output_expression
-from app.chat.lark import ANY_TEXT, GrammarError, Lark, TextGrammar, either, literal, quote
+from app.chat.grammar.errors import TOO_COMPLEX, GrammarError, bounded_nesting
+from app.chat.grammar.parameters import parameters_of
+from app.chat.lark import ANY_TEXT, Lark, TextGrammar, either, literal, quote
 from app.chat.reply import ReplyShape
-from app.chat.schemas import arguments_schema
 from app.chat.specials import STAND_IN
 from app.core.requests import ChatRequest, NamedTool, Tool
 from app.core.sampling import Grammar
@@ -26,7 +26,11 @@ def reply_grammar(shape: ReplyShape, request: ChatRequest) -> Grammar:
     param = output.param if output and not shape.tools else "tools"
 
     def compiled(tools: Iterable[Tool]) -> Grammar:
-        return Grammar(_ReplyGrammar(replace(shape, tools=tuple(tools)), request).source(), param)
+        tools = tuple(tools)
+        grammar = _ReplyGrammar(replace(shape, tools=tools), request).grammar(param)
+        pairs = zip(shape.tools, tools, strict=True)
+        dropped = [f"{given.name}.parameters" for given, used in pairs if used is not given]
+        return Grammar(grammar.source, param, (*grammar.relaxed, *dropped))
 
     try:
         return compiled(shape.tools)
@@ -44,7 +48,7 @@ def reply_grammar(shape: ReplyShape, request: ChatRequest) -> Grammar:
 def _enforceable(tool: Tool, shape: ReplyShape) -> Tool:
     lark = Lark()
     try:
-        lark.source(_arguments(lark, tool, shape) or '""')
+        lark.grammar(_arguments(lark, tool, shape), "tools")
     except GrammarError as error:
         if tool.strict:
             raise cannot_enforce(f"The schema of tool `{tool.name}`", error, "tools") from None
@@ -56,12 +60,12 @@ def _with_any_arguments(tool: Tool) -> Tool:
     return replace(tool, parameters={"type": "object"})
 
 
+@bounded_nesting()
 def _arguments(lark: Lark, tool: Tool, shape: ReplyShape) -> str:
-    schema = arguments_schema(tool)
-    if schema["type"] != "object":
-        raise GrammarError("its 'type' must be 'object'")
-    grammar = ArgumentGrammar(lark, shape.specials, schema, strict=tool.strict)
-    return grammar.expression(shape.format.arguments)
+    schema = parameters_of(tool, lark.deadline)
+    expression = argument_grammar(lark, shape.specials, schema, shape.format.arguments)
+    lark.relaxed += schema.relaxed
+    return expression
 
 
 class _ReplyGrammar:
@@ -74,8 +78,8 @@ class _ReplyGrammar:
         opening = shape.reasoning.open if shape.reasoning else ""
         self._text = TextGrammar(self._lark, shape.specials, barred=opening)
 
-    def source(self) -> str:
-        return self._lark.source(self._reply())
+    def grammar(self, param: str) -> Grammar:
+        return self._lark.grammar(self._reply(), param)
 
     def _reply(self) -> str:
         shape, reasoning = self._shape, self._shape.reasoning

@@ -119,6 +119,9 @@ class OutputFormat:
     # The request field that asked for it.
     param: str
     grammar_root: str = "root"
+    # A strict schema is refused if a keyword cannot be enforced. Unless this is false, required
+    # properties keep the schema's order.
+    strict: bool | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -99,6 +99,12 @@ class Model:
         ids = self._ids(text)
         return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
+    def forced(self, grammar, text=""):
+        """The text that the grammar leaves no choice about, after `text`."""
+        matcher = self._matcher(grammar)
+        assert matcher.consume_tokens(self._ids(text))
+        return matcher.compute_ff_bytes().decode()
+
     def babble(self, grammar, seed):
         """The pieces of a reply made of random allowed tokens, or None if it runs on."""
         matcher, chance, tokens = self._matcher(grammar), random.Random(seed), []
@@ -187,5 +193,5 @@ def say(role, *content, **fields):
     return Message(role, content, **fields)
 
 
-def schema(value):
-    return OutputFormat("json_schema", value, "response_format")
+def schema(value, strict=None):
+    return OutputFormat("json_schema", value, "response_format", strict=strict)

@@ -62,38 +62,6 @@ def test_constraints_hold_alone_and_after_reasoning(output, good, bad):
 
 
 @pytest.mark.parametrize(
-    ("keyword", "value"),
-    [
-        ("not", {"type": "null"}),
-        ("if", {"type": "null"}),
-        ("uniqueItems", True),
-        ("contains", {"type": "null"}),
-        ("propertyNames", {"maxLength": 1}),
-        ("dependentRequired", {"a": ["b"]}),
-        ("dependentSchemas", {"a": False}),
-        ("unevaluatedProperties", False),
-        ("unevaluatedItems", False),
-        ("oneOf", [{"type": "integer"}, {"type": "number"}]),
-        ("format", "colour"),
-        ("pattern", "(?=a)"),
-        ("pattern", r"\bword"),
-        ("type", "text"),
-        ("required", "a"),
-        ("$ref", "#/$defs/missing"),
-        ("$ref", "other.json"),
-    ],
-)
-def test_a_keyword_that_cannot_be_enforced_is_named(keyword, value):
-    # The caller cannot switch the check off through llguidance's own options.
-    value = {"properties": {"p": {keyword: value}}, "required": ["p"], "type": "object"}
-    with pytest.raises(InvalidRequestError) as refusal:
-        MODEL.prepare(output_format=schema(value | {"x-guidance": {"lenient": True}}))
-    assert keyword in refusal.value.message
-    assert "start:" not in refusal.value.message
-    assert refusal.value.param == "response_format"
-
-
-@pytest.mark.parametrize(
     ("output", "cause"),
     [
         (gbnf('answer ::= "a"'), "no rule called 'root'"),
@@ -127,11 +95,11 @@ def test_chains_that_would_overflow_the_compilers_stack_are_refused():
     assert MODEL.prepare(tools=(Tool("loose", parameters=chain(9000)),)).grammar
 
 
-def test_a_large_schema_is_checked_like_a_small_one():
-    large = {"description": "x" * 10_000, "type": "array"}
-    assert MODEL.allows(output_grammar(schema(large), Limits()), "[]")
-    with pytest.raises(InvalidRequestError, match="uniqueItems"):
-        output_grammar(schema(large | {"uniqueItems": True}), Limits())
+def test_a_large_grammar_is_checked_like_a_small_one():
+    words = "|".join(f"word{n}" for n in range(3000))
+    assert MODEL.allows(output_grammar(regex(words), Limits()), "word2999")
+    with pytest.raises(InvalidRequestError, match="cannot be enforced"):
+        output_grammar(regex(f"({words}"), Limits())
 
 
 def test_whatever_the_grammar_lets_a_model_write_conforms():

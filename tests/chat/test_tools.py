@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 from functools import cache
+from itertools import islice
 
 import jsonschema
 import pytest
@@ -122,7 +123,8 @@ def test_values_keep_their_types(name):
 def test_whatever_the_grammar_lets_a_model_write_is_a_valid_call(name, tokens):
     model, schemas = model_of(name, tokens), {tool.name: tool.parameters for tool in TOOLS}
     prepared = model.prepare(tools=TOOLS, tool_choice="required", enable_thinking=False)
-    replies = [pieces for seed in range(8) if (pieces := model.babble(prepared.grammar, seed))]
+    finished = filter(None, (model.babble(prepared.grammar, seed) for seed in range(100)))
+    replies = list(islice(finished, 3))
     assert replies
     for pieces in replies:
         reply = parse(prepared, pieces)
@@ -180,9 +182,7 @@ class TestSchemas:
         return model_of(name).prepare(tools=(tool, PING)).grammar
 
     def allows(self, name, grammar, value):
-        """Writes the value as JSON, whatever the format's own syntax for strings is."""
-        text = one(name, "stock", sku=123456).replace("123456", json.dumps(value))
-        return model_of(name).allows(grammar, text)
+        return model_of(name).allows(grammar, one(name, "stock", sku=value))
 
     def test_patterns_are_enforced(self, name):
         anchored = self.grammar(name, {"type": "string", "pattern": r"^\w\d{3}$"})
@@ -197,15 +197,47 @@ class TestSchemas:
         assert self.allows(name, grammar, "A1")
         assert model_of(name).allows(grammar, one(name, "ping"))
 
-    def test_a_loose_tool_keeps_what_can_be_enforced(self, name):
-        grammar = self.grammar(name, {"type": "array", "uniqueItems": True})
-        assert self.allows(name, grammar, [1, 1])
-        assert not self.allows(name, grammar, 1)
+    def test_a_constrained_string_stays_a_string(self, name):
+        tool = Tool("stock", parameters={"properties": {"sku": {"type": "string", "minLength": 1}}})
+        model = model_of(name)
+        prepared = model.prepare(tools=(tool,))
+        for value in "123", "true", '"quoted"', "two\nlines":
+            call = one(name, "stock", sku=value)
+            assert model.allows(prepared.grammar, call)
+            assert calls_of(parse(prepared, model.pieces(call))) == [("stock", {"sku": value})]
+        assert not self.allows(name, prepared.grammar, "")
 
-    def test_a_loose_tool_that_cannot_be_compiled_takes_any_object(self, name):
-        grammar = self.grammar(name, {"$ref": "#/nowhere"})
+    def test_only_the_keyword_that_cannot_be_enforced_is_relaxed(self, name):
+        to = {"type": "string", "pattern": r"^(?!\.)[a-z.]+@[a-z.]+$", "maxLength": 5}
+        parameters = {"properties": {"level": {"enum": ["P1"]}, "to": to}, "required": ["level"]}
+        model = model_of(name)
+        grammar = model.prepare(tools=(Tool("page", parameters=parameters),)).grammar
+        assert grammar.relaxed == ("page.to.pattern",)
+        assert model.allows(grammar, one(name, "page", to=".", level="P1"))
+        for bad in {"to": "a@b"}, {"level": "P3"}, {"level": "P1", "to": "ab@c.d"}, {"KEY": "V"}:
+            assert not model.allows(grammar, one(name, "page", **bad))
+
+    def test_a_loose_tool_that_no_call_could_meet_takes_any_object(self, name):
+        tool = Tool("stock", parameters={"properties": {"sku": False}, "required": ["sku"]})
+        grammar = model_of(name).prepare(tools=(tool, PING)).grammar
+        assert grammar.relaxed == ("stock.parameters",)
         assert model_of(name).allows(grammar, one(name, "stock", anything=["goes", {"a": 1}]))
         assert not model_of(name).allows(grammar, one(name, "ping", anything="goes"))
+
+    @pytest.mark.parametrize("count", [40, 100])
+    def test_many_properties_come_in_any_order_and_the_grammar_grows_in_step(self, name, count):
+        def grammar(count):
+            properties = {f"key{n}": {"type": "integer"} for n in range(count)}
+            tool = Tool("stock", parameters={"properties": properties, "required": ["key7"]})
+            return model_of(name).prepare(tools=(tool,)).grammar
+
+        many, model = grammar(count), model_of(name)
+        backwards = {f"key{n}": n for n in reversed(range(count))}
+        assert model.allows(many, one(name, "stock", **backwards))
+        assert not model.allows(many, one(name, "stock", key8=1))
+        twice = one(name, "stock", key7=1, key8=2, key9=3).replace("key9", "key8")
+        assert not model.allows(many, twice)
+        assert len(many.source) < 2.1 * len(grammar(count // 2).source)
 
     def test_a_strict_tool_that_cannot_be_compiled_is_refused(self, name):
         with pytest.raises(InvalidRequestError, match=r"`stock`.*uniqueItems"):

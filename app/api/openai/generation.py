@@ -34,6 +34,7 @@ class StreamOptions(Body):
 
 class NamedSchema(Body):
     schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = Field(None, description="Refuse a keyword that cannot be enforced.")
 
 
 class ResponseFormat(Body):
@@ -172,7 +173,9 @@ class GenerationFields(Body, SamplingFields):
     def _formats(self) -> list[OutputFormat]:
         formats = []
         if self.response_format and (schema := self.response_format.wanted_schema()) is not None:
-            formats.append(OutputFormat("json_schema", schema, "response_format"))
+            named = self.response_format.json_schema
+            strict = named.strict if named else None
+            formats.append(OutputFormat("json_schema", schema, "response_format", strict=strict))
         if self.json_schema is not None:
             formats.append(OutputFormat("json_schema", self.json_schema, "json_schema"))
         if self.grammar:

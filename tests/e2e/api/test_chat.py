@@ -114,7 +114,7 @@ def test_an_overlong_conversation_is_refused_with_both_counts(tiny_server):
     [
         (CHAT, {"messages": user("hi"), "logit_bias": {"99999999": 1}}, "logit_bias"),
         (CHAT, {"messages": user("hi"), "stop_token_ids": [288]}, "stop_token_ids"),
-        (CHAT, {"messages": user("hi"), "json_schema": {"uniqueItems": True}}, "json_schema"),
+        (CHAT, {"messages": user("hi"), "json_schema": {"not": {}}}, "json_schema"),
         (COMPLETIONS, {"prompt": ""}, "prompt"),
         (COMPLETIONS, {"prompt": [1, 288]}, "prompt"),
         ("/detokenize", {"tokens": [288]}, "tokens"),

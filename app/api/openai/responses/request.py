@@ -34,7 +34,7 @@ class SchemaFormat(Body):
     type: Literal["json_schema"]
     name: str = "response"
     schema_: dict[str, Any] = Field(alias="schema")
-    strict: bool = True
+    strict: bool | None = None
 
 
 class TextOptions(Body):
@@ -133,5 +133,7 @@ class ResponsesBody(GenerationFields, ThinkingFields):
         wanted = self.text.format
         if wanted.type == "text":
             return super()._formats()
-        schema = wanted.schema_ if isinstance(wanted, SchemaFormat) else {"type": "object"}
-        return [*super()._formats(), OutputFormat("json_schema", schema, "text.format")]
+        own = OutputFormat("json_schema", {"type": "object"}, "text.format")
+        if isinstance(wanted, SchemaFormat):
+            own = OutputFormat("json_schema", wanted.schema_, "text.format", strict=wanted.strict)
+        return [*super()._formats(), own]

@@ -1,0 +1,318 @@
+"""Reads a JSON schema into nodes that hold only what a grammar can enforce.
+
+A keyword that cannot be enforced, or is malformed, is left out alone, and its name is kept. In
+a strict schema it is an error instead.
+"""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from fractions import Fraction
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
+
+from app.chat.grammar.errors import Deadline, GrammarError
+from app.chat.grammar.numbers import Range
+from app.chat.grammar.patterns import Pattern
+from app.chat.grammar.string_formats import FORMATS
+from app.chat.lark import UNLIMITED
+from app.core.requests import JsonSchema
+
+if TYPE_CHECKING:
+    from referencing._core import Resolver
+
+# "number" stands here for the numbers that are not integers.
+TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
+
+Scalar = bool | int | float | str | None
+_Subschema = bool | dict[str, Any]
+_Subschemas = Annotated[list[_Subschema], msgspec.Meta(min_length=1)]
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_COUNTS = {"Length": "string", "Items": "array", "Properties": "object"}
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+APPLICATORS = {"allOf", "anyOf", "oneOf", "$ref", "if", "dependentSchemas"}
+# Each of these is the other's equal, unless an applicator adds properties or items.
+_UNEVALUATED = {"unevaluatedProperties": "additionalProperties", "unevaluatedItems": "items"}
+_UNSUPPORTED = "no grammar can express it"
+_LONGEST_NAME = 64
+
+
+@dataclass(eq=False)
+class Node:
+    """One subschema's own restrictions."""
+
+    # The names of the properties that lead here.
+    path: str = ""
+    types: frozenset[str] = TYPES
+    values: list[Scalar] | None = None
+    numbers: Range = field(default_factory=Range)
+    step: Fraction | None = None
+    # The least and the greatest length of a value, by its type.
+    least: dict[str, int] = field(default_factory=dict)
+    most: dict[str, int] = field(default_factory=dict)
+    patterns: list[Pattern] = field(default_factory=list)
+    first_items: list["Node"] = field(default_factory=list)
+    other_items: "Node | None" = None
+    unique: bool = False
+    properties: dict[str, "Node"] = field(default_factory=dict)
+    pattern_properties: list[tuple[Pattern, "Node"]] = field(default_factory=list)
+    other_properties: "Node | None" = None
+    names: "Node | None" = None
+    required: list[str] = field(default_factory=list)
+    all_of: list["Node"] = field(default_factory=list)
+    # A value is valid under one or more nodes of each list.
+    any_of: list[list["Node"]] = field(default_factory=list)
+    one_of: list["Node"] = field(default_factory=list)
+    # The property that tells the nodes of `one_of` apart, as OpenAPI and pydantic name it.
+    tag: str | None = None
+
+
+ANY = Node()
+NOTHING = Node(types=frozenset())
+
+
+class Schema:
+    def __init__(self, contents: JsonSchema, name: str, deadline: Deadline, *, strict: bool):
+        self.deadline = deadline
+        # The keywords that are not enforced, such as `send.to.pattern`.
+        self.relaxed: dict[str, None] = {}
+        self._strict = strict
+        self._nodes: dict[int, Node] = {}
+        # A queue, since references may nest deeper than the stack allows.
+        self._unread: list[_Reader] = []
+        resolver: Resolver[Any] = Registry().with_resource("", _resource(contents)).resolver()
+        self.root = self.node(contents, name, resolver, is_referenced=True)
+        while self._unread:
+            deadline.check()
+            self._unread.pop().read()
+
+    def relax(self, node: Node, keyword: str, reason: str) -> None:
+        name = f"{node.path}.{keyword}".lstrip(".")
+        if self._strict:
+            raise GrammarError(
+                f"in '{name}', {reason}. Remove '{keyword}', or set 'strict' to false."
+            )
+        self.relaxed[name[-_LONGEST_NAME:]] = None
+
+    def node(
+        self, contents: Any, path: str, resolver: "Resolver[Any]", *, is_referenced: bool = False
+    ) -> Node:
+        if isinstance(contents, bool):
+            return ANY if contents else NOTHING
+        if not isinstance(contents, Mapping):
+            self.relax(Node(path), "type", "a schema must be an object")
+            return ANY
+        if id(contents) not in self._nodes:
+            node = self._nodes[id(contents)] = Node(path)
+            if isinstance(contents.get("$id"), str) and not is_referenced:
+                resolver = resolver.in_subresource(_resource(contents))
+            self._unread.append(_Reader(self, node, contents, resolver))
+        return self._nodes[id(contents)]
+
+
+def _resource(contents: JsonSchema) -> Any:
+    return DRAFT202012.create_resource(contents)
+
+
+@dataclass
+class _Reader:
+    """Fills in one node. Every draft's keywords count, whichever one `$schema` names."""
+
+    schema: Schema
+    node: Node
+    contents: JsonSchema
+    resolver: "Resolver[Any]"
+
+    def read(self) -> None:
+        for keyword, value in self.contents.items():
+            # Some clients send null for each keyword that is not set.
+            if value is None and keyword != "const":
+                continue
+            try:
+                self._keyword(keyword, value)
+            except (GrammarError, msgspec.ValidationError) as error:
+                self.schema.deadline.check()
+                self.schema.relax(self.node, keyword, str(error))
+
+    def _keyword(self, keyword: str, value: Any) -> None:
+        node = self.node
+        if keyword in _UNEVALUATED and not APPLICATORS & self.contents.keys():
+            keyword = "" if _UNEVALUATED[keyword] in self.contents else _UNEVALUATED[keyword]
+        match keyword:
+            case "type":
+                node.types &= _types(value)
+            case "const":
+                node.all_of.append(_constant(value))
+            case "enum":
+                values = msgspec.convert(value, Annotated[list[Any], msgspec.Meta(min_length=1)])
+                scalars = [each for each in values if isinstance(each, Scalar)]
+                others = [_constant(each) for each in values if not isinstance(each, Scalar)]
+                node.any_of.append([Node(values=scalars), *others])
+            case "$ref":
+                node.all_of.append(self._referenced(msgspec.convert(value, str)))
+            case "allOf":
+                node.all_of += self._children(value)
+            case "anyOf":
+                node.any_of.append(self._children(value))
+            case "oneOf":
+                node.one_of = self._children(value)
+            case "discriminator" if isinstance(value, Mapping):
+                node.tag = tag if isinstance(tag := value.get("propertyName"), str) else None
+            case "not":
+                node.types -= _negated_types(value)
+            case _ if keyword[:3] in ("min", "max") and keyword[3:] in _COUNTS:
+                counts = node.least if keyword[:3] == "min" else node.most
+                count = msgspec.convert(value, _Count, strict=False)
+                counts[_COUNTS[keyword[3:]]] = min(count, UNLIMITED)
+            case _:
+                self._number_keyword(keyword, value)
+                self._string_keyword(keyword, value)
+                self._array_keyword(keyword, value)
+                self._object_keyword(keyword, value)
+                self._unsupported_keyword(keyword, value)
+
+    def _number_keyword(self, keyword: str, value: Any) -> None:
+        # In draft 4 an exclusive bound is a flag on the inclusive one.
+        if keyword in _BOUNDS and not isinstance(value, bool):
+            is_exclusive = keyword.startswith("exclusive") or (
+                self.contents.get(f"exclusive{keyword.title()}") is True
+            )
+            bound = _decimal(value)
+            self.node.numbers &= (
+                Range(low=bound, excludes_low=is_exclusive)
+                if keyword.endswith("inimum")
+                else Range(high=bound, excludes_high=is_exclusive)
+            )
+        elif keyword == "multipleOf":
+            step = Fraction(_decimal(value))
+            if step <= 0:
+                raise GrammarError("it must be positive")
+            self.node.step = step
+
+    def _string_keyword(self, keyword: str, value: Any) -> None:
+        deadline = self.schema.deadline
+        if keyword == "pattern":
+            self.node.patterns.append(Pattern(msgspec.convert(value, str), deadline))
+        elif keyword == "format" and isinstance(value, str) and value in FORMATS:
+            # zod marks a time without a zone in this way too, and its pattern says what it takes.
+            is_own = value.endswith("time") and str(self.contents.get("pattern")).endswith("$")
+            self.node.patterns += [] if is_own else [Pattern(f"^(?:{FORMATS[value]})$", deadline)]
+
+    def _array_keyword(self, keyword: str, value: Any) -> None:
+        node = self.node
+        is_tuple = isinstance(self.contents.get("items"), list)
+        if keyword == "prefixItems" or (keyword == "items" and is_tuple):
+            node.first_items = self._children(value) if value != [] else []
+        elif keyword == ("additionalItems" if is_tuple else "items"):
+            node.other_items = self._child(value)
+        elif keyword == "uniqueItems":
+            node.unique = msgspec.convert(value, bool)
+
+    def _object_keyword(self, keyword: str, value: Any) -> None:
+        node = self.node
+        match keyword:
+            # PHP encodes an empty object as an empty list.
+            case "properties" if value != []:
+                for name, each in msgspec.convert(value, dict[str, Any]).items():
+                    path = f"{node.path}.{name}"[-_LONGEST_NAME:]
+                    node.properties[name] = self.schema.node(each, path, self.resolver)
+            case "patternProperties":
+                listed = msgspec.convert(value, dict[str, Any]).items()
+                try:
+                    node.pattern_properties = [
+                        (Pattern(source, self.schema.deadline), self._child(each))
+                        for source, each in listed
+                    ]
+                except GrammarError:
+                    # Which names are "additional" is then unknown.
+                    node.other_properties = ANY
+                    raise
+            case "additionalProperties":
+                node.other_properties = node.other_properties or self._child(value)
+            case "propertyNames":
+                node.names = self._child(value)
+            case "required" if value is not False:
+                node.required = msgspec.convert(value, list[str])
+
+    def _unsupported_keyword(self, keyword: str, value: Any) -> None:
+        match keyword:
+            case "if":
+                restricts = bool({"then", "else"} & self.contents.keys())
+            case "dependencies" | "dependentRequired" | "dependentSchemas":
+                restricts = value != {}
+            case "contains" | "$dynamicRef" | "$recursiveRef":
+                restricts = True
+            case _:
+                restricts = keyword in _UNEVALUATED and value not in (True, {})
+        if restricts:
+            # These may bring in properties, which the model must stay free to write.
+            is_unset = self.contents.get("additionalProperties") is None
+            if keyword in ("if", "dependencies", "dependentSchemas") and is_unset:
+                self.node.other_properties = ANY
+            raise GrammarError(_UNSUPPORTED)
+
+    def _child(self, contents: Any) -> Node:
+        msgspec.convert(contents, _Subschema)
+        return self.schema.node(contents, self.node.path, self.resolver)
+
+    def _children(self, contents: Any) -> list[Node]:
+        msgspec.convert(contents, _Subschemas)
+        return [self._child(each) for each in contents]
+
+    def _referenced(self, reference: str) -> Node:
+        try:
+            found = self.resolver.lookup(reference)
+        # The last three come from searching a schema that is malformed elsewhere.
+        except (Unresolvable, AttributeError, TypeError, ValueError):
+            raise GrammarError(f"`{reference[:80]}` is not in this schema") from None
+        return self.schema.node(found.contents, self.node.path, found.resolver, is_referenced=True)
+
+
+def _types(value: Any) -> frozenset[str]:
+    listed = msgspec.convert([value] if isinstance(value, str) else value, list[str])
+    # Gemini's SDKs write these in capitals.
+    names = frozenset(name.lower() for name in listed)
+    if not names or names - TYPES:
+        raise GrammarError(f"the types are: {', '.join(sorted(TYPES))}")
+    return names | {"integer"} if "number" in names else names
+
+
+def _negated_types(value: Any) -> frozenset[str]:
+    if isinstance(value, bool) or value == {}:
+        return frozenset() if value is False else TYPES
+    if not isinstance(value, Mapping) or set(value) != {"type"}:
+        raise GrammarError(_UNSUPPORTED)
+    types = _types(value["type"])
+    if "integer" in types and "number" not in types:
+        raise GrammarError(_UNSUPPORTED)
+    return types
+
+
+def _decimal(value: Any) -> Decimal:
+    number = msgspec.convert(value, int | float, strict=False)
+    if not abs(number) <= sys.float_info.max:
+        raise GrammarError("it is too large")
+    return Decimal(repr(number))
+
+
+def _constant(value: Any) -> Node:
+    if isinstance(value, Mapping):
+        return Node(
+            types=frozenset({"object"}),
+            properties={name: _constant(each) for name, each in value.items()},
+            other_properties=NOTHING,
+            required=list(value),
+        )
+    if isinstance(value, list):
+        return Node(
+            types=frozenset({"array"}),
+            first_items=[_constant(each) for each in value],
+            other_items=NOTHING,
+            least={"array": len(value)},
+        )
+    return Node(values=[value])

@@ -1,0 +1,276 @@
+"""Expands a schema's references and unions into shapes, which have neither."""
+
+import math
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from fractions import Fraction
+from functools import cached_property, reduce
+from itertools import permutations
+from operator import and_
+
+from app.chat.grammar.errors import TOO_COMPLEX, GrammarError
+from app.chat.grammar.numbers import Range
+from app.chat.grammar.patterns import Pattern
+from app.chat.grammar.schema import NOTHING, TYPES, Node, Scalar, Schema
+from app.chat.lark import UNLIMITED
+
+# A value must be valid under all of these.
+Nodes = tuple[Node, ...]
+
+_MOST_SHAPES = 4096
+# How far into required properties to look for what tells two branches of a `oneOf` apart.
+_EXCLUSION_DEPTH = 3
+
+
+class Shape:
+    """The restrictions of several nodes together, less their references and unions."""
+
+    def __init__(self, nodes: Nodes) -> None:
+        self.nodes = nodes
+        self.patterns = [pattern for node in nodes for pattern in node.patterns]
+        self.required = dict.fromkeys(name for node in nodes for name in node.required)
+        self.types = reduce(and_, (node.types for node in nodes), TYPES)
+        self.types -= {kind for kind in self.types if not self._has_room_for(kind)}
+        self.values = self._values()
+        if self.values is not None:
+            self.types = frozenset(map(type_of, self.values))
+
+    @cached_property
+    def numbers(self) -> Range:
+        return reduce(and_, (node.numbers for node in self.nodes), Range())
+
+    def step(self, kind: str) -> Fraction | None:
+        """What each number of this type is a multiple of."""
+        steps = [node.step for node in self.nodes if node.step]
+        steps += [Fraction(1)] if kind == "integer" else []
+        if not steps:
+            return None
+        numerators, denominators = zip(*(step.as_integer_ratio() for step in steps), strict=True)
+        return Fraction(math.lcm(*numerators), math.gcd(*denominators))
+
+    def lengths(self, kind: str) -> tuple[int, int]:
+        least = max((node.least.get(kind, 0) for node in self.nodes), default=0)
+        most = min((node.most.get(kind, UNLIMITED) for node in self.nodes), default=UNLIMITED)
+        return max(least, len(self.required) if kind == "object" else 0), most
+
+    @property
+    def first_item_count(self) -> int:
+        return max((len(node.first_items) for node in self.nodes), default=0)
+
+    def item(self, index: int) -> Nodes:
+        found = (
+            n.first_items[index] if index < len(n.first_items) else n.other_items
+            for n in self.nodes
+        )
+        return tuple(filter(None, found))
+
+    @cached_property
+    def keys(self) -> dict[str, None]:
+        """The properties that have a name, in the schema's order."""
+        listed = dict.fromkeys(name for node in self.nodes for name in node.properties)
+        return listed | self.required
+
+    @cached_property
+    def key_patterns(self) -> list[Pattern]:
+        found = (pattern for node in self.nodes for pattern, _ in node.pattern_properties)
+        return list({pattern.source: pattern for pattern in found}.values())
+
+    @property
+    def names(self) -> Nodes:
+        return tuple(node.names for node in self.nodes if node.names)
+
+    @property
+    def is_closed(self) -> bool:
+        """Listed properties admit no others unless the schema says so, or a model invents them."""
+        return (
+            any(node.properties for node in self.nodes)
+            and not any(node.other_properties for node in self.nodes)
+            and self.lengths("object")[0] <= len(self.keys)
+        )
+
+    def value_of(self, name: str) -> Nodes:
+        found: list[Node] = []
+        for node in self.nodes:
+            own = [node.properties[name]] if name in node.properties else []
+            own += [value for pattern, value in node.pattern_properties if pattern.matches(name)]
+            found += own or filter(None, [node.other_properties])
+        return tuple(found)
+
+    def written_value(self, name: str) -> Nodes:
+        """As `value_of`, but for what a model may write and not for all that is valid."""
+        is_barred = self.is_closed and not self.key_patterns and name not in self.keys
+        return (NOTHING,) if is_barred else self.value_of(name)
+
+    def unlisted_value(self, matched: Pattern | None) -> Nodes:
+        """For a name that matches only that one of `key_patterns`, or none."""
+        if matched is None and self.is_closed:
+            return (NOTHING,)
+        found: list[Node] = []
+        for node in self.nodes:
+            own = [v for p, v in node.pattern_properties if matched and p.source == matched.source]
+            found += own or filter(None, [node.other_properties])
+        return tuple(found)
+
+    @property
+    def is_any_string(self) -> bool:
+        is_free = self.values is None and not self.patterns
+        return "string" in self.types and is_free and self.lengths("string") == (0, UNLIMITED)
+
+    def admits(self, value: Scalar) -> bool:
+        if self.values is not None:
+            return _identity(value) in map(_identity, self.values)
+        return self._fits(value)
+
+    def _has_room_for(self, kind: str) -> bool:
+        if kind in ("integer", "number"):
+            step = self.step(kind)
+            return bool(self.numbers.multiples(step) if step else self.numbers)
+        least, most = self.lengths(kind)
+        return least <= most
+
+    def _values(self) -> list[Scalar] | None:
+        lists = [node.values for node in self.nodes if node.values is not None]
+        if not lists:
+            return None
+        shared = reduce(and_, (set(map(_identity, each)) for each in lists))
+        values = {_identity(value): value for value in lists[0]}
+        return [value for key, value in values.items() if key in shared and self._fits(value)]
+
+    def _fits(self, value: Scalar) -> bool:
+        kind = type_of(value)
+        if kind not in self.types:
+            return False
+        if isinstance(value, str):
+            least, most = self.lengths(kind)
+            return least <= len(value) <= most and all(p.matches(value) for p in self.patterns)
+        if kind in ("integer", "number"):
+            number, step = Decimal(repr(value)), self.step(kind)
+            return number in self.numbers and not (step and Fraction(number) % step)
+        return True
+
+
+def type_of(value: Scalar) -> str:
+    if isinstance(value, float):
+        return "integer" if value.is_integer() else "number"
+    return {bool: "boolean", int: "integer", str: "string"}.get(type(value), "null")
+
+
+def _identity(value: Scalar) -> tuple[str, Scalar]:
+    """In Python, though not in JSON, `true` equals 1."""
+    return type_of(value), value
+
+
+class Shapes:
+    """Finds the shapes of one schema's nodes. A valid value has at least one of them."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+        # None while the shapes are being found.
+        self._found: dict[Nodes, list[Shape] | None] = {}
+        self._branches: dict[Node, list[Nodes]] = {}
+
+    def of(self, nodes: Nodes) -> list[Shape]:
+        if nodes not in self._found:
+            self._found[nodes] = None
+            shapes = [self._possible(Shape(each)) for each in self._expanded(nodes, ())]
+            self._found[nodes] = [shape for shape in shapes if shape.types]
+        found = self._found[nodes]
+        # A node that requires itself further in is taken to be possible.
+        return [Shape(())] if found is None else found
+
+    def _expanded(self, nodes: Nodes, around: Nodes) -> list[Nodes]:
+        """Each way to choose a branch of every union."""
+        ways: list[Nodes] = [()]
+        for node in nodes:
+            if node in around:
+                raise GrammarError("a '$ref' leads to itself without passing into a value")
+            inside = (*around, node)
+            unions: list[list[Nodes]] = [[(each,) for each in union] for union in node.any_of]
+            unions += [self._one_of(node)] if node.one_of else []
+            ways = self._combined(ways, [(node,)])
+            ways = self._combined(ways, self._expanded(tuple(node.all_of), inside))
+            for union in unions:
+                chosen = [way for branch in union for way in self._expanded(branch, inside)]
+                ways = self._combined(ways, chosen)
+        return ways
+
+    def _combined(self, ways: list[Nodes], more: list[Nodes]) -> list[Nodes]:
+        self.schema.deadline.check()
+        if len(ways) > 1 and len(ways) * len(more) > max(_MOST_SHAPES, len(ways)):
+            raise GrammarError(TOO_COMPLEX)
+        return [tuple(dict.fromkeys(first + second)) for first in ways for second in more]
+
+    def _possible(self, shape: Shape) -> Shape:
+        """Takes away the types that lack a value for something that they must hold."""
+        if "object" in shape.types and not all(self.can_hold(shape, n) for n in shape.required):
+            shape.types -= {"object"}
+        needed = min(shape.lengths("array")[0], shape.first_item_count + 1)
+        if "array" in shape.types and not all(self.of(shape.item(n)) for n in range(needed)):
+            shape.types -= {"array"}
+        return shape
+
+    def can_hold(self, shape: Shape, name: str) -> bool:
+        is_named_well = not shape.names or any(each.admits(name) for each in self.of(shape.names))
+        return is_named_well and bool(self.of(shape.value_of(name)))
+
+    def unlisted_names(self, shape: Shape) -> list[Shape]:
+        """The shapes of `propertyNames` that leave a name which is not listed."""
+        return [
+            each
+            for each in self.of(shape.names)
+            if "string" in each.types
+            and (each.values is None or any(name not in shape.keys for name in each.values))
+        ]
+
+    def _one_of(self, node: Node) -> list[Nodes]:
+        """Branches of which no value meets two, so that they can be a plain union."""
+        if node not in self._branches:
+            plain = self._branches[node] = [(branch,) for branch in node.one_of]
+            for tag in self._tags(node):
+                tagged = [(*branch, Node(required=[tag])) for branch in plain] if tag else plain
+                # The node's own keywords hold in every branch. A copy keeps out its unions.
+                own = Node(types=node.types, required=node.required, properties=node.properties)
+                if self._are_exclusive((own, *branch) for branch in tagged):
+                    self._branches[node] = tagged
+                    break
+            else:
+                self.schema.relax(node, "oneOf", "one value could meet two of its branches")
+        return self._branches[node]
+
+    def _tags(self, node: Node) -> Iterator[str | None]:
+        """Properties that might tell the branches apart if they were required, as a tag with a
+        default is not. None stands for requiring nothing."""
+        yield from filter(None, [node.tag])
+        yield None
+        for shape in self.of((node.one_of[0],)):
+            for name in shape.keys:
+                if all(each.values for each in self.of(shape.value_of(name))):
+                    yield name
+
+    def _are_exclusive(self, branches: Iterable[Nodes]) -> bool:
+        return all(self._excludes(*pair, _EXCLUSION_DEPTH) for pair in permutations(branches, 2))
+
+    def _excludes(self, written: Nodes, other: Nodes, depth: int) -> bool:
+        """Whether what the grammar allows for `written` is sure to be invalid under `other`."""
+        self.schema.deadline.check()
+        return all(
+            self._differ(shape, rival, kind, depth)
+            for shape in self.of(written)
+            for rival in self.of(other)
+            for kind in shape.types & rival.types
+        )
+
+    def _differ(self, shape: Shape, rival: Shape, kind: str, depth: int) -> bool:
+        if shape.values is not None or rival.values is not None:
+            values = shape.values or rival.values or []
+            return not any(
+                shape.admits(v) and rival.admits(v) for v in values if type_of(v) == kind
+            )
+        if not Shape(shape.nodes + rival.nodes).types & {kind}:
+            return True
+        if kind != "object" or depth == 0:
+            return False
+        return any(
+            self._excludes(shape.written_value(name), rival.value_of(name), depth - 1)
+            for name in shape.required | rival.required
+        )

@@ -1,0 +1,61 @@
+"""Terminals for the characters of a string, without its quotes."""
+
+from collections.abc import Callable
+from functools import partial
+
+from app.chat.grammar import characters
+from app.chat.grammar.characters import Characters
+from app.chat.grammar.patterns import Pattern
+from app.chat.grammar.shapes import Shape
+from app.chat.lark import UNLIMITED, Lark, either
+
+_Spell = Callable[[Characters], str]
+
+
+class Strings:
+    """Its methods return the bodies of terminals."""
+
+    def __init__(self, lark: Lark, *, escaped: bool) -> None:
+        self._lark = lark
+        self._spell: _Spell = characters.as_json if escaped else characters.as_text
+        # For what is barred, since an odd escape must not let it through.
+        self._spell_fully: _Spell = (
+            partial(characters.as_json, every_escape=True) if escaped else characters.as_text
+        )
+
+    def literal(self, text: str) -> str:
+        return _spelt(text, self._spell)
+
+    def of(self, shape: Shape) -> str:
+        if shape.values is not None:
+            return either(self.literal(each) for each in shape.values if isinstance(each, str))
+        conditions = [self._matching(pattern, self._spell) for pattern in shape.patterns]
+        least, most = shape.lengths("string")
+        if most == 0:
+            conditions.append('""')
+        elif not conditions or (least, most) != (0, UNLIMITED):
+            times = f"{{{least},{most if most < UNLIMITED else ''}}}"
+            conditions.append(self._one_of(characters.ALL, self._spell) + times)
+        return f"({' & '.join(conditions)})"
+
+    def unlisted_name(self, shape: Shape, names: list[Shape], matched: Pattern | None) -> str:
+        """A name that `shape` does not list, and that fits none of its patterns but `matched`."""
+        conditions = [either(map(self.of, names))]
+        if shape.keys:
+            conditions.append("~" + either(_spelt(key, self._spell_fully) for key in shape.keys))
+        for pattern in shape.key_patterns:
+            if pattern is matched:
+                conditions.append(self._matching(pattern, self._spell))
+            else:
+                conditions.append("~" + self._matching(pattern, self._spell_fully))
+        return f"({' & '.join(conditions)})"
+
+    def _matching(self, pattern: Pattern, spell: _Spell) -> str:
+        return pattern.expression(partial(self._one_of, spell=spell))
+
+    def _one_of(self, members: Characters, spell: _Spell) -> str:
+        return self._lark.terminal(f"/{spell(members)}/")
+
+
+def _spelt(text: str, spell: _Spell) -> str:
+    return "/" + "".join(spell(characters.single(each)) for each in text) + "/" if text else '""'
