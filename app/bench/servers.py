@@ -26,7 +26,8 @@ class Server:
 
     def __init__(self, command: Sequence[str], log: Path, settings: dict[str, str]) -> None:
         port = _free_port()
-        self.client = Client(Http(f"http://127.0.0.1:{port}"), "chat", "embed")
+        self.url = f"http://127.0.0.1:{port}"
+        self.client = Client(Http(self.url), "chat", "embed")
         self._log = log
         # Whatever is not set here must be a default.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("CORRAL_", "LLAMA_"))}
