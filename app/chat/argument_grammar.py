@@ -1,28 +1,51 @@
 """The grammar of one tool's arguments, in any format's syntax."""
 
 import re
+from collections.abc import Callable
 
-from app.chat.formats import Braced, Json, Tagged
+from app.chat.formats import Braced, Elements, Pythonic, Syntax, Tagged
 from app.chat.grammar.errors import GrammarError
-from app.chat.grammar.schema import Schema
+from app.chat.grammar.schema import Scalar, Schema
 from app.chat.grammar.shapes import Nodes, Shape
 from app.chat.grammar.values import JsonGrammar
-from app.chat.lark import Lark, TextGrammar, either, literal
-from app.chat.specials import Specials
+from app.chat.lark import AFTER_NUMBER, ANY_TEXT, Lark, TextGrammar, either, literal, quote
+from app.chat.specials import STAND_IN, Specials
 
 _KEY = r"[\w.$-]+"
+_ELEMENT_NAME = r"[^/>][^>]*"
+_PYTHON_STRING = r"""/"(?:[^"\\]|\\(?s:.))*"|'(?:[^'\\]|\\(?s:.))*'/"""
 
 
-def argument_grammar(
-    lark: Lark, specials: Specials, schema: Schema, syntax: Json | Tagged | Braced
-) -> str:
+def argument_grammar(lark: Lark, specials: Specials, schema: Schema, syntax: Syntax) -> str:
     arguments = (schema.root,)
     match syntax:
         case Tagged():
             return _TaggedGrammar(JsonGrammar(lark, schema), specials, syntax).expression(arguments)
         case Braced(mark):
             return _BracedGrammar(lark, schema, specials, mark).value(arguments)
+        case Pythonic():
+            return _PythonicGrammar(lark, schema).expression(arguments)
+        case Elements(prefix):
+            return _ElementGrammar(lark, schema, specials, prefix).expression(arguments)
     return JsonGrammar(lark, schema).value(arguments)
+
+
+def _parameters(
+    json: JsonGrammar,
+    arguments: Nodes,
+    write: Callable[[str, Nodes], str],
+    *,
+    names: str,
+    separator: str = "",
+) -> str:
+    """Arguments with bare names and no brackets. `names` are those that the syntax can hold."""
+    options = []
+    for shape in json.possible(arguments):
+        for name in shape.keys:
+            if not re.fullmatch(names, name):
+                raise GrammarError(f"this model's calls cannot hold the name {name!r}")
+        options.append(json.members(shape, json.unescaped, write, separator, f"/{_KEY}/") or '""')
+    return either(options)
 
 
 def _raw_string(json: JsonGrammar, text: TextGrammar, shape: Shape, closing: str) -> str:
@@ -40,14 +63,7 @@ class _TaggedGrammar:
         self._tags = tags
 
     def expression(self, arguments: Nodes) -> str:
-        json, options = self._json, []
-        for shape in json.possible(arguments):
-            for name in shape.keys:
-                if not re.fullmatch(r'[^<>"\n]+', name):
-                    raise GrammarError(f"this model's calls cannot hold the name {name!r}")
-            members = json.members(shape, json.unescaped, self._parameter, "", f"/{_KEY}/")
-            options.append(members or '""')
-        return either(options)
+        return _parameters(self._json, arguments, self._parameter, names=r'[^<>"\n]+')
 
     def _parameter(self, name: str, value: Nodes) -> str:
         json, tags, write = self._json, self._tags, self._text.literal
@@ -57,7 +73,9 @@ class _TaggedGrammar:
         free = [shape for shape in strings if shape.is_any_string]
         options = [f"{write(tags.middle)} {self._string(each)}" for each in free[:1] or strings]
         if any(shape.types - {"string"} for shape in shapes) and (tags.json_middle or not free):
-            other = json.union(shapes, without="string")
+            words = [repr(v) for v in (True, False, None) if any(s.admits(v) for s in shapes)]
+            other = either([json.union(shapes, without="string"), *map(quote, words)])
+            other += f" {AFTER_NUMBER}" if self._specials.is_token_first(tags.close) else ""
             options.append(f"{write(tags.json_middle or tags.middle)} {other} {write(tags.close)}")
         rest = json.lark.rule(" | ".join(options))
         return f"{write(tags.open)} {json.lark.terminal(name)} {rest}"
@@ -87,3 +105,65 @@ class _BracedGrammar(JsonGrammar):
             return f"{self.lark.terminal(name)} {self.after(':')} {self.value(value)}"
 
         return self.members(shape, self.unescaped, member, self.after(","), f"/{_KEY}/")
+
+
+class _PythonicGrammar(JsonGrammar):
+    def expression(self, arguments: Nodes) -> str:
+        def parameter(name: str, value: Nodes) -> str:
+            return f'{self.lark.terminal(name)} "=" {self.value(value)}'
+
+        names = r"[^=,)\s](?:[^=]*[^=\s])?"
+        return _parameters(self, arguments, parameter, names=names, separator=self.after(","))
+
+    def string(self, shape: Shape) -> str:
+        return self.lark.terminal(_PYTHON_STRING) if shape.is_any_string else super().string(shape)
+
+    def scalar(self, value: Scalar) -> str:
+        written = super().scalar(value)
+        return either([written, quote(repr(value))]) if isinstance(value, bool | None) else written
+
+    def _quoted(self, text: str) -> str:
+        single = self.lark.terminal(f""" "'" ({text} & /[^']*/) "'" """)
+        return either([super()._quoted(text), single])
+
+
+class _ElementGrammar(JsonGrammar):
+    """Each value ends with the start of its closing tag, since that is what ends a text."""
+
+    def __init__(self, lark: Lark, schema: Schema, specials: Specials, prefix: str) -> None:
+        super().__init__(lark, schema)
+        self._text = TextGrammar(lark, specials)
+        self._spelt_tag = specials.spell(prefix) + "<"
+        self._tag = literal(specials, self._spelt_tag)
+
+    def expression(self, arguments: Nodes) -> str:
+        return _parameters(self, arguments, self._element, names=_ELEMENT_NAME)
+
+    def string(self, shape: Shape) -> str:
+        if not shape.is_any_string or STAND_IN.search(self._spelt_tag):
+            return _raw_string(self, self._text, shape, self._spelt_tag)
+        # Were an empty text to end at the first tag, that tag could never open a child.
+        tag = self._tag
+        return either([self.lark.lazy(f"({ANY_TEXT} {tag}) & ~({tag} {ANY_TEXT})"), tag])
+
+    def after(self, mark: str) -> str:
+        return ""
+
+    def _bare(self, scalar: str) -> str:
+        return f"{scalar} {AFTER_NUMBER} {self._tag}"
+
+    def _bracketed(self, opening: str, body: str, closing: str) -> str:
+        return f"{body} {self._tag}"
+
+    def _item(self, value: str) -> str:
+        return self._named('"item"', value)
+
+    def _object(self, shape: Shape) -> str:
+        return self.members(shape, self.unescaped, self._element, "", f"/{_KEY}/")
+
+    def _element(self, name: str, value: Nodes) -> str:
+        return self._named(name, self.value(value))
+
+    def _named(self, name: str, value: str) -> str:
+        opening, closing = (self.lark.terminal(f'{lead} {name} ">"') for lead in ('""', '"/"'))
+        return f"{self._tag} {opening} {value} {closing}"

@@ -1,21 +1,13 @@
 """Turns a call's arguments, in any format's syntax, into JSON text as they arrive."""
 
-import json
-
-from app.chat.formats import Braced, Json, Tagged, dump
-from app.chat.grammar.parameters import ParameterTypes
+from app.chat.elements import ElementReader
+from app.chat.formats import ID, Braced, Elements, Pythonic, Syntax, Tagged, dump
+from app.chat.grammar.parameters import Expected
+from app.chat.pythonic import PythonicReader
 from app.chat.reader import Reader, Reading, Sink
 from app.chat.specials import Specials
+from app.chat.untyped import typed
 from app.core.requests import Tool
-
-_JSON_TYPES: dict[type, set[str]] = {
-    bool: {"boolean"},
-    int: {"integer"},
-    float: {"number"},
-    type(None): {"null"},
-    list: {"array"},
-    dict: {"object"},
-}
 
 
 class ArgumentReader:
@@ -24,12 +16,20 @@ class ArgumentReader:
         self._specials = specials
         self._sink = sink
 
-    def read(self, syntax: Json | Tagged | Braced, tool: Tool) -> Reading[None]:
-        if isinstance(syntax, Tagged):
-            yield from self._tagged(syntax, ParameterTypes(tool))
-        else:
-            quote = self._specials.spell(syntax.quote) if isinstance(syntax, Braced) else None
-            yield from self._object(quote)
+    def read(self, syntax: Syntax, tool: Tool) -> Reading[None]:
+        reader, specials = self._reader, self._specials
+        match syntax:
+            case Tagged():
+                yield from self._tagged(syntax, Expected.of(tool))
+            case Pythonic():
+                yield from PythonicReader(reader, specials, self._sink).read()
+            case Elements(prefix):
+                elements = ElementReader(reader, specials, self._sink, prefix)
+                yield from elements.read(Expected.of(tool))
+            case Braced(quote):
+                yield from self._object(specials.spell(quote))
+            case _:
+                yield from self._object(None)
 
     def _object(self, quote: str | None) -> Reading[None]:
         """Copies JSON. With `quote`, it also rewrites bare keys and strings between quotes."""
@@ -67,7 +67,7 @@ class ArgumentReader:
         if key.strip():
             self._sink(dump(self._specials.plain(key.strip())))
 
-    def _tagged(self, tags: Tagged, parameters: ParameterTypes) -> Reading[None]:
+    def _tagged(self, tags: Tagged, parameters: Expected) -> Reading[None]:
         reader, spell = self._reader, self._specials.spell
         # A value may lack the line break that the template puts before its closing tag.
         closers = (spell(tags.close).rstrip(), spell(tags.close).strip())
@@ -82,8 +82,13 @@ class ArgumentReader:
             key = self._specials.plain(key)
             self._sink(f"{separator}{dump(key)}: ")
             separator = ", "
-            types = parameters.of(key)
-            if is_text and (tags.json_middle or types == {"string"}):
+            types = parameters.member(key).types
+            # Where the tag names a type, a grammar cannot stop a model from calling any a string.
+            is_certain = tags.json_middle and (ID not in tags.json_middle or "string" in types)
+            if tags.guard and (yield from reader.exactly(tags.guard[0])):
+                yield from self._raw_string(tags.guard[1] + closers[-1], *closers)
+                yield from reader.exactly(tags.guard[1])
+            elif is_text and (is_certain or types == {"string"}):
                 yield from self._raw_string(*closers)
             else:
                 yield from self._typed_value(types if is_text else frozenset(), closers)
@@ -112,7 +117,7 @@ class ArgumentReader:
                 break
             self._reader.position += len(stop)
             text += self._specials.plain(stop)
-        self._sink(text.strip() if _is_json_of(types, text) else dump(text))
+        self._sink(typed(text, types))
 
     def _copy(self, text: str) -> None:
         self._sink(self._specials.plain(text))
@@ -121,12 +126,3 @@ class ArgumentReader:
 def _ends_inside_string(text: str) -> bool:
     unescaped = text.replace("\\\\", "").replace('\\"', "")
     return text.lstrip().startswith(('"', "[", "{")) and unescaped.count('"') % 2 == 1
-
-
-def _is_json_of(allowed: frozenset[str], text: str) -> bool:
-    """Where any string is allowed too, `7` is a number only if the schema allows numbers."""
-    try:
-        value = json.loads(text, parse_constant=int)
-    except (ValueError, RecursionError):
-        return False
-    return "string" not in allowed or not allowed.isdisjoint(_JSON_TYPES.get(type(value), ()))

@@ -1,5 +1,6 @@
 """How many tokens a reply may spend on reasoning."""
 
+from app.chat.formats import ID
 from app.chat.reasoning import EFFORT_BUDGETS
 from app.chat.rendering import wants_thinking
 from app.chat.reply import ReplyShape
@@ -12,11 +13,17 @@ def thinking_budget(
     template: ChatTemplate, shape: ReplyShape, request: ChatRequest
 ) -> ThinkingBudget | None:
     tokens = request.thinking_budget
-    if tokens is None and "reasoning_effort" not in template.variables:
+    if tokens is None and not template.thinking.effort_variable:
         tokens = EFFORT_BUDGETS.get(request.reasoning_effort or "")
     if wants_thinking(request) is False:
         tokens = 0
     if tokens is None or tokens < 0 or shape.reasoning is None or shape.phase == "after":
         return None
     reasoning = shape.reasoning
-    return ThinkingBudget(reasoning.open, reasoning.close, shape.phase == "inside", tokens)
+    # Among several messages, the next could be more reasoning. Only a call needs the choice.
+    closing = reasoning.closing + ("" if shape.tools else reasoning.answer)
+    calls = (head.partition(ID)[0] for head in shape.heads_in_reasoning)
+    # A closing of several tokens is under way from its first.
+    closes = (shape.specials.first_token(close) for close in reasoning.closes)
+    ends = tuple(dict.fromkeys([*closes, *calls]))
+    return ThinkingBudget(reasoning.open, closing, shape.phase == "inside", tokens, ends)

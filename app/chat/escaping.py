@@ -17,6 +17,9 @@ _ITSELF = MARK + "0"
 _CALLERS = MARK + "1"
 IMAGE = MARK + "2"
 CUT = MARK + "3"
+# The text of an assistant's turn that is there only to satisfy the template.
+BRIDGE = MARK + "4"
+SPLICE = MARK + "5"
 
 _BRACKETS = "<["
 _TAG = re.compile(r"</?[\w:|]+>|\[/?[A-Z_]+\]")

@@ -12,13 +12,22 @@ from typing import Any
 # In a literal, this stands for an id that the model makes up.
 ID = "\x01"
 ID_PATTERN = "[A-Za-z0-9]{1,32}"
+# In `middle`, this stands for the tool's name, which some formats write twice.
+NAME = "\x02"
 
 Call = tuple[str, Mapping[str, Any]]
+
+# A template that prints a value without `tojson` writes these, and so its model does.
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_TYPE_NAMES = {bool: "boolean", type(None): "null", list: "array", dict: "object"}
 
 
 @dataclass(frozen=True, slots=True)
 class Json:
-    """The arguments are a JSON object."""
+    """The arguments are a JSON object, laid out as `json.dumps` does with these options."""
+
+    separators: tuple[str, str] | None = None
+    indent: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +38,10 @@ class Tagged:
     middle: str
     close: str
     # Replaces `middle` before a JSON value, in a format that says which kind follows.
+    # An `ID` in it is the name of the value's type.
     json_middle: str | None = None
+    # What a model may put round a string that holds markup.
+    guard: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,39 +51,81 @@ class Braced:
     quote: str
 
 
+@dataclass(frozen=True, slots=True)
+class Pythonic:
+    """Keyword arguments, as in `city='Oslo', days=2`. Values are Python's literals, or JSON."""
+
+
+@dataclass(frozen=True, slots=True)
+class Elements:
+    """Nested XML named by the keys, with `<item>` in lists, and `prefix` before every tag."""
+
+    prefix: str
+
+
+Syntax = Json | Tagged | Braced | Pythonic | Elements
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ToolFormat:
     before: str = ""
     open: str
     middle: str
-    arguments: Json | Tagged | Braced = Json()
+    arguments: Syntax = Json()
     close: str = ""
     between: str = ""
     after: str = ""
-    # A call is a whole message: it neither follows text nor has another beside it.
+    # Calls begin a message of their own, so they never follow text directly.
     alone: bool = False
-    # Other pairs of `open` and `middle` that such a model writes, although its template does not.
+    # A reply holds one call at most.
+    single: bool = False
+
+    # The rest is what such a model also writes.
+    # In place of `before + open`, of `close`, and of `open` and `middle` in a call that is alone:
+    other_openings: tuple[str, ...] = ()
+    other_closes: tuple[str, ...] = ()
     other_heads: tuple[tuple[str, str], ...] = ()
+    # What is left of `open` and `close` when it forgets the outer tags.
+    bare: tuple[str, str] | None = None
+    # What it puts in place of arguments when it has none.
+    blank: str = ""
+    # A tool that it calls, without arguments, to say that it needs none.
+    no_call: str = ""
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        return (self.before + self.open, *self.other_openings)
+
+    @property
+    def continuations(self) -> tuple[str, ...]:
+        """What opens each call after the first."""
+        opens = (self.open,) if self.before else self.openings
+        return tuple(self.between + each for each in opens)
+
+    @property
+    def closes(self) -> tuple[str, ...]:
+        return (self.close, *self.other_closes)
 
     @property
     def heads(self) -> tuple[tuple[str, str], ...]:
-        return ((self.before + self.open, self.middle), *self.other_heads)
+        return (*((opening, self.middle) for opening in self.openings), *self.other_heads)
 
     def literals(self) -> list[str]:
-        literals = [self.close, self.between, self.after, *(p for h in self.heads for p in h)]
+        literals = [*self.closes, self.between, self.after, *(p for h in self.heads for p in h)]
         match self.arguments:
             case Tagged(open, middle, close, json_middle):
                 literals += [open, middle, close, json_middle or ""]
-            case Braced(quote):
-                literals.append(quote)
+            case Braced(mark) | Elements(mark):
+                literals.append(mark)
         return literals
 
-    def write(self, calls: Sequence[Call]) -> str:
-        written = (
-            self.open + name + self.middle + self.write_arguments(arguments) + self.close
-            for name, arguments in calls
-        )
-        return (self.before + self.between.join(written) + self.after).replace(ID, "0")
+    def write(self, calls: Sequence[Call], call_id: str = "0") -> str:
+        def head(name: str) -> str:
+            return self.open.replace(ID, call_id) + name + named(self.middle, name, call_id)
+
+        close = self.close.replace(ID, call_id)
+        written = (head(name) + self.write_arguments(values) + close for name, values in calls)
+        return self.before + self.between.join(written) + self.after
 
     def write_arguments(self, arguments: Mapping[str, Any]) -> str:
         match self.arguments:
@@ -79,7 +133,18 @@ class ToolFormat:
                 return "".join(_write_tagged(tags, *item) for item in arguments.items())
             case Braced(quote):
                 return _write_braced(arguments, quote)
-        return dump(arguments)
+            case Pythonic():
+                return ", ".join(f"{key}={dump(value)}" for key, value in arguments.items())
+            case Elements(prefix):
+                return _write_elements(arguments, prefix)
+            case Json(separators, indent):
+                return json.dumps(
+                    arguments, ensure_ascii=False, separators=separators, indent=indent
+                )
+
+
+def named(middle: str, name: str, call_id: str = ID) -> str:
+    return middle.replace(ID, call_id).replace(NAME, name)
 
 
 def dump(value: Any) -> str:
@@ -89,7 +154,8 @@ def dump(value: Any) -> str:
 def _write_tagged(tags: Tagged, key: str, value: Any) -> str:
     if isinstance(value, str):
         return tags.open + key + tags.middle + value + tags.close
-    return tags.open + key + (tags.json_middle or tags.middle) + dump(value) + tags.close
+    middle = (tags.json_middle or tags.middle).replace(ID, _TYPE_NAMES.get(type(value), "number"))
+    return tags.open + key + middle + dump(value) + tags.close
 
 
 def _write_braced(value: Any, quote: str) -> str:
@@ -100,6 +166,15 @@ def _write_braced(value: Any, quote: str) -> str:
     if isinstance(value, list):
         return "[" + ",".join(_write_braced(item, quote) for item in value) + "]"
     return dump(value)
+
+
+def _write_elements(value: Any, prefix: str) -> str:
+    if isinstance(value, Mapping | list):
+        items = value.items() if isinstance(value, Mapping) else (("item", v) for v in value)
+        return "".join(
+            f"{prefix}<{key}>{_write_elements(item, prefix)}{prefix}</{key}>" for key, item in items
+        )
+    return value if isinstance(value, str) else dump(value)
 
 
 def _json_call(before: str, between: str, after: str) -> ToolFormat:
@@ -116,6 +191,7 @@ def _xml_call(tag: str) -> ToolFormat:
         arguments=Tagged("<parameter=", ">\n", "\n</parameter>\n"),
         close=f"</function>\n</{tag}>",
         between="\n",
+        bare=("<function=", "</function>"),
     )
 
 
@@ -146,10 +222,28 @@ def _dsml_call(section: str) -> ToolFormat:
     )
 
 
+def _key_value_call(spelling: str, middle: str) -> ToolFormat:
+    """GLM's tags under other names, in a section of their own."""
+    section, call, key, value = map(
+        spelling.format, ("tool_calls", "tool_call", "arg_key", "arg_value")
+    )
+    return ToolFormat(
+        before=f"<{section}>\n",
+        open=f"<{call}>",
+        middle=middle,
+        arguments=Tagged(f"<{key}>", f"</{key}>\n<{value}>", f"</{value}>\n"),
+        close=f"</{call}>",
+        between="\n",
+        after=f"\n</{section}>",
+    )
+
+
 def _bars(text: str) -> str:
     """DeepSeek's tokens use full-width bars."""
     return text.replace("|", "\uff5c")
 
+
+_MINIMAX = "]<]minimax[>["
 
 HERMES = ToolFormat(
     open='<tool_call>\n{"name": "', middle='", "arguments": ', close="}\n</tool_call>", between="\n"
@@ -165,6 +259,7 @@ FORMATS = {
         middle='", "parameters": ',
         close="}",
         alone=True,
+        single=True,
         other_heads=tuple(
             (start, '", "parameters": ')
             for start in (
@@ -181,13 +276,21 @@ FORMATS = {
         open=" to=functions.",
         middle="<|channel|>commentary json<|message|>",
         alone=True,
-        other_heads=(
-            (" to=functions.", "<|channel|>commentary <|constrain|>json<|message|>"),
-            (" to=functions.", "<|channel|>commentary <|constrain|> json<|message|>"),
-            ("<|channel|>commentary to=functions.", " <|constrain|>json<|message|>"),
-            ("<|channel|>commentary to=functions.", "<|constrain|>json<|message|>"),
-            ("<|channel|>commentary to=functions.", " json<|message|>"),
-            ("<|channel|>commentary to=functions.", "<|message|>"),
+        single=True,
+        other_heads=tuple(
+            head
+            for channel in ("<|channel|>commentary", "<|channel|>analysis")
+            for kind in (
+                "",
+                " json",
+                " <|constrain|>json",
+                " <|constrain|> json",
+                "<|constrain|>json",
+            )
+            for head in (
+                (" to=functions.", f"{channel}{kind}<|message|>"),
+                (f"{channel} to=functions.", f"{kind}<|message|>"),
+            )
         ),
     ),
     "gemma": ToolFormat(
@@ -196,7 +299,7 @@ FORMATS = {
     "deepseek": _deepseek_call("", "<|tool▁sep|>", ""),
     "deepseek-r1": _deepseek_call("function<|tool▁sep|>", "\n```json\n", "\n```"),
     "deepseek-v3.2": _dsml_call("function_calls"),
-    "deepseek-v4": _dsml_call("tool_calls"),
+    "deepseek-v4": replace(_dsml_call("tool_calls"), blank="\n"),
     "glm": ToolFormat(
         open="<tool_call>",
         middle="\n",
@@ -221,6 +324,105 @@ FORMATS = {
         after="\n</minimax:tool_call>",
     ),
     "nemotron": _json_call("<TOOLCALL>[", ", ", "]</TOOLCALL>"),
-    "apriel": _json_call("<tool_calls>[", ", ", "]</tool_calls>"),
+    "apriel": replace(
+        _json_call("<tool_calls>[", ", ", "]</tool_calls>"), other_closes=(f', "id": "{ID}"}}',)
+    ),
     "functionary": ToolFormat(open="<function=", middle=">", close="</function>"),
+    "lfm2": ToolFormat(
+        before="<|tool_call_start|>[",
+        open="",
+        middle="(",
+        arguments=Pythonic(),
+        close=")",
+        between=", ",
+        after="]<|tool_call_end|>",
+    ),
+    "command-r7b": ToolFormat(
+        before="<|START_ACTION|>[\n    ",
+        open=f'{{"tool_call_id": "{ID}", "tool_name": "',
+        middle='", "parameters": ',
+        close="}",
+        between=",\n    ",
+        after="\n]<|END_ACTION|>",
+    ),
+    "command-r": ToolFormat(
+        before="Action:\n```json\n[\n    ",
+        open='{\n        "tool_name": "',
+        middle='",\n        "parameters": ',
+        arguments=Json(indent=4),
+        close="\n    }",
+        between=",\n    ",
+        after="\n]```",
+        other_openings=('Action: ```json\n[\n    {\n        "tool_name": "',),
+        no_call="directly-answer",
+    ),
+    "granite3": _json_call("<|tool_call|>[", ", ", "]"),
+    "apertus": ToolFormat(
+        before="<|tools_prefix|>[",
+        open='{"',
+        middle='": ',
+        close="}",
+        between=", ",
+        after="]<|tools_suffix|>",
+    ),
+    "gigachat3": replace(
+        _json_call("<|message_sep|>\n\nfunction call<|role_sep|>\n", "", ""), single=True
+    ),
+    "gigachat3.1": replace(_json_call("<|function_call|>", "", ""), single=True),
+    "minimax-m1": _json_call("<tool_calls>\n", "\n", "\n</tool_calls>"),
+    "minimax-m3": ToolFormat(
+        before=f"{_MINIMAX}<tool_call>\n",
+        open=f'{_MINIMAX}<invoke name="',
+        middle='">',
+        arguments=Elements(_MINIMAX),
+        close=f"{_MINIMAX}</invoke>",
+        between="\n",
+        after=f"\n{_MINIMAX}</tool_call>",
+    ),
+    "minicpm": ToolFormat(
+        open='<function name="',
+        middle='">',
+        arguments=Tagged('<param name="', '">', "</param>", guard=("<![CDATA[", "]]>")),
+        close="</function>",
+        between="\n",
+    ),
+    "k2-horizon": _key_value_call("ifm|{}", middle="\n"),
+    "hy3": _key_value_call("{}:opensource", middle="<tool_sep:opensource>\n"),
+    "kimi-k3": ToolFormat(
+        before="<|open|>tools<|sep|>",
+        open='<|open|>call tool="',
+        middle=f'" index="{ID}"<|sep|>',
+        arguments=Tagged(
+            '<|open|>argument key="',
+            '" type="string"<|sep|>',
+            "<|close|>argument<|sep|>",
+            json_middle=f'" type="{ID}"<|sep|>',
+        ),
+        close="<|close|>call<|sep|>",
+        after="<|close|>tools<|sep|>",
+    ),
+    "solar": ToolFormat(
+        before="<|tool_calls|>",
+        open=f"<|tool_call:begin|>{ID}<|tool_call:name|>",
+        middle="<|tool_call:args|>",
+        close="<|tool_call:end|>",
+        alone=True,
+    ),
+    "muse": ToolFormat(
+        open=" to=",
+        middle=f'<|message|><atem:function_calls>\n<atem:invoke name="{NAME}">\n',
+        arguments=Tagged('<atem:parameter name="', '">', "</atem:parameter>\n"),
+        close="</atem:invoke>\n</atem:function_calls>",
+        between="<|eom|><|start|>assistant",
+        alone=True,
+    ),
+    "inkling": ToolFormat(
+        open="",
+        middle=f'<|content_invoke_tool_json|>{{"name":"{NAME}","args":',
+        arguments=Json(separators=(",", ":")),
+        close="}<|end_message|>",
+        between="<|message_model|>",
+        alone=True,
+    ),
+    "functionary-v3.2": ToolFormat(open="", middle="\n", between=">>>", alone=True),
 }

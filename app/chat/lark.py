@@ -16,6 +16,10 @@ ANY_TEXT = "/(?s:.*)/"
 NO_TEXT = r"/[^\s\S]/"
 # As a count of repetitions. It is the largest that Lark can write.
 UNLIMITED = 2**31 - 2
+# llguidance cannot see that an intersection has ended, and panics if a special token is forced
+# straight after one. A bare number avoids that with an optional space, but a string cannot.
+AFTER_NUMBER = '" "?'
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 _POSITION = re.compile(r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?")
 _SOURCE_LISTING = re.compile(r"\n\s+\d+ \|.*", re.DOTALL)
 _MAX_REASON_LENGTH = 400
@@ -112,6 +116,8 @@ class TextGrammar:
             # Any bytes, not any text, so that the lexer sees at once that a match is the end.
             holding = f"~{NO_TEXT} {quote(lead.strip())} ~{NO_TEXT}"
             characters = f"({characters} & ~({holding}))"
+        elif not lead and "&" in characters:
+            self._lark.include([_NO_FORCING])
         # One lexeme, since the lexer would otherwise read on into the closing text.
         text = self._lark.terminal(f"{characters} {quote(lead)}")
         return f"{text} {literal(self._specials, ''.join(rest))}"

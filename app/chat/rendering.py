@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from app.chat.conversation import Conversation
+from app.chat.conversation import Conversation, message_text
 from app.chat.escaping import CUT, IMAGE
 from app.chat.reasoning import Phase, ReasoningFormat
+from app.chat.reasoning_support import SWITCHES
+from app.chat.sandbox import RenderError
 from app.chat.template import ChatTemplate
 from app.core.errors import InvalidRequestError
 from app.core.requests import ChatRequest, Message
 
 _RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token", "pad_token")
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,19 +26,23 @@ class Rendered:
 def wants_thinking(request: ChatRequest) -> bool | None:
     """None leaves it to the template."""
     kwargs = request.template_kwargs
-    for switch in (request.enable_thinking, *map(kwargs.get, _THINKING_SWITCHES)):
+    for switch in (request.enable_thinking, *map(kwargs.get, SWITCHES)):
         if isinstance(switch, bool):
             return switch
     if request.thinking_budget is not None:
         return request.thinking_budget != 0
-    return request.reasoning_effort != "none" if request.reasoning_effort else None
+    effort = _effort(request)
+    return None if effort is None else effort != "none"
+
+
+def _effort(request: ChatRequest) -> Any:
+    return request.reasoning_effort or request.template_kwargs.get("reasoning_effort")
 
 
 class Renderer:
     def __init__(self, template: ChatTemplate, request: ChatRequest) -> None:
         self._template = template
         self._request = request
-        self._conversation = Conversation(template)
         self._tools = () if request.tool_choice == "none" else request.tools
 
     def render(self) -> Rendered:
@@ -72,20 +77,25 @@ class Renderer:
         reasoning = self._template.reasoning
         if reasoning is None:
             return Rendered(text, "after")
+        text += reasoning.message_start(text)
         phase = reasoning.phase_after(text)
         # Templates without a switch, or that ignore it, have the reasoning closed for them.
         if thinking is False and phase == "inside":
-            return Rendered(text + reasoning.close, "after")
+            return Rendered(text + reasoning.closing, "after")
         if thinking is False and phase == "before" and self._template.expects_reasoning:
-            has_switch = not self._template.variables.isdisjoint(_THINKING_SWITCHES)
-            return Rendered(text + ("" if has_switch else reasoning.empty), "after")
+            empty = reasoning.opening + reasoning.closing
+            is_off = self._template.thinking.has_switch or text.endswith(empty)
+            return Rendered(text + ("" if is_off else empty), "after")
         return Rendered(text, phase)
 
     def _continuation(self, history: Sequence[Message], last: Message) -> Rendered:
-        text, reasoning = self._conversation.text(last), self._template.reasoning
-        if reasoning and (thought := self._unfinished_thought(last, text, reasoning)) is not None:
+        text, reasoning = message_text(last, self._template), self._template.reasoning
+        thought = self._unfinished_thought(last, text, reasoning) if reasoning else None
+        if reasoning and reasoning.open and thought is not None:
             start = self._new_turn(history, thinking=True)
-            opening = "" if start.phase == "inside" else reasoning.open
+            # A caller who writes the tag also writes the whitespace after it.
+            opening = reasoning.open if text else reasoning.opening
+            opening = "" if start.phase == "inside" else opening
             return Rendered(start.text + opening + thought, "inside", continues=True)
         if not text:
             return self._new_turn(history, wants_thinking(self._request))
@@ -110,8 +120,22 @@ class Renderer:
 
     def _render(self, messages: Sequence[Message], *, prompt: bool, end: str = "") -> str:
         template = self._template
-        turns = self._conversation.turns(messages, self._tools, end)
-        text = template.render(turns, self._variables() | {"add_generation_prompt": prompt})
+        variables = self._variables() | {"add_generation_prompt": prompt}
+        thinks = wants_thinking(self._request) is not False
+
+        def render(*, describes_tools: bool) -> str:
+            conversation = Conversation(
+                template, self._tools, thinks=thinks, describes_tools=describes_tools
+            )
+            return conversation.render(messages, variables, end)
+
+        try:
+            text = render(describes_tools=not template.tools.variable)
+        except RenderError:
+            if not (self._tools and template.tools.variable):
+                raise
+            # Templates that rewrite schemas in a notation of their own fail on many valid ones.
+            text = render(describes_tools=True)
         # The worker writes the model's own tokens round each image.
         has_images = any(not isinstance(p, str) for message in messages for p in message.content)
         if has_images and template.image_placeholder:
@@ -125,12 +149,7 @@ class Renderer:
                 f"'chat_template_kwargs' cannot set '{reserved[0]}', which the server provides.",
                 param="chat_template_kwargs",
             )
-        variables = dict(request.template_kwargs)
-        if (thinking := wants_thinking(request)) is not None:
-            variables |= dict.fromkeys(_THINKING_SWITCHES, thinking)
-        if request.reasoning_effort not in (None, "none"):
-            variables["reasoning_effort"] = request.reasoning_effort
+        variables = {k: v for k, v in request.template_kwargs.items() if k != "reasoning_effort"}
+        variables |= self._template.thinking.variables(wants_thinking(request), _effort(request))
         escaped: dict[str, Any] = self._template.escaper.escape(variables)
-        if self._tools and self._template.writes_tools:
-            escaped["tools"] = self._conversation.tools(self._tools)
         return escaped

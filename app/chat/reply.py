@@ -8,7 +8,7 @@ from app.chat.reasoning import Phase, ReasoningFormat
 from app.chat.specials import STAND_IN, Specials
 from app.core.requests import Tool
 
-_FIRST_TAG = re.compile(r".*?[>=\]]|.+", re.DOTALL)
+_FIRST_TAG = re.compile(r".{3,}?[>=\]]|.+", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,8 +23,17 @@ class ReplyShape:
     tools: tuple[Tool, ...]
 
     @property
-    def trigger(self) -> str:
-        """The start of a call that follows text: up to its first special token, or first tag."""
-        opening = self.specials.spell(self.format.before + self.format.open)
-        end = STAND_IN.search(opening) or _FIRST_TAG.match(opening)
-        return opening[: end.end()] if end else opening
+    def calls_follow_text(self) -> bool:
+        return bool(self.tools) and not self.format.alone
+
+    @property
+    def heads_in_reasoning(self) -> list[str]:
+        """Each of these ends the reasoning and opens a call. A tag alone may be only a mention."""
+        openings = self.format.openings if self.calls_follow_text else ()
+        return [opening + tool.name for opening in openings for tool in self.tools]
+
+    def trigger(self, opening: str) -> str:
+        """The spelt start of a call after text: up to its first special token, or first tag."""
+        spelt = self.specials.spell(opening)
+        end = STAND_IN.search(spelt) or _FIRST_TAG.match(spelt)
+        return spelt[: end.end()] if end else spelt

@@ -7,15 +7,18 @@ from dataclasses import replace
 
 from app.chat.argument_grammar import argument_grammar
 from app.chat.constraints import cannot_enforce, output_expression
+from app.chat.formats import ID, named
 from app.chat.grammar.errors import TOO_COMPLEX, GrammarError, bounded_nesting
 from app.chat.grammar.parameters import parameters_of
-from app.chat.lark import ANY_TEXT, Lark, TextGrammar, either, literal, quote
+from app.chat.grammar.shapes import Shapes
+from app.chat.lark import ANY_TEXT, Lark, TextGrammar, either, literal, quote, tokens
+from app.chat.reasoning import ReasoningFormat
 from app.chat.reply import ReplyShape
 from app.chat.specials import STAND_IN
 from app.core.requests import ChatRequest, NamedTool, Tool
 from app.core.sampling import Grammar
 
-# Models put a line break or two round their reasoning and after their calls.
+# Models put a line break or two round their reasoning and their calls.
 _GAP = r"/\n{1,2}/?"
 _JSON_LEXEME = re.compile(r'"[^"]*"|[:,] ?|.')
 
@@ -65,6 +68,8 @@ def _arguments(lark: Lark, tool: Tool, shape: ReplyShape) -> str:
     schema = parameters_of(tool, lark.deadline)
     expression = argument_grammar(lark, shape.specials, schema, shape.format.arguments)
     lark.relaxed += schema.relaxed
+    if shape.format.blank and any(not each.required for each in Shapes(schema).of((schema.root,))):
+        return either([expression, quote(shape.format.blank)])
     return expression
 
 
@@ -72,90 +77,206 @@ class _ReplyGrammar:
     def __init__(self, shape: ReplyShape, request: ChatRequest) -> None:
         self._shape = shape
         self._request = request
+        self._format = shape.format
         self._spell = shape.specials.spell
         self._lark = Lark()
+        self._argument_rules: dict[str, str] = {}
         # Were reasoning also valid as content, a tag mentioned in it would open a call.
-        opening = shape.reasoning.open if shape.reasoning else ""
-        self._text = TextGrammar(self._lark, shape.specials, barred=opening)
+        self._barred = shape.reasoning.open if shape.reasoning else ""
+        self._text = TextGrammar(self._lark, shape.specials, barred=self._barred)
 
     def grammar(self, param: str) -> Grammar:
-        return self._lark.grammar(self._reply(), param)
+        reasoning = self._shape.reasoning
+        ending = self._optional([reasoning.end]) if reasoning else ""
+        return self._lark.grammar(f"({self._reply()}) {ending}", param)
 
     def _reply(self) -> str:
         shape, reasoning = self._shape, self._shape.reasoning
         body = self._lark.rule(self._body())
         if reasoning is None or shape.phase == "after":
             return body
-        rest = self._text.through(self._spell(reasoning.close))
-        rest += f" {body}" if reasoning.answer else f" {_GAP} {body}"
+        gap = "" if reasoning.answer else _GAP
+        rest = self._rest_of_reasoning(reasoning, f"{gap} {body}")
         if shape.phase == "inside":
             return rest
-        gap = "" if reasoning.answer else _GAP
-        return f"{gap} {self._text.literal(reasoning.open)} {rest} | {body}"
+        return f"{gap} {self._one_of(reasoning.opens)} {rest} | {body}"
+
+    def _rest_of_reasoning(self, reasoning: ReasoningFormat, then: str) -> str:
+        """Reasoning ends with its closing tag and `then`, or with calls."""
+        shape, spell = self._shape, self._spell
+        openings = [spell(each) for each in self._format.openings if shape.calls_follow_text]
+        triggers = "".join(map(shape.trigger, self._format.openings)) if openings else ""
+        text = TextGrammar(self._lark, shape.specials, barred=self._barred + triggers)
+        closes = [spell(close) for close in reasoning.closes]
+        closed = either(map(text.through, closes))
+        if not openings:
+            return f"{closed} {then}"
+        if self._may_mention(openings, closes):
+            closed, called = self._reasoning_with_mentions(text, openings, reasoning)
+        else:
+            called = either(self._through(text, opening) for opening in openings)
+            called += f" {self._calls_from_name()}"
+        return f"({closed} {then} | {called} ({self._one_of([reasoning.close])} {_GAP})?)"
+
+    def _may_mention(self, openings: list[str], closes: list[str]) -> bool:
+        """Whether calls open with one marker, which reasoning could also hold as a mere word."""
+        specials, marker = self._shape.specials, openings[0][0]
+        return (
+            all(STAND_IN.match(close) for close in closes)
+            and all(STAND_IN.findall(each) == [each[0]] == [marker] for each in openings)
+            and not any(ID in each for each in openings)
+            and specials.id(marker) in specials.marker_ids
+        )
+
+    def _reasoning_with_mentions(
+        self, text: TextGrammar, openings: list[str], reasoning: ReasoningFormat
+    ) -> tuple[str, str]:
+        """The marker opens a call if a tool's name follows it as in one, and is a word if not."""
+        marker = tokens([self._shape.specials.id(openings[0][0])])
+        heads = either(quote(o[1:] + tool.name) for o in openings for tool in self._shape.tools)
+        mention = self._lark.terminal(f"{ANY_TEXT} & ~({heads} {ANY_TEXT})")
+        thought = self._lark.rule(f"{text.any()} ({marker} {mention} {text.after_marker()})*")
+        calls = either(self._calls_from_name(lead=opening[1:]) for opening in openings)
+        return f"{thought} {self._one_of(reasoning.closes)}", f"{thought} {marker} {calls}"
 
     def _body(self) -> str:
-        shape, output = self._shape, self._request.output_format
+        shape, reasoning, output = self._shape, self._shape.reasoning, self._request.output_format
+        wrappers = reasoning.wrappers if reasoning else ()
+        opening = self._optional(pair[0] for pair in wrappers)
+        closing = self._optional(pair[1] for pair in wrappers)
+        calls = f"{opening} {closing} {self._calls()}" if shape.tools else ""
         if shape.tools and self._request.tool_choice != "auto":
-            return self._calls()
-        header = shape.reasoning.answer if shape.reasoning and not self._is_mid_answer else ""
-        answer = self._text.literal(header)
+            return calls
+        if reasoning and reasoning.answer and not self._is_mid_answer:
+            opening = self._one_of(reasoning.answers)
         if output:
-            content = f"{answer} {output_expression(self._lark, output)}"
-            return f"{content} | {self._calls()}" if shape.tools else content
-        if not shape.format.alone:
-            return (
-                f"{answer} ({self._text.any(without=shape.trigger)} | {self._calls_after_text()})"
-            )
+            content = f"{opening} {output_expression(self._lark, output)} {closing}"
+            return f"{content} | {calls}" if shape.tools else content
+        if not self._format.alone:
+            text = self._text.any(without="".join(map(shape.trigger, self._format.openings)))
+            enclosed = f"{text} {closing} ({self._calls()})?" if closing else text
+            return f"{opening} ({enclosed} | {self._calls_after_text()})"
         if self._is_mid_answer:
             return self._text.any()
-        if shape.reasoning and shape.reasoning.answer:
-            remark = self._text.literal(shape.reasoning.remark)
-            remark += " " + self._text.through(self._spell(shape.reasoning.close))
-            return f"{answer} {self._text.any()} | ({remark})? {self._calls()}"
-        return f"{self._text_that_is_no_call()} | {self._calls()}"
+        if reasoning and reasoning.answer:
+            remark = self._text.literal(reasoning.remark)
+            remark += " " + self._text.through(self._spell(reasoning.close))
+            return f"{opening} {self._text.any()} | ({remark})? {calls}"
+        return f"{self._text_that_is_no_call()} | {calls}"
 
     @property
     def _is_mid_answer(self) -> bool:
         return self._shape.continues and self._shape.phase == "after"
 
+    def _one_of(self, literals: Iterable[str]) -> str:
+        return either(self._text.literal(each) or '""' for each in literals)
+
+    def _optional(self, markup: Iterable[str]) -> str:
+        """Only markup that starts with a token. Free text can spell any other."""
+        kept = list(filter(self._shape.specials.is_token_first, markup))
+        return f"{self._one_of(kept)}?" if kept else ""
+
+    def _through(self, text: TextGrammar, spelt: str) -> str:
+        """A lexeme cannot hold both free text and an id."""
+        lead, has_id, rest = spelt.partition(ID)
+        return f"{text.through(lead)} {literal(self._shape.specials, has_id + rest)}"
+
     def _calls(self) -> str:
-        form = self._shape.format
+        form = self._format
         if form.alone:
-            return self._lone_call()
-        return f"{self._text.literal(form.before + form.open)} {self._calls_from_name()}"
+            first = either(map(self._lone_call, self._shape.tools))
+            return f"{first} {self._closing()} {self._further_calls()}"
+        calls = f"{self._one_of(form.openings)} {self._calls_from_name()}"
+        if form.bare:
+            calls += f" | {self._bare_call()} {self._further_calls()}"
+        return self._lark.rule(f"{_GAP} ({calls})")
+
+    def _lone_call(self, tool: Tool) -> str:
+        """Heads share their starts, as the parser can follow only so many options at once."""
+        middles: dict[str, list[str]] = {}
+        for opening, middle in self._format.heads:
+            middles.setdefault(opening, []).append(middle)
+        heads = (
+            self._head(self._name(opening, tool, own[0]))
+            if len(own) == 1
+            else f"{self._head(self._name(opening, tool, ''))} {self._lark.rule(self._one_of(own))}"
+            for opening, own in middles.items()
+        )
+        return f"{either(heads)} {self._arguments(tool)}"
 
     def _calls_after_text(self) -> str:
-        form, trigger = self._shape.format, self._shape.trigger
-        rest = self._spell(form.before + form.open).removeprefix(trigger)
-        opening = f"{self._text.through(trigger)} {literal(self._shape.specials, rest)}"
-        return f"{opening} {self._calls_from_name()}"
-
-    def _calls_from_name(self) -> str:
-        shape, form, request = self._shape, self._shape.format, self._request
-        middle = self._spell(form.middle)
-        call = self._lark.rule(
-            " | ".join(
-                f"{literal(shape.specials, tool.name + middle)} {self._rest_of_call(tool)}"
+        shape, form, specials = self._shape, self._format, self._shape.specials
+        starts = []
+        for opening in form.openings:
+            trigger = shape.trigger(opening)
+            rest = self._spell(opening).removeprefix(trigger)
+            starts.append(f"{self._through(self._text, trigger)} {literal(specials, rest)}")
+        calls = self._calls_from_name()
+        if form.no_call:
+            no_call = form.write([(form.no_call, {})]).removeprefix(form.openings[0])
+            calls = f"({calls} | {self._text.literal(no_call)} /(?s:.+)/)"
+        options = [f"{either(starts)} {calls}"]
+        if form.bare:
+            # Code can hold such a tag too, so only a whole head, with a tool's name, opens a call.
+            barred = self._barred + shape.trigger(form.openings[0])
+            text = TextGrammar(self._lark, specials, barred=barred)
+            bare = either(
+                f"{text.through(self._name(form.bare[0], tool))} {self._arguments(tool)}"
                 for tool in shape.tools
             )
-        )
-        is_single = isinstance(request.tool_choice, NamedTool) or not request.parallel_tool_calls
-        more = "" if is_single else f"({self._text.literal(form.between + form.open)} {call})*"
-        return f"{call} {more} {self._text.literal(form.after)} {_GAP}"
+            options.append(f"{bare} {self._bare_closing()} {self._further_calls()}")
+        return either(options)
 
-    def _rest_of_call(self, tool: Tool) -> str:
-        arguments = _arguments(self._lark, tool, self._shape)
-        return self._lark.rule(f"{arguments} {self._text.literal(self._shape.format.close)}")
+    def _calls_from_name(self, lead: str = "") -> str:
+        return f"{self._call(lead)} {self._closing()} {self._further_calls()}"
 
-    def _lone_call(self) -> str:
-        return either(
-            f"{either(map(self._head, self._heads(tool)))} {self._rest_of_call(tool)}"
-            for tool in self._shape.tools
+    def _further_calls(self) -> str:
+        form, request = self._format, self._request
+        ending = f"{self._text.literal(form.after)} {'' if form.alone else _GAP}"
+        is_named = isinstance(request.tool_choice, NamedTool)
+        if form.single or is_named or not request.parallel_tool_calls:
+            return ending
+        call = f"{self._one_of(form.continuations)} {self._call()} {self._closing()}"
+        if form.bare:
+            call += f" | {self._bare_call(form.between)}"
+        return self._lark.rule(f"({call})* {ending}")
+
+    def _call(self, lead: str = "") -> str:
+        """Up to the end of the arguments. `lead` shares a lexeme with the name."""
+        specials = self._shape.specials
+        return self._lark.rule(
+            " | ".join(
+                f"{literal(specials, self._name(lead, tool))} {self._arguments(tool)}"
+                for tool in self._shape.tools
+            )
         )
+
+    def _name(self, lead: str, tool: Tool, middle: str | None = None) -> str:
+        spelt = self._spell(self._format.middle if middle is None else middle)
+        return self._spell(lead) + tool.name + named(spelt, tool.name)
+
+    def _closing(self) -> str:
+        return self._one_of(self._format.closes)
+
+    def _bare_call(self, before: str = "") -> str:
+        assert self._format.bare
+        return f"{self._call(before + self._format.bare[0])} {self._bare_closing()}"
+
+    def _bare_closing(self) -> str:
+        """A model that forgot the opening tag may still write the closing one."""
+        assert self._format.bare
+        close = self._format.bare[1]
+        outer = self._format.close.partition(close)[2]
+        return f"{self._text.literal(close)} {self._one_of([outer])}?"
+
+    def _arguments(self, tool: Tool) -> str:
+        if tool.name not in self._argument_rules:
+            body = _arguments(self._lark, tool, self._shape)
+            self._argument_rules[tool.name] = self._lark.rule(body)
+        return self._argument_rules[tool.name]
 
     def _heads(self, tool: Tool) -> list[str]:
-        spell = self._spell
-        return [spell(start) + tool.name + spell(end) for start, end in self._shape.format.heads]
+        return [self._name(opening, tool, middle) for opening, middle in self._format.heads]
 
     def _head(self, spelt: str) -> str:
         # The lexer never goes back, so beside a schema a JSON head is cut where JSON is.
@@ -164,8 +285,10 @@ class _ReplyGrammar:
         return literal(self._shape.specials, spelt)
 
     def _text_that_is_no_call(self) -> str:
-        heads = (head for tool in self._shape.tools for head in self._heads(tool))
+        heads = (head.partition(ID)[0] for tool in self._shape.tools for head in self._heads(tool))
         # The text ends one character short of a head, where the lexer is left with the call.
-        starts = either(quote(head[:-1]) for head in heads if not STAND_IN.search(head))
-        text = self._lark.terminal(f"{ANY_TEXT} & ~({starts} {ANY_TEXT})")
+        starts = [quote(head[:-1]) for head in heads if not STAND_IN.search(head)]
+        if not starts:
+            return self._text.any()
+        text = self._lark.terminal(f"{ANY_TEXT} & ~({either(starts)} {ANY_TEXT})")
         return f"{text} {self._text.after_marker()}"

@@ -43,6 +43,13 @@ class Specials:
         """Text for the caller: markers are spelt out, and control tokens dropped."""
         return spelt if spelt.isascii() else spelt.translate(self._texts)
 
+    def first_token(self, literal: str) -> str:
+        """The special token that `literal` starts with, or else all of it."""
+        return next((token for token in self._stand_ins if literal.startswith(token)), literal)
+
+    def is_token_first(self, literal: str) -> bool:
+        return STAND_IN.match(self.spell(literal)) is not None
+
     def id(self, stand_in: str) -> int:
         return self._ids[stand_in]
 

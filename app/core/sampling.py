@@ -81,3 +81,5 @@ class ThinkingBudget(Struct, frozen=True):
     # The prompt already ends inside the reasoning.
     is_open: bool
     tokens: int
+    # Texts with which the model ends its reasoning itself, besides `close`.
+    ends: tuple[str, ...] = ()

@@ -55,6 +55,8 @@ class Choice:
         self._generated = 0
         # Tokens that are decided already, last first.
         self._owed: list[int] = []
+        # The last tokens that were owed were those of a spent thinking budget.
+        self._closed_reasoning = False
         # What the next delta will carry.
         self._pieces: list[Piece] = []
         self._logprobs: list[TokenLogprob] = []
@@ -152,9 +154,14 @@ class Choice:
 
     def _next_forced(self) -> list[int]:
         thinking, constraint = self._thinking, self._constraint
+        if self._closed_reasoning:
+            # Usage counts a whole delta as reasoning or not, so the answer waits for the next.
+            self._closed_reasoning = False
+            return []
         if thinking and thinking.is_spent and not self._text.is_mid_character:
             close = thinking.close_tokens
             if constraint is None or constraint.allows(close):
+                self._closed_reasoning = True
                 return close
         return constraint.forced_tokens() if constraint else []
 

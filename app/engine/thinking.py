@@ -4,10 +4,13 @@ from app.core.sampling import ThinkingBudget
 
 
 class ThinkingMeter:
+    """Markers are matched without whitespace, which a model writes in more than one way."""
+
     def __init__(self, budget: ThinkingBudget, close_tokens: list[int]) -> None:
         self.close_tokens = close_tokens
-        self._open = budget.open.strip().encode()
-        self._close = budget.close.strip().encode()
+        self._opens = _markers(budget.open)
+        self._ends = _markers(budget.close, *budget.ends)
+        self._longest = max(map(len, self._opens + self._ends), default=0)
         self._is_open = budget.is_open
         self._left = budget.tokens
         # Enough of the reply's end to recognise a marker that spans tokens.
@@ -19,9 +22,12 @@ class ThinkingMeter:
 
     def count(self, piece: bytes) -> None:
         self._left -= self._is_open
-        marker = self._close if self._is_open else self._open
-        self._tail += piece
-        if marker and marker in self._tail:
+        tail = self._tail + b"".join(piece.split())
+        if any(marker in tail for marker in (self._ends if self._is_open else self._opens)):
             self._is_open, self._tail = not self._is_open, b""
         else:
-            self._tail = self._tail[-len(marker) - 1 :]
+            self._tail = tail[-self._longest - 1 :]
+
+
+def _markers(*texts: str) -> list[bytes]:
+    return [marker for text in texts if (marker := b"".join(text.encode().split()))]

@@ -32,6 +32,14 @@ HARMONY = (
     "{% if m.role == 'assistant' %}<|channel|>final{% endif %}<|message|>{{ m.content }}<|end|>"
     "{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
+# Templates whose replies are several messages, each with no more than it takes to be recognised.
+MESSAGE_TEMPLATES = {
+    "harmony": HARMONY,
+    "muse": "{# to=self<|message|> <|eom|> #}" + CHATML,
+    "solar": "{# <|begin|>assistant<|think|> <|end|> <|content|> #}" + CHATML,
+    "inkling": "{# <|content_thinking|> <|content_text|> #}" + CHATML,
+    "functionary-v3.2": "{# >>>all #}" + CHATML,
+}
 STOCK = Tool(
     "stock",
     parameters={"type": "object", "properties": {"sku": {"type": "string"}}, "required": ["sku"]},
@@ -39,8 +47,8 @@ STOCK = Tool(
 
 # Whatever looks like a special token in a template or a format.
 SPECIAL = re.compile(
-    r'\uff5cDSML\uff5c|<\uff5c[\w▁]+\uff5c>|<\|[\w"]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]'
-    r"|</?(?:\w+:)?(?:think|tool_call|arg_key|arg_value)>"
+    r'\uff5cDSML\uff5c|<\uff5c[\w▁]+\uff5c>|<\|[\w":]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]'
+    r"|</?(?:\w+[:|])?(?:think|tool_calls?|tool_sep|arg_key|arg_value)(?::\w+)?>|\]<\]minimax\[>\["
 )
 # Tokens that cross the boundaries of a grammar's lexemes, as a real vocabulary's do.
 _MERGED = ['{"', '":', '",', '"}', "}}", "}\n", ">\n", "\n\n", "\n<", "</", '="', '">', "><", " <"]
@@ -98,6 +106,15 @@ class Model:
         matcher = self._matcher(grammar)
         ids = self._ids(text)
         return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+
+    def can_write(self, grammar, text):
+        """As `allows`, but through the masks and forced tokens that the engine asks for."""
+        matcher = self._matcher(grammar)
+        for token in self._ids(text):
+            matcher.compute_ff_tokens()
+            matcher.compute_bitmask()
+            assert matcher.consume_token(token), matcher.get_error()
+        return matcher.is_accepting()
 
     def forced(self, grammar, text=""):
         """The text that the grammar leaves no choice about, after `text`."""

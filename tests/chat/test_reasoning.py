@@ -3,9 +3,12 @@ import pytest
 from app.core.events import Piece
 from app.core.replies import ReasoningDelta, TextDelta
 from app.core.sampling import ThinkingBudget
+from app.engine.thinking import ThinkingMeter
 from tests.chat.support import (
+    CHATML,
     HARMONY,
     OPEN_THINKER,
+    STOCK,
     THINKER,
     Model,
     Reply,
@@ -86,7 +89,7 @@ def test_harmony_channels():
     ("model", "ending"),
     [
         (WITH_TOKENS, "assistant\n<think>\n\n</think>\n\n"),
-        (Model(OPEN_THINKER), "assistant\n<think>\n</think>"),
+        (Model(OPEN_THINKER), "assistant\n<think>\n\n</think>\n\n"),
         (GPT, "analysis<|message|><|end|><|start|>assistant"),
     ],
 )
@@ -106,7 +109,7 @@ def test_effort_reaches_a_template_that_knows_it_and_is_a_budget_elsewhere():
 
 
 def test_a_budget_says_whether_reasoning_is_already_open():
-    budget = ThinkingBudget("<think>", "</think>", is_open=True, tokens=9)
+    budget = ThinkingBudget("<think>", "\n</think>\n\n", is_open=True, tokens=9, ends=("</think>",))
     assert Model(OPEN_THINKER).prepare(thinking_budget=9).thinking == budget
     assert not WITH_TOKENS.prepare(thinking_budget=9).thinking.is_open
     assert Model(markers=()).prepare(thinking_budget=9).thinking is None
@@ -155,3 +158,108 @@ def test_unfinished_reasoning_is_continued(model, prefix):
 def test_what_follows_an_answers_prefix_is_content(model):
     prepared = model.prepare(say("user", "Hi"), say("assistant", "My pick is"))
     assert parse(prepared, model.pieces(" oak.")) == Reply(" oak.")
+
+
+@pytest.mark.parametrize(
+    ("template", "closing"),
+    [
+        (
+            CHATML + "{% if enable_thinking is false %}<think>\n\n</think>{{ '\n' }}{% endif %}",
+            "\n</think>\n",
+        ),
+        (CHATML + "{% if enable_thinking is false %}<think></think>{% endif %}", "</think>"),
+        (
+            "{% for m in messages %}{% if m.reasoning %}<think>{{ m.reasoning }}\n</think>"
+            "{% endif %}{{ m.content }}{% endfor %}",
+            "\n</think>",
+        ),
+        ("{# [THINK] #}" + CHATML, "[/THINK]"),
+    ],
+)
+def test_a_budget_closes_the_reasoning_as_the_template_writes_it(template, closing):
+    model = Model(template)
+    prepared = model.prepare(thinking_budget=9, output_format=NUMBER)
+    text = f'{prepared.thinking.open}Hm{closing}{{"n": 7}}'
+    assert prepared.thinking.close == closing
+    assert model.allows(prepared.grammar, text)
+    assert parse(prepared, model.pieces(text)) == Reply('{"n": 7}', "Hm")
+
+
+def test_a_budget_opens_the_answer_unless_a_call_could_come_next():
+    assert GPT.prepare(thinking_budget=9).thinking.close == "<|end|><|start|>assistant" + FINAL
+    with_tools = GPT.prepare(thinking_budget=9, tools=(STOCK,))
+    assert with_tools.thinking.close == "<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("text", "is_spent"),
+    [
+        ("Some thought", True),
+        ("No <tool_call> here", True),
+        ("Hm</think>The answer", False),
+        ('<tool_call>\n{"name": "stock", "arguments": {"sku": "A', False),
+    ],
+)
+def test_a_budget_stops_counting_where_the_reasoning_ends(text, is_spent):
+    budget = Model(OPEN_THINKER).prepare(thinking_budget=5, tools=(STOCK,)).thinking
+    meter = ThinkingMeter(budget, [])
+    for character in text:
+        meter.count(character.encode())
+    assert meter.is_spent == is_spent
+
+
+@pytest.mark.parametrize("variable", ["reasoning_effort", "thinking_effort"])
+@pytest.mark.parametrize(
+    ("asked", "given"),
+    [("minimal", "low"), ("low", "low"), ("medium", "high"), ("max", "high"), ("none", "no_think")],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_takes(variable, asked, given):
+    model = Model(
+        f"{{% if {variable} and {variable} not in ['low', 'high', 'no_think'] %}}"
+        f"{{{{ raise_exception('effort') }}}}{{% endif %}}{{{{ {variable} }}}}:" + CHATML
+    )
+    for fields in ({"reasoning_effort": asked}, {"template_kwargs": {"reasoning_effort": asked}}):
+        assert model.prepare(**fields).text.startswith(f"{given}:")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("<|channel|>final <|constrain|>JSON<|message|>7", Reply("7")),
+        ("<|channel|>commentary <|constrain|>json<|message|>7", Reply("7")),
+        ("<|channel|>commentary to=assistant" + ANALYSIS + FINAL + "7", Reply("7", "Hm.")),
+        (ANALYSIS + "<|channel|>fin", Reply("", "Hm.")),
+        (ANALYSIS.removesuffix("ant"), Reply("", "Hm.")),
+    ],
+)
+def test_no_part_of_a_header_is_content(text, expected):
+    assert parse_at_every_split(GPT.prepare(), GPT.pieces(text)) == expected
+
+
+WRAPPING = Model(
+    "{# <|open|>message #}" + CHATML + "<|open|>think<|sep|>",
+    control=("<|open|>", "<|close|>", "<|sep|>"),
+)
+WRAPPED = "<|open|>response<|sep|>7<|close|>response<|sep|><|close|>message<|sep|>"
+
+
+@pytest.mark.parametrize("closing", ["<|close|>think<|sep|>", ""])
+def test_tags_round_an_answer_are_not_content_wherever_the_reply_is_cut(closing):
+    pieces = WRAPPING.pieces("Hm." + closing + WRAPPED)
+    for end in range(len("Hm."), len(pieces)):
+        assert parse(WRAPPING.prepare(), pieces[:end]) in (Reply("", "Hm."), Reply("7", "Hm."))
+    for fields in ({"tools": (STOCK,)}, {"output_format": schema({"type": "integer"})}):
+        prepared = WRAPPING.prepare(**fields)
+        assert WRAPPING.allows(prepared.grammar, "Hm." + closing + WRAPPED)
+        assert parse_at_every_split(prepared, pieces) == Reply("7", "Hm.")
+
+
+def test_a_plain_tag_encloses_an_answer_only_after_reasoning():
+    model = Model("{# <think></think> and write your response between <response> #}" + CHATML)
+    answer = "<response>7</response>"
+    assert parse(model.prepare(), model.pieces("<think>Hm.</think>" + answer)) == Reply("7", "Hm.")
+    assert parse(model.prepare(), model.pieces(answer)) == Reply(answer)
+
+
+def test_a_closing_tag_at_the_start_is_empty_reasoning():
+    assert parse(WITH_TOKENS.prepare(), WITH_TOKENS.pieces("</think>\n\n7")) == Reply("7")

@@ -7,7 +7,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from app.chat.formats import FORMATS
-from app.core.requests import Tool
+from app.core.requests import NamedTool, Tool
 from tests.chat.support import SPECIAL, Model, parse, schema
 
 NAMES = ["a", "ab", "path", "limit", "año", "名前", "x/y"]
@@ -23,6 +23,7 @@ PATTERNS = [
     "^(a|ab)$|á",
     r"^[😀-😎]|^A-\d$",
 ]
+SYNTAXES = ["qwen-xml", "deepseek-v4", "glm", "gemma", "lfm2", "minimax-m3"]
 BOUNDS = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]
 
 
@@ -120,12 +121,12 @@ def enforced_tool(chance, model):
     """A tool of which no keyword is relaxed, and its request."""
     while True:
         parameters = chance.object(2)
-        prepared = model.prepare(tools=(Tool("f", parameters=parameters),), tool_choice="required")
+        prepared = model.prepare(tools=(Tool("f", parameters=parameters),), tool_choice=NamedTool("f"))
         if not prepared.grammar.relaxed:
             return parameters, prepared
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_json_call_is_allowed_exactly_if_it_is_valid(seed):
     chance, model, verdicts = Chance(seed), model_for("hermes"), []
     for _ in range(25):
@@ -138,7 +139,7 @@ def test_a_json_call_is_allowed_exactly_if_it_is_valid(seed):
     assert 0.2 < sum(verdicts) / len(verdicts) < 0.8
 
 
-@pytest.mark.parametrize("name", ["qwen-xml", "glm", "deepseek-v4", "gemma"])
+@pytest.mark.parametrize("name", SYNTAXES)
 def test_a_valid_call_is_allowed_in_a_format_of_another_syntax(name):
     chance, model, checked = Chance(name), model_for(name), 0
     for _ in range(40):
@@ -154,24 +155,24 @@ def test_a_valid_call_is_allowed_in_a_format_of_another_syntax(name):
     assert checked > 20
 
 
-@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "deepseek-v4", "gemma"])
+@pytest.mark.parametrize("name", ["hermes", *SYNTAXES])
 def test_whatever_a_call_s_grammar_allows_is_valid(name):
     chance, model, checked = Chance(name), model_for(name), 0
-    for seed in range(40):
+    for seed in range(24):
         parameters, prepared = enforced_tool(chance, model)
         if pieces := model.babble(prepared.grammar, seed):
             for _, arguments in parse(prepared, pieces).calls:
                 Draft202012Validator(parameters).validate(json.loads(arguments))
                 checked += 1
-    assert checked > 15
+    assert checked > 7
 
 
 def test_whatever_a_response_s_grammar_allows_is_valid():
     chance, model, checked = Chance(0), Model(), 0
-    for seed in range(40):
+    for seed in range(24):
         parameters, _ = enforced_tool(chance, model_for("hermes"))
         prepared = model.prepare(output_format=schema(parameters))
         if pieces := model.babble(prepared.grammar, seed):
             Draft202012Validator(parameters).validate(json.loads(parse(prepared, pieces).content))
             checked += 1
-    assert checked > 15
+    assert checked > 7

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.chat.formats import FORMATS, ID
+from app.chat.formats import FORMATS, named
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
 from app.core.events import Piece
@@ -16,7 +16,7 @@ from app.core.replies import TextDelta, ToolCallArguments
 from app.core.requests import NamedTool, Tool, ToolCall
 from tests.chat.support import (
     CHATML,
-    HARMONY,
+    MESSAGE_TEMPLATES,
     SPECIAL,
     STOCK,
     THINKER,
@@ -48,7 +48,7 @@ ORDER = Tool(
     },
 )
 TOOLS = (STOCK, ORDER, PING)
-SIDE_BY_SIDE = [name for name, form in FORMATS.items() if not form.alone]
+SIDE_BY_SIDE = [name for name, form in FORMATS.items() if not form.single]
 
 every_format = pytest.mark.parametrize("name", FORMATS)
 with_and_without_tokens = pytest.mark.parametrize("tokens", [True, False])
@@ -56,7 +56,7 @@ with_and_without_tokens = pytest.mark.parametrize("tokens", [True, False])
 
 @cache
 def model_of(name, tokens=True):
-    template = HARMONY if name == "harmony" else THINKER
+    template = MESSAGE_TEMPLATES.get(name, THINKER)
     specials = SPECIAL.findall(" ".join([template, *FORMATS[name].literals()]))
     markers = [token for token in specials if "im_" not in token] if tokens else []
     return Model(template, markers=markers, tool_format=name)
@@ -100,13 +100,14 @@ def test_calls_as_each_family_writes_them(name, text):
 @with_and_without_tokens
 def test_calls_after_reasoning_parse_the_same_at_every_split(name, tokens):
     model, form = model_of(name, tokens), FORMATS[name]
-    calls = [("stock", {"sku": ' a "}\\\n<b> 🦩 '}), ("ping", {})][: 1 if form.alone else 2]
+    calls = [("stock", {"sku": ' a "}\\\n<b> 🦩 '}), ("ping", {})][: 1 if form.single else 2]
     reasoning = model.chat.template.reasoning
     remark = "" if form.alone else "Checking.\n\n"
-    text = f"{reasoning.open}Hm.{reasoning.close}{remark}{form.write(calls)}"
+    thought = "Hm." if reasoning.open else ""
+    text = (thought and reasoning.open + thought + reasoning.close) + remark + form.write(calls)
     prepared = model.prepare(tools=TOOLS)
     reply = parse_at_every_split(prepared, model.pieces(text))
-    assert (reply.reasoning, reply.content, calls_of(reply)) == ("Hm.", remark.strip(), calls)
+    assert (reply.reasoning, reply.content, calls_of(reply)) == (thought, remark.strip(), calls)
     assert model.allows(prepared.grammar, text)
 
 
@@ -122,7 +123,9 @@ def test_values_keep_their_types(name):
 @with_and_without_tokens
 def test_whatever_the_grammar_lets_a_model_write_is_a_valid_call(name, tokens):
     model, schemas = model_of(name, tokens), {tool.name: tool.parameters for tool in TOOLS}
-    prepared = model.prepare(tools=TOOLS, tool_choice="required", enable_thinking=False)
+    # Without its tokens, chance nearly always runs one of Muse's calls into the next.
+    fields = {"tool_choice": "required", "parallel_tool_calls": tokens or name != "muse"}
+    prepared = model.prepare(tools=TOOLS, enable_thinking=False, **fields)
     finished = filter(None, (model.babble(prepared.grammar, seed) for seed in range(100)))
     replies = list(islice(finished, 3))
     assert replies
@@ -175,7 +178,33 @@ def test_parallel_calls_can_be_turned_off(name):
     assert not model.allows(model.prepare(tools=TOOLS, parallel_tool_calls=False).grammar, twice)
 
 
-@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma"])
+@pytest.mark.parametrize("name", ["glm", "gemma", "minimax-m3", "deepseek-v4"])
+@pytest.mark.parametrize(
+    ("wanted", "value"),
+    [
+        ({"type": "integer", "minimum": 7, "maximum": 9}, 9),
+        ({"type": "integer", "multipleOf": 3, "maximum": 9}, 9),
+        ({"type": "string", "pattern": "^[a-z]+$", "allOf": [{"pattern": "^(ab|ab1)$"}]}, "ab"),
+        ({"type": "string", "pattern": "b", "maxLength": 2}, "ab"),
+    ],
+)
+def test_a_value_that_can_go_no_further_is_closed(name, wanted, value):
+    model, tool = model_of(name), Tool("set", parameters={"properties": {"x": wanted}})
+    grammar = model.prepare(tools=(tool,), tool_choice="required", enable_thinking=False).grammar
+    assert model.can_write(grammar, one(name, "set", x=value))
+
+
+def test_a_tagged_value_may_be_spelt_as_python_prints_it():
+    properties = {"flag": {"type": "boolean"}, "text": {"type": "string"}}
+    model, call = model_of("qwen-xml"), one("qwen-xml", "set", flag="True", text="True")
+    prepared = model.prepare(tools=(Tool("set", parameters={"properties": properties}),))
+    assert model.allows(prepared.grammar, call)
+    assert calls_of(parse(prepared, model.pieces(call))) == [
+        ("set", {"flag": True, "text": "True"})
+    ]
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma", "lfm2", "minimax-m3"])
 class TestSchemas:
     def grammar(self, name, sku, **options):
         tool = Tool("stock", parameters={"properties": {"sku": sku}}, **options)
@@ -345,7 +374,7 @@ def test_the_generic_format_explains_itself(model):
 def test_any_output_parses_and_the_split_never_matters(name, data):
     model, form = model_of(name, data.draw(st.booleans())), FORMATS[name]
     reasoning = model.chat.template.reasoning
-    fragments = [literal.replace(ID, "0") for literal in form.literals()]
+    fragments = [named(literal, "stock", "0") for literal in form.literals()]
     fragments += [reasoning.open, reasoning.close, reasoning.answer, *'{}[]",:\\\n <a7']
     call = one(name, "stock_order", note="x", tags=["y"], count=1)
     parts = st.sampled_from(fragments) | st.integers(0, len(call)).map(lambda n: call[:n])

@@ -1,10 +1,11 @@
 """A tool's parameters, as its grammar and its parser both read them."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 
 from app.chat.grammar.errors import Deadline, GrammarError, bounded_nesting
 from app.chat.grammar.schema import APPLICATORS, NOTHING, TYPES, Schema
-from app.chat.grammar.shapes import Shapes
+from app.chat.grammar.shapes import Nodes, Shape, Shapes
 from app.core.requests import Tool
 
 
@@ -22,21 +23,34 @@ def parameters_of(tool: Tool, deadline: Deadline) -> Schema:
     return schema
 
 
-class ParameterTypes:
-    """Tells `7` the number from `7` the text, in formats that do not quote strings."""
+class Expected:
+    """What may stand at one place in a call. It tells `7` the number from `7` the text.
 
-    def __init__(self, tool: Tool) -> None:
-        self._shapes: Shapes | None = None
-        # A schema that cannot be read has left the model free to write anything.
-        with suppress(GrammarError), bounded_nesting():
-            self._shapes = Shapes(parameters_of(tool, Deadline()))
+    Where the schema could not be followed, the model was free to write anything.
+    """
 
-    def of(self, name: str) -> frozenset[str]:
-        types: set[str] = set()
-        if shapes := self._shapes:
+    def __init__(self, shapes: Shapes | None = None, options: Iterable[Nodes] = ()) -> None:
+        self._shapes = shapes
+        self._found: list[Shape] = []
+        if shapes:
+            # The thread has done other work since the last place was looked up.
             shapes.schema.deadline = Deadline()
             with suppress(GrammarError), bounded_nesting():
-                for arguments in shapes.of((shapes.schema.root,)):
-                    for value in shapes.of(arguments.written_value(name)):
-                        types |= value.types
-        return frozenset(types) or TYPES
+                self._found = [shape for nodes in options for shape in shapes.of(nodes)]
+        self.types = frozenset[str]().union(*(shape.types for shape in self._found)) or TYPES
+
+    @classmethod
+    def of(cls, tool: Tool) -> "Expected":
+        with suppress(GrammarError), bounded_nesting():
+            schema = parameters_of(tool, Deadline())
+            return cls(Shapes(schema), [(schema.root,)])
+        return cls()
+
+    def member(self, name: str) -> "Expected":
+        return Expected(self._shapes, (each.written_value(name) for each in self._having("object")))
+
+    def item(self, index: int) -> "Expected":
+        return Expected(self._shapes, (each.item(index) for each in self._having("array")))
+
+    def _having(self, kind: str) -> list[Shape]:
+        return [shape for shape in self._found if kind in shape.types]

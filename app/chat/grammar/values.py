@@ -38,7 +38,7 @@ ANY_LAYOUT = Spacing(inside=_GAP, after=_GAP)
 class JsonGrammar:
     """Its methods return Lark expressions.
 
-    A syntax that resembles JSON overrides `string`, `scalar` or `_object`.
+    Another syntax overrides the methods that write a string, a scalar, an item or an object.
     """
 
     def __init__(
@@ -92,14 +92,14 @@ class JsonGrammar:
             yield self.string(shape)
         if shape.values is not None:
             if others := [self.scalar(v) for v in shape.values if not isinstance(v, str)]:
-                yield self.lark.terminal(either(others))
+                yield self._bare(self.lark.terminal(either(others)))
             return
         if "null" in types:
-            yield self.scalar(None)
+            yield self._bare(self.scalar(None))
         if "boolean" in types:
-            yield from map(self.scalar, (True, False))
+            yield self._bare(either(map(self.scalar, (True, False))))
         if types & {"integer", "number"}:
-            yield self._number(shape, "number" if "number" in types else "integer")
+            yield self._bare(self._number(shape, "number" if "number" in types else "integer"))
         if "array" in types:
             yield self._bracketed("[", self._items(shape), "]")
         if "object" in types:
@@ -116,6 +116,13 @@ class JsonGrammar:
         if value == int(value):
             spellings.add(str(int(value)))
         return either(map(quote, sorted(spellings)))
+
+    def _bare(self, scalar: str) -> str:
+        """A value that has no quotes or brackets to end it."""
+        return scalar
+
+    def _item(self, value: str) -> str:
+        return value
 
     def _number(self, shape: Shape, kind: str) -> str:
         step = shape.step(kind)
@@ -143,12 +150,12 @@ class JsonGrammar:
         most = next((n for n in places if not self.shapes.of(shape.item(n))), most)
         first, rest = min(shape.first_item_count, most), ""
         if most > first:
-            item = self.lark.rule(self.value(shape.item(first)))
+            item = self.lark.rule(self._item(self.value(shape.item(first))))
             rest = repeated(item, comma, max(least - first, 1), _less(most, first))
         # From the last back, since an item can only follow the one before it.
         for index in reversed(range(first)):
             following = f"({comma} {rest}){'' if index + 1 < least else '?'}" if rest else ""
-            rest = self.lark.rule(f"{self.value(shape.item(index))} {following}")
+            rest = self.lark.rule(f"{self._item(self.value(shape.item(index)))} {following}")
         return f"({rest}){'' if least else '?'}" if rest else ""
 
     def _choices(self, shape: Shape) -> list[str]:
@@ -159,7 +166,7 @@ class JsonGrammar:
         distinct = Shape((Node(values=[v for each in shapes for v in each.values or []]),)).values
         if not distinct or not shape.lengths("array")[0] <= len(distinct) <= BITS:
             return []
-        return [self.union([Shape((Node(values=[value]),))]) for value in distinct]
+        return [self._item(self.union([Shape((Node(values=[each]),))])) for each in distinct]
 
     def _object(self, shape: Shape) -> str:
         def member(name: str, value: Nodes) -> str:
