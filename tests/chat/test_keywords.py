@@ -67,6 +67,7 @@ class Owner(BaseModel):
         (INTEGER | {"minimum": 0, "maximum": 2**64 - 1}, [2**64 - 1], [-1, 2**64]),
         ({"minimum": 0, "maximum": 1.7976931348623157e308}, [0.5, 1e300, 1e-300], [-1e-9]),
         ({"exclusiveMinimum": 1e-5, "maximum": 0.5}, [2e-5, 0.5], [1e-5, 1e-6, 0.51]),
+        ({"maximum": 0}, [0, -3e-58], [3e-58]),
         ({"minimum": 1, "exclusiveMinimum": True}, [1.5], [1]),
         ({"multipleOf": 0.01, "maximum": 2**63}, [1.25], [1.255]),
         ({"enum": ["Bogotá", "😀", True]}, ["Bogotá", "😀", True], ["Bogota", 1]),

@@ -72,7 +72,7 @@ def _magnitudes(allowed: Range, is_integer: bool) -> Iterator[str]:
     if allowed.high.is_finite():
         conditions.append("~" + _above(allowed.high, or_equal=allowed.excludes_high))
     yield " & ".join(conditions)
-    if not is_integer:
+    if not is_integer and allowed.high > 0:
         yield from _scientific(allowed)
 
 
@@ -98,6 +98,7 @@ def _scientific(allowed: Range) -> Iterator[str]:
     """Numbers such as `2.5e-3`. Without these, a model that writes one is cut off at `2.5`."""
     first = allowed.low.adjusted() if allowed.low else -_LARGEST_EXPONENT
     last = allowed.high.adjusted() if allowed.high.is_finite() else _LARGEST_EXPONENT
+    first, last = min(first, last), max(first, last)
     # Only the exponent of a bound restricts the digits before it.
     for exponent in sorted({first, last}):
         low, high = allowed.low.scaleb(-exponent), allowed.high.scaleb(-exponent)
