@@ -15,9 +15,9 @@ pytestmark = pytest.mark.slow
 RELAXED = {
     "pydantic": {"f.tags.uniqueItems"},
     "MCP for Python": {"f.tags.uniqueItems"},
-    "zod": {"f.email.pattern"},
+    "zod": {"f.wait.pattern"},
     "zod 3": set(),
-    "MCP for Node": {"f.email.pattern"},
+    "MCP for Node": {"f.wait.pattern"},
 }
 
 
