@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from jinja2 import TemplateSyntaxError
 
 from app.chat.budget import thinking_budget
-from app.chat.constraints import check_size, output_grammar
 from app.chat.escaping import IMAGE, unescape
 from app.chat.formats import FORMATS
+from app.chat.grammar.constraints import check_size, output_grammar
+from app.chat.grammar.reply import reply_grammar
 from app.chat.parser import ReplyParser
 from app.chat.rendering import Rendered, Renderer, wants_thinking
 from app.chat.reply import ReplyShape
-from app.chat.reply_grammar import reply_grammar
 from app.chat.sandbox import RenderError, RenderTimeoutError
 from app.chat.template import GENERIC, ChatTemplate
 from app.config.files import read_text

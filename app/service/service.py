@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from msgspec import msgpack, structs
 
-from app.chat.constraints import output_grammar
+from app.chat.grammar.constraints import output_grammar
 from app.config.settings import Settings
 from app.core.caveats import Caveat
 from app.core.errors import InvalidRequestError, TooLargeError

@@ -3,7 +3,7 @@ import json
 import jsonschema
 import pytest
 
-from app.chat.constraints import output_grammar
+from app.chat.grammar.constraints import output_grammar
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
 from app.core.requests import OutputFormat, Tool

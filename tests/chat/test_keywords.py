@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import BaseModel, Field
 
-from app.chat.constraints import output_grammar
+from app.chat.grammar.constraints import output_grammar
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
 from tests.chat.support import Model, schema

@@ -121,7 +121,9 @@ def enforced_tool(chance, model):
     """A tool of which no keyword is relaxed, and its request."""
     while True:
         parameters = chance.object(2)
-        prepared = model.prepare(tools=(Tool("f", parameters=parameters),), tool_choice=NamedTool("f"))
+        prepared = model.prepare(
+            tools=(Tool("f", parameters=parameters),), tool_choice=NamedTool("f")
+        )
         if not prepared.grammar.relaxed:
             return parameters, prepared
 

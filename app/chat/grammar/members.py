@@ -7,7 +7,7 @@ a parameter, in which each member that has been written sets a bit.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from app.chat.lark import UNLIMITED, Lark, either, repeated
+from app.chat.grammar.lark import UNLIMITED, Lark, either, repeated
 
 BITS = 64
 

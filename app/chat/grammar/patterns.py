@@ -14,7 +14,7 @@ import regex
 from app.chat.grammar import characters
 from app.chat.grammar.characters import Characters
 from app.chat.grammar.errors import TOO_COMPLEX, Deadline, GrammarError
-from app.chat.lark import NO_TEXT
+from app.chat.grammar.lark import NO_TEXT
 
 _TOKEN = re.compile(
     r"""

@@ -17,10 +17,10 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from app.chat.grammar.errors import Deadline, GrammarError
+from app.chat.grammar.lark import UNLIMITED
 from app.chat.grammar.numbers import Range
 from app.chat.grammar.patterns import Pattern
 from app.chat.grammar.string_formats import FORMATS
-from app.chat.lark import UNLIMITED
 from app.core.requests import JsonSchema
 
 if TYPE_CHECKING:

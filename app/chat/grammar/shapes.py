@@ -9,10 +9,10 @@ from itertools import permutations
 from operator import and_
 
 from app.chat.grammar.errors import TOO_COMPLEX, GrammarError
+from app.chat.grammar.lark import UNLIMITED
 from app.chat.grammar.numbers import Range
 from app.chat.grammar.patterns import Pattern
 from app.chat.grammar.schema import NOTHING, TYPES, Node, Scalar, Schema
-from app.chat.lark import UNLIMITED
 
 # A value must be valid under all of these.
 Nodes = tuple[Node, ...]

@@ -5,9 +5,9 @@ from functools import partial
 
 from app.chat.grammar import characters
 from app.chat.grammar.characters import Characters
+from app.chat.grammar.lark import UNLIMITED, Lark, either
 from app.chat.grammar.patterns import Pattern
 from app.chat.grammar.shapes import Shape
-from app.chat.lark import UNLIMITED, Lark, either
 
 _Spell = Callable[[Characters], str]
 

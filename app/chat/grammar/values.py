@@ -7,12 +7,12 @@ from decimal import Decimal
 
 from app.chat.grammar import numbers
 from app.chat.grammar.errors import GrammarError
+from app.chat.grammar.lark import UNLIMITED, Lark, either, quote, repeated
 from app.chat.grammar.members import BITS, Members
 from app.chat.grammar.numbers import Range
 from app.chat.grammar.schema import ANY, Node, Scalar, Schema
 from app.chat.grammar.shapes import Nodes, Shape, Shapes
 from app.chat.grammar.strings import Strings
-from app.chat.lark import UNLIMITED, Lark, either, quote, repeated
 
 # llguidance enforces `multipleOf`. It holds bounds as doubles, and a step as 32 bits of digits.
 _EXACT_DOUBLES = Range(Decimal(-(2**53)), Decimal(2**53))

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from app.chat.formats import Braced, Elements, Pythonic, Syntax, Tagged
 from app.chat.grammar.errors import GrammarError
+from app.chat.grammar.lark import AFTER_NUMBER, ANY_TEXT, Lark, TextGrammar, either, literal, quote
 from app.chat.grammar.schema import Scalar, Schema
 from app.chat.grammar.shapes import Nodes, Shape
 from app.chat.grammar.values import JsonGrammar
-from app.chat.lark import AFTER_NUMBER, ANY_TEXT, Lark, TextGrammar, either, literal, quote
 from app.chat.specials import STAND_IN, Specials
 
 _KEY = r"[\w.$-]+"

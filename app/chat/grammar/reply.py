@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
-from app.chat.argument_grammar import argument_grammar
-from app.chat.constraints import cannot_enforce, output_expression
 from app.chat.formats import ID, named
+from app.chat.grammar.arguments import argument_grammar
+from app.chat.grammar.constraints import cannot_enforce, output_expression
 from app.chat.grammar.errors import TOO_COMPLEX, GrammarError, bounded_nesting
+from app.chat.grammar.lark import ANY_TEXT, Lark, TextGrammar, either, literal, quote, tokens
 from app.chat.grammar.parameters import parameters_of
 from app.chat.grammar.shapes import Shapes
-from app.chat.lark import ANY_TEXT, Lark, TextGrammar, either, literal, quote, tokens
 from app.chat.reasoning import ReasoningFormat
 from app.chat.reply import ReplyShape
 from app.chat.specials import STAND_IN

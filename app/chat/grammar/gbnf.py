@@ -12,7 +12,7 @@ from graphlib import CycleError, TopologicalSorter
 from llguidance import gbnf_to_lark as ast
 
 from app.chat.grammar.errors import GrammarError
-from app.chat.lark import either
+from app.chat.grammar.lark import either
 
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)")
 _CHARACTER = re.compile(r"\\x..|\\.|.")

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from app.chat.grammar.errors import GrammarError, bounded_nesting
+from app.chat.grammar.lark import Lark
 from app.chat.grammar.schema import Schema
 from app.chat.grammar.values import ONE_LINE, JsonGrammar
-from app.chat.lark import Lark
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
 from app.core.requests import OutputFormat
@@ -37,7 +37,7 @@ def output_expression(lark: Lark, output: OutputFormat) -> str:
     # Imported here, so that a server which is never asked for a constraint never loads it.
     from llguidance import regex_to_lark
 
-    from app.chat import gbnf
+    from app.chat.grammar import gbnf
 
     if output.kind == "regex":
         return lark.terminal(f"/{regex_to_lark(output.value, 'dw')}/" if output.value else '""')

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from itertools import count
 
-from app.chat.compile_check import find_fault
 from app.chat.formats import ID, ID_PATTERN
+from app.chat.grammar.compile_check import find_fault
 from app.chat.grammar.errors import Deadline, GrammarError
 from app.chat.specials import STAND_IN, Specials
 from app.core.requests import JsonSchema
