@@ -448,3 +448,12 @@ def test_closing_markup_that_is_cut_short_is_not_content(name):
     for parser, events in cuts_of_a_call(name):
         if parser.called_tools:
             assert [each.text for each in events if isinstance(each, TextDelta)] == []
+
+
+def test_the_same_tools_reuse_their_grammar_and_others_do_not():
+    def grammar(text, constant):
+        tool = Tool("f", parameters={"properties": {"x": {"const": constant}}})
+        return model_of("hermes").prepare(say("user", text), tools=(tool,)).grammar
+
+    assert grammar("First turn", 1) is grammar("Second turn", 1)
+    assert grammar("First turn", 1) != grammar("First turn", True)

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from app.chat.formats import ID, named
 from app.chat.grammar.arguments import argument_grammar
@@ -23,8 +24,30 @@ _GAP = r"/\n{1,2}/?"
 _JSON_LEXEME = re.compile(r'"[^"]*"|[:,] ?|.')
 
 
+@dataclass(frozen=True, slots=True)
+class _Wanted:
+    """Compared by its text, since a schema cannot be hashed and its order matters."""
+
+    text: str
+    shape: ReplyShape = field(compare=False)
+    request: ChatRequest = field(compare=False)
+
+
 def reply_grammar(shape: ReplyShape, request: ChatRequest) -> Grammar:
     """The request's own `output_format` must already be known to compile."""
+    needed = ChatRequest(
+        messages=(),
+        output_format=request.output_format,
+        tool_choice=request.tool_choice,
+        parallel_tool_calls=request.parallel_tool_calls,
+    )
+    return _build(_Wanted(repr((shape, needed)), shape, needed))
+
+
+# An agent sends the same tools with every turn.
+@lru_cache(maxsize=16)
+def _build(wanted: _Wanted) -> Grammar:
+    shape, request = wanted.shape, wanted.request
     output = request.output_format
     param = output.param if output and not shape.tools else "tools"
 
