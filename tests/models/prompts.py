@@ -155,3 +155,16 @@ PROMPTS = [
         ("Name a fruit.",),
     ),
 ]  # fmt: skip
+
+
+def required_first(part):
+    """Tools as a function's signature would order them. Those above are in alphabetical order."""
+    if isinstance(part, list):
+        return [required_first(each) for each in part]
+    if not isinstance(part, dict):
+        return part
+    part = {key: required_first(value) for key, value in part.items()}
+    if "properties" in part:
+        names = dict.fromkeys([*part["required"], *part["properties"]])
+        part["properties"] = {name: part["properties"][name] for name in names}
+    return part

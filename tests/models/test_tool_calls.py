@@ -5,6 +5,8 @@ import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 import httpx
@@ -13,7 +15,7 @@ from jsonschema import Draft202012Validator
 
 from app.bench.servers import Server
 from tests.models.conftest import CONTEXT, FILES, THREADS, serve_trained
-from tests.models.prompts import PROMPTS
+from tests.models.prompts import PROMPTS, required_first
 
 pytestmark = pytest.mark.slow
 
@@ -35,12 +37,12 @@ def post(url, **fields):
     return httpx.post(url, json=fields, timeout=PATIENCE, trust_env=False)
 
 
-def each_prompt(ask):
+def each_prompt(prompts, ask):
     """Those that share their tools go together, and so share a prefix and a batch."""
     answers = []
-    for _, prompts in groupby(PROMPTS, lambda prompt: prompt.tools):
+    for _, group in groupby(prompts, lambda prompt: prompt.tools):
         with ThreadPoolExecutor(8) as threads:
-            answers += threads.map(ask, prompts)
+            answers += threads.map(ask, group)
     return answers
 
 
@@ -85,7 +87,7 @@ def is_right(prompt, calls):
     return calls is not None and len(calls) == len(wanted) and all(c in calls for c in wanted)
 
 
-def peer_calls(name, log):
+def peer_calls(name, prompts, log):
     command = [os.environ["PEER"], "-m", FILES[name]().model, "-t", str(THREADS)]
     command += ["--ctx-size", str(CONTEXT), "--parallel", "8", "--kv-unified"]
 
@@ -93,33 +95,45 @@ def peer_calls(name, log):
         peer = Server(command, log, {})
         try:
             await peer.healthy()
-            return each_prompt(lambda prompt: chat_calls(peer.url, prompt))
+            return each_prompt(prompts, lambda prompt: chat_calls(peer.url, prompt))
         finally:
             peer.stop()
 
     return asyncio.run(ask())
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_the_grammar_keeps_valid_calls_and_gets_no_fewer_right(name, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("name", "order", "count"),
+    [
+        ("granite", "required first", len(PROMPTS)),
+        ("granite", "alphabetical", len(PROMPTS)),
+        # Nine times the size, so it gets only the first three sets of tools.
+        ("smollm3", "required first", 24),
+    ],
+)
+def test_the_grammar_keeps_valid_calls(name, order, count, tmp_path, capsys):
+    prompts = PROMPTS[:count]
+    if order == "required first":
+        prompts = [replace(prompt, tools=required_first(prompt.tools)) for prompt in prompts]
     with serve_trained(name) as server:
-        own = each_prompt(lambda prompt: chat_calls(server.url, prompt))
-        free, margins = zip(*each_prompt(lambda p: free_calls(server.url, p)), strict=True)
-    answers = {
-        "Corral": own,
-        "no grammar": free,
-        "llama-server": peer_calls(name, tmp_path / "log"),
-    }
+        own = each_prompt(prompts, partial(chat_calls, server.url))
+        free, margins = zip(*each_prompt(prompts, partial(free_calls, server.url)), strict=True)
+    peer = peer_calls(name, prompts, tmp_path / "log")
+    answers = {"Corral": own, "no grammar": free, "llama-server": peer}
 
-    right = {who: sum(map(is_right, PROMPTS, calls)) for who, calls in answers.items()}
-    valid = [n for n, prompt in enumerate(PROMPTS) if is_valid(prompt, free[n])]
+    right = {who: sum(map(is_right, prompts, calls)) for who, calls in answers.items()}
+    valid = [n for n, prompt in enumerate(prompts) if is_valid(prompt, free[n])]
     changed = [n for n in valid if own[n] != free[n]]
     with capsys.disabled():
-        print(f"\n{name}, of {len(PROMPTS)} prompts, right: {right}")
+        print(f"\n{name}, {order}. Right, of {count} prompts: {right}")
         print(f"Of {len(valid)} valid replies with no grammar, Corral changed {len(changed)}.")
-        for n, prompt in enumerate(PROMPTS):
+        for n, prompt in enumerate(prompts):
             if n in changed or len({is_right(prompt, calls[n]) for calls in answers.values()}) > 1:
                 print(prompt.text, {who: calls[n] for who, calls in answers.items()}, margins[n])
-    assert [PROMPTS[n].text for n in changed if margins[n] > NEAR_TIE] == []
-    assert all(is_valid(p, calls) for p, calls in zip(PROMPTS, own, strict=True) if calls)
-    assert right["Corral"] == max(right.values()) > len(PROMPTS) / 3
+    assert [prompts[n].text for n in changed if margins[n] > NEAR_TIE] == []
+    assert all(is_valid(p, calls) for p, calls in zip(prompts, own, strict=True) if calls)
+    assert right["Corral"] >= right["no grammar"] > count / 3
+    # llama-server makes a model write its required properties first. That steers Granite away from
+    # inventing optional ones that are listed earlier, but only by barring valid calls.
+    if order == "required first":
+        assert right["Corral"] >= right["llama-server"]
