@@ -82,7 +82,8 @@ class ArgumentReader:
             key = self._specials.plain(key)
             self._sink(f"{separator}{dump(key)}: ")
             separator = ", "
-            types = parameters.member(key).types
+            expected = parameters.member(key)
+            types = expected.types
             # Where the tag names a type, a grammar cannot stop a model from calling any a string.
             is_certain = tags.json_middle and (ID not in tags.json_middle or "string" in types)
             if tags.guard and (yield from reader.exactly(tags.guard[0])):
@@ -91,7 +92,7 @@ class ArgumentReader:
             elif is_text and (is_certain or types == {"string"}):
                 yield from self._raw_string(*closers)
             else:
-                yield from self._typed_value(types if is_text else frozenset(), closers)
+                yield from self._typed_value(expected if is_text else None, closers)
             if not (yield from reader.accept(closers[-1])):
                 return
         # A reply that was cut short must not look like a complete call.
@@ -105,7 +106,8 @@ class ArgumentReader:
         if (yield from self._reader.until(closers, lambda s: self._sink(dump(plain(s))[1:-1]))):
             self._sink('"')
 
-    def _typed_value(self, types: frozenset[str], closers: tuple[str, ...]) -> Reading[None]:
+    def _typed_value(self, expected: Expected | None, closers: tuple[str, ...]) -> Reading[None]:
+        """With nothing expected, a tag has said that the value is JSON."""
         text = ""
         while True:
             part, stop = yield from self._reader.before(*closers)
@@ -113,11 +115,11 @@ class ArgumentReader:
             if stop is None:
                 return
             # Inside a JSON string, a closing tag is only text.
-            if "string" in types or not _ends_inside_string(text):
+            if (expected and "string" in expected.types) or not _ends_inside_string(text):
                 break
             self._reader.position += len(stop)
             text += self._specials.plain(stop)
-        self._sink(typed(text, types))
+        self._sink(typed(text, expected or Expected()))
 
     def _copy(self, text: str) -> None:
         self._sink(self._specials.plain(text))

@@ -68,7 +68,7 @@ class ElementReader:
         else:
             text, found = yield from reader.before(self._tag)
             if found:
-                self._sink(typed(self._plain(text), expected.types) if text else _empty(expected))
+                self._sink(typed(self._plain(text), expected) if text else _empty(expected))
 
     def _text(self, text: str) -> None:
         self._sink(dump(self._plain(text))[1:-1])

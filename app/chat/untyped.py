@@ -1,24 +1,20 @@
 """Gives a type to a value that a format writes as bare text."""
 
 import json
+from contextlib import suppress
 
 from app.chat.formats import PYTHON_WORDS, dump
-
-_JSON_TYPES: dict[type, str] = {
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    type(None): "null",
-    list: "array",
-    dict: "object",
-}
+from app.chat.grammar.errors import GrammarError
+from app.chat.grammar.parameters import Expected
 
 
-def typed(text: str, types: frozenset[str]) -> str:
-    """The value as JSON. Where a string is allowed too, `7` is a number only if numbers are."""
+def typed(text: str, expected: Expected) -> str:
+    """The value as JSON. Where a string is allowed too, `7` is a number only if that is valid."""
     written = PYTHON_WORDS.get(text.strip(), text.strip())
-    try:
+    with suppress(ValueError, ArithmeticError, RecursionError, GrammarError):
         value = json.loads(written, parse_constant=int)
-    except (ValueError, RecursionError):
-        return dump(text)
-    return written if "string" not in types or _JSON_TYPES.get(type(value)) in types else dump(text)
+        if "string" not in expected.types:
+            return written
+        if not (isinstance(value, str) or expected.lists(text)) and expected.admits(value):
+            return written
+    return dump(text)

@@ -85,6 +85,12 @@ class Owner(BaseModel):
         (formatted("path"), ["any thing"], [1]),
         (formatted("starts_with") | text("^ab.*"), ["abc"], ["cab"]),
         (formatted("time") | text(r"^\d\d:\d\d$"), ["09:30"], ["9"]),
+        (formatted("date") | text(r"^\d{8}$"), ["20240229"], ["2024-02-29"]),
+        (formatted("time") | {"maxLength": 5}, ["09:30"], ["09:30:00Z"]),
+        (formatted("date-time") | text("Z$"), ["2024-01-31T09:30:00Z"], ["tomorrow Z"]),
+        ({"type": "number", "enum": [1, 1.5]}, [1, 1.0, 1.5], [1.25]),
+        ({"anyOf": [PAIR, {"properties": {"x": STRING}}]}, [{"first": 1, "x": ""}], [{"y": 1}]),
+        ({"oneOf": [{"const": f"zone {n}"} for n in range(900)]}, ["zone 899"], ["zone 900"]),
         (formatted("time"), ["23:59:60.5+01:00"], ["24:00:00Z", "09:30:00"]),
         (formatted("date-time"), ["2024-01-31T09:30:00Z"], ["2024-04-31T09:30:00Z"]),
         (formatted("duration"), ["P1Y2M3DT4H5M6S", "PT5M", "P2W"], ["P", "PT", "P1H"]),
@@ -155,6 +161,20 @@ def test_a_keyword_that_cannot_be_enforced_is_relaxed_alone_or_refused_by_name(k
 def test_a_relaxed_condition_leaves_room_for_its_properties():
     loose = grammar(PAIR | {"if": {"required": ["first"]}, "then": {"required": ["third"]}})
     assert MODEL.allows(loose, '{"first": 1, "third": 3}')
+    assert not MODEL.allows(loose, '{"first": 1, "invented": 3}')
+
+
+def test_a_property_that_no_string_could_fill_is_never_started():
+    impossible = text("^a{5}$") | {"maxLength": 3}
+    assert MODEL.forced(grammar({"type": "object", "properties": {"x": impossible}})) == "{}"
+
+
+def test_a_name_from_an_enum_comes_once():
+    assert not MODEL.allows(grammar({"propertyNames": {"enum": ["a"]}}), '{"a": 1, "a": 2}')
+
+
+def test_a_number_above_zero_may_have_any_mantissa():
+    assert MODEL.allows(grammar({"type": "number", "exclusiveMinimum": 0}), "0.5e6")
 
 
 @pytest.mark.parametrize("strict", [True, None, False])

@@ -41,9 +41,8 @@ class Chance(random.Random):
         return self.choice(kinds)()
 
     def string(self):
-        # A long minimum can leave a pattern no match, which only a model's first token shows.
         return {"type": "string"} | self.some(
-            minLength=lambda: self.randint(0, 1),
+            minLength=lambda: self.randint(0, 3),
             maxLength=lambda: self.randint(3, 6),
             pattern=lambda: self.choice(PATTERNS),
         )
@@ -148,9 +147,7 @@ def test_a_valid_call_is_allowed_in_a_format_of_another_syntax(name):
         parameters, prepared = enforced_tool(chance, model)
         for _ in range(8):
             value = chance.value(parameters, parameters)
-            # Where a name is written bare, only plain ones can be told from the markup.
-            is_plain = "x/y" not in json.dumps([parameters, value])
-            if is_plain and Draft202012Validator(parameters).is_valid(value):
+            if Draft202012Validator(parameters).is_valid(value):
                 call = FORMATS[name].write([("f", value)])
                 assert model.allows(prepared.grammar, call), (parameters, call)
                 checked += 1

@@ -194,6 +194,32 @@ def test_a_value_that_can_go_no_further_is_closed(name, wanted, value):
     assert model.can_write(grammar, one(name, "set", x=value))
 
 
+@pytest.mark.parametrize("name", ["qwen-xml", "minimax-m3"])
+@pytest.mark.parametrize(
+    ("wanted", "value"),
+    [
+        ({"type": ["string", "array"], "items": {"type": "string"}}, "[1, 2]"),
+        ({"type": ["string", "array"], "items": {"type": "string"}}, ["a"]),
+        ({"type": ["string", "object"], "required": ["k"]}, '{"z": 1}'),
+        ({"enum": ["1", 3]}, "1"),
+        ({"enum": ["1", 3]}, 3),
+        ({"enum": ["None", None]}, "None"),
+    ],
+)
+def test_bare_text_is_read_as_json_only_if_that_is_valid(name, wanted, value):
+    model = model_of(name)
+    prepared = model.prepare(tools=(Tool("set", parameters={"properties": {"x": wanted}}),))
+    reply = parse(prepared, model.pieces(one(name, "set", x=value)))
+    assert calls_of(reply) == [("set", {"x": value})]
+
+
+@pytest.mark.parametrize("text", ['say "hi"', r"don\'t", "two\nlines"])
+def test_a_constrained_python_string_may_be_in_single_quotes(text):
+    model, wanted = model_of("lfm2"), {"type": "string", "minLength": 1}
+    grammar = model.prepare(tools=(Tool("set", parameters={"properties": {"x": wanted}}),)).grammar
+    assert model.allows(grammar, one("lfm2", "set", x="~").replace('"~"', f"'{text}'"))
+
+
 def test_a_tagged_value_may_be_spelt_as_python_prints_it():
     properties = {"flag": {"type": "boolean"}, "text": {"type": "string"}}
     model, call = model_of("qwen-xml"), one("qwen-xml", "set", flag="True", text="True")
@@ -267,6 +293,15 @@ class TestSchemas:
         twice = one(name, "stock", key7=1, key8=2, key9=3).replace("key9", "key8")
         assert not model.allows(many, twice)
         assert len(many.source) < 2.1 * len(grammar(count // 2).source)
+
+    def test_a_map_takes_ordinary_names(self, name):
+        grammar = self.grammar(name, {"type": "object", "additionalProperties": {"type": "string"}})
+        assert self.allows(name, grammar, {"New York": "a", "src/a.py": "b", "@type": "c"})
+
+    def test_a_tool_that_is_too_complex_costs_no_other_its_schema(self, name):
+        unions = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(13)]
+        grammar = self.grammar(name, {"allOf": unions})
+        assert grammar.relaxed == ("stock.parameters",)
 
     def test_a_strict_tool_that_cannot_be_compiled_is_refused(self, name):
         with pytest.raises(InvalidRequestError, match=r"`stock`.*uniqueItems"):

@@ -2,17 +2,23 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 
 from app.chat.formats import Braced, Elements, Pythonic, Syntax, Tagged
+from app.chat.grammar.characters import as_python
 from app.chat.grammar.errors import GrammarError
 from app.chat.grammar.lark import AFTER_NUMBER, ANY_TEXT, Lark, TextGrammar, either, literal, quote
 from app.chat.grammar.schema import Scalar, Schema
 from app.chat.grammar.shapes import Nodes, Shape
+from app.chat.grammar.strings import Strings
 from app.chat.grammar.values import JsonGrammar
 from app.chat.specials import STAND_IN, Specials
 
-_KEY = r"[\w.$-]+"
-_ELEMENT_NAME = r"[^/>][^>]*"
+# The names that each syntax can hold without quotes, and that its reader can find the end of.
+_TAG_NAME = r'[^<>"\n]+'
+_BRACED_NAME = r'[^:{}\[\]"<,\s]([^:{}"<\n]*[^:{}"<\s])?'
+_KEYWORD = r"[^=,()\s]+"
+_ELEMENT_NAME = r"[^\x2f<>\n][^<>\n]*"
 _PYTHON_STRING = r"""/"(?:[^"\\]|\\(?s:.))*"|'(?:[^'\\]|\\(?s:.))*'/"""
 
 
@@ -44,7 +50,7 @@ def _parameters(
         for name in shape.keys:
             if not re.fullmatch(names, name):
                 raise GrammarError(f"this model's calls cannot hold the name {name!r}")
-        options.append(json.members(shape, json.unescaped, write, separator, f"/{_KEY}/") or '""')
+        options.append(json.members(shape, json.unescaped, write, separator, f"/{names}/") or '""')
     return either(options)
 
 
@@ -63,7 +69,7 @@ class _TaggedGrammar:
         self._tags = tags
 
     def expression(self, arguments: Nodes) -> str:
-        return _parameters(self._json, arguments, self._parameter, names=r'[^<>"\n]+')
+        return _parameters(self._json, arguments, self._parameter, names=_TAG_NAME)
 
     def _parameter(self, name: str, value: Nodes) -> str:
         json, tags, write = self._json, self._tags, self._text.literal
@@ -98,13 +104,13 @@ class _BracedGrammar(JsonGrammar):
         return f"{self._opening} {_raw_string(self, self._text, shape, self._closing)}"
 
     def _object(self, shape: Shape) -> str:
-        if not all(re.fullmatch(_KEY, name) for name in shape.keys):
+        if not all(re.fullmatch(_BRACED_NAME, name) for name in shape.keys):
             return super()._object(shape)
 
         def member(name: str, value: Nodes) -> str:
             return f"{self.lark.terminal(name)} {self.after(':')} {self.value(value)}"
 
-        return self.members(shape, self.unescaped, member, self.after(","), f"/{_KEY}/")
+        return self.members(shape, self.unescaped, member, self.after(","), f"/{_BRACED_NAME}/")
 
 
 class _PythonicGrammar(JsonGrammar):
@@ -112,11 +118,13 @@ class _PythonicGrammar(JsonGrammar):
         def parameter(name: str, value: Nodes) -> str:
             return f'{self.lark.terminal(name)} "=" {self.value(value)}'
 
-        names = r"[^=,)\s](?:[^=]*[^=\s])?"
-        return _parameters(self, arguments, parameter, names=names, separator=self.after(","))
+        return _parameters(self, arguments, parameter, names=_KEYWORD, separator=self.after(","))
 
     def string(self, shape: Shape) -> str:
-        return self.lark.terminal(_PYTHON_STRING) if shape.is_any_string else super().string(shape)
+        if shape.is_any_string:
+            return self.lark.terminal(_PYTHON_STRING)
+        texts = {q: Strings(self.lark, partial(as_python, quote=q)).of(shape) for q in "'\""}
+        return self.lark.terminal(either(f"{quote(q)} {t} {quote(q)}" for q, t in texts.items()))
 
     def scalar(self, value: Scalar) -> str:
         written = super().scalar(value)
@@ -159,7 +167,7 @@ class _ElementGrammar(JsonGrammar):
         return self._named('"item"', value)
 
     def _object(self, shape: Shape) -> str:
-        return self.members(shape, self.unescaped, self._element, "", f"/{_KEY}/")
+        return self.members(shape, self.unescaped, self._element, "", f"/{_ELEMENT_NAME}/")
 
     def _element(self, name: str, value: Nodes) -> str:
         return self._named(name, self.value(value))

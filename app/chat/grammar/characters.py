@@ -1,7 +1,7 @@
 """Regular expressions for a set of characters, as plain text or as JSON spells them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 
 # Sorted, inclusive ranges of code points. None is a surrogate.
@@ -32,10 +32,21 @@ def as_json(characters: Characters, *, every_escape: bool = False) -> str:
     first, last = characters[0][0], characters[-1][1]
     if first == last and not every_escape and _NEVER_ESCAPED.match(chr(first)):
         return _code(first)
+    return _spellings(characters, _UNESCAPED, _SHORT_ESCAPES)
+
+
+def as_python(characters: Characters, quote: str) -> str:
+    """The same between Python's quotes. Templates write line breaks there as they are."""
+    mark = ord(quote)
+    unescaped = ((0, mark - 1), (mark + 1, 0x5B), (0x5D, LAST))
+    return _spellings(characters, unescaped, {**_SHORT_ESCAPES, "'": "'"})
+
+
+def _spellings(characters: Characters, unescaped: Characters, escapes: Mapping[str, str]) -> str:
     options = []
-    if unescaped := common(characters, _UNESCAPED):
-        options.append(as_text(unescaped))
-    for character, letter in _SHORT_ESCAPES.items():
+    if plain := common(characters, unescaped):
+        options.append(as_text(plain))
+    for character, letter in escapes.items():
         if common(characters, single(character)):
             options.append(r"\\" + _code(ord(letter)))
     units = [_hexadecimal(*each) for each in common(characters, ((0, 0xFFFF),))]

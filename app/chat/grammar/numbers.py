@@ -96,6 +96,8 @@ def _above(bound: Decimal, *, or_equal: bool) -> str:
 
 def _scientific(allowed: Range) -> Iterator[str]:
     """Numbers such as `2.5e-3`. Without these, a model that writes one is cut off at `2.5`."""
+    if not allowed.low and allowed.high.is_infinite():
+        yield f"(/{_DECIMAL}/ & {_above(allowed.low, or_equal=False)}) /[eE][+-]?[0-9]{{1,2}}/"
     first = allowed.low.adjusted() if allowed.low else -_LARGEST_EXPONENT
     last = allowed.high.adjusted() if allowed.high.is_finite() else _LARGEST_EXPONENT
     first, last = min(first, last), max(first, last)

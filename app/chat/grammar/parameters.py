@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 from app.chat.grammar.errors import Deadline, GrammarError, bounded_nesting
 from app.chat.grammar.schema import APPLICATORS, NOTHING, TYPES, Schema
@@ -51,6 +52,22 @@ class Expected:
 
     def item(self, index: int) -> "Expected":
         return Expected(self._shapes, (each.item(index) for each in self._having("array")))
+
+    def lists(self, text: str) -> bool:
+        return any(text in (shape.values or ()) for shape in self._found)
+
+    def admits(self, value: Any) -> bool:
+        """A close check, though not of lengths, nor that all members fit one branch of a union."""
+        if isinstance(value, dict):
+            is_whole = any(each.required.keys() <= value.keys() for each in self._having("object"))
+            fits = is_whole and all(self.member(name).admits(v) for name, v in value.items())
+        elif isinstance(value, list):
+            fits = "array" in self.types and all(
+                self.item(n).admits(v) for n, v in enumerate(value)
+            )
+        else:
+            fits = any(shape.admits(value) for shape in self._found)
+        return fits or not self._found
 
     def _having(self, kind: str) -> list[Shape]:
         return [shape for shape in self._found if kind in shape.types]

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from app.chat.formats import ID, named
 from app.chat.grammar.arguments import argument_grammar
 from app.chat.grammar.constraints import cannot_enforce, output_expression
-from app.chat.grammar.errors import TOO_COMPLEX, GrammarError, bounded_nesting
+from app.chat.grammar.errors import GrammarError, bounded_nesting
 from app.chat.grammar.lark import ANY_TEXT, Lark, TextGrammar, either, literal, quote, tokens
 from app.chat.grammar.parameters import parameters_of
 from app.chat.grammar.shapes import Shapes
@@ -51,39 +50,15 @@ def _build(wanted: _Wanted) -> Grammar:
     output = request.output_format
     param = output.param if output and not shape.tools else "tools"
 
-    def compiled(tools: Iterable[Tool]) -> Grammar:
-        tools = tuple(tools)
-        grammar = _ReplyGrammar(replace(shape, tools=tools), request).grammar(param)
-        pairs = zip(shape.tools, tools, strict=True)
-        dropped = [f"{given.name}.parameters" for given, used in pairs if used is not given]
-        return Grammar(grammar.source, param, (*grammar.relaxed, *dropped))
-
     try:
-        return compiled(shape.tools)
-    except GrammarError as error:
-        # Looking for the tool at fault could take that long again for each one.
-        if str(error) != TOO_COMPLEX:
-            with suppress(GrammarError):
-                return compiled(_enforceable(tool, shape) for tool in shape.tools)
+        return _ReplyGrammar(shape, request).grammar(param)
+    except GrammarError:
+        # The compiler does not say which tool was too much, and trying each could take as long.
+        loose = frozenset(tool.name for tool in shape.tools if not tool.strict)
     try:
-        return compiled(tool if tool.strict else _with_any_arguments(tool) for tool in shape.tools)
+        return _ReplyGrammar(shape, request, unchecked=loose).grammar(param)
     except GrammarError as error:
         raise cannot_enforce(f"'{param}'", error, param) from None
-
-
-def _enforceable(tool: Tool, shape: ReplyShape) -> Tool:
-    lark = Lark()
-    try:
-        lark.grammar(_arguments(lark, tool, shape), "tools")
-    except GrammarError as error:
-        if tool.strict:
-            raise cannot_enforce(f"The schema of tool `{tool.name}`", error, "tools") from None
-        return _with_any_arguments(tool)
-    return tool
-
-
-def _with_any_arguments(tool: Tool) -> Tool:
-    return replace(tool, parameters={"type": "object"})
 
 
 @bounded_nesting()
@@ -97,7 +72,11 @@ def _arguments(lark: Lark, tool: Tool, shape: ReplyShape) -> str:
 
 
 class _ReplyGrammar:
-    def __init__(self, shape: ReplyShape, request: ChatRequest) -> None:
+    def __init__(
+        self, shape: ReplyShape, request: ChatRequest, unchecked: frozenset[str] = frozenset()
+    ) -> None:
+        """The tools that `unchecked` names take any arguments."""
+        self._unchecked = unchecked
         self._shape = shape
         self._request = request
         self._format = shape.format
@@ -294,9 +273,19 @@ class _ReplyGrammar:
 
     def _arguments(self, tool: Tool) -> str:
         if tool.name not in self._argument_rules:
-            body = _arguments(self._lark, tool, self._shape)
-            self._argument_rules[tool.name] = self._lark.rule(body)
+            self._argument_rules[tool.name] = self._lark.rule(self._enforceable(tool))
         return self._argument_rules[tool.name]
+
+    def _enforceable(self, tool: Tool) -> str:
+        if tool.name not in self._unchecked:
+            try:
+                return _arguments(self._lark, tool, self._shape)
+            except GrammarError as error:
+                if tool.strict:
+                    subject = f"The schema of tool `{tool.name}`"
+                    raise cannot_enforce(subject, error, "tools") from None
+        self._lark.relaxed.append(f"{tool.name}.parameters")
+        return _arguments(self._lark, replace(tool, parameters={"type": "object"}), self._shape)
 
     def _heads(self, tool: Tool) -> list[str]:
         return [self._name(opening, tool, middle) for opening, middle in self._format.heads]

@@ -56,6 +56,7 @@ class Node:
     least: dict[str, int] = field(default_factory=dict)
     most: dict[str, int] = field(default_factory=dict)
     patterns: list[Pattern] = field(default_factory=list)
+    format: Pattern | None = None
     first_items: list["Node"] = field(default_factory=list)
     other_items: "Node | None" = None
     unique: bool = False
@@ -64,6 +65,8 @@ class Node:
     other_properties: "Node | None" = None
     names: "Node | None" = None
     required: list[str] = field(default_factory=list)
+    # Names that are not listed here, but that a branch or a relaxed keyword speaks of.
+    mentioned: list[str] = field(default_factory=list)
     all_of: list["Node"] = field(default_factory=list)
     # A value is valid under one or more nodes of each list.
     any_of: list[list["Node"]] = field(default_factory=list)
@@ -159,6 +162,8 @@ class _Reader:
                 node.all_of += self._children(value)
             case "anyOf":
                 node.any_of.append(self._children(value))
+                # A value may meet several branches at once.
+                node.mentioned += _names([b for b in value if _is_open(b)])
             case "oneOf":
                 node.one_of = self._children(value)
             case "discriminator" if isinstance(value, Mapping):
@@ -199,9 +204,7 @@ class _Reader:
         if keyword == "pattern":
             self.node.patterns.append(Pattern(msgspec.convert(value, str), deadline))
         elif keyword == "format" and isinstance(value, str) and value in FORMATS:
-            # zod marks a time without a zone in this way too, and its pattern says what it takes.
-            is_own = value.endswith("time") and str(self.contents.get("pattern")).endswith("$")
-            self.node.patterns += [] if is_own else [Pattern(f"^(?:{FORMATS[value]})$", deadline)]
+            self.node.format = Pattern(f"^(?:{FORMATS[value]})$", deadline)
 
     def _array_keyword(self, keyword: str, value: Any) -> None:
         node = self.node
@@ -250,10 +253,13 @@ class _Reader:
             case _:
                 restricts = keyword in _UNEVALUATED and value not in (True, {})
         if restricts:
-            # These may bring in properties, which the model must stay free to write.
-            is_unset = self.contents.get("additionalProperties") is None
-            if keyword in ("if", "dependencies", "dependentSchemas") and is_unset:
-                self.node.other_properties = ANY
+            # The model must stay free to write the properties that these bring in.
+            if keyword == "if":
+                self.node.mentioned += _names(
+                    [self.contents.get(k) for k in ("if", "then", "else")]
+                )
+            elif keyword.startswith("depend") and isinstance(value, Mapping):
+                self.node.mentioned += [*value, *_names(list(value.values()))]
             raise GrammarError(_UNSUPPORTED)
 
     def _child(self, contents: Any) -> Node:
@@ -271,6 +277,21 @@ class _Reader:
         except (Unresolvable, AttributeError, TypeError, ValueError):
             raise GrammarError(f"`{reference[:80]}` is not in this schema") from None
         return self.schema.node(found.contents, self.node.path, found.resolver, is_referenced=True)
+
+
+def _is_open(contents: Any) -> bool:
+    return isinstance(contents, Mapping) and "additionalProperties" not in contents
+
+
+def _names(part: Any) -> list[str]:
+    """The property names in a list of names, or in subschemas that apply to the same object."""
+    if isinstance(part, list):
+        return [name for each in part for name in _names(each)]
+    if not isinstance(part, Mapping):
+        return [part] if isinstance(part, str) else []
+    listed = part.get("properties")
+    inner = [part.get(k) for k in ("required", "allOf", "anyOf", "oneOf", "if", "then", "else")]
+    return [*(listed if isinstance(listed, Mapping) else ()), *_names(inner)]
 
 
 def _types(value: Any) -> frozenset[str]:

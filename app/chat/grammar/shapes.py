@@ -1,7 +1,7 @@
 """Expands a schema's references and unions into shapes, which have neither."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property, reduce
@@ -11,6 +11,7 @@ from operator import and_
 from app.chat.grammar.errors import TOO_COMPLEX, GrammarError
 from app.chat.grammar.lark import UNLIMITED
 from app.chat.grammar.numbers import Range
+from app.chat.grammar.overlap import some_string_fits
 from app.chat.grammar.patterns import Pattern
 from app.chat.grammar.schema import NOTHING, TYPES, Node, Scalar, Schema
 
@@ -27,8 +28,12 @@ class Shape:
 
     def __init__(self, nodes: Nodes) -> None:
         self.nodes = nodes
-        self.patterns = [pattern for node in nodes for pattern in node.patterns]
         self.required = dict.fromkeys(name for node in nodes for name in node.required)
+        self.patterns = [pattern for node in nodes for pattern in node.patterns]
+        # A format only describes a string, so it gives way where the other keywords rule it out.
+        formats = [node.format for node in nodes if node.format]
+        if formats and some_string_fits([*self.patterns, *formats], *self.lengths("string")):
+            self.patterns += formats
         self.types = reduce(and_, (node.types for node in nodes), TYPES)
         self.types -= {kind for kind in self.types if not self._has_room_for(kind)}
         self.values = self._values()
@@ -68,7 +73,8 @@ class Shape:
     def keys(self) -> dict[str, None]:
         """The properties that have a name, in the schema's order."""
         listed = dict.fromkeys(name for node in self.nodes for name in node.properties)
-        return listed | self.required
+        mentioned = (name for node in self.nodes for name in node.mentioned)
+        return listed | self.required | dict.fromkeys(mentioned)
 
     @cached_property
     def key_patterns(self) -> list[Pattern]:
@@ -126,7 +132,7 @@ class Shape:
             step = self.step(kind)
             return bool(self.numbers.multiples(step) if step else self.numbers)
         least, most = self.lengths(kind)
-        return least <= most
+        return least <= most and (kind != "string" or some_string_fits(self.patterns, least, most))
 
     def _values(self) -> list[Scalar] | None:
         lists = [node.values for node in self.nodes if node.values is not None]
@@ -204,6 +210,10 @@ class Shapes:
         """Takes away the types that lack a value for something that they must hold."""
         if "object" in shape.types and not all(self.can_hold(shape, n) for n in shape.required):
             shape.types -= {"object"}
+        # As listed properties, these cannot repeat.
+        if shape.names and not shape.is_closed:
+            names = (name for each in self.of(shape.names) for name in each.values or ())
+            shape.keys |= dict.fromkeys(name for name in names if isinstance(name, str))
         needed = min(shape.lengths("array")[0], shape.first_item_count + 1)
         if "array" in shape.types and not all(self.of(shape.item(n)) for n in range(needed)):
             shape.types -= {"array"}
@@ -230,7 +240,7 @@ class Shapes:
                 tagged = [(*branch, Node(required=[tag])) for branch in plain] if tag else plain
                 # The node's own keywords hold in every branch. A copy keeps out its unions.
                 own = Node(types=node.types, required=node.required, properties=node.properties)
-                if self._are_exclusive((own, *branch) for branch in tagged):
+                if self._are_exclusive([(own, *branch) for branch in tagged], tag):
                     self._branches[node] = tagged
                     break
             else:
@@ -247,7 +257,14 @@ class Shapes:
                 if all(each.values for each in self.of(shape.value_of(name))):
                     yield name
 
-    def _are_exclusive(self, branches: Iterable[Nodes]) -> bool:
+    def _are_exclusive(self, branches: list[Nodes], tag: str | None) -> bool:
+        # Hundreds of constants are common, and too many to compare in pairs.
+        shapes = [shape for branch in branches for shape in self.of(branch)]
+        if tag and all(shape.types == {"object"} for shape in shapes):
+            shapes = [each for shape in shapes for each in self.of(shape.value_of(tag))]
+        values = [_identity(value) for shape in shapes for value in shape.values or ()]
+        if all(shape.values for shape in shapes) and len(set(values)) == len(values):
+            return True
         return all(self._excludes(*pair, _EXCLUSION_DEPTH) for pair in permutations(branches, 2))
 
     def _excludes(self, written: Nodes, other: Nodes, depth: int) -> bool:

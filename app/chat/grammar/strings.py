@@ -15,13 +15,11 @@ _Spell = Callable[[Characters], str]
 class Strings:
     """Its methods return the bodies of terminals."""
 
-    def __init__(self, lark: Lark, *, escaped: bool) -> None:
+    def __init__(self, lark: Lark, spell: _Spell, spell_fully: _Spell | None = None) -> None:
+        """`spell_fully` is for what is barred, since an odd escape must not let it through."""
         self._lark = lark
-        self._spell: _Spell = characters.as_json if escaped else characters.as_text
-        # For what is barred, since an odd escape must not let it through.
-        self._spell_fully: _Spell = (
-            partial(characters.as_json, every_escape=True) if escaped else characters.as_text
-        )
+        self._spell = spell
+        self._spell_fully = spell_fully or spell
 
     def literal(self, text: str) -> str:
         return _spelt(text, self._spell)

@@ -4,14 +4,16 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import partial
 
 from app.chat.grammar import numbers
+from app.chat.grammar.characters import as_json, as_text
 from app.chat.grammar.errors import GrammarError
 from app.chat.grammar.lark import UNLIMITED, Lark, either, quote, repeated
 from app.chat.grammar.members import BITS, Members
 from app.chat.grammar.numbers import Range
 from app.chat.grammar.schema import ANY, Node, Scalar, Schema
-from app.chat.grammar.shapes import Nodes, Shape, Shapes
+from app.chat.grammar.shapes import Nodes, Shape, Shapes, type_of
 from app.chat.grammar.strings import Strings
 
 # llguidance enforces `multipleOf`. It holds bounds as doubles, and a step as 32 bits of digits.
@@ -47,8 +49,8 @@ class JsonGrammar:
         self.lark = lark
         self.schema = schema
         self.shapes = Shapes(schema)
-        self.escaped = Strings(lark, escaped=True)
-        self.unescaped = Strings(lark, escaped=False)
+        self.escaped = Strings(lark, as_json, partial(as_json, every_escape=True))
+        self.unescaped = Strings(lark, as_text)
         self._spacing = spacing
         self._ordered = ordered
         self._rules: dict[Nodes, str] = {}
@@ -92,6 +94,9 @@ class JsonGrammar:
             yield self.string(shape)
         if shape.values is not None:
             if others := [self.scalar(v) for v in shape.values if not isinstance(v, str)]:
+                # Beside 1.5, a model that writes 1.0 would otherwise be forced to 1.5.
+                if "number" in types:
+                    others += [quote(f"{v:.1f}") for v in shape.values if type_of(v) == "integer"]
                 yield self._bare(self.lark.terminal(either(others)))
             return
         if "null" in types:
