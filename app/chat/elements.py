@@ -4,6 +4,7 @@ from itertools import count
 
 from app.chat.formats import dump
 from app.chat.grammar.parameters import Expected
+from app.chat.grammar.schema import TYPES
 from app.chat.reader import Reader, Reading, Sink
 from app.chat.specials import Specials
 from app.chat.untyped import typed
@@ -59,7 +60,7 @@ class ElementReader:
     def _value(self, expected: Expected, depth: int) -> Reading[None]:
         reader = self._reader
         if depth < _MAX_DEPTH and (name := (yield from self._opening())) is not None:
-            is_list = name == "item" and "array" in expected.types
+            is_list = name == "item" and "array" in expected.types and name not in expected.keys
             yield from self._children(expected, name, depth=depth, is_list=is_list)
         elif expected.types == {"string"}:
             self._sink('"')
@@ -75,5 +76,8 @@ class ElementReader:
 
 
 def _empty(expected: Expected) -> str:
+    # Schemas often list properties and leave out `"type": "object"`.
+    if expected.keys and expected.types == TYPES:
+        return "{}"
     spellings = {"string": '""', "array": "[]", "object": "{}"}
     return next((text for name, text in spellings.items() if name in expected.types), "null")

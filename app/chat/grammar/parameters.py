@@ -53,6 +53,11 @@ class Expected:
     def item(self, index: int) -> "Expected":
         return Expected(self._shapes, (each.item(index) for each in self._having("array")))
 
+    @property
+    def keys(self) -> set[str]:
+        """The properties that the schema names here."""
+        return {name for shape in self._having("object") for name in shape.keys}
+
     def lists(self, text: str) -> bool:
         return any(text in (shape.values or ()) for shape in self._found)
 
