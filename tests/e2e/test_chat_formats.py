@@ -124,11 +124,14 @@ def test_random_weights_follow_a_grammar_or_regex(tiny_server, constraint):
         assert re.fullmatch(r"(yes|no)\d", text)
 
 
-def test_a_keyword_that_cannot_be_enforced_is_a_400_naming_it(tiny_server):
+def test_a_keyword_that_cannot_be_enforced_is_named_and_refused_only_if_strict(tiny_server):
     schema = {"name": "r", "schema": {"type": "array", "uniqueItems": True}}
     request = ask("List.", response_format={"type": "json_schema", "json_schema": schema})
+    create = tiny_server.openai.chat.completions.with_raw_response.create
+    assert "uniqueItems" in create(**request).headers["x-relaxed-keywords"]
+    schema["strict"] = True
     with pytest.raises(openai.BadRequestError, match="uniqueItems"):
-        tiny_server.openai.chat.completions.create(**request)
+        create(**request)
 
 
 def test_a_budget_ends_reasoning_and_the_schema_follows_it(tiny_model):

@@ -43,7 +43,7 @@ def fixed_cost_of(seconds, monkeypatch):
 
     monkeypatch.setattr(runner, "run", timed)
     monkeypatch.setattr(warm_up, "perf_counter", lambda: clock[0])
-    return warm_up.WarmUp(True, END, lambda: None).fixed_cost(runner)
+    return warm_up.WarmUp(True, END, BATCH, lambda: None).fixed_cost(runner)
 
 
 def prefill(pace, seconds, length=20_000):

@@ -90,7 +90,7 @@ def test_salts_differ_when_callers_say_so(job_for):
 @pytest.mark.parametrize(
     ("body", "mark"),
     [
-        ({"response_format": {"type": "json_object"}}, "object"),
+        ({"response_format": {"type": "json_object"}}, "true"),
         ({"response_format": {"type": "json_object", "schema": {"const": "oak"}}}, "oak"),
         ({"response_format": {"type": "json_schema", "json_schema": ELM}}, "elm"),
         ({"json_schema": {"const": "ash"}}, "ash"),

@@ -93,7 +93,8 @@ def test_only_an_allowed_tool_is_called(tiny_server):
 
 def test_a_call_that_a_stop_string_cuts_is_not_offered_for_running(tiny_server):
     (choice,) = create(tiny_server, tools=[tool("a")], tool_choice="required", stop="B2").choices
-    assert choice.message.tool_calls[0].function.arguments == '{"sku": "A1'
+    # The whitespace is the model's to choose.
+    assert "".join(choice.message.tool_calls[0].function.arguments.split()) == '{"sku":"A1'
     assert choice.finish_reason == "stop"
 
 

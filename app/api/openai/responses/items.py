@@ -9,25 +9,10 @@ from pydantic import BeforeValidator, FailFast, Field
 
 from app.api.attachments import OtherPart, file_part, not_inline
 from app.api.bodies import Body, ByType, TypeName, Unsupported
+from app.api.openai.messages import RefusalPart, TextPart
 from app.api.openai.responses.tools import AnyTool, flat_name
 from app.chat.files import is_data_url
 from app.core.requests import ImageUrl, Message, Part, ToolCall
-
-
-class TextPart(Body):
-    type: Literal["input_text", "output_text", "text"]
-    text: str
-
-    def core(self, param: str) -> Part:
-        return self.text
-
-
-class RefusalPart(Body):
-    type: Literal["refusal"]
-    refusal: str
-
-    def core(self, param: str) -> Part:
-        return self.refusal
 
 
 class ImagePart(Body):
