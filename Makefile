@@ -53,7 +53,7 @@ test: lint ## Lint, then run the tests (ARGS go to pytest)
 
 test-templates: install-dev ## Render and parse with every chat template that llama.cpp ships
 	source="$$($(INSTALL) --path source)" && \
-		LLAMA_CPP_SOURCE="$$source" $(SLOW_TESTS) tests/chat/test_real_templates.py
+		LLAMA_CPP_SOURCE="$$source" $(SLOW_TESTS) tests/chat/templates/test_real_templates.py
 
 test-cards: install-dev ## Plan real shapes on six cards, against llama.cpp's own fit
 	source="$$($(INSTALL) --path source)" && \

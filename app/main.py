@@ -22,7 +22,7 @@ from app.config.origins import origins_pattern
 from app.config.settings import Limits, Settings
 from app.hub.store import Hub
 from app.metrics.registry import Metrics
-from app.pool.devices import Devices
+from app.pool.hardware.devices import Devices
 from app.pool.pool import Pool
 from app.service.service import Service
 

@@ -11,7 +11,7 @@ from app.api.deps import PoolDep
 from app.api.routing import json_router
 from app.config.model import ModelSettings
 from app.core.status import ModelStatus
-from app.pool.devices import Devices
+from app.pool.hardware.devices import Devices
 
 router = json_router(prefix="/admin", tags=["Admin"])
 

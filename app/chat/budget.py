@@ -1,10 +1,10 @@
 """How many tokens a reply may spend on reasoning."""
 
-from app.chat.formats import ID
-from app.chat.reasoning import EFFORT_BUDGETS
-from app.chat.rendering import wants_thinking
-from app.chat.reply import ReplyShape
-from app.chat.template import ChatTemplate
+from app.chat.formats.reasoning import EFFORT_BUDGETS
+from app.chat.formats.reply import ReplyShape
+from app.chat.formats.tools import ID
+from app.chat.templates.rendering import wants_thinking
+from app.chat.templates.template import ChatTemplate
 from app.core.requests import ChatRequest
 from app.core.sampling import ThinkingBudget
 

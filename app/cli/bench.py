@@ -166,8 +166,8 @@ def _prepare(
 ) -> "Setup":
     from app.bench.comparison import Setup
     from app.config.settings import PoolSettings
-    from app.pool.devices import Devices
-    from app.pool.host import usable_cores
+    from app.pool.hardware.devices import Devices
+    from app.pool.hardware.host import usable_cores
 
     devices = Devices(PoolSettings())
     asyncio.run(devices.discover())

@@ -12,7 +12,7 @@ def devices(config: ConfigOption = None) -> None:
     """List the devices that models can be placed on."""
     from app.config.load import load_settings
     from app.core.devices import format_size
-    from app.pool.devices import Devices
+    from app.pool.hardware.devices import Devices
 
     found = Devices(load_settings(config).pool)
     asyncio.run(found.discover())

@@ -13,8 +13,8 @@ from app.cli.tables import print_table
 
 if TYPE_CHECKING:
     from app.config.settings import Settings
-    from app.pool.placement import Placement, Placer
-    from app.pool.pool_plan import Entry
+    from app.pool.planning.placer import Placement, Placer
+    from app.pool.planning.pool_plan import Entry
 
 
 def plan(
@@ -29,8 +29,8 @@ def plan(
     """Show where models would go, the memory that they would take and why, without loading them."""
     from app.config.load import load_settings
     from app.hub.sources import expand
-    from app.pool.devices import Devices
-    from app.pool.placement import Placer
+    from app.pool.hardware.devices import Devices
+    from app.pool.planning.placer import Placer
 
     configured = {name: model.source for name, model in load_settings(config).models.items()}
     if source is not None:
@@ -55,7 +55,7 @@ def plan(
 
 async def _alone(placer: Placer, settings: Settings, names: list[str]) -> dict[str, Entry]:
     from app.cli.progress import command_hub
-    from app.pool.pool_plan import Entry
+    from app.pool.planning.pool_plan import Entry
     from app.pool.sources import fetch_sources
 
     hub, entries = command_hub(settings.hub), {}
@@ -70,7 +70,7 @@ async def _alone(placer: Placer, settings: Settings, names: list[str]) -> dict[s
 async def _together(placer: Placer, settings: Settings) -> dict[str, Entry]:
     from app.cli.progress import command_hub
     from app.core.errors import ModelLoadError
-    from app.pool.pool_plan import Entry, plan_pool
+    from app.pool.planning.pool_plan import Entry, plan_pool
     from app.pool.sources import fetch_sources
 
     hub, sources, missing = command_hub(settings.hub), {}, {}

@@ -4,18 +4,18 @@ from time import perf_counter
 
 from app.core.events import Delta, Piece, StopReason, TokenLogprob
 from app.core.jobs import Generate
-from app.engine.bias import Bias, ban
-from app.engine.candidates import best_token
-from app.engine.constraint import Constraint
-from app.engine.ledger import Ledger
-from app.engine.logprobs import describe, log_softmax
-from app.engine.lookup import PromptLookup
-from app.engine.prefix_tree import common_length
+from app.engine.kv.prefix_tree import common_length
+from app.engine.output.detokenizer import TextAssembler
+from app.engine.output.thinking import ThinkingMeter
+from app.engine.output.usage import Ledger
 from app.engine.runner import Logits
-from app.engine.sampler import Sampler
+from app.engine.sampling.bias import Bias, ban
+from app.engine.sampling.candidates import best_token
+from app.engine.sampling.constraint import Constraint
+from app.engine.sampling.logprobs import describe, log_softmax
+from app.engine.sampling.sampler import Sampler
 from app.engine.sequence import Sequence
-from app.engine.text import TextAssembler
-from app.engine.thinking import ThinkingMeter
+from app.engine.speculation.prompt_lookup import PromptLookup
 from app.engine.vocabulary import Vocabulary
 
 # A long literal is fed over several steps, so that other streams keep flowing.

@@ -7,10 +7,10 @@ import numpy as np
 from app.core.errors import CorralError, WorkerError
 from app.core.events import Failed, Finished, JobEvent, Occupancy, PromptLogprobs, Step
 from app.engine.choice import Choice
-from app.engine.logprobs import describe, log_softmax
 from app.engine.request import Request, as_failure
 from app.engine.runner import Feed, Logits, NoRoomError, Runner, StepError
-from app.engine.scheduler import Plan, Scheduler
+from app.engine.sampling.logprobs import describe, log_softmax
+from app.engine.scheduling.scheduler import Plan, Scheduler
 from app.engine.sequence import Sequence
 from app.engine.vocabulary import Vocabulary
 

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from app.core.errors import ContextOverflowError, CorralError, InvalidRequestError, WorkerError
 from app.core.events import Accepted, TokenLogprob
 from app.core.jobs import Generate
-from app.engine.bias import Bias
 from app.engine.choice import Choice
-from app.engine.constraint import Constraint
-from app.engine.forecast import Forecast
-from app.engine.ledger import Ledger
+from app.engine.output.detokenizer import StopStrings, TextAssembler
+from app.engine.output.thinking import ThinkingMeter
+from app.engine.output.usage import Ledger
 from app.engine.runner import Media
-from app.engine.sampler import NativeSamplers, Sampler
+from app.engine.sampling.bias import Bias
+from app.engine.sampling.constraint import Constraint
+from app.engine.sampling.sampler import NativeSamplers, Sampler
 from app.engine.sequence import Sequence
-from app.engine.text import StopStrings, TextAssembler
-from app.engine.thinking import ThinkingMeter
+from app.engine.speculation.grammar import Forecast
 from app.engine.vocabulary import Vocabulary, check_ids
 
 _log = logging.getLogger(__name__)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from app.engine.forecast import Forecast
-from app.engine.lookup import PromptLookup
 from app.engine.runner import UNPOSITIONED, Media
+from app.engine.speculation.grammar import Forecast
+from app.engine.speculation.prompt_lookup import PromptLookup
 
 NO_SLOT = -1
 

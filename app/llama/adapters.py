@@ -10,11 +10,11 @@ import llama_cpp
 from app.core.errors import ModelLoadError
 from app.core.loading import Adapter
 from app.llama import log
-from app.llama.model import Model
+from app.llama.loaded_model import LoadedModel
 
 
 class Adapters:
-    def __init__(self, model: Model, adapters: Sequence[Adapter]) -> None:
+    def __init__(self, model: LoadedModel, adapters: Sequence[Adapter]) -> None:
         self._context = model.context
         self._handles = {adapter: _load(model, adapter) for adapter in adapters}
         self._chosen: str | None = None
@@ -35,7 +35,7 @@ class Adapters:
         llama_cpp.llama_set_adapters_lora(self._context, handles, len(active), scales)
 
 
-def _load(model: Model, adapter: Adapter) -> object:
+def _load(model: LoadedModel, adapter: Adapter) -> object:
     handle = llama_cpp.llama_adapter_lora_init(model.handle, os.fsencode(adapter.path))
     if not handle:
         raise ModelLoadError(

@@ -7,10 +7,12 @@ import llama_cpp
 from app.core.devices import HOST, merge_memory
 from app.core.loading import LoadSpec, ModelInfo
 from app.llama import handles, library, memory
-from app.llama.model import Model
+from app.llama.loaded_model import LoadedModel
 
 
-def describe(spec: LoadSpec, models: list[Model], lanes: Sequence[Model] = ()) -> ModelInfo:
+def describe(
+    spec: LoadSpec, models: list[LoadedModel], lanes: Sequence[LoadedModel] = ()
+) -> ModelInfo:
     """`models` holds the served model, then its draft model if it has one."""
     model, options = models[0], spec.options
     handle = model.handle

@@ -8,16 +8,16 @@ import numpy as np
 
 from app.core.errors import ModelLoadError
 from app.core.loading import Adapter
-from app.engine.pooler import Input
+from app.engine.encoder import Input
 from app.engine.runner import Feed, Logits
 from app.llama import handles
 from app.llama.adapters import Adapters
 from app.llama.batch import Batch, floats_at
-from app.llama.model import Model
+from app.llama.loaded_model import LoadedModel
 
 
 class LlamaEncoder:
-    def __init__(self, model: Model, adapters: Sequence[Adapter] = ()) -> None:
+    def __init__(self, model: LoadedModel, adapters: Sequence[Adapter] = ()) -> None:
         for adapter in adapters:
             if not adapter.fixed:
                 raise ModelLoadError(
@@ -33,7 +33,7 @@ class LlamaEncoder:
         self._gives_probabilities = is_rerank and model.architecture in ("qwen3", "qwen3vl")
         self._segments = _SegmentEmbeddings.of(model) if is_rerank else None
 
-    def on(self, sibling: Model) -> "LlamaEncoder":
+    def on(self, sibling: LoadedModel) -> "LlamaEncoder":
         """The same encoder on another context of its model, without adapters."""
         encoder = copy.copy(self)
         encoder.capacity, encoder._model = sibling.capacity, sibling
@@ -55,7 +55,7 @@ class LlamaEncoder:
         return list(map(_logit, results)) if self._gives_probabilities else results
 
     def _all_but_the_last_pass(self, tokens: list[int]) -> Feed:
-        """Gives the feed that remains. `Model.max_tokens` admits no input that this breaks."""
+        """Gives the feed that remains. `max_tokens` admits no input that this would break."""
         size = self.capacity.batch_tokens
         chunks = {start: tokens[start : start + size] for start in range(0, len(tokens), size)}
         *earlier, last = (Feed(0, start, chunk, len(chunk)) for start, chunk in chunks.items())
@@ -90,7 +90,7 @@ class _SegmentEmbeddings:
         self._difference = second - first
 
     @classmethod
-    def of(cls, model: Model) -> "_SegmentEmbeddings | None":
+    def of(cls, model: LoadedModel) -> "_SegmentEmbeddings | None":
         segments = int(handles.metadata(model.handle, "tokenizer.ggml.token_type_count") or 1)
         return cls(model.path) if model.architecture == "bert" and segments > 1 else None
 

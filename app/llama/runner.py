@@ -10,7 +10,7 @@ from app.core.loading import Adapter
 from app.engine.runner import Feed, Logits, Media, NoRoomError, StepError
 from app.llama.adapters import Adapters
 from app.llama.batch import Batch, floats_at
-from app.llama.model import Model
+from app.llama.loaded_model import LoadedModel
 from app.llama.vision import ImagePart
 from app.llama.windows import Windows
 
@@ -19,7 +19,7 @@ _TO_THE_END = -1
 
 
 class LlamaRunner:
-    def __init__(self, model: Model, adapters: Sequence[Adapter] = ()) -> None:
+    def __init__(self, model: LoadedModel, adapters: Sequence[Adapter] = ()) -> None:
         assert model.memory
         self.capacity = model.capacity
         self._adapters = Adapters(model, adapters)

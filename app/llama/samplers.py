@@ -8,8 +8,8 @@ import llama_cpp
 import numpy as np
 
 from app.core.sampling import Sampling
-from app.engine.candidates import Candidates
-from app.engine.sampler import NativeName
+from app.engine.sampling.candidates import Candidates
+from app.engine.sampling.sampler import NativeName
 from app.llama.vocabulary import LlamaVocabulary
 
 _TOKEN_DATA = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])

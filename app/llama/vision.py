@@ -15,7 +15,7 @@ from app.core.prompt import Image
 from app.engine.runner import UNPOSITIONED, Logits
 from app.llama import log
 from app.llama.batch import check_decoded, floats_at
-from app.llama.model import Model
+from app.llama.loaded_model import LoadedModel
 from app.llama.params import projector_params
 
 _CACHE_BYTES = 256 * 2**20
@@ -66,7 +66,7 @@ Layout = list[list[int] | ImagePart]
 
 
 class Projector:
-    def __init__(self, path: str, model: Model) -> None:
+    def __init__(self, path: str, model: LoadedModel) -> None:
         params = projector_params(model.options)
         handle = mtmd_cpp.mtmd_init_from_file(os.fsencode(path), model.handle, params)
         if not handle:

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from app import __version__
 from app.core.devices import BuildInfo, GpuReading
 from app.core.status import ModelStatus, State
-from app.metrics.model import ModelMetrics, Tokens
+from app.metrics.model_metrics import ModelMetrics, Tokens
 
 # A sample's label values, then its value. None leaves the series out.
 Row = tuple[Sequence[str], float | None]

@@ -1,7 +1,7 @@
 """One job's events, turned into its model's and its key's metrics."""
 
 from app.core.events import Accepted, Delta, Failed, Finished, JobEvent
-from app.metrics.model import ModelMetrics, Tokens
+from app.metrics.model_metrics import ModelMetrics, Tokens
 
 
 class JobMeter:

@@ -9,7 +9,7 @@ from app.core.devices import BuildInfo, GpuReading
 from app.core.status import ModelStatus
 from app.metrics import families
 from app.metrics.job import JobMeter
-from app.metrics.model import ModelMetrics, Tokens
+from app.metrics.model_metrics import ModelMetrics, Tokens
 
 _ANONYMOUS = "anonymous"
 _NO_MODEL = ""

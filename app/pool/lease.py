@@ -8,8 +8,8 @@ from typing import Protocol
 
 from app.core.jobs import Job
 from app.core.loading import ModelInfo
-from app.pool.client import WorkerClient
-from app.pool.events import Events
+from app.pool.workers.client import WorkerClient
+from app.pool.workers.events import Events
 
 # How long a finished reply may lie unread before it stops keeping its model loaded.
 _UNREAD_SECONDS = 5.0

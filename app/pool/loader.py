@@ -9,12 +9,12 @@ from functools import partial
 
 from app.core.devices import HOST, rpc_server_of
 from app.core.errors import ModelLoadError, OutOfMemoryError
-from app.pool.client import WorkerClient
-from app.pool.launcher import Launcher
-from app.pool.placement import DoesNotFitError, Neighbour, Placement, Placer
-from app.pool.policy import Memory, Resident, choose_victims, shortfall, total
+from app.pool.placement.eviction import Memory, Resident, choose_victims, shortfall, total
+from app.pool.planning.placer import DoesNotFitError, Neighbour, Placement, Placer
 from app.pool.slot import Slot
 from app.pool.sources import Sources
+from app.pool.workers.client import WorkerClient
+from app.pool.workers.launcher import Launcher
 
 logger = logging.getLogger(__name__)
 

@@ -12,20 +12,20 @@ from app.core.loading import Task
 from app.core.status import ModelStatus
 from app.hub.store import Hub
 from app.metrics.registry import Metrics
-from app.pool.client import WorkerClient
-from app.pool.devices import Devices
-from app.pool.host import usable_cores
-from app.pool.launcher import Launcher
+from app.pool.hardware.devices import Devices
+from app.pool.hardware.host import usable_cores
+from app.pool.hardware.probe import ProbeCrashedError
 from app.pool.lease import Lease
 from app.pool.loader import Loader
 from app.pool.names import Names, Target
-from app.pool.placement import Placer
-from app.pool.policy import Memory, share_cores, total
-from app.pool.probe import ProbeCrashedError
-from app.pool.process import WORKER_COMMAND
+from app.pool.placement.eviction import Memory, share_cores, total
+from app.pool.planning.placer import Placer
 from app.pool.slot import Serving, Slot
-from app.pool.spill import spill_store
 from app.pool.status import status_of
+from app.pool.workers.client import WorkerClient
+from app.pool.workers.launcher import Launcher
+from app.pool.workers.process import WORKER_COMMAND
+from app.pool.workers.spill_folder import spill_store
 
 logger = logging.getLogger(__name__)
 

@@ -16,14 +16,14 @@ from app.config.model import ModelSettings
 from app.core.errors import CorralError, ModelLoadError, OverloadedError, UnavailableError
 from app.core.loading import MemoryUse, ModelInfo
 from app.core.status import State
-from app.metrics.model import EvictionReason
+from app.metrics.model_metrics import EvictionReason
 from app.metrics.registry import Metrics
 from app.pool.backoff import Backoff
-from app.pool.client import WorkerClient
 from app.pool.lease import Lease
-from app.pool.placement import Placement
-from app.pool.policy import Memory
+from app.pool.placement.eviction import Memory
+from app.pool.planning.placer import Placement
 from app.pool.waitlist import Waitlist, fresh
+from app.pool.workers.client import WorkerClient
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from app.core.devices import HOST, format_size
 from app.core.status import DeviceMemory
-from app.pool.margins import UNMEASURED_MARGIN
+from app.pool.placement.margins import UNMEASURED_MARGIN
 from app.selftest.subject import Subject
 from app.selftest.verdict import Verdict, judged
 

@@ -11,8 +11,8 @@ from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
 from app.core.devices import HOST, Device
 from app.core.errors import ConfigError
-from app.pool.devices import Devices
-from app.pool.layout import usable_gpus
+from app.pool.hardware.devices import Devices
+from app.pool.placement.layout import usable_gpus
 from app.selftest import computation, memory
 from app.selftest.rates import Rates, measure_rates
 from app.selftest.report import Report, describe_system

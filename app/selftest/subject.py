@@ -16,7 +16,7 @@ from app.bench.servers import Server
 from app.config.settings import PoolSettings
 from app.core.devices import HOST
 from app.core.status import ModelStatus
-from app.pool.host import usable_cores
+from app.pool.hardware.host import usable_cores
 from app.selftest.logits import ALTERNATIVES, Row
 
 SHAPE = SHAPES["small"]

@@ -4,8 +4,8 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Mapping
 
-from app.chat.attachments import attachments_of, load_images, read_files, with_fewer_images
-from app.chat.model import ChatModel, PreparedChat, UnplacedImageError
+from app.chat.attachments.resolve import attachments_of, load_images, read_files, with_fewer_images
+from app.chat.chat_model import ChatModel, PreparedChat, UnplacedImageError
 from app.config.settings import Settings
 from app.core.caveats import Caveat, Caveats
 from app.core.loading import ModelInfo

@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any, Protocol
 
-from app.chat.model import PreparedChat
-from app.chat.reasoning import ReasoningFormat
+from app.chat.chat_model import PreparedChat
+from app.chat.formats.reasoning import ReasoningFormat
 from app.core.events import Delta, Piece, StopReason, TokenLogprob
 from app.core.replies import ReasoningDelta, ReplyEvent, TextDelta, ToolCallStart
 from app.core.requests import ReasoningPlace

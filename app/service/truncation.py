@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
-from app.chat.model import PreparedChat
+from app.chat.chat_model import PreparedChat
 from app.core.errors import ContextOverflowError
 from app.core.events import Tokenized
 from app.core.jobs import MOST_TOKENIZED_CHARACTERS, Tokenize

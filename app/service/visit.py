@@ -11,9 +11,9 @@ from app.core.events import Finished, JobEvent, Usage
 from app.core.jobs import Job
 from app.core.loading import ModelInfo
 from app.core.requests import Caller
-from app.pool.events import Events
 from app.pool.lease import Lease
 from app.pool.names import Target
+from app.pool.workers.events import Events
 
 E = TypeVar("E", bound=JobEvent)
 

@@ -7,20 +7,20 @@ from time import monotonic
 
 from app.core.errors import InvalidRequestError, ModelLoadError
 from app.core.loading import LoadSpec
-from app.engine.cache import KVCache
-from app.engine.costs import PrefillPace
-from app.engine.draft_model import DraftModel
+from app.engine.encoder import Pooler
 from app.engine.generator import Generator
-from app.engine.pooler import Pooler
+from app.engine.kv.cache import KVCache
 from app.engine.request import RequestBuilder
-from app.engine.scheduler import AdapterTurns, Scheduler
-from app.engine.speculation import Speculator
+from app.engine.scheduling.prefill import PrefillPace
+from app.engine.scheduling.scheduler import AdapterTurns, Scheduler
+from app.engine.speculation.draft_model import DraftModel
+from app.engine.speculation.speculator import Speculator
 from app.llama import library
 from app.llama.attention import idle_cells_cost_time
 from app.llama.describe import describe
 from app.llama.encoder import LlamaEncoder
 from app.llama.lanes import LANES, lane_options, shares
-from app.llama.model import Model
+from app.llama.loaded_model import LoadedModel
 from app.llama.runner import LlamaRunner
 from app.llama.samplers import LlamaSamplers
 from app.llama.vision import Projector
@@ -46,9 +46,9 @@ class Assembly:
         options = spec.options
         library.start(options.rpc_servers, options.numa)
         self._spec = spec
-        self._model = model = Model(spec.files.model, options, progress)
+        self._model = model = LoadedModel(spec.files.model, options, progress)
         self._models = [model]
-        self._lanes: list[Model] = []
+        self._lanes: list[LoadedModel] = []
         self._store: DiskStore | None = None
         self._on_gpu = bool(options.devices) and options.gpu_layers != 0
         # A GPU with no layers still computes prompts, unless `offload_ops` is off.
@@ -128,7 +128,7 @@ class Assembly:
         return Generator(runner, scheduler, model.vocabulary)
 
     def _draft_model(self, path: str) -> DraftModel:
-        draft = Model(path, self._spec.options.for_draft())
+        draft = LoadedModel(path, self._spec.options.for_draft())
         self._models.append(draft)
         ours, theirs = self._model.vocabulary, draft.vocabulary
         common = min(ours.size, theirs.size)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from app.core.errors import ContextOverflowError, InvalidRequestError
 from app.core.jobs import Truncation
 from app.core.prompt import Prompt, Text, Tokens
-from app.engine.pooler import Input
+from app.engine.encoder import Input
 from app.worker.prompts import PromptTokenizer
 
 

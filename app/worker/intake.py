@@ -17,7 +17,7 @@ from app.core.jobs import (
 )
 from app.core.loading import Task
 from app.core.prompt import Image, Prompt, Tokens
-from app.engine.pooler import PoolingRequest
+from app.engine.encoder import PoolingRequest
 from app.engine.request import Request, RequestBuilder, as_failure
 from app.engine.vocabulary import check_ids
 from app.worker.inputs import InputTokenizer

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from app.core.events import Failed, Finished, Frame, Step
 from app.core.jobs import Cancel, Command, Generate, ShareCpu, Shutdown, Submit
+from app.engine.encoder import Pooler, PoolingRequest
 from app.engine.generator import Generator
-from app.engine.pooler import Pooler, PoolingRequest
 from app.engine.request import Request
 from app.worker.channel import Channel
 from app.worker.intake import Intake, Prepared

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from app.core.loading import SpillStore
-from app.engine.prefix_tree import common_length
+from app.engine.kv.prefix_tree import common_length
 
 _log = logging.getLogger(__name__)
 

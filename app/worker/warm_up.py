@@ -8,9 +8,9 @@ from time import perf_counter
 import numpy as np
 
 from app.core.errors import ModelLoadError, WarmUpError, WorkerError
-from app.engine.costs import TILE
-from app.engine.pooler import Encoder, Input
+from app.engine.encoder import Encoder, Input
 from app.engine.runner import Feed, Logits, NoRoomError, Runner, StepError
+from app.engine.scheduling.prefill import TILE
 
 # Enough to reach the kernels for a batch. On the CPU a whole micro-batch would take many seconds.
 _CPU_TOKENS = 4

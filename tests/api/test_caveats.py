@@ -4,7 +4,7 @@ import httpx
 import pytest
 from msgspec import structs
 
-from app.chat.model import ChatModel
+from app.chat.chat_model import ChatModel
 from app.config.settings import Settings
 from app.core.caveats import Caveat, Caveats
 from app.main import create_app

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from app.config.settings import PoolSettings
 from app.core.devices import BuildInfo, Device
 from app.core.probing import Listing, Projection
-from app.pool.devices import Devices
-from app.pool.placement import Placer
-from app.pool.probe import Probe
+from app.pool.hardware.devices import Devices
+from app.pool.hardware.probe import Probe
+from app.pool.planning.placer import Placer
 from tests.fakes.rpc import RpcServer
 
 GIB = 2**30
@@ -30,7 +30,9 @@ def machine(cards):
     """Gives its placer."""
     with ExitStack() as stack:
         stack.enter_context(patch.dict("os.environ", CUDA_VISIBLE_DEVICES=""))
-        stack.enter_context(patch("app.pool.devices.host_memory", lambda _: (HOST_BYTES,) * 2))
+        stack.enter_context(
+            patch("app.pool.hardware.devices.host_memory", lambda _: (HOST_BYTES,) * 2)
+        )
         servers = [stack.enter_context(RpcServer(memory=size * GIB)) for size in cards]
         settings = PoolSettings(rpc_servers=[server.address for server in servers])
         yield Placer(Devices(settings), settings)

@@ -4,8 +4,8 @@ import pytest
 
 from app.config.model import ModelSettings
 from app.core.devices import bytes_by_device
-from app.pool.fit import DoesNotFitError
-from app.pool.pool_plan import plan_pool
+from app.pool.placement.fit import DoesNotFitError
+from app.pool.planning.pool_plan import plan_pool
 from app.pool.sources import Sources
 from tests.cards.machine import CARDS, GIB, local_machine, machine
 from tests.cards.shapes import write_shape

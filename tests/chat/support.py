@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from app.chat.model import ChatModel
+from app.chat.chat_model import ChatModel
 from app.config.model import ModelSettings
 from app.config.settings import Limits
 from app.core.events import Piece

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from app.chat.formats import FORMATS
+from app.chat.formats.tools import FORMATS
 from app.core.requests import Tool
 from tests.chat.support import SPECIAL, Model, schema
 from tests.clients.conftest import HERE

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from app.config.settings import PoolSettings
-from app.pool.devices import Devices
+from app.pool.hardware.devices import Devices
 from tests import real_models
 from tests.e2e.server import serve
 

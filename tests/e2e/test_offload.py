@@ -9,9 +9,9 @@ from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
 from app.core.devices import bytes_by_device
 from app.core.loading import LoadOptions, ModelFiles
-from app.pool.devices import Devices
-from app.pool.layout import usable_gpus
-from app.pool.placement import Placer
+from app.pool.hardware.devices import Devices
+from app.pool.placement.layout import usable_gpus
+from app.pool.planning.placer import Placer
 from tests.e2e.server import serve
 from tests.fakes.rpc import RpcServer
 from tests.fakes.tiny_models import write_tiny_model

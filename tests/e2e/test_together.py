@@ -7,8 +7,8 @@ import pytest
 from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
 from app.core.loading import ModelFiles
-from app.pool.devices import Devices
-from app.pool.placement import Placer
+from app.pool.hardware.devices import Devices
+from app.pool.planning.placer import Placer
 from tests.e2e.server import serve
 from tests.fakes.tiny_models import write_tiny_model
 

@@ -8,12 +8,12 @@ from app.core.events import Delta, Failed, Finished, PromptLogprobs
 from app.core.jobs import Generate
 from app.core.prompt import Prompt
 from app.core.sampling import Sampling, Stopping
-from app.engine.cache import KVCache
-from app.engine.costs import PrefillPace
 from app.engine.generator import Generator
+from app.engine.kv.cache import KVCache
 from app.engine.request import RequestBuilder
-from app.engine.scheduler import AdapterTurns, Scheduler
-from app.engine.speculation import Speculator
+from app.engine.scheduling.prefill import PrefillPace
+from app.engine.scheduling.scheduler import AdapterTurns, Scheduler
+from app.engine.speculation.speculator import Speculator
 from tests.fakes.runner import FakeRunner, FakeVocabulary
 
 VOCABULARY = FakeVocabulary()

@@ -12,7 +12,7 @@ from app.core.events import Finished
 from app.core.jobs import Generate
 from app.core.loading import SpillStore
 from app.core.sampling import Grammar, Sampling, Stopping, ThinkingBudget
-from app.engine.draft_model import DraftModel
+from app.engine.speculation.draft_model import DraftModel
 from app.worker.spill import DiskStore
 from tests.engine.rig import GREEDY, Rig, job
 from tests.fakes.runner import END, FakeRunner, fake_image
@@ -81,7 +81,7 @@ def test_each_request_yields_what_it_yields_alone(
     model = DraftModel(FakeRunner(cells=CONTEXT, slots=2), END + 1) if drafts == "model" else None
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch("app.engine.cache.MIN_SPILL_TOKENS", 8),
+        mock.patch("app.engine.kv.cache.MIN_SPILL_TOKENS", 8),
     ):
         store = DiskStore(SpillStore(folder, 4000), "key", rewinds=memory == "attention")
         rig = Rig(

@@ -9,9 +9,9 @@ import msgspec
 from app.core.devices import BuildInfo, Device
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse
-from app.pool.margins import Margins
-from app.pool.placement import DoesNotFitError, ModelFacts, Placement
-from app.pool.policy import shortfall
+from app.pool.placement.eviction import shortfall
+from app.pool.placement.margins import Margins
+from app.pool.planning.placer import DoesNotFitError, ModelFacts, Placement
 from app.pool.pool import Pool
 from tests.fakes.worker import Reply, Script, commands_of, jobs_of, read_script
 

@@ -4,9 +4,9 @@ import pytest
 
 from app.core.loading import LoadOptions
 from app.core.sampling import Sampling
-from app.engine.draft_model import DraftModel
+from app.engine.speculation.draft_model import DraftModel
 from app.llama import library
-from app.llama.model import Model
+from app.llama.loaded_model import LoadedModel
 from app.llama.runner import LlamaRunner
 from tests.engine.rig import Rig, job
 from tests.fakes.tiny_models import write_tiny_model
@@ -29,7 +29,7 @@ def load(tmp_path):
 
     def load(kind, options=OPTIONS):
         path = write_tiny_model(tmp_path / f"{len(models)}.gguf", kind)
-        models.append(Model(str(path), options))
+        models.append(LoadedModel(str(path), options))
         return LlamaRunner(models[-1]), models[-1].vocabulary
 
     yield load

@@ -12,7 +12,7 @@ from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, ModelFiles
 from app.core.probing import Project
 from app.llama import dry_run, library
-from app.pool.sizing import Sizing
+from app.pool.placement.sizing import Sizing
 from tests import real_models
 from tests.e2e.server import ROOT
 from tests.fakes.tiny_models import ARCHITECTURES, write_lora, write_tiny_model

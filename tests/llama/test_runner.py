@@ -6,7 +6,7 @@ import pytest
 from app.core.loading import LoadOptions
 from app.engine.runner import Feed
 from app.llama import library
-from app.llama.model import Model
+from app.llama.loaded_model import LoadedModel
 from app.llama.runner import LlamaRunner
 from tests.fakes.runner import FakeRunner
 from tests.fakes.tiny_models import write_tiny_model
@@ -28,7 +28,7 @@ def runner(request, tmp_path):
         return
     library.start()
     options = LoadOptions(cache_tokens=256, context=256, max_sequences=8)
-    model = Model(str(write_tiny_model(tmp_path / "model.gguf", kind)), options)
+    model = LoadedModel(str(write_tiny_model(tmp_path / "model.gguf", kind)), options)
     assert model.capacity.memory == MEMORIES[kind]
     yield LlamaRunner(model)
     model.close()

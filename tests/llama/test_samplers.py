@@ -6,19 +6,19 @@ import pytest
 
 from app.core.loading import LoadOptions
 from app.core.sampling import Sampling
-from app.engine import candidates as cuts
-from app.engine.candidates import Candidates
-from app.engine.penalties import Penalties
-from app.engine.sampler import Sampler
+from app.engine.sampling import candidates as cuts
+from app.engine.sampling.candidates import Candidates
+from app.engine.sampling.penalties import Penalties
+from app.engine.sampling.sampler import Sampler
 from app.llama import library
-from app.llama.model import Model
+from app.llama.loaded_model import LoadedModel
 from app.llama.samplers import LlamaSamplers, NativeStage
 
 
 @pytest.fixture(scope="module")
 def make_sampler(tiny_model):
     library.start()
-    model = Model(str(tiny_model), LoadOptions())
+    model = LoadedModel(str(tiny_model), LoadOptions())
     native = LlamaSamplers(model.vocabulary, 2048)
     yield lambda prompt=(), **fields: Sampler(
         Sampling(seed=1, **fields), 0, list(prompt), model.vocabulary, native

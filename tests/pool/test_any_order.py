@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from app.core.errors import CorralError
-from app.pool.client import WorkerClient
+from app.pool.workers.client import WorkerClient
 from tests.pool.harness import HELLO, running, until
 
 SIZES = {"a": 6, "b": 5, "c": 3, "d": 2}

@@ -11,7 +11,7 @@ import pytest
 from app.core.errors import ModelLoadError, UnavailableError, WorkerError
 from app.core.jobs import Load
 from app.core.loading import ModelFiles
-from app.pool.fit import DoesNotFitError
+from app.pool.placement.fit import DoesNotFitError
 from tests.pool.harness import HELLO, running, until
 
 
@@ -72,7 +72,7 @@ async def test_a_hung_load_is_killed(tmp_path):
 async def test_a_silent_load_lives_while_it_reads_from_disk(tmp_path, monkeypatch):
     totals = iter([1, 2, 3, 3])
     monkeypatch.setattr(
-        "app.pool.process.WorkerProcess.bytes_read", property(lambda _: next(totals, 3))
+        "app.pool.workers.process.WorkerProcess.bytes_read", property(lambda _: next(totals, 3))
     )
     async with running(tmp_path, {"a": {"script": {"load": "hang"}}}, hang_timeout=0.05) as h:
         with pytest.raises(ModelLoadError, match="hung"):

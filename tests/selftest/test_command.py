@@ -13,7 +13,7 @@ from app import __version__
 from app.config.settings import PoolSettings
 from app.core.devices import Device
 from app.core.errors import ConfigError
-from app.pool.devices import Devices
+from app.pool.hardware.devices import Devices
 from app.selftest.run import CHECKS, choose_device
 from tests.e2e.server import CORRAL, PATIENCE, ROOT, clean_environment, wait_until
 

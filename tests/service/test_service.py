@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from app.chat.model import ChatModel
+from app.chat.chat_model import ChatModel
 from app.config.settings import Settings
 from app.core.requests import Caller, ChatRequest, CompletionRequest, Message, OutputFormat
 from app.hub.store import Hub

@@ -9,11 +9,11 @@ from app.core.events import Ranks, Vectors
 from app.core.jobs import Embed, Rerank, ShareCpu
 from app.core.loading import LoadOptions, ModelFiles
 from app.core.probing import Project
-from app.engine.pooler import Input
+from app.engine.encoder import Input
 from app.llama import dry_run, library
 from app.llama.encoder import LlamaEncoder
 from app.llama.lanes import lane_options
-from app.llama.model import Model
+from app.llama.loaded_model import LoadedModel
 from tests.fakes.tiny_models import write_tiny_model
 from tests.worker.harness import worker
 
@@ -40,7 +40,7 @@ def results(running, kind, texts):
 def test_each_lane_gives_what_the_main_context_gives(tmp_path, kind):
     library.start()
     options = LoadOptions(**KINDS[kind], batch_threads=3)
-    model = Model(str(write_tiny_model(tmp_path / "model.gguf", kind)), options)
+    model = LoadedModel(str(write_tiny_model(tmp_path / "model.gguf", kind)), options)
     lanes = lane_options(model.context, options, adapters=())
     assert [lane.batch_threads for lane in lanes] == [1, 2]
     encoder, inputs = LlamaEncoder(model), [Input([5, 6, 7], 2), Input([8, 9], 1)]

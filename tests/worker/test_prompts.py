@@ -5,7 +5,7 @@ from app.core.jobs import Truncation
 from app.core.loading import LoadOptions
 from app.core.prompt import Prompt, Text, Tokens
 from app.llama import library
-from app.llama.model import Model
+from app.llama.loaded_model import LoadedModel
 from app.worker.inputs import InputTokenizer
 from app.worker.prompts import PromptTokenizer
 from tests.fakes.tiny_models import write_tiny_model
@@ -17,7 +17,7 @@ BOS, START, END = 256, 257, 258
 def vocabulary(tmp_path_factory):
     library.start()
     path = tmp_path_factory.mktemp("prompts") / "model.gguf"
-    model = Model(str(write_tiny_model(path, add_bos=True, infill=True)), LoadOptions())
+    model = LoadedModel(str(write_tiny_model(path, add_bos=True, infill=True)), LoadOptions())
     yield model.vocabulary
     model.close()
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from app.chat.formats import Braced, Elements, Pythonic, Syntax, Tagged
+from app.chat.formats.specials import STAND_IN, Specials
+from app.chat.formats.tools import Braced, Elements, Pythonic, Syntax, Tagged
 from app.chat.grammar.characters import as_python
 from app.chat.grammar.errors import GrammarError
 from app.chat.grammar.lark import AFTER_NUMBER, ANY_TEXT, Lark, TextGrammar, either, literal, quote
@@ -12,7 +13,6 @@ from app.chat.grammar.schema import Scalar, Schema
 from app.chat.grammar.shapes import Nodes, Shape
 from app.chat.grammar.strings import Strings
 from app.chat.grammar.values import JsonGrammar
-from app.chat.specials import STAND_IN, Specials
 
 # The names that each syntax can hold without quotes, and that its reader can find the end of.
 _TAG_NAME = r'[^<>"\n]+'

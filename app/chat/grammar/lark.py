@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable
 from itertools import count
 
-from app.chat.formats import ID, ID_PATTERN
+from app.chat.formats.specials import STAND_IN, Specials
+from app.chat.formats.tools import ID, ID_PATTERN
 from app.chat.grammar.compile_check import find_fault
 from app.chat.grammar.errors import Deadline, GrammarError
-from app.chat.specials import STAND_IN, Specials
 from app.core.requests import JsonSchema
 from app.core.sampling import Grammar
 

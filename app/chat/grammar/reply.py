@@ -5,16 +5,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from app.chat.formats import ID, named
+from app.chat.formats.reasoning import ReasoningFormat
+from app.chat.formats.reply import ReplyShape
+from app.chat.formats.specials import STAND_IN
+from app.chat.formats.tools import ID, named
 from app.chat.grammar.arguments import argument_grammar
 from app.chat.grammar.constraints import cannot_enforce, output_expression
 from app.chat.grammar.errors import GrammarError, bounded_nesting
 from app.chat.grammar.lark import ANY_TEXT, Lark, TextGrammar, either, literal, quote, tokens
 from app.chat.grammar.parameters import parameters_of
 from app.chat.grammar.shapes import Shapes
-from app.chat.reasoning import ReasoningFormat
-from app.chat.reply import ReplyShape
-from app.chat.specials import STAND_IN
 from app.core.requests import ChatRequest, NamedTool, Tool
 from app.core.sampling import Grammar
 

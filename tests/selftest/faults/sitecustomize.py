@@ -51,7 +51,7 @@ def break_logits():
 def break_cache():
     import llama_cpp
 
-    from app.engine.cache import KVCache
+    from app.engine.kv.cache import KVCache
     from app.llama.runner import LlamaRunner
     from app.worker.spill import DiskStore
 
@@ -79,7 +79,7 @@ def break_cache():
 
 
 def break_scheduling():
-    from app.engine.scheduler import AdapterTurns
+    from app.engine.scheduling.scheduler import AdapterTurns
 
     @around(AdapterTurns, "eligible")
     def _(original, turns, running):

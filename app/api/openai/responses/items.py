@@ -11,7 +11,7 @@ from app.api.attachments import OtherPart, file_part, not_inline
 from app.api.bodies import Body, ByType, TypeName, Unsupported
 from app.api.openai.messages import RefusalPart, TextPart
 from app.api.openai.responses.tools import AnyTool, flat_name
-from app.chat.files import is_data_url
+from app.chat.attachments.files import is_data_url
 from app.core.requests import ImageUrl, Message, Part, ToolCall
 
 

@@ -1,0 +1,1 @@
+"""Images and files in messages: fetching, decoding and limits."""

@@ -1,0 +1,207 @@
+"""A loaded model's chat side: from a request to a prompt, a grammar and a parser."""
+
+import dataclasses
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from jinja2 import TemplateSyntaxError
+
+from app.chat.budget import thinking_budget
+from app.chat.formats.reply import ReplyShape
+from app.chat.formats.tools import FORMATS
+from app.chat.grammar.constraints import check_size, output_grammar
+from app.chat.grammar.reply import reply_grammar
+from app.chat.parsers.reply import ReplyParser
+from app.chat.templates.escaping import IMAGE, unescape
+from app.chat.templates.rendering import Rendered, Renderer, wants_thinking
+from app.chat.templates.sandbox import RenderError, RenderTimeoutError
+from app.chat.templates.template import GENERIC, ChatTemplate
+from app.config.files import read_text
+from app.config.model import ModelSettings
+from app.config.settings import Limits
+from app.core.errors import ConfigError, ContextOverflowError, InvalidRequestError, ModelLoadError
+from app.core.loading import ModelInfo
+from app.core.prompt import Image, Prompt
+from app.core.requests import ChatRequest, ImageUrl, NamedTool, Tool
+from app.core.sampling import Grammar, ThinkingBudget
+
+logger = logging.getLogger(__name__)
+
+_CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+# Text beyond both of these cannot fit, and is not worth rendering. The worker counts the rest.
+_CHARACTERS_PER_TOKEN = 64
+_ALWAYS_RENDERED = 2**22
+_MAX_REASON_LENGTH = 300
+
+
+class UnplacedImageError(InvalidRequestError):
+    """The template left out an image, so the same chat might render with fewer."""
+
+
+@dataclass(frozen=True, slots=True)
+class PreparedChat:
+    prompt: Prompt
+    # The prompt as text, with `<image>` for each image.
+    text: str
+    grammar: Grammar | None
+    thinking: ThinkingBudget | None
+    shape: ReplyShape
+
+    def parser(self, choice: int) -> ReplyParser:
+        return ReplyParser(self.shape, choice)
+
+
+class ChatModel:
+    """Immutable once built, so any number of threads may call `prepare`."""
+
+    def __init__(self, info: ModelInfo, settings: ModelSettings, limits: Limits) -> None:
+        self._info = info
+        self._limits = limits
+        self._may_continue = settings.defaults.continue_final_message
+        override = _override(settings)
+        if not override and not info.chat_template:
+            logger.warning("%s has no chat template, so ChatML is used.", settings.source)
+        self.template_source = override or info.chat_template or _CHATML
+        self.template = self._compile(self.template_source, settings.tool_format)
+        self._tool_template = self.template
+        if info.tool_template and not override:
+            self._tool_template = self._compile(info.tool_template, settings.tool_format)
+
+    def prepare(self, request: ChatRequest, images: Mapping[str, Image]) -> PreparedChat:
+        self._check_length(request)
+        if request.continue_final_message is None and not self._may_continue:
+            request = dataclasses.replace(request, continue_final_message=False)
+        tools = self._callable_tools(request)
+        template = self._tool_template if tools else self.template
+        try:
+            rendered = self._render(template, request)
+            shape = ReplyShape(
+                specials=template.specials,
+                reasoning=template.reasoning,
+                phase=rendered.phase,
+                continues=rendered.continues,
+                format=template.format,
+                tools=tools,
+            )
+            grammar = self._grammar(template, shape, request)
+        except RecursionError:
+            raise InvalidRequestError("The request is nested too deeply.") from None
+        placed = self._images(request, images, rendered)
+        return PreparedChat(
+            prompt=Prompt(template.escaper.segments(rendered.text, iter(placed)), param="messages"),
+            text=unescape(rendered.text.replace(IMAGE, "<image>")),
+            grammar=grammar,
+            thinking=thinking_budget(template, shape, request),
+            shape=shape,
+        )
+
+    def _compile(self, source: str, tool_format: str | None) -> ChatTemplate:
+        tool_format = tool_format and tool_format.lower()
+        if tool_format not in (None, GENERIC, *FORMATS):
+            raise ModelLoadError(
+                f"`tool_format` is {tool_format!r}, and must be one of: "
+                f"{', '.join([*FORMATS, GENERIC])}."
+            )
+        advice = "Give the model another with `chat_template` or `chat_template_file`."
+        try:
+            time_limit = self._limits.template_time
+            return ChatTemplate(source, self._info.vocabulary, time_limit, tool_format)
+        except TemplateSyntaxError as error:
+            raise ModelLoadError(
+                f"The chat template has an error on line {error.lineno}: {error.message} {advice}"
+            ) from None
+        except RenderTimeoutError:
+            raise ModelLoadError(
+                f"The chat template runs past limits.template_time on a sample. {advice}"
+            ) from None
+
+    def _check_length(self, request: ChatRequest) -> None:
+        context = self._info.context
+        parts = (part for message in request.messages for part in message.content)
+        characters = sum(len(part) for part in parts if isinstance(part, str))
+        if characters > max(context * _CHARACTERS_PER_TOKEN, _ALWAYS_RENDERED):
+            at_least = characters // _CHARACTERS_PER_TOKEN
+            raise ContextOverflowError.of(context, f"more than {at_least}", "messages")
+
+    def _callable_tools(self, request: ChatRequest) -> tuple[Tool, ...]:
+        tools, choice = request.tools, request.tool_choice
+        described = [(tool.name, tool.description, tool.parameters) for tool in tools]
+        if tools:
+            check_size(described, self._limits, "tools")
+        for name, count in Counter(tool.name for tool in tools).items():
+            if count > 1 or not name.isprintable() or name != name.strip() or not name:
+                raise InvalidRequestError(
+                    f"Each tool needs a name of its own in printable text, unlike {name!r}.",
+                    param="tools",
+                )
+        if isinstance(choice, NamedTool):
+            tools = tuple(tool for tool in tools if tool.name == choice.name)
+        if not tools and choice not in ("auto", "none"):
+            wanted = f"the tool {choice.name!r}" if isinstance(choice, NamedTool) else "a tool"
+            raise InvalidRequestError(
+                f"'tool_choice' asks for {wanted}, which 'tools' does not hold.",
+                param="tool_choice",
+            )
+        return () if choice == "none" else tools
+
+    def _render(self, template: ChatTemplate, request: ChatRequest) -> Rendered:
+        try:
+            return Renderer(template, request).render()
+        except RenderError as error:
+            reason = unescape(str(error))[:_MAX_REASON_LENGTH]
+            raise InvalidRequestError(
+                f"This model's chat template refused the request: {reason}", param="messages"
+            ) from None
+        except RenderTimeoutError:
+            raise InvalidRequestError(
+                f"The chat template ran for over {self._limits.template_time:g} s. "
+                "Send fewer messages, or raise limits.template_time.",
+                param="messages",
+            ) from None
+
+    def _grammar(
+        self, template: ChatTemplate, shape: ReplyShape, request: ChatRequest
+    ) -> Grammar | None:
+        output = request.output_format
+        bare = output_grammar(output, self._limits) if output else None
+        # Having the tokens is no reason to let a model ramble before a constrained answer.
+        if shape.phase == "before" and not (template.expects_reasoning or wants_thinking(request)):
+            is_free = not output and request.tool_choice == "auto"
+            shape = shape if is_free else replace(shape, reasoning=None)
+        if shape.tools or (output and shape.reasoning):
+            return reply_grammar(shape, request)
+        return bare
+
+    def _images(
+        self, request: ChatRequest, images: Mapping[str, Image], rendered: Rendered
+    ) -> list[Image]:
+        parts = (part for message in request.messages for part in message.content)
+        placed = [images[part.url] for part in parts if isinstance(part, ImageUrl)]
+        if placed and not self._info.vision:
+            raise InvalidRequestError(
+                "This model takes no images. Use a vision model, with its `projector`.",
+                param="messages",
+            )
+        if rendered.text.count(IMAGE) != len(placed):
+            raise UnplacedImageError(
+                "This model's chat template has no place for one of the images. "
+                "Send images in user messages.",
+                param="messages",
+            )
+        return placed
+
+
+def _override(settings: ModelSettings) -> str | None:
+    if settings.chat_template_file is None:
+        return settings.chat_template
+    try:
+        return read_text(settings.chat_template_file)
+    except ConfigError as error:
+        raise ModelLoadError(error.message) from None

@@ -1,0 +1,1 @@
+"""How models write tool calls and reasoning. Templates, grammars and parsers follow these."""

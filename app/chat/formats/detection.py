@@ -1,0 +1,123 @@
+"""Recognises a template's tool format from the way it writes two sample calls, or asks for them."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from app.chat.formats.tools import (
+    FORMATS,
+    HERMES,
+    ID,
+    ID_PATTERN,
+    Call,
+    Pythonic,
+    Tagged,
+    ToolFormat,
+)
+
+# Two arguments tell the whitespace after each from the whitespace before the call's end.
+SAMPLE_CALLS: tuple[Call, ...] = (
+    ("first_tool", {"key": "first_value", "more": "second_value"}),
+    ("other_tool", {"key": "other_value"}),
+)
+
+# Some templates offer tools but never write a call. This text in their prompt gives the format.
+_ANNOUNCEMENTS = {
+    '<tool_call>\n{"name": ': "hermes",
+    "<|tool_call|>": "granite3",
+    "List of tools: ": "lfm2",
+}
+# With no call to learn from, the line breaks are left to the model.
+_LOOSE_HERMES = replace(
+    HERMES, other_openings=('<tool_call>{"name": "',), other_closes=("}</tool_call>",)
+)
+
+
+def detect(rendered: str, names: Collection[str]) -> tuple[str, ToolFormat] | None:
+    """The first of the named formats in which `rendered` holds `SAMPLE_CALLS`."""
+    for name in names:
+        if fitted := _fit(FORMATS[name], rendered):
+            return name, fitted
+    return None
+
+
+def announced(prompt: str, names: Collection[str]) -> tuple[str, ToolFormat] | None:
+    """The one of the named formats that a prompt with tools asks for."""
+    for sign, name in _ANNOUNCEMENTS.items():
+        if sign in prompt and name in names:
+            return name, _LOOSE_HERMES if name == "hermes" else FORMATS[name]
+    return None
+
+
+def _fit(description: ToolFormat, rendered: str) -> ToolFormat | None:
+    """The description with a template's own whitespace, if that wrote `SAMPLE_CALLS` so.
+
+    The grammar dictates this whitespace, so it has to be what the model was trained on.
+    """
+    if description.alone or description.single:
+        return description if _holds_exactly(description, rendered) else None
+    # Some templates write only a message's first call.
+    has_both = "other_value" in rendered
+    match = re.search(_sample_pattern(description, has_both=has_both), rendered)
+    if match is None:
+        return None
+    seen = match.groupdict()
+    arguments = description.arguments
+    if isinstance(arguments, Tagged):
+        arguments = replace(arguments, middle=seen.pop("tag_middle"), close=seen.pop("tag_close"))
+    literals: dict[str, Any] = {k: v for k, v in seen.items() if ID not in getattr(description, k)}
+    return replace(description, arguments=arguments, **literals)
+
+
+def _holds_exactly(description: ToolFormat, rendered: str) -> bool:
+    calls = SAMPLE_CALLS[:1] if description.single else SAMPLE_CALLS
+    variants = [
+        description,
+        *(replace(description, open=o, middle=m) for o, m in description.other_heads),
+    ]
+    written = (re.escape(variant.write(calls, ID)) for variant in variants)
+    return any(re.search(text.replace(ID, ID_PATTERN), rendered) for text in written)
+
+
+def _sample_pattern(d: ToolFormat, *, has_both: bool) -> str:
+    """Whitespace between two literals goes to the first, except that none ends `close`."""
+    captured: set[str] = set()
+
+    def group(field: str, pattern: str) -> str:
+        if field in captured:
+            return f"(?P={field})" if field == "tag_close" else pattern
+        captured.add(field)
+        return f"(?P<{field}>{pattern})"
+
+    def body(arguments: Mapping[str, Any]) -> str:
+        if isinstance(tags := d.arguments, Tagged):
+            return "".join(
+                re.escape(tags.open + key)
+                + group("tag_middle", _spaced(tags.middle))
+                + value
+                + group("tag_close", _spaced(tags.close))
+                for key, value in arguments.items()
+            )
+        pattern = _loose(d.write_arguments(arguments))
+        return pattern.replace('"', "[\"']") if isinstance(d.arguments, Pythonic) else pattern
+
+    def call(name: str, arguments: Mapping[str, Any]) -> str:
+        head = group("open", _loose(d.open)) + name + group("middle", _spaced(d.middle))
+        return head + body(arguments) + group("close", r"\s*" + _loose(d.close) if d.close else "")
+
+    before = _loose(d.before) + r"\s*" if d.before else ""
+    after = r"\s*" + _loose(d.after) if d.after else ""
+    calls = call(*SAMPLE_CALLS[0])
+    if has_both:
+        calls += group("between", _spaced(d.between)) + call(*SAMPLE_CALLS[1])
+    return group("before", before) + calls + group("after", after)
+
+
+def _loose(literal: str) -> str:
+    characters = (ID_PATTERN if c == ID else re.escape(c) for c in literal if not c.isspace())
+    return r"\s*".join(characters)
+
+
+def _spaced(literal: str) -> str:
+    return rf"\s*{_loose(literal)}\s*"

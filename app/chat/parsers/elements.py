@@ -1,0 +1,83 @@
+"""Turns arguments written as nested XML elements into JSON text as they arrive."""
+
+from itertools import count
+
+from app.chat.formats.specials import Specials
+from app.chat.formats.tools import dump
+from app.chat.grammar.parameters import Expected
+from app.chat.grammar.schema import TYPES
+from app.chat.parsers.reader import Reader, Reading, Sink
+from app.chat.parsers.untyped import typed
+
+# Each level is a generator inside the last, and a model can nest without end.
+_MAX_DEPTH = 64
+
+
+class ElementReader:
+    """Elements carry no types, so the schema says what an empty one, or `7`, means."""
+
+    def __init__(self, reader: Reader, specials: Specials, sink: Sink, prefix: str) -> None:
+        self._reader = reader
+        self._plain = specials.plain
+        self._sink = sink
+        self._tag = specials.spell(prefix) + "<"
+
+    def read(self, expected: Expected) -> Reading[None]:
+        """Stops before the call's closing tag."""
+        yield from self._children(expected, (yield from self._opening()), depth=0, is_list=False)
+
+    def _children(
+        self, expected: Expected, name: str | None, *, depth: int, is_list: bool
+    ) -> Reading[None]:
+        reader, separator, places = self._reader, "", count()
+        self._sink("[" if is_list else "{")
+        while name is not None:
+            key = self._plain(name)
+            self._sink(separator if is_list else f"{separator}{dump(key)}: ")
+            separator = ", "
+            inner = expected.item(next(places)) if is_list else expected.member(key)
+            yield from self._value(inner, depth + 1)
+            # A grammar cannot make the name of an unlisted element match, so any name closes it.
+            if not (yield from reader.exactly(f"{self._tag}/")):
+                return
+            yield from reader.take(">".__ne__)
+            yield from reader.exactly(">")
+            name = yield from self._opening()
+        # A reply that was cut short must not look like a complete call.
+        if not reader.ended:
+            self._sink("]" if is_list else "}")
+
+    def _opening(self) -> Reading[str | None]:
+        reader = self._reader
+        start = reader.position
+        if (yield from reader.exactly(self._tag)) and (yield from reader.peek()) != "/":
+            name = yield from reader.take(">".__ne__)
+            if (yield from reader.exactly(">")):
+                return name
+        reader.position = start
+        return None
+
+    def _value(self, expected: Expected, depth: int) -> Reading[None]:
+        reader = self._reader
+        if depth < _MAX_DEPTH and (name := (yield from self._opening())) is not None:
+            is_list = name == "item" and "array" in expected.types and name not in expected.keys
+            yield from self._children(expected, name, depth=depth, is_list=is_list)
+        elif expected.types == {"string"}:
+            self._sink('"')
+            if (yield from reader.until((self._tag,), self._text)):
+                self._sink('"')
+        else:
+            text, found = yield from reader.before(self._tag)
+            if found:
+                self._sink(typed(self._plain(text), expected) if text else _empty(expected))
+
+    def _text(self, text: str) -> None:
+        self._sink(dump(self._plain(text))[1:-1])
+
+
+def _empty(expected: Expected) -> str:
+    # Schemas often list properties and leave out `"type": "object"`.
+    if expected.keys and expected.types == TYPES:
+        return "{}"
+    spellings = {"string": '""', "array": "[]", "object": "{}"}
+    return next((text for name, text in spellings.items() if name in expected.types), "null")

@@ -1,0 +1,99 @@
+"""What a template does with reasoning: its tags, its place in earlier turns, and effort."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from app.chat.formats.reasoning import (
+    ReasoningFormat,
+    Spacing,
+    format_in_template,
+    format_in_vocabulary,
+)
+from app.chat.templates.probe import Probe, Turn
+from app.chat.templates.tool_support import ToolSupport
+from app.core.loading import VocabularyInfo
+
+SWITCHES = ("enable_thinking", "thinking")
+# The names under which templates read an earlier turn's reasoning.
+FIELDS = ("reasoning_content", "reasoning", "thinking")
+
+_EFFORT_VARIABLES = ("reasoning_effort", "thinking_effort", "reasoning_strength")
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_ON = dict.fromkeys(SWITCHES, True)
+_THOUGHT = "sample-thought"
+_BREAKS = r"(\n{0,2})"
+
+
+class ReasoningSupport:
+    def __init__(self, probe: Probe, tools: ToolSupport, vocabulary: VocabularyInfo) -> None:
+        self._probe = probe
+        self._tools = tools
+        expected = format_in_template(probe.source + probe.prompt(probe.question))
+        self.is_expected = expected is not None
+        self.has_switch = not probe.variables.isdisjoint(SWITCHES)
+
+        fields = dict.fromkeys(FIELDS, _THOUGHT)
+        beside_text = self._in_loop("sample-text", **fields)
+        reads_fields = _THOUGHT in beside_text + self._in_loop("", **fields)
+        # Harmony's template raises on a call that has both.
+        self.excludes_text = not beside_text and bool(self._in_loop("sample-text"))
+
+        self.format = found = expected or format_in_vocabulary(vocabulary)
+        # The template reads no field, and keeps reasoning that is written into the text.
+        self.is_inline = False
+        if found and not found.answer:
+            answer = probe.turn("assistant", "sample-text", **fields)
+            earlier = probe.history(probe.question, answer, **_ON) + beside_text
+            self.format = found = replace(found, spacing=self._spacing(found, earlier))
+            if expected and not reads_fields:
+                thought = found.opening + _THOUGHT + found.closing
+                reply = self._in_loop(thought + "sample-text").partition("sample-question")[2]
+                self.is_inline = thought in reply and reply.count(found.close) == 1
+
+        self.effort_variable = next((v for v in _EFFORT_VARIABLES if v in probe.variables), "")
+        self._efforts = [effort for effort in _EFFORTS if self._prompt_at(effort)]
+        # The template's own word for no effort. Others would only print it.
+        word = re.search(r"""effort.*["'](none|no_think)["']""", probe.source)
+        self._no_effort = word[1] if word and self._prompt_at(word[1]) else None
+        self._is_off_until_asked = bool(
+            found and found.phase_after(probe.prompt(probe.question, **_ON)) == "after"
+        )
+
+    def variables(self, thinking: bool | None, effort: Any) -> dict[str, Any]:
+        """The switches, and the effort in the template's own terms."""
+        variables: dict[str, Any] = {} if thinking is None else dict.fromkeys(SWITCHES, thinking)
+        if effort is None and thinking and self._is_off_until_asked and self.effort_variable:
+            effort = "medium"
+        if effort == "none" or (thinking is False and self._no_effort):
+            effort = self._no_effort
+        elif effort in _EFFORTS and self._efforts:
+            wanted = _EFFORTS.index(effort)
+            # Of two that are equally near, the higher.
+            effort = min(self._efforts[::-1], key=lambda each: abs(_EFFORTS.index(each) - wanted))
+        if effort is not None:
+            variables[self.effort_variable or _EFFORT_VARIABLES[0]] = effort
+        return variables
+
+    def _prompt_at(self, effort: str) -> str:
+        probe, name = self._probe, self.effort_variable
+        return probe.prompt(probe.question, **_ON, **{name: effort}) if name else ""
+
+    def _in_loop(self, text: str, **fields: Any) -> str:
+        probe, tools = self._probe, self._tools
+        turns: list[Turn] = tools.loop(text, **fields)
+        if not tools.writes_calls:
+            result = turns[2] if tools.writes_results else probe.question
+            turns = [probe.question, probe.turn("assistant", text, **fields), result]
+        return probe.history(*turns, **_ON, **tools.sample_variables)
+
+    def _spacing(self, tags: ReasoningFormat, earlier: str) -> Spacing:
+        """As in an earlier turn, or else in the empty reasoning of a prompt with thinking off."""
+        opening, closing = re.escape(tags.open), re.escape(tags.close)
+        if seen := re.search(f"{_BREAKS}{_THOUGHT}{_BREAKS}{closing}{_BREAKS}", earlier):
+            return Spacing(*seen.groups())
+        off = self._probe.prompt(self._probe.question, **dict.fromkeys(SWITCHES, False))
+        # A single line break could belong to either tag.
+        if seen := re.search(rf"{opening}(\n?)(\1){closing}{_BREAKS}\Z", off):
+            return Spacing(*seen.groups())
+        return tags.spacing

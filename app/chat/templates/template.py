@@ -1,0 +1,62 @@
+"""A chat template, and what it can do, which is learnt by rendering small conversations."""
+
+from app.chat.formats.specials import Specials
+from app.chat.templates.escaping import Escaper
+from app.chat.templates.probe import Probe, Turn
+from app.chat.templates.reasoning_support import ReasoningSupport
+from app.chat.templates.tool_support import GENERIC, ToolSupport
+from app.core.loading import VocabularyInfo
+
+__all__ = ["GENERIC", "ChatTemplate"]
+
+# A placeholder can repeat a token hundreds of times, and its start is enough to know it by.
+_PLACEHOLDER_START = 32
+
+
+class ChatTemplate:
+    def __init__(
+        self, source: str, vocabulary: VocabularyInfo, time_limit: float, tool_format: str | None
+    ) -> None:
+        probe = Probe(source, vocabulary, time_limit)
+        self.render, self.turn = probe.render, probe.turn
+
+        self.has_system = probe.shows("system", "user")
+        self.has_developer = "developer" in source and probe.shows("developer", "user")
+        self.has_late_system = probe.shows("system", "user", "system", "user") and probe.shows(
+            "system", "system", "user", "assistant", "system", "user"
+        )
+        self.repeats_roles = probe.shows("user", "user", "assistant", "assistant", "user")
+        self.needs_user_first = probe.shows("user", "assistant", "user") and not probe.prompt(
+            probe.turn("assistant", "sample"), probe.question
+        )
+        self.takes_empty_reply = bool(
+            probe.prompt(probe.question, probe.turn("assistant", ""), probe.question)
+        )
+        self.image_placeholder = _image_placeholder(probe)
+
+        self.tools = ToolSupport(probe, tool_format)
+        self.format_name, self.format = self.tools.format_name, self.tools.format
+        self.thinking = ReasoningSupport(probe, self.tools, vocabulary)
+        self.reasoning, self.expects_reasoning = self.thinking.format, self.thinking.is_expected
+
+        literals = self.format.literals() + (self.reasoning.literals() if self.reasoning else [])
+        self.specials = Specials(vocabulary, literals)
+        # llama.cpp classes some tokens that frame messages, such as <|start|>, as markers.
+        framing = (token for token in vocabulary.marker_tokens if token.startswith("<|"))
+        placeholder = self.image_placeholder[:_PLACEHOLDER_START]
+        self.escaper = Escaper([*vocabulary.control_tokens, *framing, placeholder], source)
+
+
+def _image_placeholder(probe: Probe) -> str:
+    def rendered(*parts: Turn) -> str:
+        return probe.history({"role": "user", "content": list(parts)})
+
+    image, text = {"type": "image"}, {"type": "text", "text": "sample-text"}
+    after_text = rendered(text, image, text).partition("sample-text")[2]
+    between = after_text.partition("sample-text")[0].strip()
+    # A template that takes only strings prints the list, with its quotes.
+    if "'" in between or '"' in between:
+        return ""
+    # Some wrap each text, and then what lies between two is more than the image.
+    stands_alone = between in rendered(image, text) and between in rendered(text, image)
+    return between if stands_alone else ""

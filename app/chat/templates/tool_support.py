@@ -1,0 +1,121 @@
+"""What a template does with tools, calls and their results."""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+from app.chat.formats.detection import SAMPLE_CALLS, announced, detect
+from app.chat.formats.tools import FORMATS, HERMES, Call, dump
+from app.chat.templates.escaping import BRIDGE
+from app.chat.templates.probe import Probe, Turn
+
+GENERIC = "generic"
+
+_TOOL_VARIABLES = ("tools", "xml_tools")
+_LONG_ID = "call_0123456789abcdef"
+_SHORT_ID = "abcdefgh"
+_SAMPLE_TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": name,
+            "description": "sample-description",
+            "parameters": {
+                "type": "object",
+                "properties": {key: {"type": "string", "description": "A key."} for key in values},
+                "required": list(values),
+            },
+        },
+    }
+    for name, values in SAMPLE_CALLS
+]
+
+
+class ToolSupport:
+    def __init__(self, probe: Probe, chosen: str | None) -> None:
+        self._probe = probe
+        self.format_name, self.format = chosen or GENERIC, FORMATS.get(chosen or "", HERMES)
+        self.needs_json_arguments = False
+        # The variable under which the template lists tools, if it is to list them.
+        self.variable = ""
+        if chosen != GENERIC:
+            self._choose_format(chosen)
+
+        question, call, result = self.loop()
+        one_call = self._history(question, call, result)
+        self.writes_calls = bool(self.variable) and "first_value" in one_call
+        # SmolLM3's template writes a result as plain user text. Unless tags say what that is, the
+        # model makes the call again.
+        is_marked = one_call != self._history(question, call, probe.turn("user", "sample-result"))
+        shows_result = "sample-result" in one_call and (is_marked or self.writes_calls)
+        self.writes_results = bool(self.variable) and shows_result
+        self.needs_short_ids = not self._history(question, self._call(SAMPLE_CALLS[:1], _LONG_ID))
+        self.writes_parallel_calls = "other_value" in self._history(
+            question, self._call(SAMPLE_CALLS)
+        )
+        self.takes_result_without_call = "sample-result" in self._history(question, result)
+
+        with_text = self._history(*self.loop("sample-text"))
+        # Gemma 4 takes text beside a call for the answer to its result, and ends the turn there.
+        answers_with_text = "sample-text" in with_text.partition("sample-result")[2]
+        hides_call = "first_value" not in with_text
+        self.misplaces_text = self.writes_calls and (answers_with_text or hides_call)
+
+        # Whether an assistant's turn must come between a result and the user's next words.
+        takes_user = bool(self._history(question, call, result, question))
+        self.needs_bridge = self.writes_calls and (answers_with_text or not takes_user)
+        # All that such a turn adds to the prompt, where it is there only to pass a check.
+        self.bridge = BRIDGE
+        if self.needs_bridge and not takes_user:
+            loop = probe.history(question, call, result)
+            bridged = probe.history(question, call, result, probe.turn("assistant", BRIDGE))
+            if loop and bridged.startswith(loop) and BRIDGE in bridged:
+                self.bridge = bridged.removeprefix(loop)
+
+    @property
+    def sample_variables(self) -> dict[str, Any]:
+        return {self.variable or "tools": _SAMPLE_TOOLS}
+
+    def loop(self, text: str = "", **fields: Any) -> list[Turn]:
+        """A question, a call with this text and these fields, and its result."""
+        probe, name = self._probe, SAMPLE_CALLS[0][0]
+        call = self._call(SAMPLE_CALLS[:1], text=text) | fields
+        result = probe.turn("tool", "sample-result", tool_call_id=f"{_SHORT_ID}0", name=name)
+        return [probe.question, call, result]
+
+    def _history(self, *turns: Turn) -> str:
+        return self._probe.history(*turns, **self.sample_variables)
+
+    def _call(self, calls: Sequence[Call], id_stem: str = _SHORT_ID, text: str = "") -> Turn:
+        as_json = self.needs_json_arguments
+        written = [
+            {
+                "id": f"{id_stem}{index}",
+                "type": "function",
+                "function": {"name": name, "arguments": dump(values) if as_json else values},
+            }
+            for index, (name, values) in enumerate(calls)
+        ]
+        return self._probe.turn("assistant", text, tool_calls=written)
+
+    def _choose_format(self, chosen: str | None) -> None:
+        probe, names = self._probe, [chosen] if chosen else list(FORMATS)
+        prompts = {v: probe.history(probe.question, **{v: _SAMPLE_TOOLS}) for v in _TOOL_VARIABLES}
+        variable = next((v for v in prompts if "sample-description" in prompts[v]), "")
+        found, shows_calls = None, False
+        # DeepSeek R1 writes calls only in a turn whose content is null.
+        contents: tuple[Turn, ...] = ({}, {"content": None})
+        for content, as_json, count in product(contents, (False, True), (2, 1)):
+            self.needs_json_arguments = as_json
+            rendered = self._history(probe.question, self._call(SAMPLE_CALLS[:count]) | content)
+            shows_calls |= "first_value" in rendered
+            if found := detect(rendered, names):
+                break
+        else:
+            self.needs_json_arguments = False
+            if variable and not shows_calls:
+                found = announced(prompts[variable], names)
+        if found:
+            self.format_name, self.format = found
+        if found or chosen:
+            self.variable = variable

@@ -1,0 +1,1 @@
+"""The KV cache: which cells each slot holds, and which prefixes can be reused."""

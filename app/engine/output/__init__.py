@@ -1,0 +1,1 @@
+"""From tokens to a reply: text, stop strings, thinking budgets and usage."""

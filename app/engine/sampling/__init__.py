@@ -1,0 +1,1 @@
+"""From logits to tokens: bias, penalties, grammar masks, samplers and log-probabilities."""

@@ -1,0 +1,28 @@
+"""Log-probabilities from raw logits."""
+
+import numpy as np
+
+from app.core.events import Candidate, TokenLogprob
+from app.engine.runner import Logits
+from app.engine.sampling.candidates import best_token
+from app.engine.vocabulary import Vocabulary
+
+# JSON has no infinity; this is what OpenAI reports for an impossible token.
+_FLOOR = -9999.0
+
+
+def log_softmax(row: Logits) -> Logits:
+    shifted: Logits = row - row[best_token(row)]
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
+
+def describe(logprobs: Logits, token: int, top: int, vocabulary: Vocabulary) -> TokenLogprob:
+    def candidate(index: int) -> Candidate:
+        logprob = float(logprobs[index])
+        return Candidate(index, vocabulary.piece(index), logprob if logprob > _FLOOR else _FLOOR)
+
+    top = min(top, len(logprobs))
+    best = np.argpartition(logprobs, -top)[-top:].tolist() if top else []
+    ranked = sorted(map(candidate, best), key=lambda each: -each.logprob)
+    return TokenLogprob(candidate(token), ranked)

@@ -1,0 +1,1 @@
+"""Which sequences run, and which of their tokens go into each batch."""

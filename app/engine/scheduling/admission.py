@@ -1,0 +1,147 @@
+"""Which sequences run, which wait, and where each one's prefix comes from."""
+
+from collections import Counter
+
+from app.engine.kv.cache import KVCache
+from app.engine.kv.prefix_tree import common_length
+from app.engine.scheduling.fair_queue import FairQueue
+from app.engine.sequence import NO_SLOT, Sequence
+
+# Waiting for another sequence to read a shorter prefix costs more than reading it.
+_MIN_SHARED_TOKENS = 8
+# Cells set aside for each reply at admission. Longer replies rely on preemption.
+_REPLY_ALLOWANCE = 64
+# Templates often write a past turn's opening differently from the current one's, so the next
+# turn parts from this prompt a few tokens before its end.
+_CHECKPOINT_MARGIN = 8
+
+
+class Roster:
+    def __init__(self, cache: KVCache) -> None:
+        self._cache = cache
+        self.waiting: FairQueue[Sequence] = FairQueue(lambda sequence: sequence.tenant)
+        # Oldest first. The oldest is never preempted for another, so something always finishes.
+        self.running: list[Sequence] = []
+        self.preemptions = 0
+        # Prompt tokens read so far: the clock by which prompts age.
+        self.tokens_read = 0
+        self._worth_admitting = False
+        # Memory that cannot rewind keeps a slot back, or a full house could take no checkpoint.
+        self._places = max(1, cache.capacity.slots - (not cache.rewinds_freely))
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+        self._worth_admitting = True
+
+    def remove(self, sequence: Sequence, *, keep_prefix: bool = True) -> None:
+        if sequence.slot == NO_SLOT:
+            self.waiting.remove(sequence)
+        else:
+            self._stop(sequence, keep_prefix=keep_prefix)
+        self._cache.limit_idle()
+        self._worth_admitting = True
+
+    def preempt_newest(self) -> None:
+        """Of the tenant that runs most. It resumes from whatever of its cells is not evicted."""
+        shares = self._shares()
+        sequence = max(reversed(self.running), key=lambda each: shares[each.tenant])
+        self._stop(sequence)
+        self.waiting.put_back(sequence)
+        self.preemptions += 1
+        for follower in self.running:
+            if follower.leader is sequence:
+                self.reseat(follower)
+
+    def refresh(self) -> None:
+        """Let followers fork from leaders that are far enough, then admit whatever fits."""
+        for sequence in self.running:
+            leader = sequence.leader
+            if leader and (leader.slot == NO_SLOT or leader.computed >= sequence.fork_at):
+                self.reseat(sequence)
+        if self._worth_admitting or not self.running:
+            self._worth_admitting = False
+            while self.waiting and self._try_admit(self.waiting.peek()):
+                self.waiting.pop()
+            for sequence in self.waiting.heads():
+                self._claim_share(sequence)
+
+    def reseat(self, sequence: Sequence) -> None:
+        """Trade a running sequence's slot for the best prefix of its tokens as they now are."""
+        self._cache.release(sequence.slot)
+        self._seat(sequence)
+
+    def _shares(self) -> Counter[str]:
+        return Counter(sequence.tenant for sequence in self.running)
+
+    def _claim_share(self, sequence: Sequence) -> None:
+        """Take room from a tenant that runs more, whose replies could keep it for minutes."""
+        admitted = self._is_owed_room(sequence) and self._try_admit(sequence)
+        while not admitted and self._is_owed_room(sequence):
+            self.preempt_newest()
+            admitted = self._try_admit(sequence)
+        if admitted:
+            self.waiting.remove(sequence)
+            # Its tenant may be owed more.
+            self._worth_admitting = True
+
+    def _is_owed_room(self, sequence: Sequence) -> bool:
+        shares = self._shares()
+        return shares[sequence.tenant] + 1 < max(shares.values())
+
+    def _try_admit(self, sequence: Sequence) -> bool:
+        if len(self.running) >= self._places:
+            return False
+        self.running.append(sequence)
+        self._seat(sequence)
+        promised = sum(_cells_to_come(each) for each in self.running)
+        fits = self._cache.active_cells + promised <= self._cache.capacity.cells
+        if not fits and len(self.running) > 1:
+            # Nothing overtakes it: a large request would otherwise starve behind small ones.
+            self._stop(sequence)
+            return False
+        # A short prompt overtakes a long one only until that many tokens of others were read.
+        sequence.deadline = self.tokens_read + len(sequence.tokens) - sequence.computed
+        return True
+
+    def _seat(self, sequence: Sequence) -> None:
+        reusable = sequence.reusable
+        sequence.slot, sequence.computed = self._cache.acquire(sequence.namespace, reusable)
+        sequence.read_until = len(sequence.tokens)
+        sequence.leader, sequence.fork_at = self._find_leader(sequence, reusable)
+        if self._cache.rewinds_freely:
+            return
+        if sequence.leader:
+            sequence.leader.checkpoints.add(sequence.fork_at)
+        # Where one prompt parted from another, as after a system prompt, more are likely to.
+        branch = self._cache.common_prefix(sequence.namespace, reusable)
+        for length in (branch, sequence.boundary(len(sequence.tokens) - _CHECKPOINT_MARGIN)):
+            if length >= sequence.computed + _MIN_SHARED_TOKENS:
+                sequence.checkpoints.add(length)
+
+    def _find_leader(self, sequence: Sequence, tokens: list[int]) -> tuple[Sequence | None, int]:
+        """An older sequence that is about to read more of these tokens than the cache has."""
+        leader, best = None, sequence.computed + _MIN_SHARED_TOKENS - 1
+        for other in self.running:
+            if other is sequence:
+                break
+            # One token rules most out, which keeps a crowd on one long prefix cheap to seat.
+            may_beat = best < len(tokens) and other.tokens[best : best + 1] == [tokens[best]]
+            is_reading = other.computed < other.read_until
+            if may_beat and is_reading and other.namespace == sequence.namespace:
+                common = min(common_length(other.tokens, tokens), other.read_until)
+                if common > max(best, other.computed):
+                    leader, best = other, common
+        return (leader, best) if leader else (None, 0)
+
+    def _stop(self, sequence: Sequence, *, keep_prefix: bool = True) -> None:
+        self.running.remove(sequence)
+        if keep_prefix:
+            self._cache.release(sequence.slot)
+        else:
+            self._cache.discard(sequence.slot)
+        sequence.slot, sequence.computed, sequence.leader = NO_SLOT, 0, None
+
+
+def _cells_to_come(sequence: Sequence) -> int:
+    goal = min(sequence.max_length, len(sequence.tokens) + _REPLY_ALLOWANCE)
+    return goal - max(sequence.computed, sequence.fork_at)

@@ -1,0 +1,1 @@
+"""What the machine has: its devices, their sensors, and host memory."""

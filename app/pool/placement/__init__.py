@@ -1,0 +1,1 @@
+"""Pure decisions: what a model needs, where it fits, and which models to evict."""

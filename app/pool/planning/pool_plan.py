@@ -1,0 +1,82 @@
+"""Where every configured model would go, if each were loaded in turn into an empty pool."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from app.config.model import ModelSettings
+from app.core.errors import ModelLoadError
+from app.pool.planning.placer import DoesNotFitError, Neighbour, Placement, Placer
+from app.pool.sources import Sources
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One model's part in the plan. It has no placement if it cannot be loaded."""
+
+    placement: Placement | None
+    # Whether it stays loaded beside the other residents, and why.
+    resident: bool
+    reason: str
+
+
+async def plan_pool(
+    placer: Placer,
+    models: Mapping[str, ModelSettings],
+    sources: Mapping[str, Sources],
+    max_models: int | None,
+) -> dict[str, Entry]:
+    """Pinned models come first, then preloaded ones, then the rest as they are configured."""
+    residents: dict[str, Placement] = {}
+    order = sorted(sources, key=lambda name: (not models[name].pinned, not models[name].preload))
+
+    def neighbour(name: str) -> Neighbour:
+        async def locate() -> Sources:
+            return sources[name]
+
+        return Neighbour(models[name], locate)
+
+    async def place(name: str, beside: Mapping[str, Placement]) -> Placement:
+        return await placer.plan(
+            sources[name].files,
+            models[name],
+            held={},
+            draft=sources[name].draft,
+            planned=[placement.footprint() for placement in beside.values()],
+            others={other: neighbour(other) for other in order if other not in (name, *beside)},
+            places=max_models and max_models - len(beside) - 1,
+        )
+
+    async def entry(name: str) -> Entry:
+        pinned = {other: each for other, each in residents.items() if models[other].pinned}
+        if len(pinned) == max_models:
+            return Entry(None, False, "Pinned models take every place in pool.max_models.")
+        if len(residents) == max_models:
+            reason = f"pool.max_models is {max_models}, so it takes turns with the others."
+            return Entry(await place(name, pinned), False, reason)
+        if pinned == residents:
+            return _resident(await place(name, pinned), residents)
+        with suppress(DoesNotFitError):
+            if not (placement := await place(name, residents)).wants_room:
+                return _resident(placement, residents)
+        evictable = ", ".join(other for other in residents if other not in pinned)
+        reason = f"It does not fit well beside {evictable}, so they take turns."
+        return Entry(await place(name, pinned), False, reason)
+
+    entries = {}
+    for name in order:
+        try:
+            entries[name] = found = await entry(name)
+        except ModelLoadError as error:
+            entries[name] = found = Entry(None, False, error.message)
+        if found.placement and found.resident:
+            residents[name] = found.placement
+    return entries
+
+
+def _resident(placement: Placement, earlier: Mapping[str, Placement]) -> Entry:
+    if not earlier:
+        return Entry(placement, True, "It is placed first.")
+    if placement.degraded and placement.light:
+        return Entry(placement, True, "It is small, so it uses the CPU rather than evict a model.")
+    return Entry(placement, True, f"It fits beside {', '.join(earlier)}.")

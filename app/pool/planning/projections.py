@@ -1,0 +1,103 @@
+"""Asks the probe what a model is and what it would allocate, and remembers the answers."""
+
+from collections.abc import Collection, Hashable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from app.config.model import ModelSettings
+from app.core.devices import rpc_server_of
+from app.core.errors import ModelLoadError
+from app.core.loading import LoadOptions, MemoryUse, ModelFiles
+from app.core.probing import Inspect, ModelTraits, Project, Projection
+from app.pool.hardware.probe import Probe
+from app.pool.placement.fit import Measure
+from app.pool.placement.layout import apportion
+from app.pool.sources import Sources
+
+T = TypeVar("T")
+
+_ANSWERS_KEPT = 4096
+
+
+@dataclass(frozen=True)
+class Occupied:
+    """Devices that the probe may be unable to open, for which projections are estimated."""
+
+    # An RPC server takes one client at a time.
+    rpc_servers: Collection[int]
+    # Until its models leave, a GPU may have no room for the probe's context.
+    full_gpus: Collection[str]
+
+
+class Projections:
+    """Since answers are kept, reloading an evicted model usually starts no child."""
+
+    def __init__(self, rpc_servers: tuple[str, ...]) -> None:
+        self._rpc_servers = rpc_servers
+        self._answers: dict[Hashable, object] = {}
+
+    async def traits(self, probe: Probe, files: ModelFiles) -> ModelTraits:
+        stamp = _stamp([files.model, files.projector])
+        return await self._ask(probe, Inspect(files), ModelTraits, stamp)
+
+    def measure(
+        self,
+        probe: Probe,
+        sources: Sources,
+        model: ModelSettings,
+        traits: ModelTraits,
+        occupied: Occupied,
+    ) -> Measure:
+        files, draft = sources.files, sources.draft
+        adapters = tuple(str(adapter.path) for adapter in model.adapters.values())
+        stamp = _stamp([files.model, files.projector, draft, *adapters])
+
+        async def measure(options: LoadOptions) -> tuple[MemoryUse, ...]:
+            options = replace(options, rpc_servers=self._rpc_servers)
+            question = Project(files, options, adapters, draft)
+            blocked = any(rpc_server_of(gpu) in occupied.rpc_servers for gpu in options.devices)
+            if not blocked or (question, stamp) in self._answers:
+                try:
+                    return (await self._ask(probe, question, Projection, stamp)).memory
+                except ModelLoadError:
+                    if not any(gpu in occupied.full_gpus for gpu in options.devices):
+                        raise
+            return apportion(await measure(_on_host(options)), options, traits)
+
+        return measure
+
+    async def _ask(
+        self, probe: Probe, question: Inspect | Project, expected: type[T], stamp: Hashable
+    ) -> T:
+        answer = self._answers.pop((question, stamp), None)
+        if not isinstance(answer, expected):
+            answer = await probe.ask(question, expected)
+        self._answers[question, stamp] = answer
+        if len(self._answers) > _ANSWERS_KEPT:
+            del self._answers[next(iter(self._answers))]
+        return answer
+
+
+def _on_host(options: LoadOptions) -> LoadOptions:
+    return replace(
+        options,
+        devices=(),
+        gpu_layers=0,
+        main_gpu=0,
+        split_mode="layer",
+        tensor_split=None,
+        cpu_moe_layers=0,
+        kept_expert_matrices=0,
+    )
+
+
+def _stamp(paths: Iterable[str | None]) -> Hashable:
+    """Changes when any of the files is replaced."""
+    try:
+        stats = [Path(path).stat() for path in paths if path]
+    except OSError as error:
+        raise ModelLoadError(f"{error.filename} cannot be read: {error.strerror}.") from None
+    return tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats)

@@ -1,0 +1,1 @@
+"""Worker processes, and the front's connection to each."""

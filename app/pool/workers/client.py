@@ -1,0 +1,258 @@
+"""The front's end of one worker: it sends commands, routes frames and notices death."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+from app.core.errors import InvalidRequestError, ModelLoadError, OutOfMemoryError, WarmUpError
+from app.core.events import (
+    Failed,
+    Finished,
+    Frame,
+    JobEvent,
+    Loaded,
+    LoadFailed,
+    LoadProgress,
+    Occupancy,
+    Report,
+)
+from app.core.framing import FrameDecoder, encode
+from app.core.jobs import (
+    Cancel,
+    Command,
+    Detokenize,
+    Job,
+    Load,
+    ShareCpu,
+    Shutdown,
+    Submit,
+    Tokenize,
+)
+from app.core.loading import LoadSpec, ModelInfo
+from app.metrics.job import JobMeter
+from app.metrics.registry import Metrics
+from app.pool.workers.events import Events
+from app.pool.workers.process import WorkerProcess
+
+_SPILL_SECONDS = 30.0
+# How long a process gets to end by itself once its socket has closed, and again once killed.
+_EXIT_SECONDS = 5.0
+# Log lines older than this, at the worker's last report, say nothing about its death.
+_RELEVANT_LOG_SECONDS = 1.0
+
+
+@dataclass(slots=True)
+class _Route:
+    events: Events
+    index: int
+    meter: JobMeter | None
+
+
+def _ignore() -> None: ...
+
+
+class WorkerClient(asyncio.Protocol):
+    def __init__(
+        self, model: str, command: Sequence[str], metrics: Metrics, hang_timeout: float
+    ) -> None:
+        self.model = model
+        self.progress = 0.0
+        self.occupancy = Occupancy()
+        # Called when it gains its first job or ends its last, and when its socket closes.
+        self.on_busy_change: Callable[[], None] = _ignore
+        self.on_lost: Callable[[], None] = _ignore
+        self._metrics = metrics
+        self._hang_timeout = hang_timeout
+        self._loop = asyncio.get_running_loop()
+        self._process = WorkerProcess(model, command)
+        self.pid = self._process.pid
+        self._decoder = FrameDecoder[Report](Report)
+        self._transport: asyncio.Transport | None = None
+        self._ids = itertools.count()
+        self._routes: dict[int, _Route] = {}
+        self._thread_cap: int | None = None
+        self._loaded: asyncio.Future[Loaded | LoadFailed] | None = None
+        self._last_heard = time.monotonic()
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._bytes_read = 0
+        self._warming_up = False
+        self._fault: str | None = None
+        self._stopped = False
+        self._lost = asyncio.Event()
+        self._connected = self._loop.create_task(
+            self._loop.create_unix_connection(lambda: self, sock=self._process.socket)
+        )
+        self._ended = self._loop.create_task(self._supervise())
+
+    @property
+    def jobs(self) -> int:
+        return len(self._routes)
+
+    @property
+    def lost(self) -> bool:
+        return self._lost.is_set()
+
+    async def load(self, spec: LoadSpec) -> ModelInfo:
+        await asyncio.wait([self._connected])
+        self._loaded = self._loop.create_future()
+        self._expect_reports()
+        self._send(Load(spec))
+        outcomes: list[asyncio.Future[Any]] = [self._loaded, self._ended]
+        await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+        if not self._loaded.done():
+            if self._warming_up and not self._fault:
+                raise WarmUpError.of(f"{self._ended.result().rstrip('.')}.")
+            killed = self._process.was_killed and not self._fault
+            raise (OutOfMemoryError if killed else ModelLoadError)(self._ended.result())
+        report = self._loaded.result()
+        if isinstance(report, LoadFailed):
+            raise (OutOfMemoryError if report.out_of_memory else ModelLoadError)(report.reason)
+        return report.info
+
+    def submit(self, jobs: Sequence[Job], events: Events, admitted: float) -> list[int]:
+        """Send all of the jobs or none. Their events go to `events`."""
+        ids = [next(self._ids) for _ in jobs]
+        try:
+            data = b"".join(map(encode, map(Submit, ids, jobs)))
+        except (OverflowError, UnicodeEncodeError) as error:
+            raise InvalidRequestError(
+                "The request holds an integer beyond 64 bits, or text that is not valid Unicode."
+            ) from error
+        was_idle = not self._routes
+        now = time.monotonic()
+        for index, (job_id, job) in enumerate(zip(ids, jobs, strict=True)):
+            meter = None
+            if not isinstance(job, Tokenize | Detokenize):
+                meter = self._metrics.meter(self.model, job.tenant, admitted, now)
+            self._routes[job_id] = _Route(events, index, meter)
+        if was_idle:
+            self._expect_reports()
+            # First, so that the job's first step already has its share of the cores.
+            self.on_busy_change()
+        self._write(data)
+        return ids
+
+    def cancel(self, ids: Iterable[int]) -> None:
+        """The jobs stay routed until the worker ends them, so that their work is still counted."""
+        self._write(b"".join(encode(Cancel(job_id)) for job_id in ids if job_id in self._routes))
+
+    def cap_threads(self, threads: int | None) -> None:
+        if threads != self._thread_cap:
+            self._thread_cap = threads
+            self._send(ShareCpu(threads))
+
+    def check_alive(self) -> None:
+        """Notice that an idle worker was killed, before a request is handed to it."""
+        if not self._routes and self._process.is_dying:
+            self._lose()
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    async def stop(self, *, spill: bool) -> None:
+        self._stopped = True
+        self._fault = self._fault or "was stopped because the server is shutting down"
+        if spill:
+            self._send(Shutdown())
+            await self._process.wait(_SPILL_SECONDS)
+        self.kill()
+        await self.ended()
+
+    async def ended(self) -> str:
+        """Wait until the process has gone and its jobs have failed, and say how it ended."""
+        return await asyncio.shield(self._ended)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._lose()
+
+    def data_received(self, data: bytes) -> None:
+        now = self._last_heard = time.monotonic()
+        for report in self._decoder.feed(data):
+            if isinstance(report, Frame):
+                self._receive(report, now)
+            elif isinstance(report, LoadProgress):
+                self.progress, self._warming_up = report.fraction, report.warming_up
+            elif self._loaded:
+                self._loaded.set_result(report)
+
+    def _receive(self, frame: Frame, now: float) -> None:
+        self.occupancy = frame.occupancy
+        if frame.step:
+            self._metrics.models[self.model].record_step(frame.step, now)
+        for event in frame.events:
+            self._route(event, now)
+        if frame.events and not self._routes:
+            self.on_busy_change()
+
+    def _route(self, event: JobEvent, now: float) -> None:
+        route = self._routes.get(event.job)
+        if route is None:
+            return
+        if isinstance(event, (Finished, Failed)):
+            del self._routes[event.job]
+        if route.meter:
+            route.meter.record(event, now)
+        route.events.put(route.index, event, now)
+
+    def _send(self, command: Command) -> None:
+        self._write(encode(command))
+
+    def _write(self, data: bytes) -> None:
+        if data and self._transport and not self._transport.is_closing():
+            self._transport.write(data)
+
+    def _expect_reports(self) -> None:
+        self._last_heard = time.monotonic()
+        if self._hang_timeout and not self._watchdog:
+            self._watchdog = self._loop.call_later(self._hang_timeout, self._check_silence)
+
+    def _check_silence(self) -> None:
+        self._watchdog = None
+        if not (self._loaded and self._loaded.done()):
+            self._note_reading()
+        elif not self._routes:
+            return
+        remaining = self._last_heard + self._hang_timeout - time.monotonic()
+        if remaining > 0:
+            self._watchdog = self._loop.call_later(remaining, self._check_silence)
+            return
+        self._fault = f"hung for {self._hang_timeout:g} s (pool.hang_timeout) and was killed"
+        self.kill()
+        # A process stuck in a driver may never die, so its socket may never close.
+        self._lose()
+
+    def _note_reading(self) -> None:
+        """llama.cpp reads a whole mapped file before it reports any progress."""
+        before, self._bytes_read = self._bytes_read, self._process.bytes_read
+        if self._bytes_read > before:
+            self._last_heard = time.monotonic()
+
+    def _lose(self) -> None:
+        if not self.lost:
+            self._lost.set()
+            self.on_lost()
+
+    async def _supervise(self) -> str:
+        transport, _ = await self._connected
+        await self._lost.wait()
+        transport.abort()
+        if self._watchdog:
+            self._watchdog.cancel()
+        if not await self._process.wait(_EXIT_SECONDS):
+            self._fault = self._fault or "closed its connection and was killed"
+            self.kill()
+            await self._process.wait(_EXIT_SECONDS)
+        reason = f"The worker for {self.model!r} {self._fault or self._process.ending()}."
+        if log := self._process.log_since(self._last_heard - _RELEVANT_LOG_SECONDS):
+            reason += f" Its log ends: {log}"
+        for job_id in list(self._routes):
+            failure = Failed(job_id, "shutdown" if self._stopped else "worker", reason)
+            self._route(failure, time.monotonic())
+        self.on_busy_change()
+        return reason

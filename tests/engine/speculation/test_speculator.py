@@ -1,0 +1,128 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from app.core.sampling import Sampling
+from app.engine.runner import Feed
+from app.engine.scheduling.prefill import DecodeCosts, PrefillPace
+from app.engine.sequence import Sequence
+from app.engine.speculation.prompt_lookup import PromptLookup
+from app.engine.speculation.speculator import Speculator
+from tests.engine.rig import Rig, job
+from tests.fakes.runner import END, FakeRunner, logits_after
+
+PASSAGE = list(range(100, 400))
+
+
+def simulate(cost, continuation, streams=1):
+    """Decode `continuation` on a device with this cost curve. Gives the seconds per token."""
+    speculator = Speculator(rewinds=True)
+    sequences = [Sequence(list(PASSAGE), max_length=10_000) for _ in range(streams)]
+    done, seconds = 0, 0.0
+    while done < len(continuation):
+        feeds = [Feed(slot, len(PASSAGE), [0], 1) for slot in range(streams)]
+        drafts = speculator.propose(sequences, feeds, room=128)
+        draft = drafts.get(sequences[0], [])
+        for feed in feeds:
+            feed.tokens += draft
+        step = cost(streams * (1 + len(draft)))
+        speculator.record(feeds, step)
+        right = 0
+        while draft[right : right + 1] == continuation[done + right : done + right + 1] != []:
+            right += 1
+        for sequence in sequences:
+            sequence.tokens += continuation[done : done + right + 1]
+        done, seconds = done + right + 1, seconds + step
+    return seconds / len(continuation)
+
+
+def test_a_copy_is_drafted_where_extra_tokens_are_cheap():
+    assert simulate(lambda tokens: 1 + 0.05 * tokens, PASSAGE) < 0.2
+
+
+def test_drafting_stops_where_extra_tokens_cost_more_than_steps():
+    assert simulate(lambda tokens: 1 if tokens == 1 else 1.3 * tokens, PASSAGE * 4) < 1.1
+
+
+def test_drafting_stops_when_guesses_keep_failing():
+    noise = np.random.default_rng(0).choice(PASSAGE, 600).tolist()
+    assert simulate(lambda tokens: 0.7 + 0.3 * tokens, noise) < 1.03
+
+
+def test_a_crowded_batch_gets_no_drafts():
+    assert simulate(lambda tokens: 1.0, PASSAGE, streams=16) == 1.0
+
+
+def test_lookup_follows_the_longest_match_and_loops():
+    tokens = [1, 2, 3, 9, 9, 5, 3, 7, 1, 2, 3]
+    lookup = PromptLookup()
+    lookup.update(tokens)
+    assert (lookup.matched, lookup.guess(tokens, 3)) == (3, [9, 9, 5])
+    tokens += [4, 6, 4, 6]
+    lookup.update(tokens)
+    assert lookup.guess(tokens, 5) == [4, 6, 4, 6, 4]
+
+
+def test_sampled_output_keeps_the_models_distribution():
+    prompt, runs = [0, 1, 2, 3] * 3, 1500
+    rig = Rig(FakeRunner(slots=1), drafts=True)
+    seen, drafted = Counter(), 0
+    for seed in range(runs):
+        job_id = rig.run(prompt, job(4, sampling=Sampling(seed=seed)))
+        seen[rig.text(job_id)[2]] += 1
+        drafted += rig.end(job_id).usage.accepted_draft_tokens
+
+    def odds(tokens):
+        weights = np.exp(logits_after(tokens)[:END])
+        return weights / weights.sum()
+
+    expected = runs * sum(
+        odds(prompt)[a] * odds([*prompt, a])[b] * odds([*prompt, a, b])
+        for a in range(END)
+        for b in range(END)
+    )
+    observed = np.array([seen[letter] for letter in "abcdefgh"])
+    assert drafted > runs / 4
+    # Chi-squared with seven degrees of freedom exceeds this once in a thousand.
+    assert ((observed - expected) ** 2 / expected).sum() < 24.3
+
+
+@pytest.mark.parametrize(
+    ("token_seconds", "chunk"), [(0.003, 64), (0.0001, 832), (0.004, 8), (0.1, 8)]
+)
+def test_chunks_fill_the_time_budget(token_seconds, chunk):
+    pace = PrefillPace(0.25)
+    pace.record_prefill([Feed(0, 0, [0] * 100, 0)], 100 * token_seconds)
+    assert pace.chunk_tokens(100) == chunk
+
+
+def lone_draft(costs, tokens, **fields):
+    """What one stream is drafted, once steps of these sizes have been timed."""
+    speculator = Speculator(rewinds=True)
+    for size, seconds in costs.items():
+        speculator.record([Feed(0, 0, [0] * size, size)], seconds)
+    sequence = Sequence(tokens, **{"max_length": 10_000, **fields})
+    return speculator.propose([sequence], [Feed(0, 0, [0], 1)], room=127).get(sequence)
+
+
+def test_a_draft_stops_short_of_an_end_token():
+    costs = {size: 1 + size / 100 for size in (1, 128)}
+    draft = lone_draft(costs, PASSAGE + PASSAGE[:30], end_ids=frozenset([PASSAGE[40]]))
+    assert draft == PASSAGE[30:40]
+
+
+def test_a_draft_is_padded_to_a_cheaper_size_within_the_replys_length():
+    costs, tokens = {1: 1, 4: 2, 7: 2.5, 8: 2.1}, PASSAGE + PASSAGE[:30]
+    ends = frozenset([PASSAGE[36]])
+    assert lone_draft(costs, tokens, end_ids=ends) == [*PASSAGE[30:36], PASSAGE[35]]
+    assert lone_draft(costs, tokens, end_ids=ends, max_length=len(tokens) + 7) == PASSAGE[30:36]
+
+
+def test_a_slow_spell_does_not_make_the_sizes_timed_in_it_look_dear():
+    costs, plain = DecodeCosts(), [Feed(0, 0, [0], 1)]
+    costs.record(plain, 2.0)
+    costs.record([Feed(0, 0, [0] * 8, 8)], 6.0)
+    for _ in range(20):
+        costs.record(plain, 1.0)
+    assert costs.curve(plain).known == pytest.approx({1: 1.0, 8: 3.0}, 0.01)
