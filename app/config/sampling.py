@@ -1,56 +1,44 @@
-"""Sampling fields and their ranges, shared by request bodies and a model's defaults."""
+"""Sampling parameters as validated fields, shared by request bodies and a model's defaults."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from msgspec import structs
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, create_model
 
 from app.config.types import Section
-from app.core.sampling import SamplerName
+from app.core.sampling import Sampling
+
+_OTHER_NAMES = {"repeat_penalty": AliasChoices("repeat_penalty", "repetition_penalty")}
 
 
-class SamplingFields(BaseModel):
+def _optional(field: structs.FieldInfo) -> Any:
+    # One error is enough for a list, however many bad items it has.
+    options: dict[str, Any] = {"fail_fast": True} if isinstance(field.default, tuple) else {}
+    return field.type | None, Field(None, validation_alias=_OTHER_NAMES.get(field.name), **options)
+
+
+# Token ids differ from model to model, and each dialect spells a bias in its own way.
+_FIELDS = {f.name: _optional(f) for f in structs.fields(Sampling) if f.name != "logit_bias"}
+if TYPE_CHECKING:
+    _Fields = BaseModel
+else:
+    _Fields = create_model("_Fields", **_FIELDS)
+
+
+class SamplingFields(_Fields):
+    """An optional field for each parameter of `Sampling`, with its range."""
+
     model_config = ConfigDict(allow_inf_nan=False)
-
-    temperature: float | None = Field(default=None, ge=0, le=100)
-    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    min_p: float | None = Field(default=None, ge=0, le=1)
-    typical_p: float | None = Field(default=None, ge=0, le=1)
-    tfs_z: float | None = Field(default=None, ge=0, le=1)
-    top_n_sigma: float | None = Field(default=None, ge=-1, le=100)
-    xtc_probability: float | None = Field(default=None, ge=0, le=1)
-    xtc_threshold: float | None = Field(default=None, ge=0, le=1)
-    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
-    repeat_penalty: float | None = Field(
-        default=None,
-        ge=0.01,
-        le=100,
-        validation_alias=AliasChoices("repeat_penalty", "repetition_penalty"),
-    )
-    repeat_last_n: int | None = Field(default=None, ge=-1, lt=2**31)
-    penalize_nl: bool | None = None
-    dry_multiplier: float | None = Field(default=None, ge=0, le=100)
-    dry_base: float | None = Field(default=None, ge=1, le=100)
-    dry_allowed_length: int | None = Field(default=None, ge=1, lt=2**31)
-    dry_penalty_last_n: int | None = Field(default=None, ge=-1, lt=2**31)
-    dry_sequence_breakers: tuple[str, ...] | None = Field(
-        default=None, max_length=64, fail_fast=True
-    )
-    mirostat: Literal[0, 1, 2] | None = None
-    mirostat_tau: float | None = Field(default=None, gt=0, le=100)
-    mirostat_eta: float | None = Field(default=None, gt=0, le=10)
-    samplers: tuple[SamplerName, ...] | None = Field(default=None, max_length=10, fail_fast=True)
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
 
     def chosen_sampling(self) -> dict[str, Any]:
         """The fields that were set, as keyword arguments of `Sampling`."""
-        values = ((name, getattr(self, name)) for name in SamplingFields.model_fields)
-        chosen = {name: value for name, value in values if value is not None}
+        chosen = {name: value for name in _FIELDS if (value := getattr(self, name)) is not None}
         # Clients of llama-server and vLLM send -1 to ask for a random seed.
-        return chosen | {"seed": None} if self.seed == -1 else chosen
+        return chosen | {"seed": None} if chosen.get("seed") == -1 else chosen
 
 
 class SamplingDefaults(SamplingFields, Section):
+    """A model's `defaults` table, which fills in what a request leaves out."""
+
     max_tokens: int | None = Field(default=None, ge=1)
     continue_final_message: bool = True

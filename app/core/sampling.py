@@ -1,7 +1,8 @@
 """How tokens are chosen, and when choosing ends."""
 
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
+from annotated_types import Interval, MaxLen
 from msgspec import Struct, field
 
 SamplerName = Literal[
@@ -15,41 +16,54 @@ DEFAULT_SAMPLERS: tuple[SamplerName, ...] = (
 )  # fmt: skip
 
 
-class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The defaults leave the model's distribution untouched."""
+_INT32 = 2**31
+_Share = Annotated[float, Interval(ge=0, le=1)]
+_Penalty = Annotated[float, Interval(ge=-2, le=2)]
+# -1 means all tokens.
+_Count = Annotated[int, Interval(ge=-1, lt=_INT32)]
 
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    typical_p: float = 1.0
-    tfs_z: float = 1.0
-    top_n_sigma: float = 0.0
-    xtc_probability: float = 0.0
-    xtc_threshold: float = 0.1
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The sampling parameters. Their defaults leave the model's distribution untouched.
+
+    Each is declared only here: request bodies and a model's `defaults` take their fields and
+    ranges from this class. `engine/sampling/stages.py` says what each one does.
+    """
+
+    temperature: Annotated[float, Interval(ge=0, le=100)] = 1.0
+    top_k: _Count = 0
+    top_p: _Share = 1.0
+    min_p: _Share = 0.0
+    typical_p: _Share = 1.0
+    tfs_z: _Share = 1.0
+    top_n_sigma: Annotated[float, Interval(ge=-1, le=100)] = 0.0
+    xtc_probability: _Share = 0.0
+    xtc_threshold: _Share = 0.1
     # These two count the reply's tokens only, as OpenAI defines them.
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    # This one looks at the last `repeat_last_n` tokens, prompt included; -1 means all of them.
-    repeat_penalty: float = 1.0
-    repeat_last_n: int = 64
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    # This one looks at the last `repeat_last_n` tokens, prompt included.
+    repeat_penalty: Annotated[float, Interval(ge=0.01, le=100)] = 1.0
+    repeat_last_n: _Count = 64
     penalize_nl: bool = True
-    dry_multiplier: float = 0.0
-    dry_base: float = 1.75
-    dry_allowed_length: int = 2
-    dry_penalty_last_n: int = -1
-    dry_sequence_breakers: tuple[str, ...] = ("\n", ":", '"', "*")
+    dry_multiplier: Annotated[float, Interval(ge=0, le=100)] = 0.0
+    dry_base: Annotated[float, Interval(ge=1, le=100)] = 1.75
+    dry_allowed_length: Annotated[int, Interval(ge=1, lt=_INT32)] = 2
+    dry_penalty_last_n: _Count = -1
+    dry_sequence_breakers: Annotated[tuple[str, ...], MaxLen(64)] = ("\n", ":", '"', "*")
     # Mirostat 1 or 2 makes the final choice among whatever the other samplers leave.
-    mirostat: int = 0
-    mirostat_tau: float = 5.0
-    mirostat_eta: float = 0.1
-    samplers: tuple[SamplerName, ...] = DEFAULT_SAMPLERS
-    seed: int | None = None
+    mirostat: Literal[0, 1, 2] = 0
+    mirostat_tau: Annotated[float, Interval(gt=0, le=100)] = 5.0
+    mirostat_eta: Annotated[float, Interval(gt=0, le=10)] = 0.1
+    samplers: Annotated[tuple[SamplerName, ...], MaxLen(len(DEFAULT_SAMPLERS))] = DEFAULT_SAMPLERS
+    seed: Annotated[int, Interval(ge=-(2**63), lt=2**63)] | None = None
     # A bias of -100 or less bans the token.
     logit_bias: dict[int, float] = field(default_factory=dict)
 
 
 class Stopping(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The conditions that end a reply."""
+
     # None runs to the end of the context. A larger value is cut there too, with reason `context`.
     max_tokens: int | None = None
     min_tokens: int = 0
