@@ -28,6 +28,8 @@ class Piece(Struct, frozen=True, array_like=True):
 
 
 class Candidate(Struct, frozen=True, array_like=True):
+    """A token and its log-probability."""
+
     id: int
     piece: bytes
     # From the raw logits, before any sampler. Always finite.
@@ -35,11 +37,15 @@ class Candidate(Struct, frozen=True, array_like=True):
 
 
 class TokenLogprob(Struct, frozen=True, array_like=True):
+    """The token at one position, and the likeliest tokens there."""
+
     chosen: Candidate
     top: list[Candidate]
 
 
 class Usage(Struct, frozen=True, kw_only=True):
+    """A job's token counts."""
+
     # The prompt counts once, whatever `n` is.
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -78,6 +84,8 @@ class Timings(Struct, frozen=True, kw_only=True):
 
 
 class Accepted(Struct, frozen=True, tag=True):
+    """The job passed every check, so the front can send its headers."""
+
     job: int
     prompt_tokens: int
     # Only with `Generate.echo`.
@@ -93,6 +101,8 @@ class PromptLogprobs(Struct, frozen=True, tag=True):
 
 
 class Delta(Struct, frozen=True, tag=True, omit_defaults=True):
+    """What one step added to one choice of a job."""
+
     job: int
     choice: int
     # Text that can no longer become part of a stop string. It may lag `tokens`, or be empty.
@@ -113,6 +123,8 @@ class Vectors(Struct, frozen=True, tag=True):
 
 
 class Ranks(Struct, frozen=True, tag=True):
+    """A relevance logit for each document, in the order of the documents."""
+
     job: int
     logits: list[float]
 
@@ -126,11 +138,15 @@ class Tokenized(Struct, frozen=True, tag=True):
 
 
 class Detokenized(Struct, frozen=True, tag=True):
+    """The answer to `Detokenize`."""
+
     job: int
     text: str
 
 
 class Finished(Struct, frozen=True, tag=True):
+    """A job's last event, if it succeeded or was cancelled."""
+
     job: int
     usage: Usage = Usage()
     timings: Timings = Timings()
@@ -139,6 +155,8 @@ class Finished(Struct, frozen=True, tag=True):
 
 
 class Failed(Struct, frozen=True, tag=True):
+    """A job's last event, if it was refused or failed."""
+
     job: int
     kind: Literal["invalid", "overflow", "worker", "shutdown"]
     message: str
@@ -192,6 +210,8 @@ class Step(Struct, kw_only=True):
 
 
 class Occupancy(Struct, frozen=True, kw_only=True):
+    """The worker's requests and KV cache as they are now, for the gauges."""
+
     running: int = 0
     waiting: int = 0
     # KV cells held by running requests, and by those and idle prefixes together.
@@ -200,21 +220,29 @@ class Occupancy(Struct, frozen=True, kw_only=True):
 
 
 class Frame(Struct, frozen=True, tag=True):
+    """The events of all jobs since the last frame, sent in one write."""
+
     events: list[JobEvent]
     occupancy: Occupancy
     step: Step | None = None
 
 
 class LoadProgress(Struct, frozen=True, tag=True):
+    """How far the load has got. It also shows that the worker has not hung."""
+
     fraction: float
     warming_up: bool = False
 
 
 class Loaded(Struct, frozen=True, tag=True):
+    """The model is ready for jobs."""
+
     info: ModelInfo
 
 
 class LoadFailed(Struct, frozen=True, tag=True):
+    """The model could not be loaded, and the worker is about to exit."""
+
     reason: str
     out_of_memory: bool = False
 

@@ -88,6 +88,8 @@ class Load(Struct, frozen=True, tag=True):
 
 
 class Submit(Struct, frozen=True, tag=True):
+    """Starts a job. Its events carry this id."""
+
     id: int
     job: Job
 

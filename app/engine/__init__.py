@@ -1,1 +1,1 @@
-"""From jobs to tokens: scheduling, caching, sampling and text. No I/O, no ctypes."""
+"""Turns jobs into tokens and vectors. It does no I/O and uses no ctypes: start at `generator`."""

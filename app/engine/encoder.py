@@ -27,7 +27,9 @@ _FILLERS_TRIED = 32
 
 
 @dataclass(frozen=True, slots=True)
-class Input:
+class EncoderInput:
+    """One text, or one pair of query and document, that yields one vector."""
+
     tokens: list[int]
     # Where the document begins, in a query and document pair.
     second_segment: int | None = None
@@ -35,18 +37,22 @@ class Input:
     continues: bool = False
 
 
-class Encoder(Protocol):
+class EncoderRunner(Protocol):
+    """A model that pools each input into a vector."""
+
     @property
     def capacity(self) -> Capacity: ...
 
-    def encode(self, inputs: list[Input]) -> list[Logits]:
+    def encode(self, inputs: list[EncoderInput]) -> list[Logits]:
         """One pooled vector for each input."""
 
 
 @dataclass(slots=True, eq=False)
-class PoolingRequest:
+class EncoderRequest:
+    """An embedding or rerank job, tokenised and ready to be batched."""
+
     id: int
-    inputs: list[Input]
+    inputs: list[EncoderInput]
     is_rerank: bool
     tenant: str
     arrived: float
@@ -59,24 +65,26 @@ class PoolingRequest:
 
 @dataclass(frozen=True, slots=True)
 class _Pass:
-    owners: list[PoolingRequest]
-    inputs: list[Input]
+    owners: list[EncoderRequest]
+    inputs: list[EncoderInput]
 
 
 class _Flight(NamedTuple):
     work: _Pass
-    lane: Encoder
+    lane: EncoderRunner
     results: Future[list[Logits]]
 
 
-class Pooler:
+class EncoderEngine:
     """`lanes` are encoders that split the threads of `encoder`, and can all run at once.
 
     They take over while there is work for more than one. Otherwise `encoder` runs alone, so that
     a lone request gets every thread.
     """
 
-    def __init__(self, encoder: Encoder, pass_tokens: int, lanes: Sequence[Encoder] = ()) -> None:
+    def __init__(
+        self, encoder: EncoderRunner, pass_tokens: int, lanes: Sequence[EncoderRunner] = ()
+    ) -> None:
         self._encoder = encoder
         # An encoder attends across its whole batch, so past some size a pass only gets slower.
         self._pass_tokens = pass_tokens
@@ -85,8 +93,8 @@ class Pooler:
         self._threads = ThreadPoolExecutor(max(1, len(lanes)), "lane")
         # Oldest first. They land in this order, which keeps each request's results in order.
         self._flights: deque[_Flight] = deque()
-        self._requests: dict[int, PoolingRequest] = {}
-        self._queue: FairQueue[PoolingRequest] = FairQueue(lambda request: request.tenant)
+        self._requests: dict[int, EncoderRequest] = {}
+        self._queue: FairQueue[EncoderRequest] = FairQueue(lambda request: request.tenant)
         self.events: list[JobEvent] = []
 
     @property
@@ -97,7 +105,7 @@ class Pooler:
         running = sum(request.taken > 0 for request in self._requests.values())
         return Occupancy(running=running, waiting=len(self._requests) - running)
 
-    def submit(self, request: PoolingRequest) -> None:
+    def submit(self, request: EncoderRequest) -> None:
         self._requests[request.id] = request
         self._queue.append(request)
 
@@ -151,7 +159,7 @@ class Pooler:
                 return self._flights.popleft().results.result()
             wait(busy.values(), return_when=FIRST_COMPLETED)
 
-    def _launch(self, work: _Pass, lane: Encoder) -> Future[list[Logits]]:
+    def _launch(self, work: _Pass, lane: EncoderRunner) -> Future[list[Logits]]:
         results = self._threads.submit(lane.encode, work.inputs)
         self._flights.append(_Flight(work, lane, results))
         return results
@@ -161,7 +169,7 @@ class Pooler:
             return False
         return _next_length(self._queue.peek()) <= self._lanes[0].capacity.batch_tokens
 
-    def _fill_pass(self, encoder: Encoder) -> _Pass:
+    def _fill_pass(self, encoder: EncoderRunner) -> _Pass:
         """Take one input from each request in turn, so that a large one delays no small one."""
         work, now = _Pass([], []), perf_counter()
         room = min(self._pass_tokens, encoder.capacity.batch_tokens)
@@ -181,24 +189,24 @@ class Pooler:
                 self._queue.append(request)
         return work
 
-    def _best_filler(self, room: int) -> PoolingRequest | None:
+    def _best_filler(self, room: int) -> EncoderRequest | None:
         """Attention pays for whole tiles, so what is left of a pass is given out of turn."""
         waiting = islice(self._queue, _FILLERS_TRIED)
         fitting = (request for request in waiting if _next_length(request) <= room)
         return max(fitting, key=_next_length, default=None)
 
-    def _is_open(self, request: PoolingRequest) -> bool:
+    def _is_open(self, request: EncoderRequest) -> bool:
         """A request may be cancelled, or fail, while a lane holds some of its inputs."""
         return self._requests.get(request.id) is request
 
-    def _end(self, request: PoolingRequest, event: Finished | Failed) -> None:
+    def _end(self, request: EncoderRequest, event: Finished | Failed) -> None:
         del self._requests[request.id]
         if request.taken < len(request.inputs):
             self._queue.remove(request)
         self.events.append(event)
 
     @staticmethod
-    def _finished(request: PoolingRequest, *, cancelled: bool = False) -> Finished:
+    def _finished(request: EncoderRequest, *, cancelled: bool = False) -> Finished:
         now = perf_counter()
         scheduled = request.scheduled or now
         usage = Usage(prompt_tokens=sum(len(i.tokens) for i in request.inputs[: request.taken]))
@@ -210,11 +218,11 @@ class Pooler:
         return Finished(request.id, usage, timings, cancelled=cancelled)
 
 
-def _next_length(request: PoolingRequest) -> int:
+def _next_length(request: EncoderRequest) -> int:
     return len(request.inputs[request.taken].tokens)
 
 
-def _answer(request: PoolingRequest) -> Ranks | Vectors:
+def _answer(request: EncoderRequest) -> Ranks | Vectors:
     if request.is_rerank:
         logits: list[float] = []
         for pair, result in zip(request.inputs, request.results, strict=True):

@@ -7,16 +7,20 @@ from dataclasses import dataclass, field
 from app.core.errors import ContextOverflowError, CorralError, InvalidRequestError, WorkerError
 from app.core.events import Accepted, TokenLogprob
 from app.core.jobs import Generate
-from app.engine.choice import Choice
-from app.engine.output.detokenizer import StopStrings, TextAssembler
-from app.engine.output.thinking import ThinkingMeter
-from app.engine.output.usage import Ledger
-from app.engine.runner import Media
-from app.engine.sampling.bias import Bias
+from app.engine.completion import Completion
+from app.engine.output.processor import OutputProcessor
+from app.engine.output.stop_strings import StopStrings
+from app.engine.output.thinking import ThinkingTracker
+from app.engine.output.usage import UsageTracker
+from app.engine.runner import Logits, Media
+from app.engine.sampling.bias import LogitBias
 from app.engine.sampling.constraint import Constraint
-from app.engine.sampling.sampler import NativeSamplers, Sampler
+from app.engine.sampling.forced import ForcedTokens
+from app.engine.sampling.logprobs import describe, log_softmax
+from app.engine.sampling.sampler import Sampler, SamplerChain
+from app.engine.sampling.stages import NativeSamplers
 from app.engine.sequence import Sequence
-from app.engine.speculation.grammar import Forecast
+from app.engine.speculation.speculator import Speculator
 from app.engine.vocabulary import Vocabulary, check_ids
 
 _log = logging.getLogger(__name__)
@@ -37,14 +41,38 @@ def as_failure(error: Exception) -> CorralError:
 
 @dataclass(slots=True, eq=False)
 class Request:
+    """A job inside the engine, with a completion for each of the `n` that it asked for."""
+
     id: int
     job: Generate
     accepted: Accepted
-    ledger: Ledger
-    choices: list[Choice]
-    # The choices whose last delta has not been sent.
-    unfinished: set[Choice]
+    usage: UsageTracker
+    completions: list[Completion]
+    # The completions whose last delta has not been sent.
+    unfinished: set[Completion]
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
+
+    @property
+    def is_scoring(self) -> bool:
+        """The first completion scores the prompt, and the others start only once it has."""
+        return self.completions[0].sequence.unscored is not None
+
+    def score_prompt(self, rows: Logits) -> None:
+        """Score the prompt tokens that these rows predict."""
+        first, top = self.completions[0], self.job.logprobs or 0
+        sequence = first.sequence
+        assert sequence.unscored is not None
+        targets = sequence.tokens[sequence.unscored : sequence.unscored + len(rows)]
+        for row, token in zip(rows, targets, strict=False):
+            self.prompt_logprobs.append(describe(log_softmax(row), token, top, first.vocabulary))
+        sequence.unscored += len(targets)
+        # The last token's row predicts nothing in the prompt: it starts the reply.
+        if len(targets) < len(rows):
+            sequence.unscored = None
+            if self.job.stopping.max_tokens == 0:
+                first.output.finish("no_tokens_requested")
+            else:
+                first.advance(rows, len(rows) - 1, None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,46 +83,44 @@ class RequestBuilder:
     native: NativeSamplers
     context: int
     adapters: Collection[str] = ()
-    # Only speculation uses them.
-    forecasts: bool = True
+    speculator: Speculator | None = None
 
     def build(
         self, job_id: int, job: Generate, tokens: list[int], media: dict[int, Media], arrived: float
     ) -> Request:
         self._check_prompt(job, tokens, bool(media))
         self._check_options(job, len(tokens), bool(media))
-        vocabulary = self.vocabulary
-        constraint = job.grammar and Constraint.compile(job.grammar, vocabulary.grammar_tokenizer())
-        close = vocabulary.encode_fragment(job.thinking.close) if job.thinking else []
-        bias = Bias(job.sampling, job.stopping, vocabulary)
-        stops = StopStrings(job.stopping.strings)
-        ledger = Ledger(len(tokens), arrived, arrived)
-        choices = [
-            Choice(
-                index,
-                job,
-                self._sequence(job, tokens, media),
-                vocabulary=vocabulary,
-                context=self.context,
-                bias=bias,
-                sampler=Sampler(job.sampling, index, tokens, vocabulary, self.native),
-                text=TextAssembler(stops),
-                constraint=constraint.copy() if constraint else None,
-                thinking=ThinkingMeter(job.thinking, close) if job.thinking else None,
-                ledger=ledger,
-            )
-            for index in range(job.n)
-        ]
-        if job.grammar and self.forecasts:
-            forecasts = Forecast.for_choices(job.n, job.grammar, tokens, vocabulary)
-            for choice, forecast in zip(choices, forecasts, strict=False):
-                choice.sequence.forecast = forecast
+        usage = UsageTracker(len(tokens), arrived, arrived)
+        completions = self._completions(job, tokens, media, usage)
+        if self.speculator:
+            self.speculator.prepare([each.sequence for each in completions], job.grammar)
         if job.score_from is not None and max(job.score_from, 1) < len(tokens):
-            choices[0].sequence.unscored = max(job.score_from, 1)
-        accepted = Accepted(job_id, len(tokens))
-        if job.echo:
-            accepted = Accepted(job_id, len(tokens), tokens, list(map(vocabulary.piece, tokens)))
-        return Request(job_id, job, accepted, ledger, choices, set(choices))
+            completions[0].sequence.unscored = max(job.score_from, 1)
+        echo = (tokens, list(map(self.vocabulary.piece, tokens))) if job.echo else (None, None)
+        accepted = Accepted(job_id, len(tokens), *echo)
+        return Request(job_id, job, accepted, usage, completions, set(completions))
+
+    def _completions(
+        self, job: Generate, tokens: list[int], media: dict[int, Media], usage: UsageTracker
+    ) -> list[Completion]:
+        vocabulary, context = self.vocabulary, self.context
+        compiled = job.grammar and Constraint.compile(job.grammar, vocabulary.grammar_tokenizer())
+        close = vocabulary.encode_fragment(job.thinking.close) if job.thinking else []
+        bias = LogitBias(job.sampling, job.stopping, vocabulary)
+        stops = StopStrings(job.stopping.strings)
+
+        def make(index: int) -> Completion:
+            constraint = compiled.copy() if compiled else None
+            thinking = ThinkingTracker(job.thinking, close) if job.thinking else None
+            chain = SamplerChain(job.sampling, index, tokens, vocabulary, self.native)
+            sequence, sampler = self._sequence(job, tokens, media), Sampler(chain, bias, constraint)
+            forced = ForcedTokens(constraint, thinking) if constraint or thinking else None
+            output = OutputProcessor(job, vocabulary, stops, usage)
+            return Completion(
+                index, job, sequence, sampler, forced, output, usage, vocabulary, context
+            )
+
+        return list(map(make, range(job.n)))
 
     def _sequence(self, job: Generate, tokens: list[int], media: dict[int, Media]) -> Sequence:
         wanted = self.context if job.stopping.max_tokens is None else job.stopping.max_tokens

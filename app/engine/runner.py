@@ -1,4 +1,4 @@
-"""What the engine asks of a model, and the plain data that it asks with."""
+"""The model runner: the interface through which the engine runs a model and edits its KV cache."""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -25,15 +25,15 @@ class StepError(Exception):
 
 
 class Media(Protocol):
-    """An encoded part of an image. It is read whole or not at all."""
+    """An encoded part of an image. It is prefilled whole or not at all."""
 
     @property
     def ids(self) -> list[int]: ...
 
 
 @dataclass(slots=True)
-class Feed:
-    """Tokens to append to one slot."""
+class BatchEntry:
+    """One sequence's part of a batch: the tokens to append to its slot."""
 
     slot: int
     position: int
@@ -44,23 +44,35 @@ class Feed:
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
+    """The limits of a loaded model."""
+
+    # A cell of the KV cache holds one token.
     cells: int
+    # A slot is a llama.cpp sequence id.
     slots: int
+    # The most tokens, and rows of logits, in one batch.
     batch_tokens: int
     outputs: int
     memory: MemoryType
 
 
 class Runner(Protocol):
-    """A model and its memory: numbered slots that may share cells."""
+    """A model and its KV cache, in which numbered slots may share cells."""
 
     @property
     def capacity(self) -> Capacity: ...
 
-    def run(self, feeds: list[Feed]) -> Logits:
-        """One row for each output, in order. The rows may be edited, and last until the next."""
+    def launch(self, entries: list[BatchEntry]) -> None:
+        """Start a forward pass. A GPU may still be computing it when this returns."""
 
-    def run_media(self, slot: int, position: int, media: Media) -> None: ...
+    def launch_media(self, slot: int, position: int, media: Media) -> None:
+        """Start a forward pass over one part of an image. It has no outputs."""
+
+    def collect(self) -> Logits:
+        """Wait for the pass, and return a row of logits for each output, in order.
+
+        The caller may edit the rows, which stay valid until the next launch.
+        """
 
     def use_adapter(self, name: str | None) -> None: ...
 

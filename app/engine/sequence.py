@@ -1,20 +1,18 @@
-"""One line of generation, as the scheduler sees it."""
+"""A sequence: one line of generation, as the scheduler sees it."""
 
 from dataclasses import dataclass, field
 
 from app.engine.runner import UNPOSITIONED, Media
-from app.engine.speculation.grammar import Forecast
-from app.engine.speculation.prompt_lookup import PromptLookup
 
 NO_SLOT = -1
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
-    """Its tokens, and a count already computed.
+    """A list of tokens, and the count of them that the model has already computed.
 
     The gap between the two is all the work there is, whether it comes from a prompt, a sampled
-    token, a grammar's forced tokens or a preemption.
+    token, a grammar's forced tokens or a preemption. Tokens are only ever appended.
     """
 
     tokens: list[int]
@@ -24,35 +22,33 @@ class Sequence:
     namespace: str = ""
     adapter: str | None = None
     tenant: str = ""
-    # Image parts, by the index of their first cell.
-    media: dict[int, Media] = field(default_factory=dict)
-    # The next token of the prompt to be scored, if any is left.
-    unscored: int | None = None
-
-    slot: int = NO_SLOT
-    computed: int = 0
-    # Up to here tokens are read in chunks, as a prompt; after it they are decoded.
-    read_until: int = 0
-    # Prompts are read in the order of this value.
-    deadline: int = 0
-    # While set, this sequence waits for the leader to read the first `fork_at` tokens.
-    leader: "Sequence | None" = None
-    fork_at: int = 0
-    # Lengths at which to keep the state of a memory that cannot be rewound.
-    checkpoints: set[int] = field(default_factory=set)
-    lookup: PromptLookup = field(default_factory=PromptLookup)
     # Tokens that would end it, so that a draft stops short of them.
     end_ids: frozenset[int] = frozenset()
-    # Set under a grammar.
-    forecast: Forecast | None = None
+    # Image parts, by the index of their first cell.
+    media: dict[int, Media] = field(default_factory=dict)
+    # The next token of the prompt whose log-probability is wanted, if any is left.
+    unscored: int | None = None
+
+    # The rest is the scheduler's state.
+    slot: int = field(default=NO_SLOT, init=False)
+    computed: int = field(default=0, init=False)
+    # Tokens up to here are prefilled in chunks, and later ones are decoded.
+    prefill_end: int = field(default=0, init=False)
+    # Prompts are prefilled in the order of this value.
+    deadline: int = field(default=0, init=False)
+    # While set, this sequence waits for the leader to prefill the first `fork_at` tokens.
+    leader: "Sequence | None" = field(default=None, init=False)
+    fork_at: int = field(default=0, init=False)
+    # Lengths at which to keep the state of a memory that cannot be rewound.
+    checkpoints: set[int] = field(default_factory=set, init=False)
 
     @property
     def position(self) -> int:
         """The position of the first token that is not computed."""
         if not self.media:
             return self.computed
-        read = (media for start, media in self.media.items() if start < self.computed)
-        return self.computed - sum(media.ids.count(UNPOSITIONED) for media in read)
+        done = (media for start, media in self.media.items() if start < self.computed)
+        return self.computed - sum(media.ids.count(UNPOSITIONED) for media in done)
 
     @property
     def reusable(self) -> list[int]:

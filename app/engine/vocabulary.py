@@ -1,4 +1,4 @@
-"""What the engine asks of a tokenizer."""
+"""The interface through which the engine uses a tokenizer."""
 
 from typing import Protocol
 
@@ -8,6 +8,8 @@ from app.core.errors import InvalidRequestError
 
 
 class Vocabulary(Protocol):
+    """A model's tokens: their bytes, and which of them are special."""
+
     size: int
     end_ids: frozenset[int]
     # Control and marker tokens.

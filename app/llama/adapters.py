@@ -14,6 +14,8 @@ from app.llama.loaded_model import LoadedModel
 
 
 class Adapters:
+    """Loads the adapters, and switches the context from one to another."""
+
     def __init__(self, model: LoadedModel, adapters: Sequence[Adapter]) -> None:
         self._context = model.context
         self._handles = {adapter: _load(model, adapter) for adapter in adapters}

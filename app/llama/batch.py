@@ -6,7 +6,7 @@ import math
 import llama_cpp
 import numpy as np
 
-from app.engine.runner import Feed, Logits, NoRoomError, StepError
+from app.engine.runner import BatchEntry, Logits, NoRoomError, StepError
 from app.llama import log
 
 _INTS = ctypes.POINTER(ctypes.c_int32)
@@ -14,6 +14,8 @@ _NO_ROOM = 1
 
 
 class Batch:
+    """Fills the arrays from batch entries, and calls `llama_decode` on them."""
+
     def __init__(self, context: llama_cpp.llama_context_p, size: int) -> None:
         self._context = context
         self._tokens, self._positions, self._slots = np.zeros((3, size), np.int32)
@@ -29,10 +31,10 @@ class Batch:
             logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
         )
 
-    def decode(self, feeds: list[Feed], embeddings: Logits | None = None) -> None:
-        """Run the feeds. `embeddings`, one row for each token, stand in for the tokens."""
+    def decode(self, entries: list[BatchEntry], embeddings: Logits | None = None) -> None:
+        """Run the entries. `embeddings`, one row for each token, stand in for the tokens."""
         struct = self._struct
-        struct.n_tokens = self._fill(feeds)
+        struct.n_tokens = self._fill(entries)
         if embeddings is not None:
             rows = embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
             struct = llama_cpp.llama_batch(
@@ -46,24 +48,24 @@ class Batch:
             )
         check_decoded(llama_cpp.llama_decode(self._context, struct))
 
-    def _fill(self, feeds: list[Feed]) -> int:
+    def _fill(self, entries: list[BatchEntry]) -> int:
         tokens: list[int] = []
-        for feed in feeds:
-            tokens += feed.tokens
+        for entry in entries:
+            tokens += entry.tokens
         size = len(tokens)
         self._tokens[:size] = tokens
-        if size == len(feeds):
-            self._positions[:size] = [feed.position for feed in feeds]
-            self._slots[:size] = [feed.slot for feed in feeds]
-            self._outputs[:size] = [feed.outputs for feed in feeds]
+        if size == len(entries):
+            self._positions[:size] = [entry.position for entry in entries]
+            self._slots[:size] = [entry.slot for entry in entries]
+            self._outputs[:size] = [entry.outputs for entry in entries]
             return size
         self._outputs[:size] = 0
         end = 0
-        for feed in feeds:
-            start, end = end, end + len(feed.tokens)
-            self._positions[start:end] = np.arange(feed.position, feed.position + end - start)
-            self._slots[start:end] = feed.slot
-            self._outputs[end - feed.outputs : end] = 1
+        for entry in entries:
+            start, end = end, end + len(entry.tokens)
+            self._positions[start:end] = np.arange(entry.position, entry.position + end - start)
+            self._slots[start:end] = entry.slot
+            self._outputs[end - entry.outputs : end] = 1
         return size
 
 

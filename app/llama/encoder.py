@@ -1,4 +1,4 @@
-"""The engine's `Encoder`, on llama.cpp."""
+"""The engine's `EncoderRunner`, on llama.cpp."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -8,8 +8,8 @@ import numpy as np
 
 from app.core.errors import ModelLoadError
 from app.core.loading import Adapter
-from app.engine.encoder import Input
-from app.engine.runner import Feed, Logits
+from app.engine.encoder import EncoderInput
+from app.engine.runner import BatchEntry, Logits
 from app.llama import handles
 from app.llama.adapters import Adapters
 from app.llama.batch import Batch, floats_at
@@ -17,6 +17,8 @@ from app.llama.loaded_model import LoadedModel
 
 
 class LlamaEncoder:
+    """Runs a batch of inputs, and reads each one's pooled vector or rerank score."""
+
     def __init__(self, model: LoadedModel, adapters: Sequence[Adapter] = ()) -> None:
         for adapter in adapters:
             if not adapter.fixed:
@@ -40,27 +42,31 @@ class LlamaEncoder:
         encoder._batch = Batch(sibling.context, sibling.capacity.batch_tokens)
         return encoder
 
-    def encode(self, inputs: list[Input]) -> list[Logits]:
+    def encode(self, inputs: list[EncoderInput]) -> list[Logits]:
         model = self._model
         if model.memory:
             llama_cpp.llama_memory_clear(model.memory, False)
-        feeds = [Feed(slot, 0, each.tokens, len(each.tokens)) for slot, each in enumerate(inputs)]
-        if len(feeds) == 1:
-            feeds = [self._all_but_the_last_pass(inputs[0].tokens)]
-        self._batch.decode(feeds, self._segments.embed(inputs) if self._segments else None)
+        entries = [
+            BatchEntry(slot, 0, each.tokens, len(each.tokens)) for slot, each in enumerate(inputs)
+        ]
+        if len(entries) == 1:
+            entries = [self._all_but_the_last_pass(inputs[0].tokens)]
+        self._batch.decode(entries, self._segments.embed(inputs) if self._segments else None)
         results = [
             floats_at(llama_cpp.llama_get_embeddings_seq(model.context, slot), self.width).copy()
             for slot in range(len(inputs))
         ]
         return list(map(_logit, results)) if self._gives_probabilities else results
 
-    def _all_but_the_last_pass(self, tokens: list[int]) -> Feed:
-        """Gives the feed that remains. `max_tokens` admits no input that this would break."""
+    def _all_but_the_last_pass(self, tokens: list[int]) -> BatchEntry:
+        """Gives the entry that remains. `max_tokens` admits no input that this would break."""
         size = self.capacity.batch_tokens
         chunks = {start: tokens[start : start + size] for start in range(0, len(tokens), size)}
-        *earlier, last = (Feed(0, start, chunk, len(chunk)) for start, chunk in chunks.items())
-        for feed in earlier:
-            self._batch.decode([feed])
+        *earlier, last = (
+            BatchEntry(0, start, chunk, len(chunk)) for start, chunk in chunks.items()
+        )
+        for entry in earlier:
+            self._batch.decode([entry])
         return last
 
 
@@ -94,7 +100,7 @@ class _SegmentEmbeddings:
         segments = int(handles.metadata(model.handle, "tokenizer.ggml.token_type_count") or 1)
         return cls(model.path) if model.architecture == "bert" and segments > 1 else None
 
-    def embed(self, inputs: list[Input]) -> Logits:
+    def embed(self, inputs: list[EncoderInput]) -> Logits:
         blocks = []
         for each in inputs:
             rows = np.array(self._rows(each.tokens), np.float32)

@@ -8,6 +8,8 @@ from llama_cpp import llama_cpp
 
 
 class DeviceProperties(ctypes.Structure):
+    """`ggml_backend_dev_props`."""
+
     _fields_ = [
         ("name", c_char_p),
         ("description", c_char_p),
@@ -20,6 +22,8 @@ class DeviceProperties(ctypes.Structure):
 
 
 class BufferOverride(ctypes.Structure):
+    """`llama_model_tensor_buft_override`: where tensors whose names match are stored."""
+
     _fields_ = [("pattern", c_char_p), ("buffer_type", c_void_p)]
 
 
@@ -55,6 +59,8 @@ type_name = bind("ggml_type_name", c_char_p, c_int)
 
 
 class GgufParams(ctypes.Structure):
+    """`gguf_init_params`."""
+
     _fields_ = [("no_alloc", c_bool), ("context", c_void_p)]
 
 

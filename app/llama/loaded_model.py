@@ -15,6 +15,8 @@ from app.llama.vocabulary import LlamaVocabulary
 
 
 class LoadedModel:
+    """Owns llama.cpp's handles for the weights and the context, and knows their limits."""
+
     def __init__(
         self, path: str, options: LoadOptions, progress: Callable[[float], None] | None = None
     ) -> None:

@@ -7,7 +7,7 @@ import llama_cpp
 import numpy as np
 
 from app.core.loading import Adapter
-from app.engine.runner import Feed, Logits, Media, NoRoomError, StepError
+from app.engine.runner import BatchEntry, Logits, Media, NoRoomError, StepError
 from app.llama.adapters import Adapters
 from app.llama.batch import Batch, floats_at
 from app.llama.loaded_model import LoadedModel
@@ -19,6 +19,8 @@ _TO_THE_END = -1
 
 
 class LlamaRunner:
+    """Runs batches on a loaded model, and edits its KV cache. `Runner` documents the methods."""
+
     def __init__(self, model: LoadedModel, adapters: Sequence[Adapter] = ()) -> None:
         assert model.memory
         self.capacity = model.capacity
@@ -28,31 +30,35 @@ class LlamaRunner:
         self._width = model.vocabulary.size
         self._window = llama_cpp.llama_model_n_swa(model.handle)
         self._batch = Batch(model.context, model.capacity.batch_tokens)
+        self._rows = 0
         self._short_windows = None
         if not model.options.full_sliding_window:
             self._short_windows = Windows.of(model.memory, self._window, model.capacity.slots)
 
-    def run(self, feeds: list[Feed]) -> Logits:
+    def launch(self, entries: list[BatchEntry]) -> None:
         try:
-            self._batch.decode(feeds)
+            self._batch.decode(entries)
         except NoRoomError:
             if not self._short_windows:
                 raise
             # Only now, since until they are trimmed the old cells let a sequence be rewound.
             self._short_windows.trim()
-            self._batch.decode(feeds)
-        rows = sum([feed.outputs for feed in feeds])
-        if rows:
-            return floats_at(llama_cpp.llama_get_logits(self._context), rows, self._width)
+            self._batch.decode(entries)
+        self._rows = sum([entry.outputs for entry in entries])
+
+    def collect(self) -> Logits:
+        if self._rows:
+            return floats_at(llama_cpp.llama_get_logits(self._context), self._rows, self._width)
         # A GPU may still be working, and the step's time must include that.
         llama_cpp.llama_synchronize(self._context)
         return np.empty((0, self._width), np.float32)
 
-    def run_media(self, slot: int, position: int, media: Media) -> None:
+    def launch_media(self, slot: int, position: int, media: Media) -> None:
         assert isinstance(media, ImagePart)
         if self._short_windows:
             self._short_windows.trim()
         media.decode(self._context, slot, position)
+        self._rows = 0
 
     def use_adapter(self, name: str | None) -> None:
         self._adapters.use(name)

@@ -9,12 +9,9 @@ import numpy as np
 
 from app.core.sampling import Sampling
 from app.engine.sampling.candidates import Candidates
-from app.engine.sampling.sampler import NativeName
 from app.llama.vocabulary import LlamaVocabulary
 
 _TOKEN_DATA = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
-# How many tokens Mirostat 1 uses to estimate the distribution's shape, as in its paper.
-_MIROSTAT_SAMPLE = 100
 # Further down a probability rounds to zero, which turns an entropy or a surprise into NaN.
 _NONZERO_REACH = 70.0
 # Low enough to lose to any other token, yet finite under any temperature and penalty.
@@ -22,6 +19,8 @@ _DRY_FLOOR = -1e12
 
 
 class NativeStage:
+    """Owns one of llama.cpp's samplers, and applies it to candidates."""
+
     def __init__(self, handle: "llama_cpp.llama_sampler_p", reach: float = np.inf) -> None:
         self._handle = handle
         # It sees only the logits within this distance of the highest.
@@ -63,41 +62,29 @@ class _DryStage(NativeStage):
 
 
 class LlamaSamplers:
+    """The engine's `NativeSamplers`, for one model."""
+
     def __init__(self, vocabulary: LlamaVocabulary, context: int) -> None:
         self._vocabulary = vocabulary
         self._context = context
         # Making a DRY sampler scans the vocabulary for each breaker; cloning one does not.
         self._dry = lru_cache(maxsize=8)(self._make_dry)
 
-    def __call__(self, name: NativeName, sampling: Sampling, seed: int) -> NativeStage:
+    def make(self, name: str, *arguments: float) -> NativeStage:
+        handle = getattr(llama_cpp, f"llama_sampler_init_{name}")(*arguments)
+        # Top-n-sigma takes the deviation of all logits, and works with no probabilities.
+        return NativeStage(handle, np.inf if name == "top_n_sigma" else _NONZERO_REACH)
+
+    def dry(self, sampling: Sampling, prompt: list[int]) -> NativeStage:
         s = sampling
-        match name:
-            case "dry":
-                window = min(s.dry_penalty_last_n, self._context)
-                return self._dry(
-                    s.dry_multiplier,
-                    s.dry_base,
-                    s.dry_allowed_length,
-                    self._context if window < 0 else window,
-                    s.dry_sequence_breakers,
-                ).clone()
-            case "top_n_sigma":
-                return NativeStage(llama_cpp.llama_sampler_init_top_n_sigma(s.top_n_sigma))
-            case "typ_p":
-                handle = llama_cpp.llama_sampler_init_typical(s.typical_p, 1)
-            case "xtc":
-                handle = llama_cpp.llama_sampler_init_xtc(
-                    s.xtc_probability, s.xtc_threshold, 1, seed
-                )
-            case "mirostat" if s.mirostat == 1:
-                handle = llama_cpp.llama_sampler_init_mirostat(
-                    self._vocabulary.size, seed, s.mirostat_tau, s.mirostat_eta, _MIROSTAT_SAMPLE
-                )
-            case _:
-                handle = llama_cpp.llama_sampler_init_mirostat_v2(
-                    seed, s.mirostat_tau, s.mirostat_eta
-                )
-        return NativeStage(handle, _NONZERO_REACH)
+        window = min(s.dry_penalty_last_n, self._context)
+        window = self._context if window < 0 else window
+        stage = self._dry(
+            s.dry_multiplier, s.dry_base, s.dry_allowed_length, window, s.dry_sequence_breakers
+        ).clone()
+        for token in prompt:
+            stage.accept(token)
+        return stage
 
     def _make_dry(
         self, multiplier: float, base: float, allowed: int, window: int, breakers: tuple[str, ...]

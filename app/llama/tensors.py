@@ -7,6 +7,8 @@ from app.llama import ggml
 
 
 class Tensor(NamedTuple):
+    """One row of the file's tensor table."""
+
     name: str
     # From the start of the file.
     start: int

@@ -1,4 +1,4 @@
-"""Images to embeddings, through a model's projector (mtmd)."""
+"""Turns images into embeddings, through a model's projector (mtmd)."""
 
 import ctypes
 import hashlib
@@ -66,6 +66,8 @@ Layout = list[list[int] | ImagePart]
 
 
 class Projector:
+    """A vision model's image encoder."""
+
     def __init__(self, path: str, model: LoadedModel) -> None:
         params = projector_params(model.options)
         handle = mtmd_cpp.mtmd_init_from_file(os.fsencode(path), model.handle, params)

@@ -31,6 +31,8 @@ _TOKENIZE = ctypes.CFUNCTYPE(_INT, _POINTER, _POINTER, _INT, _POINTER, _INT, _BO
 
 
 class LlamaVocabulary:
+    """The engine's `Vocabulary`, which also turns text into tokens and back."""
+
     def __init__(self, model: llama_cpp.llama_model_p) -> None:
         handle = llama_cpp.llama_model_get_vocab(model)
         assert handle

@@ -21,6 +21,8 @@ _STRAY_SHARE = 0.01
 
 
 class WordPiece:
+    """Tokenises text for a BERT model in the way that it was trained on."""
+
     def __init__(self, model: llama_cpp.llama_model_p, control_tokens: Mapping[str, int]) -> None:
         # Its threads would fight llama.cpp's.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -11,9 +11,9 @@ from app.core.errors import CorralError, OutOfMemoryError
 from app.core.events import Loaded, LoadFailed, LoadProgress
 from app.core.jobs import Command, Load
 from app.core.lifetime import die_with_parent
-from app.worker.assembly import Assembly
 from app.worker.channel import Channel, FrontGoneError
-from app.worker.loop import Loop
+from app.worker.loop import WorkerLoop
+from app.worker.worker import Worker
 
 
 def serve(channel: Channel) -> None:
@@ -34,15 +34,16 @@ def serve(channel: Channel) -> None:
         channel.send(LoadProgress(1.0, warming_up=True))
 
     try:
-        assembly = Assembly(commands[0].spec, report, announce_pass)
+        worker = Worker(commands[0].spec, report, announce_pass)
     except (CorralError, OSError) as error:
         channel.send(LoadFailed(str(error), isinstance(error, OutOfMemoryError)))
         return
     # What exists now lives as long as the process, and need not be scanned between steps.
     gc.freeze()
-    channel.send(Loaded(assembly.info))
-    Loop(channel, assembly.intake(channel.wake), assembly.engine, assembly.limit_threads).run()
-    assembly.shut_down()
+    channel.send(Loaded(worker.info))
+    preprocessor = worker.preprocessor(channel.wake)
+    WorkerLoop(channel, preprocessor, worker.engine, worker.limit_threads).run()
+    worker.shut_down()
 
 
 def main() -> None:

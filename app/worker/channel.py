@@ -15,6 +15,8 @@ class FrontGoneError(Exception):
 
 
 class Channel:
+    """Receives commands from the front and sends reports to it, as MessagePack frames."""
+
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._decoder: FrameDecoder[Command] = FrameDecoder(Command)

@@ -1,4 +1,4 @@
-"""Texts to embed and query-document pairs to tokens, cut as the caller allows."""
+"""Tokenises texts to embed and pairs to rerank, and truncates them as the caller allows."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from app.core.errors import ContextOverflowError, InvalidRequestError
 from app.core.jobs import Truncation
 from app.core.prompt import Prompt, Text, Tokens
-from app.engine.encoder import Input
+from app.engine.encoder import EncoderInput
 from app.worker.prompts import PromptTokenizer
 
 
@@ -25,6 +25,8 @@ class _Frame(NamedTuple):
 
 
 class InputTokenizer:
+    """Makes an encoder's inputs, with the special tokens that its model expects round them."""
+
     def __init__(self, prompts: PromptTokenizer) -> None:
         self._prompts = prompts
         self._vocabulary = prompts.vocabulary
@@ -32,14 +34,14 @@ class InputTokenizer:
         self._closing = prompts.closing
         self._pair_template = prompts.pair_template
 
-    def inputs(self, values: list[str | list[int]], cut: Truncation) -> list[Input]:
+    def inputs(self, values: list[str | list[int]], cut: Truncation) -> list[EncoderInput]:
         inputs = []
         for index, value in enumerate(values):
             with _blaming(f"input[{index}]", "'truncate' or 'truncate_prompt_tokens'"):
                 inputs.append(self._input(value, cut))
         return inputs
 
-    def pairs(self, query: str, documents: list[str], cut: Truncation) -> list[Input]:
+    def pairs(self, query: str, documents: list[str], cut: Truncation) -> list[EncoderInput]:
         """The query is cut only on request, or if it would leave no room for a document."""
         limit = self._limit(cut)
         with _blaming("query", "'max_tokens_per_query', 'truncate' or 'truncate_prompt_tokens'"):
@@ -61,7 +63,7 @@ class InputTokenizer:
                 inputs += self._chunks(frame, document, cut)
         return inputs
 
-    def _input(self, value: str | list[int], cut: Truncation) -> Input:
+    def _input(self, value: str | list[int], cut: Truncation) -> EncoderInput:
         if isinstance(value, str):
             prompt = Prompt([Text(self._clip(value, cut) if cut.to_fit else value)], param="input")
             self._prompts.refuse_if_huge(prompt)
@@ -71,7 +73,7 @@ class InputTokenizer:
         if not tokens:
             raise InvalidRequestError("'input' has an empty item; remove it.", param="input")
         if len(tokens) <= (limit := self._limit(cut)):
-            return Input(tokens)
+            return EncoderInput(tokens)
         if not cut.to_fit:
             raise ContextOverflowError.of(limit, len(tokens), "input")
         opening, closing = (
@@ -79,9 +81,9 @@ class InputTokenizer:
         )
         room = _require_room(limit - len(opening) - len(closing), limit, cut)
         body = tokens[len(opening) : len(tokens) - len(closing)]
-        return Input(opening + _keep(body, room, cut) + closing)
+        return EncoderInput(opening + _keep(body, room, cut) + closing)
 
-    def _chunks(self, frame: _Frame, document: str, cut: Truncation) -> list[Input]:
+    def _chunks(self, frame: _Frame, document: str, cut: Truncation) -> list[EncoderInput]:
         if cut.to_fit:
             document = self._clip(document, cut, cut.chunks)
         else:
@@ -98,9 +100,11 @@ class InputTokenizer:
                 _fill(self._pair_template, query=frame.query, document=document)
             )
             if len(filled) <= limit:
-                return [Input(filled)]
+                return [EncoderInput(filled)]
         return [
-            Input(head + body[at : at + room] + tail, second_segment=len(head), continues=at > 0)
+            EncoderInput(
+                head + body[at : at + room] + tail, second_segment=len(head), continues=at > 0
+            )
             for at in (range(0, len(body), room) if body else [0])
         ]
 

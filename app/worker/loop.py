@@ -1,4 +1,4 @@
-"""Take commands, run a step, send a frame; sleep when there is nothing to do."""
+"""The worker's main loop: take commands, run a step, send a frame, and sleep when idle."""
 
 from collections.abc import Callable
 from time import perf_counter
@@ -7,24 +7,26 @@ from msgspec.structs import replace
 
 from app.core.events import Failed, Finished, Frame, Step
 from app.core.jobs import Cancel, Command, Generate, ShareCpu, Shutdown, Submit
-from app.engine.encoder import Pooler, PoolingRequest
+from app.engine.encoder import EncoderEngine, EncoderRequest
 from app.engine.generator import Generator
 from app.engine.request import Request
 from app.worker.channel import Channel
-from app.worker.intake import Intake, Prepared
+from app.worker.preprocessor import Prepared, Preprocessor
 from app.worker.resources import ResourceMeter
 
 
-class Loop:
+class WorkerLoop:
+    """Connects the channel to the front with the preprocessor and the engine."""
+
     def __init__(
         self,
         channel: Channel,
-        intake: Intake,
-        engine: Generator | Pooler,
+        preprocessor: Preprocessor,
+        engine: Generator | EncoderEngine,
         limit_threads: Callable[[int | None], None],
     ) -> None:
         self._channel = channel
-        self._intake = intake
+        self._preprocessor = preprocessor
         self._engine = engine
         self._limit_threads = limit_threads
         self._meter = ResourceMeter()
@@ -39,8 +41,8 @@ class Loop:
             for command in self._channel.receive(wait=not engine.is_busy):
                 if isinstance(command, Shutdown):
                     return
-                self._obey(command)
-            for prepared in self._intake.finished():
+                self._handle(command)
+            for prepared in self._preprocessor.finished():
                 self._take(prepared)
             # Acceptances and refusals should not wait out a long step.
             if engine.events or not engine.is_busy:
@@ -51,14 +53,14 @@ class Loop:
                 stepped = perf_counter()
                 self._send(step and _charged(step, between))
 
-    def _obey(self, command: Command) -> None:
+    def _handle(self, command: Command) -> None:
         match command:
             case Submit(job_id, job):
                 if isinstance(job, Generate) and job.profile:
                     self._meter.watch(job_id)
-                if prepared := self._intake.submit(job_id, job):
+                if prepared := self._preprocessor.submit(job_id, job):
                     self._take(prepared)
-            case Cancel(job_id) if self._intake.cancel(job_id):
+            case Cancel(job_id) if self._preprocessor.cancel(job_id):
                 self._engine.events.append(Finished(job_id, cancelled=True))
             case Cancel(job_id):
                 self._engine.cancel(job_id)
@@ -70,8 +72,8 @@ class Loop:
         if isinstance(prepared, Request):
             assert isinstance(engine, Generator)
             engine.submit(prepared)
-        elif isinstance(prepared, PoolingRequest):
-            assert isinstance(engine, Pooler)
+        elif isinstance(prepared, EncoderRequest):
+            assert isinstance(engine, EncoderEngine)
             engine.submit(prepared)
         elif isinstance(prepared, Failed):
             engine.events.append(prepared)
@@ -80,8 +82,8 @@ class Loop:
 
     def _send(self, step: Step | None) -> None:
         events, occupancy = self._engine.events, self._engine.occupancy()
-        if self._intake:
-            occupancy = replace(occupancy, waiting=occupancy.waiting + len(self._intake))
+        if self._preprocessor:
+            occupancy = replace(occupancy, waiting=occupancy.waiting + len(self._preprocessor))
         self._meter.sample(events)
         self._channel.send(Frame(events, occupancy, step))
         events.clear()

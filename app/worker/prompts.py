@@ -1,4 +1,4 @@
-"""Prompts to tokens."""
+"""Turns a prompt's segments into token ids."""
 
 from itertools import groupby
 
@@ -12,6 +12,8 @@ _ASCII_SPACE = " \t\n\v\f\r"
 
 
 class PromptTokenizer:
+    """Tokenises text and images. Only trusted text can become control tokens."""
+
     def __init__(
         self,
         vocabulary: LlamaVocabulary,

@@ -17,6 +17,8 @@ class _Watch:
 
 
 class ResourceMeter:
+    """Measures the whole process for each job that asked to be profiled."""
+
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._watches: dict[int, _Watch] = {}

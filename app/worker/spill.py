@@ -32,6 +32,8 @@ _MAX_FILES = 256
 
 
 class DiskStore:
+    """The engine's `PrefixStore`: one file for each prefix, in a folder of bounded size."""
+
     def __init__(self, store: SpillStore, model_key: str, *, rewinds: bool) -> None:
         self._directory = Path(store.directory)
         self._max_bytes = store.max_bytes

@@ -8,9 +8,9 @@ from time import perf_counter
 import numpy as np
 
 from app.core.errors import ModelLoadError, WarmUpError, WorkerError
-from app.engine.encoder import Encoder, Input
-from app.engine.runner import Feed, Logits, NoRoomError, Runner, StepError
-from app.engine.scheduling.prefill import TILE
+from app.engine.encoder import EncoderInput, EncoderRunner
+from app.engine.runner import BatchEntry, Logits, NoRoomError, Runner, StepError
+from app.engine.scheduling.chunks import TILE
 
 # Enough to reach the kernels for a batch. On the CPU a whole micro-batch would take many seconds.
 _CPU_TOKENS = 4
@@ -20,7 +20,7 @@ _TIMED_SIZES = (TILE, 3 * TILE) * 2
 
 @dataclass(frozen=True)
 class WarmUp:
-    """`announce` is called before each pass."""
+    """Runs a new model's first passes and checks their output. It calls `announce` before each."""
 
     on_gpu: bool
     vocabulary_size: int
@@ -34,8 +34,8 @@ class WarmUp:
         for tokens in (self._size(longest), 1):
             self._prefill(runner, tokens)
 
-    def encoder(self, encoder: Encoder, longest: int) -> None:
-        inputs = [Input(self._tokens(self._size(longest)))]
+    def encoder(self, encoder: EncoderRunner, longest: int) -> None:
+        inputs = [EncoderInput(self._tokens(self._size(longest)))]
         self._check(lambda: encoder.encode(inputs)[0])
 
     def projector(self, encode: Callable[[], Logits]) -> None:
@@ -62,9 +62,14 @@ class WarmUp:
         return list(np.random.default_rng(0).integers(self.vocabulary_size, size=count).tolist())
 
     def _prefill(self, runner: Runner, tokens: int) -> float:
-        feeds = [Feed(0, 0, self._tokens(tokens), 1)]
+        entries = [BatchEntry(0, 0, self._tokens(tokens), 1)]
+
+        def run() -> Logits:
+            runner.launch(entries)
+            return runner.collect()
+
         started = perf_counter()
-        self._check(lambda: runner.run(feeds))
+        self._check(run)
         seconds = perf_counter() - started
         runner.rewind(0, 0)
         return seconds

@@ -11,8 +11,10 @@ from app.core.sampling import Sampling, Stopping
 from app.engine.generator import Generator
 from app.engine.kv.cache import KVCache
 from app.engine.request import RequestBuilder
-from app.engine.scheduling.prefill import PrefillPace
-from app.engine.scheduling.scheduler import AdapterTurns, Scheduler
+from app.engine.scheduling.adapters import AdapterRotation
+from app.engine.scheduling.chunks import ChunkSizer
+from app.engine.scheduling.scheduler import Scheduler
+from app.engine.speculation.drafter import DraftResources
 from app.engine.speculation.speculator import Speculator
 from tests.fakes.runner import FakeRunner, FakeVocabulary
 
@@ -28,14 +30,14 @@ def job(max_tokens=8, *, sampling=GREEDY, stopping=None, **fields):
 class EagerSpeculator(Speculator):
     """Drafts whenever it can. The real choice depends on timings, which a test cannot repeat."""
 
-    def _best_offer(self, sequence, pending, least_odds):
-        return super()._best_offer(sequence, pending, 0)
+    def _best_proposal(self, sequence, min_acceptance):
+        return super()._best_proposal(sequence, 0)
 
-    def _best_width(self, offers, feeds, curve, room):
-        return min(6, room // len(offers) + 1)
+    def _best_width(self, options, entries, curve, room):
+        return min(6, room // len(options) + 1)
 
 
-class FixedPace(PrefillPace):
+class FixedSizer(ChunkSizer):
     def chunk_tokens(self, depth):
         return 16
 
@@ -48,18 +50,19 @@ class Rig:
         *,
         context=None,
         drafts=False,
-        draft_model=None,
+        draft_runner=None,
         **cache,
     ):
         self.runner = runner = runner or FakeRunner()
         self.cache = KVCache(runner, **cache)
         rewinds = runner.capacity.memory != "recurrent"
-        speculator = EagerSpeculator(rewinds=rewinds, model=draft_model) if drafts else None
-        turns = AdapterTurns(3, itertools.count().__next__)
-        self.scheduler = Scheduler(self.cache, FixedPace(0), turns, speculator)
-        self.engine = Generator(runner, self.scheduler, vocabulary)
+        resources = DraftResources(vocabulary, draft_runner, vocabulary.size)
+        speculator = EagerSpeculator(resources, rewinds=rewinds) if drafts else None
+        turns = AdapterRotation(3, itertools.count().__next__)
+        self.scheduler = Scheduler(self.cache, FixedSizer(0), turns, speculator)
+        self.engine = Generator(runner, self.scheduler)
         self.builder = RequestBuilder(
-            vocabulary, None, context or runner.capacity.cells, adapters={"x", "y"}
+            vocabulary, None, context or runner.capacity.cells, {"x", "y"}, speculator
         )
         self.events = defaultdict(list)
         self._ids = itertools.count()

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from app.core.events import Failed, Finished, Vectors
-from app.engine.encoder import Input, Pooler, PoolingRequest
+from app.engine.encoder import EncoderEngine, EncoderInput, EncoderRequest
 from app.engine.runner import Capacity, StepError
 
 
@@ -38,67 +38,67 @@ class Lane(SummingEncoder):
             self._lock.release()
 
 
-def drain(pooler):
-    while pooler.is_busy:
-        pooler.step()
+def drain(engine):
+    while engine.is_busy:
+        engine.step()
 
 
-def submit(pooler, job_id, *inputs):
-    pooler.submit(PoolingRequest(job_id, list(map(Input, inputs)), False, "", 0, 0))
+def submit(engine, job_id, *inputs):
+    engine.submit(EncoderRequest(job_id, list(map(EncoderInput, inputs)), False, "", 0, 0))
 
 
-def sums(pooler):
-    vectors = (event for event in pooler.events if isinstance(event, Vectors))
+def sums(engine):
+    vectors = (event for event in engine.events if isinstance(event, Vectors))
     return {e.job: np.frombuffer(b"".join(e.vectors), "<f4").tolist() for e in vectors}
 
 
 def test_a_burst_of_single_texts_runs_as_a_few_passes():
     encoder = SummingEncoder()
-    pooler = Pooler(encoder, pass_tokens=32)
+    engine = EncoderEngine(encoder, pass_tokens=32)
     for job_id in range(16):
-        submit(pooler, job_id, [job_id] * 4)
-    drain(pooler)
+        submit(engine, job_id, [job_id] * 4)
+    drain(engine)
     assert encoder.passes == [[4] * 8] * 2
-    assert sums(pooler) == {job_id: [4 * job_id] for job_id in range(16)}
+    assert sums(engine) == {job_id: [4 * job_id] for job_id in range(16)}
 
 
 def test_a_small_request_passes_a_large_one_whose_order_is_kept():
-    pooler = Pooler(SummingEncoder(), pass_tokens=32)
-    submit(pooler, 0, *([index] * 10 for index in range(20)))
-    submit(pooler, 1, [1] * 60)
-    pooler.step()
-    pooler.step()
-    assert sums(pooler) == {1: [60]}
-    drain(pooler)
-    assert sums(pooler)[0] == [10 * index for index in range(20)]
+    engine = EncoderEngine(SummingEncoder(), pass_tokens=32)
+    submit(engine, 0, *([index] * 10 for index in range(20)))
+    submit(engine, 1, [1] * 60)
+    engine.step()
+    engine.step()
+    assert sums(engine) == {1: [60]}
+    drain(engine)
+    assert sums(engine)[0] == [10 * index for index in range(20)]
 
 
 def test_a_cancelled_request_is_charged_for_what_ran():
-    pooler = Pooler(SummingEncoder(), pass_tokens=20)
-    submit(pooler, 0, *[[1] * 10] * 9)
-    pooler.step()
-    pooler.cancel(0)
-    (end,) = pooler.events
+    engine = EncoderEngine(SummingEncoder(), pass_tokens=20)
+    submit(engine, 0, *[[1] * 10] * 9)
+    engine.step()
+    engine.cancel(0)
+    (end,) = engine.events
     assert isinstance(end, Finished)
-    assert (end.cancelled, end.usage.prompt_tokens, pooler.step()) == (True, 20, None)
+    assert (end.cancelled, end.usage.prompt_tokens, engine.step()) == (True, 20, None)
 
 
 def test_the_rest_of_a_pass_is_filled_without_delaying_the_next_in_line():
     encoder = SummingEncoder()
-    pooler = Pooler(encoder, pass_tokens=32)
+    engine = EncoderEngine(encoder, pass_tokens=32)
     for job_id, length in enumerate([20, 30, 4, 11, 25]):
-        submit(pooler, job_id, [1] * length)
-    drain(pooler)
+        submit(engine, job_id, [1] * length)
+    drain(engine)
     assert encoder.passes == [[20, 11], [30], [4, 25]]
 
 
 def test_a_lone_pass_and_a_long_input_get_all_threads():
     encoder, lanes = SummingEncoder(), [Lane(), Lane()]
-    pooler = Pooler(encoder, 16, lanes)
-    submit(pooler, 0, [1] * 8, [2] * 8)
-    drain(pooler)
-    submit(pooler, 1, [1] * 40, [2] * 40)
-    drain(pooler)
+    engine = EncoderEngine(encoder, 16, lanes)
+    submit(engine, 0, [1] * 8, [2] * 8)
+    drain(engine)
+    submit(engine, 1, [1] * 40, [2] * 40)
+    drain(engine)
     assert encoder.passes == [[8, 8], [40], [40]]
     assert lanes[0].passes == lanes[1].passes == []
 
@@ -110,19 +110,19 @@ def test_a_lane_goes_on_while_the_other_is_held_up():
         assert last_began.wait(30)
 
     lanes = [Lane(hold), Lane(lambda inputs: inputs[0].tokens[0] == 4 and last_began.set())]
-    pooler = Pooler(SummingEncoder(), 16, lanes)
-    submit(pooler, 0, *([index] * 10 for index in range(5)))
-    drain(pooler)
+    engine = EncoderEngine(SummingEncoder(), 16, lanes)
+    submit(engine, 0, *([index] * 10 for index in range(5)))
+    drain(engine)
     assert [len(lane.passes) for lane in lanes] == [1, 4]
-    assert sums(pooler) == {0: [0, 10, 20, 30, 40]}
+    assert sums(engine) == {0: [0, 10, 20, 30, 40]}
 
 
 def test_lanes_rest_while_the_model_is_down_to_one_thread():
     encoder = SummingEncoder()
-    pooler = Pooler(encoder, 16, [Lane(), Lane()])
-    pooler.uses_lanes = False
-    submit(pooler, 0, *[[1] * 10] * 3)
-    drain(pooler)
+    engine = EncoderEngine(encoder, 16, [Lane(), Lane()])
+    engine.uses_lanes = False
+    submit(engine, 0, *[[1] * 10] * 3)
+    drain(engine)
     assert encoder.passes == [[10]] * 3
 
 
@@ -142,18 +142,18 @@ def test_with_lanes_each_request_ends_once_and_gets_its_own_vectors(traffic):
         if any(each.tokens[0] < 0 for each in inputs):
             raise StepError
 
-    pooler = Pooler(SummingEncoder(), 16, [Lane(fail), Lane(fail)])
+    engine = EncoderEngine(SummingEncoder(), 16, [Lane(fail), Lane(fail)])
     expected = {}
     for job_id, (lengths, steps, fault) in enumerate(traffic):
         token = -1 if fault == "fail" else job_id
-        submit(pooler, job_id, *([token] * length for length in lengths))
+        submit(engine, job_id, *([token] * length for length in lengths))
         expected[job_id] = [token * length for length in lengths]
         for _ in range(steps):
-            pooler.step()
+            engine.step()
         if fault == "cancel":
-            pooler.cancel(job_id)
-    drain(pooler)
-    ends = [event for event in pooler.events if isinstance(event, Finished | Failed)]
+            engine.cancel(job_id)
+    drain(engine)
+    ends = [event for event in engine.events if isinstance(event, Finished | Failed)]
     assert sorted(end.job for end in ends) == list(expected)
     whole = [end.job for end in ends if isinstance(end, Finished) and not end.cancelled]
-    assert sums(pooler) == {job_id: expected[job_id] for job_id in whole}
+    assert sums(engine) == {job_id: expected[job_id] for job_id in whole}

@@ -12,7 +12,6 @@ from app.core.events import Finished
 from app.core.jobs import Generate
 from app.core.loading import SpillStore
 from app.core.sampling import Grammar, Sampling, Stopping, ThinkingBudget
-from app.engine.speculation.draft_model import DraftModel
 from app.worker.spill import DiskStore
 from tests.engine.rig import GREEDY, Rig, job
 from tests.fakes.runner import END, FakeRunner, fake_image
@@ -78,7 +77,7 @@ def test_each_request_yields_what_it_yields_alone(
     memory, traffic, cells, slots, batch, drafts, max_idle
 ):
     runner = FakeRunner(memory, cells=cells, slots=slots, batch_tokens=batch, outputs=max(slots, 6))
-    model = DraftModel(FakeRunner(cells=CONTEXT, slots=2), END + 1) if drafts == "model" else None
+    draft_runner = FakeRunner(cells=CONTEXT, slots=2) if drafts == "model" else None
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch("app.engine.kv.cache.MIN_SPILL_TOKENS", 8),
@@ -88,7 +87,7 @@ def test_each_request_yields_what_it_yields_alone(
             runner,
             context=CONTEXT,
             drafts=drafts != "none",
-            draft_model=model,
+            draft_runner=draft_runner,
             max_idle=max_idle,
             store=store,
         )

@@ -69,6 +69,7 @@ class FakeRunner:
         self.slots = [[] for _ in range(slots)]
         self.batches = []
         self.adapter = None
+        self.launched = None
         self.refusals = iter(())
         self._identities = itertools.count()
 
@@ -80,24 +81,30 @@ class FakeRunner:
     def tokens_run(self):
         return sum(len(tokens) for batch in self.batches for tokens in batch)
 
-    def run(self, feeds):
-        assert 0 < sum(len(feed.tokens) for feed in feeds) <= self.capacity.batch_tokens
-        assert sum(feed.outputs for feed in feeds) <= self.capacity.outputs
-        assert len({feed.slot for feed in feeds}) == len(feeds)
+    def launch(self, entries):
+        assert 0 < sum(len(entry.tokens) for entry in entries) <= self.capacity.batch_tokens
+        assert sum(entry.outputs for entry in entries) <= self.capacity.outputs
+        assert len({entry.slot for entry in entries}) == len(entries)
         if next(self.refusals, False):
             raise NoRoomError
-        self.batches.append([list(feed.tokens) for feed in feeds])
+        self.batches.append([list(entry.tokens) for entry in entries])
         rows = []
-        for feed in feeds:
-            assert min(feed.tokens) >= 0
-            assert feed.outputs <= len(feed.tokens)
-            held = self._append(feed.slot, feed.position, feed.tokens)
-            ends = range(len(held) - feed.outputs + 1, len(held) + 1)
+        for entry in entries:
+            assert min(entry.tokens) >= 0
+            assert entry.outputs <= len(entry.tokens)
+            held = self._append(entry.slot, entry.position, entry.tokens)
+            ends = range(len(held) - entry.outputs + 1, len(held) + 1)
             rows += [logits_after(held[:end], self.adapter) for end in ends]
-        return np.array(rows, np.float32).reshape(-1, END + 1)
+        self.launched = np.array(rows, np.float32).reshape(-1, END + 1)
 
-    def run_media(self, slot, position, media):
+    def launch_media(self, slot, position, media):
         self._append(slot, position, media.ids)
+        self.launched = np.empty((0, END + 1), np.float32)
+
+    def collect(self):
+        logits, self.launched = self.launched, None
+        assert logits is not None
+        return logits
 
     def use_adapter(self, name):
         self.adapter = name

@@ -4,7 +4,7 @@ import pytest
 
 from app.core.loading import LoadOptions
 from app.core.sampling import Sampling
-from app.engine.speculation.draft_model import DraftModel
+from app.engine.speculation.draft_model import ModelDrafter
 from app.llama import library
 from app.llama.loaded_model import LoadedModel
 from app.llama.runner import LlamaRunner
@@ -60,8 +60,7 @@ def test_accepted_and_rejected_drafts_leave_the_memory_right(load, kind):
 
 
 def test_a_draft_model_equal_to_the_model_is_nearly_always_right(load):
-    runner, vocabulary = load("plain")
-    rig = Rig(*load("plain"), drafts=True, draft_model=DraftModel(runner, vocabulary.size))
+    rig = Rig(*load("plain"), drafts=True, draft_runner=load("plain")[0])
     job_id = rig.run(PROMPT, job(100, logprobs=0))
     assert rig.end(job_id).usage.accepted_draft_tokens > 60
     assert_agrees_with_one_reading(rig, job_id)
@@ -70,9 +69,9 @@ def test_a_draft_model_equal_to_the_model_is_nearly_always_right(load):
 def test_a_sliding_window_draft_model_never_has_to_start_again(load):
     options = LoadOptions(max_sequences=4, micro_batch_size=32, max_outputs=32)
     runner, vocabulary = load("sliding_window", options.for_draft())
-    run, starts = runner.run, []
-    runner.run = lambda feeds: starts.append(feeds[0].position) or run(feeds)
-    draft, sequence = DraftModel(runner, vocabulary.size), Stub(list(PROMPT))
+    launch, starts = runner.launch, []
+    runner.launch = lambda entries: starts.append(entries[0].position) or launch(entries)
+    draft, sequence = ModelDrafter(runner, vocabulary.size), Stub(list(PROMPT))
     for step in range(300):
         guesses = draft.draft(sequence, 6)
         sequence.tokens += [*guesses[: step % 3], step % 200]

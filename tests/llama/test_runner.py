@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from app.core.loading import LoadOptions
-from app.engine.runner import Feed
+from app.engine.runner import BatchEntry
 from app.llama import library
 from app.llama.loaded_model import LoadedModel
 from app.llama.runner import LlamaRunner
@@ -34,8 +34,13 @@ def runner(request, tmp_path):
     model.close()
 
 
+def run(runner, entries):
+    runner.launch(entries)
+    return runner.collect()
+
+
 def last_row(runner, slot, start, end, text=TEXT):
-    return runner.run([Feed(slot, start, text[start:end], 1)])[0].copy()
+    return run(runner, [BatchEntry(slot, start, text[start:end], 1)])[0].copy()
 
 
 def agree(a, b):
@@ -44,13 +49,20 @@ def agree(a, b):
 
 def test_logits_depend_on_the_tokens_and_not_on_the_chunks(runner):
     whole = last_row(runner, 0, 0, 40)
-    runner.run([Feed(1, 0, TEXT[:25], 0)])
+    run(runner, [BatchEntry(1, 0, TEXT[:25], 0)])
     assert agree(whole, last_row(runner, 1, 25, 40))
     assert not agree(whole, last_row(runner, 2, 0, 40, [7] * 37 + TEXT[37:]))
 
 
 def test_rows_come_in_the_order_of_the_feeds(runner):
-    rows = runner.run([Feed(3, 0, TEXT[:9], 2), Feed(0, 0, TEXT[:5], 0), Feed(1, 0, TEXT[:3], 1)])
+    rows = run(
+        runner,
+        [
+            BatchEntry(3, 0, TEXT[:9], 2),
+            BatchEntry(0, 0, TEXT[:5], 0),
+            BatchEntry(1, 0, TEXT[:3], 1),
+        ],
+    )
     rows = rows.copy()
     expected = [last_row(runner, slot, 0, end) for slot, end in [(4, 8), (5, 9), (6, 3)]]
     assert len(rows) == 3
@@ -59,9 +71,9 @@ def test_rows_come_in_the_order_of_the_feeds(runner):
 
 def test_a_fork_goes_on_alone_and_outlives_its_source(runner):
     expected = last_row(runner, 0, 0, 40)
-    runner.run([Feed(1, 0, TEXT[:38], 0)])
+    run(runner, [BatchEntry(1, 0, TEXT[:38], 0)])
     runner.share(1, 2, 38)
-    runner.run([Feed(1, 38, [7] * 30, 0)])
+    run(runner, [BatchEntry(1, 38, [7] * 30, 0)])
     runner.rewind(1, 0)
     assert agree(expected, last_row(runner, 2, 38, 40))
 
@@ -70,11 +82,11 @@ def test_a_fork_goes_on_alone_and_outlives_its_source(runner):
 def test_a_permitted_rewind_is_exact(runner, length):
     expected = last_row(runner, 0, 0, length + 1)
     runner.rewind(0, 0)
-    runner.run([Feed(1, 0, TEXT[:59], 0)])
+    run(runner, [BatchEntry(1, 0, TEXT[:59], 0)])
     # Another sequence's traffic lets a sliding window's old cells be overwritten.
     for _ in range(4):
-        runner.run([Feed(2, 0, [5] * 100, 0)])
-        runner.run([Feed(3, 0, [6] * 90, 0)])
+        run(runner, [BatchEntry(2, 0, [5] * 100, 0)])
+        run(runner, [BatchEntry(3, 0, [6] * 90, 0)])
         runner.rewind(2, 0)
         runner.rewind(3, 0)
     permitted = runner.can_rewind(1, length)
@@ -86,7 +98,7 @@ def test_a_permitted_rewind_is_exact(runner, length):
 
 
 def test_a_saved_state_is_restored_to_any_slot(runner):
-    runner.run([Feed(0, 0, TEXT[:38], 0)])
+    run(runner, [BatchEntry(0, 0, TEXT[:38], 0)])
     state = runner.save(0)
     expected = last_row(runner, 0, 38, 40)
     runner.rewind(0, 0)

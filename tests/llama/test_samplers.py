@@ -6,10 +6,10 @@ import pytest
 
 from app.core.loading import LoadOptions
 from app.core.sampling import Sampling
-from app.engine.sampling import candidates as cuts
-from app.engine.sampling.candidates import Candidates
+from app.engine.sampling import stages
+from app.engine.sampling.candidates import Candidates, draw
 from app.engine.sampling.penalties import Penalties
-from app.engine.sampling.sampler import Sampler
+from app.engine.sampling.sampler import SamplerChain
 from app.llama import library
 from app.llama.loaded_model import LoadedModel
 from app.llama.samplers import LlamaSamplers, NativeStage
@@ -20,7 +20,7 @@ def make_sampler(tiny_model):
     library.start()
     model = LoadedModel(str(tiny_model), LoadOptions())
     native = LlamaSamplers(model.vocabulary, 2048)
-    yield lambda prompt=(), **fields: Sampler(
+    yield lambda prompt=(), **fields: SamplerChain(
         Sampling(seed=1, **fields), 0, list(prompt), model.vocabulary, native
     )
     model.close()
@@ -48,7 +48,7 @@ def drawn(sampler, row, count=400):
 def test_our_cuts_keep_the_tokens_that_llama_cpps_keep(name, value, seed):
     arguments = (value,) if name == "top_k" else (value, 1)
     theirs = NativeStage(getattr(llama_cpp, f"llama_sampler_init_{name}")(*arguments))
-    ours = getattr(cuts, name)(Candidates(random_logits(seed)), value)
+    ours = getattr(stages, name)(Candidates(random_logits(seed)), value)
     disputed = set(ours.ids) ^ set(theirs(Candidates(random_logits(seed))).ids)
     # Rounding may move a sum of hundreds of probabilities across the line by one token.
     assert len(disputed) <= (name == "top_p")
@@ -78,9 +78,9 @@ def test_draws_follow_the_probabilities_across_blocks():
     logits = np.full(1000, -np.inf, np.float32)
     logits[[3, 255, 256, 999]] = np.log([0.1, 0.2, 0.3, 0.4])
     quantiles = (np.arange(100) + 0.5) / 100
-    counts = Counter(cuts.draw(Candidates(logits), quantile) for quantile in quantiles)
+    counts = Counter(draw(Candidates(logits), quantile) for quantile in quantiles)
     assert counts == {3: 10, 255: 20, 256: 30, 999: 40}
-    assert [cuts.draw(Candidates(logits), edge) for edge in (0.0, 1.0)] == [3, 999]
+    assert [draw(Candidates(logits), edge) for edge in (0.0, 1.0)] == [3, 999]
 
 
 @pytest.mark.parametrize(

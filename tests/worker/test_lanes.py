@@ -9,7 +9,7 @@ from app.core.events import Ranks, Vectors
 from app.core.jobs import Embed, Rerank, ShareCpu
 from app.core.loading import LoadOptions, ModelFiles
 from app.core.probing import Project
-from app.engine.encoder import Input
+from app.engine.encoder import EncoderInput
 from app.llama import dry_run, library
 from app.llama.encoder import LlamaEncoder
 from app.llama.lanes import lane_options
@@ -43,7 +43,7 @@ def test_each_lane_gives_what_the_main_context_gives(tmp_path, kind):
     model = LoadedModel(str(write_tiny_model(tmp_path / "model.gguf", kind)), options)
     lanes = lane_options(model.context, options, adapters=())
     assert [lane.batch_threads for lane in lanes] == [1, 2]
-    encoder, inputs = LlamaEncoder(model), [Input([5, 6, 7], 2), Input([8, 9], 1)]
+    encoder, inputs = LlamaEncoder(model), [EncoderInput([5, 6, 7], 2), EncoderInput([8, 9], 1)]
     expected = np.array(encoder.encode(inputs))
     for lane in lanes:
         actual = np.array(encoder.on(model.sibling(lane)).encode(inputs))

@@ -14,7 +14,7 @@ from tests.worker.harness import worker
 def test_a_prompt_and_a_decode_step_run_and_leave_nothing_behind(on_gpu, sizes):
     runner = FakeRunner()
     WarmUp(on_gpu, END, 2048, lambda: None).decoder(runner, micro_batch=16)
-    assert [len(feed) for (feed,) in runner.batches] == sizes
+    assert [len(entry) for (entry,) in runner.batches] == sizes
     assert runner.used_cells == 0
 
 
@@ -23,7 +23,7 @@ def test_no_pass_goes_beyond_the_models_last_position():
     warm_up = WarmUp(True, END, 100, lambda: None)
     warm_up.decoder(runner, micro_batch=512)
     warm_up.fixed_cost(runner)
-    assert max(len(feed) for (feed,) in runner.batches) == 100
+    assert max(len(entry) for (entry,) in runner.batches) == 100
 
 
 def test_a_failed_pass_names_the_cause_and_the_settings():

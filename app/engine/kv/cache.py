@@ -1,4 +1,4 @@
-"""The KV cache: which slot holds what, which are idle, and what to give up when room is short."""
+"""The KV cache manager: prefix reuse, eviction of idle prefixes, and spilling to disk."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -6,7 +6,7 @@ from typing import Protocol
 from app.engine.kv.prefix_tree import PrefixTree
 from app.engine.runner import Runner, position_of
 
-# Reading fewer tokens again is cheaper than a trip to the disk.
+# Prefilling fewer tokens again is cheaper than a trip to the disk.
 MIN_SPILL_TOKENS = 128
 # Where idle cells slow every step, they are limited to this many plus a few of the longest idle
 # prefix. So short chats cost little, and agents that take turns keep their conversations.
@@ -15,7 +15,7 @@ _LONG_IDLE_PREFIXES = 4
 
 
 class PrefixStore(Protocol):
-    """Saved slots that outlive the cache."""
+    """Prefixes that were spilled, so that they outlive eviction and the worker itself."""
 
     def coverage(self, namespace: str, tokens: list[int]) -> int:
         """How many of these tokens the best entry would give."""
@@ -27,9 +27,10 @@ class PrefixStore(Protocol):
 
 
 class KVCache:
-    """Every change goes to the runner and to the tree together, so the two never disagree.
+    """Hands out slots, each with the longest prefix of its tokens that is already computed.
 
     A slot is free, held by a sequence, or idle: kept for its prefix until its room is needed.
+    Every change goes to the runner and to the prefix tree together, so the two never disagree.
     """
 
     def __init__(
@@ -64,7 +65,7 @@ class KVCache:
     def acquire(self, namespace: str, tokens: list[int]) -> tuple[int, int]:
         """Hold a slot with the longest usable prefix of `tokens`; gives the slot and its length."""
         source, length = self._best_match(namespace, tokens)
-        if self._revive(namespace, tokens, length):
+        if self._restore(namespace, tokens, length):
             source, length = self._best_match(namespace, tokens)
         if source is not None and self._should_take_over(source, length):
             del self._idle[source]
@@ -113,7 +114,7 @@ class KVCache:
         return fork
 
     def common_prefix(self, namespace: str, tokens: list[int]) -> int:
-        """The longest prefix that any slot has read, whether or not it can be reused."""
+        """The longest prefix that any slot has computed, whether or not it can be reused."""
         return max(self._tree.matches(namespace, tokens).values(), default=0)
 
     def make_room(self, cells: int) -> bool:
@@ -210,7 +211,7 @@ class KVCache:
         self._store.put(namespace, tokens, lambda: self._runner.save(slot))
         return True
 
-    def _revive(self, namespace: str, tokens: list[int], resident: int) -> bool:
+    def _restore(self, namespace: str, tokens: list[int], resident: int) -> bool:
         """Bring back a stored prefix that beats the resident one. True if any slot changed."""
         worthwhile = resident + MIN_SPILL_TOKENS
         if not self._store or len(tokens) < worthwhile:

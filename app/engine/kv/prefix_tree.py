@@ -20,7 +20,7 @@ def common_length(a: list[int], b: list[int], b_start: int = 0) -> int:
 
 
 class _Node:
-    """A run of cells with the same owners. Siblings may repeat tokens that were read twice."""
+    """A run of cells with the same owners. Siblings may repeat tokens that were computed twice."""
 
     __slots__ = ("children", "owners", "parent", "start", "tokens")
 
@@ -44,7 +44,10 @@ class _Node:
 
 
 class PrefixTree:
-    """Each slot owns the path from its namespace's empty root to the end of one node."""
+    """Finds shared prefixes, and counts the cells in use, which llama.cpp does not report.
+
+    Each slot owns the path from its namespace's empty root to the end of one node.
+    """
 
     def __init__(self) -> None:
         self.cells = 0

@@ -1,37 +1,14 @@
-"""Token bytes to whole characters, cut at stop strings."""
+"""Turns the bytes of tokens into whole characters, and cuts the text at a stop string."""
 
-from bisect import bisect_left
 from codecs import utf_8_decode
 
 from app.core.events import Piece
+from app.engine.output.stop_strings import StopStrings
 
 
-class StopStrings:
-    def __init__(self, strings: tuple[str, ...]) -> None:
-        self._strings = tuple(sorted(set(strings) - {""}))
+class Detokenizer:
+    """Holds back the start of a character, and any text that could become a stop string."""
 
-    def __bool__(self) -> bool:
-        return bool(self._strings)
-
-    def find(self, text: str, checked: int) -> tuple[int, str] | None:
-        """The start of the first stop to be complete after `checked` characters, and that stop."""
-        for end in range(checked + 1, len(text) + 1):
-            if text.endswith(self._strings, 0, end):
-                stop = max((each for each in self._strings if text.endswith(each, 0, end)), key=len)
-                return end - len(stop), stop
-        return None
-
-    def safe_length(self, text: str) -> int:
-        """The length of the part that no continuation can turn into a stop."""
-        for start in range(len(text)):
-            tail = text[start:]
-            index = bisect_left(self._strings, tail)
-            if index < len(self._strings) and self._strings[index].startswith(tail):
-                return start
-        return len(text)
-
-
-class TextAssembler:
     def __init__(self, stops: StopStrings) -> None:
         self._stops = stops or None
         self._partial = b""
@@ -42,7 +19,7 @@ class TextAssembler:
     def is_mid_character(self) -> bool:
         return bool(self._partial)
 
-    def feed(self, data: bytes, *, special: bool = False, may_stop: bool = True) -> list[Piece]:
+    def add(self, data: bytes, *, special: bool = False, may_stop: bool = True) -> list[Piece]:
         if special:
             pieces = [*self._flush_partial(), Piece(data.decode(errors="replace"), special=True)]
         else:

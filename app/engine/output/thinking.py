@@ -3,8 +3,11 @@
 from app.core.sampling import ThinkingBudget
 
 
-class ThinkingMeter:
-    """Markers are matched without whitespace, which a model writes in more than one way."""
+class ThinkingTracker:
+    """Follows a reply into and out of its reasoning, and says when the budget is spent.
+
+    Markers are matched without whitespace, which a model writes in more than one way.
+    """
 
     def __init__(self, budget: ThinkingBudget, close_tokens: list[int]) -> None:
         self.close_tokens = close_tokens

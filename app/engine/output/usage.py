@@ -1,4 +1,4 @@
-"""One request's counts and times."""
+"""Token counts and phase timings for one request."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -7,7 +7,9 @@ from app.core.events import Timings, Usage
 
 
 @dataclass(slots=True)
-class Ledger:
+class UsageTracker:
+    """Accumulates what `Finished` reports. All of a request's completions share one."""
+
     prompt_tokens: int
     # Instants are from `perf_counter`.
     arrived: float
@@ -25,7 +27,7 @@ class Ledger:
     gaps: "array[float]" = field(default_factory=lambda: array("f"))
 
     def record_tokens(self, count: int, previous: float | None, now: float) -> None:
-        """Note a choice's new tokens; `previous` is when it last had any."""
+        """Note a completion's new tokens; `previous` is when it last had any."""
         self.generated_tokens += count
         self.last_token = now
         if self.first_token is None:
@@ -33,7 +35,7 @@ class Ledger:
         if previous is not None and count:
             self.gaps.extend([(now - previous) / count] * count)
 
-    def usage(self) -> Usage:
+    def counts(self) -> Usage:
         return Usage(
             prompt_tokens=self.prompt_tokens,
             cached_tokens=min(self.cached_tokens, self.prompt_tokens),

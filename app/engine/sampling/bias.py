@@ -10,7 +10,9 @@ from app.engine.vocabulary import Vocabulary
 _BANNING_BIAS = -100
 
 
-class Bias:
+class LogitBias:
+    """`logit_bias`, and the bans that follow from it, `ignore_eos` and `min_tokens`."""
+
     def __init__(self, sampling: Sampling, stopping: Stopping, vocabulary: Vocabulary) -> None:
         biases = {token: b for token, b in sampling.logit_bias.items() if b > _BANNING_BIAS}
         self._biased = np.array(list(biases), np.int64)

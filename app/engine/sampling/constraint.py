@@ -19,10 +19,12 @@ def new_matcher(grammar: Grammar, tokenizer: LLTokenizer) -> LLMatcher:
 
 
 class Constraint:
+    """One completion's place in its grammar, which llguidance tracks token by token."""
+
     def __init__(self, matcher: LLMatcher, param: str, forced: list[int] | None = None) -> None:
         self._matcher = matcher
         self._param = param
-        # Known for the first position, so that a request's choices need not each work it out.
+        # Known for the first position, so that a request's completions need not each work it out.
         self._forced = forced
         self._unmasked = 0
 

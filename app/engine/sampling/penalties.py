@@ -36,7 +36,10 @@ class _Tally:
 
 
 class Penalties:
-    """llama.cpp's sampler has one window for all three, and cannot spare the newline."""
+    """A stage that lowers the logits of tokens that have occurred before.
+
+    llama.cpp's own is not used: it has one window for all three, and cannot spare the newline.
+    """
 
     def __init__(self, sampling: Sampling, prompt: list[int], newline: int | None) -> None:
         self._sampling = sampling

@@ -1,4 +1,4 @@
-"""Which sequences run, which wait, and where each one's prefix comes from."""
+"""Admission and preemption: which sequences run, which wait, and which prefix each reuses."""
 
 from collections import Counter
 
@@ -7,7 +7,7 @@ from app.engine.kv.prefix_tree import common_length
 from app.engine.scheduling.fair_queue import FairQueue
 from app.engine.sequence import NO_SLOT, Sequence
 
-# Waiting for another sequence to read a shorter prefix costs more than reading it.
+# Waiting for another sequence to prefill a shorter prefix costs more than prefilling it.
 _MIN_SHARED_TOKENS = 8
 # Cells set aside for each reply at admission. Longer replies rely on preemption.
 _REPLY_ALLOWANCE = 64
@@ -16,18 +16,24 @@ _REPLY_ALLOWANCE = 64
 _CHECKPOINT_MARGIN = 8
 
 
-class Roster:
+class Admission:
+    """The waiting queue and the running list. Every running sequence holds a slot.
+
+    A sequence is admitted when its prompt and the start of its reply fit in the KV cache. If an
+    older one (its leader) is about to prefill the same tokens, it waits and then forks from it.
+    """
+
     def __init__(self, cache: KVCache) -> None:
         self._cache = cache
         self.waiting: FairQueue[Sequence] = FairQueue(lambda sequence: sequence.tenant)
         # Oldest first. The oldest is never preempted for another, so something always finishes.
         self.running: list[Sequence] = []
         self.preemptions = 0
-        # Prompt tokens read so far: the clock by which prompts age.
-        self.tokens_read = 0
+        # Prompts age by this count, and not by the clock.
+        self.prefilled_tokens = 0
         self._worth_admitting = False
-        # Memory that cannot rewind keeps a slot back, or a full house could take no checkpoint.
-        self._places = max(1, cache.capacity.slots - (not cache.rewinds_freely))
+        # Where memory cannot be rewound, one slot is kept free so that checkpoints can be made.
+        self._max_running = max(1, cache.capacity.slots - (not cache.rewinds_freely))
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -42,7 +48,10 @@ class Roster:
         self._worth_admitting = True
 
     def preempt_newest(self) -> None:
-        """Of the tenant that runs most. It resumes from whatever of its cells is not evicted."""
+        """Send the newest sequence of the tenant that runs the most back to the waiting queue.
+
+        It later resumes from whichever of its cells have not been evicted.
+        """
         shares = self._shares()
         sequence = max(reversed(self.running), key=lambda each: shares[each.tenant])
         self._stop(sequence)
@@ -50,14 +59,14 @@ class Roster:
         self.preemptions += 1
         for follower in self.running:
             if follower.leader is sequence:
-                self.reseat(follower)
+                self.reassign_slot(follower)
 
     def refresh(self) -> None:
         """Let followers fork from leaders that are far enough, then admit whatever fits."""
         for sequence in self.running:
             leader = sequence.leader
             if leader and (leader.slot == NO_SLOT or leader.computed >= sequence.fork_at):
-                self.reseat(sequence)
+                self.reassign_slot(sequence)
         if self._worth_admitting or not self.running:
             self._worth_admitting = False
             while self.waiting and self._try_admit(self.waiting.peek()):
@@ -65,16 +74,16 @@ class Roster:
             for sequence in self.waiting.heads():
                 self._claim_share(sequence)
 
-    def reseat(self, sequence: Sequence) -> None:
+    def reassign_slot(self, sequence: Sequence) -> None:
         """Trade a running sequence's slot for the best prefix of its tokens as they now are."""
         self._cache.release(sequence.slot)
-        self._seat(sequence)
+        self._assign_slot(sequence)
 
     def _shares(self) -> Counter[str]:
         return Counter(sequence.tenant for sequence in self.running)
 
     def _claim_share(self, sequence: Sequence) -> None:
-        """Take room from a tenant that runs more, whose replies could keep it for minutes."""
+        """Preempt a tenant that runs more, since its replies could hold their room for minutes."""
         admitted = self._is_owed_room(sequence) and self._try_admit(sequence)
         while not admitted and self._is_owed_room(sequence):
             self.preempt_newest()
@@ -89,24 +98,25 @@ class Roster:
         return shares[sequence.tenant] + 1 < max(shares.values())
 
     def _try_admit(self, sequence: Sequence) -> bool:
-        if len(self.running) >= self._places:
+        if len(self.running) >= self._max_running:
             return False
         self.running.append(sequence)
-        self._seat(sequence)
+        self._assign_slot(sequence)
         promised = sum(_cells_to_come(each) for each in self.running)
         fits = self._cache.active_cells + promised <= self._cache.capacity.cells
         if not fits and len(self.running) > 1:
             # Nothing overtakes it: a large request would otherwise starve behind small ones.
             self._stop(sequence)
             return False
-        # A short prompt overtakes a long one only until that many tokens of others were read.
-        sequence.deadline = self.tokens_read + len(sequence.tokens) - sequence.computed
+        # Short prompts are prefilled first. So that a long one is not starved, it moves to the
+        # front once it has waited for as many tokens as it has itself.
+        sequence.deadline = self.prefilled_tokens + len(sequence.tokens) - sequence.computed
         return True
 
-    def _seat(self, sequence: Sequence) -> None:
+    def _assign_slot(self, sequence: Sequence) -> None:
         reusable = sequence.reusable
         sequence.slot, sequence.computed = self._cache.acquire(sequence.namespace, reusable)
-        sequence.read_until = len(sequence.tokens)
+        sequence.prefill_end = len(sequence.tokens)
         sequence.leader, sequence.fork_at = self._find_leader(sequence, reusable)
         if self._cache.rewinds_freely:
             return
@@ -119,16 +129,16 @@ class Roster:
                 sequence.checkpoints.add(length)
 
     def _find_leader(self, sequence: Sequence, tokens: list[int]) -> tuple[Sequence | None, int]:
-        """An older sequence that is about to read more of these tokens than the cache has."""
+        """An older sequence that is about to prefill more of these tokens than the cache has."""
         leader, best = None, sequence.computed + _MIN_SHARED_TOKENS - 1
         for other in self.running:
             if other is sequence:
                 break
-            # One token rules most out, which keeps a crowd on one long prefix cheap to seat.
+            # Comparing one token rules most out, so that admitting a crowd stays cheap.
             may_beat = best < len(tokens) and other.tokens[best : best + 1] == [tokens[best]]
-            is_reading = other.computed < other.read_until
-            if may_beat and is_reading and other.namespace == sequence.namespace:
-                common = min(common_length(other.tokens, tokens), other.read_until)
+            is_prefilling = other.computed < other.prefill_end
+            if may_beat and is_prefilling and other.namespace == sequence.namespace:
+                common = min(common_length(other.tokens, tokens), other.prefill_end)
                 if common > max(best, other.computed):
                     leader, best = other, common
         return (leader, best) if leader else (None, 0)

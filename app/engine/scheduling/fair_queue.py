@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class FairQueue(Generic[T]):
-    """First in, first out for each tenant. The tenant served longest ago goes next."""
+    """First in, first out for each tenant (an API key). The one served longest ago goes next."""
 
     def __init__(self, tenant_of: Callable[[T], str]) -> None:
         self._tenant_of = tenant_of

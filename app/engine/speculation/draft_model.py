@@ -1,14 +1,18 @@
-"""A small model that guesses what the served one will write."""
+"""Drafting with a smaller model of the same vocabulary."""
 
 import time
+from itertools import accumulate
+from operator import mul
 from weakref import WeakKeyDictionary
 
 from app.engine.kv.cache import KVCache
 from app.engine.kv.prefix_tree import common_length
-from app.engine.runner import Feed, Logits, NoRoomError, Runner, StepError
+from app.engine.runner import BatchEntry, Logits, NoRoomError, Runner, StepError
 from app.engine.sequence import Sequence
+from app.engine.speculation.drafter import Drafter, DraftResources, Proposal
 
-# A long prompt is caught up with over several steps, so that streams keep flowing.
+_LONGEST_DRAFT = 7
+# A long prompt is prefilled over several steps, so that streams keep flowing.
 _CATCH_UP_TOKENS = 128
 _FIRST_ACCEPTANCE = 0.7
 _LEARNING_RATE = 0.05
@@ -16,8 +20,11 @@ _LEARNING_RATE = 0.05
 _RECOVERY_RATE = 0.002
 
 
-class DraftModel:
-    """Holds no slot between steps: its own prefix cache finds where each sequence left off."""
+class ModelDrafter(Drafter):
+    """Proposes the draft model's greedy tokens.
+
+    It holds no slot between steps: its own prefix cache finds where each sequence left off.
+    """
 
     def __init__(self, runner: Runner, vocabulary_size: int) -> None:
         self._runner = runner
@@ -25,9 +32,20 @@ class DraftModel:
         self._vocabulary_size = vocabulary_size
         self._acceptance = _FIRST_ACCEPTANCE
         self._unchecked: WeakKeyDictionary[Sequence, tuple[int, list[int]]] = WeakKeyDictionary()
-        self.token_seconds = 0.0
+        self._token_seconds = 0.0
 
-    def acceptance(self, sequence: Sequence) -> float:
+    @classmethod
+    def create(cls, resources: DraftResources) -> "ModelDrafter | None":
+        runner = resources.draft_runner
+        return cls(runner, resources.shared_tokens) if runner else None
+
+    def propose(self, sequence: Sequence, limit: int, min_acceptance: float) -> Proposal | None:
+        if sequence.media:
+            return None
+        chances = list(accumulate([self._learn(sequence)] * min(limit, _LONGEST_DRAFT), mul))
+        return Proposal(chances, lambda count: self.draft(sequence, count), self._token_seconds)
+
+    def _learn(self, sequence: Sequence) -> float:
         """The chance that a drafted token is right, having learnt from the last draft."""
         if sequence in self._unchecked:
             start, draft = self._unchecked.pop(sequence)
@@ -36,7 +54,7 @@ class DraftModel:
                 self._acceptance += _LEARNING_RATE * ((index < right) - self._acceptance)
         else:
             self._acceptance += _RECOVERY_RATE * (_FIRST_ACCEPTANCE - self._acceptance)
-            self.token_seconds *= 1 - _RECOVERY_RATE
+            self._token_seconds *= 1 - _RECOVERY_RATE
         return self._acceptance
 
     def draft(self, sequence: Sequence, count: int) -> list[int]:
@@ -54,23 +72,24 @@ class DraftModel:
         chunk = min(_CATCH_UP_TOKENS, self._cache.capacity.batch_tokens)
         pending = tokens[computed : computed + chunk]
         if computed + len(pending) < len(tokens):
-            self._feed(slot, computed, pending)
+            self._forward(slot, computed, pending)
             return []
         draft: list[int] = []
         while len(draft) < count:
             started = time.perf_counter()
-            row = self._feed(slot, computed, pending)
+            row = self._forward(slot, computed, pending)
             if len(pending) == 1:
                 seconds = time.perf_counter() - started
-                self.token_seconds += (seconds - self.token_seconds) / 4
+                self._token_seconds += (seconds - self._token_seconds) / 4
             computed += len(pending)
             pending = [int(row[: self._vocabulary_size].argmax())]
             draft += pending
         return draft
 
-    def _feed(self, slot: int, position: int, tokens: list[int]) -> Logits:
+    def _forward(self, slot: int, position: int, tokens: list[int]) -> Logits:
         if not self._cache.make_room(len(tokens)):
             raise NoRoomError
-        row: Logits = self._runner.run([Feed(slot, position, tokens, 1)])[0]
+        self._runner.launch([BatchEntry(slot, position, tokens, 1)])
+        row: Logits = self._runner.collect()[0]
         self._cache.extend(slot, tokens)
         return row

@@ -1,17 +1,18 @@
-"""Guesses how a reply under a grammar goes on, where prompt lookup cannot.
+"""Drafting under a grammar, where prompt lookup finds nothing.
 
-A short value costs several passes that hold no news. The grammar's last bytes before it are not
-forced, since they might merge with the value into one token. And a value taken from the prompt is
-spelt with other tokens after a quotation mark than after a space, so only its text matches.
+A short JSON value costs several passes whose tokens are easy to foresee. The grammar's last bytes
+before the value are not forced, since they might merge with it into one token. And a value from
+the prompt has other tokens after a quotation mark than after a space, so only its text matches.
 """
 
 import re
 from enum import IntEnum
+from weakref import WeakKeyDictionary
 
-from llguidance import LLMatcher
-
-from app.core.sampling import Grammar
-from app.engine.sampling.constraint import new_matcher
+from app.engine.sequence import Sequence
+from app.engine.speculation.acceptance import AcceptanceRates
+from app.engine.speculation.drafter import Drafter, DraftResources, Proposal
+from app.engine.speculation.lookahead import GrammarLookahead
 from app.engine.vocabulary import Vocabulary
 
 _LETTER = rb"[A-Za-z0-9\x80-\xff]"
@@ -25,13 +26,12 @@ _PLAIN = re.sub(rb"(?s)(?!%b)." % _LETTER, b" ", bytes(range(256))).lower()
 # What ends a string, and what ends a number.
 _CLOSERS = (b'"', b",")
 _MOST_FORCED_BYTES = 128
-# Past these sizes, compiling a grammar again or finding its forced text costs more than it saves.
-_LARGEST_GRAMMAR = 2**16
-_LONGEST_LITERAL = 1024
+# A token before forced text saves no pass, only its own share of the next one.
+_SAVING_BEFORE_FORCED = 0.35
 
 
 class Basis(IntEnum):
-    """Why a token is expected. Each has its own odds."""
+    """Why a token is expected. Each reason has its own acceptance rate."""
 
     QUOTE_START = 0
     QUOTE = 1
@@ -40,8 +40,41 @@ class Basis(IntEnum):
     LEAD_IN = 4
 
 
-class Source:
-    """A prompt's text, to quote from. A request's choices share it."""
+# For each basis, before anything has been seen.
+FIRST_RATES = (0.7, 0.9, 0.8, 0.99, 0.8)
+
+
+class GrammarDrafter(Drafter):
+    """Proposes the bytes that lead into a value, the rest of a quoted value, and what ends it."""
+
+    def __init__(self, resources: DraftResources) -> None:
+        self._resources = resources
+        self._shared_rates = list(FIRST_RATES)
+        self._guessers: WeakKeyDictionary[Sequence, ValueGuesser] = WeakKeyDictionary()
+
+    def prepare(self, sequences: list[Sequence]) -> None:
+        vocabulary, lookaheads = self._resources.vocabulary, self._resources.lookaheads
+        if sequences[0] in lookaheads:
+            prompt = PromptText(sequences[0].tokens, vocabulary)
+            for each in sequences:
+                rates = AcceptanceRates(self._shared_rates)
+                self._guessers[each] = ValueGuesser(lookaheads[each], prompt, vocabulary, rates)
+
+    def propose(self, sequence: Sequence, limit: int, min_acceptance: float) -> Proposal | None:
+        guesser = self._guessers.get(sequence)
+        if guesser is None:
+            return None
+        guesser.learn(sequence.tokens)
+        guess, bases = guesser.guess(sequence.tokens)
+        if not guess:
+            return None
+        chances = list(guesser.rates.cumulative(bases[:limit]))
+        savings = [_SAVING_BEFORE_FORCED if b is Basis.FORCED else 1.0 for b in [*bases[1:], None]]
+        return Proposal(chances, lambda count: guess[:count], savings=savings)
+
+
+class PromptText:
+    """A prompt's text, to quote from. A request's sequences share it."""
 
     def __init__(self, tokens: list[int], vocabulary: Vocabulary) -> None:
         self._text = b" " + b"".join(map(vocabulary.piece, tokens))
@@ -62,95 +95,59 @@ class Source:
         return match[0] if match else b""
 
 
-class Forecast:
-    """Follows one choice.
+class ValueGuesser:
+    """The grammar drafter's state for one sequence."""
 
-    Its matcher is compiled apart from the choice's. Copies share a lexer, so a mere guess could
-    use up the reply's limits. This way it only ends the forecast.
-    """
-
-    def __init__(self, matcher: LLMatcher, source: Source, vocabulary: Vocabulary) -> None:
-        self._matcher = matcher
-        self._gave_up = False
-        # Tokens of the reply that the matcher has yet to see.
-        self.unseen: list[int] = []
-        self._source = source
+    def __init__(
+        self,
+        lookahead: GrammarLookahead,
+        prompt: PromptText,
+        vocabulary: Vocabulary,
+        rates: AcceptanceRates,
+    ) -> None:
+        self.lookahead = lookahead
+        self.rates = rates
+        self._prompt = prompt
         self._vocabulary = vocabulary
         # Values tend to be extracted in the order in which the prompt has them.
         self._quoted_at: int | None = None
         self._guessed_at = 0
         self._guess: list[int] = []
         self._bases: list[Basis] = []
-        # For each basis: this sequence's guesses, and how many were right.
-        self.tries = [0] * len(Basis)
-        self.hits = [0] * len(Basis)
 
-    @classmethod
-    def for_choices(
-        cls, count: int, grammar: Grammar, prompt: list[int], vocabulary: Vocabulary
-    ) -> list["Forecast"]:
-        """One for each choice, or none if the grammar is too large."""
-        if len(grammar.source) > _LARGEST_GRAMMAR:
-            return []
-        matcher = new_matcher(grammar, vocabulary.grammar_tokenizer())
-        source = Source(prompt, vocabulary)
-        return [cls(matcher.deep_copy(), source, vocabulary) for _ in range(count)]
-
-    def update(self, tokens: list[int]) -> list[tuple[int, bool]]:
-        """Gives the basis and outcome of each token last guessed, up to the first wrong one."""
-        outcomes: list[tuple[int, bool]] = []
+    def learn(self, tokens: list[int]) -> None:
+        """Compare the last guess with what was written, up to the first wrong token."""
         written = tokens[self._guessed_at : self._guessed_at + len(self._guess)]
         for guessed, basis, token in zip(self._guess, self._bases, written, strict=False):
-            outcomes.append((basis, guessed == token))
-            self.tries[basis] += 1
-            self.hits[basis] += guessed == token
+            self.rates.record(basis, guessed == token)
             if guessed != token:
                 break
         self._guess, self._bases = [], []
-        return outcomes
 
     def guess(self, tokens: list[int]) -> tuple[list[int], list[Basis]]:
         """Tokens that the grammar allows next, and the basis of each."""
-        if not self._catch_up():
+        if not self.lookahead.catch_up():
             return [], []
-        guess, bases = self._spell(self._forced_bytes(self._matcher), Basis.FORCED, Basis.FORCED)
+        guess, bases = self._spell(self.lookahead.forced_after([]), Basis.FORCED, Basis.FORCED)
         if guess:
             bases[-1] = Basis.LEAD_IN
-        elif not self._gave_up:
+        elif self.lookahead.catch_up():
             guess, bases = self._finish_value(tokens)
-        guess = self.allowed_part(guess)
+        guess = self.lookahead.allowed_part(guess)
         self._guessed_at, self._guess, self._bases = len(tokens), guess, bases[: len(guess)]
         return self._guess, self._bases
-
-    def allowed_part(self, guess: list[int]) -> list[int]:
-        """The guess up to the first token that the grammar is known to forbid."""
-        if not (guess and self._catch_up()):
-            return guess
-        return guess[: self._matcher.validate_tokens(guess)]
-
-    def _catch_up(self) -> bool:
-        unseen, self.unseen = self.unseen, []
-        if unseen and not self._gave_up:
-            self._matcher.consume_tokens(unseen)
-        return not (self._gave_up or self._matcher.is_error())
-
-    def _forced_bytes(self, matcher: LLMatcher) -> bytes:
-        """The text that must come next, whole tokens or not."""
-        forced = matcher.compute_ff_bytes()
-        self._gave_up = len(forced) > _LONGEST_LITERAL
-        return b"" if self._gave_up else forced
 
     def _finish_value(self, tokens: list[int]) -> tuple[list[int], list[Basis]]:
         recent = b"".join(map(self._vocabulary.piece, tokens[-_RECENT_TOKENS:]))
         value = _OPEN_VALUE.search(recent)
-        start = self._source.find(value[1], self._quoted_at) if value else None
+        start = self._prompt.find(value[1], self._quoted_at) if value else None
         if value is None or start is None:
             return [], []
         self._quoted_at = start
-        rest = self._source.rest(start, len(value[1]))
+        rest = self._prompt.rest(start, len(value[1]))
         quote, bases = self._spell(rest, Basis.QUOTE_START, Basis.QUOTE)
         close, close_bases = self._spell(self._close_after(quote), Basis.CLOSE, Basis.FORCED)
-        # A closing token alone saves no pass: what it forces has yet to be read.
+        # A closing token alone saves no pass: what it forces has yet to be computed.
         if len(close) < 2:
             return quote, bases
         return quote + close, [*bases, *close_bases[:-1], Basis.LEAD_IN]
@@ -159,10 +156,8 @@ class Forecast:
         """The end of the value, and the text that this would force."""
         for closer in _CLOSERS:
             closed = quote + self._vocabulary.grammar_tokenizer().tokenize_bytes(closer)
-            if self._matcher.validate_tokens(closed) == len(closed):
-                ahead = self._matcher.deep_copy()
-                ahead.consume_tokens(closed)
-                return closer + self._forced_bytes(ahead)
+            if self.lookahead.allowed_part(closed) == closed:
+                return closer + self.lookahead.forced_after(closed)
         return b""
 
     def _spell(self, text: bytes, first: Basis, others: Basis) -> tuple[list[int], list[Basis]]:

@@ -1,100 +1,144 @@
-"""Drafts tokens only when checking them is expected to beat decoding them.
+"""Chooses which drafts to verify, and how long they are, from measured step times.
 
 A draft never decides a token. Each row is sampled as usual, and the draft merely saves the pass
 for as long as it agrees, so the output's distribution is the model's own.
 """
 
-from app.engine.runner import Feed
-from app.engine.scheduling.prefill import Curve, DecodeCosts
+from collections.abc import Callable
+from typing import NamedTuple
+
+from app.core.sampling import Grammar
+from app.engine.runner import BatchEntry
+from app.engine.sampling.constraint import new_matcher
 from app.engine.sequence import Sequence
-from app.engine.speculation.draft_model import DraftModel
-from app.engine.speculation.drafter import Bidder, Offer
+from app.engine.speculation.costs import CostCurve, DecodeCosts
+from app.engine.speculation.draft_model import ModelDrafter
+from app.engine.speculation.drafter import Drafter, DraftResources, Proposal
+from app.engine.speculation.grammar import GrammarDrafter
+from app.engine.speculation.lookahead import GrammarLookahead
+from app.engine.speculation.prompt_lookup import PromptLookupDrafter
+
+# Each makes a drafter, or None if the model lacks what that drafter needs.
+DRAFTERS: tuple[Callable[[DraftResources], Drafter | None], ...] = (
+    PromptLookupDrafter,
+    GrammarDrafter,
+    ModelDrafter.create,
+)
 
 # A larger batch already fills the device, and looking for drafts would only slow it.
 _MAX_STREAMS = 8
-# Tokens per stream worth trying, the undrafted ones included. Kernels like multiples of four,
-# and attention likes whole tiles.
+# The tokens for each stream that are worth trying, undrafted ones included. Kernels are fastest
+# on multiples of four, and attention on whole tiles.
 _WIDTHS = (2, 3, 4, 8, 12, 16, 24, 32, 64, 128)
 _REQUIRED_GAIN = 1.05
-# A guess this likely is weighed even if every size tried so far was dear: another may not be.
+# A guess this likely is weighed even if every size tried so far was slow: another may not be.
 _ALWAYS_WEIGHED = 0.6
+# Past this size, compiling a grammar a second time costs more than its drafts save.
+_LARGEST_GRAMMAR = 2**16
+
+
+class _Option(NamedTuple):
+    """The best proposal for a sequence whose entry in the batch already has `pending` tokens."""
+
+    sequence: Sequence
+    pending: int
+    proposal: Proposal
+
+    def length(self, width: int) -> int:
+        return max(0, min(len(self.proposal.acceptance), width - self.pending))
 
 
 class Speculator:
-    def __init__(self, *, rewinds: bool, model: DraftModel | None = None) -> None:
-        # Memory that cannot rewind has to read the accepted part of a wrong draft again.
+    """Asks every drafter for a proposal, and drafts only where that should beat plain decoding."""
+
+    def __init__(self, resources: DraftResources, *, rewinds: bool) -> None:
+        self._resources = resources
+        self._drafters = [drafter for create in DRAFTERS if (drafter := create(resources))]
+        # Memory that cannot be rewound must compute the accepted part of a wrong draft again.
         self._rewinds = rewinds
-        self._bidder = Bidder(model, longest=_WIDTHS[-1])
         self._costs = DecodeCosts()
 
-    def record(self, feeds: list[Feed], seconds: float) -> None:
-        if len(feeds) <= _MAX_STREAMS:
-            self._costs.record(feeds, seconds)
+    def prepare(self, sequences: list[Sequence], grammar: Grammar | None) -> None:
+        """Set up for a new request's sequences. It is safe to call from any thread."""
+        if grammar and len(grammar.source) <= _LARGEST_GRAMMAR:
+            matcher = new_matcher(grammar, self._resources.vocabulary.grammar_tokenizer())
+            for each in sequences:
+                lookahead = GrammarLookahead(matcher.deep_copy(), each.tokens)
+                self._resources.lookaheads[each] = lookahead
+        for drafter in self._drafters:
+            drafter.prepare(sequences)
 
-    def propose(
-        self, sequences: list[Sequence], feeds: list[Feed], room: int
+    def record(self, entries: list[BatchEntry], seconds: float) -> None:
+        if len(entries) <= _MAX_STREAMS:
+            self._costs.record(entries, seconds)
+
+    def draft(
+        self, sequences: list[Sequence], entries: list[BatchEntry], room: int
     ) -> dict[Sequence, list[int]]:
         """Drafts of at most `room` tokens in all, for the sequences where they should pay."""
-        if len(feeds) > _MAX_STREAMS:
+        if len(entries) > _MAX_STREAMS or not (curve := self._costs.curve(entries)).known:
             return {}
-        curve = self._costs.curve(feeds)
-        if not curve.known:
-            return {}
-        plain_tokens = sum(len(feed.tokens) for feed in feeds)
+        plain_tokens = sum(len(entry.tokens) for entry in entries)
         # A guess less likely than this cannot pay. Most steps end here, at almost no cost.
-        least_odds = min(_ALWAYS_WEIGHED, len(feeds) * curve.least_cost_per_token(plain_tokens))
-        offers = [
-            offer
-            for sequence, feed in zip(sequences, feeds, strict=True)
-            if feed.outputs and (self._rewinds or len(feed.tokens) == 1)
-            if (offer := self._best_offer(sequence, len(feed.tokens), least_odds))
+        least = min(_ALWAYS_WEIGHED, len(entries) * curve.least_cost_per_token(plain_tokens))
+        options = [
+            _Option(sequence, pending, proposal)
+            for sequence, entry in zip(sequences, entries, strict=True)
+            if entry.outputs and ((pending := len(entry.tokens)) == 1 or self._rewinds)
+            # Beside forced tokens any guess may be free, by filling a kernel's group.
+            if (proposal := self._best_proposal(sequence, least if pending == 1 else 0))
         ]
-        if not offers:
+        if not options:
             return {}
-        width = self._best_width(offers, feeds, curve, room)
-        drafts = {o.sequence: o.make(o.length(width)) for o in offers if o.length(width)}
+        width = self._best_width(options, entries, curve, room)
+        drafts = {o.sequence: o.proposal.draft(o.length(width)) for o in options if o.length(width)}
         for sequence, draft in drafts.items():
             tokens = plain_tokens + len(draft)
-            padding = self._cheapest_size(tokens, feeds, curve) - tokens
+            padding = self._cheapest_size(tokens, entries, curve) - tokens
             length = len(draft) + padding
             if draft and length <= room and len(sequence.tokens) + length < sequence.max_length:
                 drafts[sequence] = draft + draft[-1:] * padding
         return drafts
 
-    def _cheapest_size(self, tokens: int, feeds: list[Feed], curve: Curve) -> int:
+    def _best_proposal(self, sequence: Sequence, min_acceptance: float) -> Proposal | None:
+        # The step yields one token beyond the draft, and all of them must be wanted.
+        limit = min(_WIDTHS[-1], sequence.max_length - len(sequence.tokens)) - 1
+        proposals = [each.propose(sequence, limit, min_acceptance) for each in self._drafters]
+        return max(filter(None, proposals), key=lambda p: p.steps_saved(limit), default=None)
+
+    def _cheapest_size(self, tokens: int, entries: list[BatchEntry], curve: CostCurve) -> int:
         """A batch that ends in part of a kernel's tile can take longer than the whole tile."""
-        if len(feeds) > 1 or not self._rewinds:
+        if len(entries) > 1 or not self._rewinds:
             return tokens
         whole = next((width for width in _WIDTHS if width >= tokens), tokens)
         return min(tokens, whole, key=curve.seconds)
 
-    def _best_offer(self, sequence: Sequence, pending: int, least_odds: float) -> Offer | None:
-        return self._bidder.best(sequence, pending, least_odds)
-
-    def _best_width(self, offers: list[Offer], feeds: list[Feed], curve: Curve, room: int) -> int:
-        """The feed length that pays best; 0 if drafting does not pay."""
-        streams, plain_tokens = len(feeds), sum(len(feed.tokens) for feed in feeds)
-        # Forced text is read either way, so passes are compared without it.
+    def _best_width(
+        self, options: list[_Option], entries: list[BatchEntry], curve: CostCurve, room: int
+    ) -> int:
+        """The number of tokens for each entry that pays best; 0 if drafting does not pay."""
+        streams, plain_tokens = len(entries), sum(len(entry.tokens) for entry in entries)
+        # Forced text is computed either way, so passes are compared without it.
         step_seconds = min(curve.seconds(streams), curve.seconds(plain_tokens))
         forced_seconds = curve.seconds(plain_tokens) - step_seconds
-        # What a copy leaves undrafted, the next step can draft, so the rate is what counts.
-        # The chance to skip the passes round a value comes once, so there the saving counts.
-        goes_on = any(offer.goes_on for offer in offers)
+        # If the next step can draft what this one leaves, the rate of tokens is what counts.
+        # If the chance comes only once, the number of steps saved is.
+        repeats = any(each.proposal.savings is None for each in options)
         best, best_gain = 0, _REQUIRED_GAIN
-        for width in sorted({*_WIDTHS, *(offer.full_width for offer in offers)}):
-            lengths = [(offer, length) for offer in offers if (length := offer.length(width))]
+        for width in sorted({*_WIDTHS, *(o.pending + len(o.proposal.acceptance) for o in options)}):
+            lengths = [(o.proposal, length) for o in options if (length := o.length(width))]
             drafted = sum(length for _, length in lengths)
             if not 0 < drafted <= room:
                 continue
-            size = self._cheapest_size(plain_tokens + drafted, feeds, curve)
+            size = self._cheapest_size(plain_tokens + drafted, entries, curve)
             seconds = curve.seconds(size) - forced_seconds
             if not self._rewinds:
-                seconds *= 2 - min(offer.odds[length - 1] for offer, length in lengths)
-            seconds += sum(offer.seconds_per_token * length for offer, length in lengths)
-            # Both are in plain steps.
+                seconds *= 2 - min(each.acceptance[length - 1] for each, length in lengths)
+            seconds += sum(each.seconds_per_token * length for each, length in lengths)
+            # Both are measured in plain steps.
             cost = max(1.0, seconds / step_seconds)
-            worth = 1 + sum(offer.worth(length) for offer, length in lengths) / streams
-            gain = worth / cost if goes_on else 1 + worth - cost
+            progress = 1 + sum(each.steps_saved(length) for each, length in lengths) / streams
+            gain = progress / cost if repeats else 1 + progress - cost
             if gain > best_gain:
                 best, best_gain = width, gain
         return best

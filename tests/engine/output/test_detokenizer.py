@@ -4,16 +4,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from app.core.events import Piece
-from app.engine.output.detokenizer import StopStrings, TextAssembler
+from app.engine.output.detokenizer import Detokenizer
+from app.engine.output.stop_strings import StopStrings
 
 ALPHABET = "ab 🦩é"
 
 
 def assemble(chunks, stops=()):
-    assembler = TextAssembler(StopStrings(tuple(stops)))
+    assembler = Detokenizer(StopStrings(tuple(stops)))
     pieces = []
     for chunk in chunks:
-        pieces += assembler.feed(chunk)
+        pieces += assembler.add(chunk)
         if assembler.stop_string is not None:
             break
     return "".join(piece.text for piece in pieces + assembler.flush()), assembler.stop_string
@@ -44,12 +45,12 @@ def test_invalid_bytes_are_replaced_however_they_are_split(data, cuts):
 
 
 def test_text_is_held_only_while_it_could_begin_a_stop():
-    assembler = TextAssembler(StopStrings(("Fri Sat",)))
-    assert assembler.feed(b"Thu Fri") == [Piece("Thu ")]
-    assert assembler.feed(b" Sun") == [Piece("Fri"), Piece(" Sun")]
+    assembler = Detokenizer(StopStrings(("Fri Sat",)))
+    assert assembler.add(b"Thu Fri") == [Piece("Thu ")]
+    assert assembler.add(b" Sun") == [Piece("Fri"), Piece(" Sun")]
 
 
 def test_a_special_token_survives_being_held():
-    assembler = TextAssembler(StopStrings((">x",)))
-    assert assembler.feed(b"<think>", special=True) == []
-    assert assembler.feed(b"y") == [Piece("<think>", special=True), Piece("y")]
+    assembler = Detokenizer(StopStrings((">x",)))
+    assert assembler.add(b"<think>", special=True) == []
+    assert assembler.add(b"y") == [Piece("<think>", special=True), Piece("y")]

@@ -95,7 +95,7 @@ def test_replies_that_outgrow_the_cache_are_preempted_and_finish():
     rig = Rig(FakeRunner(cells=300))
     ids = [rig.submit([letter] * 5, job(200)) for letter in range(4)]
     rig.drain()
-    assert rig.scheduler.roster.preemptions > 0
+    assert rig.scheduler.admission.preemptions > 0
     assert [rig.end(each).usage.generated_tokens for each in ids] == [200] * 4
 
 
@@ -228,11 +228,11 @@ def test_a_failed_step_fails_only_the_requests_in_it(monkeypatch):
     rig.step(2)
     victim = rig.submit([2] * 10)
 
-    def fail(feeds):
+    def fail(entries):
         raise StepError("the device is lost")
 
     with monkeypatch.context() as patch:
-        patch.setattr(rig.runner, "run", fail)
+        patch.setattr(rig.runner, "launch", fail)
         rig.step()
     rig.drain()
     assert isinstance(rig.end(victim), Failed)
@@ -253,9 +253,9 @@ def test_logits_that_are_not_numbers_fail_only_their_request(monkeypatch, spec):
     rig = Rig()
     bystander = rig.submit([1], job(10))
     rig.step(2)
-    victim, run = rig.submit([2] * 10, spec), rig.runner.run
+    victim, collect = rig.submit([2] * 10, spec), rig.runner.collect
     with monkeypatch.context() as patch:
-        patch.setattr(rig.runner, "run", lambda feeds: run(feeds) * np.float32("nan"))
+        patch.setattr(rig.runner, "collect", lambda: collect() * np.float32("nan"))
         rig.step()
     rig.drain()
     assert "not numbers" in rig.end(victim).message
@@ -263,7 +263,7 @@ def test_logits_that_are_not_numbers_fail_only_their_request(monkeypatch, spec):
 
 
 def test_a_surprise_in_one_requests_sampler_spares_the_others(monkeypatch):
-    monkeypatch.setattr("app.engine.sampling.candidates.top_k", lambda *_: 1 / 0)
+    monkeypatch.setattr("app.engine.sampling.stages.top_k", lambda *_: 1 / 0)
     rig = Rig()
     victim, bystander = (rig.submit([1], job(sampling=s)) for s in (Sampling(top_k=2), GREEDY))
     rig.drain()
@@ -292,7 +292,7 @@ def test_a_long_literal_is_fed_over_several_steps():
     job_id = rig.run([1], job(500, grammar=grammar))
     assert rig.text(job_id)[1:] == "ab" * 200
     assert rig.end(job_id).usage.forced_tokens == 400
-    assert max(len(feed) for batch in rig.runner.batches for feed in batch) < 100
+    assert max(len(entry) for batch in rig.runner.batches for entry in batch) < 100
 
 
 def test_replies_without_end_give_up_their_slots_at_each_shift():

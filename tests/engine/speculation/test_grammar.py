@@ -7,9 +7,13 @@ import pytest
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from app.core.sampling import Grammar, Stopping
-from app.engine.runner import Feed
+from app.engine.runner import BatchEntry
+from app.engine.sampling.constraint import new_matcher
 from app.engine.sequence import Sequence
-from app.engine.speculation.grammar import Basis, Forecast, Source
+from app.engine.speculation.acceptance import AcceptanceRates
+from app.engine.speculation.drafter import DraftResources
+from app.engine.speculation.grammar import FIRST_RATES, Basis, PromptText, ValueGuesser
+from app.engine.speculation.lookahead import GrammarLookahead
 from app.engine.speculation.speculator import Speculator
 from tests.engine.rig import Rig, job
 from tests.fakes.runner import FakeRunner
@@ -50,10 +54,12 @@ VOCABULARY = WordVocabulary()
 
 
 def after(reply, grammar=GRAMMAR):
-    prompt, written = VOCABULARY(PROMPT.encode()), VOCABULARY(reply.encode())
-    (forecast,) = Forecast.for_choices(1, grammar, prompt, VOCABULARY)
-    forecast.unseen += written
-    return forecast, prompt + written
+    tokens = VOCABULARY(PROMPT.encode())
+    lookahead = GrammarLookahead(new_matcher(grammar, VOCABULARY.grammar_tokenizer()), tokens)
+    rates = AcceptanceRates(list(FIRST_RATES))
+    guesser = ValueGuesser(lookahead, PromptText(tokens, VOCABULARY), VOCABULARY, rates)
+    tokens += VOCABULARY(reply.encode())
+    return guesser, tokens
 
 
 def text(tokens):
@@ -75,32 +81,33 @@ def text(tokens):
     ],
 )
 def test_a_value_is_finished_from_the_prompt_and_the_grammar(reply, expected):
-    forecast, tokens = after(reply)
-    assert text(forecast.guess(tokens)[0]) == expected
+    guesser, tokens = after(reply)
+    assert text(guesser.guess(tokens)[0]) == expected
 
 
 def test_a_guess_stops_where_the_grammar_would():
-    forecast, tokens = after('"Z', Grammar(r'start: "\"" /[A-Zü]+/ "r"? "!"', "x"))
-    assert text(forecast.guess(tokens)[0]) == "ür"
+    guesser, tokens = after('"Z', Grammar(r'start: "\"" /[A-Zü]+/ "r"? "!"', "x"))
+    assert text(guesser.guess(tokens)[0]) == "ür"
 
 
 def test_guessing_leaves_the_matcher_where_it_was():
-    forecast, tokens = after('{"name": "G')
-    guess, _ = forecast.guess(tokens)
+    guesser, tokens = after('{"name": "G')
+    guess, _ = guesser.guess(tokens)
     assert len(guess) > 8
-    assert forecast.guess(tokens)[0] == guess == forecast.allowed_part(guess)
+    assert guesser.guess(tokens)[0] == guess == guesser.lookahead.allowed_part(guess)
 
 
 def test_outcomes_are_counted_up_to_the_first_miss():
-    forecast, tokens = after('{"name": "G')
-    forecast.guess(tokens)
-    outcomes = forecast.update(tokens + VOCABULARY(b"race van"))
-    assert outcomes == [(Basis.QUOTE_START, True), (Basis.QUOTE, True), (Basis.QUOTE, False)]
-    assert (forecast.hits[Basis.QUOTE], forecast.tries[Basis.QUOTE]) == (1, 2)
+    guesser, tokens = after('{"name": "G')
+    guesser.guess(tokens)
+    guesser.learn(tokens + VOCABULARY(b"race van"))
+    hits, tries = guesser.rates.hits, guesser.rates.tries
+    counts = {basis: (hits[basis], tries[basis]) for basis in Basis if tries[basis]}
+    assert counts == {Basis.QUOTE_START: (1, 1), Basis.QUOTE: (1, 2)}
 
 
 def test_values_are_sought_after_the_last_one():
-    source = Source(VOCABULARY(PROMPT.encode()), VOCABULARY)
+    source = PromptText(VOCABULARY(PROMPT.encode()), VOCABULARY)
     assert source.rest(source.find(b"4", None), 1) == b""
     assert source.rest(source.find(b"4", source.find(b"Okafor", None)), 1) == b"2"
 
@@ -112,21 +119,21 @@ class Reciter(FakeRunner):
         super().__init__(memory, batch_tokens=128)
         self._tokens = tokens
 
-    def run(self, feeds):
-        super().run(feeds)
-        (feed,) = feeds
-        held = [token for _, token in self.slots[feed.slot]]
-        rows = np.zeros((feed.outputs, VOCABULARY.size), np.float32)
+    def launch(self, entries):
+        super().launch(entries)
+        (entry,) = entries
+        held = [token for _, token in self.slots[entry.slot]]
+        rows = np.zeros((entry.outputs, VOCABULARY.size), np.float32)
         for row, end in zip(rows[::-1], range(len(held), 0, -1), strict=False):
             if held[:end] == self._tokens[:end] and end < len(self._tokens):
                 row[self._tokens[end]] = 1
-        return rows
+        self.launched = rows
 
 
 @pytest.mark.parametrize("memory", ["attention", "sliding_window", "recurrent"])
 @pytest.mark.parametrize("logprobs", [None, 0])
 @pytest.mark.parametrize("name", ["Grace Okafor", "Grace van Turner"])
-def test_right_and_wrong_forecasts_leave_the_reply_unchanged(memory, logprobs, name):
+def test_right_and_wrong_guesses_leave_the_reply_unchanged(memory, logprobs, name):
     prompt, reply = VOCABULARY(PROMPT.encode()), f'{{"name": "{name}", "age": 42, "job": "nurse"}}'
     spec = job(stopping=Stopping(max_tokens=80), grammar=GRAMMAR, logprobs=logprobs)
     passes = []
@@ -140,7 +147,7 @@ def test_right_and_wrong_forecasts_leave_the_reply_unchanged(memory, logprobs, n
     assert 10 < usage.accepted_draft_tokens <= usage.drafted_tokens
 
 
-def test_a_dear_branch_that_the_reply_never_takes_ends_only_the_forecast():
+def test_a_dear_branch_that_the_reply_never_takes_ends_only_the_lookahead():
     grammar = Grammar('start: /"[a-zA-Z ]*("a{100000}|!)/', "regex")
     prompt, reply = VOCABULARY(PROMPT.encode()), '"Grace Okafor is a nurse!'
     rig = Rig(Reciter("attention", prompt + VOCABULARY(reply.encode())), VOCABULARY, drafts=True)
@@ -149,11 +156,13 @@ def test_a_dear_branch_that_the_reply_never_takes_ends_only_the_forecast():
 
 
 @pytest.mark.parametrize(("token_cost", "drafted"), [(0.02, 'race Okafor", "age": '), (1.2, "")])
-def test_a_forecast_is_drafted_whole_where_that_saves_time(token_cost, drafted):
-    speculator = Speculator(rewinds=True)
+def test_a_guess_is_drafted_whole_where_that_saves_time(token_cost, drafted):
+    speculator = Speculator(DraftResources(VOCABULARY), rewinds=True)
     for size in (1, 32):
-        speculator.record([Feed(0, 0, [0] * size, size)], 1 + token_cost * (size - 1))
-    forecast, tokens = after('{"name": "G')
-    sequence = Sequence(tokens, max_length=1000, forecast=forecast)
-    drafts = speculator.propose([sequence], [Feed(0, 0, tokens[-1:], 1)], room=127)
+        speculator.record([BatchEntry(0, 0, [0] * size, size)], 1 + token_cost * (size - 1))
+    tokens = VOCABULARY(PROMPT.encode())
+    sequence = Sequence(tokens, max_length=1000)
+    speculator.prepare([sequence], GRAMMAR)
+    tokens += VOCABULARY(b'{"name": "G')
+    drafts = speculator.draft([sequence], [BatchEntry(0, 0, tokens[-1:], 1)], room=127)
     assert text(drafts.get(sequence, [])) == drafted

@@ -1,15 +1,19 @@
+import weakref
 from collections import Counter
 
 import numpy as np
 import pytest
 
-from app.core.sampling import Sampling
-from app.engine.runner import Feed
-from app.engine.scheduling.prefill import DecodeCosts, PrefillPace
+from app.core.sampling import Grammar, Sampling
+from app.engine.runner import BatchEntry
+from app.engine.scheduling.chunks import ChunkSizer
 from app.engine.sequence import Sequence
-from app.engine.speculation.prompt_lookup import PromptLookup
-from app.engine.speculation.speculator import Speculator
-from tests.engine.rig import Rig, job
+from app.engine.speculation.acceptance import AcceptanceRates
+from app.engine.speculation.costs import DecodeCosts
+from app.engine.speculation.drafter import Drafter, DraftResources, Proposal
+from app.engine.speculation.prompt_lookup import FIRST_RATES, NgramIndex
+from app.engine.speculation.speculator import DRAFTERS, Speculator
+from tests.engine.rig import VOCABULARY, Rig, job
 from tests.fakes.runner import END, FakeRunner, logits_after
 
 PASSAGE = list(range(100, 400))
@@ -17,17 +21,17 @@ PASSAGE = list(range(100, 400))
 
 def simulate(cost, continuation, streams=1):
     """Decode `continuation` on a device with this cost curve. Gives the seconds per token."""
-    speculator = Speculator(rewinds=True)
+    speculator = Speculator(DraftResources(VOCABULARY), rewinds=True)
     sequences = [Sequence(list(PASSAGE), max_length=10_000) for _ in range(streams)]
     done, seconds = 0, 0.0
     while done < len(continuation):
-        feeds = [Feed(slot, len(PASSAGE), [0], 1) for slot in range(streams)]
-        drafts = speculator.propose(sequences, feeds, room=128)
+        entries = [BatchEntry(slot, len(PASSAGE), [0], 1) for slot in range(streams)]
+        drafts = speculator.draft(sequences, entries, room=128)
         draft = drafts.get(sequences[0], [])
-        for feed in feeds:
-            feed.tokens += draft
+        for entry in entries:
+            entry.tokens += draft
         step = cost(streams * (1 + len(draft)))
-        speculator.record(feeds, step)
+        speculator.record(entries, step)
         right = 0
         while draft[right : right + 1] == continuation[done + right : done + right + 1] != []:
             right += 1
@@ -56,7 +60,7 @@ def test_a_crowded_batch_gets_no_drafts():
 
 def test_lookup_follows_the_longest_match_and_loops():
     tokens = [1, 2, 3, 9, 9, 5, 3, 7, 1, 2, 3]
-    lookup = PromptLookup()
+    lookup = NgramIndex(AcceptanceRates(list(FIRST_RATES)))
     lookup.update(tokens)
     assert (lookup.matched, lookup.guess(tokens, 3)) == (3, [9, 9, 5])
     tokens += [4, 6, 4, 6]
@@ -92,18 +96,18 @@ def test_sampled_output_keeps_the_models_distribution():
     ("token_seconds", "chunk"), [(0.003, 64), (0.0001, 832), (0.004, 8), (0.1, 8)]
 )
 def test_chunks_fill_the_time_budget(token_seconds, chunk):
-    pace = PrefillPace(0.25)
-    pace.record_prefill([Feed(0, 0, [0] * 100, 0)], 100 * token_seconds)
-    assert pace.chunk_tokens(100) == chunk
+    sizer = ChunkSizer(0.25)
+    sizer.record_prefill([BatchEntry(0, 0, [0] * 100, 0)], 100 * token_seconds)
+    assert sizer.chunk_tokens(100) == chunk
 
 
 def lone_draft(costs, tokens, **fields):
     """What one stream is drafted, once steps of these sizes have been timed."""
-    speculator = Speculator(rewinds=True)
+    speculator = Speculator(DraftResources(VOCABULARY), rewinds=True)
     for size, seconds in costs.items():
-        speculator.record([Feed(0, 0, [0] * size, size)], seconds)
+        speculator.record([BatchEntry(0, 0, [0] * size, size)], seconds)
     sequence = Sequence(tokens, **{"max_length": 10_000, **fields})
-    return speculator.propose([sequence], [Feed(0, 0, [0], 1)], room=127).get(sequence)
+    return speculator.draft([sequence], [BatchEntry(0, 0, [0], 1)], room=127).get(sequence)
 
 
 def test_a_draft_stops_short_of_an_end_token():
@@ -120,9 +124,40 @@ def test_a_draft_is_padded_to_a_cheaper_size_within_the_replys_length():
 
 
 def test_a_slow_spell_does_not_make_the_sizes_timed_in_it_look_dear():
-    costs, plain = DecodeCosts(), [Feed(0, 0, [0], 1)]
+    costs, plain = DecodeCosts(), [BatchEntry(0, 0, [0], 1)]
     costs.record(plain, 2.0)
-    costs.record([Feed(0, 0, [0] * 8, 8)], 6.0)
+    costs.record([BatchEntry(0, 0, [0] * 8, 8)], 6.0)
     for _ in range(20):
         costs.record(plain, 1.0)
     assert costs.curve(plain).known == pytest.approx({1: 1.0, 8: 3.0}, 0.01)
+
+
+def test_a_new_drafter_needs_only_to_be_listed(monkeypatch):
+    class Oracle(Drafter):
+        def propose(self, sequence, limit, min_acceptance):
+            def draft(count):
+                tokens = list(sequence.tokens)
+                for _ in range(count):
+                    tokens.append(int(logits_after(tokens)[:END].argmax()))
+                return tokens[len(sequence.tokens) :]
+
+            return Proposal([1.0] * limit, draft)
+
+    plain = Rig()
+    expected = plain.text(plain.run([1], job(31)))
+    drafters = (*DRAFTERS, lambda resources: Oracle())
+    monkeypatch.setattr("app.engine.speculation.speculator.DRAFTERS", drafters)
+    rig = Rig(drafts=True)
+    job_id = rig.run([1], job(31))
+    assert rig.text(job_id) == expected
+    assert rig.end(job_id).usage.accepted_draft_tokens == rig.end(job_id).usage.drafted_tokens > 20
+
+
+def test_drafters_keep_nothing_of_a_finished_sequence():
+    rig = Rig(drafts=True, draft_runner=FakeRunner())
+    job_id = rig.submit([0, 1, 2, 3] * 3, job(30, grammar=Grammar("start: /[a-h]*/", "grammar")))
+    rig.step(3)
+    sequence = weakref.ref(rig.scheduler.admission.running[0])
+    rig.drain()
+    assert rig.end(job_id).usage.drafted_tokens
+    assert sequence() is None

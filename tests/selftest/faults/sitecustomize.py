@@ -33,17 +33,22 @@ def break_logits():
         original(runner, model, *rest)
         runner.on_gpu = bool(model.options.devices)
 
-    @around(LlamaRunner, "run")
-    def _(original, runner, feeds):
-        logits, active = original(runner, feeds), fault()
-        if active == "large batches swap two rows" and len(feeds) > 8 and len(logits) > 1:
+    @around(LlamaRunner, "launch")
+    def _(original, runner, entries):
+        runner.entries = entries
+        original(runner, entries)
+
+    @around(LlamaRunner, "collect")
+    def _(original, runner):
+        logits, entries, active = original(runner), runner.entries, fault()
+        if active == "large batches swap two rows" and len(entries) > 8 and len(logits) > 1:
             logits[[0, 1]] = logits[[1, 0]]
-        phase = "prefill" if len(feeds[0].tokens) > 1 else "decode"
+        phase = "prefill" if len(entries[0].tokens) > 1 else "decode"
         if runner.on_gpu and active == f"{phase} is scaled wrongly":
             logits *= 1.25
         if runner.on_gpu and active == f"{phase} gives a NaN":
             logits[:, -1] = np.nan
-        if active == "a shared step crashes" and len(feeds) > 1:
+        if active == "a shared step crashes" and len(entries) > 1:
             os._exit(1)
         return logits
 
@@ -79,9 +84,9 @@ def break_cache():
 
 
 def break_scheduling():
-    from app.engine.scheduling.scheduler import AdapterTurns
+    from app.engine.scheduling.adapters import AdapterRotation
 
-    @around(AdapterTurns, "eligible")
+    @around(AdapterRotation, "eligible")
     def _(original, turns, running):
         return running[:1] if fault() == "nothing is batched" else original(turns, running)
 

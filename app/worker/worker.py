@@ -7,13 +7,14 @@ from time import monotonic
 
 from app.core.errors import InvalidRequestError, ModelLoadError
 from app.core.loading import LoadSpec
-from app.engine.encoder import Pooler
+from app.engine.encoder import EncoderEngine
 from app.engine.generator import Generator
 from app.engine.kv.cache import KVCache
 from app.engine.request import RequestBuilder
-from app.engine.scheduling.prefill import PrefillPace
-from app.engine.scheduling.scheduler import AdapterTurns, Scheduler
-from app.engine.speculation.draft_model import DraftModel
+from app.engine.scheduling.adapters import AdapterRotation
+from app.engine.scheduling.chunks import ChunkSizer
+from app.engine.scheduling.scheduler import Scheduler
+from app.engine.speculation.drafter import DraftResources
 from app.engine.speculation.speculator import Speculator
 from app.llama import library
 from app.llama.attention import idle_cells_cost_time
@@ -25,7 +26,7 @@ from app.llama.runner import LlamaRunner
 from app.llama.samplers import LlamaSamplers
 from app.llama.vision import Projector
 from app.worker.fingerprint import state_key
-from app.worker.intake import Intake
+from app.worker.preprocessor import Preprocessor
 from app.worker.prompts import PromptTokenizer
 from app.worker.spill import DiskStore
 from app.worker.warm_up import WarmUp
@@ -39,7 +40,9 @@ _GPU_PASS_TOKENS = 2048
 _DRAFT_VOCABULARY_SLACK = 512
 
 
-class Assembly:
+class Worker:
+    """Everything that a worker process holds for its model: weights, engine and spill store."""
+
     def __init__(
         self, spec: LoadSpec, progress: Callable[[float], None], warming_up: Callable[[], None]
     ) -> None:
@@ -50,6 +53,7 @@ class Assembly:
         self._models = [model]
         self._lanes: list[LoadedModel] = []
         self._store: DiskStore | None = None
+        self._speculator: Speculator | None = None
         self._on_gpu = bool(options.devices) and options.gpu_layers != 0
         # A GPU with no layers still computes prompts, unless `offload_ops` is off.
         self._warm_up = WarmUp(
@@ -65,21 +69,24 @@ class Assembly:
             projector=projector,
             pair_template=model.template("rerank"),
         )
-        self.engine = self._generator() if options.task == "generate" else self._pooler()
+        self.engine = self._generator() if options.task == "generate" else self._encoder_engine()
         self.info = describe(spec, self._models, self._lanes)
 
-    def intake(self, wake: Callable[[], None]) -> Intake:
+    def preprocessor(self, wake: Callable[[], None]) -> Preprocessor:
         model = self._model
         samplers = LlamaSamplers(model.vocabulary, model.max_tokens)
         adapters = {adapter.name for adapter in self._spec.adapters}
-        forecasts = self._spec.engine.speculation
-        builder = RequestBuilder(model.vocabulary, samplers, model.max_tokens, adapters, forecasts)
-        return Intake(model.options.task, self._tokenizer, builder, model.vocabulary.decode, wake)
+        builder = RequestBuilder(
+            model.vocabulary, samplers, model.max_tokens, adapters, self._speculator
+        )
+        return Preprocessor(
+            model.options.task, self._tokenizer, builder, model.vocabulary.decode, wake
+        )
 
     def limit_threads(self, most: int | None) -> None:
         for model in self._models:
             model.limit_threads(most)
-        if self._lanes and isinstance(self.engine, Pooler):
+        if self._lanes and isinstance(self.engine, EncoderEngine):
             threads = most or self._spec.options.batch_threads
             self.engine.uses_lanes = threads >= LANES
             for lane, share in zip(self._lanes, shares(threads), strict=True):
@@ -91,13 +98,13 @@ class Assembly:
             self.engine.spill()
             self._store.close()
 
-    def _pooler(self) -> Pooler:
+    def _encoder_engine(self) -> EncoderEngine:
         spec, model = self._spec, self._model
         encoder = LlamaEncoder(model, spec.adapters)
         self._lanes += map(model.sibling, lane_options(model.context, spec.options, spec.adapters))
         pass_tokens = _GPU_PASS_TOKENS if self._on_gpu else _CPU_PASS_TOKENS
         self._warm_up.encoder(encoder, min(model.capacity.batch_tokens, pass_tokens))
-        return Pooler(encoder, pass_tokens, [encoder.on(lane) for lane in self._lanes])
+        return EncoderEngine(encoder, pass_tokens, [encoder.on(lane) for lane in self._lanes])
 
     def _generator(self) -> Generator:
         spec, model, engine = self._spec, self._model, self._spec.engine
@@ -114,20 +121,21 @@ class Assembly:
         budget = engine.prefill_budget
         if budget is None:
             budget = _GPU_PREFILL_BUDGET if self._on_gpu else _CPU_PREFILL_BUDGET
-        speculator = None
         if engine.speculation:
-            draft = self._draft_model(spec.draft_model) if spec.draft_model else None
-            speculator = Speculator(rewinds=memory != "recurrent", model=draft)
+            self._speculator = Speculator(self._draft_resources(), rewinds=memory != "recurrent")
         self._warm_up.decoder(runner, spec.options.micro_batch_size)
         scheduler = Scheduler(
             KVCache(runner, max_idle, self._store, limits_idle_cells=limits_cells),
-            PrefillPace(budget, self._warm_up.fixed_cost(runner)),
-            AdapterTurns(engine.adapter_slice, monotonic),
-            speculator,
+            ChunkSizer(budget, self._warm_up.fixed_cost(runner)),
+            AdapterRotation(engine.adapter_slice, monotonic),
+            self._speculator,
         )
-        return Generator(runner, scheduler, model.vocabulary)
+        return Generator(runner, scheduler)
 
-    def _draft_model(self, path: str) -> DraftModel:
+    def _draft_resources(self) -> DraftResources:
+        path = self._spec.draft_model
+        if not path:
+            return DraftResources(self._model.vocabulary)
         draft = LoadedModel(path, self._spec.options.for_draft())
         self._models.append(draft)
         ours, theirs = self._model.vocabulary, draft.vocabulary
@@ -146,4 +154,4 @@ class Assembly:
         runner = LlamaRunner(draft)
         warm_up = dataclasses.replace(self._warm_up, vocabulary_size=common)
         warm_up.decoder(runner, draft.options.micro_batch_size)
-        return DraftModel(runner, common)
+        return DraftResources(ours, runner, common)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from app.engine.runner import Feed
-from app.engine.scheduling.prefill import PrefillPace
+from app.engine.runner import BatchEntry
+from app.engine.scheduling.chunks import ChunkSizer
 from app.worker import warm_up
 from tests.fakes.runner import END, FakeRunner
 
@@ -33,27 +33,27 @@ def slow_for_each_token(tokens):
 def fixed_cost_of(seconds, monkeypatch):
     """As a load's warm-up measures it, where each size's first pass compiles kernels."""
     runner, clock, seen = FakeRunner(cells=BATCH, batch_tokens=BATCH), [0.0], set()
-    run = runner.run
+    launch = runner.launch
 
-    def timed(feeds):
-        tokens = len(feeds[0].tokens)
+    def timed(entries):
+        tokens = len(entries[0].tokens)
         clock[0] += seconds(tokens) + 5 * (tokens not in seen)
         seen.add(tokens)
-        return run(feeds)
+        launch(entries)
 
-    monkeypatch.setattr(runner, "run", timed)
+    monkeypatch.setattr(runner, "launch", timed)
     monkeypatch.setattr(warm_up, "perf_counter", lambda: clock[0])
     return warm_up.WarmUp(True, END, BATCH, lambda: None).fixed_cost(runner)
 
 
-def prefill(pace, seconds, length=20_000):
+def prefill(sizer, seconds, length=20_000):
     """Tokens a second, and the longest pause once two chunks have been timed."""
     pauses, depth = [], 0
     while depth < length:
-        tokens = min(pace.chunk_tokens(depth), BATCH)
+        tokens = min(sizer.chunk_tokens(depth), BATCH)
         pauses.append(seconds(tokens))
-        pace.record_prefill([Feed(0, depth, [0] * tokens, 0)], pauses[-1])
-        pace.record_decode(0.02)
+        sizer.record_prefill([BatchEntry(0, depth, [0] * tokens, 0)], pauses[-1])
+        sizer.record_decode(0.02)
         depth += tokens
     return depth / sum(pauses), max(pauses[2:])
 
@@ -69,7 +69,7 @@ def prefill(pace, seconds, length=20_000):
     ],
 )
 def test_chunks_amortise_the_fixed_cost_of_a_pass(monkeypatch, seconds, least_rate, longest_pause):
-    rate, pause = prefill(PrefillPace(BUDGET, fixed_cost_of(seconds, monkeypatch)), seconds)
+    rate, pause = prefill(ChunkSizer(BUDGET, fixed_cost_of(seconds, monkeypatch)), seconds)
     assert rate > least_rate
     assert pause <= longest_pause
 
@@ -78,8 +78,8 @@ def test_chunks_amortise_the_fixed_cost_of_a_pass(monkeypatch, seconds, least_ra
     ("seconds", "rate"), [(some_layers_on_the_host, 1700), (experts_on_the_host, 88)]
 )
 def test_chunks_stay_small_if_the_fixed_cost_is_ignored(seconds, rate):
-    assert prefill(PrefillPace(BUDGET), seconds)[0] < rate
+    assert prefill(ChunkSizer(BUDGET), seconds)[0] < rate
 
 
 def test_a_fixed_cost_that_was_measured_in_a_slow_spell_corrects_itself():
-    assert prefill(PrefillPace(BUDGET, 3.0), dense_on_a_card)[1] <= BUDGET
+    assert prefill(ChunkSizer(BUDGET, 3.0), dense_on_a_card)[1] <= BUDGET

@@ -17,13 +17,13 @@ from app.core.jobs import (
 )
 from app.core.loading import Task
 from app.core.prompt import Image, Prompt, Tokens
-from app.engine.encoder import PoolingRequest
+from app.engine.encoder import EncoderRequest
 from app.engine.request import Request, RequestBuilder, as_failure
 from app.engine.vocabulary import check_ids
 from app.worker.inputs import InputTokenizer
 from app.worker.prompts import PromptTokenizer, count_characters
 
-Prepared = Request | PoolingRequest | Tokenized | Detokenized | Failed
+Prepared = Request | EncoderRequest | Tokenized | Detokenized | Failed
 
 # Up to here preparing takes about a millisecond, and a thread would only add latency.
 _QUICK_CHARACTERS = 2048
@@ -31,7 +31,9 @@ _THREADS = 2
 _TASKS: dict[type, Task] = {Generate: "generate", Embed: "embed", Rerank: "rerank"}
 
 
-class Intake:
+class Preprocessor:
+    """Tokenises jobs, compiles their grammars and encodes their images, before the engine."""
+
     def __init__(
         self,
         task: Task,
@@ -46,7 +48,7 @@ class Intake:
         self._builder = builder
         self._decode = decode
         self._wake = wake
-        self._text_threads = ThreadPoolExecutor(_THREADS, "intake")
+        self._text_threads = ThreadPoolExecutor(_THREADS, "preprocessor")
         # Images take seconds, and must not queue ahead of a grammar or a long prompt.
         self._image_thread = ThreadPoolExecutor(1, "images")
         self._preparing: dict[int, Future[Prepared]] = {}
@@ -108,7 +110,7 @@ class Intake:
         if not inputs:
             raise InvalidRequestError("The request has no inputs.")
         is_rerank = isinstance(job, Rerank)
-        return PoolingRequest(job_id, inputs, is_rerank, job.tenant, arrived, perf_counter())
+        return EncoderRequest(job_id, inputs, is_rerank, job.tenant, arrived, perf_counter())
 
     def _build_request(self, job_id: int, job: Generate, arrived: float) -> Request:
         self._tokenizer.refuse_if_huge(job.prompt)
@@ -120,7 +122,7 @@ class Intake:
             part.encode()
             # The loop sends a frame, which tells the front that this is progress and no hang.
             self._wake()
-        request.ledger.accepted = perf_counter()
+        request.usage.accepted = perf_counter()
         return request
 
 

@@ -1,0 +1,70 @@
+"""Turns one completion's tokens into the deltas that go to the front."""
+
+from time import perf_counter
+
+from app.core.events import Delta, Piece, StopReason, TokenLogprob
+from app.core.jobs import Generate
+from app.engine.output.detokenizer import Detokenizer
+from app.engine.output.stop_strings import StopStrings
+from app.engine.output.usage import UsageTracker
+from app.engine.vocabulary import Vocabulary
+
+
+class OutputProcessor:
+    """Detokenises a reply, checks its stop conditions, and buffers its next delta."""
+
+    def __init__(
+        self, job: Generate, vocabulary: Vocabulary, stops: StopStrings, usage: UsageTracker
+    ) -> None:
+        self.stop: StopReason | None = None
+        self.generated = 0
+        self.detokenizer = Detokenizer(stops)
+        self._stopping = job.stopping
+        self._vocabulary = vocabulary
+        self._usage = usage
+        # What the next delta will carry.
+        self.logprobs: list[TokenLogprob] | None = None if job.logprobs is None else []
+        self._pieces: list[Piece] = []
+        self._reported = 0
+        self._reported_at: float | None = None
+
+    def add(self, token: int) -> bytes | None:
+        """Append a token and return its bytes, or None if it is an end token or a stop token."""
+        self.generated += 1
+        vocabulary = self._vocabulary
+        if token in vocabulary.end_ids or token in self._stopping.token_ids:
+            self.finish("end_token" if token in vocabulary.end_ids else "stop_token")
+            return None
+        started = perf_counter()
+        piece = vocabulary.piece(token)
+        self._pieces += self.detokenizer.add(
+            piece,
+            special=token in vocabulary.special_ids,
+            may_stop=self.generated >= self._stopping.min_tokens,
+        )
+        self._usage.detokenize_seconds += perf_counter() - started
+        return piece
+
+    def check_stop(self, *, grammar_is_complete: bool, context_is_full: bool) -> None:
+        """Finish if a stop condition holds. Of several, the first here is the one reported."""
+        if self.detokenizer.stop_string is not None:
+            self.finish("stop_string")
+        elif grammar_is_complete:
+            self.finish("end_token")
+        elif self.generated == self._stopping.max_tokens:
+            self.finish("token_limit")
+        elif context_is_full and self._stopping.shift_keep is None:
+            self.finish("context")
+
+    def finish(self, reason: StopReason) -> None:
+        self.stop = reason
+        self._pieces += self.detokenizer.flush()
+
+    def take_delta(self, job_id: int, index: int, now: float) -> Delta:
+        count = self.generated - self._reported
+        self._usage.record_tokens(count, self._reported_at, now)
+        self._reported, self._reported_at = self.generated, now
+        pieces, self._pieces = self._pieces, []
+        logprobs, self.logprobs = self.logprobs, None if self.logprobs is None else []
+        stop_string = self.detokenizer.stop_string
+        return Delta(job_id, index, pieces, count, logprobs, self.stop, stop_string)
