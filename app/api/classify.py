@@ -68,7 +68,7 @@ async def classify(
 ) -> Response:
     """Gives each prompt's next token and its labels' probabilities, all in one batch."""
     asked = ClassifyRequest(
-        model=body.model or None,
+        model=body.model,
         prompts=[body.input] if isinstance(body.input, str) else body.input,
         labels=body.labels,
         top_logprobs=body.top_logprobs,
@@ -78,7 +78,7 @@ async def classify(
     reply = await while_connected(request.receive, service.classify(asked, caller))
 
     def result(index: int) -> ClassifyResult:
-        token, labels = reply.results[index].next_token, reply.results[index].labels
+        token, labels = reply.items[index].next_token, reply.items[index].labels
         described: ClassifyResult = {
             "index": index,
             "token": spell(token.chosen.piece),
@@ -91,7 +91,7 @@ async def classify(
             described["labels"] = labels
         return described
 
-    is_large = len(reply.results) * body.top_logprobs > _INLINE_CANDIDATES
-    data = await json_list(result, range(len(reply.results)), is_large=is_large)
+    is_large = len(reply.items) * body.top_logprobs > _INLINE_CANDIDATES
+    data = await json_list(result, range(len(reply.items)), is_large=is_large)
     usage = token_usage(reply.usage)
     return json_response({"object": "list", "model": reply.model, "data": data, "usage": usage})

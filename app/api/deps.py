@@ -5,7 +5,7 @@ from typing import Annotated, cast
 from fastapi import Depends, Request
 
 from app.config.settings import Settings
-from app.core.requests import Caller
+from app.core.caller import Caller
 from app.pool.pool import Pool
 from app.service.service import Service
 

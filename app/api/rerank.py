@@ -13,8 +13,7 @@ from app.api.openai.embeddings import InputUsage, input_usage
 from app.api.routing import json_response, json_router
 from app.api.sse import while_connected
 from app.api.truncation import TruncationFields
-from app.core.jobs import Truncation
-from app.service.vectors import RerankRequest
+from app.core.jobs import Rerank, Truncation
 
 router = json_router(tags=["Scoring"])
 
@@ -40,8 +39,8 @@ class RerankBody(TruncationFields):
         0, description="Score a document that is too long by the best of its first so many pieces."
     )
 
-    def cut(self) -> Truncation:
-        shared = super().cut()
+    def to_truncation(self) -> Truncation:
+        shared = super().to_truncation()
         return structs.replace(
             shared,
             # Cohere's clients send limits meant for its models, which may exceed this context.
@@ -77,18 +76,16 @@ async def rerank(
 ) -> Response:
     """Orders documents by their relevance to a query, the best first."""
     texts = [each if isinstance(each, str) else each["text"] for each in body.documents]
-    asked = RerankRequest(
-        model=body.model or None, query=body.query, documents=texts, truncation=body.cut()
-    )
-    ranking = await while_connected(request.receive, service.rerank(asked, caller))
+    job = Rerank(query=body.query, documents=texts, truncation=body.to_truncation())
+    ranking = await while_connected(request.receive, service.rerank(body.model, job, caller))
     results: list[RerankResult] = [
         {"index": rank.index, "relevance_score": rank.relevance, "logit": rank.logit}
-        for rank in ranking.ranks[: body.top_n or None]
+        for rank in ranking.items[: body.top_n or None]
     ]
     if body.return_documents:
         for result in results:
             result["document"] = {"text": texts[result["index"]]}
-    usage = input_usage(ranking.prompt_tokens)
+    usage = input_usage(ranking.usage.prompt_tokens)
     return json_response(
         RerankReply(
             id=caller.request_id, model=ranking.model, results=results, data=results, usage=usage

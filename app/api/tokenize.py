@@ -15,9 +15,10 @@ from app.api.openai.messages import ChatMessage
 from app.api.routing import json_response, json_router
 from app.api.sse import while_connected
 from app.core.errors import InvalidRequestError
+from app.core.events import Tokenized
+from app.core.jobs import Tokenize
 from app.core.prompt import Prompt, Text
 from app.core.requests import ChatRequest
-from app.service.service import Tokenization
 from app.service.threads import in_thread_if
 
 router = json_router(tags=["Tokenizer"])
@@ -113,16 +114,17 @@ async def tokenize(
     body: TokenizeBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> Response:
     """Gives the token ids of a text, or of a conversation as the model would read it."""
-    model = body.model or None
     with_pieces = body.with_pieces or body.return_token_strs
     if prompt := body.raw_prompt():
-        work = service.tokenize(model, prompt, caller, with_pieces=with_pieces)
+        work = service.tokenize(body.model, Tokenize(prompt, with_pieces), caller)
     else:
-        chat = ChatRequest(model=model, **body.conversation())
+        chat = ChatRequest(model=body.model, **body.conversation())
         work = service.tokenize_chat(chat, caller, with_pieces=with_pieces)
-    result = await while_connected(request.receive, work)
+    result, info = await while_connected(request.receive, work)
     is_large = len(result.pieces or ()) > _INLINE_PIECES
-    return json_response(await in_thread_if(is_large, lambda: _describe(result, body)))
+    return json_response(
+        await in_thread_if(is_large, lambda: _describe(result, info.context, body))
+    )
 
 
 @router.post("/detokenize")
@@ -130,7 +132,7 @@ async def detokenize(
     body: DetokenizeBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> DetokenizeReply:
     """Gives the text of token ids, with control tokens spelt out."""
-    work = service.detokenize(body.model or None, body.tokens, caller)
+    work = service.detokenize(body.model, body.tokens, caller)
     text = await while_connected(request.receive, work)
     return {"prompt": text, "content": text}
 
@@ -143,7 +145,7 @@ async def tokenizer_info(
     model: Annotated[str, Query(description="Leave it out for the default model.")] = "",
 ) -> TokenizerInfo:
     """Gives a model's special tokens and chat template, loading it if need be."""
-    info = await while_connected(request.receive, service.describe(model or None, caller))
+    info = await while_connected(request.receive, service.describe(model, caller))
     return {
         "bos_token": info.vocabulary.bos,
         "eos_token": info.vocabulary.eos,
@@ -163,9 +165,9 @@ async def apply_template(
     return {"prompt": await while_connected(request.receive, work)}
 
 
-def _describe(result: Tokenization, body: TokenizeBody) -> TokenizeReply:
+def _describe(result: Tokenized, context: int, body: TokenizeBody) -> TokenizeReply:
     ids, pieces = result.ids, result.pieces or []
-    reply: TokenizeReply = {"tokens": ids, "count": len(ids), "max_model_len": result.context}
+    reply: TokenizeReply = {"tokens": ids, "count": len(ids), "max_model_len": context}
     if body.return_token_strs:
         reply["token_strs"] = [spell(piece) for piece in pieces]
     if body.with_pieces:

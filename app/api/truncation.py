@@ -23,7 +23,7 @@ class TruncationFields(Body):
         description="The side that is cut off.",
     )
 
-    def cut(self) -> Truncation:
+    def to_truncation(self) -> Truncation:
         tokens = self.truncate_prompt_tokens or 0
         return Truncation(
             to_fit=self.truncate not in (False, "NONE") or tokens != 0,

@@ -124,8 +124,7 @@ class ChatModel:
 
     def _check_length(self, request: ChatRequest) -> None:
         context = self._info.context
-        parts = (part for message in request.messages for part in message.content)
-        characters = sum(len(part) for part in parts if isinstance(part, str))
+        characters = sum(len(part) for part in request.parts() if isinstance(part, str))
         if characters > max(context * _CHARACTERS_PER_TOKEN, _ALWAYS_RENDERED):
             at_least = characters // _CHARACTERS_PER_TOKEN
             raise ContextOverflowError.of(context, f"more than {at_least}", "messages")
@@ -182,8 +181,7 @@ class ChatModel:
     def _images(
         self, request: ChatRequest, images: Mapping[str, Image], rendered: Rendered
     ) -> list[Image]:
-        parts = (part for message in request.messages for part in message.content)
-        placed = [images[part.url] for part in parts if isinstance(part, ImageUrl)]
+        placed = [images[part.url] for part in request.parts() if isinstance(part, ImageUrl)]
         if placed and not self._info.vision:
             raise InvalidRequestError(
                 "This model takes no images. Use a vision model, with its `projector`.",

@@ -4,24 +4,23 @@ The order is `Started`, each choice's events up to its `ChoiceEnd`, then `ReplyE
 interleave. A failure is raised as a `CorralError`.
 """
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from app.core.events import Resources, StopReason, Timings, TokenLogprob, Usage
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
-@dataclass(frozen=True, slots=True)
-class Started:
+class Started(Struct):
     """The worker accepted the request, so it can no longer fail validation."""
 
     model: str
     prompt_tokens: int
 
 
-@dataclass(frozen=True, slots=True)
-class Echo:
+class Echo(Struct):
     """The prompt of a completion, before the choice's first `TextDelta`."""
 
     choice: int
@@ -31,8 +30,7 @@ class Echo:
     logprobs: list[TokenLogprob] | None
 
 
-@dataclass(frozen=True, slots=True)
-class TextDelta:
+class TextDelta(Struct):
     choice: int
     text: str
     logprobs: list[TokenLogprob] | None = None
@@ -40,15 +38,13 @@ class TextDelta:
     generated_tokens: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class ReasoningDelta:
+class ReasoningDelta(Struct):
     choice: int
     text: str
     generated_tokens: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class ToolCallStart:
+class ToolCallStart(Struct):
     choice: int
     # Dense from 0 within a choice. A call's arguments all come before the next call starts.
     index: int
@@ -56,23 +52,20 @@ class ToolCallStart:
     name: str
 
 
-@dataclass(frozen=True, slots=True)
-class ToolCallArguments:
+class ToolCallArguments(Struct):
     choice: int
     index: int
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class ChoiceEnd:
+class ChoiceEnd(Struct):
     choice: int
     finish_reason: FinishReason
     stop_reason: StopReason
     stop_string: str | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Profile:
+class Profile(Struct, kw_only=True):
     """A request's measurements: the worker's, and those that only the front can make."""
 
     timings: Timings
@@ -89,8 +82,7 @@ class Profile:
     devices: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class ReplyEnd:
+class ReplyEnd(Struct):
     usage: Usage
     profile: Profile
     reasoning_tokens: int = 0

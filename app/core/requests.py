@@ -1,26 +1,14 @@
 """What every dialect's generation request becomes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from app.core.access import RequestRecord
-from app.core.caveats import Caveats
 from app.core.sampling import Stopping
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 ReasoningPlace = Literal["apart", "content", "both"]
 JsonSchema = Mapping[str, Any]
-
-
-@dataclass(frozen=True, slots=True)
-class Caller:
-    """Who is asking: the name of an API key, never the key."""
-
-    name: str = "anonymous"
-    request_id: str = ""
-    record: RequestRecord = field(default_factory=RequestRecord, compare=False)
-    caveats: Caveats = field(default_factory=Caveats, compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -94,6 +82,11 @@ def count_instructions(messages: Sequence[Message]) -> int:
     return next(others, len(messages))
 
 
+def newest_user_index(messages: Sequence[Message]) -> int:
+    """The index of the last user message, or -1 if there is none."""
+    return max((at for at, message in enumerate(messages) if message.role == "user"), default=-1)
+
+
 @dataclass(frozen=True, slots=True)
 class Tool:
     name: str
@@ -160,6 +153,9 @@ class ChatRequest(GenerationRequest):
     truncate: bool = False
     # The kinds of history that the dialect left out, as only another server could read them.
     skipped_history: frozenset[str] = frozenset()
+
+    def parts(self) -> Iterator[Part]:
+        return (part for message in self.messages for part in message.content)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

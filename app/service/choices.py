@@ -1,28 +1,17 @@
 """Turns a worker's deltas for one choice into reply events."""
 
 from collections.abc import Container
-from dataclasses import replace
 from itertools import groupby
-from typing import Any, Protocol
+from typing import Any
 
 from app.chat.chat_model import PreparedChat
 from app.chat.formats.reasoning import ReasoningFormat
 from app.core.events import Delta, Piece, StopReason, TokenLogprob
 from app.core.replies import ReasoningDelta, ReplyEvent, TextDelta, ToolCallStart
-from app.core.requests import ReasoningPlace
+from app.core.requests import ChatRequest
 
 
-class ChoiceReader(Protocol):
-    reasoning_tokens: int
-
-    @property
-    def made_whole_calls(self) -> bool:
-        """A client runs the calls of such a choice, so none may be cut short."""
-
-    def read(self, delta: Delta, generated_tokens: int) -> list[ReplyEvent]: ...
-
-
-class PlainReader:
+class CompletionProcessor:
     """A completion: all text but control tokens, and a log-probability for every token."""
 
     reasoning_tokens = 0
@@ -32,7 +21,7 @@ class PlainReader:
         self._choice = choice
         self._control_tokens = control_tokens
 
-    def read(self, delta: Delta, generated_tokens: int) -> list[ReplyEvent]:
+    def process(self, delta: Delta, generated_tokens: int) -> list[ReplyEvent]:
         text = "".join([piece.text for piece in delta.pieces if not self._is_control(piece)])
         if not text and not delta.logprobs:
             return []
@@ -42,18 +31,13 @@ class PlainReader:
         return piece.special and piece.text in self._control_tokens
 
 
-class ChatReader:
+class ChatProcessor:
     """A chat turn. As in OpenAI's API, only the content's tokens have log-probabilities."""
 
     def __init__(
-        self,
-        choice: int,
-        chat: PreparedChat,
-        end_tokens: Container[str],
-        *,
-        reasoning_place: ReasoningPlace | None,
+        self, choice: int, chat: PreparedChat, request: ChatRequest, end_tokens: Container[str]
     ) -> None:
-        """With no place, reasoning is left out."""
+        reasoning_place = request.reasoning_place if request.include_reasoning else None
         self._end_tokens = end_tokens
         self.reasoning_tokens = 0
         self._choice = choice
@@ -62,15 +46,16 @@ class ChatReader:
         self._inliner = None
         if reasoning_place in ("content", "both") and (tags := chat.shape.reasoning):
             is_open = chat.shape.continues and chat.shape.phase == "inside"
-            self._inliner = _Inliner(tags, is_open=is_open)
+            self._inliner = _ReasoningInliner(tags, is_open=is_open)
         # Of tokens whose text is still held back, by the worker or by the parser.
         self._logprobs: list[TokenLogprob] = []
 
     @property
     def made_whole_calls(self) -> bool:
+        """Clients run the calls of a choice that ends in `tool_calls`, so none may be cut short."""
         return self._parser.called_tools and not self._parser.was_cut_in_call
 
-    def read(self, delta: Delta, generated_tokens: int) -> list[ReplyEvent]:
+    def process(self, delta: Delta, generated_tokens: int) -> list[ReplyEvent]:
         parser = self._parser
         was_reasoning = parser.in_reasoning
         parsed = parser.feed(delta.pieces)
@@ -88,20 +73,23 @@ class ChatReader:
             if self._inliner and (text := self._inliner.before(event)):
                 events.append(TextDelta(self._choice, text, None, generated_tokens))
             if isinstance(event, TextDelta):
-                events.append(self._text(event.text, generated_tokens))
-            elif not isinstance(event, ReasoningDelta):
-                events.append(event)
-            elif self._sends_reasoning:
-                events.append(ReasoningDelta(self._choice, event.text, generated_tokens))
+                self._fill_in(event, generated_tokens)
+            elif isinstance(event, ReasoningDelta):
+                if not self._sends_reasoning:
+                    continue
+                event.generated_tokens = generated_tokens
+            events.append(event)
         if self._inliner and not parser.in_reasoning and (text := self._inliner.close()):
             events.append(TextDelta(self._choice, text, None, generated_tokens))
         if delta.stop and self._logprobs and not parser.called_tools:
-            events.append(self._text("", generated_tokens))
+            events.append(self._fill_in(TextDelta(self._choice, ""), generated_tokens))
         return events
 
-    def _text(self, text: str, generated_tokens: int) -> TextDelta:
-        logprobs, self._logprobs = self._logprobs, []
-        return TextDelta(self._choice, text, logprobs or None, generated_tokens)
+    def _fill_in(self, event: TextDelta, generated_tokens: int) -> TextDelta:
+        """Adds what the parser does not know: the held log-probabilities and the token count."""
+        event.logprobs, self._logprobs = self._logprobs or None, []
+        event.generated_tokens = generated_tokens
+        return event
 
     def _without_end(
         self, scored: list[TokenLogprob], stop: StopReason | None
@@ -116,7 +104,10 @@ class ChatReader:
             self._logprobs = _last_covering(self._logprobs, len("".join(texts).encode()))
 
 
-class _Inliner:
+ChoiceProcessor = CompletionProcessor | ChatProcessor
+
+
+class _ReasoningInliner:
     """Writes reasoning back into the content, between the model's own tags."""
 
     def __init__(self, tags: ReasoningFormat, *, is_open: bool) -> None:
@@ -144,7 +135,7 @@ def _last_covering(logprobs: list[TokenLogprob], size: int) -> list[TokenLogprob
     return logprobs[start:]
 
 
-class Pacer:
+class ChunkBuffer:
     """Holds a choice's events until they stand for `min_tokens` tokens, or the choice ends."""
 
     def __init__(self, min_tokens: int) -> None:
@@ -152,7 +143,7 @@ class Pacer:
         self._held: list[ReplyEvent] = []
         self._tokens = 0
 
-    def pace(self, events: list[ReplyEvent], delta: Delta) -> list[ReplyEvent]:
+    def add(self, events: list[ReplyEvent], delta: Delta) -> list[ReplyEvent]:
         self._held += events
         self._tokens += delta.tokens
         if self._tokens < self._min_tokens and not delta.stop:
@@ -168,8 +159,7 @@ def _merge(run: list[Any]) -> list[ReplyEvent]:
     last = run[-1]
     if isinstance(last, ToolCallStart):
         return run
-    merged = replace(last, text="".join(event.text for event in run))
+    last.text = "".join(event.text for event in run)
     if isinstance(last, TextDelta):
-        logprobs = [entry for event in run for entry in event.logprobs or ()]
-        merged = replace(merged, logprobs=logprobs or None)
-    return [merged]
+        last.logprobs = [entry for event in run for entry in event.logprobs or ()] or None
+    return [last]

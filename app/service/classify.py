@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from app.core.errors import InvalidRequestError
-from app.core.events import Delta, JobEvent, PromptLogprobs, Tokenized, TokenLogprob, Usage
+from app.core.events import Delta, JobEvent, PromptLogprobs, Tokenized, TokenLogprob
 from app.core.jobs import Generate, Tokenize
 from app.core.prompt import Prompt, Text, Tokens
 from app.core.sampling import Sampling, Stopping
-from app.service.visit import Visit, first
+from app.service.leased_model import BatchResult, LeasedModel, first
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,33 +39,26 @@ class Classification:
     labels: list[LabelScore]
 
 
-@dataclass(frozen=True, slots=True)
-class Classifications:
-    model: str
-    results: list[Classification]
-    usage: Usage
-
-
 async def classify(
-    visit: Visit, request: ClassifyRequest, prompts: list[Prompt]
-) -> Classifications:
+    leased: LeasedModel, request: ClassifyRequest, prompts: list[Prompt]
+) -> BatchResult[Classification]:
     shared = Generate(
         prompt=prompts[0],
         sampling=Sampling(temperature=0.0),
         stopping=Stopping(max_tokens=1),
         logprobs=request.top_logprobs,
-        adapter=visit.target.adapter,
-        cache_salt=visit.cache_salt(request.cache_salt),
-        tenant=visit.caller.name,
+        adapter=leased.target.adapter,
+        cache_salt=leased.cache_salt(request.cache_salt),
+        tenant=leased.caller.name,
     )
     # This pass refuses an overlong prompt before it is copied for each label, and caches the rest.
-    predicted = await visit.gather([structs.replace(shared, prompt=each) for each in prompts])
-    scores = await _score_labels(visit, shared, prompts, request.labels)
+    predicted = await leased.gather([structs.replace(shared, prompt=each) for each in prompts])
+    scores = await _score_labels(leased, shared, prompts, request.labels)
     results = [
         Classification(_next_token(events), labels)
         for events, labels in zip(predicted, scores, strict=True)
     ]
-    return Classifications(visit.model, results, visit.usage)
+    return leased.result(results)
 
 
 def _next_token(events: list[JobEvent]) -> TokenLogprob:
@@ -75,17 +68,17 @@ def _next_token(events: list[JobEvent]) -> TokenLogprob:
 
 
 async def _score_labels(
-    visit: Visit, shared: Generate, prompts: list[Prompt], labels: Sequence[str]
+    leased: LeasedModel, shared: Generate, prompts: list[Prompt], labels: Sequence[str]
 ) -> list[list[LabelScore]]:
     if not labels:
         return [[] for _ in prompts]
     # Tokenised together with its prompt, a label gets the tokens that the model would write.
     texts = [Tokenize(_extend(prompt, label)) for prompt in prompts for label in ("", *labels)]
-    ids = [first(Tokenized, events).ids for events in await visit.gather(texts)]
+    ids = [first(Tokenized, events).ids for events in await leased.gather(texts)]
     jobs = []
     for start in range(0, len(ids), len(labels) + 1):
         jobs += _scoring_jobs(shared, ids[start : start + len(labels) + 1])
-    logprobs = [_total_logprob(events) for events in await visit.gather(jobs)]
+    logprobs = [_total_logprob(events) for events in await leased.gather(jobs)]
     return [
         _normalise(labels, logprobs[start : start + len(labels)])
         for start in range(0, len(logprobs), len(labels))

@@ -2,9 +2,9 @@
 
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
+from app.core.jobs import Rerank
 from app.core.requests import ChatRequest, CompletionRequest, GenerationRequest
 from app.service.classify import ClassifyRequest
-from app.service.vectors import RerankRequest
 
 _LONGEST_STOP_STRING = 4096
 # About 300 MB while a reply is being put together.
@@ -39,10 +39,10 @@ def check_classify(request: ClassifyRequest, limits: Limits) -> None:
     _at_most(pairs, limits, "batch_inputs", "pairs of a prompt and a label", param="labels")
 
 
-def check_rerank(request: RerankRequest, limits: Limits) -> None:
-    count = len(request.documents)
+def check_rerank(job: Rerank, limits: Limits) -> None:
+    count = len(job.documents)
     _at_most(count, limits, "batch_inputs", "inputs", param="documents")
-    chunks = count * request.truncation.chunks
+    chunks = count * job.truncation.chunks
     _at_most(chunks, limits, "batch_inputs", "possible chunks", param="max_chunks_per_doc")
 
 

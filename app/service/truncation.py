@@ -7,8 +7,8 @@ from app.chat.chat_model import PreparedChat
 from app.core.errors import ContextOverflowError
 from app.core.events import Tokenized
 from app.core.jobs import MOST_TOKENIZED_CHARACTERS, Tokenize
-from app.core.requests import ChatRequest, Message, count_instructions
-from app.service.visit import Visit
+from app.core.requests import ChatRequest, Message, count_instructions, newest_user_index
+from app.service.leased_model import LeasedModel
 
 Render = Callable[[ChatRequest], Awaitable[PreparedChat]]
 
@@ -16,11 +16,11 @@ Render = Callable[[ChatRequest], Awaitable[PreparedChat]]
 _FRAMING_CHARACTERS = 32
 
 
-async def render_to_fit(visit: Visit, request: ChatRequest, render: Render) -> PreparedChat:
+async def render_to_fit(leased: LeasedModel, request: ChatRequest, render: Render) -> PreparedChat:
     """If nothing fits, it gives the shortest prompt, which the worker then accepts or refuses."""
-    context, messages = visit.info.context, request.messages
+    context, messages = leased.info.context, request.messages
     # A prompt that only just fitted would leave no room for the reply.
-    reply = request.stopping.max_tokens or visit.target.settings.defaults.max_tokens
+    reply = request.stopping.max_tokens or leased.target.settings.defaults.max_tokens
     budget = context - min(reply or context // 8, context // 4)
 
     async def fitted(cut: int) -> PreparedChat | None:
@@ -28,7 +28,7 @@ async def render_to_fit(visit: Visit, request: ChatRequest, render: Render) -> P
             chat = await render(replace(request, messages=from_cut(messages, cut)))
             if len(chat.text) > MOST_TOKENIZED_CHARACTERS:
                 return None
-            tokenized = await visit.ask(Tokenize(chat.prompt), Tokenized)
+            tokenized = await leased.ask(Tokenize(chat.prompt), Tokenized)
         except ContextOverflowError:
             return None
         return chat if len(tokenized.ids) <= budget else None
@@ -52,7 +52,7 @@ def find_cuts(messages: Sequence[Message], spacing: int) -> list[int]:
     They are `spacing` characters apart, counted from the start. A growing conversation therefore
     keeps the same cut for several turns, and with it the cached prefix.
     """
-    start, newest = count_instructions(messages), _newest_user(messages)
+    start, newest = count_instructions(messages), newest_user_index(messages)
     cuts, last, passed = [], 0, 0
     for index in range(start + 1, len(messages)):
         previous, message = messages[index - 1], messages[index]
@@ -72,13 +72,9 @@ def find_cuts(messages: Sequence[Message], spacing: int) -> list[int]:
 
 def from_cut(messages: tuple[Message, ...], cut: int) -> tuple[Message, ...]:
     """The opening instructions and the newest user message are always kept."""
-    start, newest = count_instructions(messages), _newest_user(messages)
+    start, newest = count_instructions(messages), newest_user_index(messages)
     question = messages[newest : newest + 1] if start <= newest < cut else ()
     return (*messages[:start], *question, *messages[max(cut, start) :])
-
-
-def _newest_user(messages: Sequence[Message]) -> int:
-    return max((at for at, message in enumerate(messages) if message.role == "user"), default=-1)
 
 
 def _size(message: Message, image_size: int) -> int:

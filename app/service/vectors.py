@@ -6,36 +6,12 @@ from dataclasses import dataclass
 
 from app.core.errors import InvalidRequestError, WorkerError
 from app.core.events import Ranks, Vectors
-from app.core.jobs import Embed, Rerank, Truncation
+from app.core.jobs import Embed, Rerank
+from app.service.leased_model import BatchResult, LeasedModel
 from app.service.threads import in_thread_if
-from app.service.visit import Visit
 
 # About a millisecond of arithmetic; a thread costs more than anything smaller.
 INLINE_VECTOR_BYTES = 64 * 1024
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class EmbeddingRequest:
-    model: str | None
-    inputs: list[str | list[int]]
-    dimensions: int | None = None
-    truncation: Truncation
-
-
-@dataclass(frozen=True, slots=True)
-class Embeddings:
-    model: str
-    # Little-endian float32, of unit length.
-    vectors: list[bytes]
-    prompt_tokens: int
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class RerankRequest:
-    model: str | None
-    query: str
-    documents: list[str]
-    truncation: Truncation
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,51 +26,37 @@ class Rank:
         return (1 if self.logit >= 0 else odds) / (1 + odds)
 
 
-@dataclass(frozen=True, slots=True)
-class Ranking:
-    model: str
-    # The most relevant first.
-    ranks: list[Rank]
-    prompt_tokens: int
-
-
-async def embed(visit: Visit, request: EmbeddingRequest) -> Embeddings:
-    _check_token_ids(visit, request.inputs)
-    size = visit.info.embedding_size
-    dimensions = request.dimensions or size
+async def embed(leased: LeasedModel, job: Embed, dimensions: int | None) -> BatchResult[bytes]:
+    """Returns vectors of unit length, as little-endian float32."""
+    _check_token_ids(leased, job.inputs)
+    size = leased.info.embedding_size
+    dimensions = dimensions or size
     if dimensions > size:
         raise InvalidRequestError(
             f"'dimensions' is {dimensions}, but this model's vectors have {size}.",
             param="dimensions",
         )
-    job = Embed(inputs=request.inputs, truncation=request.truncation, tenant=visit.caller.name)
-    raw = (await visit.ask(job, Vectors)).vectors
+    raw = (await leased.ask(job, Vectors)).vectors
     vectors = await in_thread_if(
         sum(map(len, raw)) > INLINE_VECTOR_BYTES,
         lambda: [_unit_length(vector, dimensions) for vector in raw],
     )
-    return Embeddings(visit.model, vectors, visit.usage.prompt_tokens)
+    return leased.result(vectors)
 
 
-async def rerank(visit: Visit, request: RerankRequest) -> Ranking:
-    if not request.documents:
-        # A search that found nothing is no mistake.
-        return Ranking(visit.model, [], 0)
-    job = Rerank(
-        query=request.query,
-        documents=request.documents,
-        truncation=request.truncation,
-        tenant=visit.caller.name,
-    )
-    logits = (await visit.ask(job, Ranks)).logits
+async def rerank(leased: LeasedModel, job: Rerank) -> BatchResult[Rank]:
+    """Returns the documents' ranks, the most relevant first."""
+    if not job.documents:
+        # A search that found nothing is not a mistake.
+        return leased.result([])
+    logits = (await leased.ask(job, Ranks)).logits
     _require_finite(sum(logits))
     ranks = [Rank(index, logit) for index, logit in enumerate(logits)]
-    ranks.sort(key=lambda rank: -rank.logit)
-    return Ranking(visit.model, ranks, visit.usage.prompt_tokens)
+    return leased.result(sorted(ranks, key=lambda rank: -rank.logit))
 
 
-def _check_token_ids(visit: Visit, inputs: list[str | list[int]]) -> None:
-    if visit.target.settings.native_token_ids or all(isinstance(item, str) for item in inputs):
+def _check_token_ids(leased: LeasedModel, inputs: list[str | list[int]]) -> None:
+    if leased.target.settings.native_token_ids or all(isinstance(item, str) for item in inputs):
         return
     raise InvalidRequestError(
         "'input' holds token ids, which may come from another model's tokenizer. Send text "

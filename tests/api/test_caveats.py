@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-import httpx
+import httpx2
 import pytest
 from msgspec import structs
 
@@ -39,7 +39,7 @@ async def relaxing(tmp_path, monkeypatch):
     monkeypatch.setattr(service, "output_grammar", lambda *given: relaxed(output_grammar(*given)))
     settings = Settings(models={"m": {"source": write_script(tmp_path / "m")}})
     app = create_app(settings, make_pool=scripted_pool)
-    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1")
+    client = httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://127.0.0.1")
     async with app.state.pool, client:
         yield client
 

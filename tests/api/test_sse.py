@@ -10,9 +10,9 @@ import pytest
 
 from app.api.openai.chat import ChatCompletionBody, ChatWriter
 from app.api.sse import ReplyStream
+from app.core.caller import Caller
 from app.core.jobs import Cancel, Submit
 from app.core.replies import Started, TextDelta
-from app.core.requests import Caller
 from tests.api.wire import CHAT, COMPLETIONS, deltas, pending, user
 from tests.e2e.server import serve_scripted
 from tests.fakes.pool import Reply, commands_of, write_script

@@ -12,7 +12,7 @@ from functools import cached_property
 from http.client import HTTPConnection
 from pathlib import Path
 
-import httpx
+import httpx2
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -65,7 +65,7 @@ class Server:
     def http(self):
         headers = {"authorization": f"Bearer {self.key}"} if self.key else {}
         return self._clients.enter_context(
-            httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False)
+            httpx2.Client(base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False)
         )
 
     @cached_property

@@ -6,7 +6,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import httpx
+import httpx2
 import psutil
 import pytest
 
@@ -70,7 +70,7 @@ def test_a_hung_worker_does_not_outlive_a_killed_front(tmp_path):
             request = threads.submit(server.http.post, "/v1/completions", json={"prompt": "hi"})
             server.wait_until(lambda: server.metric("corral_generated_tokens_total") == 3)
             os.kill(server.process.pid, signal.SIGKILL)
-            assert isinstance(request.exception(), httpx.TransportError)
+            assert isinstance(request.exception(), httpx2.TransportError)
 
         def gone():
             with suppress(psutil.NoSuchProcess):

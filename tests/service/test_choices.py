@@ -1,6 +1,6 @@
 from app.core.events import Delta
 from app.core.replies import ReasoningDelta, TextDelta, ToolCallArguments, ToolCallStart
-from app.service.choices import Pacer
+from app.service.choices import ChunkBuffer
 
 
 def test_pacing_joins_neighbours_and_keeps_calls_apart():
@@ -11,9 +11,9 @@ def test_pacing_joins_neighbours_and_keeps_calls_apart():
         first, ToolCallArguments(0, 0, "{"), ToolCallArguments(0, 0, "}"),
         second, ToolCallArguments(0, 1, "{}"),
     ]  # fmt: skip
-    pacer = Pacer(min_tokens=100)
-    assert not any(pacer.pace([event], Delta(1, 0, [], 1)) for event in events)
-    assert pacer.pace([], Delta(1, 0, [], 1, stop="end_token")) == [
+    buffer = ChunkBuffer(min_tokens=100)
+    assert not any(buffer.add([event], Delta(1, 0, [], 1)) for event in events)
+    assert buffer.add([], Delta(1, 0, [], 1, stop="end_token")) == [
         ReasoningDelta(0, "hm"), TextDelta(0, "ok", None, 4),
         first, ToolCallArguments(0, 0, "{}"), second, ToolCallArguments(0, 1, "{}"),
     ]  # fmt: skip

@@ -5,7 +5,8 @@ import pytest
 
 from app.chat.chat_model import ChatModel
 from app.config.settings import Settings
-from app.core.requests import Caller, ChatRequest, CompletionRequest, Message, OutputFormat
+from app.core.caller import Caller
+from app.core.requests import ChatRequest, CompletionRequest, Message, OutputFormat
 from app.hub.store import Hub
 from app.metrics.registry import Metrics
 from app.service import service as service_module

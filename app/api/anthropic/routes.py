@@ -8,7 +8,8 @@ from app.api.deps import CallerDep, ServiceDep, SettingsDep
 from app.api.hosted_tools import warn_of_skipped
 from app.api.routing import json_response, json_router
 from app.api.sse import ReplyStream, while_connected
-from app.core.requests import Caller, ChatRequest
+from app.core.caller import Caller
+from app.core.requests import ChatRequest
 from app.service.collect import collect
 from app.service.threads import in_thread
 

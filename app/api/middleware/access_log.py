@@ -10,8 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api.middleware.paths import route_path
-from app.core.access import RequestRecord
-from app.core.requests import Caller
+from app.core.caller import Caller, RequestRecord
 
 logger = logging.getLogger("corral.access")
 

@@ -7,8 +7,8 @@ from starlette.datastructures import Headers
 
 from app.config.keys import ADMIN, named_keys
 from app.config.settings import ServerSettings
+from app.core.caller import Caller
 from app.core.errors import ForbiddenError, UnauthorizedError
-from app.core.requests import Caller
 
 PROBES = ("/health", "/ready")
 _ANONYMOUS = Caller().name

@@ -12,8 +12,9 @@ from app.api.bodies import Inputs, Unsupported, as_batch, example
 from app.api.routing import json_list, json_response, json_router
 from app.api.sse import while_connected
 from app.api.truncation import TruncationFields
+from app.core.jobs import Embed
 from app.service.service import Service
-from app.service.vectors import INLINE_VECTOR_BYTES, EmbeddingRequest
+from app.service.vectors import INLINE_VECTOR_BYTES
 
 router = json_router(tags=["OpenAI"])
 
@@ -59,21 +60,17 @@ async def create_embeddings(body: EmbeddingBody, request: Request) -> Response:
     """Gives one vector of unit length for each input, pooled as the model prescribes."""
     # These come in bursts of tiny requests, where resolving dependencies is a fifth of our work.
     service: Service = request.app.state.service
-    asked = EmbeddingRequest(
-        model=body.model or None,
-        inputs=as_batch(body.input),
-        dimensions=body.dimensions,
-        truncation=body.cut(),
-    )
-    result = await while_connected(request.receive, service.embed(asked, request.state.caller))
+    job = Embed(inputs=as_batch(body.input), truncation=body.to_truncation())
+    work = service.embed(body.model, job, body.dimensions, request.state.caller)
+    result = await while_connected(request.receive, work)
     encode = _base64 if body.encoding_format == "base64" else _floats
 
     def embedding(index: int) -> Embedding:
-        return {"object": "embedding", "index": index, "embedding": encode(result.vectors[index])}
+        return {"object": "embedding", "index": index, "embedding": encode(result.items[index])}
 
-    is_large = sum(map(len, result.vectors)) > INLINE_VECTOR_BYTES
-    data = await json_list(embedding, range(len(result.vectors)), is_large=is_large)
-    usage = input_usage(result.prompt_tokens)
+    is_large = sum(map(len, result.items)) > INLINE_VECTOR_BYTES
+    data = await json_list(embedding, range(len(result.items)), is_large=is_large)
+    usage = input_usage(result.usage.prompt_tokens)
     return json_response({"object": "list", "model": result.model, "data": data, "usage": usage})
 
 

@@ -107,14 +107,14 @@ def _read_data_url(url: str, limits: Limits) -> bytes:
 
 
 async def _fetch(url: str, limits: Limits, allowed_hosts: Collection[str]) -> bytes:
-    import httpx
+    import httpx2
 
     # A compressed body could unpack to any size before it is measured.
     headers = {"accept-encoding": "identity"}
     try:
-        target = httpx.URL(url)
+        target = httpx2.URL(url)
         _check_host(target.scheme, target.host, allowed_hosts)
-        client = await asyncio.to_thread(httpx.AsyncClient, headers=headers, timeout=None)
+        client = await asyncio.to_thread(httpx2.AsyncClient, headers=headers, timeout=None)
         async with asyncio.timeout(_FETCH_SECONDS), client:
             for _ in range(_MAX_REDIRECTS + 1):
                 async with client.stream("GET", target) as response:
@@ -128,9 +128,9 @@ async def _fetch(url: str, limits: Limits, allowed_hosts: Collection[str]) -> by
                     target = response.next_request.url
                 _check_host(target.scheme, target.host, allowed_hosts)
         reason = "too many redirects"
-    except httpx.HTTPStatusError as error:
+    except httpx2.HTTPStatusError as error:
         reason = f"status {error.response.status_code}"
-    except (httpx.HTTPError, httpx.InvalidURL, TimeoutError, ValueError, OverflowError) as error:
+    except (httpx2.HTTPError, httpx2.InvalidURL, TimeoutError, ValueError, OverflowError) as error:
         reason = type(error).__name__
     raise _refusal(f"An image could not be fetched ({reason}). Check its URL, or send a data URL.")
 

@@ -4,7 +4,7 @@ What cannot be read is refused while it is new. In the history it becomes a note
 sends the history again with every turn, and a refusal would end the conversation for good.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from app.chat.attachments.files import read_file
@@ -22,19 +22,16 @@ from app.core.requests import (
     Part,
     Unreadable,
     count_instructions,
+    newest_user_index,
 )
 
 _NOTE = "[An attachment ({kind}) was left out here, because it cannot be shown to you.]"
 
 
-def attachments_of(request: ChatRequest) -> Iterator[Attachment]:
-    parts = (part for message in request.messages for part in message.content)
-    return (part for part in parts if not isinstance(part, str))
-
-
 def read_files(request: ChatRequest, caveats: Caveats) -> ChatRequest:
     """The first step, which needs no model. It leaves text and images."""
-    new = _new_messages(request.messages)
+    # Only the opening instructions and the newest user message count as new.
+    new = {*range(count_instructions(request.messages)), newest_user_index(request.messages)}
 
     def read(index: int, attachment: Attachment) -> Part:
         if index not in new:
@@ -58,7 +55,7 @@ async def load_images(
     vision: bool,
 ) -> tuple[ChatRequest, dict[str, Image]]:
     """The second step. It gives the pixels of each image that is left, by URL."""
-    wanted = [part for part in attachments_of(request) if isinstance(part, ImageUrl)]
+    wanted = [part for part in request.parts() if isinstance(part, ImageUrl)]
     if not wanted:
         return request, {}
     loader = ImageLoader(limits, allowed_hosts)
@@ -89,12 +86,6 @@ def with_fewer_images(request: ChatRequest, caveats: Caveats) -> ChatRequest | N
         return _note("image", caveats) if index in losers and part.is_history else part
 
     return _rewritten(request, keep_unless_lost)
-
-
-def _new_messages(messages: Sequence[Message]) -> set[int]:
-    """The indexes of the opening instructions and the newest user message."""
-    users = [index for index, message in enumerate(messages) if message.role == "user"]
-    return {*range(count_instructions(messages)), *users[-1:]}
 
 
 def _note(kind: str, caveats: Caveats) -> str:

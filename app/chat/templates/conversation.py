@@ -12,7 +12,7 @@ from app.chat.templates.escaping import BRIDGE, IMAGE, SPLICE
 from app.chat.templates.probe import Turn
 from app.chat.templates.reasoning_support import FIELDS
 from app.chat.templates.template import ChatTemplate
-from app.core.requests import Message, Tool, ToolCall
+from app.core.requests import Message, Tool, ToolCall, newest_user_index
 
 _TOOL_INSTRUCTIONS = """You can call these functions, described in JSON:
 {tools}
@@ -42,7 +42,7 @@ class Conversation:
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any], end: str) -> str:
         """`end` is added to the last message's text."""
         names = {call.id: call.name for message in messages for call in message.tool_calls}
-        loop_start = max((n for n, m in enumerate(messages) if m.role == "user"), default=-1)
+        loop_start = newest_user_index(messages)
         drafts = [self._draft(m, names, in_loop=n > loop_start) for n, m in enumerate(messages)]
         if end:
             drafts[-1].text += end

@@ -1,6 +1,6 @@
 from contextlib import AsyncExitStack
 
-import httpx
+import httpx2
 import pytest
 
 from app.config.settings import Settings
@@ -17,8 +17,8 @@ async def connect():
                 server=server, limits=limits or {}, models={"m": {"source": "m.gguf"}}
             )
             app = create_app(settings)
-            transport = httpx.ASGITransport(app, raise_app_exceptions=False)
-            client = httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1:8000")
+            transport = httpx2.ASGITransport(app, raise_app_exceptions=False)
+            client = httpx2.AsyncClient(transport=transport, base_url="http://127.0.0.1:8000")
             client.app = app
             stack.push_async_callback(client.aclose)
             return client

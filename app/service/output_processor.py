@@ -4,10 +4,6 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Sequence
 
-from msgspec import structs
-
-from app.config.sampling import SamplingDefaults
-from app.core.errors import InvalidRequestError
 from app.core.events import (
     Accepted,
     Delta,
@@ -34,74 +30,40 @@ from app.core.replies import (
     ToolCallArguments,
 )
 from app.core.requests import GenerationRequest
-from app.core.sampling import Grammar, Sampling, Stopping
-from app.service.choices import ChoiceReader, Pacer
+from app.service.choices import ChoiceProcessor, ChunkBuffer
+from app.service.leased_model import LeasedModel, total_usage
 from app.service.limits import check_held_logprobs
-from app.service.visit import Visit, total_usage
 
 _NATURAL_ENDS: frozenset[StopReason] = frozenset({"end_token", "stop_token", "stop_string"})
 # A job's own work adds up across prompts. Its other times overlap with theirs.
 _ADDITIVE_TIMINGS = frozenset({"tokenize", "sampling", "detokenize"})
 
 
-def make_job(
-    visit: Visit,
-    request: GenerationRequest,
-    prompt: Prompt,
-    grammar: Grammar | None,
-    *,
-    fallback_max_tokens: int | None = None,
-) -> Generate:
-    """The request's settings over the model's defaults."""
-    defaults = visit.target.settings.defaults
-    return Generate(
-        prompt=prompt,
-        n=request.n,
-        sampling=Sampling(**{**defaults.chosen_sampling(), **request.sampling}),
-        stopping=_stopping(request.stopping, defaults, fallback_max_tokens),
-        grammar=grammar,
-        logprobs=request.logprobs,
-        adapter=visit.target.adapter,
-        cache_salt=visit.cache_salt(request.cache_salt),
-        tenant=visit.caller.name,
-        profile=request.profile,
-    )
-
-
-def _stopping(asked: Stopping, defaults: SamplingDefaults, fallback: int | None) -> Stopping:
-    if asked.max_tokens is None:
-        default = defaults.max_tokens or fallback
-        return structs.replace(asked, max_tokens=default and max(default, asked.min_tokens))
-    if asked.min_tokens > asked.max_tokens:
-        raise InvalidRequestError("'min_tokens' is more than 'max_tokens'.", param="min_tokens")
-    return asked
-
-
-class Generation:
-    """Runs one job for each prompt. `readers` has one for each choice of each, in order."""
+class OutputProcessor:
+    """Runs one job for each prompt. `choices` has one for each choice of each, in order."""
 
     def __init__(
         self,
-        visit: Visit,
+        leased: LeasedModel,
         request: GenerationRequest,
         jobs: Sequence[Generate],
-        readers: Sequence[ChoiceReader],
+        choices: Sequence[ChoiceProcessor],
     ) -> None:
-        self._visit = visit
+        self._leased = leased
         self._jobs = jobs
         self._n = request.n
-        self._readers = readers
-        self._pacers = [Pacer(request.min_chunk_tokens) for _ in readers]
+        self._choices = choices
+        self._buffers = [ChunkBuffer(request.min_chunk_tokens) for _ in choices]
         self._accepted: dict[int, Accepted] = {}
         self._prompt_logprobs: defaultdict[int, list[TokenLogprob]] = defaultdict(list)
         self._finished: list[Finished] = []
-        self._awaiting_echo = set(range(len(readers))) if jobs[0].echo else set()
+        self._awaiting_echo = set(range(len(choices))) if jobs[0].echo else set()
         self._first_token: float | None = None
         self._tokens = 0
         self._characters = 0
 
-    async def events(self) -> AsyncGenerator[ReplyEvent, None]:
-        async with self._visit.run(self._jobs) as events:
+    async def run(self) -> AsyncGenerator[ReplyEvent, None]:
+        async with self._leased.run(self._jobs) as events:
             # One prompt may start before another is accepted, and that one may yet be refused.
             early: list[ReplyEvent] = []
             async for index, event in events:
@@ -112,7 +74,7 @@ class Generation:
             if (job := self._jobs[0]).score_from is not None:
                 check_held_logprobs(prompt_tokens * job.n * (1 + (job.logprobs or 0)))
             try:
-                for reply in (Started(self._visit.model, prompt_tokens), *early):
+                for reply in (Started(self._leased.name, prompt_tokens), *early):
                     yield reply
                 async for index, event in events:
                     for reply in self._translate(index, event):
@@ -120,7 +82,7 @@ class Generation:
             finally:
                 # What the log says of a request that is cut short.
                 used = Usage(prompt_tokens=prompt_tokens, generated_tokens=self._tokens)
-                self._visit.caller.record.usage = used
+                self._leased.caller.record.usage = used
             end = self._end(events.delivery_seconds)
         yield end
 
@@ -138,11 +100,11 @@ class Generation:
 
     def _on_delta(self, index: int, delta: Delta) -> list[ReplyEvent]:
         if self._first_token is None:
-            self._first_token = time.perf_counter() - self._visit.arrived
+            self._first_token = time.perf_counter() - self._leased.arrived
         self._tokens += delta.tokens
         choice = index * self._n + delta.choice
-        reader = self._readers[choice]
-        replies = self._pacers[choice].pace(reader.read(delta, self._tokens), delta)
+        processor = self._choices[choice]
+        replies = self._buffers[choice].add(processor.process(delta, self._tokens), delta)
         for reply in replies:
             if isinstance(reply, (TextDelta, ReasoningDelta, ToolCallArguments)):
                 self._characters += len(reply.text)
@@ -150,8 +112,8 @@ class Generation:
             self._awaiting_echo.remove(choice)
             replies.insert(0, self._echo(index, choice))
         if delta.stop:
-            reason = _finish_reason(delta.stop, reader.made_whole_calls)
-            self._visit.caller.record.finish_reason = reason
+            reason = _finish_reason(delta.stop, processor.made_whole_calls)
+            self._leased.caller.record.finish_reason = reason
             replies.append(ChoiceEnd(choice, reason, delta.stop, delta.stop_string))
         return replies
 
@@ -164,25 +126,25 @@ class Generation:
         return Echo(choice, text, pieces, logprobs)
 
     def _end(self, delivery: float) -> ReplyEnd:
-        visit, info = self._visit, self._visit.info
-        record = visit.caller.record
+        leased, info = self._leased, self._leased.info
+        record = leased.caller.record
         record.usage = total_usage(finished.usage for finished in self._finished)
         record.timings = _combine([finished.timings for finished in self._finished])
         record.first_token = self._first_token
         profile = Profile(
             timings=record.timings,
             resources=self._finished[-1].resources,
-            load=visit.lease.load_seconds,
+            load=leased.lease.load_seconds,
             first_token=self._first_token or 0.0,
             delivery=delivery,
-            total=time.perf_counter() - visit.arrived,
+            total=time.perf_counter() - leased.arrived,
             prompt_characters=sum(len(_text_of(job.prompt)) for job in self._jobs),
             output_characters=self._characters,
             architecture=info.architecture,
             backend=info.backend,
             devices=info.devices,
         )
-        reasoning_tokens = sum(reader.reasoning_tokens for reader in self._readers)
+        reasoning_tokens = sum(processor.reasoning_tokens for processor in self._choices)
         return ReplyEnd(record.usage, profile, reasoning_tokens)
 
 

@@ -3,23 +3,33 @@
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from msgspec import structs
 
+from app.core.caller import Caller
 from app.core.events import Finished, JobEvent, Usage
 from app.core.jobs import Job
 from app.core.loading import ModelInfo
-from app.core.requests import Caller
 from app.pool.lease import Lease
 from app.pool.names import Target
 from app.pool.workers.events import Events
 
 E = TypeVar("E", bound=JobEvent)
+T = TypeVar("T")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Visit:
+@dataclass(frozen=True, slots=True)
+class BatchResult(Generic[T]):
+    """The reply to a request that is not streamed and has one result for each of its inputs."""
+
+    model: str
+    items: list[T]
+    usage: Usage
+
+
+@dataclass(frozen=True, slots=True)
+class LeasedModel:
     target: Target
     lease: Lease
     caller: Caller
@@ -33,7 +43,7 @@ class Visit:
         return self.lease.info
 
     @property
-    def model(self) -> str:
+    def name(self) -> str:
         """The name that replies carry."""
         adapter = self.target.adapter
         return f"{self.target.id}:{adapter}" if adapter else self.target.id
@@ -65,6 +75,9 @@ class Visit:
     def usage(self) -> Usage:
         """Of every job gathered so far."""
         return self.caller.record.usage or Usage()
+
+    def result(self, items: list[T]) -> BatchResult[T]:
+        return BatchResult(self.name, items, self.usage)
 
 
 def first(kind: type[E], events: Iterable[JobEvent]) -> E:

@@ -1,7 +1,8 @@
 """What the log says about one request. It never holds a prompt, a reply or a key."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from app.core.caveats import Caveats
 from app.core.events import Timings, Usage
 
 
@@ -21,3 +22,13 @@ class RequestRecord:
     finish_reason: str | None = None
     # An error's code. Its message may quote the request, so it is not kept.
     error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """Who is asking: the name of an API key, never the key."""
+
+    name: str = "anonymous"
+    request_id: str = ""
+    record: RequestRecord = field(default_factory=RequestRecord, compare=False)
+    caveats: Caveats = field(default_factory=Caveats, compare=False)

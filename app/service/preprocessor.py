@@ -4,53 +4,54 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Mapping
 
-from app.chat.attachments.resolve import attachments_of, load_images, read_files, with_fewer_images
+from app.chat.attachments.resolve import load_images, read_files, with_fewer_images
 from app.chat.chat_model import ChatModel, PreparedChat, UnplacedImageError
 from app.config.settings import Settings
+from app.core.caller import Caller
 from app.core.caveats import Caveat, Caveats
 from app.core.loading import ModelInfo
 from app.core.prompt import Image
-from app.core.requests import Caller, ChatRequest
+from app.core.requests import ChatRequest
+from app.service.leased_model import LeasedModel
 from app.service.limits import check_chat
 from app.service.threads import in_thread
 from app.service.truncation import render_to_fit
-from app.service.visit import Visit
 
 
-class Chats:
+class ChatPreprocessor:
     def __init__(self, settings: Settings) -> None:
         self._limits = settings.limits
         self._image_hosts = settings.server.image_hosts
         self._models: dict[str, tuple[ModelInfo, ChatModel]] = {}
         self._building: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def admit(self, request: ChatRequest, caller: Caller) -> ChatRequest:
+    async def validate(self, request: ChatRequest, caller: Caller) -> ChatRequest:
         """Does what needs no model, so that a request which is refused here loads none."""
         check_chat(request, self._limits)
         caller.caveats.add(Caveat.SKIPPED_HISTORY, request.skipped_history)
-        if not any(attachments_of(request)):
+        if all(isinstance(part, str) for part in request.parts()):
             return request
         return await in_thread(lambda: read_files(request, caller.caveats))
 
-    async def prepare(self, visit: Visit, request: ChatRequest) -> PreparedChat:
-        """`request` comes from `admit`, or holds only text."""
-        model, caveats = await self.model(visit), visit.caller.caveats
+    async def prepare(self, leased: LeasedModel, request: ChatRequest) -> PreparedChat:
+        """`request` comes from `validate`, or holds only text."""
+        model, caveats = await self.model(leased), leased.caller.caveats
         request, images = await load_images(
-            request, self._limits, self._image_hosts, caveats, vision=visit.info.vision
+            request, self._limits, self._image_hosts, caveats, vision=leased.info.vision
         )
 
         async def render(request: ChatRequest) -> PreparedChat:
             return await in_thread(lambda: _render(model, request, images, caveats))
 
         chat = await (
-            render_to_fit(visit, request, render) if request.truncate else render(request)
+            render_to_fit(leased, request, render) if request.truncate else render(request)
         )
         if chat.grammar:
             caveats.add(Caveat.RELAXED_KEYWORDS, chat.grammar.relaxed)
         return chat
 
-    async def model(self, visit: Visit) -> ChatModel:
-        target, info = visit.target, visit.info
+    async def model(self, leased: LeasedModel) -> ChatModel:
+        target, info = leased.target, leased.info
         async with self._building[target.id]:
             built_for, model = self._models.get(target.id, (None, None))
             # A reload may have found another file, with another template.

@@ -1,0 +1,72 @@
+"""Builds a worker's `Generate` jobs from a request's settings and its model's defaults."""
+
+from msgspec import msgpack, structs
+
+from app.config.settings import Limits
+from app.core.errors import InvalidRequestError, TooLargeError
+from app.core.jobs import Generate
+from app.core.prompt import Prompt, Text, Tokens
+from app.core.requests import CompletionRequest, GenerationRequest
+from app.core.sampling import Grammar, Sampling, Stopping, ThinkingBudget
+from app.service.leased_model import LeasedModel
+
+# OpenAI's default, for a completion with no limit from the caller or the operator.
+_COMPLETION_TOKENS = 16
+
+
+def make_job(
+    leased: LeasedModel,
+    request: GenerationRequest,
+    prompt: Prompt,
+    grammar: Grammar | None,
+    thinking: ThinkingBudget | None = None,
+) -> Generate:
+    """The job for one prompt. What the request leaves unset comes from the model's defaults."""
+    defaults = leased.target.settings.defaults
+    fallback = _COMPLETION_TOKENS if isinstance(request, CompletionRequest) else None
+    return Generate(
+        prompt=prompt,
+        n=request.n,
+        sampling=Sampling(**{**defaults.chosen_sampling(), **request.sampling}),
+        stopping=_stopping(request.stopping, defaults.max_tokens or fallback),
+        grammar=grammar,
+        thinking=thinking,
+        logprobs=request.logprobs,
+        adapter=leased.target.adapter,
+        cache_salt=leased.cache_salt(request.cache_salt),
+        tenant=leased.caller.name,
+        profile=request.profile,
+    )
+
+
+def completion_jobs(
+    leased: LeasedModel, request: CompletionRequest, grammar: Grammar | None, limits: Limits
+) -> list[Generate]:
+    """One job for each of a completion's prompts."""
+    shared = structs.replace(
+        make_job(leased, request, Prompt([], suffix=request.suffix), grammar),
+        echo=request.echo,
+        score_from=0 if request.echo and request.logprobs is not None else None,
+    )
+    if len(msgpack.encode(shared)) * (len(request.prompts) - 1) > limits.body_size:
+        raise TooLargeError(
+            "The suffix, constraint, stop strings and biases are too large to repeat for "
+            "every prompt. Send fewer prompts at once.",
+            param="prompt",
+        )
+    return [structs.replace(shared, prompt=_raw_prompt(p, request.suffix)) for p in request.prompts]
+
+
+def _stopping(asked: Stopping, default: int | None) -> Stopping:
+    if asked.max_tokens is None:
+        return structs.replace(asked, max_tokens=default and max(default, asked.min_tokens))
+    if asked.min_tokens > asked.max_tokens:
+        raise InvalidRequestError("'min_tokens' is more than 'max_tokens'.", param="min_tokens")
+    return asked
+
+
+def _raw_prompt(prompt: str | tuple[int, ...], suffix: str | None) -> Prompt:
+    if isinstance(prompt, str):
+        return Prompt([Text(prompt)], suffix=suffix)
+    # Evaluation harnesses index the scores by their own ids, so nothing is added to those.
+    return Prompt([Tokens(list(prompt))], add_special=False, suffix=suffix)
