@@ -11,12 +11,13 @@ from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.routing import Route
 
 from app import __version__
-from app.api import errors, probes
+from app.api import error_handlers
 from app.api.middleware.access_log import AccessLog
-from app.api.middleware.gate import Gate
+from app.api.middleware.admission import Admission
 from app.api.middleware.keys import Keyring
+from app.api.middleware.limiter import RequestLimiter
 from app.api.middleware.paths import OptionalVersion, PathPrefix
-from app.api.middleware.traffic import Traffic
+from app.api.openai.responses.store import ResponseStore
 from app.api.routes import ROUTERS
 from app.config.origins import origins_pattern
 from app.config.settings import Limits, Settings
@@ -34,7 +35,7 @@ def create_app(
 ) -> FastAPI:
     """Nothing starts until the app's lifespan does. `make_pool` takes `Pool`'s arguments."""
     keyring = Keyring(settings.server)
-    traffic = Traffic(settings.limits)
+    limiter = RequestLimiter(settings.limits)
     _warn_if_unfair(settings.limits, keyring)
     metrics = Metrics(list(settings.models), keyring.caller_names)
     devices = Devices(settings.pool)
@@ -62,19 +63,20 @@ def create_app(
     )
     app.state.settings = settings
     app.state.keyring = keyring
-    app.state.traffic = traffic
+    app.state.limiter = limiter
     app.state.metrics = metrics
     app.state.devices = devices
     app.state.pool = pool
+    app.state.responses = ResponseStore(settings.limits.stored_responses)
     app.state.service = Service(pool, settings)
-    errors.install(app)
+    error_handlers.install(app)
     app.user_middleware = [
         *_outer_middleware(settings),
         # FastAPI's own is outermost, where a 500 would get no request id and no log line.
         Middleware(ServerErrorMiddleware, app.exception_handlers[Exception]),
-        Middleware(Gate, settings, keyring, traffic, metrics),
+        Middleware(Admission, settings, keyring, limiter, metrics),
     ]
-    for router in (probes.router, *ROUTERS):
+    for router in ROUTERS:
         app.include_router(router)
     return app
 
@@ -93,7 +95,7 @@ def _outer_middleware(settings: Settings) -> list[Middleware]:
     """These wrap the gate, so that its refusals are logged and a page can read them."""
     server = settings.server
     stack = [Middleware(PathPrefix, server.root_path)] if server.root_path else []
-    routes = (route for router in (probes.router, *ROUTERS) for route in router.routes)
+    routes = (route for router in ROUTERS for route in router.routes)
     paths = [route.path for route in routes if isinstance(route, Route)]
     stack += [Middleware(OptionalVersion, paths), Middleware(AccessLog)]
     if server.cors_origins:

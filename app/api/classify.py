@@ -7,12 +7,12 @@ from pydantic import AliasChoices, Field, field_validator
 from typing_extensions import TypedDict
 
 from app.api.bodies import Body, Strings, example
+from app.api.delivery import while_connected
 from app.api.deps import CallerDep, ServiceDep
-from app.api.openai.generation import TopLogprobs
+from app.api.generation import TopLogprobs
 from app.api.openai.logprobs import TopLogprob, spell, top_logprob
-from app.api.openai.replies import TokenUsage, token_usage
+from app.api.openai.writer import TokenUsage, token_usage
 from app.api.routing import json_list, json_response, json_router
-from app.api.sse import while_connected
 from app.service.classify import ClassifyRequest, LabelScore
 
 router = json_router(tags=["Scoring"])

@@ -4,7 +4,6 @@ from typing import Annotated, cast
 
 from fastapi import Depends, Request
 
-from app.config.settings import Settings
 from app.core.caller import Caller
 from app.pool.pool import Pool
 from app.service.service import Service
@@ -18,15 +17,10 @@ async def _pool(request: Request) -> Pool:
     return cast(Pool, request.app.state.pool)
 
 
-async def _settings(request: Request) -> Settings:
-    return cast(Settings, request.app.state.settings)
-
-
 async def _caller(request: Request) -> Caller:
     return cast(Caller, request.state.caller)
 
 
 ServiceDep = Annotated[Service, Depends(_service)]
 PoolDep = Annotated[Pool, Depends(_pool)]
-SettingsDep = Annotated[Settings, Depends(_settings)]
 CallerDep = Annotated[Caller, Depends(_caller)]

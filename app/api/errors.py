@@ -2,18 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
-from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 from starlette.types import Scope
 from typing_extensions import TypedDict
 
-from app.api.anthropic import errors as anthropic
-from app.api.validation import explain
 from app.core.errors import (
+    ContextOverflowError,
     CorralError,
     ForbiddenError,
     InvalidRequestError,
@@ -39,10 +35,15 @@ _STATUSES: dict[type, int] = {
     UnavailableError: 503,
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
 # OpenAI's SDKs give up at once on a longer Retry-After.
 _LONGEST_RETRY_SECONDS = 120
 # nginx's status for a client that left. Only the log ever sees it.
-_CLIENT_CLOSED = 499
+CLIENT_CLOSED = 499
 
 
 class ErrorDetail(TypedDict):
@@ -60,16 +61,25 @@ def status_of(error: CorralError) -> int:
     return next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES)
 
 
-def envelope(error: CorralError, status: int) -> ErrorEnvelope:
+def openai_envelope(error: CorralError, status: int) -> ErrorEnvelope:
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     return {
         "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
     }
 
 
+def anthropic_envelope(error: CorralError, status: int) -> dict[str, Any]:
+    message = error.message
+    if isinstance(error, ContextOverflowError):
+        # Anthropic's errors have no code, so its clients look for this phrase.
+        message = f"prompt is too long. {message}"
+    kind = _ANTHROPIC_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
 def error_response(error: CorralError, path: str, status: int | None = None) -> Response:
     status = status or status_of(error)
-    wrap = anthropic.envelope if "/v1/messages" in path else envelope
+    wrap = anthropic_envelope if "/v1/messages" in path else openai_envelope
     return JSONResponse(wrap(error, status), status, _headers(error))
 
 
@@ -88,6 +98,10 @@ def internal_error() -> CorralError:
     return CorralError("The server failed unexpectedly. Its log has the cause.", code="internal")
 
 
+def shutdown_error() -> CorralError:
+    return UnavailableError("The server shut down before the reply was complete.")
+
+
 def record_error(scope: Scope, error: CorralError) -> None:
     """Notes the error's code for the request's log line."""
     scope["state"]["caller"].record.error = error.code or "invalid_request"
@@ -101,47 +115,8 @@ def record_route_error(scope: Scope, error: CorralError) -> None:
         scope["app"].state.metrics.rejected(record.model, error.code)
 
 
-def install(app: FastAPI) -> None:
-    for expected in (CorralError, RequestValidationError, HTTPException, ClientDisconnect):
-        app.add_exception_handler(expected, _on_expected)
-    app.add_exception_handler(Exception, _on_bug)
-
-
 def drop_tracebacks(error: BaseException | None) -> None:
     """Their frames form cycles that keep a whole request in memory until a full collection."""
     while error:
         error.__traceback__ = None
         error = error.__context__
-
-
-def _respond(request: Request, error: CorralError, status: int | None = None) -> Response:
-    record_route_error(request.scope, error)
-    return error_response(error, request.scope["path"], status)
-
-
-async def _on_expected(request: Request, error: Exception) -> Response:
-    drop_tracebacks(error)
-    match error:
-        # FastAPI wraps whatever is raised while it reads a body.
-        case (CorralError() as ours) | HTTPException(__cause__=CorralError() as ours):
-            return _respond(request, ours)
-        case RequestValidationError():
-            # FastAPI starts each location with "body".
-            errors = [{**each, "loc": each["loc"][1:]} for each in error.errors()]
-            return _respond(request, explain(errors, error.body))
-        case HTTPException():
-            return _on_wrong_route(request, error)
-    return Response(status_code=_CLIENT_CLOSED)
-
-
-def _on_wrong_route(request: Request, refusal: HTTPException) -> Response:
-    message = f"{refusal.detail}: {request.method} {request.scope['path']}. See /docs for routes."
-    kind = NotFoundError if refusal.status_code == 404 else InvalidRequestError
-    response = _respond(request, kind(message), refusal.status_code)
-    response.headers.update(refusal.headers or {})
-    return response
-
-
-async def _on_bug(request: Request, _error: Exception) -> Response:
-    # Starlette raises the error again afterwards, which logs its traceback.
-    return error_response(internal_error(), request.scope["path"])

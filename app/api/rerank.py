@@ -8,10 +8,10 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from app.api.bodies import Count, Unsupported, example
+from app.api.delivery import while_connected
 from app.api.deps import CallerDep, ServiceDep
 from app.api.openai.embeddings import InputUsage, input_usage
 from app.api.routing import json_response, json_router
-from app.api.sse import while_connected
 from app.api.truncation import TruncationFields
 from app.core.jobs import Rerank, Truncation
 

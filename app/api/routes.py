@@ -1,12 +1,13 @@
 """Every router but the probes', in the order that the docs list them."""
 
-from app.api import admin, classify, rerank, tokenize
+from app.api import admin, classify, health, rerank, tokenize
 from app.api.anthropic import routes as anthropic
 from app.api.openai import chat, completions, embeddings, models
 from app.api.openai.responses import routes as responses
 from app.api.web import routes as web
 
 ROUTERS = (
+    health.router,
     chat.router,
     completions.router,
     embeddings.router,

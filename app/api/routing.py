@@ -11,8 +11,8 @@ from fastapi.routing import APIRoute
 from pydantic import ValidationError
 
 from app.api.bodies import Body
+from app.api.error_handlers import explain
 from app.api.errors import ErrorEnvelope
-from app.api.validation import explain
 from app.core.errors import InvalidRequestError
 from app.service.limits import check_count
 from app.service.threads import in_thread, in_thread_if

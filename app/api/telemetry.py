@@ -1,12 +1,11 @@
 """A reply's measurements, as every dialect reports them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from typing_extensions import TypedDict
 
 from app.core.events import StopReason
-from app.core.replies import ChoiceEnd, ReplyEnd
+from app.core.replies import Profile, ReplyEnd
 
 
 class ReplyTimings(TypedDict):
@@ -61,25 +60,25 @@ class ReplyProfile(TypedDict):
     memory_peak_bytes: int | None
 
 
-def measurements(end: ReplyEnd, ends: Sequence[ChoiceEnd], with_profile: bool) -> dict[str, Any]:
-    """The fields that a reply, or a stream's last event, gains."""
-    rates = _timings(end, len(ends))
-    if not with_profile:
+def measurements(end: ReplyEnd) -> dict[str, Any]:
+    """The `timings` and, if it was asked for, the `profile` of a reply or a stream's last event."""
+    rates = _timings(end)
+    if end.profile is None:
         return {"timings": rates}
-    return {"timings": rates, "profile": _profile(end, ends, rates)}
+    return {"timings": rates, "profile": _profile(end, end.profile, rates)}
 
 
-def _timings(end: ReplyEnd, choices: int) -> ReplyTimings:
-    usage, seconds = end.usage, end.profile.timings
-    read = usage.prompt_tokens - usage.cached_tokens
+def _timings(end: ReplyEnd) -> ReplyTimings:
+    usage, seconds = end.usage, end.timings
+    prefilled = usage.prompt_tokens - usage.cached_tokens
     # Each choice's first token comes out of the prefill, before the decode clock starts.
-    decoded = max(usage.generated_tokens - choices, 0)
+    decoded = max(usage.generated_tokens - len(end.choices), 0)
     return {
         "cache_n": usage.cached_tokens,
-        "prompt_n": read,
+        "prompt_n": prefilled,
         "prompt_ms": _ms(seconds.prefill),
-        "prompt_per_token_ms": _ratio(1000 * seconds.prefill, read),
-        "prompt_per_second": _ratio(read, seconds.prefill),
+        "prompt_per_token_ms": _ratio(1000 * seconds.prefill, prefilled),
+        "prompt_per_second": _ratio(prefilled, seconds.prefill),
         "predicted_n": usage.generated_tokens,
         "predicted_ms": _ms(seconds.decode),
         "predicted_per_token_ms": _ratio(1000 * seconds.decode, decoded),
@@ -89,9 +88,8 @@ def _timings(end: ReplyEnd, choices: int) -> ReplyTimings:
     }
 
 
-def _profile(end: ReplyEnd, ends: Sequence[ChoiceEnd], rates: ReplyTimings) -> ReplyProfile:
-    usage, front = end.usage, end.profile
-    worker, resources = front.timings, front.resources
+def _profile(end: ReplyEnd, front: Profile, rates: ReplyTimings) -> ReplyProfile:
+    usage, worker, resources = end.usage, end.timings, front.resources
     return {
         "queue_ms": _ms(worker.queue),
         "load_ms": _ms(front.load),
@@ -116,7 +114,7 @@ def _profile(end: ReplyEnd, ends: Sequence[ChoiceEnd], rates: ReplyTimings) -> R
         "forced_tokens": usage.forced_tokens,
         "drafted_tokens": usage.drafted_tokens,
         "accepted_draft_tokens": usage.accepted_draft_tokens,
-        "stop_reasons": [each.stop_reason for each in sorted(ends, key=lambda each: each.choice)],
+        "stop_reasons": [each.stop_reason for each in end.choices],
         "devices": list(front.devices),
         "backend": front.backend,
         "architecture": front.architecture,

@@ -7,18 +7,17 @@ from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
 from app.api.bodies import Body, TokenIds, Unsupported, example
+from app.api.delivery import while_connected
 from app.api.deps import CallerDep, ServiceDep
 from app.api.openai.chat import ChatCompletionBody
 from app.api.openai.conversation import ConversationFields
 from app.api.openai.logprobs import spell
 from app.api.openai.messages import ChatMessage
 from app.api.routing import json_response, json_router
-from app.api.sse import while_connected
 from app.core.errors import InvalidRequestError
 from app.core.events import Tokenized
 from app.core.jobs import Tokenize
 from app.core.prompt import Prompt, Text
-from app.core.requests import ChatRequest
 from app.service.threads import in_thread_if
 
 router = json_router(tags=["Tokenizer"])
@@ -118,8 +117,9 @@ async def tokenize(
     if prompt := body.raw_prompt():
         work = service.tokenize(body.model, Tokenize(prompt, with_pieces), caller)
     else:
-        chat = ChatRequest(model=body.model, **body.conversation())
-        work = service.tokenize_chat(chat, caller, with_pieces=with_pieces)
+        work = service.tokenize_chat(
+            body.to_chat(model=body.model), caller, with_pieces=with_pieces
+        )
     result, info = await while_connected(request.receive, work)
     is_large = len(result.pieces or ()) > _INLINE_PIECES
     return json_response(
@@ -161,7 +161,7 @@ async def apply_template(
     body: ChatCompletionBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> RenderedPrompt:
     """Gives the prompt that the same body would get at /v1/chat/completions."""
-    work = service.apply_template(body.core(), caller)
+    work = service.apply_template(body.to_request(), caller)
     return {"prompt": await while_connected(request.receive, work)}
 
 

@@ -1,6 +1,5 @@
 """A loaded model's chat side: from a request to a prompt, a grammar and a parser."""
 
-import dataclasses
 import logging
 from collections import Counter
 from collections.abc import Mapping
@@ -8,16 +7,16 @@ from dataclasses import dataclass, replace
 
 from jinja2 import TemplateSyntaxError
 
-from app.chat.budget import thinking_budget
-from app.chat.formats.reply import ReplyShape
-from app.chat.formats.tools import FORMATS
+from app.chat.formats.spec import ReplySpec
+from app.chat.formats.tools import FORMATS, GENERIC
 from app.chat.grammar.constraints import check_size, output_grammar
 from app.chat.grammar.reply import reply_grammar
 from app.chat.parsers.reply import ReplyParser
 from app.chat.templates.escaping import IMAGE, unescape
-from app.chat.templates.rendering import Rendered, Renderer, wants_thinking
+from app.chat.templates.rendering import PromptRenderer, Rendered, wants_thinking
 from app.chat.templates.sandbox import RenderError, RenderTimeoutError
-from app.chat.templates.template import GENERIC, ChatTemplate
+from app.chat.templates.template import ChatTemplate
+from app.chat.thinking_budget import thinking_budget
 from app.config.files import read_text
 from app.config.model import ModelSettings
 from app.config.settings import Limits
@@ -52,10 +51,10 @@ class PreparedChat:
     text: str
     grammar: Grammar | None
     thinking: ThinkingBudget | None
-    shape: ReplyShape
+    spec: ReplySpec
 
     def parser(self, choice: int) -> ReplyParser:
-        return ReplyParser(self.shape, choice)
+        return ReplyParser(self.spec, choice)
 
 
 class ChatModel:
@@ -77,20 +76,23 @@ class ChatModel:
     def prepare(self, request: ChatRequest, images: Mapping[str, Image]) -> PreparedChat:
         self._check_length(request)
         if request.continue_final_message is None and not self._may_continue:
-            request = dataclasses.replace(request, continue_final_message=False)
+            request = replace(request, continue_final_message=False)
         tools = self._callable_tools(request)
         template = self._tool_template if tools else self.template
         try:
             rendered = self._render(template, request)
-            shape = ReplyShape(
+            spec = ReplySpec(
                 specials=template.specials,
                 reasoning=template.reasoning,
                 phase=rendered.phase,
                 continues=rendered.continues,
                 format=template.format,
                 tools=tools,
+                tool_choice=request.tool_choice,
+                parallel_tool_calls=request.parallel_tool_calls,
+                output_format=request.output_format,
             )
-            grammar = self._grammar(template, shape, request)
+            grammar = self._grammar(template, spec, request)
         except RecursionError:
             raise InvalidRequestError("The request is nested too deeply.") from None
         placed = self._images(request, images, rendered)
@@ -98,8 +100,8 @@ class ChatModel:
             prompt=Prompt(template.escaper.segments(rendered.text, iter(placed)), param="messages"),
             text=unescape(rendered.text.replace(IMAGE, "<image>")),
             grammar=grammar,
-            thinking=thinking_budget(template, shape, request),
-            shape=shape,
+            thinking=thinking_budget(template, spec, request),
+            spec=spec,
         )
 
     def _compile(self, source: str, tool_format: str | None) -> ChatTemplate:
@@ -152,7 +154,7 @@ class ChatModel:
 
     def _render(self, template: ChatTemplate, request: ChatRequest) -> Rendered:
         try:
-            return Renderer(template, request).render()
+            return PromptRenderer(template, request).render()
         except RenderError as error:
             reason = unescape(str(error))[:_MAX_REASON_LENGTH]
             raise InvalidRequestError(
@@ -166,16 +168,16 @@ class ChatModel:
             ) from None
 
     def _grammar(
-        self, template: ChatTemplate, shape: ReplyShape, request: ChatRequest
+        self, template: ChatTemplate, spec: ReplySpec, request: ChatRequest
     ) -> Grammar | None:
         output = request.output_format
         bare = output_grammar(output, self._limits) if output else None
         # Having the tokens is no reason to let a model ramble before a constrained answer.
-        if shape.phase == "before" and not (template.expects_reasoning or wants_thinking(request)):
+        if spec.phase == "before" and not (template.expects_reasoning or wants_thinking(request)):
             is_free = not output and request.tool_choice == "auto"
-            shape = shape if is_free else replace(shape, reasoning=None)
-        if shape.tools or (output and shape.reasoning):
-            return reply_grammar(shape, request)
+            spec = spec if is_free else replace(spec, reasoning=None)
+        if spec.tools or (output and spec.reasoning):
+            return reply_grammar(spec)
         return bare
 
     def _images(

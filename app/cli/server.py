@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 import uvicorn
 from fastapi import FastAPI
 
-from app.api.middleware.traffic import Traffic
+from app.api.middleware.limiter import RequestLimiter
 from app.cli.connection import Connection
 from app.config.settings import ServerSettings
 from app.core.errors import ConfigError
@@ -92,7 +92,7 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self.gave_up = False
-        self._traffic: Traffic = app.state.traffic
+        self._traffic: RequestLimiter = app.state.limiter
         self._drain_timeout = settings.drain_timeout
         self._on_start = on_start
         self._stop = asyncio.Event()

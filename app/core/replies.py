@@ -4,6 +4,7 @@ The order is `Started`, each choice's events up to its `ChoiceEnd`, then `ReplyE
 interleave. A failure is raised as a `CorralError`.
 """
 
+from collections.abc import AsyncGenerator
 from typing import Literal
 
 from msgspec import Struct
@@ -68,7 +69,6 @@ class ChoiceEnd(Struct):
 class Profile(Struct, kw_only=True):
     """A request's measurements: the worker's, and those that only the front can make."""
 
-    timings: Timings
     resources: Resources | None
     # Seconds: waiting for the model; from arrival to the first token; frames waiting to be read.
     load: float
@@ -84,8 +84,11 @@ class Profile(Struct, kw_only=True):
 
 class ReplyEnd(Struct):
     usage: Usage
-    profile: Profile
+    timings: Timings
+    # In the order of their indexes.
+    choices: list[ChoiceEnd]
     reasoning_tokens: int = 0
+    profile: Profile | None = None
 
 
 ReplyEvent = (
@@ -98,3 +101,4 @@ ReplyEvent = (
     | ChoiceEnd
     | ReplyEnd
 )
+ReplyEvents = AsyncGenerator[ReplyEvent, None]

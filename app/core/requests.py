@@ -161,6 +161,6 @@ class ChatRequest(GenerationRequest):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CompletionRequest(GenerationRequest):
     # Choice `i` of prompt `p` has the index `p * n + i`.
-    prompts: tuple[str | tuple[int, ...], ...]
+    prompts: Sequence[str | list[int]]
     suffix: str | None = None
     echo: bool = False

@@ -44,8 +44,8 @@ class ChatProcessor:
         self._parser = chat.parser(choice)
         self._sends_reasoning = reasoning_place in ("apart", "both")
         self._inliner = None
-        if reasoning_place in ("content", "both") and (tags := chat.shape.reasoning):
-            is_open = chat.shape.continues and chat.shape.phase == "inside"
+        if reasoning_place in ("content", "both") and (tags := chat.spec.reasoning):
+            is_open = chat.spec.continues and chat.spec.phase == "inside"
             self._inliner = _ReasoningInliner(tags, is_open=is_open)
         # Of tokens whose text is still held back, by the worker or by the parser.
         self._logprobs: list[TokenLogprob] = []

@@ -1,7 +1,6 @@
 """Folds a reply's events into whole choices, for clients that do not stream."""
 
 from collections import defaultdict
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from app.core.replies import (
     ReasoningDelta,
     ReplyEnd,
     ReplyEvent,
+    ReplyEvents,
     Started,
     TextDelta,
     ToolCallArguments,
@@ -72,7 +72,7 @@ class Reply:
     end: ReplyEnd
 
 
-async def collect(events: AsyncGenerator[ReplyEvent, None]) -> Reply:
+async def collect(events: ReplyEvents) -> Reply:
     choices: defaultdict[int, Choice] = defaultdict(Choice)
     held = 0
     async with aclosing(events):

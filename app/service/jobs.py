@@ -65,8 +65,8 @@ def _stopping(asked: Stopping, default: int | None) -> Stopping:
     return asked
 
 
-def _raw_prompt(prompt: str | tuple[int, ...], suffix: str | None) -> Prompt:
+def _raw_prompt(prompt: str | list[int], suffix: str | None) -> Prompt:
     if isinstance(prompt, str):
         return Prompt([Text(prompt)], suffix=suffix)
     # Evaluation harnesses index the scores by their own ids, so nothing is added to those.
-    return Prompt([Tokens(list(prompt))], add_special=False, suffix=suffix)
+    return Prompt([Tokens(prompt)], add_special=False, suffix=suffix)

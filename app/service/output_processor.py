@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 
 from app.core.events import (
     Accepted,
@@ -25,6 +25,7 @@ from app.core.replies import (
     ReasoningDelta,
     ReplyEnd,
     ReplyEvent,
+    ReplyEvents,
     Started,
     TextDelta,
     ToolCallArguments,
@@ -57,12 +58,13 @@ class OutputProcessor:
         self._accepted: dict[int, Accepted] = {}
         self._prompt_logprobs: defaultdict[int, list[TokenLogprob]] = defaultdict(list)
         self._finished: list[Finished] = []
+        self._ends: list[ChoiceEnd] = []
         self._awaiting_echo = set(range(len(choices))) if jobs[0].echo else set()
         self._first_token: float | None = None
         self._tokens = 0
         self._characters = 0
 
-    async def run(self) -> AsyncGenerator[ReplyEvent, None]:
+    async def run(self) -> ReplyEvents:
         async with self._leased.run(self._jobs) as events:
             # One prompt may start before another is accepted, and that one may yet be refused.
             early: list[ReplyEvent] = []
@@ -114,7 +116,8 @@ class OutputProcessor:
         if delta.stop:
             reason = _finish_reason(delta.stop, processor.made_whole_calls)
             self._leased.caller.record.finish_reason = reason
-            replies.append(ChoiceEnd(choice, reason, delta.stop, delta.stop_string))
+            self._ends.append(ChoiceEnd(choice, reason, delta.stop, delta.stop_string))
+            replies.append(self._ends[-1])
         return replies
 
     def _echo(self, index: int, choice: int) -> Echo:
@@ -132,7 +135,6 @@ class OutputProcessor:
         record.timings = _combine([finished.timings for finished in self._finished])
         record.first_token = self._first_token
         profile = Profile(
-            timings=record.timings,
             resources=self._finished[-1].resources,
             load=leased.lease.load_seconds,
             first_token=self._first_token or 0.0,
@@ -145,7 +147,9 @@ class OutputProcessor:
             devices=info.devices,
         )
         reasoning_tokens = sum(processor.reasoning_tokens for processor in self._choices)
-        return ReplyEnd(record.usage, profile, reasoning_tokens)
+        ends = sorted(self._ends, key=lambda end: end.choice)
+        wanted = profile if self._jobs[0].profile else None
+        return ReplyEnd(record.usage, record.timings, ends, reasoning_tokens, wanted)
 
 
 def _finish_reason(stop: StopReason, made_whole_calls: bool) -> FinishReason:

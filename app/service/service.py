@@ -1,7 +1,7 @@
 """Every use case, free of any dialect."""
 
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
 from msgspec import structs
@@ -16,7 +16,7 @@ from app.core.events import Detokenized, Tokenized
 from app.core.jobs import Detokenize, Embed, Rerank, Tokenize
 from app.core.loading import ModelInfo, Task
 from app.core.prompt import Prompt, Text
-from app.core.replies import ReplyEvent
+from app.core.replies import ReplyEvents
 from app.core.requests import ChatRequest, CompletionRequest, Message
 from app.pool.pool import Pool
 from app.service import limits, vectors
@@ -43,7 +43,7 @@ class Service:
         self._share_cache = settings.server.share_cache_between_keys
         self._preprocessor = ChatPreprocessor(settings)
 
-    async def chat(self, request: ChatRequest, caller: Caller) -> AsyncGenerator[ReplyEvent, None]:
+    async def chat(self, request: ChatRequest, caller: Caller) -> ReplyEvents:
         async with self._lease_for_chat(request, caller) as (leased, chat):
             job = make_job(leased, request, chat.prompt, chat.grammar, chat.thinking)
             end_tokens = leased.info.vocabulary.end_tokens
@@ -52,9 +52,7 @@ class Service:
                 async for event in events:
                     yield event
 
-    async def complete(
-        self, request: CompletionRequest, caller: Caller
-    ) -> AsyncGenerator[ReplyEvent, None]:
+    async def complete(self, request: CompletionRequest, caller: Caller) -> ReplyEvents:
         limits.check_completion(request, self._limits)
         async with self._lease(request.model, caller, "generate") as leased:
             grammar = None

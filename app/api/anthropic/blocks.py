@@ -4,15 +4,11 @@ import json
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, FailFast, Field
+from pydantic import Field
 
-from app.api.attachments import OtherPart, not_inline
 from app.api.bodies import Body, ByType
+from app.api.parts import OtherPart, Parts, not_inline
 from app.core.requests import File, ImageUrl, Message, Part, ToolCall
-
-
-def as_blocks(content: object) -> object:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 class TextBlock(Body):
@@ -21,9 +17,6 @@ class TextBlock(Body):
 
     def parts(self, param: str) -> list[Part]:
         return [self.text]
-
-
-TextBlocks = Annotated[list[TextBlock], FailFast(), BeforeValidator(as_blocks)]
 
 
 class Base64Source(Body):
@@ -62,11 +55,7 @@ class TextSource(Body):
 
 class ContentSource(Body):
     type: Literal["content"]
-    content: Annotated[
-        list[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]],
-        FailFast(),
-        BeforeValidator(as_blocks),
-    ]
+    content: Parts[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]]
 
 
 class DocumentBlock(Body):
@@ -97,7 +86,7 @@ class SearchResultBlock(Body):
     type: Literal["search_result"]
     title: str
     source: str
-    content: TextBlocks
+    content: Parts[TextBlock]
 
     def parts(self, param: str) -> list[Part]:
         return [lines([self.title, self.source, *(block.text for block in self.content)])]
@@ -125,7 +114,7 @@ class CompactionBlock(Body):
 
 class OtherBlock(OtherPart):
     def parts(self, param: str) -> list[Part]:
-        return [self.core(param)]
+        return [self.to_part(param)]
 
 
 Readable = (
@@ -142,9 +131,7 @@ Readable = (
 class ToolResultBlock(Body):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[
-        list[Annotated[Readable, ByType()]], FailFast(), BeforeValidator(as_blocks)
-    ] = []
+    content: Parts[Annotated[Readable, ByType()]] = []
     is_error: bool = False
 
     def message(self, param: str) -> Message:

@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from msgspec.structs import replace
 from pydantic import Field
 
-from app.api.anthropic.blocks import TextBlocks
+from app.api.anthropic.blocks import TextBlock
 from app.api.anthropic.tools import AnyTool, ClientTool, ToolChangeBlock, after_changes
 from app.api.anthropic.turns import Effort, SystemTurn, Turn, skipped_blocks, to_messages
 from app.api.bodies import Body, Count, Strings, Unsupported, example
-from app.api.openai.generation import GenerationFields
+from app.api.generation import GenerationFields
+from app.api.parts import Parts
 from app.core.requests import ChatRequest, Message, NamedTool, OutputFormat, ToolChoice
 
 # Claude Code opens its system prompt with this line and changes it in every request, which would
@@ -63,7 +63,7 @@ class MessagesBody(GenerationFields):
     }
 
     messages: list[Turn] = Field(min_length=1, fail_fast=True)
-    system: TextBlocks = []
+    system: Parts[TextBlock] = []
     stop_sequences: Strings = []
     tools: list[AnyTool] = Field([], fail_fast=True)
     tool_choice: ToolMode | ForcedTool = Field(ToolMode(), discriminator="type")
@@ -75,16 +75,14 @@ class MessagesBody(GenerationFields):
     )
 
     def to_request(self) -> ChatRequest:
-        generation = self.generation()
-        stopping = generation["stopping"]
-        strings = (*stopping.strings, *filter(None, self.stop_sequences))
-        generation["stopping"] = replace(stopping, strings=strings)
         thinks = self.thinking.type != "disabled"
         return ChatRequest(
-            **generation,
+            **self.generation(),
             messages=tuple(self._messages()),
             skipped_history=frozenset(skipped_blocks(self.messages)),
-            tools=tuple(tool.core() for tool in self.all_tools() if isinstance(tool, ClientTool)),
+            tools=tuple(
+                tool.to_tool() for tool in self.all_tools() if isinstance(tool, ClientTool)
+            ),
             tool_choice=self.tool_choice.choice(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             enable_thinking=thinks,
@@ -102,6 +100,9 @@ class MessagesBody(GenerationFields):
         turns = (turn for turn in reversed(self.messages) if isinstance(turn, SystemTurn))
         efforts = (turn.output_config.effort for turn in turns)
         return next(filter(None, efforts), self.output_config.effort)
+
+    def _stop_strings(self) -> list[str]:
+        return super()._stop_strings() + self.stop_sequences
 
     def _formats(self) -> list[OutputFormat]:
         own = {

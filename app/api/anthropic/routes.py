@@ -2,15 +2,14 @@
 
 from fastapi import Request, Response
 
-from app.api.anthropic.reply import MessageStream, whole_message
 from app.api.anthropic.request import MessagesBody
-from app.api.deps import CallerDep, ServiceDep, SettingsDep
+from app.api.anthropic.writer import MessageWriter
+from app.api.delivery import respond, while_connected
+from app.api.deps import CallerDep, ServiceDep
 from app.api.hosted_tools import warn_of_skipped
 from app.api.routing import json_response, json_router
-from app.api.sse import ReplyStream, while_connected
 from app.core.caller import Caller
 from app.core.requests import ChatRequest
-from app.service.collect import collect
 from app.service.threads import in_thread
 
 _ERRORS = {"4XX": {"description": "The request was refused, in Anthropic's error envelope."}}
@@ -20,18 +19,11 @@ router = json_router(tags=["Anthropic"], responses=_ERRORS)
 
 @router.post("/v1/messages")
 async def create_message(
-    body: MessagesBody,
-    request: Request,
-    service: ServiceDep,
-    settings: SettingsDep,
-    caller: CallerDep,
+    body: MessagesBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> Response:
     """Continues a conversation. A last turn by the assistant is a prefix of the reply."""
     events = service.chat(await in_thread(lambda: _prepare(body, caller)), caller)
-    if body.stream:
-        return ReplyStream(events, MessageStream(body.profile), settings.server.heartbeat)
-    reply = await while_connected(request.receive, collect(events))
-    return json_response(whole_message(reply, body.profile))
+    return await respond(request, events, MessageWriter(), stream=body.stream)
 
 
 @router.post("/v1/messages/count_tokens")

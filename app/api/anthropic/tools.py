@@ -16,7 +16,7 @@ class ClientTool(Body):
     input_schema: Parameters
     strict: bool = False
 
-    def core(self) -> Tool:
+    def to_tool(self) -> Tool:
         return Tool(self.name, self.description, self.input_schema, self.strict)
 
 

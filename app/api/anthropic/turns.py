@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, FailFast, Field
+from pydantic import Field
 
 from app.api.anthropic.blocks import (
     CompactionBlock,
@@ -15,12 +15,12 @@ from app.api.anthropic.blocks import (
     ThinkingBlock,
     ToolResultBlock,
     ToolUseBlock,
-    as_blocks,
     lines,
     parts_of,
 )
 from app.api.anthropic.tools import ToolChangeBlock
 from app.api.bodies import Body, ByType
+from app.api.parts import Parts
 from app.core.requests import Message
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
@@ -28,11 +28,7 @@ Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
 class UserTurn(Body):
     role: Literal["user"]
-    content: Annotated[
-        list[Annotated[Readable | ToolResultBlock | ToolChangeBlock, ByType()]],
-        FailFast(),
-        BeforeValidator(as_blocks),
-    ]
+    content: Parts[Annotated[Readable | ToolResultBlock | ToolChangeBlock, ByType()]]
 
     def messages(self, param: str, is_past: bool) -> Iterator[Message]:
         yield from (b.message(param) for b in self.content if isinstance(b, ToolResultBlock))
@@ -43,23 +39,14 @@ class UserTurn(Body):
             yield Message("user", tuple(marked))
 
 
+_AssistantBlock = (
+    TextBlock | ThinkingBlock | ToolUseBlock | CompactionBlock | ToolChangeBlock | OtherBlock
+)
+
+
 class AssistantTurn(Body):
     role: Literal["assistant"]
-    content: Annotated[
-        list[
-            Annotated[
-                TextBlock
-                | ThinkingBlock
-                | ToolUseBlock
-                | CompactionBlock
-                | ToolChangeBlock
-                | OtherBlock,
-                ByType(),
-            ]
-        ],
-        FailFast(),
-        BeforeValidator(as_blocks),
-    ]
+    content: Parts[Annotated[_AssistantBlock, ByType()]]
 
     def messages(self, param: str, is_past: bool) -> Iterator[Message]:
         blocks = self.content
@@ -77,11 +64,7 @@ class TurnConfig(Body):
 
 class SystemTurn(Body):
     role: Literal["system"]
-    content: Annotated[
-        list[Annotated[TextBlock | ToolChangeBlock, Field(discriminator="type")]],
-        FailFast(),
-        BeforeValidator(as_blocks),
-    ] = []
+    content: Parts[Annotated[TextBlock | ToolChangeBlock, Field(discriminator="type")]] = []
     output_config: TurnConfig = TurnConfig()
     clear_at: Literal["next_user_message", "never"] = "never"
 

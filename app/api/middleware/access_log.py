@@ -9,6 +9,7 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from app.api.errors import CLIENT_CLOSED
 from app.api.middleware.paths import route_path
 from app.core.caller import Caller, RequestRecord
 
@@ -17,7 +18,6 @@ logger = logging.getLogger("corral.access")
 # A client's own id is kept, so that a proxy's log and ours can be joined.
 _CLIENT_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _POLLED = ("/health", "/ready", "/metrics", "/admin/models", "/admin/devices", "/static/")
-_CLIENT_CLOSED = 499
 _LONGEST_PATH = 200
 
 
@@ -45,7 +45,7 @@ class AccessLog:
         try:
             await self._app(scope, receive, send_with_headers)
         finally:
-            _log(scope, caller.record.status or _CLIENT_CLOSED, time.perf_counter() - started)
+            _log(scope, caller.record.status or CLIENT_CLOSED, time.perf_counter() - started)
 
 
 def _log(scope: Scope, status: int, seconds: float) -> None:

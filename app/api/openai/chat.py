@@ -8,11 +8,12 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from app.api.bodies import Unsupported, example
+from app.api.delivery import Json, respond
 from app.api.deps import CallerDep, ServiceDep
+from app.api.generation import GenerationFields, TopLogprobs
 from app.api.openai.conversation import ConversationFields
-from app.api.openai.generation import GenerationFields, TopLogprobs
 from app.api.openai.logprobs import ChatLogprobs, chat_logprobs
-from app.api.openai.replies import STREAM_DOCS, GeneratedReply, Writer
+from app.api.openai.writer import STREAM_DOCS, ChoicesWriter, GeneratedReply
 from app.api.routing import json_router
 from app.core.errors import InvalidRequestError
 from app.core.replies import (
@@ -53,14 +54,13 @@ class ChatCompletionBody(GenerationFields, ConversationFields):
         "auto", description="`none` leaves reasoning in the content, and `deepseek-legacy` in both."
     )
 
-    def core(self) -> ChatRequest:
+    def to_request(self) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError(
                 "'top_logprobs' needs 'logprobs': true.", param="top_logprobs"
             )
-        return ChatRequest(
+        return self.to_chat(
             **self.generation(),
-            **self.conversation(),
             logprobs=self.top_logprobs if self.logprobs else None,
             reasoning_place=_REASONING_PLACES.get(self.reasoning_format, "apart"),
         )
@@ -107,10 +107,11 @@ async def create_chat_completion(
     body: ChatCompletionBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> Response:
     """Continues a conversation, with tools, reasoning, images and structured output."""
-    return await ChatWriter(body).respond(request, service.chat(body.core(), caller))
+    events = service.chat(body.to_request(), caller)
+    return await respond(request, events, ChatWriter(body), stream=body.stream)
 
 
-class ChatWriter(Writer):
+class ChatWriter(ChoicesWriter):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -146,7 +147,7 @@ class ChatWriter(Writer):
             "finish_reason": self._finish_reason(choice.end),
         }
 
-    def chunk_choice(self, event: ReplyEvent) -> dict[str, Any]:
+    def chunk_choice(self, event: ReplyEvent) -> Json:
         match event:
             case TextDelta(choice, text, logprobs):
                 return _delta(
@@ -161,10 +162,10 @@ class ChatWriter(Writer):
         assert isinstance(event, ChoiceEnd)
         return {**self.empty_choice(event.choice), "finish_reason": self._finish_reason(event)}
 
-    def empty_choice(self, index: int) -> dict[str, Any]:
+    def empty_choice(self, index: int) -> Json:
         return _delta(index, {})
 
-    def _call_delta(self, index: int, call: Mapping[str, Any]) -> dict[str, Any]:
+    def _call_delta(self, index: int, call: Mapping[str, Any]) -> Json:
         if not self._uses_functions:
             return {"tool_calls": [{"index": index, **call}]}
         # A client would join a second call's name and arguments to the first's.
@@ -175,9 +176,7 @@ class ChatWriter(Writer):
         return "function_call" if is_older else end.finish_reason
 
 
-def _delta(
-    index: int, delta: dict[str, Any], logprobs: ChatLogprobs | None = None
-) -> dict[str, Any]:
+def _delta(index: int, delta: Json, logprobs: ChatLogprobs | None = None) -> Json:
     return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": None}
 
 

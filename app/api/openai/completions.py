@@ -9,10 +9,11 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from app.api.bodies import Inputs, Unsupported, as_batch, example
+from app.api.delivery import respond
 from app.api.deps import CallerDep, ServiceDep
-from app.api.openai.generation import GenerationFields, TopLogprobs
-from app.api.openai.logprobs import CompletionLogprobs, CompletionScorer
-from app.api.openai.replies import STREAM_DOCS, GeneratedReply, Writer
+from app.api.generation import GenerationFields, TopLogprobs
+from app.api.openai.logprobs import CompletionLogprobs, CompletionLogprobsWriter
+from app.api.openai.writer import STREAM_DOCS, ChoicesWriter, GeneratedReply
 from app.api.routing import json_router
 from app.core.events import TokenLogprob
 from app.core.replies import ChoiceEnd, Echo, FinishReason, ReplyEvent, TextDelta
@@ -39,11 +40,10 @@ class CompletionBody(GenerationFields):
         None, description="The number of alternatives to report for each token."
     )
 
-    def core(self) -> CompletionRequest:
-        prompts = as_batch(self.prompt)
+    def to_request(self) -> CompletionRequest:
         return CompletionRequest(
             **self.generation(),
-            prompts=tuple(each if isinstance(each, str) else tuple(each) for each in prompts),
+            prompts=as_batch(self.prompt),
             suffix=self.suffix or None,
             echo=self.echo,
             logprobs=None if self.logprobs is False else self.logprobs,
@@ -67,18 +67,21 @@ async def create_completion(
     body: CompletionBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> Response:
     """Continues or scores raw prompts, all in one batch. No chat template is applied."""
-    asked = body.core()
-    return await CompletionWriter(body, asked).respond(request, service.complete(asked, caller))
+    asked = body.to_request()
+    events = service.complete(asked, caller)
+    return await respond(request, events, CompletionWriter(body, asked), stream=body.stream)
 
 
-class CompletionWriter(Writer):
+class CompletionWriter(ChoicesWriter):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, body: CompletionBody, asked: CompletionRequest) -> None:
         super().__init__(body, len(asked.prompts) * asked.n)
         self._wants_logprobs = asked.logprobs is not None
-        self._scorers: defaultdict[int, CompletionScorer] = defaultdict(CompletionScorer)
+        self._logprobs: defaultdict[int, CompletionLogprobsWriter] = defaultdict(
+            CompletionLogprobsWriter
+        )
 
     def whole_choice(self, choice: Choice) -> CompletionChoice:
         written = self._choice(choice.end.choice, choice.text, choice.logprobs, choice.echo)
@@ -99,6 +102,6 @@ class CompletionWriter(Writer):
     def _choice(
         self, index: int, text: str, scores: Sequence[TokenLogprob], echo: Echo | None
     ) -> CompletionChoice:
-        logprobs = self._scorers[index].describe(scores, echo) if self._wants_logprobs else None
+        logprobs = self._logprobs[index].describe(scores, echo) if self._wants_logprobs else None
         text = echo.text + text if echo else text
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": None}

@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field
 from app.api.bodies import Body, Parameters
 from app.api.openai.messages import ChatMessage, to_messages
 from app.core.errors import InvalidRequestError
-from app.core.requests import NamedTool, Tool, ToolChoice
+from app.core.requests import ChatRequest, NamedTool, Tool, ToolChoice
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
@@ -22,7 +22,7 @@ class FunctionDefinition(FunctionName):
     parameters: Parameters = {}
     strict: bool = False
 
-    def core(self) -> Tool:
+    def to_tool(self) -> Tool:
         return Tool(self.name, self.description, self.parameters, self.strict)
 
 
@@ -96,29 +96,32 @@ class ConversationFields(ThinkingFields):
         """The client knows only the older form of a call, of which a reply holds one."""
         return bool(self.functions) and not self.tools
 
-    def conversation(self) -> dict[str, Any]:
-        """Keyword arguments of `ChatRequest`."""
+    def to_chat(self, **others: Any) -> ChatRequest:
+        """`others` are the request's fields that do not describe the conversation."""
         options = self.reasoning
         budget = _first_set(self.thinking_budget, options.max_tokens)
-        return {
-            "messages": tuple(to_messages(self.messages)),
-            "skipped_history": frozenset(kind for m in self.messages for kind in m.skipped()),
-            "tools": self._tools(),
-            "tool_choice": self._tool_choice(),
-            "parallel_tool_calls": self.parallel_tool_calls and not self.uses_functions,
-            "template_kwargs": with_verbosity(self.chat_template_kwargs, self.verbosity),
-            "add_generation_prompt": self.add_generation_prompt,
-            "continue_final_message": self.continue_final_message,
-            "enable_thinking": _first_set(self.enable_thinking, options.enabled),
-            "reasoning_effort": self.reasoning_effort or options.effort,
-            "thinking_budget": None if budget == -1 else budget,
-            "include_reasoning": self.include_reasoning and not options.exclude,
-        }
+        return ChatRequest(
+            messages=tuple(to_messages(self.messages)),
+            skipped_history=frozenset(kind for m in self.messages for kind in m.skipped()),
+            tools=self._tools(),
+            tool_choice=self._tool_choice(),
+            parallel_tool_calls=self.parallel_tool_calls and not self.uses_functions,
+            template_kwargs=with_verbosity(self.chat_template_kwargs, self.verbosity),
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            enable_thinking=_first_set(self.enable_thinking, options.enabled),
+            reasoning_effort=self.reasoning_effort or options.effort,
+            thinking_budget=None if budget == -1 else budget,
+            include_reasoning=self.include_reasoning and not options.exclude,
+            **others,
+        )
 
     def _tools(self) -> tuple[Tool, ...]:
-        tools = tuple(tool.function.core() for tool in self.tools)
+        tools = tuple(tool.function.to_tool() for tool in self.tools)
         names = {tool.name for tool in tools}
-        tools += tuple(function.core() for function in self.functions if function.name not in names)
+        tools += tuple(
+            function.to_tool() for function in self.functions if function.name not in names
+        )
         if not isinstance(self.tool_choice, AllowedChoice):
             return tools
         allowed = {each.function.name for each in self.tool_choice.allowed_tools.tools}

@@ -9,8 +9,8 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from app.api.bodies import Inputs, Unsupported, as_batch, example
+from app.api.delivery import while_connected
 from app.api.routing import json_list, json_response, json_router
-from app.api.sse import while_connected
 from app.api.truncation import TruncationFields
 from app.core.jobs import Embed
 from app.service.service import Service

@@ -49,7 +49,7 @@ def chat_logprobs(entries: Iterable[TokenLogprob]) -> ChatLogprobs:
     return {"content": [content_logprob(entry) for entry in entries], "refusal": None}
 
 
-class CompletionScorer:
+class CompletionLogprobsWriter:
     """Describes one choice's tokens in turn, keeping track of their offsets in its text."""
 
     def __init__(self) -> None:

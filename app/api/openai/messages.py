@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from pydantic import AliasChoices, Field
 
-from app.api.attachments import OtherPart, file_part
 from app.api.bodies import Body, ByType
+from app.api.parts import OtherPart, file_part
 from app.core.requests import ImageUrl, Message, Part, Role, ToolCall
 
 
@@ -15,7 +15,7 @@ class TextPart(Body):
     type: Literal["text", "input_text", "output_text"]
     text: str
 
-    def core(self, param: str) -> Part:
+    def to_part(self, param: str) -> Part:
         return self.text
 
 
@@ -23,7 +23,7 @@ class RefusalPart(Body):
     type: Literal["refusal"]
     refusal: str
 
-    def core(self, param: str) -> Part:
+    def to_part(self, param: str) -> Part:
         return self.refusal
 
 
@@ -35,7 +35,7 @@ class ImagePart(Body):
     type: Literal["image_url"]
     image_url: ImageAddress | str
 
-    def core(self, param: str) -> Part:
+    def to_part(self, param: str) -> Part:
         image = self.image_url
         return ImageUrl(image if isinstance(image, str) else image.url)
 
@@ -49,7 +49,7 @@ class FilePart(Body):
     type: Literal["file"]
     file: InlineFile = InlineFile()
 
-    def core(self, param: str) -> Part:
+    def to_part(self, param: str) -> Part:
         return file_part(self.file.file_data, self.file.filename, param)
 
 
@@ -65,7 +65,7 @@ class ThinkingPart(Body):
         "", validation_alias=AliasChoices("thinking", "reasoning", "text", "summary")
     )
 
-    def core(self, param: str) -> str:
+    def to_part(self, param: str) -> str:
         thinking = self.thinking
         return thinking if isinstance(thinking, str) else "\n".join(t.text for t in thinking)
 
@@ -79,7 +79,7 @@ class CalledFunction(Body):
     name: str
     arguments: str | dict[str, Any] = "{}"
 
-    def core(self, call_id: str) -> ToolCall:
+    def to_call(self, call_id: str) -> ToolCall:
         arguments = self.arguments
         text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
         return ToolCall(call_id, self.name, text)
@@ -90,8 +90,8 @@ class PastToolCall(Body):
     type: Literal["function"] = "function"
     function: CalledFunction
 
-    def core(self) -> ToolCall:
-        return self.function.core(self.id)
+    def to_call(self) -> ToolCall:
+        return self.function.to_call(self.id)
 
 
 class CalledCustomTool(Body):
@@ -104,7 +104,7 @@ class PastCustomCall(Body):
     type: Literal["custom"]
     custom: CalledCustomTool
 
-    def core(self) -> ToolCall:
+    def to_call(self) -> ToolCall:
         arguments = msgspec.json.encode({"input": self.custom.input}).decode()
         return ToolCall(self.id, self.custom.name, arguments)
 
@@ -122,11 +122,11 @@ class ChatMessage(Body):
     function_call: CalledFunction | None = Field(None, description="The older `tool_calls`.")
     audio: dict[str, Any] | None = Field(None, description="A spoken reply, which is skipped.")
 
-    def core(self, param: str, function_id: str) -> Message:
+    def to_message(self, param: str, function_id: str) -> Message:
         """`function_id` stands for the id that the older calls and results lack."""
-        calls = [call.core() for call in self.tool_calls]
+        calls = [call.to_call() for call in self.tool_calls]
         if self.function_call and not calls:
-            calls.append(self.function_call.core(function_id))
+            calls.append(self.function_call.to_call(function_id))
         return Message(
             role="tool" if self.role == "function" else self.role,
             content=self._content(param),
@@ -150,14 +150,14 @@ class ChatMessage(Body):
             text = self.content or self.refusal
             return (text,) if isinstance(text, str) and text else ()
         return tuple(
-            part.core(f"{param}.content[{index}]")
+            part.to_part(f"{param}.content[{index}]")
             for index, part in enumerate(self._parts)
             if not self._is_foreign(part) and not self._is_thought(part)
         )
 
     def _thoughts(self, param: str) -> str:
         thoughts = (part for part in self._parts if isinstance(part, ThinkingPart))
-        return "\n".join(part.core(param) for part in thoughts if self._is_thought(part))
+        return "\n".join(part.to_part(param) for part in thoughts if self._is_thought(part))
 
     def _is_foreign(self, part: ContentPart) -> bool:
         return self.role == "assistant" and isinstance(part, OtherPart)
@@ -171,7 +171,7 @@ def to_messages(messages: Iterable[ChatMessage]) -> Iterator[Message]:
     for index, message in enumerate(messages):
         if message.function_call:
             function_id = f"call_function_{index}"
-        converted = message.core(f"messages[{index}]", function_id)
+        converted = message.to_message(f"messages[{index}]", function_id)
         if converted.tool_calls:
             function_id = converted.tool_calls[0].id
         yield converted

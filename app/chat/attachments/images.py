@@ -55,7 +55,7 @@ class ImageLoader:
         self._allowed_hosts = allowed_hosts
         self._images_left = limits.images
         self._pixels_left = limits.image_pixels * _MAX_REQUEST_PIXELS_IN_IMAGES
-        self._patience: float = _FETCH_SECONDS
+        self._seconds_left: float = _FETCH_SECONDS
 
     async def load_all(self, urls: Sequence[str]) -> None:
         if len(urls) > self._images_left:
@@ -70,13 +70,13 @@ class ImageLoader:
         if self._images_left <= 0 or self._pixels_left <= 0:
             return False
         # Dead links come back with every turn, so together they get the time of one fetch.
-        if self._patience <= 0 and not is_data_url(url):
+        if self._seconds_left <= 0 and not is_data_url(url):
             return False
         started = time.monotonic()
         try:
             await self._load(url)
         except InvalidRequestError:
-            self._patience -= time.monotonic() - started
+            self._seconds_left -= time.monotonic() - started
             return False
         return True
 

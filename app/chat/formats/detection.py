@@ -5,16 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from app.chat.formats.tools import (
-    FORMATS,
-    HERMES,
-    ID,
-    ID_PATTERN,
-    Call,
-    Pythonic,
-    Tagged,
-    ToolFormat,
-)
+from app.chat.formats.syntax import ID, ID_PATTERN, Call, Pythonic, Tagged, ToolFormat
+from app.chat.formats.tools import FORMATS, HERMES
 
 # Two arguments tell the whitespace after each from the whitespace before the call's end.
 SAMPLE_CALLS: tuple[Call, ...] = (

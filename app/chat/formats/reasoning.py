@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from app.chat.formats.tools import ID
+from app.chat.formats.syntax import ID
 from app.core.loading import VocabularyInfo
 
 # Where a prompt leaves the model: free to start reasoning, in the middle of it, or past it.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from app.chat.formats.specials import STAND_IN, Specials
-from app.chat.formats.tools import Braced, Elements, Pythonic, Syntax, Tagged
+from app.chat.formats.syntax import Braced, Elements, Pythonic, Syntax, Tagged
 from app.chat.grammar.characters import as_python
 from app.chat.grammar.errors import GrammarError
 from app.chat.grammar.lark import AFTER_NUMBER, ANY_TEXT, Lark, TextGrammar, either, literal, quote

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from app.chat.grammar.errors import GrammarError, bounded_nesting
+from app.chat.grammar.errors import GrammarError, bounded_nesting, cannot_enforce
 from app.chat.grammar.lark import Lark
 from app.chat.grammar.schema import Schema
 from app.chat.grammar.values import ONE_LINE, JsonGrammar
@@ -58,7 +58,3 @@ def check_size(value: Any, limits: Limits, param: str) -> None:
             "Send less, or raise limits.schema_size.",
             param=param,
         )
-
-
-def cannot_enforce(subject: str, error: GrammarError, param: str) -> InvalidRequestError:
-    return InvalidRequestError(f"{subject} cannot be enforced: {error}", param=param)

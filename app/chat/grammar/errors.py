@@ -4,6 +4,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from app.core.errors import InvalidRequestError
+
 TOO_COMPLEX = "it is too complex. Use fewer properties, patterns or nested references."
 CPU_SECONDS = 5
 
@@ -29,3 +31,7 @@ def bounded_nesting() -> Iterator[None]:
         yield
     except RecursionError:
         raise GrammarError(TOO_COMPLEX) from None
+
+
+def cannot_enforce(subject: str, error: GrammarError, param: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{subject} cannot be enforced: {error}", param=param)

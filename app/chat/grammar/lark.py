@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import count
 
 from app.chat.formats.specials import STAND_IN, Specials
-from app.chat.formats.tools import ID, ID_PATTERN
+from app.chat.formats.syntax import ID, ID_PATTERN
 from app.chat.grammar.compile_check import find_fault
 from app.chat.grammar.errors import Deadline, GrammarError
 from app.core.requests import JsonSchema
@@ -157,6 +157,10 @@ def tokens(ids: Iterable[int]) -> str:
 
 def either(options: Iterable[str]) -> str:
     return "(" + " | ".join(options) + ")"
+
+
+def times_between(least: int, most: int) -> str:
+    return f"{{{least},{most if most < UNLIMITED else ''}}}"
 
 
 def repeated(item: str, separator: str, least: int, most: int) -> str:

@@ -5,7 +5,7 @@ llguidance can enforce a pattern itself, but then bars the escapes that models w
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
@@ -14,7 +14,7 @@ import regex
 from app.chat.grammar import characters
 from app.chat.grammar.characters import Characters
 from app.chat.grammar.errors import TOO_COMPLEX, Deadline, GrammarError
-from app.chat.grammar.lark import NO_TEXT
+from app.chat.grammar.lark import NO_TEXT, UNLIMITED, times_between
 
 _TOKEN = re.compile(
     r"""
@@ -203,3 +203,24 @@ def _python_escape(escape: re.Match[str]) -> str:
 @cache
 def _alphabet(last: int) -> str:
     return "".join(map(chr, range(last + 1)))
+
+
+def some_string_fits(patterns: Sequence[Pattern], least: int, most: int) -> bool:
+    """Whether any string matches all the patterns and has such a length.
+
+    If none does, a grammar that asked for one would leave the model with no next token.
+    """
+    conditions = [each.expression(lambda c: f"/{characters.as_text(c)}/") for each in patterns]
+    if (least, most) != (0, UNLIMITED):
+        conditions.append(f"/(?s:.){times_between(least, most)}/")
+    return len(conditions) < 2 or _can_start(" & ".join(conditions))
+
+
+@lru_cache(maxsize=256)
+def _can_start(terminal: str) -> bool:
+    from llguidance import LLMatcher, LLTokenizer
+
+    matcher = LLMatcher(LLTokenizer("byte"), f'start: T\nT: "<" ({terminal}) ">"', log_level=0)
+    matcher.compute_bitmask()
+    # Any other error means that the question was too hard, not that the answer is no.
+    return "NoExtension" not in matcher.get_error() and matcher.stop_reason() != "NoExtension"

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from app.chat.formats.reasoning import ReasoningFormat
-from app.chat.formats.reply import ReplyShape
+from app.chat.formats.spec import ReplySpec
 from app.chat.formats.specials import STAND_IN
-from app.chat.formats.tools import ID, named
+from app.chat.formats.syntax import ID, named
 from app.chat.grammar.arguments import argument_grammar
-from app.chat.grammar.constraints import cannot_enforce, output_expression
-from app.chat.grammar.errors import GrammarError, bounded_nesting
+from app.chat.grammar.constraints import output_expression
+from app.chat.grammar.errors import GrammarError, bounded_nesting, cannot_enforce
 from app.chat.grammar.lark import ANY_TEXT, Lark, TextGrammar, either, literal, quote, tokens
-from app.chat.grammar.parameters import parameters_of
+from app.chat.grammar.schema import parameters_of
 from app.chat.grammar.shapes import Shapes
-from app.core.requests import ChatRequest, NamedTool, Tool
+from app.core.requests import NamedTool, Tool
 from app.core.sampling import Grammar
 
 # Models put a line break or two round their reasoning and their calls.
@@ -24,91 +24,80 @@ _JSON_LEXEME = re.compile(r'"[^"]*"|[:,] ?|.')
 
 
 @dataclass(frozen=True, slots=True)
-class _Wanted:
-    """Compared by its text, since a schema cannot be hashed and its order matters."""
+class _CacheKey:
+    """A spec is compared by its text, because a schema cannot be hashed and its order matters."""
 
     text: str
-    shape: ReplyShape = field(compare=False)
-    request: ChatRequest = field(compare=False)
+    spec: ReplySpec = field(compare=False)
 
 
-def reply_grammar(shape: ReplyShape, request: ChatRequest) -> Grammar:
-    """The request's own `output_format` must already be known to compile."""
-    needed = ChatRequest(
-        messages=(),
-        output_format=request.output_format,
-        tool_choice=request.tool_choice,
-        parallel_tool_calls=request.parallel_tool_calls,
-    )
-    return _build(_Wanted(repr((shape, needed)), shape, needed))
+def reply_grammar(spec: ReplySpec) -> Grammar:
+    """Builds the grammar. The spec's `output_format` must already be known to compile."""
+    return _build(_CacheKey(repr(spec), spec))
 
 
 # An agent sends the same tools with every turn.
 @lru_cache(maxsize=16)
-def _build(wanted: _Wanted) -> Grammar:
-    shape, request = wanted.shape, wanted.request
-    output = request.output_format
-    param = output.param if output and not shape.tools else "tools"
+def _build(key: _CacheKey) -> Grammar:
+    spec, output = key.spec, key.spec.output_format
+    param = output.param if output and not spec.tools else "tools"
 
     try:
-        return _ReplyGrammar(shape, request).grammar(param)
+        return _ReplyGrammar(spec).grammar(param)
     except GrammarError:
         # The compiler does not say which tool was too much, and trying each could take as long.
-        loose = frozenset(tool.name for tool in shape.tools if not tool.strict)
+        loose = frozenset(tool.name for tool in spec.tools if not tool.strict)
     try:
-        return _ReplyGrammar(shape, request, unchecked=loose).grammar(param)
+        return _ReplyGrammar(spec, unchecked=loose).grammar(param)
     except GrammarError as error:
         raise cannot_enforce(f"'{param}'", error, param) from None
 
 
 @bounded_nesting()
-def _arguments(lark: Lark, tool: Tool, shape: ReplyShape) -> str:
+def _arguments(lark: Lark, tool: Tool, spec: ReplySpec) -> str:
     schema = parameters_of(tool, lark.deadline)
-    expression = argument_grammar(lark, shape.specials, schema, shape.format.arguments)
+    expression = argument_grammar(lark, spec.specials, schema, spec.format.arguments)
     lark.relaxed += schema.relaxed
-    if shape.format.blank and any(not each.required for each in Shapes(schema).of((schema.root,))):
-        return either([expression, quote(shape.format.blank)])
+    if spec.format.blank and any(not each.required for each in Shapes(schema).of((schema.root,))):
+        return either([expression, quote(spec.format.blank)])
     return expression
 
 
 class _ReplyGrammar:
-    def __init__(
-        self, shape: ReplyShape, request: ChatRequest, unchecked: frozenset[str] = frozenset()
-    ) -> None:
+    def __init__(self, spec: ReplySpec, unchecked: frozenset[str] = frozenset()) -> None:
         """The tools that `unchecked` names take any arguments."""
         self._unchecked = unchecked
-        self._shape = shape
-        self._request = request
-        self._format = shape.format
-        self._spell = shape.specials.spell
+        self._spec = spec
+        self._format = spec.format
+        self._spell = spec.specials.spell
         self._lark = Lark()
         self._argument_rules: dict[str, str] = {}
         # Were reasoning also valid as content, a tag mentioned in it would open a call.
-        self._barred = shape.reasoning.open if shape.reasoning else ""
-        self._text = TextGrammar(self._lark, shape.specials, barred=self._barred)
+        self._barred = spec.reasoning.open if spec.reasoning else ""
+        self._text = TextGrammar(self._lark, spec.specials, barred=self._barred)
 
     def grammar(self, param: str) -> Grammar:
-        reasoning = self._shape.reasoning
+        reasoning = self._spec.reasoning
         ending = self._optional([reasoning.end]) if reasoning else ""
         return self._lark.grammar(f"({self._reply()}) {ending}", param)
 
     def _reply(self) -> str:
-        shape, reasoning = self._shape, self._shape.reasoning
+        spec, reasoning = self._spec, self._spec.reasoning
         body = self._lark.rule(self._body())
-        if reasoning is None or shape.phase == "after":
+        if reasoning is None or spec.phase == "after":
             return body
         gap = "" if reasoning.answer else _GAP
         rest = self._rest_of_reasoning(reasoning, f"{gap} {body}")
-        if shape.phase == "inside":
+        if spec.phase == "inside":
             return rest
         return f"{gap} {self._one_of(reasoning.opens)} {rest} | {body}"
 
     def _rest_of_reasoning(self, reasoning: ReasoningFormat, then: str) -> str:
         """Reasoning ends with its closing tag and `then`, or with calls."""
-        shape, spell = self._shape, self._spell
-        openings = [spell(each) for each in self._format.openings if shape.calls_follow_text]
-        triggers = "".join(map(shape.trigger, self._format.openings)) if openings else ""
-        text = TextGrammar(self._lark, shape.specials, barred=self._barred + triggers)
+        spec, spell = self._spec, self._spell
+        openings = [spell(each) for each in self._format.openings if spec.calls_follow_text]
+        triggers = "".join(map(spec.trigger, self._format.openings)) if openings else ""
+        text = TextGrammar(self._lark, spec.specials, barred=self._barred + triggers)
         closes = [spell(close) for close in reasoning.closes]
         closed = either(map(text.through, closes))
         if not openings:
@@ -122,7 +111,7 @@ class _ReplyGrammar:
 
     def _may_mention(self, openings: list[str], closes: list[str]) -> bool:
         """Whether calls open with one marker, which reasoning could also hold as a mere word."""
-        specials, marker = self._shape.specials, openings[0][0]
+        specials, marker = self._spec.specials, openings[0][0]
         return (
             all(STAND_IN.match(close) for close in closes)
             and all(STAND_IN.findall(each) == [each[0]] == [marker] for each in openings)
@@ -134,28 +123,28 @@ class _ReplyGrammar:
         self, text: TextGrammar, openings: list[str], reasoning: ReasoningFormat
     ) -> tuple[str, str]:
         """The marker opens a call if a tool's name follows it as in one, and is a word if not."""
-        marker = tokens([self._shape.specials.id(openings[0][0])])
-        heads = either(quote(o[1:] + tool.name) for o in openings for tool in self._shape.tools)
+        marker = tokens([self._spec.specials.id(openings[0][0])])
+        heads = either(quote(o[1:] + tool.name) for o in openings for tool in self._spec.tools)
         mention = self._lark.terminal(f"{ANY_TEXT} & ~({heads} {ANY_TEXT})")
         thought = self._lark.rule(f"{text.any()} ({marker} {mention} {text.after_marker()})*")
         calls = either(self._calls_from_name(lead=opening[1:]) for opening in openings)
         return f"{thought} {self._one_of(reasoning.closes)}", f"{thought} {marker} {calls}"
 
     def _body(self) -> str:
-        shape, reasoning, output = self._shape, self._shape.reasoning, self._request.output_format
+        spec, reasoning, output = self._spec, self._spec.reasoning, self._spec.output_format
         wrappers = reasoning.wrappers if reasoning else ()
         opening = self._optional(pair[0] for pair in wrappers)
         closing = self._optional(pair[1] for pair in wrappers)
-        calls = f"{opening} {closing} {self._calls()}" if shape.tools else ""
-        if shape.tools and self._request.tool_choice != "auto":
+        calls = f"{opening} {closing} {self._calls()}" if spec.tools else ""
+        if spec.tools and self._spec.tool_choice != "auto":
             return calls
         if reasoning and reasoning.answer and not self._is_mid_answer:
             opening = self._one_of(reasoning.answers)
         if output:
             content = f"{opening} {output_expression(self._lark, output)} {closing}"
-            return f"{content} | {calls}" if shape.tools else content
+            return f"{content} | {calls}" if spec.tools else content
         if not self._format.alone:
-            text = self._text.any(without="".join(map(shape.trigger, self._format.openings)))
+            text = self._text.any(without="".join(map(spec.trigger, self._format.openings)))
             enclosed = f"{text} {closing} ({self._calls()})?" if closing else text
             return f"{opening} ({enclosed} | {self._calls_after_text()})"
         if self._is_mid_answer:
@@ -168,25 +157,25 @@ class _ReplyGrammar:
 
     @property
     def _is_mid_answer(self) -> bool:
-        return self._shape.continues and self._shape.phase == "after"
+        return self._spec.continues and self._spec.phase == "after"
 
     def _one_of(self, literals: Iterable[str]) -> str:
         return either(self._text.literal(each) or '""' for each in literals)
 
     def _optional(self, markup: Iterable[str]) -> str:
         """Only markup that starts with a token. Free text can spell any other."""
-        kept = list(filter(self._shape.specials.is_token_first, markup))
+        kept = list(filter(self._spec.specials.is_token_first, markup))
         return f"{self._one_of(kept)}?" if kept else ""
 
     def _through(self, text: TextGrammar, spelt: str) -> str:
         """A lexeme cannot hold both free text and an id."""
         lead, has_id, rest = spelt.partition(ID)
-        return f"{text.through(lead)} {literal(self._shape.specials, has_id + rest)}"
+        return f"{text.through(lead)} {literal(self._spec.specials, has_id + rest)}"
 
     def _calls(self) -> str:
         form = self._format
         if form.alone:
-            first = either(map(self._lone_call, self._shape.tools))
+            first = either(map(self._lone_call, self._spec.tools))
             return f"{first} {self._closing()} {self._further_calls()}"
         calls = f"{self._one_of(form.openings)} {self._calls_from_name()}"
         if form.bare:
@@ -207,10 +196,10 @@ class _ReplyGrammar:
         return f"{either(heads)} {self._arguments(tool)}"
 
     def _calls_after_text(self) -> str:
-        shape, form, specials = self._shape, self._format, self._shape.specials
+        spec, form, specials = self._spec, self._format, self._spec.specials
         starts = []
         for opening in form.openings:
-            trigger = shape.trigger(opening)
+            trigger = spec.trigger(opening)
             rest = self._spell(opening).removeprefix(trigger)
             starts.append(f"{self._through(self._text, trigger)} {literal(specials, rest)}")
         calls = self._calls_from_name()
@@ -220,11 +209,11 @@ class _ReplyGrammar:
         options = [f"{either(starts)} {calls}"]
         if form.bare:
             # Code can hold such a tag too, so only a whole head, with a tool's name, opens a call.
-            barred = self._barred + shape.trigger(form.openings[0])
+            barred = self._barred + spec.trigger(form.openings[0])
             text = TextGrammar(self._lark, specials, barred=barred)
             bare = either(
                 f"{text.through(self._name(form.bare[0], tool))} {self._arguments(tool)}"
-                for tool in shape.tools
+                for tool in spec.tools
             )
             options.append(f"{bare} {self._bare_closing()} {self._further_calls()}")
         return either(options)
@@ -233,10 +222,10 @@ class _ReplyGrammar:
         return f"{self._call(lead)} {self._closing()} {self._further_calls()}"
 
     def _further_calls(self) -> str:
-        form, request = self._format, self._request
+        form, spec = self._format, self._spec
         ending = f"{self._text.literal(form.after)} {'' if form.alone else _GAP}"
-        is_named = isinstance(request.tool_choice, NamedTool)
-        if form.single or is_named or not request.parallel_tool_calls:
+        is_named = isinstance(spec.tool_choice, NamedTool)
+        if form.single or is_named or not spec.parallel_tool_calls:
             return ending
         call = f"{self._one_of(form.continuations)} {self._call()} {self._closing()}"
         if form.bare:
@@ -245,11 +234,11 @@ class _ReplyGrammar:
 
     def _call(self, lead: str = "") -> str:
         """Up to the end of the arguments. `lead` shares a lexeme with the name."""
-        specials = self._shape.specials
+        specials = self._spec.specials
         return self._lark.rule(
             " | ".join(
                 f"{literal(specials, self._name(lead, tool))} {self._arguments(tool)}"
-                for tool in self._shape.tools
+                for tool in self._spec.tools
             )
         )
 
@@ -279,25 +268,26 @@ class _ReplyGrammar:
     def _enforceable(self, tool: Tool) -> str:
         if tool.name not in self._unchecked:
             try:
-                return _arguments(self._lark, tool, self._shape)
+                return _arguments(self._lark, tool, self._spec)
             except GrammarError as error:
                 if tool.strict:
                     subject = f"The schema of tool `{tool.name}`"
                     raise cannot_enforce(subject, error, "tools") from None
         self._lark.relaxed.append(f"{tool.name}.parameters")
-        return _arguments(self._lark, replace(tool, parameters={"type": "object"}), self._shape)
-
-    def _heads(self, tool: Tool) -> list[str]:
-        return [self._name(opening, tool, middle) for opening, middle in self._format.heads]
+        return _arguments(self._lark, replace(tool, parameters={"type": "object"}), self._spec)
 
     def _head(self, spelt: str) -> str:
         # The lexer never goes back, so beside a schema a JSON head is cut where JSON is.
-        if self._request.output_format and spelt.startswith("{"):
+        if self._spec.output_format and spelt.startswith("{"):
             return " ".join(map(quote, _JSON_LEXEME.findall(spelt)))
-        return literal(self._shape.specials, spelt)
+        return literal(self._spec.specials, spelt)
 
     def _text_that_is_no_call(self) -> str:
-        heads = (head.partition(ID)[0] for tool in self._shape.tools for head in self._heads(tool))
+        heads = (
+            self._name(opening, tool, middle).partition(ID)[0]
+            for tool in self._spec.tools
+            for opening, middle in self._format.heads
+        )
         # The text ends one character short of a head, where the lexer is left with the call.
         starts = [quote(head[:-1]) for head in heads if not STAND_IN.search(head)]
         if not starts:

@@ -21,7 +21,7 @@ from app.chat.grammar.lark import UNLIMITED
 from app.chat.grammar.numbers import Range
 from app.chat.grammar.patterns import Pattern
 from app.chat.grammar.string_formats import FORMATS
-from app.core.requests import JsonSchema
+from app.core.requests import JsonSchema, Tool
 
 if TYPE_CHECKING:
     from referencing._core import Resolver
@@ -337,3 +337,17 @@ def _constant(value: Any) -> Node:
             least={"array": len(value)},
         )
     return Node(values=[value])
+
+
+def parameters_of(tool: Tool, deadline: Deadline) -> Schema:
+    contents = tool.parameters or {"properties": {}}
+    schema = Schema(contents, tool.name, deadline, strict=tool.strict)
+    root = schema.root
+    root.types &= {"object"}
+    if not root.types:
+        raise GrammarError("its 'type' must be 'object'")
+    # Elsewhere an empty `properties` is a map, but here it is a function without parameters.
+    wants_more = root.required or root.least or APPLICATORS & contents.keys()
+    if contents.get("properties") in ({}, []) and not wants_more:
+        root.other_properties = root.other_properties or NOTHING
+    return schema

@@ -11,8 +11,7 @@ from operator import and_
 from app.chat.grammar.errors import TOO_COMPLEX, GrammarError
 from app.chat.grammar.lark import UNLIMITED
 from app.chat.grammar.numbers import Range
-from app.chat.grammar.overlap import some_string_fits
-from app.chat.grammar.patterns import Pattern
+from app.chat.grammar.patterns import Pattern, some_string_fits
 from app.chat.grammar.schema import NOTHING, TYPES, Node, Scalar, Schema
 
 # A value must be valid under all of these.

@@ -5,7 +5,7 @@ from functools import partial
 
 from app.chat.grammar import characters
 from app.chat.grammar.characters import Characters
-from app.chat.grammar.lark import UNLIMITED, Lark, either
+from app.chat.grammar.lark import UNLIMITED, Lark, either, times_between
 from app.chat.grammar.patterns import Pattern
 from app.chat.grammar.shapes import Shape
 
@@ -32,8 +32,9 @@ class Strings:
         if most == 0:
             conditions.append('""')
         elif not conditions or (least, most) != (0, UNLIMITED):
-            times = f"{{{least},{most if most < UNLIMITED else ''}}}"
-            conditions.append(self._one_of(characters.ALL, self._spell) + times)
+            conditions.append(
+                self._one_of(characters.ALL, self._spell) + times_between(least, most)
+            )
         return f"({' & '.join(conditions)})"
 
     def unlisted_name(self, shape: Shape, names: list[Shape], matched: Pattern | None) -> str:

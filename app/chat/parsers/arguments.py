@@ -1,37 +1,36 @@
 """Turns a call's arguments, in any format's syntax, into JSON text as they arrive."""
 
 from app.chat.formats.specials import Specials
-from app.chat.formats.tools import ID, Braced, Elements, Pythonic, Syntax, Tagged, dump
-from app.chat.grammar.parameters import Expected
-from app.chat.parsers.elements import ElementReader
-from app.chat.parsers.pythonic import PythonicReader
+from app.chat.formats.syntax import ID, Tagged, dump
+from app.chat.parsers.expected import ExpectedValue
 from app.chat.parsers.reader import Reader, Reading, Sink
-from app.chat.parsers.untyped import typed
-from app.core.requests import Tool
 
 
-class ArgumentReader:
+class ArgumentParser:
+    """The base of each syntax's parser, which sends JSON text to `sink` as it reads."""
+
     def __init__(self, reader: Reader, specials: Specials, sink: Sink) -> None:
         self._reader = reader
-        self._specials = specials
+        self._spell = specials.spell
+        self._plain = specials.plain
         self._sink = sink
 
-    def read(self, syntax: Syntax, tool: Tool) -> Reading[None]:
-        reader, specials = self._reader, self._specials
-        match syntax:
-            case Tagged():
-                yield from self._tagged(syntax, Expected.of(tool))
-            case Pythonic():
-                yield from PythonicReader(reader, specials, self._sink).read()
-            case Elements(prefix):
-                elements = ElementReader(reader, specials, self._sink, prefix)
-                yield from elements.read(Expected.of(tool))
-            case Braced(quote):
-                yield from self._object(specials.spell(quote))
-            case _:
-                yield from self._object(None)
+    def _copy(self, text: str) -> None:
+        self._sink(self._plain(text))
 
-    def _object(self, quote: str | None) -> Reading[None]:
+    def _escaped(self, text: str) -> None:
+        self._sink(dump(self._plain(text))[1:-1])
+
+    def _raw_string(self, *closers: str) -> Reading[None]:
+        self._sink('"')
+        if (yield from self._reader.until(closers, self._escaped)):
+            self._sink('"')
+
+
+class JsonParser(ArgumentParser):
+    """Reads the `Json` and `Braced` syntaxes."""
+
+    def read(self, quote: str | None) -> Reading[None]:
         """Copies JSON. With `quote`, it also rewrites bare keys and strings between quotes."""
         reader = self._reader
         stops = ("{", "}", "[", "]", '"', *((quote, ",") if quote else ()))
@@ -65,10 +64,14 @@ class ArgumentReader:
     def _bare_key(self, quote: str) -> Reading[None]:
         key, _ = yield from self._reader.before(":", "}", '"', quote)
         if key.strip():
-            self._sink(dump(self._specials.plain(key.strip())))
+            self._sink(dump(self._plain(key.strip())))
 
-    def _tagged(self, tags: Tagged, parameters: Expected) -> Reading[None]:
-        reader, spell = self._reader, self._specials.spell
+
+class TaggedParser(ArgumentParser):
+    """Reads the `Tagged` syntax."""
+
+    def read(self, tags: Tagged, parameters: ExpectedValue) -> Reading[None]:
+        reader, spell = self._reader, self._spell
         # A value may lack the line break that the template puts before its closing tag.
         closers = (spell(tags.close).rstrip(), spell(tags.close).strip())
         self._sink("{")
@@ -79,7 +82,7 @@ class ArgumentReader:
             if not is_text and not (yield from reader.accept(spell(tags.json_middle or "\0"))):
                 break
             yield from reader.exactly(tags.middle[len(tags.middle.rstrip()) :])
-            key = self._specials.plain(key)
+            key = self._plain(key)
             self._sink(f"{separator}{dump(key)}: ")
             separator = ", "
             expected = parameters.member(key)
@@ -100,29 +103,22 @@ class ArgumentReader:
         if (yield from reader.peek()) and not reader.ended:
             self._sink("}")
 
-    def _raw_string(self, *closers: str) -> Reading[None]:
-        self._sink('"')
-        plain = self._specials.plain
-        if (yield from self._reader.until(closers, lambda s: self._sink(dump(plain(s))[1:-1]))):
-            self._sink('"')
-
-    def _typed_value(self, expected: Expected | None, closers: tuple[str, ...]) -> Reading[None]:
+    def _typed_value(
+        self, expected: ExpectedValue | None, closers: tuple[str, ...]
+    ) -> Reading[None]:
         """With nothing expected, a tag has said that the value is JSON."""
         text = ""
         while True:
             part, stop = yield from self._reader.before(*closers)
-            text += self._specials.plain(part)
+            text += self._plain(part)
             if stop is None:
                 return
             # Inside a JSON string, a closing tag is only text.
             if (expected and "string" in expected.types) or not _ends_inside_string(text):
                 break
             self._reader.position += len(stop)
-            text += self._specials.plain(stop)
-        self._sink(typed(text, expected or Expected()))
-
-    def _copy(self, text: str) -> None:
-        self._sink(self._specials.plain(text))
+            text += self._plain(stop)
+        self._sink((expected or ExpectedValue()).to_json(text))
 
 
 def _ends_inside_string(text: str) -> bool:

@@ -3,31 +3,29 @@
 from itertools import count
 
 from app.chat.formats.specials import Specials
-from app.chat.formats.tools import dump
-from app.chat.grammar.parameters import Expected
+from app.chat.formats.syntax import dump
 from app.chat.grammar.schema import TYPES
+from app.chat.parsers.arguments import ArgumentParser
+from app.chat.parsers.expected import ExpectedValue
 from app.chat.parsers.reader import Reader, Reading, Sink
-from app.chat.parsers.untyped import typed
 
 # Each level is a generator inside the last, and a model can nest without end.
 _MAX_DEPTH = 64
 
 
-class ElementReader:
+class ElementParser(ArgumentParser):
     """Elements carry no types, so the schema says what an empty one, or `7`, means."""
 
     def __init__(self, reader: Reader, specials: Specials, sink: Sink, prefix: str) -> None:
-        self._reader = reader
-        self._plain = specials.plain
-        self._sink = sink
+        super().__init__(reader, specials, sink)
         self._tag = specials.spell(prefix) + "<"
 
-    def read(self, expected: Expected) -> Reading[None]:
+    def read(self, expected: ExpectedValue) -> Reading[None]:
         """Stops before the call's closing tag."""
         yield from self._children(expected, (yield from self._opening()), depth=0, is_list=False)
 
     def _children(
-        self, expected: Expected, name: str | None, *, depth: int, is_list: bool
+        self, expected: ExpectedValue, name: str | None, *, depth: int, is_list: bool
     ) -> Reading[None]:
         reader, separator, places = self._reader, "", count()
         self._sink("[" if is_list else "{")
@@ -57,25 +55,20 @@ class ElementReader:
         reader.position = start
         return None
 
-    def _value(self, expected: Expected, depth: int) -> Reading[None]:
+    def _value(self, expected: ExpectedValue, depth: int) -> Reading[None]:
         reader = self._reader
         if depth < _MAX_DEPTH and (name := (yield from self._opening())) is not None:
             is_list = name == "item" and "array" in expected.types and name not in expected.keys
             yield from self._children(expected, name, depth=depth, is_list=is_list)
         elif expected.types == {"string"}:
-            self._sink('"')
-            if (yield from reader.until((self._tag,), self._text)):
-                self._sink('"')
+            yield from self._raw_string(self._tag)
         else:
             text, found = yield from reader.before(self._tag)
             if found:
-                self._sink(typed(self._plain(text), expected) if text else _empty(expected))
-
-    def _text(self, text: str) -> None:
-        self._sink(dump(self._plain(text))[1:-1])
+                self._sink(expected.to_json(self._plain(text)) if text else _empty(expected))
 
 
-def _empty(expected: Expected) -> str:
+def _empty(expected: ExpectedValue) -> str:
     # Schemas often list properties and leave out `"type": "object"`.
     if expected.keys and expected.types == TYPES:
         return "{}"

@@ -3,19 +3,16 @@
 import string
 import sys
 
-from app.chat.formats.specials import Specials
-from app.chat.formats.tools import PYTHON_WORDS, dump
-from app.chat.parsers.reader import Reader, Reading, Sink
+from app.chat.formats.syntax import PYTHON_WORDS, dump
+from app.chat.parsers.arguments import ArgumentParser
+from app.chat.parsers.reader import Reading
 
 _ESCAPES = dict(zip("bfnrt\\/'\"", "\b\f\n\r\t\\/'\"", strict=True))
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 
 
-class PythonicReader:
-    def __init__(self, reader: Reader, specials: Specials, sink: Sink) -> None:
-        self._reader = reader
-        self._plain = specials.plain
-        self._sink = sink
+class PythonicParser(ArgumentParser):
+    """Reads the `Pythonic` syntax."""
 
     def read(self) -> Reading[None]:
         """Stops before the call's closing bracket."""
@@ -52,7 +49,7 @@ class PythonicReader:
     def _string(self, quote: str) -> Reading[None]:
         reader = self._reader
         self._sink('"')
-        while stop := (yield from reader.until((quote, "\\"), self._text)):
+        while stop := (yield from reader.until((quote, "\\"), self._escaped)):
             reader.position += 1
             if stop == quote:
                 self._sink('"')
@@ -65,7 +62,7 @@ class PythonicReader:
         start, kind = reader.position, (yield from reader.peek())
         reader.position += len(kind)
         if kind in _ESCAPES:
-            return self._text(_ESCAPES[kind])
+            return self._escaped(_ESCAPES[kind])
         digits, wanted = "", _HEX_DIGITS.get(kind, 0)
         while len(digits) < wanted and (digit := (yield from reader.peek())):
             if digit not in string.hexdigits:
@@ -74,10 +71,7 @@ class PythonicReader:
             reader.position += 1
         if not wanted or len(digits) < wanted or int(digits, 16) > sys.maxunicode:
             reader.position = start
-            return self._text("\\")
+            return self._escaped("\\")
         code = int(digits, 16)
         # Half of a surrogate pair can only be passed on as an escape.
         return self._sink(f"\\u{code:04x}" if code <= 0xFFFF else chr(code))
-
-    def _text(self, text: str) -> None:
-        self._sink(dump(self._plain(text))[1:-1])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TypeVar
 
-from app.chat.formats.tools import ID
+from app.chat.formats.syntax import ID
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]

@@ -4,28 +4,25 @@ import secrets
 from collections.abc import Iterable, Sequence
 
 from app.chat.formats.reasoning import Headers, ReasoningFormat
-from app.chat.formats.reply import ReplyShape
-from app.chat.formats.tools import ID, Braced, Json, Tagged, named
-from app.chat.parsers.arguments import ArgumentReader
+from app.chat.formats.spec import ReplySpec
+from app.chat.formats.syntax import ID, Braced, Elements, Json, Pythonic, Tagged, named
+from app.chat.parsers.arguments import JsonParser, TaggedParser
+from app.chat.parsers.elements import ElementParser
+from app.chat.parsers.expected import ExpectedValue
+from app.chat.parsers.pythonic import PythonicParser
 from app.chat.parsers.reader import Reader, Reading
 from app.core.events import Piece
-from app.core.replies import (
-    ReasoningDelta,
-    ReplyEvent,
-    TextDelta,
-    ToolCallArguments,
-    ToolCallStart,
-)
+from app.core.replies import ReasoningDelta, ReplyEvent, TextDelta, ToolCallArguments, ToolCallStart
 from app.core.requests import Tool
 
 
 class ReplyParser:
     """Whatever does not parse is content. Where the input is split never changes the result."""
 
-    def __init__(self, shape: ReplyShape, choice: int) -> None:
-        self._shape = shape
+    def __init__(self, spec: ReplySpec, choice: int) -> None:
+        self._spec = spec
         self._choice = choice
-        self._spell = shape.specials.spell
+        self._spell = spec.specials.spell
         self._reader = Reader()
         self._events: list[ReplyEvent] = []
         self._calls = 0
@@ -33,7 +30,7 @@ class ReplyParser:
         self._held = ""
         self._has_reasoned = False
         self.was_cut_in_call = False
-        self.in_reasoning = shape.phase == "inside"
+        self.in_reasoning = spec.phase == "inside"
         self._reading = self._reply()
 
     @property
@@ -41,7 +38,7 @@ class ReplyParser:
         return self._calls > 0
 
     def feed(self, pieces: list[Piece]) -> list[ReplyEvent]:
-        self._reader.append("".join(map(self._shape.specials.read, pieces)))
+        self._reader.append("".join(map(self._spec.specials.read, pieces)))
         return self._advance()
 
     def flush(self) -> list[ReplyEvent]:
@@ -54,19 +51,19 @@ class ReplyParser:
         return events
 
     def _reply(self) -> Reading[None]:
-        shape, reasoning = self._shape, self._shape.reasoning
-        if reasoning and shape.phase == "inside":
-            yield from self._reasoning(reasoning, trim_start=not shape.continues)
-        elif shape.continues:
+        spec, reasoning = self._spec, self._spec.reasoning
+        if reasoning and spec.phase == "inside":
+            yield from self._reasoning(reasoning, trim_start=not spec.continues)
+        elif spec.continues:
             yield from self._content()
-        elif reasoning and shape.phase == "before" and not reasoning.answer:
+        elif reasoning and spec.phase == "before" and not reasoning.answer:
             yield from self._optional_reasoning(reasoning)
         while (yield from self._reader.peek()):
             yield from self._message()
 
     def _message(self) -> Reading[None]:
-        reasoning = self._shape.reasoning
-        if self._shape.format.alone and (yield from self._tool_calls()):
+        reasoning = self._spec.reasoning
+        if self._spec.format.alone and (yield from self._tool_calls()):
             return
         if reasoning and reasoning.answer:
             if (yield from self._optional_reasoning(reasoning)):
@@ -96,12 +93,12 @@ class ReplyParser:
         return False
 
     def _reasoning(self, reasoning: ReasoningFormat, *, trim_start: bool) -> Reading[None]:
-        reader, shape = self._reader, self._shape
+        reader, spec = self._reader, self._spec
         self.in_reasoning = self._has_reasoned = True
         if trim_start:
             yield from reader.take(str.isspace)
-        heads = [self._spell(head).partition(ID)[0] for head in shape.heads_in_reasoning]
-        stops = self._stops(reasoning.closes, shape.format.openings if heads else ())
+        heads = [self._spell(head).partition(ID)[0] for head in spec.heads_in_reasoning]
+        stops = self._stops(reasoning.closes, spec.format.openings if heads else ())
         while stop := (yield from reader.until(stops, self._emit_trimmed)):
             if (yield from self._is_at(heads)) and (yield from self._tool_calls()):
                 yield from self._closing(reasoning.close)
@@ -116,9 +113,9 @@ class ReplyParser:
 
     def _content(self) -> Reading[None]:
         """Reads to the end of the message, with the calls in it."""
-        shape, reader, form = self._shape, self._reader, self._shape.format
+        spec, reader, form = self._spec, self._reader, self._spec.format
         ends, dropped = self._message_ends(), (yield from self._enclosing_markup())
-        openings = [*form.openings, *(form.bare or ())[:1]] if shape.calls_follow_text else []
+        openings = [*form.openings, *(form.bare or ())[:1]] if spec.calls_follow_text else []
         stops = self._stops([*ends, *dropped], openings)
         emit = self._emit_trimmed if openings or dropped else self._emit
         while stop := (yield from reader.until(stops, emit)):
@@ -137,21 +134,21 @@ class ReplyParser:
         self._emit(held)
 
     def _message_ends(self) -> list[str]:
-        reasoning = self._shape.reasoning
+        reasoning = self._spec.reasoning
         # Without reasoning or tools, a reply is one message.
-        has_several = reasoning and reasoning.answer and (reasoning.open or self._shape.tools)
+        has_several = reasoning and reasoning.answer and (reasoning.open or self._spec.tools)
         return [reasoning.close] if reasoning and has_several else []
 
     def _enclosing_markup(self) -> Reading[list[str]]:
         """Reads the tag that opens an answer, and returns the markup that may follow the answer."""
-        reasoning = self._shape.reasoning
+        reasoning = self._spec.reasoning
         if reasoning is None:
             return []
         markup = [reasoning.end] if reasoning.end else []
         for opening, closing in reasoning.wrappers:
             if not opening:
                 markup.append(closing)
-            elif self._shape.specials.is_token_first(opening):
+            elif self._spec.specials.is_token_first(opening):
                 markup += [opening, closing]
             # A tag of plain text could be part of an answer, unless reasoning calls for it.
             elif self._has_reasoned and (yield from self._one_of([opening])):
@@ -160,8 +157,8 @@ class ReplyParser:
 
     def _stops(self, markup: Iterable[str], openings: Iterable[str]) -> tuple[str, ...]:
         """Markup is known from its first token on, so that none leaks when it is cut short."""
-        starts = (self._spell(self._shape.specials.first_token(each)) for each in markup)
-        triggers = (self._shape.trigger(opening).partition(ID)[0] for opening in openings)
+        starts = (self._spell(self._spec.specials.first_token(each)) for each in markup)
+        triggers = (self._spec.trigger(opening).partition(ID)[0] for opening in openings)
         return tuple(dict.fromkeys([*starts, *triggers]))
 
     def _one_of(
@@ -181,8 +178,8 @@ class ReplyParser:
         return False
 
     def _tool_calls(self) -> Reading[bool]:
-        reader, form = self._reader, self._shape.format
-        if not self._shape.tools:
+        reader, form = self._reader, self._spec.format
+        if not self._spec.tools:
             return False
         bare = [(form.bare[0], form.middle)] if form.bare else []
         tool = yield from self._head([*form.heads, *bare])
@@ -199,7 +196,7 @@ class ReplyParser:
         return True
 
     def _no_call(self) -> Reading[bool]:
-        form = self._shape.format
+        form = self._spec.format
         if not form.no_call:
             return False
         return (yield from self._reader.accept(self._spell(form.write([(form.no_call, {})]))))
@@ -216,7 +213,7 @@ class ReplyParser:
             if (yield from reader.accept(self._spell(opening))):
                 yield from reader.take(str.isspace)
                 name_start = reader.position
-                for tool in sorted(self._shape.tools, key=lambda tool: -len(tool.name)):
+                for tool in sorted(self._spec.tools, key=lambda tool: -len(tool.name)):
                     if (yield from reader.exactly(tool.name)) and (
                         yield from self._middle(named(self._spell(middle), tool.name))
                     ):
@@ -226,7 +223,7 @@ class ReplyParser:
         return None
 
     def _middle(self, spelt: str) -> Reading[bool]:
-        reader, form = self._reader, self._shape.format
+        reader, form = self._reader, self._spec.format
         if not (yield from reader.accept(spelt)):
             return False
         yield from reader.take(str.isspace)
@@ -246,12 +243,22 @@ class ReplyParser:
 
         def emit(text: str) -> None:
             if self._events and isinstance(last := self._events[-1], ToolCallArguments):
-                self._events[-1] = ToolCallArguments(self._choice, index, last.text + text)
+                last.text += text
             elif text:
                 self._events.append(ToolCallArguments(self._choice, index, text))
 
-        arguments = ArgumentReader(self._reader, self._shape.specials, emit)
-        yield from arguments.read(self._shape.format.arguments, tool)
+        reader, specials = self._reader, self._spec.specials
+        match self._spec.format.arguments:
+            case Json():
+                yield from JsonParser(reader, specials, emit).read(None)
+            case Braced(quote):
+                yield from JsonParser(reader, specials, emit).read(self._spell(quote))
+            case Tagged() as tags:
+                yield from TaggedParser(reader, specials, emit).read(tags, ExpectedValue.of(tool))
+            case Pythonic():
+                yield from PythonicParser(reader, specials, emit).read()
+            case Elements(tag):
+                yield from ElementParser(reader, specials, emit, tag).read(ExpectedValue.of(tool))
         self.was_cut_in_call = self._reader.ended
         if self.was_cut_in_call:
             # What is left unread is the start of a tag.
@@ -264,6 +271,6 @@ class ReplyParser:
         self._held += text[len(body) :]
 
     def _emit(self, text: str) -> None:
-        if text := self._shape.specials.plain(text):
+        if text := self._spec.specials.plain(text):
             kind = ReasoningDelta if self.in_reasoning else TextDelta
             self._events.append(kind(self._choice, text))

@@ -14,7 +14,7 @@ _INSTRUCTING = ("system", "developer")
 
 
 @dataclass(slots=True)
-class Draft:
+class Turn:
     role: str
     # Escaped, with `IMAGE` for each image.
     text: str
@@ -25,54 +25,54 @@ class Draft:
     fields: dict[str, str] = field(default_factory=dict)
 
 
-def arranged(drafts: list[Draft], template: ChatTemplate) -> list[Draft]:
-    drafts = _placed(drafts, template)
+def arranged(turns: list[Turn], template: ChatTemplate) -> list[Turn]:
+    turns = _placed(turns, template)
     if not template.tools.writes_parallel_calls:
-        drafts = list(_one_call_each(drafts))
-    return list(_padded(drafts, template))
+        turns = list(_one_call_each(turns))
+    return list(_padded(turns, template))
 
 
-def _placed(drafts: list[Draft], template: ChatTemplate) -> list[Draft]:
+def _placed(turns: list[Turn], template: ChatTemplate) -> list[Turn]:
     """Turns what the template has no place for into other text, and joins what it must."""
-    placed: list[Draft] = []
+    placed: list[Turn] = []
     # The last placed turn ends with text that was not the user's own.
     was_moved = False
-    for draft in drafts:
+    for turn in turns:
         previous = placed[-1] if placed else None
-        moved = not _has_place(draft, placed, template)
-        if moved and draft.role in _INSTRUCTING and previous and previous.role == "tool":
+        moved = not _has_place(turn, placed, template)
+        if moved and turn.role in _INSTRUCTING and previous and previous.role == "tool":
             # As user text it would end the tool loop, and templates then drop the loop's reasoning.
-            previous.text = _paragraphs(previous.text, draft.text)
+            previous.text = _paragraphs(previous.text, turn.text)
             continue
         if moved:
-            draft = Draft("user", draft.text)
-        if draft.role in _INSTRUCTING:
+            turn = Turn("user", turn.text)
+        if turn.role in _INSTRUCTING:
             joins = not template.has_late_system
         else:
             # Text, and calls straight after it, were one reply.
-            joins = not template.repeats_roles or moved or was_moved or bool(draft.calls)
-        if previous and joins and _can_join(previous, draft):
-            previous.text = _paragraphs(previous.text, draft.text)
-            previous.reasoning = _paragraphs(previous.reasoning, draft.reasoning)
-            previous.calls = draft.calls
-            previous.fields |= draft.fields
+            joins = not template.repeats_roles or moved or was_moved or bool(turn.calls)
+        if previous and joins and _can_join(previous, turn):
+            previous.text = _paragraphs(previous.text, turn.text)
+            previous.reasoning = _paragraphs(previous.reasoning, turn.reasoning)
+            previous.calls = turn.calls
+            previous.fields |= turn.fields
         else:
-            placed.append(replace(draft, fields=dict(draft.fields)))
+            placed.append(replace(turn, fields=dict(turn.fields)))
         was_moved = moved
     return placed
 
 
-def _has_place(draft: Draft, earlier: list[Draft], template: ChatTemplate) -> bool:
-    if draft.role == "tool" and not template.tools.takes_result_without_call:
+def _has_place(turn: Turn, earlier: list[Turn], template: ChatTemplate) -> bool:
+    if turn.role == "tool" and not template.tools.takes_result_without_call:
         caller = next((each for each in reversed(earlier) if each.role != "tool"), None)
         return bool(caller and (caller.calls or not template.tools.writes_calls))
-    if draft.role not in _INSTRUCTING:
-        return draft.role != RESULT
-    leads = not earlier or (len(earlier) == 1 and _can_join(earlier[0], draft))
+    if turn.role not in _INSTRUCTING:
+        return turn.role != RESULT
+    leads = not earlier or (len(earlier) == 1 and _can_join(earlier[0], turn))
     return template.has_system and (leads or template.has_late_system)
 
 
-def _can_join(first: Draft, second: Draft) -> bool:
+def _can_join(first: Turn, second: Turn) -> bool:
     roles = {first.role, second.role}
     same = len(roles) == 1 or roles == set(_INSTRUCTING)
     return same and "tool" not in roles and not first.calls
@@ -82,20 +82,20 @@ def _paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def _one_call_each(drafts: list[Draft]) -> Iterator[Draft]:
+def _one_call_each(turns: list[Turn]) -> Iterator[Turn]:
     """Parallel calls become a turn each, followed by its own result."""
     index = 0
-    while index < len(drafts):
-        draft = drafts[index]
+    while index < len(turns):
+        turn = turns[index]
         index += 1
-        if len(draft.calls) < 2:
-            yield draft
+        if len(turn.calls) < 2:
+            yield turn
             continue
-        results = list(takewhile(lambda each: each.role == "tool", drafts[index:]))
+        results = list(takewhile(lambda each: each.role == "tool", turns[index:]))
         index += len(results)
-        ids = {call.id for call in draft.calls}
-        for position, call in enumerate(draft.calls):
-            yield replace(Draft("assistant", "") if position else draft, calls=(call,))
+        ids = {call.id for call in turn.calls}
+        for position, call in enumerate(turn.calls):
+            yield replace(Turn("assistant", "") if position else turn, calls=(call,))
             # Results whose ids name no call are taken in order.
             own = [n for n, r in enumerate(results) if r.call_id == call.id or r.call_id not in ids]
             if own:
@@ -103,18 +103,18 @@ def _one_call_each(drafts: list[Draft]) -> Iterator[Draft]:
         yield from results
 
 
-def _padded(drafts: list[Draft], template: ChatTemplate) -> Iterator[Draft]:
+def _padded(turns: list[Turn], template: ChatTemplate) -> Iterator[Turn]:
     """Adds empty turns for a template that insists on roles taking turns."""
-    previous = Draft("system", "")
+    previous = Turn("system", "")
     has_user = False
-    for draft in drafts:
-        has_user |= draft.role == "user"
-        if draft.role == "assistant" and not has_user and template.needs_user_first:
+    for turn in turns:
+        has_user |= turn.role == "user"
+        if turn.role == "assistant" and not has_user and template.needs_user_first:
             has_user = True
-            yield Draft("user", "")
+            yield Turn("user", "")
         is_in_loop = previous.role == "tool" or previous.calls
-        if draft.role == "user" and is_in_loop and template.tools.needs_bridge:
-            yield Draft("assistant", BRIDGE)
-        is_empty = draft.role == "assistant" and not draft.text and not draft.calls
-        yield replace(draft, text=BRIDGE) if is_empty and not template.takes_empty_reply else draft
-        previous = draft
+        if turn.role == "user" and is_in_loop and template.tools.needs_bridge:
+            yield Turn("assistant", BRIDGE)
+        is_empty = turn.role == "assistant" and not turn.text and not turn.calls
+        yield replace(turn, text=BRIDGE) if is_empty and not template.takes_empty_reply else turn
+        previous = turn

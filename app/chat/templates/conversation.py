@@ -6,12 +6,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from app.chat.formats.tools import dump
-from app.chat.templates.arrangement import RESULT, Draft, arranged
+from app.chat.formats.syntax import dump
+from app.chat.templates.arrangement import RESULT, Turn, arranged
 from app.chat.templates.escaping import BRIDGE, IMAGE, SPLICE
-from app.chat.templates.probe import Turn
 from app.chat.templates.reasoning_support import FIELDS
 from app.chat.templates.template import ChatTemplate
+from app.chat.templates.trial import TurnDict
 from app.core.requests import Message, Tool, ToolCall, newest_user_index
 
 _TOOL_INSTRUCTIONS = """You can call these functions, described in JSON:
@@ -43,79 +43,79 @@ class Conversation:
         """`end` is added to the last message's text."""
         names = {call.id: call.name for message in messages for call in message.tool_calls}
         loop_start = newest_user_index(messages)
-        drafts = [self._draft(m, names, in_loop=n > loop_start) for n, m in enumerate(messages)]
+        turns = [self._turn(m, names, in_loop=n > loop_start) for n, m in enumerate(messages)]
         if end:
-            drafts[-1].text += end
+            turns[-1].text += end
         described = [self._escape(_describe(tool)) for tool in self._tools]
         if described and self._describes_tools:
-            self._add_tool_instructions(drafts, described)
+            self._add_tool_instructions(turns, described)
         elif described:
             listed = [{"type": "function", "function": tool} for tool in described]
             variables = {**variables, self._support.variable: listed}
-        turns = [self._turn(draft) for draft in arranged(drafts, self._template)]
-        return self._finished(self._template.render(turns, variables))
+        written = [self._as_dict(turn) for turn in arranged(turns, self._template)]
+        return self._finished(self._template.render(written, variables))
 
-    def _draft(self, message: Message, tool_names: dict[str, str], *, in_loop: bool) -> Draft:
+    def _turn(self, message: Message, tool_names: dict[str, str], *, in_loop: bool) -> Turn:
         template = self._template
-        draft = Draft(message.role, message_text(message, template))
+        turn = Turn(message.role, message_text(message, template))
         if message.role == "developer" and not template.has_developer:
-            draft.role = "system"
+            turn.role = "system"
         if message.name:
-            draft.fields["name"] = self._escape(message.name)
+            turn.fields["name"] = self._escape(message.name)
         if in_loop or not template.thinking.is_inline:
-            draft.reasoning = self._escape(message.reasoning or "")
+            turn.reasoning = self._escape(message.reasoning or "")
         if self._support.writes_calls:
-            draft.calls = tuple(message.tool_calls)
+            turn.calls = tuple(message.tool_calls)
         elif message.tool_calls:
             calls = [self._escape([call.name, _arguments(call)]) for call in message.tool_calls]
-            draft.text = "\n".join(filter(None, [draft.text, template.format.write(calls)]))
+            turn.text = "\n".join(filter(None, [turn.text, template.format.write(calls)]))
         if message.role != "tool":
-            return draft
+            return turn
         if not self._support.writes_results:
-            return Draft(RESULT, f"<tool_response>\n{draft.text}\n</tool_response>")
-        draft.call_id = message.tool_call_id or ""
-        draft.fields["tool_call_id"] = self._id(draft.call_id)
-        draft.fields.setdefault("name", self._escape(tool_names.get(draft.call_id, "tool")))
-        return draft
+            return Turn(RESULT, f"<tool_response>\n{turn.text}\n</tool_response>")
+        turn.call_id = message.tool_call_id or ""
+        turn.fields["tool_call_id"] = self._id(turn.call_id)
+        turn.fields.setdefault("name", self._escape(tool_names.get(turn.call_id, "tool")))
+        return turn
 
-    def _add_tool_instructions(self, drafts: list[Draft], described: list[Turn]) -> None:
+    def _add_tool_instructions(self, turns: list[Turn], described: list[TurnDict]) -> None:
         instructions = _TOOL_INSTRUCTIONS.format(
             tools="\n".join(map(dump, described)),
             example=self._template.format.write([("NAME", {"PARAMETER": "VALUE"})]),
             results="" if self._support.writes_results else _RESULT_INSTRUCTIONS,
         )
-        if drafts and drafts[0].role in ("system", "developer"):
-            drafts[0].text += "\n\n" + instructions
+        if turns and turns[0].role in ("system", "developer"):
+            turns[0].text += "\n\n" + instructions
         else:
-            drafts.insert(0, Draft("system", instructions))
+            turns.insert(0, Turn("system", instructions))
 
-    def _turn(self, draft: Draft) -> Turn:
+    def _as_dict(self, turn: Turn) -> TurnDict:
         template, thinking = self._template, self._template.thinking
-        text, reasoning = draft.text, draft.reasoning
-        fields: Turn = dict(draft.fields)
-        if draft.calls:
-            fields["tool_calls"] = [self._call(call) for call in draft.calls]
-        if draft.calls and text and self._support.misplaces_text:
+        text, reasoning = turn.text, turn.reasoning
+        fields: TurnDict = dict(turn.fields)
+        if turn.calls:
+            fields["tool_calls"] = [self._call(call) for call in turn.calls]
+        if turn.calls and text and self._support.misplaces_text:
             first = fields["tool_calls"][0]["function"]
             first["name"] = f"{SPLICE}{len(self._splices)};{first['name']}"
             self._splices.append(text)
             text = ""
-        if reasoning and draft.calls and thinking.excludes_text:
+        if reasoning and turn.calls and thinking.excludes_text:
             text, reasoning = "", "\n\n".join(filter(None, [reasoning, text]))
         if reasoning and not thinking.is_inline:
             fields |= dict.fromkeys(FIELDS, reasoning)
         elif reasoning and template.reasoning and self._thinks:
             text = template.reasoning.opening + reasoning + template.reasoning.closing + text
 
-        turn = template.turn(draft.role, text, **fields)
-        if IMAGE in text and draft.role == "user" and template.image_placeholder:
-            turn["content"] = [
+        written = template.turn(turn.role, text, **fields)
+        if IMAGE in text and turn.role == "user" and template.image_placeholder:
+            written["content"] = [
                 {"type": "image"} if part == IMAGE else {"type": "text", "text": part}
                 for part in filter(None, re.split(f"({IMAGE})", text))
             ]
-        return turn
+        return written
 
-    def _call(self, call: ToolCall) -> Turn:
+    def _call(self, call: ToolCall) -> TurnDict:
         arguments = self._escape(_arguments(call))
         if self._support.needs_json_arguments:
             arguments = dump(arguments)

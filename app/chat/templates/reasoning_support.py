@@ -10,8 +10,8 @@ from app.chat.formats.reasoning import (
     format_in_template,
     format_in_vocabulary,
 )
-from app.chat.templates.probe import Probe, Turn
 from app.chat.templates.tool_support import ToolSupport
+from app.chat.templates.trial import TrialRenderer, TurnDict
 from app.core.loading import VocabularyInfo
 
 SWITCHES = ("enable_thinking", "thinking")
@@ -26,12 +26,14 @@ _BREAKS = r"(\n{0,2})"
 
 
 class ReasoningSupport:
-    def __init__(self, probe: Probe, tools: ToolSupport, vocabulary: VocabularyInfo) -> None:
-        self._probe = probe
+    def __init__(
+        self, trial: TrialRenderer, tools: ToolSupport, vocabulary: VocabularyInfo
+    ) -> None:
+        self._trial = trial
         self._tools = tools
-        expected = format_in_template(probe.source + probe.prompt(probe.question))
+        expected = format_in_template(trial.source + trial.prompt(trial.question))
         self.is_expected = expected is not None
-        self.has_switch = not probe.variables.isdisjoint(SWITCHES)
+        self.has_switch = not trial.variables.isdisjoint(SWITCHES)
 
         fields = dict.fromkeys(FIELDS, _THOUGHT)
         beside_text = self._in_loop("sample-text", **fields)
@@ -43,21 +45,21 @@ class ReasoningSupport:
         # The template reads no field, and keeps reasoning that is written into the text.
         self.is_inline = False
         if found and not found.answer:
-            answer = probe.turn("assistant", "sample-text", **fields)
-            earlier = probe.history(probe.question, answer, **_ON) + beside_text
+            answer = trial.turn("assistant", "sample-text", **fields)
+            earlier = trial.history(trial.question, answer, **_ON) + beside_text
             self.format = found = replace(found, spacing=self._spacing(found, earlier))
             if expected and not reads_fields:
                 thought = found.opening + _THOUGHT + found.closing
                 reply = self._in_loop(thought + "sample-text").partition("sample-question")[2]
                 self.is_inline = thought in reply and reply.count(found.close) == 1
 
-        self.effort_variable = next((v for v in _EFFORT_VARIABLES if v in probe.variables), "")
+        self.effort_variable = next((v for v in _EFFORT_VARIABLES if v in trial.variables), "")
         self._efforts = [effort for effort in _EFFORTS if self._prompt_at(effort)]
         # The template's own word for no effort. Others would only print it.
-        word = re.search(r"""effort.*["'](none|no_think)["']""", probe.source)
+        word = re.search(r"""effort.*["'](none|no_think)["']""", trial.source)
         self._no_effort = word[1] if word and self._prompt_at(word[1]) else None
         self._is_off_until_asked = bool(
-            found and found.phase_after(probe.prompt(probe.question, **_ON)) == "after"
+            found and found.phase_after(trial.prompt(trial.question, **_ON)) == "after"
         )
 
     def variables(self, thinking: bool | None, effort: Any) -> dict[str, Any]:
@@ -76,23 +78,23 @@ class ReasoningSupport:
         return variables
 
     def _prompt_at(self, effort: str) -> str:
-        probe, name = self._probe, self.effort_variable
-        return probe.prompt(probe.question, **_ON, **{name: effort}) if name else ""
+        trial, name = self._trial, self.effort_variable
+        return trial.prompt(trial.question, **_ON, **{name: effort}) if name else ""
 
     def _in_loop(self, text: str, **fields: Any) -> str:
-        probe, tools = self._probe, self._tools
-        turns: list[Turn] = tools.loop(text, **fields)
+        trial, tools = self._trial, self._tools
+        turns: list[TurnDict] = tools.loop(text, **fields)
         if not tools.writes_calls:
-            result = turns[2] if tools.writes_results else probe.question
-            turns = [probe.question, probe.turn("assistant", text, **fields), result]
-        return probe.history(*turns, **_ON, **tools.sample_variables)
+            result = turns[2] if tools.writes_results else trial.question
+            turns = [trial.question, trial.turn("assistant", text, **fields), result]
+        return trial.history(*turns, **_ON, **tools.sample_variables)
 
     def _spacing(self, tags: ReasoningFormat, earlier: str) -> Spacing:
         """As in an earlier turn, or else in the empty reasoning of a prompt with thinking off."""
         opening, closing = re.escape(tags.open), re.escape(tags.close)
         if seen := re.search(f"{_BREAKS}{_THOUGHT}{_BREAKS}{closing}{_BREAKS}", earlier):
             return Spacing(*seen.groups())
-        off = self._probe.prompt(self._probe.question, **dict.fromkeys(SWITCHES, False))
+        off = self._trial.prompt(self._trial.question, **dict.fromkeys(SWITCHES, False))
         # A single line break could belong to either tag.
         if seen := re.search(rf"{opening}(\n?)(\1){closing}{_BREAKS}\Z", off):
             return Spacing(*seen.groups())

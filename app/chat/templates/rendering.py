@@ -39,7 +39,7 @@ def _effort(request: ChatRequest) -> Any:
     return request.reasoning_effort or request.template_kwargs.get("reasoning_effort")
 
 
-class Renderer:
+class PromptRenderer:
     def __init__(self, template: ChatTemplate, request: ChatRequest) -> None:
         self._template = template
         self._request = request

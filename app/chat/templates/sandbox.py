@@ -17,10 +17,10 @@ from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from app.chat.templates import growth
+from app.chat.templates import result_size
 from app.chat.templates.escaping import MARK
 
-_MAX_GROWTH_BYTES = 512 * 2**20
+_MAX_ADDED_BYTES = 512 * 2**20
 # Most renders end sooner, and never pay for a look at the memory.
 _SECONDS_BETWEEN_LOOKS = 0.01
 # No chat template needs these, and what they make is hard to foresee.
@@ -48,7 +48,7 @@ class Template:
         self._compiled = _ENVIRONMENT.from_string(tree)
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        token = _BUDGET.set(_Budget(self._time_limit))
+        token = _LIMITS.set(_RenderLimits(self._time_limit))
         try:
             return self._compiled.render(variables)
         except RenderTimeoutError:
@@ -56,10 +56,10 @@ class Template:
         except Exception as error:  # A template is a program, and can raise anything.
             raise RenderError(str(error)) from error
         finally:
-            _BUDGET.reset(token)
+            _LIMITS.reset(token)
 
 
-class _Budget:
+class _RenderLimits:
     """A thread can be neither killed nor given a memory limit, so a render checks its own."""
 
     def __init__(self, seconds: float) -> None:
@@ -76,12 +76,12 @@ class _Budget:
             self._next_look = now + _SECONDS_BETWEEN_LOOKS
             memory = psutil.Process().memory_info().rss
             self._baseline = self._baseline or memory
-            if memory - self._baseline > _MAX_GROWTH_BYTES:
+            if memory - self._baseline > _MAX_ADDED_BYTES:
                 raise SecurityError("it uses too much memory")
 
 
 # Unset while compiling, so that Jinja cannot evaluate a checked expression ahead of a render.
-_BUDGET: ContextVar[_Budget] = ContextVar("budget")
+_LIMITS: ContextVar[_RenderLimits] = ContextVar("limits")
 
 
 class _AddChecks(NodeTransformer):
@@ -114,14 +114,14 @@ class _Sandbox(SandboxedEnvironment):
         for part in parts:
             kept.append(part)
             length += len(part)
-            growth.check_length(length, "the template")
+            result_size.check_length(length, "the template")
         return "".join(kept)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         return attr not in _UNSAFE_METHODS and super().is_safe_attribute(obj, attr, value)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        growth.check_operator(operator, left, right)
+        result_size.check_operator(operator, left, right)
         return _checked(super().call_binop(context, operator, left, right))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -130,10 +130,10 @@ class _Sandbox(SandboxedEnvironment):
         if isinstance(subject, str | list):
             name, args = function.__name__, tuple(map(_listed, args))
             if name == "join" and args:
-                growth.check_call(name, args[0], [subject])
+                result_size.check_call(name, args[0], [subject])
             else:
                 given = [value for key, value in kwargs.items() if key not in _JINJA_KEYWORDS]
-                growth.check_call(name, subject, [*args, *given])
+                result_size.check_call(name, subject, [*args, *given])
         return _checked(super().call(context, function, *args, **kwargs))
 
 
@@ -143,10 +143,10 @@ def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        _BUDGET.get().check()
+        _LIMITS.get().check()
         subject, *others = args[skipped:]
         subject = _listed(subject) if name in ("join", "sum", "tojson") else subject
-        growth.check_call(name, subject, [*others, *kwargs.values()])
+        result_size.check_call(name, subject, [*others, *kwargs.values()])
         return function(*args[:skipped], subject, *others, **kwargs)
 
     return guarded
@@ -158,13 +158,13 @@ def _listed(value: Any) -> Any:
 
 
 def _checked(value: Any) -> Any:
-    _BUDGET.get().check()
+    _LIMITS.get().check()
     return value
 
 
 def _printable(value: Any) -> Any:
     if not isinstance(value, str):
-        growth.check_length(growth.printed_length(value), "printing")
+        result_size.check_length(result_size.printed_length(value), "printing")
     return value
 
 

@@ -2,12 +2,10 @@
 
 from app.chat.formats.specials import Specials
 from app.chat.templates.escaping import Escaper
-from app.chat.templates.probe import Probe, Turn
 from app.chat.templates.reasoning_support import ReasoningSupport
-from app.chat.templates.tool_support import GENERIC, ToolSupport
+from app.chat.templates.tool_support import ToolSupport
+from app.chat.templates.trial import TrialRenderer, TurnDict
 from app.core.loading import VocabularyInfo
-
-__all__ = ["GENERIC", "ChatTemplate"]
 
 # A placeholder can repeat a token hundreds of times, and its start is enough to know it by.
 _PLACEHOLDER_START = 32
@@ -17,26 +15,26 @@ class ChatTemplate:
     def __init__(
         self, source: str, vocabulary: VocabularyInfo, time_limit: float, tool_format: str | None
     ) -> None:
-        probe = Probe(source, vocabulary, time_limit)
-        self.render, self.turn = probe.render, probe.turn
+        trial = TrialRenderer(source, vocabulary, time_limit)
+        self.render, self.turn = trial.render, trial.turn
 
-        self.has_system = probe.shows("system", "user")
-        self.has_developer = "developer" in source and probe.shows("developer", "user")
-        self.has_late_system = probe.shows("system", "user", "system", "user") and probe.shows(
+        self.has_system = trial.shows("system", "user")
+        self.has_developer = "developer" in source and trial.shows("developer", "user")
+        self.has_late_system = trial.shows("system", "user", "system", "user") and trial.shows(
             "system", "system", "user", "assistant", "system", "user"
         )
-        self.repeats_roles = probe.shows("user", "user", "assistant", "assistant", "user")
-        self.needs_user_first = probe.shows("user", "assistant", "user") and not probe.prompt(
-            probe.turn("assistant", "sample"), probe.question
+        self.repeats_roles = trial.shows("user", "user", "assistant", "assistant", "user")
+        self.needs_user_first = trial.shows("user", "assistant", "user") and not trial.prompt(
+            trial.turn("assistant", "sample"), trial.question
         )
         self.takes_empty_reply = bool(
-            probe.prompt(probe.question, probe.turn("assistant", ""), probe.question)
+            trial.prompt(trial.question, trial.turn("assistant", ""), trial.question)
         )
-        self.image_placeholder = _image_placeholder(probe)
+        self.image_placeholder = _image_placeholder(trial)
 
-        self.tools = ToolSupport(probe, tool_format)
+        self.tools = ToolSupport(trial, tool_format)
         self.format_name, self.format = self.tools.format_name, self.tools.format
-        self.thinking = ReasoningSupport(probe, self.tools, vocabulary)
+        self.thinking = ReasoningSupport(trial, self.tools, vocabulary)
         self.reasoning, self.expects_reasoning = self.thinking.format, self.thinking.is_expected
 
         literals = self.format.literals() + (self.reasoning.literals() if self.reasoning else [])
@@ -47,9 +45,9 @@ class ChatTemplate:
         self.escaper = Escaper([*vocabulary.control_tokens, *framing, placeholder], source)
 
 
-def _image_placeholder(probe: Probe) -> str:
-    def rendered(*parts: Turn) -> str:
-        return probe.history({"role": "user", "content": list(parts)})
+def _image_placeholder(trial: TrialRenderer) -> str:
+    def rendered(*parts: TurnDict) -> str:
+        return trial.history({"role": "user", "content": list(parts)})
 
     image, text = {"type": "image"}, {"type": "text", "text": "sample-text"}
     after_text = rendered(text, image, text).partition("sample-text")[2]

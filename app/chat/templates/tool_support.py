@@ -5,11 +5,10 @@ from itertools import product
 from typing import Any
 
 from app.chat.formats.detection import SAMPLE_CALLS, announced, detect
-from app.chat.formats.tools import FORMATS, HERMES, Call, dump
+from app.chat.formats.syntax import Call, dump
+from app.chat.formats.tools import FORMATS, GENERIC, HERMES
 from app.chat.templates.escaping import BRIDGE
-from app.chat.templates.probe import Probe, Turn
-
-GENERIC = "generic"
+from app.chat.templates.trial import TrialRenderer, TurnDict
 
 _TOOL_VARIABLES = ("tools", "xml_tools")
 _LONG_ID = "call_0123456789abcdef"
@@ -32,8 +31,8 @@ _SAMPLE_TOOLS = [
 
 
 class ToolSupport:
-    def __init__(self, probe: Probe, chosen: str | None) -> None:
-        self._probe = probe
+    def __init__(self, trial: TrialRenderer, chosen: str | None) -> None:
+        self._trial = trial
         self.format_name, self.format = chosen or GENERIC, FORMATS.get(chosen or "", HERMES)
         self.needs_json_arguments = False
         # The variable under which the template lists tools, if it is to list them.
@@ -46,7 +45,7 @@ class ToolSupport:
         self.writes_calls = bool(self.variable) and "first_value" in one_call
         # SmolLM3's template writes a result as plain user text. Unless tags say what that is, the
         # model makes the call again.
-        is_marked = one_call != self._history(question, call, probe.turn("user", "sample-result"))
+        is_marked = one_call != self._history(question, call, trial.turn("user", "sample-result"))
         shows_result = "sample-result" in one_call and (is_marked or self.writes_calls)
         self.writes_results = bool(self.variable) and shows_result
         self.needs_short_ids = not self._history(question, self._call(SAMPLE_CALLS[:1], _LONG_ID))
@@ -67,8 +66,8 @@ class ToolSupport:
         # All that such a turn adds to the prompt, where it is there only to pass a check.
         self.bridge = BRIDGE
         if self.needs_bridge and not takes_user:
-            loop = probe.history(question, call, result)
-            bridged = probe.history(question, call, result, probe.turn("assistant", BRIDGE))
+            loop = trial.history(question, call, result)
+            bridged = trial.history(question, call, result, trial.turn("assistant", BRIDGE))
             if loop and bridged.startswith(loop) and BRIDGE in bridged:
                 self.bridge = bridged.removeprefix(loop)
 
@@ -76,17 +75,17 @@ class ToolSupport:
     def sample_variables(self) -> dict[str, Any]:
         return {self.variable or "tools": _SAMPLE_TOOLS}
 
-    def loop(self, text: str = "", **fields: Any) -> list[Turn]:
+    def loop(self, text: str = "", **fields: Any) -> list[TurnDict]:
         """A question, a call with this text and these fields, and its result."""
-        probe, name = self._probe, SAMPLE_CALLS[0][0]
+        trial, name = self._trial, SAMPLE_CALLS[0][0]
         call = self._call(SAMPLE_CALLS[:1], text=text) | fields
-        result = probe.turn("tool", "sample-result", tool_call_id=f"{_SHORT_ID}0", name=name)
-        return [probe.question, call, result]
+        result = trial.turn("tool", "sample-result", tool_call_id=f"{_SHORT_ID}0", name=name)
+        return [trial.question, call, result]
 
-    def _history(self, *turns: Turn) -> str:
-        return self._probe.history(*turns, **self.sample_variables)
+    def _history(self, *turns: TurnDict) -> str:
+        return self._trial.history(*turns, **self.sample_variables)
 
-    def _call(self, calls: Sequence[Call], id_stem: str = _SHORT_ID, text: str = "") -> Turn:
+    def _call(self, calls: Sequence[Call], id_stem: str = _SHORT_ID, text: str = "") -> TurnDict:
         as_json = self.needs_json_arguments
         written = [
             {
@@ -96,18 +95,18 @@ class ToolSupport:
             }
             for index, (name, values) in enumerate(calls)
         ]
-        return self._probe.turn("assistant", text, tool_calls=written)
+        return self._trial.turn("assistant", text, tool_calls=written)
 
     def _choose_format(self, chosen: str | None) -> None:
-        probe, names = self._probe, [chosen] if chosen else list(FORMATS)
-        prompts = {v: probe.history(probe.question, **{v: _SAMPLE_TOOLS}) for v in _TOOL_VARIABLES}
+        trial, names = self._trial, [chosen] if chosen else list(FORMATS)
+        prompts = {v: trial.history(trial.question, **{v: _SAMPLE_TOOLS}) for v in _TOOL_VARIABLES}
         variable = next((v for v in prompts if "sample-description" in prompts[v]), "")
         found, shows_calls = None, False
         # DeepSeek R1 writes calls only in a turn whose content is null.
-        contents: tuple[Turn, ...] = ({}, {"content": None})
+        contents: tuple[TurnDict, ...] = ({}, {"content": None})
         for content, as_json, count in product(contents, (False, True), (2, 1)):
             self.needs_json_arguments = as_json
-            rendered = self._history(probe.question, self._call(SAMPLE_CALLS[:count]) | content)
+            rendered = self._history(trial.question, self._call(SAMPLE_CALLS[:count]) | content)
             shows_calls |= "first_value" in rendered
             if found := detect(rendered, names):
                 break

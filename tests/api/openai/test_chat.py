@@ -264,7 +264,7 @@ def test_the_older_calls_and_results_are_paired_in_the_history():
         {"role": "assistant", "function_call": {"name": "stock", "arguments": "{}"}},
         {"role": "function", "name": "stock", "content": "7"},
     ]
-    messages = ChatCompletionBody(messages=turn * 2).core().messages
+    messages = ChatCompletionBody(messages=turn * 2).to_request().messages
     ids = [message.tool_calls[0].id for message in messages[::2]]
     assert len(set(ids)) == 2
     assert messages[1::2] == tuple(Message("tool", ("7",), "stock", tool_call_id=id) for id in ids)

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.chat.formats.tools import FORMATS, named
+from app.chat.formats.syntax import named
+from app.chat.formats.tools import FORMATS
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
 from app.core.events import Piece

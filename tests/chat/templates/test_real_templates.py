@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from app.chat.formats.tools import FORMATS, ID
-from app.chat.templates.template import GENERIC
+from app.chat.formats.syntax import ID
+from app.chat.formats.tools import FORMATS, GENERIC
 from app.core.prompt import Image
 from app.core.requests import ImageUrl, Tool, ToolCall
 from tests.chat.support import (

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from app.api.bodies import ByType
 from app.api.openai.responses.items import InputItem, Item, ItemReference
-from app.api.openai.responses.store import ResponseStore, Stored
+from app.api.openai.responses.store import ResponseStore, StoredResponse
 from app.core.errors import InvalidRequestError, NotFoundError
 
 _ITEMS: TypeAdapter[list[Item]] = TypeAdapter(list[Annotated[Item, ByType()]])
@@ -25,7 +25,7 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
     return f"{prefix}_{response_id.removeprefix('resp_')}{index:04x}"
 
 
-class History:
+class ConversationHistory:
     def __init__(self, store: ResponseStore, owner: str) -> None:
         self._store = store
         self._owner = owner
@@ -34,7 +34,7 @@ class History:
         return [*(self._up_to(previous_id) if previous_id else ()), *self._resolved(new)]
 
     def save(self, items: list[Item], response: dict[str, Any]) -> bool:
-        stored = Stored(msgspec.json.encode(response), _ITEMS.dump_json(items))
+        stored = StoredResponse(msgspec.json.encode(response), _ITEMS.dump_json(items))
         return self._store.put(self._owner, response["id"], stored)
 
     def _up_to(self, response_id: str) -> list[Item]:
@@ -73,5 +73,5 @@ class History:
         return {item["id"]: item for item in _output(stored)}
 
 
-def _output(stored: Stored) -> Any:
+def _output(stored: StoredResponse) -> Any:
     return msgspec.json.decode(stored.response)["output"]

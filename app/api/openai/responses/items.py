@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, FailFast, Field
+from pydantic import BeforeValidator, Field
 
-from app.api.attachments import OtherPart, file_part, not_inline
 from app.api.bodies import Body, ByType, TypeName, Unsupported
 from app.api.openai.messages import RefusalPart, TextPart
 from app.api.openai.responses.tools import AnyTool, flat_name
+from app.api.parts import OtherPart, Parts, file_part, not_inline
 from app.chat.attachments.files import is_data_url
 from app.core.requests import ImageUrl, Message, Part, ToolCall
 
@@ -19,7 +19,7 @@ class ImagePart(Body):
     type: Literal["input_image"]
     image_url: str | None = None
 
-    def core(self, param: str) -> Part:
+    def to_part(self, param: str) -> Part:
         url = self.image_url
         return not_inline("image", f"{param}.image_url") if url is None else ImageUrl(url)
 
@@ -30,20 +30,12 @@ class FilePart(Body):
     file_url: str = Field("", description="Only a data URL is read.")
     filename: str = ""
 
-    def core(self, param: str) -> Part:
+    def to_part(self, param: str) -> Part:
         data = self.file_url if is_data_url(self.file_url) else self.file_data
         return file_part(data, self.filename, param)
 
 
-def _as_parts(content: object) -> object:
-    return [{"type": "input_text", "text": content}] if isinstance(content, str) else content
-
-
-Content = Annotated[
-    list[Annotated[TextPart | RefusalPart | ImagePart | FilePart | OtherPart, ByType()]],
-    FailFast(),
-    BeforeValidator(_as_parts),
-]
+Content = Parts[Annotated[TextPart | RefusalPart | ImagePart | FilePart | OtherPart, ByType()]]
 
 
 class MessageItem(Body):
@@ -52,7 +44,7 @@ class MessageItem(Body):
     content: Content = []
 
     def message(self, param: str) -> Message:
-        return Message(self.role, _core_content(self.content, f"{param}.content"))
+        return Message(self.role, _to_parts(self.content, f"{param}.content"))
 
 
 class Thought(Body):
@@ -102,9 +94,7 @@ class CallOutput(Body):
     output: Content = []
 
     def message(self, param: str) -> Message:
-        return Message(
-            "tool", _core_content(self.output, f"{param}.output"), tool_call_id=self.call_id
-        )
+        return Message("tool", _to_parts(self.output, f"{param}.output"), tool_call_id=self.call_id)
 
 
 class AdditionalTools(Body):
@@ -172,5 +162,5 @@ def skipped_items(items: Iterable[Item]) -> Iterator[str]:
             yield "encrypted_content"
 
 
-def _core_content(content: Content, param: str) -> tuple[Part, ...]:
-    return tuple(part.core(f"{param}[{index}]") for index, part in enumerate(content))
+def _to_parts(content: Content, param: str) -> tuple[Part, ...]:
+    return tuple(part.to_part(f"{param}[{index}]") for index, part in enumerate(content))

@@ -2,13 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic_core import from_json
 
-from app.api.openai.responses.tools import Declared
-
-Json = dict[str, Any]
+from app.api.delivery import Json
+from app.api.openai.responses.tools import DeclaredTool
 
 
 class OutputItem(ABC):
@@ -28,8 +27,9 @@ class OutputItem(ABC):
     def opening(self) -> list[Json]:
         return []
 
-    @abstractmethod
-    def add(self, text: str) -> list[Json]: ...
+    def add(self, text: str) -> list[Json]:
+        self._pieces.append(text)
+        return []
 
     @abstractmethod
     def closing(self) -> list[Json]: ...
@@ -96,7 +96,7 @@ class Answer(_Prose):
 
 
 class _Call(OutputItem):
-    def __init__(self, call_id: str, tool: Declared) -> None:
+    def __init__(self, call_id: str, tool: DeclaredTool) -> None:
         super().__init__()
         self._identity = {"call_id": call_id, "name": tool.name}
         if tool.namespace:
@@ -126,10 +126,6 @@ class CustomCall(_Call):
 
     def fields(self) -> Json:
         return {"type": "custom_tool_call", **self._identity, "input": self._sent}
-
-    def add(self, text: str) -> list[Json]:
-        self._pieces.append(text)
-        return []
 
     def closing(self) -> list[Json]:
         self._sent = self._input()

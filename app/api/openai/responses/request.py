@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, FailFast, Field, model_validator
 
 from app.api.bodies import Body, Strings, Unsupported, example
+from app.api.generation import GenerationFields, TopLogprobs
 from app.api.hosted_tools import HostedTool
-from app.api.openai.conversation import ThinkingFields, Verbosity, with_verbosity
-from app.api.openai.generation import GenerationFields, TopLogprobs
+from app.api.openai.conversation import ReasoningEffort, ThinkingFields, Verbosity, with_verbosity
 from app.api.openai.responses.items import (
     AdditionalTools,
     InputItem,
@@ -16,7 +16,7 @@ from app.api.openai.responses.items import (
     skipped_items,
     to_messages,
 )
-from app.api.openai.responses.tools import AnyTool, AnyToolChoice, Toolbox
+from app.api.openai.responses.tools import AnyTool, AnyToolChoice, ToolRegistry
 from app.core.errors import InvalidRequestError
 from app.core.requests import ChatRequest, Message, OutputFormat
 
@@ -45,7 +45,7 @@ class TextOptions(Body):
 
 
 class Reasoning(Body):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: ReasoningEffort | None = None
 
 
 def _as_items(value: object) -> object:
@@ -91,7 +91,7 @@ class ResponsesBody(GenerationFields, ThinkingFields):
         added = (item.tools for item in items if isinstance(item, AdditionalTools))
         return [*self.tools, *(tool for tools in added for tool in tools)]
 
-    def to_request(self, items: Sequence[Item], toolbox: Toolbox) -> ChatRequest:
+    def to_request(self, items: Sequence[Item], registry: ToolRegistry) -> ChatRequest:
         """`items` is the whole conversation: what was stored, then `input`."""
         system = [Message("system", (self.instructions,))] if self.instructions else []
         messages = (*system, *to_messages(items, stored=len(items) - len(self.input)))
@@ -99,7 +99,7 @@ class ResponsesBody(GenerationFields, ThinkingFields):
             raise InvalidRequestError(
                 "'input' holds no message. Send text or items.", param="input"
             )
-        tools, tool_choice = toolbox.offer(self.tool_choice)
+        tools, tool_choice = registry.offer(self.tool_choice)
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return ChatRequest(
             **self.generation(),

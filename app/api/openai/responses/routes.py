@@ -1,25 +1,25 @@
 """/v1/responses: create, count, retrieve and delete."""
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
 from typing import Annotated, cast
 
 from fastapi import Depends, Request, Response
 
-from app.api.deps import CallerDep, ServiceDep, SettingsDep
+from app.api.delivery import respond, while_connected
+from app.api.deps import CallerDep, ServiceDep
 from app.api.hosted_tools import warn_of_skipped
-from app.api.openai.responses.history import History
+from app.api.openai.responses.history import ConversationHistory
 from app.api.openai.responses.items import Item
 from app.api.openai.responses.request import ResponsesBody
 from app.api.openai.responses.store import ResponseStore
-from app.api.openai.responses.tools import Toolbox
-from app.api.openai.responses.writer import ResponseStream, ResponseWriter
+from app.api.openai.responses.tools import ToolRegistry
+from app.api.openai.responses.writer import ResponseWriter
 from app.api.routing import json_response, json_router
-from app.api.sse import ReplyStream, while_connected
 from app.core.caveats import Caveat, Caveats
 from app.core.errors import ContextOverflowError, InvalidRequestError
-from app.core.replies import ReplyEvent, Started
+from app.core.replies import ReplyEvents, Started
 from app.core.requests import ChatRequest
 from app.service.threads import in_thread
 
@@ -28,11 +28,8 @@ _CODEX_HEADER = "originator"
 router = json_router(tags=["OpenAI"])
 
 
-async def _store(request: Request, settings: SettingsDep) -> ResponseStore:
-    state = request.app.state
-    if not hasattr(state, "responses"):
-        state.responses = ResponseStore(settings.limits.stored_responses)
-    return cast(ResponseStore, state.responses)
+async def _store(request: Request) -> ResponseStore:
+    return cast(ResponseStore, request.app.state.responses)
 
 
 StoreDep = Annotated[ResponseStore, Depends(_store)]
@@ -40,36 +37,28 @@ StoreDep = Annotated[ResponseStore, Depends(_store)]
 
 @router.post("/v1/responses")
 async def create_response(
-    body: ResponsesBody,
-    request: Request,
-    service: ServiceDep,
-    settings: SettingsDep,
-    caller: CallerDep,
-    store: StoreDep,
+    body: ResponsesBody, request: Request, service: ServiceDep, caller: CallerDep, store: StoreDep
 ) -> Response:
     """Generates a response, and stores it for this API key unless `store` is false."""
-    history = History(store, caller.name)
-    items, toolbox, chat = await in_thread(lambda: _prepare(body, history, caller.caveats))
-    writer = ResponseWriter(body, toolbox, partial(history.save, items))
-    events = _renaming(service.chat(chat, caller))
-    if body.stream:
-        if _CODEX_HEADER in request.headers:
-            events = _overflowing_in_stream(events, body.model or "")
-        return ReplyStream(events, ResponseStream(writer), settings.server.heartbeat)
-    await while_connected(request.receive, _write_all(events, writer))
-    return json_response(writer.response)
+    history = ConversationHistory(store, caller.name)
+    items, registry, chat = await in_thread(lambda: _prepare(body, history, caller.caveats))
+    writer = ResponseWriter(body, registry, partial(history.save, items))
+    events = _naming_input(service.chat(chat, caller))
+    if body.stream and _CODEX_HEADER in request.headers:
+        events = _overflowing_in_stream(events, body.model or "")
+    return await respond(request, events, writer, stream=body.stream)
 
 
 def _prepare(
-    body: ResponsesBody, history: History, caveats: Caveats
-) -> tuple[list[Item], Toolbox, ChatRequest]:
+    body: ResponsesBody, history: ConversationHistory, caveats: Caveats
+) -> tuple[list[Item], ToolRegistry, ChatRequest]:
     """Runs in a thread, since even a short body can name a long history."""
     items = history.conversation(body.previous_response_id, body.input)
     tools = body.all_tools(items)
-    toolbox = Toolbox(tools)
+    registry = ToolRegistry(tools)
     warn_of_skipped(tools, caveats)
-    caveats.add(Caveat.UNENFORCED_GRAMMARS, toolbox.unenforced)
-    return items, toolbox, body.to_request(items, toolbox)
+    caveats.add(Caveat.UNENFORCED_GRAMMARS, registry.unenforced)
+    return items, registry, body.to_request(items, registry)
 
 
 @contextmanager
@@ -83,16 +72,14 @@ def _messages_as_input() -> Iterator[None]:
         raise
 
 
-async def _renaming(events: AsyncGenerator[ReplyEvent, None]) -> AsyncGenerator[ReplyEvent, None]:
+async def _naming_input(events: ReplyEvents) -> ReplyEvents:
     with _messages_as_input():
         async with aclosing(events):
             async for event in events:
                 yield event
 
 
-async def _overflowing_in_stream(
-    events: AsyncGenerator[ReplyEvent, None], model: str
-) -> AsyncGenerator[ReplyEvent, None]:
+async def _overflowing_in_stream(events: ReplyEvents, model: str) -> ReplyEvents:
     """Codex recognises an overflow only in `response.failed`, never in a 400."""
     try:
         async with aclosing(events):
@@ -103,18 +90,14 @@ async def _overflowing_in_stream(
         raise
 
 
-async def _write_all(events: AsyncGenerator[ReplyEvent, None], writer: ResponseWriter) -> None:
-    async with aclosing(events):
-        async for event in events:
-            writer.feed(event)
-
-
 @router.post("/v1/responses/input_tokens")
 async def count_input_tokens(
     body: ResponsesBody, request: Request, service: ServiceDep, caller: CallerDep, store: StoreDep
 ) -> Response:
     """Counts the prompt that this body would make, with its template, tools and images."""
-    *_, chat = await in_thread(lambda: _prepare(body, History(store, caller.name), caller.caveats))
+    *_, chat = await in_thread(
+        lambda: _prepare(body, ConversationHistory(store, caller.name), caller.caveats)
+    )
     with _messages_as_input():
         tokens = await while_connected(request.receive, service.count_tokens(chat, caller))
     return json_response({"object": "response.input_tokens", "input_tokens": tokens})

@@ -8,7 +8,7 @@ from app.core.errors import NotFoundError
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredResponse:
     """JSON, so that its size is exact and nothing can change it."""
 
     response: bytes
@@ -28,10 +28,10 @@ class ResponseStore:
         # Conversations are put together in threads.
         self._lock = threading.RLock()
         # Least recently used first.
-        self._entries: defaultdict[str, OrderedDict[str, Stored]] = defaultdict(OrderedDict)
+        self._entries: defaultdict[str, OrderedDict[str, StoredResponse]] = defaultdict(OrderedDict)
         self._used: Counter[str] = Counter()
 
-    def put(self, owner: str, response_id: str, stored: Stored) -> bool:
+    def put(self, owner: str, response_id: str, stored: StoredResponse) -> bool:
         """False if there is no room for it."""
         if stored.size > self._max_bytes:
             return False
@@ -44,7 +44,7 @@ class ResponseStore:
                 self.delete(heaviest, next(iter(self._entries[heaviest])))
             return response_id in self._entries[owner]
 
-    def get(self, owner: str, response_id: str) -> Stored:
+    def get(self, owner: str, response_id: str) -> StoredResponse:
         with self._lock:
             entries = self._entries[owner]
             if response_id not in entries:

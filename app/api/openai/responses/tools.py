@@ -21,7 +21,7 @@ class FunctionTool(Body):
     parameters: Parameters = {"type": "object", "properties": {}}
     strict: bool = False
 
-    def as_function(self, name: str) -> Tool:
+    def to_tool(self, name: str) -> Tool:
         return Tool(name, self.description, self.parameters, self.strict)
 
 
@@ -43,7 +43,7 @@ class CustomTool(Body):
     description: str = ""
     format: TextFormat | GrammarFormat = Field(TextFormat(), discriminator="type")
 
-    def as_function(self, name: str) -> Tool:
+    def to_tool(self, name: str) -> Tool:
         text = {"type": "string"}
         if isinstance(self.format, GrammarFormat):
             if self.format.syntax == "regex":
@@ -126,7 +126,7 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Declared:
+class DeclaredTool:
     """How the client knows a tool."""
 
     name: str
@@ -134,10 +134,10 @@ class Declared:
     custom: bool = False
 
 
-class Toolbox:
+class ToolRegistry:
     def __init__(self, tools: Iterable[AnyTool]) -> None:
         self._functions: dict[str, Tool] = {}
-        self._declared: dict[str, Declared] = {}
+        self._declared: dict[str, DeclaredTool] = {}
         # The tools whose grammars are only shown to the model.
         self.unenforced: list[str] = []
         for tool, namespace in _flatten(tools):
@@ -146,13 +146,13 @@ class Toolbox:
                 raise InvalidRequestError(
                     f"Two tools are both called {name!r}. Rename one.", param="tools"
                 )
-            self._functions[name] = tool.as_function(name)
-            self._declared[name] = Declared(tool.name, namespace, isinstance(tool, CustomTool))
+            self._functions[name] = tool.to_tool(name)
+            self._declared[name] = DeclaredTool(tool.name, namespace, isinstance(tool, CustomTool))
             if isinstance(tool, CustomTool) and tool.has_lark_grammar:
                 self.unenforced.append(name)
 
-    def declared(self, name: str) -> Declared:
-        return self._declared.get(name) or Declared(name)
+    def declared(self, name: str) -> DeclaredTool:
+        return self._declared.get(name) or DeclaredTool(name)
 
     def offer(self, choice: AnyToolChoice) -> tuple[tuple[Tool, ...], ToolChoice]:
         """The tools that the model is shown, and what it must do with them."""

@@ -3,21 +3,15 @@
 import itertools
 import time
 from collections.abc import Callable
+from contextlib import aclosing
 
-from app.api.errors import envelope, status_of
+from app.api.delivery import Json, frame
+from app.api.errors import openai_envelope, status_of
 from app.api.openai.logprobs import content_logprob
 from app.api.openai.responses.history import item_id, new_response_id
-from app.api.openai.responses.output import (
-    Answer,
-    CustomCall,
-    FunctionCall,
-    Json,
-    OutputItem,
-    Reasoning,
-)
+from app.api.openai.responses.output import Answer, CustomCall, FunctionCall, OutputItem, Reasoning
 from app.api.openai.responses.request import ResponsesBody
-from app.api.openai.responses.tools import Toolbox
-from app.api.sse import frame
+from app.api.openai.responses.tools import ToolRegistry
 from app.api.telemetry import measurements
 from app.core.errors import ContextOverflowError, CorralError
 from app.core.replies import (
@@ -25,6 +19,7 @@ from app.core.replies import (
     ReasoningDelta,
     ReplyEnd,
     ReplyEvent,
+    ReplyEvents,
     Started,
     TextDelta,
     ToolCallArguments,
@@ -38,14 +33,16 @@ _FAILURE_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 class ResponseWriter:
     """`save` is given the finished response before the client is, and says if it was kept."""
 
-    def __init__(self, body: ResponsesBody, toolbox: Toolbox, save: Callable[[Json], bool]) -> None:
-        self._toolbox = toolbox
+    def __init__(
+        self, body: ResponsesBody, registry: ToolRegistry, save: Callable[[Json], bool]
+    ) -> None:
+        self._registry = registry
         self._save = save
-        self._with_profile = body.profile
         self._open: OutputItem | None = None
         self._place: Json = {}
-        self._ends: list[ChoiceEnd] = []
-        self.response: Json = {
+        self._numbers = itertools.count()
+        self._created = False
+        self._response: Json = {
             "id": new_response_id(),
             "object": "response",
             "created_at": int(time.time()),
@@ -58,7 +55,31 @@ class ResponseWriter:
             **body.echo(),
         }
 
-    def feed(self, event: ReplyEvent) -> list[Json]:
+    async def whole(self, events: ReplyEvents) -> Json:
+        async with aclosing(events):
+            async for event in events:
+                self._feed(event)
+        return self._response
+
+    def render(self, event: ReplyEvent) -> bytes:
+        events = self._feed(event)
+        return self.heartbeat() if isinstance(event, Started) else self._frames(events)
+
+    def heartbeat(self) -> bytes:
+        kinds = ["in_progress"] if self._created else ["created", "in_progress"]
+        self._created = True
+        return self._frames([self._snapshot(kind) for kind in kinds])
+
+    def error(self, error: CorralError) -> bytes:
+        return self._frames(self._fail(error))
+
+    def _frames(self, events: list[Json]) -> bytes:
+        return b"".join(
+            frame({**event, "sequence_number": next(self._numbers)}, event["type"])
+            for event in events
+        )
+
+    def _feed(self, event: ReplyEvent) -> list[Json]:
         match event:
             case TextDelta():
                 return self._write(event)
@@ -66,37 +87,39 @@ class ResponseWriter:
                 opening = [] if isinstance(self._open, Reasoning) else self._start(Reasoning())
                 return opening + self._add(text)
             case ToolCallStart():
-                tool = self._toolbox.declared(event.name)
+                tool = self._registry.declared(event.name)
                 return self._start((CustomCall if tool.custom else FunctionCall)(event.id, tool))
             case ToolCallArguments():
                 return self._add(event.text)
             case Started():
-                self.response["model"] = event.model
+                self._response["model"] = event.model
             case ChoiceEnd():
-                self._ends.append(event)
                 return self._close("incomplete" if event.finish_reason == "length" else "completed")
             case ReplyEnd():
                 return self._finish(event)
         return []
 
-    def fail(self, error: CorralError) -> list[Json]:
+    def _fail(self, error: CorralError) -> list[Json]:
         status = status_of(error)
         code = _FAILURE_CODES.get(status, "server_error")
         if isinstance(error, ContextOverflowError):
             # Outside that list, but it is what OpenAI sends and what Codex looks for.
             code = error.default_code
         self._close("incomplete")
-        self.response |= {"status": "failed", "store": False}
-        self.response["error"] = {"code": code, "message": error.message}
+        self._response |= {"status": "failed", "store": False}
+        self._response["error"] = {"code": code, "message": error.message}
         # The specification has these fields flat; the SDKs raise only for a nested `error`.
         flat = {"code": error.code, "message": error.message, "param": error.param}
-        return [{"type": "error", **flat, **envelope(error, status)}, self.snapshot("failed")]
+        return [
+            {"type": "error", **flat, **openai_envelope(error, status)},
+            self._snapshot("failed"),
+        ]
 
-    def snapshot(self, kind: str) -> Json:
+    def _snapshot(self, kind: str) -> Json:
         # The Node SDK replaces what it has built with this, and then adds to the open item.
         unfinished = [self._item(self._open, "in_progress")] if self._open else []
-        output = self.response["output"] + unfinished
-        return {"type": f"response.{kind}", "response": self.response | {"output": output}}
+        output = self._response["output"] + unfinished
+        return {"type": f"response.{kind}", "response": self._response | {"output": output}}
 
     def _write(self, delta: TextDelta) -> list[Json]:
         opening = self._start(Answer()) if delta.text and not isinstance(self._open, Answer) else []
@@ -107,9 +130,9 @@ class ResponseWriter:
 
     def _start(self, item: OutputItem) -> list[Json]:
         closing = self._close("completed")
-        index = len(self.response["output"])
+        index = len(self._response["output"])
         self._open = item
-        own_id = item_id(item.id_prefix, self.response["id"], index)
+        own_id = item_id(item.id_prefix, self._response["id"], index)
         self._place = {"item_id": own_id, "output_index": index}
         added = self._item_event("added", item, "in_progress")
         return [*closing, added, *self._placed(item.opening())]
@@ -124,7 +147,7 @@ class ResponseWriter:
             return []
         closing = self._placed(item.closing())
         done = self._item_event("done", item, status)
-        self.response["output"].append(done["item"])
+        self._response["output"].append(done["item"])
         return [*closing, done]
 
     def _item_event(self, kind: str, item: OutputItem, status: str) -> Json:
@@ -141,40 +164,15 @@ class ResponseWriter:
         return [event | self._place for event in events]
 
     def _finish(self, end: ReplyEnd) -> list[Json]:
-        response = self.response
-        response |= {"usage": _usage(end), **measurements(end, self._ends, self._with_profile)}
-        if self._ends[0].finish_reason == "length":
+        response = self._response
+        response |= {"usage": _usage(end), **measurements(end)}
+        if end.choices[0].finish_reason == "length":
             response["status"] = "incomplete"
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         else:
             response |= {"status": "completed", "completed_at": int(time.time())}
         response["store"] = response["store"] and self._save(response)
-        return [self.snapshot(response["status"])]
-
-
-class ResponseStream:
-    def __init__(self, writer: ResponseWriter) -> None:
-        self._writer = writer
-        self._numbers = itertools.count()
-        self._created = False
-
-    def render(self, event: ReplyEvent) -> bytes:
-        events = self._writer.feed(event)
-        return self.heartbeat() if isinstance(event, Started) else self._frames(events)
-
-    def heartbeat(self) -> bytes:
-        kinds = ["in_progress"] if self._created else ["created", "in_progress"]
-        self._created = True
-        return self._frames([self._writer.snapshot(kind) for kind in kinds])
-
-    def error(self, error: CorralError) -> bytes:
-        return self._frames(self._writer.fail(error))
-
-    def _frames(self, events: list[Json]) -> bytes:
-        return b"".join(
-            frame({**event, "sequence_number": next(self._numbers)}, event["type"])
-            for event in events
-        )
+        return [self._snapshot(response["status"])]
 
 
 def _usage(end: ReplyEnd) -> Json:

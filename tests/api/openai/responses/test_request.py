@@ -1,7 +1,7 @@
 import pytest
 
 from app.api.openai.responses.request import ResponsesBody
-from app.api.openai.responses.tools import Toolbox
+from app.api.openai.responses.tools import ToolRegistry
 from app.core.errors import InvalidRequestError
 from app.core.requests import ImageUrl, Message, NamedTool, OutputFormat, ToolCall
 from tests.fakes.agent import SKU
@@ -12,7 +12,7 @@ SHOP = {"type": "namespace", "name": "shop", "description": "The shop.", "tools"
 
 def convert(**fields):
     body = ResponsesBody.model_validate({"input": "Hi", **fields})
-    return body.to_request(body.input, Toolbox(body.all_tools(body.input)))
+    return body.to_request(body.input, ToolRegistry(body.all_tools(body.input)))
 
 
 def test_the_items_of_one_model_turn_become_one_message():

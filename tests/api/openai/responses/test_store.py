@@ -1,11 +1,11 @@
 import pytest
 
-from app.api.openai.responses.store import ResponseStore, Stored
+from app.api.openai.responses.store import ResponseStore, StoredResponse
 from app.core.errors import NotFoundError
 
 
 def of_size(size):
-    return Stored(b"r" * (size - 1), b"i")
+    return StoredResponse(b"r" * (size - 1), b"i")
 
 
 def holds(store, owner, response_id):

@@ -1,8 +1,8 @@
 """How many tokens a reply may spend on reasoning."""
 
 from app.chat.formats.reasoning import EFFORT_BUDGETS
-from app.chat.formats.reply import ReplyShape
-from app.chat.formats.tools import ID
+from app.chat.formats.spec import ReplySpec
+from app.chat.formats.syntax import ID
 from app.chat.templates.rendering import wants_thinking
 from app.chat.templates.template import ChatTemplate
 from app.core.requests import ChatRequest
@@ -10,20 +10,20 @@ from app.core.sampling import ThinkingBudget
 
 
 def thinking_budget(
-    template: ChatTemplate, shape: ReplyShape, request: ChatRequest
+    template: ChatTemplate, spec: ReplySpec, request: ChatRequest
 ) -> ThinkingBudget | None:
     tokens = request.thinking_budget
     if tokens is None and not template.thinking.effort_variable:
         tokens = EFFORT_BUDGETS.get(request.reasoning_effort or "")
     if wants_thinking(request) is False:
         tokens = 0
-    if tokens is None or tokens < 0 or shape.reasoning is None or shape.phase == "after":
+    if tokens is None or tokens < 0 or spec.reasoning is None or spec.phase == "after":
         return None
-    reasoning = shape.reasoning
+    reasoning = spec.reasoning
     # Among several messages, the next could be more reasoning. Only a call needs the choice.
-    closing = reasoning.closing + ("" if shape.tools else reasoning.answer)
-    calls = (head.partition(ID)[0] for head in shape.heads_in_reasoning)
+    closing = reasoning.closing + ("" if spec.tools else reasoning.answer)
+    calls = (head.partition(ID)[0] for head in spec.heads_in_reasoning)
     # A closing of several tokens is under way from its first.
-    closes = (shape.specials.first_token(close) for close in reasoning.closes)
+    closes = (spec.specials.first_token(close) for close in reasoning.closes)
     ends = tuple(dict.fromkeys([*closes, *calls]))
-    return ThinkingBudget(reasoning.open, closing, shape.phase == "inside", tokens, ends)
+    return ThinkingBudget(reasoning.open, closing, spec.phase == "inside", tokens, ends)

@@ -159,16 +159,18 @@ class GenerationFields(Body, SamplingFields):
         if self.n_keep and not self.context_shift:
             raise InvalidRequestError("'n_keep' needs 'context_shift': true.", param="n_keep")
         limit = self.max_completion_tokens
-        strings = [self.stop] if isinstance(self.stop, str) else self.stop
         return Stopping(
             max_tokens=self.max_tokens if limit is None else limit,
             min_tokens=self.min_tokens,
-            strings=tuple(filter(None, strings)),
+            strings=tuple(filter(None, self._stop_strings())),
             token_ids=tuple(self.stop_token_ids),
             ignore_eos=self.ignore_eos,
             max_seconds=self.max_duration_secs,
             shift_keep=self.n_keep if self.context_shift else None,
         )
+
+    def _stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
 
     def _formats(self) -> list[OutputFormat]:
         formats = []

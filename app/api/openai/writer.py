@@ -3,20 +3,19 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
 from typing import Any, NotRequired
 
-from fastapi import Request, Response
 from typing_extensions import TypedDict
 
-from app.api.errors import envelope, status_of
-from app.api.openai.generation import GenerationFields
-from app.api.routing import json_list, json_response
-from app.api.sse import ReplyStream, frame, while_connected
+from app.api.delivery import Json, frame
+from app.api.errors import openai_envelope, status_of
+from app.api.generation import GenerationFields
+from app.api.routing import json_list
 from app.api.telemetry import ReplyProfile, ReplyTimings, measurements
 from app.core.errors import CorralError
 from app.core.events import Usage
-from app.core.replies import ChoiceEnd, ReplyEnd, ReplyEvent, Started
+from app.core.replies import ChoiceEnd, ReplyEnd, ReplyEvent, ReplyEvents, Started
 from app.service.collect import Choice, collect
 
 _DONE = b"data: [DONE]\n\n"
@@ -72,7 +71,7 @@ def _counts(prompt: int, generated: int) -> TokenUsage:
     }
 
 
-class Writer(ABC):
+class ChoicesWriter(ABC):
     """Writes one reply, whole or as a stream. A subclass gives the choices their shape."""
 
     id_prefix: str
@@ -80,7 +79,7 @@ class Writer(ABC):
     chunk_object: str
 
     def __init__(self, body: GenerationFields, choices: int) -> None:
-        self._body = body
+        self._options = body.stream_options
         self._choices = choices
         self._heading = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -90,7 +89,7 @@ class Writer(ABC):
         }
         self._prompt_tokens = 0
         self._generated_tokens = 0
-        self._ends: dict[int, ChoiceEnd] = {}
+        self._ended: set[int] = set()
         self._last_choice: Mapping[str, Any] = {}
 
     @abstractmethod
@@ -105,21 +104,17 @@ class Writer(ABC):
     def opening(self) -> bytes:
         return b""
 
-    async def respond(self, request: Request, events: AsyncGenerator[ReplyEvent, None]) -> Response:
-        if self._body.stream:
-            return ReplyStream(events, self, request.app.state.settings.server.heartbeat)
-        reply = await while_connected(request.receive, collect(events))
+    async def whole(self, events: ReplyEvents) -> Json:
+        reply = await collect(events)
         is_large = sum(map(_scored_tokens, reply.choices)) > _INLINE_LOGPROBS
-        return json_response(
-            {
-                **self._heading,
-                "object": self.whole_object,
-                "model": reply.model,
-                "choices": await json_list(self.whole_choice, reply.choices, is_large=is_large),
-                "usage": token_usage(reply.end.usage, reply.end.reasoning_tokens),
-                **measurements(reply.end, [each.end for each in reply.choices], self._body.profile),
-            }
-        )
+        return {
+            **self._heading,
+            "object": self.whole_object,
+            "model": reply.model,
+            "choices": await json_list(self.whole_choice, reply.choices, is_large=is_large),
+            "usage": token_usage(reply.end.usage, reply.end.reasoning_tokens),
+            **measurements(reply.end),
+        }
 
     def render(self, event: ReplyEvent) -> bytes:
         match event:
@@ -128,8 +123,8 @@ class Writer(ABC):
                 self._prompt_tokens = event.prompt_tokens
                 return self.opening()
             case ChoiceEnd():
-                self._ends[event.choice] = event
-                if len(self._ends) == self._choices:
+                self._ended.add(event.choice)
+                if len(self._ended) == self._choices:
                     # It waits for `ReplyEnd`, since it may be the chunk that carries the timings.
                     self._last_choice = self.chunk_choice(event)
                     return b""
@@ -139,24 +134,23 @@ class Writer(ABC):
         return self.chunk(self.chunk_choice(event))
 
     def heartbeat(self) -> bytes:
-        unfinished = (index for index in range(self._choices) if index not in self._ends)
+        unfinished = (index for index in range(self._choices) if index not in self._ended)
         return self.opening() or self.chunk(self.empty_choice(next(unfinished, self._choices - 1)))
 
     def error(self, error: CorralError) -> bytes:
-        return frame(envelope(error, status_of(error))) + _DONE
+        return frame(openai_envelope(error, status_of(error))) + _DONE
 
     def chunk(self, choice: Mapping[str, Any], **extra: Any) -> bytes:
-        options = self._body.stream_options
-        if options.continuous_usage_stats:
+        if self._options.continuous_usage_stats:
             extra["usage"] = _counts(self._prompt_tokens, self._generated_tokens)
-        elif options.include_usage:
+        elif self._options.include_usage:
             extra["usage"] = None
         return frame({**self._heading, "choices": [choice], **extra})
 
     def _closing(self, end: ReplyEnd) -> bytes:
         self._generated_tokens = end.usage.generated_tokens
-        measured = measurements(end, [*self._ends.values()], self._body.profile)
-        if not self._body.stream_options.include_usage:
+        measured = measurements(end)
+        if not self._options.include_usage:
             return self.chunk(self._last_choice, **measured) + _DONE
         usage = token_usage(end.usage, end.reasoning_tokens)
         last = frame({**self._heading, "choices": [], "usage": usage, **measured})

@@ -24,11 +24,11 @@ async def health() -> Probe:
 async def ready(request: Request, response: Response) -> Probe:
     """Preloads are done, and the server is not shutting down."""
     state = request.app.state
-    if state.pool.ready and not state.traffic.draining:
+    if state.pool.ready and not state.limiter.draining:
         return Probe(status="ok")
     response.status_code = 503
     response.headers["Retry-After"] = "1"
-    return Probe(status="draining" if state.traffic.draining else "starting")
+    return Probe(status="draining" if state.limiter.draining else "starting")
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})

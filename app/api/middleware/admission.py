@@ -8,24 +8,29 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from app.api.errors import drop_tracebacks, error_response, record_error
+from app.api.errors import drop_tracebacks, error_response, record_error, shutdown_error
 from app.api.middleware.json_body import read_json_body
 from app.api.middleware.keys import PROBES, Keyring
+from app.api.middleware.limiter import RequestLimiter
 from app.api.middleware.origins import OriginPolicy
 from app.api.middleware.paths import route_path
-from app.api.middleware.traffic import Traffic
 from app.config.settings import Settings
-from app.core.errors import CorralError, UnavailableError
+from app.core.errors import CorralError
 from app.metrics.registry import Metrics
 
 
-class Gate:
+class Admission:
     def __init__(
-        self, app: ASGIApp, settings: Settings, keyring: Keyring, traffic: Traffic, metrics: Metrics
+        self,
+        app: ASGIApp,
+        settings: Settings,
+        keyring: Keyring,
+        limiter: RequestLimiter,
+        metrics: Metrics,
     ) -> None:
         self._app = app
         self._keyring = keyring
-        self._traffic = traffic
+        self._limiter = limiter
         self._metrics = metrics
         self._origins = OriginPolicy(settings.server)
         self._limits = settings.limits
@@ -38,9 +43,9 @@ class Gate:
             await self._pass(scope, receive, send)
         except asyncio.CancelledError:
             # Shutdown cancels what stopping the workers did not end: uploads and stalled readers.
-            if not self._traffic.draining:
+            if not self._limiter.draining:
                 raise
-            cut = UnavailableError("The server shut down before the reply was complete.")
+            cut = shutdown_error()
             if scope["state"]["caller"].record.status is None:
                 await self._refuse(cut, scope, receive, send)
             else:
@@ -52,7 +57,7 @@ class Gate:
                 caller = self._identify(scope)
                 # Only a POST makes a model work, so scrapes and listings outlast floods and drains.
                 if scope["method"] == "POST":
-                    charge = admission.enter_context(self._traffic.admit(caller))
+                    charge = admission.enter_context(self._limiter.admit(caller))
                     receive = await read_json_body(scope, receive, self._limits, charge)
             except ClientDisconnect:
                 return

@@ -1,30 +1,18 @@
 """A tool's parameters, as its grammar and its parser both read them."""
 
+import json
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from app.chat.formats.syntax import PYTHON_WORDS, dump
 from app.chat.grammar.errors import Deadline, GrammarError, bounded_nesting
-from app.chat.grammar.schema import APPLICATORS, NOTHING, TYPES, Schema
+from app.chat.grammar.schema import TYPES, parameters_of
 from app.chat.grammar.shapes import Nodes, Shape, Shapes
 from app.core.requests import Tool
 
 
-def parameters_of(tool: Tool, deadline: Deadline) -> Schema:
-    contents = tool.parameters or {"properties": {}}
-    schema = Schema(contents, tool.name, deadline, strict=tool.strict)
-    root = schema.root
-    root.types &= {"object"}
-    if not root.types:
-        raise GrammarError("its 'type' must be 'object'")
-    # Elsewhere an empty `properties` is a map, but here it is a function without parameters.
-    wants_more = root.required or root.least or APPLICATORS & contents.keys()
-    if contents.get("properties") in ({}, []) and not wants_more:
-        root.other_properties = root.other_properties or NOTHING
-    return schema
-
-
-class Expected:
+class ExpectedValue:
     """What may stand at one place in a call. It tells `7` the number from `7` the text.
 
     Where the schema could not be followed, the model was free to write anything.
@@ -41,25 +29,24 @@ class Expected:
         self.types = frozenset[str]().union(*(shape.types for shape in self._found)) or TYPES
 
     @classmethod
-    def of(cls, tool: Tool) -> "Expected":
+    def of(cls, tool: Tool) -> "ExpectedValue":
         with suppress(GrammarError), bounded_nesting():
             schema = parameters_of(tool, Deadline())
             return cls(Shapes(schema), [(schema.root,)])
         return cls()
 
-    def member(self, name: str) -> "Expected":
-        return Expected(self._shapes, (each.written_value(name) for each in self._having("object")))
+    def member(self, name: str) -> "ExpectedValue":
+        return ExpectedValue(
+            self._shapes, (each.written_value(name) for each in self._having("object"))
+        )
 
-    def item(self, index: int) -> "Expected":
-        return Expected(self._shapes, (each.item(index) for each in self._having("array")))
+    def item(self, index: int) -> "ExpectedValue":
+        return ExpectedValue(self._shapes, (each.item(index) for each in self._having("array")))
 
     @property
     def keys(self) -> set[str]:
         """The properties that the schema names here."""
         return {name for shape in self._having("object") for name in shape.keys}
-
-    def lists(self, text: str) -> bool:
-        return any(text in (shape.values or ()) for shape in self._found)
 
     def admits(self, value: Any) -> bool:
         """A close check, though not of lengths, nor that all members fit one branch of a union."""
@@ -73,6 +60,18 @@ class Expected:
         else:
             fits = any(shape.admits(value) for shape in self._found)
         return fits or not self._found
+
+    def to_json(self, text: str) -> str:
+        """Bare text as JSON. Where a string is allowed, `7` is a number only if that is valid."""
+        written = PYTHON_WORDS.get(text.strip(), text.strip())
+        with suppress(ValueError, ArithmeticError, RecursionError, GrammarError):
+            value = json.loads(written, parse_constant=int)
+            if "string" not in self.types:
+                return written
+            is_listed = any(text in (shape.values or ()) for shape in self._found)
+            if not (isinstance(value, str) or is_listed) and self.admits(value):
+                return written
+        return dump(text)
 
     def _having(self, kind: str) -> list[Shape]:
         return [shape for shape in self._found if kind in shape.types]

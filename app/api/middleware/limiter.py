@@ -9,7 +9,7 @@ from app.config.settings import Limits
 from app.core.errors import OverloadedError, UnavailableError
 
 
-class Traffic:
+class RequestLimiter:
     def __init__(self, limits: Limits) -> None:
         self.draining = False
         self._limits = limits

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from app.chat.formats.reasoning import Phase, ReasoningFormat
 from app.chat.formats.specials import STAND_IN, Specials
-from app.chat.formats.tools import ToolFormat
-from app.core.requests import Tool
+from app.chat.formats.syntax import ToolFormat
+from app.core.requests import OutputFormat, Tool, ToolChoice
 
 _FIRST_TAG = re.compile(r".{3,}?[>=\]]|.+", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ReplyShape:
+class ReplySpec:
     specials: Specials
     reasoning: ReasoningFormat | None
     phase: Phase
@@ -21,6 +21,9 @@ class ReplyShape:
     format: ToolFormat
     # The tools that may be called, which is none under `tool_choice: "none"`.
     tools: tuple[Tool, ...]
+    tool_choice: ToolChoice
+    parallel_tool_calls: bool
+    output_format: OutputFormat | None
 
     @property
     def calls_follow_text(self) -> bool:

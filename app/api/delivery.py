@@ -6,20 +6,23 @@ from collections.abc import AsyncGenerator, Awaitable
 from typing import Any, Protocol, TypeVar
 
 import msgspec
+from fastapi import Request, Response
 from sse_starlette.sse import AppStatus, EventSourceResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from app.api.errors import drop_tracebacks, internal_error, record_route_error
-from app.core.errors import CorralError, UnavailableError
-from app.core.replies import ReplyEvent
+from app.api.errors import drop_tracebacks, internal_error, record_route_error, shutdown_error
+from app.api.routing import json_response
+from app.core.errors import CorralError
+from app.core.replies import ReplyEvent, ReplyEvents
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Json = dict[str, Any]
 
 # How long a stream that is cut at shutdown may take to deliver its last event.
-_FAREWELL_SECONDS = 1.0
+_LAST_EVENT_SECONDS = 1.0
 _encode = msgspec.json.Encoder().encode
 
 # Otherwise sse-starlette cuts every open stream on SIGTERM, instead of letting it drain.
@@ -31,8 +34,11 @@ def frame(data: Any, event: str | None = None) -> bytes:
     return line if event is None else b"event: %b\n%b" % (event.encode(), line)
 
 
-class Renderer(Protocol):
+class ReplyWriter(Protocol):
     """One stream in one dialect. Each method returns any number of whole frames."""
+
+    async def whole(self, events: ReplyEvents) -> Json:
+        """The body of a reply that is not streamed."""
 
     def render(self, event: ReplyEvent) -> bytes: ...
 
@@ -42,18 +48,25 @@ class Renderer(Protocol):
     def error(self, error: CorralError) -> bytes: ...
 
 
+async def respond(
+    request: Request, events: ReplyEvents, writer: ReplyWriter, *, stream: bool
+) -> Response:
+    """Sends a generated reply, as server-sent events or as one JSON body."""
+    if stream:
+        return ReplyStream(events, writer, request.app.state.settings.server.heartbeat)
+    return json_response(await while_connected(request.receive, writer.whole(events)))
+
+
 class ReplyStream(EventSourceResponse):
     """Holds its headers until `Started` or the first heartbeat, so that refusals have a status."""
 
-    def __init__(
-        self, events: AsyncGenerator[ReplyEvent, None], renderer: Renderer, heartbeat: float
-    ) -> None:
+    def __init__(self, events: ReplyEvents, writer: ReplyWriter, heartbeat: float) -> None:
         # Looking twice in each period keeps every silence shorter than one period.
         super().__init__((), ping=heartbeat / 2, ping_message_factory=self._beat)  # type: ignore[arg-type]
         self._events = events
-        self._renderer = renderer
-        self._patience = heartbeat or None
-        self._spoke = False
+        self._writer = writer
+        self._header_wait = heartbeat or None
+        self._sent_data = False
         self._ended = False
         self._is_open = False
 
@@ -64,33 +77,33 @@ class ReplyStream(EventSourceResponse):
 
         first = asyncio.ensure_future(anext(self._events))
         try:
-            await while_connected(receive, asyncio.wait([first], timeout=self._patience))
+            await while_connected(receive, asyncio.wait([first], timeout=self._header_wait))
             if first.done():
                 first.result()
             self.body_iterator = self._frames(first, scope)
             await super().__call__(scope, receive, send_and_track)
         except asyncio.CancelledError:
             if self._is_open and not self._ended:
-                await self._say_farewell(send)
+                await self._send_shutdown_error(send)
             raise
         finally:
             first.cancel()
             await asyncio.gather(first, return_exceptions=True)
             await self._events.aclose()
-            # This response is part of a cycle, and the renderer holds the request's body.
-            del self._renderer
+            # This response is part of a cycle, and the writer holds the request's body.
+            del self._writer
 
     async def _frames(
         self, first: asyncio.Future[ReplyEvent], scope: Scope
     ) -> AsyncGenerator[bytes, None]:
-        render = self._renderer.render
+        render = self._writer.render
         try:
             if not first.done():
-                yield self._renderer.heartbeat()
+                yield self._writer.heartbeat()
             yield render(await first)
             async for event in self._events:
                 if frames := render(event):
-                    self._spoke = True
+                    self._sent_data = True
                     yield frames
             self._ended = True
         except Exception as error:
@@ -100,17 +113,16 @@ class ReplyStream(EventSourceResponse):
             record_route_error(scope, failure)
             drop_tracebacks(error)
             self._ended = True
-            yield self._renderer.error(failure)
+            yield self._writer.error(failure)
 
     def _beat(self) -> bytes:
-        spoke, self._spoke = self._spoke, False
-        return b"" if spoke or self._ended else self._renderer.heartbeat()
+        sent_data, self._sent_data = self._sent_data, False
+        return b"" if sent_data or self._ended else self._writer.heartbeat()
 
-    async def _say_farewell(self, send: Send) -> None:
+    async def _send_shutdown_error(self, send: Send) -> None:
         """Only shutdown cancels a response from outside."""
-        error = UnavailableError("The server shut down before the reply was complete.")
-        last = send({"type": "http.response.body", "body": self._renderer.error(error)})
-        await asyncio.gather(asyncio.wait_for(last, _FAREWELL_SECONDS), return_exceptions=True)
+        last = send({"type": "http.response.body", "body": self._writer.error(shutdown_error())})
+        await asyncio.gather(asyncio.wait_for(last, _LAST_EVENT_SECONDS), return_exceptions=True)
 
 
 async def while_connected(receive: Receive, work: Awaitable[T]) -> T:

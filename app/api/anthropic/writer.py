@@ -1,13 +1,11 @@
 """Reply events as a message, whole or streamed."""
 
 import secrets
-from typing import Any
 
 from pydantic_core import from_json
 
-from app.api.anthropic.errors import envelope
-from app.api.errors import status_of
-from app.api.sse import frame
+from app.api.delivery import Json, frame
+from app.api.errors import anthropic_envelope, status_of
 from app.api.telemetry import measurements
 from app.core.errors import CorralError
 from app.core.replies import (
@@ -15,37 +13,38 @@ from app.core.replies import (
     ReasoningDelta,
     ReplyEnd,
     ReplyEvent,
+    ReplyEvents,
     Started,
     TextDelta,
     ToolCallArguments,
     ToolCallStart,
 )
-from app.service.collect import Reply
-
-Json = dict[str, Any]
+from app.service.collect import collect
 
 # Some clients drop a thinking block that has no signature. None is ever checked.
 _SIGNATURE = "unsigned"
 
 
-def whole_message(reply: Reply, with_profile: bool) -> Json:
-    (choice,) = reply.choices
-    content: list[Json] = []
-    if choice.reasoning:
-        content.append({"type": "thinking", "thinking": choice.reasoning, "signature": _SIGNATURE})
-    if choice.text:
-        content.append({"type": "text", "text": choice.text})
-    content += [_tool_use(call.id, call.name, _input(call.arguments)) for call in choice.tool_calls]
-    message = _message(reply.model, content, _usage(reply.end))
-    return message | _stop(choice.end) | measurements(reply.end, [choice.end], with_profile)
-
-
-class MessageStream:
-    def __init__(self, with_profile: bool) -> None:
-        self._with_profile = with_profile
+class MessageWriter:
+    def __init__(self) -> None:
         self._index = -1
         self._open_type: str | None = None
-        self._ends: list[ChoiceEnd] = []
+
+    async def whole(self, events: ReplyEvents) -> Json:
+        reply = await collect(events)
+        (choice,) = reply.choices
+        content: list[Json] = []
+        if choice.reasoning:
+            content.append(
+                {"type": "thinking", "thinking": choice.reasoning, "signature": _SIGNATURE}
+            )
+        if choice.text:
+            content.append({"type": "text", "text": choice.text})
+        content += [
+            _tool_use(call.id, call.name, _input(call.arguments)) for call in choice.tool_calls
+        ]
+        message = _message(reply.model, content, _usage(reply.end))
+        return message | _stop(choice.end) | measurements(reply.end)
 
     def render(self, event: ReplyEvent) -> bytes:
         match event:
@@ -64,11 +63,13 @@ class MessageStream:
                 usage = {"input_tokens": event.prompt_tokens, "output_tokens": 0}
                 return _event("message_start", message=_message(event.model, [], usage))
             case ChoiceEnd():
-                self._ends.append(event)
                 return self._close()
             case ReplyEnd():
-                totals = {"delta": _stop(self._ends[0]), "usage": _usage(event)}
-                totals |= measurements(event, self._ends, self._with_profile)
+                totals = {
+                    "delta": _stop(event.choices[0]),
+                    "usage": _usage(event),
+                    **measurements(event),
+                }
                 return _event("message_delta", **totals) + _event("message_stop")
         return b""
 
@@ -76,7 +77,7 @@ class MessageStream:
         return _event("ping")
 
     def error(self, error: CorralError) -> bytes:
-        return frame(envelope(error, status_of(error)), "error")
+        return frame(anthropic_envelope(error, status_of(error)), "error")
 
     def _continue(self, block: Json) -> bytes:
         return b"" if block["type"] == self._open_type else self._start(block)

@@ -1,14 +1,9 @@
 import pytest
 
-from app.api.anthropic.reply import MessageStream
+from app.api.anthropic.writer import MessageWriter
 from app.core.events import Timings, Usage
-from app.core.replies import ChoiceEnd, Profile, ReplyEnd, Started
+from app.core.replies import ChoiceEnd, ReplyEnd, Started
 from tests.fakes.agent import named_events
-
-PROFILE = Profile(
-    timings=Timings(), resources=None, load=0, first_token=0, delivery=0, total=0,
-    prompt_characters=0, output_characters=0, architecture="", backend="", devices=(),
-)  # fmt: skip
 
 
 @pytest.mark.parametrize(
@@ -22,7 +17,8 @@ PROFILE = Profile(
     ],
 )
 def test_an_empty_reply_has_no_blocks_and_says_why_it_ended(end, reason, sequence):
-    stream = MessageStream(with_profile=False)
-    frames = b"".join(map(stream.render, [Started("m", 1), end, ReplyEnd(Usage(), PROFILE)]))
+    stream = MessageWriter()
+    last = ReplyEnd(Usage(), Timings(), [end])
+    frames = b"".join(map(stream.render, [Started("m", 1), end, last]))
     _start, delta, _stop = named_events(frames.decode().split("\n"))
     assert delta["delta"] == {"stop_reason": reason, "stop_sequence": sequence}

@@ -8,8 +8,8 @@ from itertools import islice
 
 import pytest
 
+from app.api.delivery import ReplyStream
 from app.api.openai.chat import ChatCompletionBody, ChatWriter
-from app.api.sse import ReplyStream
 from app.core.caller import Caller
 from app.core.jobs import Cancel, Submit
 from app.core.replies import Started, TextDelta

@@ -1,7 +1,21 @@
 """What the dialects share in turning a message's parts into core ones."""
 
+from typing import Annotated, TypeVar
+
+from pydantic import BeforeValidator, FailFast
+
 from app.api.bodies import Body, TypeName
 from app.core.requests import File, Unreadable
+
+T = TypeVar("T")
+
+
+def _as_parts(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+# A list of content parts. A plain string stands for one text part.
+Parts = Annotated[list[T], FailFast(), BeforeValidator(_as_parts)]
 
 
 class OtherPart(Body):
@@ -9,7 +23,7 @@ class OtherPart(Body):
 
     type: TypeName
 
-    def core(self, param: str) -> Unreadable:
+    def to_part(self, param: str) -> Unreadable:
         problem = f"has the type '{self.type}', which this server cannot read. Send text or images"
         return Unreadable(self.type, param, problem)
 

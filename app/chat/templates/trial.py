@@ -6,10 +6,10 @@ from typing import Any
 from app.chat.templates.sandbox import RenderError, Template
 from app.core.loading import VocabularyInfo
 
-Turn = dict[str, Any]
+TurnDict = dict[str, Any]
 
 
-class Probe:
+class TrialRenderer:
     def __init__(self, source: str, vocabulary: VocabularyInfo, time_limit: float) -> None:
         self._template = Template(source, time_limit)
         self._tokens = {
@@ -21,32 +21,32 @@ class Probe:
         self.variables = self._template.variables
 
         self._needs_parts = False
-        self._assistant_defaults: Turn = {}
+        self._assistant_defaults: TurnDict = {}
         if not self.shows("user"):
             self._needs_parts = True
         if not self.shows("user", "assistant", "user"):
             self._assistant_defaults = {"reasoning_content": ""}
 
-    def render(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> str:
+    def render(self, turns: Sequence[TurnDict], variables: Mapping[str, Any]) -> str:
         return self._template.render({**self._tokens, **variables, "messages": list(turns)})
 
-    def turn(self, role: str, text: str, **fields: Any) -> Turn:
+    def turn(self, role: str, text: str, **fields: Any) -> TurnDict:
         content = [{"type": "text", "text": text}] if self._needs_parts else text
         defaults = self._assistant_defaults if role == "assistant" else {}
         return {"role": role, "content": content, **defaults, **fields}
 
     @property
-    def question(self) -> Turn:
+    def question(self) -> TurnDict:
         return self.turn("user", "sample-question")
 
-    def history(self, *turns: Turn, **variables: Any) -> str:
+    def history(self, *turns: TurnDict, **variables: Any) -> str:
         """The rendered turns, or nothing if the template refuses them."""
         try:
             return self.render(turns, {"add_generation_prompt": False, **variables})
         except RenderError:
             return ""
 
-    def prompt(self, *turns: Turn, **variables: Any) -> str:
+    def prompt(self, *turns: TurnDict, **variables: Any) -> str:
         return self.history(*turns, add_generation_prompt=True, **variables)
 
     def shows(self, *roles: str) -> bool:

@@ -1,0 +1,177 @@
+"""How each family of models writes tool calls. The parser and the grammar both follow these.
+
+Calls are written as `before CALL (between CALL)* after`, and a call as
+`open NAME middle ARGUMENTS close`.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+# In a literal, this stands for an id that the model makes up.
+ID = "\x01"
+ID_PATTERN = "[A-Za-z0-9]{1,32}"
+# In `middle`, this stands for the tool's name, which some formats write twice.
+NAME = "\x02"
+
+Call = tuple[str, Mapping[str, Any]]
+
+# A template that prints a value without `tojson` writes these, and so its model does.
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_TYPE_NAMES = {bool: "boolean", type(None): "null", list: "array", dict: "object"}
+
+
+@dataclass(frozen=True, slots=True)
+class Json:
+    """The arguments are a JSON object, laid out as `json.dumps` does with these options."""
+
+    separators: tuple[str, str] | None = None
+    indent: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Tagged:
+    """Each argument is `open KEY middle VALUE close`: a string as it is, anything else as JSON."""
+
+    open: str
+    middle: str
+    close: str
+    # Replaces `middle` before a JSON value, in a format that says which kind follows.
+    # An `ID` in it is the name of the value's type.
+    json_middle: str | None = None
+    # What a model may put round a string that holds markup.
+    guard: tuple[str, str] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Braced:
+    """Like JSON without spaces, with bare keys, and with unescaped strings between `quote`s."""
+
+    quote: str
+
+
+@dataclass(frozen=True, slots=True)
+class Pythonic:
+    """Keyword arguments, as in `city='Oslo', days=2`. Values are Python's literals, or JSON."""
+
+
+@dataclass(frozen=True, slots=True)
+class Elements:
+    """Nested XML named by the keys, with `<item>` in lists, and `prefix` before every tag."""
+
+    prefix: str
+
+
+Syntax = Json | Tagged | Braced | Pythonic | Elements
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolFormat:
+    before: str = ""
+    open: str
+    middle: str
+    arguments: Syntax = Json()
+    close: str = ""
+    between: str = ""
+    after: str = ""
+    # Calls begin a message of their own, so they never follow text directly.
+    alone: bool = False
+    # A reply holds one call at most.
+    single: bool = False
+
+    # The rest is what such a model also writes.
+    # In place of `before + open`, of `close`, and of `open` and `middle` in a call that is alone:
+    other_openings: tuple[str, ...] = ()
+    other_closes: tuple[str, ...] = ()
+    other_heads: tuple[tuple[str, str], ...] = ()
+    # What is left of `open` and `close` when it forgets the outer tags.
+    bare: tuple[str, str] | None = None
+    # What it puts in place of arguments when it has none.
+    blank: str = ""
+    # A tool that it calls, without arguments, to say that it needs none.
+    no_call: str = ""
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        return (self.before + self.open, *self.other_openings)
+
+    @property
+    def continuations(self) -> tuple[str, ...]:
+        """What opens each call after the first."""
+        opens = (self.open,) if self.before else self.openings
+        return tuple(self.between + each for each in opens)
+
+    @property
+    def closes(self) -> tuple[str, ...]:
+        return (self.close, *self.other_closes)
+
+    @property
+    def heads(self) -> tuple[tuple[str, str], ...]:
+        return (*((opening, self.middle) for opening in self.openings), *self.other_heads)
+
+    def literals(self) -> list[str]:
+        literals = [*self.closes, self.between, self.after, *(p for h in self.heads for p in h)]
+        match self.arguments:
+            case Tagged(open, middle, close, json_middle):
+                literals += [open, middle, close, json_middle or ""]
+            case Braced(mark) | Elements(mark):
+                literals.append(mark)
+        return literals
+
+    def write(self, calls: Sequence[Call], call_id: str = "0") -> str:
+        def head(name: str) -> str:
+            return self.open.replace(ID, call_id) + name + named(self.middle, name, call_id)
+
+        close = self.close.replace(ID, call_id)
+        written = (head(name) + self.write_arguments(values) + close for name, values in calls)
+        return self.before + self.between.join(written) + self.after
+
+    def write_arguments(self, arguments: Mapping[str, Any]) -> str:
+        match self.arguments:
+            case Tagged() as tags:
+                return "".join(_write_tagged(tags, *item) for item in arguments.items())
+            case Braced(quote):
+                return _write_braced(arguments, quote)
+            case Pythonic():
+                return ", ".join(f"{key}={dump(value)}" for key, value in arguments.items())
+            case Elements(prefix):
+                return _write_elements(arguments, prefix)
+            case Json(separators, indent):
+                return json.dumps(
+                    arguments, ensure_ascii=False, separators=separators, indent=indent
+                )
+
+
+def named(middle: str, name: str, call_id: str = ID) -> str:
+    return middle.replace(ID, call_id).replace(NAME, name)
+
+
+def dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _write_tagged(tags: Tagged, key: str, value: Any) -> str:
+    if isinstance(value, str):
+        return tags.open + key + tags.middle + value + tags.close
+    middle = (tags.json_middle or tags.middle).replace(ID, _TYPE_NAMES.get(type(value), "number"))
+    return tags.open + key + middle + dump(value) + tags.close
+
+
+def _write_braced(value: Any, quote: str) -> str:
+    if isinstance(value, str):
+        return quote + value + quote
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{k}:{_write_braced(v, quote)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(_write_braced(item, quote) for item in value) + "]"
+    return dump(value)
+
+
+def _write_elements(value: Any, prefix: str) -> str:
+    if isinstance(value, Mapping | list):
+        items = value.items() if isinstance(value, Mapping) else (("item", v) for v in value)
+        return "".join(
+            f"{prefix}<{key}>{_write_elements(item, prefix)}{prefix}</{key}>" for key, item in items
+        )
+    return value if isinstance(value, str) else dump(value)
