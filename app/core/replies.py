@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from app.core.events import Resources, StopReason, Timings, TokenLogprob, Usage
+from app.core.events import StopReason, TokenLogprob, Usage
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -66,29 +66,13 @@ class ChoiceEnd(Struct):
     stop_string: str | None = None
 
 
-class Profile(Struct, kw_only=True):
-    """A request's measurements: the worker's, and those that only the front can make."""
-
-    resources: Resources | None
-    # Seconds: waiting for the model; from arrival to the first token; frames waiting to be read.
-    load: float
-    first_token: float
-    delivery: float
-    total: float
-    prompt_characters: int
-    output_characters: int
-    architecture: str
-    backend: str
-    devices: tuple[str, ...]
-
-
 class ReplyEnd(Struct):
     usage: Usage
-    timings: Timings
     # In the order of their indexes.
     choices: list[ChoiceEnd]
     reasoning_tokens: int = 0
-    profile: Profile | None = None
+    # `timings`, and `profile` if it was asked for. Every dialect sends these fields as they are.
+    measurements: dict[str, object] = {}
 
 
 ReplyEvent = (

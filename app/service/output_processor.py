@@ -21,7 +21,6 @@ from app.core.replies import (
     ChoiceEnd,
     Echo,
     FinishReason,
-    Profile,
     ReasoningDelta,
     ReplyEnd,
     ReplyEvent,
@@ -34,6 +33,7 @@ from app.core.requests import GenerationRequest
 from app.service.choices import ChoiceProcessor, ChunkBuffer
 from app.service.leased_model import LeasedModel, total_usage
 from app.service.limits import check_held_logprobs
+from app.service.telemetry import reply_profile, reply_timings
 
 _NATURAL_ENDS: frozenset[StopReason] = frozenset({"end_token", "stop_token", "stop_string"})
 # A job's own work adds up across prompts. Its other times overlap with theirs.
@@ -129,27 +129,23 @@ class OutputProcessor:
         return Echo(choice, text, pieces, logprobs)
 
     def _end(self, delivery: float) -> ReplyEnd:
-        leased, info = self._leased, self._leased.info
-        record = leased.caller.record
-        record.usage = total_usage(finished.usage for finished in self._finished)
+        record = self._leased.caller.record
+        record.usage = usage = total_usage(finished.usage for finished in self._finished)
         record.timings = _combine([finished.timings for finished in self._finished])
         record.first_token = self._first_token
-        profile = Profile(
-            resources=self._finished[-1].resources,
-            load=leased.lease.load_seconds,
-            first_token=self._first_token or 0.0,
-            delivery=delivery,
-            total=time.perf_counter() - leased.arrived,
-            prompt_characters=sum(len(_text_of(job.prompt)) for job in self._jobs),
-            output_characters=self._characters,
-            architecture=info.architecture,
-            backend=info.backend,
-            devices=info.devices,
-        )
-        reasoning_tokens = sum(processor.reasoning_tokens for processor in self._choices)
         ends = sorted(self._ends, key=lambda end: end.choice)
-        wanted = profile if self._jobs[0].profile else None
-        return ReplyEnd(record.usage, record.timings, ends, reasoning_tokens, wanted)
+        measured: dict[str, object] = {"timings": reply_timings(usage, record.timings, len(ends))}
+        if self._jobs[0].profile:
+            measured["profile"] = reply_profile(
+                self._leased,
+                ends,
+                self._finished[-1].resources,
+                delivery=delivery,
+                prompt_characters=sum(len(_text_of(job.prompt)) for job in self._jobs),
+                output_characters=self._characters,
+            )
+        reasoning_tokens = sum(processor.reasoning_tokens for processor in self._choices)
+        return ReplyEnd(usage, ends, reasoning_tokens, measured)
 
 
 def _finish_reason(stop: StopReason, made_whole_calls: bool) -> FinishReason:

@@ -8,8 +8,8 @@ from app.api.openai.chat import ChatCompletionBody
 from app.api.openai.completions import CompletionBody
 from app.api.openai.embeddings import EmbeddingBody
 from app.api.rerank import RerankBody
-from app.api.telemetry import ReplyProfile, ReplyTimings
 from app.api.tokenize import DetokenizeBody, TokenizeBody
+from app.service.telemetry import ReplyProfile, ReplyTimings
 from tests.api.wire import CHAT, COMPLETIONS, post, user
 
 MANUAL = Path(__file__).parents[2] / "docs" / "api.md"

@@ -6,7 +6,6 @@ from pydantic_core import from_json
 
 from app.api.delivery import Json, frame
 from app.api.errors import anthropic_envelope, status_of
-from app.api.telemetry import measurements
 from app.core.errors import CorralError
 from app.core.replies import (
     ChoiceEnd,
@@ -44,7 +43,7 @@ class MessageWriter:
             _tool_use(call.id, call.name, _input(call.arguments)) for call in choice.tool_calls
         ]
         message = _message(reply.model, content, _usage(reply.end))
-        return message | _stop(choice.end) | measurements(reply.end)
+        return message | _stop(choice.end) | reply.end.measurements
 
     def render(self, event: ReplyEvent) -> bytes:
         match event:
@@ -68,7 +67,7 @@ class MessageWriter:
                 totals = {
                     "delta": _stop(event.choices[0]),
                     "usage": _usage(event),
-                    **measurements(event),
+                    **event.measurements,
                 }
                 return _event("message_delta", **totals) + _event("message_stop")
         return b""

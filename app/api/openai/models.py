@@ -1,6 +1,7 @@
 """`GET /v1/models`. It answers from what the pool already knows, and never loads a model."""
 
 import time
+from collections.abc import Iterator
 from typing import Literal
 
 from typing_extensions import TypedDict
@@ -8,7 +9,7 @@ from typing_extensions import TypedDict
 from app.api.deps import PoolDep
 from app.api.routing import json_router
 from app.core.loading import Task
-from app.core.status import ModelStatus, State
+from app.core.status import State
 from app.pool.pool import Pool
 
 router = json_router(tags=["OpenAI"])
@@ -40,33 +41,28 @@ class ModelList(TypedDict):
 @router.get("/v1/models/", include_in_schema=False)
 async def list_models(pool: PoolDep) -> ModelList:
     """Lists every name that a request can use: models, loaded or not, aliases and adapters."""
-    return {"object": "list", "data": _describe(pool, pool.names())}
+    return {"object": "list", "data": list(_describe(pool, pool.names()))}
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(name: str, pool: PoolDep) -> Model:
     """Describes one model. Its name may contain slashes."""
-    return _describe(pool, [name])[0]
+    return next(_describe(pool, [name]))
 
 
-def _describe(pool: Pool, names: list[str]) -> list[Model]:
+def _describe(pool: Pool, names: list[str]) -> Iterator[Model]:
     statuses = {status.id: status for status in pool.statuses()}
-    targets = {name: pool.resolve(name) for name in names}
-    return [
-        _model(name, statuses[target.id], target.settings.context)
-        for name, target in targets.items()
-    ]
-
-
-def _model(name: str, status: ModelStatus, configured_context: int | None) -> Model:
-    return {
-        "id": name,
-        "object": "model",
-        "created": _STARTED,
-        "owned_by": "corral",
-        "parent": None if name == status.id else status.id,
-        "state": status.state,
-        "task": status.task,
-        "vision": status.vision,
-        "max_model_len": status.context or configured_context,
-    }
+    for name in dict.fromkeys(names):
+        target = pool.resolve(name)
+        status = statuses[target.id]
+        yield {
+            "id": name,
+            "object": "model",
+            "created": _STARTED,
+            "owned_by": "corral",
+            "parent": None if name == status.id else status.id,
+            "state": status.state,
+            "task": status.task,
+            "vision": status.vision,
+            "max_model_len": status.context or target.settings.context,
+        }

@@ -12,11 +12,11 @@ from app.api.delivery import Json, frame
 from app.api.errors import openai_envelope, status_of
 from app.api.generation import GenerationFields
 from app.api.routing import json_list
-from app.api.telemetry import ReplyProfile, ReplyTimings, measurements
 from app.core.errors import CorralError
 from app.core.events import Usage
 from app.core.replies import ChoiceEnd, ReplyEnd, ReplyEvent, ReplyEvents, Started
 from app.service.collect import Choice, collect
+from app.service.telemetry import ReplyProfile, ReplyTimings
 
 _DONE = b"data: [DONE]\n\n"
 # Rendering more log-probabilities than this would hold up other streams for milliseconds.
@@ -113,7 +113,7 @@ class ChoicesWriter(ABC):
             "model": reply.model,
             "choices": await json_list(self.whole_choice, reply.choices, is_large=is_large),
             "usage": token_usage(reply.end.usage, reply.end.reasoning_tokens),
-            **measurements(reply.end),
+            **reply.end.measurements,
         }
 
     def render(self, event: ReplyEvent) -> bytes:
@@ -149,11 +149,10 @@ class ChoicesWriter(ABC):
 
     def _closing(self, end: ReplyEnd) -> bytes:
         self._generated_tokens = end.usage.generated_tokens
-        measured = measurements(end)
         if not self._options.include_usage:
-            return self.chunk(self._last_choice, **measured) + _DONE
+            return self.chunk(self._last_choice, **end.measurements) + _DONE
         usage = token_usage(end.usage, end.reasoning_tokens)
-        last = frame({**self._heading, "choices": [], "usage": usage, **measured})
+        last = frame({**self._heading, "choices": [], "usage": usage, **end.measurements})
         return self.chunk(self._last_choice) + last + _DONE
 
 

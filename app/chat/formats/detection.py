@@ -42,37 +42,37 @@ def announced(prompt: str, names: Collection[str]) -> tuple[str, ToolFormat] | N
     return None
 
 
-def _fit(description: ToolFormat, rendered: str) -> ToolFormat | None:
-    """The description with a template's own whitespace, if that wrote `SAMPLE_CALLS` so.
+def _fit(form: ToolFormat, rendered: str) -> ToolFormat | None:
+    """The format with a template's own whitespace, if that wrote `SAMPLE_CALLS` so.
 
     The grammar dictates this whitespace, so it has to be what the model was trained on.
     """
-    if description.alone or description.single:
-        return description if _holds_exactly(description, rendered) else None
+    if form.alone or form.single:
+        return form if _holds_exactly(form, rendered) else None
     # Some templates write only a message's first call.
     has_both = "other_value" in rendered
-    match = re.search(_sample_pattern(description, has_both=has_both), rendered)
+    match = re.search(_sample_pattern(form, has_both=has_both), rendered)
     if match is None:
         return None
     seen = match.groupdict()
-    arguments = description.arguments
+    arguments = form.arguments
     if isinstance(arguments, Tagged):
         arguments = replace(arguments, middle=seen.pop("tag_middle"), close=seen.pop("tag_close"))
-    literals: dict[str, Any] = {k: v for k, v in seen.items() if ID not in getattr(description, k)}
-    return replace(description, arguments=arguments, **literals)
+    literals: dict[str, Any] = {k: v for k, v in seen.items() if ID not in getattr(form, k)}
+    return replace(form, arguments=arguments, **literals)
 
 
-def _holds_exactly(description: ToolFormat, rendered: str) -> bool:
-    calls = SAMPLE_CALLS[:1] if description.single else SAMPLE_CALLS
+def _holds_exactly(form: ToolFormat, rendered: str) -> bool:
+    calls = SAMPLE_CALLS[:1] if form.single else SAMPLE_CALLS
     variants = [
-        description,
-        *(replace(description, open=o, middle=m) for o, m in description.other_heads),
+        form,
+        *(replace(form, open=o, middle=m) for o, m in form.other_heads),
     ]
     written = (re.escape(variant.write(calls, ID)) for variant in variants)
     return any(re.search(text.replace(ID, ID_PATTERN), rendered) for text in written)
 
 
-def _sample_pattern(d: ToolFormat, *, has_both: bool) -> str:
+def _sample_pattern(form: ToolFormat, *, has_both: bool) -> str:
     """Whitespace between two literals goes to the first, except that none ends `close`."""
     captured: set[str] = set()
 
@@ -83,7 +83,7 @@ def _sample_pattern(d: ToolFormat, *, has_both: bool) -> str:
         return f"(?P<{field}>{pattern})"
 
     def body(arguments: Mapping[str, Any]) -> str:
-        if isinstance(tags := d.arguments, Tagged):
+        if isinstance(tags := form.arguments, Tagged):
             return "".join(
                 re.escape(tags.open + key)
                 + group("tag_middle", _spaced(tags.middle))
@@ -91,18 +91,22 @@ def _sample_pattern(d: ToolFormat, *, has_both: bool) -> str:
                 + group("tag_close", _spaced(tags.close))
                 for key, value in arguments.items()
             )
-        pattern = _loose(d.write_arguments(arguments))
-        return pattern.replace('"', "[\"']") if isinstance(d.arguments, Pythonic) else pattern
+        pattern = _loose(form.arguments.write(arguments))
+        return pattern.replace('"', "[\"']") if isinstance(form.arguments, Pythonic) else pattern
 
     def call(name: str, arguments: Mapping[str, Any]) -> str:
-        head = group("open", _loose(d.open)) + name + group("middle", _spaced(d.middle))
-        return head + body(arguments) + group("close", r"\s*" + _loose(d.close) if d.close else "")
+        head = group("open", _loose(form.open)) + name + group("middle", _spaced(form.middle))
+        return (
+            head
+            + body(arguments)
+            + group("close", r"\s*" + _loose(form.close) if form.close else "")
+        )
 
-    before = _loose(d.before) + r"\s*" if d.before else ""
-    after = r"\s*" + _loose(d.after) if d.after else ""
+    before = _loose(form.before) + r"\s*" if form.before else ""
+    after = r"\s*" + _loose(form.after) if form.after else ""
     calls = call(*SAMPLE_CALLS[0])
     if has_both:
-        calls += group("between", _spaced(d.between)) + call(*SAMPLE_CALLS[1])
+        calls += group("between", _spaced(form.between)) + call(*SAMPLE_CALLS[1])
     return group("before", before) + calls + group("after", after)
 
 

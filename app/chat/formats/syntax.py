@@ -29,6 +29,11 @@ class Json:
     separators: tuple[str, str] | None = None
     indent: int | None = None
 
+    def write(self, values: Mapping[str, Any]) -> str:
+        return json.dumps(
+            values, ensure_ascii=False, separators=self.separators, indent=self.indent
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Tagged:
@@ -43,6 +48,15 @@ class Tagged:
     # What a model may put round a string that holds markup.
     guard: tuple[str, str] | None = None
 
+    def write(self, values: Mapping[str, Any]) -> str:
+        return "".join(self.open + key + self._value(v) + self.close for key, v in values.items())
+
+    def _value(self, value: Any) -> str:
+        if isinstance(value, str):
+            return self.middle + value
+        kind = _TYPE_NAMES.get(type(value), "number")
+        return (self.json_middle or self.middle).replace(ID, kind) + dump(value)
+
 
 @dataclass(frozen=True, slots=True)
 class Braced:
@@ -50,10 +64,22 @@ class Braced:
 
     quote: str
 
+    def write(self, value: Any) -> str:
+        if isinstance(value, str):
+            return self.quote + value + self.quote
+        if isinstance(value, Mapping):
+            return "{" + ",".join(f"{key}:{self.write(item)}" for key, item in value.items()) + "}"
+        if isinstance(value, list):
+            return "[" + ",".join(map(self.write, value)) + "]"
+        return dump(value)
+
 
 @dataclass(frozen=True, slots=True)
 class Pythonic:
     """Keyword arguments, as in `city='Oslo', days=2`. Values are Python's literals, or JSON."""
+
+    def write(self, values: Mapping[str, Any]) -> str:
+        return ", ".join(f"{key}={dump(value)}" for key, value in values.items())
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +87,12 @@ class Elements:
     """Nested XML named by the keys, with `<item>` in lists, and `prefix` before every tag."""
 
     prefix: str
+
+    def write(self, value: Any) -> str:
+        if not isinstance(value, Mapping | list):
+            return value if isinstance(value, str) else dump(value)
+        items = value.items() if isinstance(value, Mapping) else (("item", v) for v in value)
+        return "".join(f"{self.prefix}<{k}>{self.write(v)}{self.prefix}</{k}>" for k, v in items)
 
 
 Syntax = Json | Tagged | Braced | Pythonic | Elements
@@ -124,23 +156,8 @@ class ToolFormat:
             return self.open.replace(ID, call_id) + name + named(self.middle, name, call_id)
 
         close = self.close.replace(ID, call_id)
-        written = (head(name) + self.write_arguments(values) + close for name, values in calls)
+        written = (head(name) + self.arguments.write(values) + close for name, values in calls)
         return self.before + self.between.join(written) + self.after
-
-    def write_arguments(self, arguments: Mapping[str, Any]) -> str:
-        match self.arguments:
-            case Tagged() as tags:
-                return "".join(_write_tagged(tags, *item) for item in arguments.items())
-            case Braced(quote):
-                return _write_braced(arguments, quote)
-            case Pythonic():
-                return ", ".join(f"{key}={dump(value)}" for key, value in arguments.items())
-            case Elements(prefix):
-                return _write_elements(arguments, prefix)
-            case Json(separators, indent):
-                return json.dumps(
-                    arguments, ensure_ascii=False, separators=separators, indent=indent
-                )
 
 
 def named(middle: str, name: str, call_id: str = ID) -> str:
@@ -149,29 +166,3 @@ def named(middle: str, name: str, call_id: str = ID) -> str:
 
 def dump(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-def _write_tagged(tags: Tagged, key: str, value: Any) -> str:
-    if isinstance(value, str):
-        return tags.open + key + tags.middle + value + tags.close
-    middle = (tags.json_middle or tags.middle).replace(ID, _TYPE_NAMES.get(type(value), "number"))
-    return tags.open + key + middle + dump(value) + tags.close
-
-
-def _write_braced(value: Any, quote: str) -> str:
-    if isinstance(value, str):
-        return quote + value + quote
-    if isinstance(value, Mapping):
-        return "{" + ",".join(f"{k}:{_write_braced(v, quote)}" for k, v in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(_write_braced(item, quote) for item in value) + "]"
-    return dump(value)
-
-
-def _write_elements(value: Any, prefix: str) -> str:
-    if isinstance(value, Mapping | list):
-        items = value.items() if isinstance(value, Mapping) else (("item", v) for v in value)
-        return "".join(
-            f"{prefix}<{key}>{_write_elements(item, prefix)}{prefix}</{key}>" for key, item in items
-        )
-    return value if isinstance(value, str) else dump(value)

@@ -87,7 +87,7 @@ class Schema:
         self._strict = strict
         self._nodes: dict[int, Node] = {}
         # A queue, since references may nest deeper than the stack allows.
-        self._unread: list[_Reader] = []
+        self._unread: list[_NodeBuilder] = []
         resolver: Resolver[Any] = Registry().with_resource("", _resource(contents)).resolver()
         self.root = self.node(contents, name, resolver, is_referenced=True)
         while self._unread:
@@ -114,7 +114,7 @@ class Schema:
             node = self._nodes[id(contents)] = Node(path)
             if isinstance(contents.get("$id"), str) and not is_referenced:
                 resolver = resolver.in_subresource(_resource(contents))
-            self._unread.append(_Reader(self, node, contents, resolver))
+            self._unread.append(_NodeBuilder(self, node, contents, resolver))
         return self._nodes[id(contents)]
 
 
@@ -123,7 +123,7 @@ def _resource(contents: JsonSchema) -> Any:
 
 
 @dataclass
-class _Reader:
+class _NodeBuilder:
     """Fills in one node. Every draft's keywords count, whichever one `$schema` names."""
 
     schema: Schema

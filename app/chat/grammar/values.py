@@ -23,7 +23,7 @@ _FINEST_STEP = 10**6
 
 
 @dataclass(frozen=True, slots=True)
-class Spacing:
+class Layout:
     """Regular expressions for the whitespace inside brackets, and after a comma or a colon."""
 
     inside: str
@@ -31,10 +31,10 @@ class Spacing:
 
 
 # With one way to write each separator, the tokens between values are forced and never sampled.
-ONE_LINE = Spacing(inside="", after=" ")
+ONE_LINE = Layout(inside="", after=" ")
 # Compact, spaced or indented. It is bounded, so that a model which is held back cannot pad forever.
 _GAP = r"( |\r?\n[ \t]{0,40})?"
-ANY_LAYOUT = Spacing(inside=_GAP, after=_GAP)
+ANY_LAYOUT = Layout(inside=_GAP, after=_GAP)
 
 
 class JsonGrammar:
@@ -44,14 +44,14 @@ class JsonGrammar:
     """
 
     def __init__(
-        self, lark: Lark, schema: Schema, spacing: Spacing = ANY_LAYOUT, *, ordered: bool = False
+        self, lark: Lark, schema: Schema, layout: Layout = ANY_LAYOUT, *, ordered: bool = False
     ) -> None:
         self.lark = lark
         self.schema = schema
         self.shapes = Shapes(schema)
         self.escaped = Strings(lark, as_json, partial(as_json, every_escape=True))
         self.unescaped = Strings(lark, as_text)
-        self._spacing = spacing
+        self._layout = layout
         self._ordered = ordered
         self._rules: dict[Nodes, str] = {}
         self._undefined: list[Nodes] = []
@@ -225,13 +225,13 @@ class JsonGrammar:
         return members.expression(self.lark)
 
     def after(self, mark: str) -> str:
-        return self.lark.terminal(f"/{mark}{self._spacing.after}/")
+        return self.lark.terminal(f"/{mark}{self._layout.after}/")
 
     def _quoted(self, text: str) -> str:
         return self.lark.terminal(f"{_QUOTE} {text} {_QUOTE}")
 
     def _bracketed(self, opening: str, body: str, closing: str) -> str:
-        inside = self._spacing.inside
+        inside = self._layout.inside
         start, end = rf"/\{opening}{inside}/", rf"/{inside}\{closing}/"
         return f"{self.lark.terminal(start)} {body} {self.lark.terminal(end)}"
 

@@ -1,7 +1,7 @@
 import pytest
 
 from app.api.anthropic.writer import MessageWriter
-from app.core.events import Timings, Usage
+from app.core.events import Usage
 from app.core.replies import ChoiceEnd, ReplyEnd, Started
 from tests.fakes.agent import named_events
 
@@ -18,7 +18,6 @@ from tests.fakes.agent import named_events
 )
 def test_an_empty_reply_has_no_blocks_and_says_why_it_ended(end, reason, sequence):
     stream = MessageWriter()
-    last = ReplyEnd(Usage(), Timings(), [end])
-    frames = b"".join(map(stream.render, [Started("m", 1), end, last]))
+    frames = b"".join(map(stream.render, [Started("m", 1), end, ReplyEnd(Usage(), [end])]))
     _start, delta, _stop = named_events(frames.decode().split("\n"))
     assert delta["delta"] == {"stop_reason": reason, "stop_sequence": sequence}

@@ -43,9 +43,8 @@ async def create_response(
     history = ConversationHistory(store, caller.name)
     items, registry, chat = await in_thread(lambda: _prepare(body, history, caller.caveats))
     writer = ResponseWriter(body, registry, partial(history.save, items))
-    events = _naming_input(service.chat(chat, caller))
-    if body.stream and _CODEX_HEADER in request.headers:
-        events = _overflowing_in_stream(events, body.model or "")
+    is_codex = body.stream and _CODEX_HEADER in request.headers
+    events = _adapt_errors(service.chat(chat, caller), body.model or "", is_codex=is_codex)
     return await respond(request, events, writer, stream=body.stream)
 
 
@@ -72,21 +71,16 @@ def _messages_as_input() -> Iterator[None]:
         raise
 
 
-async def _naming_input(events: ReplyEvents) -> ReplyEvents:
-    with _messages_as_input():
-        async with aclosing(events):
-            async for event in events:
-                yield event
-
-
-async def _overflowing_in_stream(events: ReplyEvents, model: str) -> ReplyEvents:
-    """Codex recognises an overflow only in `response.failed`, never in a 400."""
+async def _adapt_errors(events: ReplyEvents, model: str, *, is_codex: bool) -> ReplyEvents:
     try:
-        async with aclosing(events):
-            async for event in events:
-                yield event
+        with _messages_as_input():
+            async with aclosing(events):
+                async for event in events:
+                    yield event
     except ContextOverflowError:
-        yield Started(model, 0)
+        # Codex recognises an overflow only in `response.failed`, so the stream has to start first.
+        if is_codex:
+            yield Started(model, 0)
         raise
 
 

@@ -12,7 +12,6 @@ from app.api.openai.responses.history import item_id, new_response_id
 from app.api.openai.responses.output import Answer, CustomCall, FunctionCall, OutputItem, Reasoning
 from app.api.openai.responses.request import ResponsesBody
 from app.api.openai.responses.tools import ToolRegistry
-from app.api.telemetry import measurements
 from app.core.errors import ContextOverflowError, CorralError
 from app.core.replies import (
     ChoiceEnd,
@@ -165,7 +164,7 @@ class ResponseWriter:
 
     def _finish(self, end: ReplyEnd) -> list[Json]:
         response = self._response
-        response |= {"usage": _usage(end), **measurements(end)}
+        response |= {"usage": _usage(end), **end.measurements}
         if end.choices[0].finish_reason == "length":
             response["status"] = "incomplete"
             response["incomplete_details"] = {"reason": "max_output_tokens"}

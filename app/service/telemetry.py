@@ -1,11 +1,13 @@
 """A reply's measurements, as every dialect reports them."""
 
-from typing import Any
+import time
+from collections.abc import Sequence
 
 from typing_extensions import TypedDict
 
-from app.core.events import StopReason
-from app.core.replies import Profile, ReplyEnd
+from app.core.events import Resources, StopReason, Timings, Usage
+from app.core.replies import ChoiceEnd
+from app.service.leased_model import LeasedModel
 
 
 class ReplyTimings(TypedDict):
@@ -60,19 +62,10 @@ class ReplyProfile(TypedDict):
     memory_peak_bytes: int | None
 
 
-def measurements(end: ReplyEnd) -> dict[str, Any]:
-    """The `timings` and, if it was asked for, the `profile` of a reply or a stream's last event."""
-    rates = _timings(end)
-    if end.profile is None:
-        return {"timings": rates}
-    return {"timings": rates, "profile": _profile(end, end.profile, rates)}
-
-
-def _timings(end: ReplyEnd) -> ReplyTimings:
-    usage, seconds = end.usage, end.timings
+def reply_timings(usage: Usage, seconds: Timings, choices: int) -> ReplyTimings:
     prefilled = usage.prompt_tokens - usage.cached_tokens
     # Each choice's first token comes out of the prefill, before the decode clock starts.
-    decoded = max(usage.generated_tokens - len(end.choices), 0)
+    decoded = max(usage.generated_tokens - choices, 0)
     return {
         "cache_n": usage.cached_tokens,
         "prompt_n": prefilled,
@@ -88,36 +81,47 @@ def _timings(end: ReplyEnd) -> ReplyTimings:
     }
 
 
-def _profile(end: ReplyEnd, front: Profile, rates: ReplyTimings) -> ReplyProfile:
-    usage, worker, resources = end.usage, end.timings, front.resources
+def reply_profile(
+    leased: LeasedModel,
+    ends: Sequence[ChoiceEnd],
+    resources: Resources | None,
+    *,
+    delivery: float,
+    prompt_characters: int,
+    output_characters: int,
+) -> ReplyProfile:
+    """The profile of a request that has ended, and whose record is therefore complete."""
+    usage, record, info = leased.usage, leased.caller.record, leased.info
+    worker = record.timings or Timings()
+    rates = reply_timings(usage, worker, len(ends))
     return {
         "queue_ms": _ms(worker.queue),
-        "load_ms": _ms(front.load),
+        "load_ms": _ms(leased.lease.load_seconds),
         "tokenize_ms": _ms(worker.tokenize),
         "prefill_ms": _ms(worker.prefill),
-        "first_token_ms": _ms(front.first_token),
+        "first_token_ms": _ms(record.first_token or 0.0),
         "decode_ms": _ms(worker.decode),
         "sampling_ms": _ms(worker.sampling),
         "detokenize_ms": _ms(worker.detokenize),
-        "delivery_ms": _ms(front.delivery),
-        "total_ms": _ms(front.total),
+        "delivery_ms": _ms(delivery),
+        "total_ms": _ms(time.perf_counter() - leased.arrived),
         "prefill_tokens_per_second": rates["prompt_per_second"],
         "decode_tokens_per_second": rates["predicted_per_second"],
         "inter_token_mean_ms": _ms(worker.inter_token_mean),
         "inter_token_p50_ms": _ms(worker.inter_token_p50),
         "inter_token_p95_ms": _ms(worker.inter_token_p95),
-        "prompt_characters": front.prompt_characters,
-        "output_characters": front.output_characters,
+        "prompt_characters": prompt_characters,
+        "output_characters": output_characters,
         "prompt_tokens": usage.prompt_tokens,
         "cached_tokens": usage.cached_tokens,
         "generated_tokens": usage.generated_tokens,
         "forced_tokens": usage.forced_tokens,
         "drafted_tokens": usage.drafted_tokens,
         "accepted_draft_tokens": usage.accepted_draft_tokens,
-        "stop_reasons": [each.stop_reason for each in end.choices],
-        "devices": list(front.devices),
-        "backend": front.backend,
-        "architecture": front.architecture,
+        "stop_reasons": [each.stop_reason for each in ends],
+        "devices": list(info.devices),
+        "backend": info.backend,
+        "architecture": info.architecture,
         "worker_cpu_ms": _ms(resources.cpu_seconds) if resources else None,
         "memory_before_bytes": resources.memory_before if resources else None,
         "memory_after_bytes": resources.memory_after if resources else None,
