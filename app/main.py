@@ -33,7 +33,10 @@ logger = logging.getLogger(__name__)
 def create_app(
     settings: Settings, *, hub: Hub | None = None, make_pool: Callable[..., Pool] = Pool
 ) -> FastAPI:
-    """Nothing starts until the app's lifespan does. `make_pool` takes `Pool`'s arguments."""
+    """Builds the server. Nothing starts until the app's lifespan does.
+
+    `make_pool` takes `Pool`'s arguments, so that tests can supply scripted workers.
+    """
     keyring = Keyring(settings.server)
     limiter = RequestLimiter(settings.limits)
     _warn_if_unfair(settings.limits, keyring)
@@ -92,7 +95,7 @@ def _warn_if_unfair(limits: Limits, keyring: Keyring) -> None:
 
 
 def _outer_middleware(settings: Settings) -> list[Middleware]:
-    """These wrap the gate, so that its refusals are logged and a page can read them."""
+    """These wrap `Admission`, so that its refusals are logged and a web page can read them."""
     server = settings.server
     stack = [Middleware(PathPrefix, server.root_path)] if server.root_path else []
     routes = (route for router in ROUTERS for route in router.routes)

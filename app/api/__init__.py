@@ -1,1 +1,1 @@
-"""Wire formats and the HTTP plumbing that they share."""
+"""The HTTP layer: each dialect's routes and wire formats, and what they share."""

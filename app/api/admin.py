@@ -1,4 +1,4 @@
-"""The pool's state and controls."""
+"""The `/admin` routes, which show and control the pool."""
 
 from typing import Any
 
@@ -17,6 +17,8 @@ router = json_router(prefix="/admin", tags=["Admin"])
 
 
 class ModelChoice(Body):
+    """The model to load or unload."""
+
     unsupported = dict.fromkeys(
         ModelSettings.model_fields, Unsupported("Set it in the model's configuration.")
     )
@@ -25,12 +27,14 @@ class ModelChoice(Body):
 
 
 class PoolState(BaseModel):
+    """The state of every configured model."""
+
     data: list[ModelStatus]
 
 
 @router.get("/models")
 async def list_model_states(pool: PoolDep) -> PoolState:
-    """Every configured model, loaded or not. It never loads one."""
+    """Lists every configured model, loaded or not. This never loads a model."""
     return PoolState(data=pool.statuses())
 
 
@@ -50,7 +54,7 @@ async def unload_model(body: ModelChoice, pool: PoolDep) -> ModelStatus:
 
 @router.get("/devices")
 async def list_devices(request: Request) -> dict[str, Any]:
-    """The devices that llama.cpp can use, with their free memory now."""
+    """Lists the devices that llama.cpp can use, with their current free memory."""
     devices: Devices = request.app.state.devices
     await devices.discover()
     await devices.sample()

@@ -26,7 +26,7 @@ TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
 Inputs = str | Strings | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)]
-# It may go into a header, the log or a prompt.
+# A type's name is restricted, because it may go into a header, the log or a prompt.
 TypeName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
 # PHP and Lua write an empty object as [].
 Parameters = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value == [] else value)]
@@ -41,6 +41,8 @@ class Unsupported:
 
 
 class Body(BaseModel):
+    """The base of all request bodies. It treats null as unset, and refuses `unsupported` fields."""
+
     # Clients send fields meant for other servers, and null for whatever they leave unset.
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
 
@@ -87,7 +89,7 @@ def example(**fields: Any) -> ConfigDict:
 
 
 def as_batch(inputs: Inputs) -> list[str | list[int]]:
-    """One text, one token array, or a list of either, as a list."""
+    """Returns a list of inputs, given one text, one token array, or a list of either."""
     items: Any = inputs
     is_single = isinstance(items, str) or (items and isinstance(items[0], int))
     return [items] if is_single else list(items)

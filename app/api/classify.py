@@ -22,6 +22,8 @@ _INLINE_CANDIDATES = 2048
 
 
 class ClassifyBody(Body):
+    """Prompts to classify, and optionally the labels to choose among."""
+
     model_config = example(
         input=["Review: Loved it. Sentiment:"], labels=[" positive", " negative"]
     )
@@ -56,6 +58,8 @@ class ClassifyResult(TypedDict):
 
 
 class ClassifyReply(TypedDict):
+    """One result for each prompt, in order."""
+
     object: Literal["list"]
     model: str
     data: list[ClassifyResult]

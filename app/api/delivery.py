@@ -30,22 +30,25 @@ AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
 
 
 def frame(data: Any, event: str | None = None) -> bytes:
+    """Encodes one server-sent event."""
     line = b"data: %b\n\n" % _encode(data)
     return line if event is None else b"event: %b\n%b" % (event.encode(), line)
 
 
 class ReplyWriter(Protocol):
-    """One stream in one dialect. Each method returns any number of whole frames."""
+    """Writes one reply in one dialect. The bytes that it returns are always whole frames."""
 
     async def whole(self, events: ReplyEvents) -> Json:
         """The body of a reply that is not streamed."""
 
-    def render(self, event: ReplyEvent) -> bytes: ...
+    def render(self, event: ReplyEvent) -> bytes:
+        """The frames for the next event of a streamed reply."""
 
     def heartbeat(self) -> bytes:
-        """A data event that says nothing. It may come before `Started`."""
+        """A data event that only keeps the connection alive. It may come before `Started`."""
 
-    def error(self, error: CorralError) -> bytes: ...
+    def error(self, error: CorralError) -> bytes:
+        """The frames that end a stream which has failed."""
 
 
 async def respond(
@@ -58,7 +61,11 @@ async def respond(
 
 
 class ReplyStream(EventSourceResponse):
-    """Holds its headers until `Started` or the first heartbeat, so that refusals have a status."""
+    """A streamed reply, with heartbeats whenever it is silent.
+
+    It holds its headers until `Started` or the first heartbeat, so that a refusal gets its own
+    status.
+    """
 
     def __init__(self, events: ReplyEvents, writer: ReplyWriter, heartbeat: float) -> None:
         # Looking twice in each period keeps every silence shorter than one period.
@@ -90,7 +97,7 @@ class ReplyStream(EventSourceResponse):
             first.cancel()
             await asyncio.gather(first, return_exceptions=True)
             await self._events.aclose()
-            # This response is part of a cycle, and the writer holds the request's body.
+            # This response is part of a reference cycle, and a writer may hold the conversation.
             del self._writer
 
     async def _frames(
@@ -120,7 +127,7 @@ class ReplyStream(EventSourceResponse):
         return b"" if sent_data or self._ended else self._writer.heartbeat()
 
     async def _send_shutdown_error(self, send: Send) -> None:
-        """Only shutdown cancels a response from outside."""
+        """Tells the client why its stream ends. Only shutdown cancels a response from outside."""
         last = send({"type": "http.response.body", "body": self._writer.error(shutdown_error())})
         await asyncio.gather(asyncio.wait_for(last, _LAST_EVENT_SECONDS), return_exceptions=True)
 

@@ -1,4 +1,4 @@
-"""What routes ask for. Each getter is async because FastAPI runs a plain one in a thread."""
+"""FastAPI dependencies. Each getter is async, because FastAPI runs a plain one in a thread."""
 
 from typing import Annotated, cast
 

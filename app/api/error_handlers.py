@@ -1,4 +1,4 @@
-"""Turns pydantic's list of complaints into one error that names the field."""
+"""Catches what a route raises, FastAPI's and pydantic's errors included, and answers with ours."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -60,6 +60,7 @@ async def _on_bug(request: Request, _error: Exception) -> Response:
 
 
 def explain(errors: Sequence[Mapping[str, Any]], body: Any) -> InvalidRequestError:
+    """Turns pydantic's list of validation errors into one error that names the field."""
     complaints = [(_locate(error, body), error["msg"]) for error in errors]
     # Each branch of a union complains; the one that got furthest is the one that was meant.
     path = max((path for path, _ in complaints), key=len)

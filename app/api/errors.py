@@ -1,4 +1,4 @@
-"""Errors as statuses, headers and each dialect's envelope."""
+"""Turns a `CorralError` into a status, headers and the envelope of the route's dialect."""
 
 import math
 from collections.abc import Mapping
@@ -47,6 +47,8 @@ CLIENT_CLOSED = 499
 
 
 class ErrorDetail(TypedDict):
+    """What went wrong. `param` names the request field at fault, if there is one."""
+
     message: str
     type: str
     param: str | None
@@ -54,6 +56,8 @@ class ErrorDetail(TypedDict):
 
 
 class ErrorEnvelope(TypedDict):
+    """The body of an error response."""
+
     error: ErrorDetail
 
 
@@ -108,6 +112,7 @@ def record_error(scope: Scope, error: CorralError) -> None:
 
 
 def record_route_error(scope: Scope, error: CorralError) -> None:
+    """Notes an error for the log, and counts it as a rejection if it never reached a worker."""
     record_error(scope, error)
     record = scope["state"]["caller"].record
     # The pool counts its own refusals, and whatever happens once a job exists.
@@ -116,7 +121,10 @@ def record_route_error(scope: Scope, error: CorralError) -> None:
 
 
 def drop_tracebacks(error: BaseException | None) -> None:
-    """Their frames form cycles that keep a whole request in memory until a full collection."""
+    """Frees a failed request's memory now.
+
+    A traceback's frames form cycles, which would keep the whole request until a full collection.
+    """
     while error:
         error.__traceback__ = None
         error = error.__context__

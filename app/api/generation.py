@@ -1,4 +1,4 @@
-"""The request fields that chats and completions share: sampling, stopping and constraints."""
+"""The request fields that every generation route shares: sampling, stopping and constraints."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -26,6 +26,8 @@ _SAMPLER_LETTERS = {
 
 
 class StreamOptions(Body):
+    """How a stream reports usage."""
+
     include_usage: bool = Field(default=False, description="End with a chunk that has `usage`.")
     continuous_usage_stats: bool = Field(
         default=False, description="Put running usage on every chunk."
@@ -33,11 +35,15 @@ class StreamOptions(Body):
 
 
 class NamedSchema(Body):
+    """A JSON schema that the reply must follow."""
+
     schema_: dict[str, Any] = Field(alias="schema")
     strict: bool | None = Field(None, description="Refuse a keyword that cannot be enforced.")
 
 
 class ResponseFormat(Body):
+    """Whether the reply is free text, any JSON object, or JSON that follows a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     schema_: dict[str, Any] | None = Field(
@@ -57,6 +63,8 @@ class ResponseFormat(Body):
 
 
 class GenerationFields(Body, SamplingFields):
+    """The base of each dialect's body. A dialect adds its own spellings by overriding the hooks."""
+
     unsupported: ClassVar[Mapping[str, Unsupported]] = {
         "best_of": Unsupported("Use 'n' with 'logprobs', and choose.", harmless=(1,)),
         "n_cmpl": Unsupported("Use 'n'.", harmless=(1,)),

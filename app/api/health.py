@@ -1,4 +1,4 @@
-"""What orchestrators and Prometheus ask."""
+"""The routes that orchestrators and Prometheus poll: `/health`, `/ready` and `/metrics`."""
 
 from typing import Literal
 
@@ -9,20 +9,22 @@ router = APIRouter(tags=["probes"])
 
 
 class Probe(BaseModel):
+    """The server's state."""
+
     status: Literal["ok", "starting", "draining"]
 
 
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health() -> Probe:
-    """The server is alive, whatever state its models are in."""
+    """Answers while the server is alive, whatever state its models are in."""
     return Probe(status="ok")
 
 
 @router.head("/ready", include_in_schema=False)
 @router.get("/ready", responses={503: {"model": Probe}})
 async def ready(request: Request, response: Response) -> Probe:
-    """Preloads are done, and the server is not shutting down."""
+    """Answers 200 once preloads are done, and 503 before that or while shutting down."""
     state = request.app.state
     if state.pool.ready and not state.limiter.draining:
         return Probe(status="ok")
@@ -33,6 +35,6 @@ async def ready(request: Request, response: Response) -> Probe:
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics(request: Request) -> Response:
-    """The whole pool, in Prometheus's text format."""
+    """Gives the metrics of the whole pool, in Prometheus's text format."""
     registry = request.app.state.metrics
     return Response(await registry.scrape(), media_type=registry.content_type)

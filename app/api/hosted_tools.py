@@ -12,6 +12,8 @@ from app.core.caveats import Caveat, Caveats
 
 
 class HostedTool(BaseModel):
+    """A tool that only its vendor can run. It is skipped, and named in `x-skipped-tools`."""
+
     type: TypeName
 
 

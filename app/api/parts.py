@@ -1,4 +1,4 @@
-"""What the dialects share in turning a message's parts into core ones."""
+"""What the dialects share in reading the parts of a message's content."""
 
 from typing import Annotated, TypeVar
 
@@ -19,7 +19,7 @@ Parts = Annotated[list[T], FailFast(), BeforeValidator(_as_parts)]
 
 
 class OtherPart(Body):
-    """Audio, video, or whatever else no model here reads."""
+    """A part that no model here can read, such as audio or video."""
 
     type: TypeName
 

@@ -19,10 +19,14 @@ router = json_router(tags=["Scoring"])
 
 
 class Document(TypedDict):
+    """A document as an object."""
+
     text: str
 
 
 class RerankBody(TruncationFields):
+    """A query, and the documents to rank against it."""
+
     model_config = example(query="What do bees make?", documents=["Honey.", "The train is late."])
     unsupported = {
         "rank_fields": Unsupported("Only 'text' is ranked.", harmless=([], ["text"])),
@@ -52,6 +56,8 @@ class RerankBody(TruncationFields):
 
 
 class RerankResult(TypedDict):
+    """One document's score. `relevance_score` is the sigmoid of `logit`."""
+
     index: int
     relevance_score: float
     logit: float
@@ -59,7 +65,7 @@ class RerankResult(TypedDict):
 
 
 class RerankReply(TypedDict):
-    """Clients disagree on the name of the list, so `results` and `data` are the same."""
+    """The documents, best first. Clients differ on the name, so `results` and `data` are equal."""
 
     id: str
     model: str

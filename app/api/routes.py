@@ -1,4 +1,4 @@
-"""Every router but the probes', in the order that the docs list them."""
+"""Every router, in the order that the interactive docs list them."""
 
 from app.api import admin, classify, health, rerank, tokenize
 from app.api.anthropic import routes as anthropic

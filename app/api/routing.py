@@ -40,6 +40,7 @@ async def json_list(
 
 
 def json_router(**options: Any) -> APIRouter:
+    """A router whose routes read JSON in this way, and document the error envelope."""
     errors = {
         "4XX": {"model": ErrorEnvelope, "description": "The request was refused."},
         "5XX": {"model": ErrorEnvelope, "description": "The model or the server failed."},
@@ -48,6 +49,8 @@ def json_router(**options: Any) -> APIRouter:
 
 
 class _JsonRequest(Request):
+    """Decodes its body with msgspec, and validates a large one in a thread."""
+
     def __init__(self, request: Request, body_type: type[Body]) -> None:
         super().__init__(request.scope, request.receive)
         self._body_type = body_type
@@ -57,7 +60,7 @@ class _JsonRequest(Request):
         value = _decode(data)
         if len(data) <= _INLINE_BODY_BYTES or not isinstance(value, dict):
             return value
-        # A flood of these is refused without being validated first.
+        # Too many messages or tools are refused before the cost of validating them.
         for field in ("messages", "tools"):
             if isinstance(items := value.get(field), list):
                 check_count(field, len(items), self.app.state.settings.limits)
@@ -83,7 +86,7 @@ def _decode(data: bytes) -> Any:
     try:
         return msgspec.json.decode(data)
     except msgspec.DecodeError as error:
-        # JavaScript cuts text in UTF-16 units, and an agent resends the half with every turn.
+        # JavaScript can cut a surrogate pair in half, and an agent resends that with every turn.
         with suppress(msgspec.DecodeError):
             return msgspec.json.decode(_without_lone_surrogates(data))
         raise InvalidRequestError(

@@ -27,6 +27,8 @@ _INLINE_PIECES = 4096
 
 
 class TokenizeBody(ConversationFields):
+    """A text or a conversation to tokenise. Send one of `prompt`, `content` and `messages`."""
+
     model_config = example(prompt="Hello, world.")
     unsupported = {"chat_template": Unsupported("Set it in the model's configuration.")}
 
@@ -42,7 +44,7 @@ class TokenizeBody(ConversationFields):
     with_pieces: bool = Field(False, description="Give each token as `{id, piece}`.")
 
     def raw_prompt(self) -> Prompt | None:
-        """None stands for the messages."""
+        """The text as a prompt, or None if the body has messages instead."""
         given = [
             name for name in ("prompt", "content", "messages") if name in self.model_fields_set
         ]
@@ -68,6 +70,8 @@ class TokenizeBody(ConversationFields):
 
 
 class DetokenizeBody(Body):
+    """Token ids to turn into text."""
+
     model_config = example(tokens=[100, 200])
 
     model: str | None = None
@@ -75,13 +79,15 @@ class DetokenizeBody(Body):
 
 
 class TokenPiece(TypedDict):
-    """A piece that is not whole UTF-8 is a list of bytes."""
+    """A token and its text. A piece that is not whole UTF-8 is a list of bytes."""
 
     id: int
     piece: str | list[int]
 
 
 class TokenizeReply(TypedDict):
+    """The tokens, their number, and the model's context length."""
+
     tokens: list[int] | list[TokenPiece]
     count: int
     max_model_len: int
@@ -96,6 +102,8 @@ class DetokenizeReply(TypedDict):
 
 
 class TokenizerInfo(TypedDict):
+    """A model's special tokens, chat template and sizes."""
+
     bos_token: str | None
     eos_token: str | None
     pad_token: str | None
@@ -105,6 +113,8 @@ class TokenizerInfo(TypedDict):
 
 
 class RenderedPrompt(TypedDict):
+    """The text that the chat template produced."""
+
     prompt: str
 
 

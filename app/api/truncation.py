@@ -9,6 +9,8 @@ from app.core.jobs import Truncation
 
 
 class TruncationFields(Body):
+    """The truncation options that different clients send, which all become one `Truncation`."""
+
     truncate: bool | Literal["NONE", "START", "END"] = Field(
         False,
         validation_alias=AliasChoices("truncate", "truncation"),

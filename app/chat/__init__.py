@@ -1,1 +1,4 @@
-"""Pure text: templates, tool and reasoning parsers, constraints."""
+"""Turns a conversation into a prompt and a grammar, and a model's text back into a reply.
+
+Start at `chat_model.py`. Nothing here talks to a worker.
+"""

@@ -1,4 +1,4 @@
-"""A loaded model's chat side: from a request to a prompt, a grammar and a parser."""
+"""Ties the chat stages together for one model: template, grammar and parser."""
 
 import logging
 from collections import Counter
@@ -34,7 +34,7 @@ _CHATML = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
-# Text beyond both of these cannot fit, and is not worth rendering. The worker counts the rest.
+# Text that exceeds both limits cannot fit, so it is not rendered. The worker checks the rest.
 _CHARACTERS_PER_TOKEN = 64
 _ALWAYS_RENDERED = 2**22
 _MAX_REASON_LENGTH = 300
@@ -46,6 +46,8 @@ class UnplacedImageError(InvalidRequestError):
 
 @dataclass(frozen=True, slots=True)
 class PreparedChat:
+    """A rendered chat: what the worker needs to generate a reply, and what parses that reply."""
+
     prompt: Prompt
     # The prompt as text, with `<image>` for each image.
     text: str
@@ -58,7 +60,7 @@ class PreparedChat:
 
 
 class ChatModel:
-    """Immutable once built, so any number of threads may call `prepare`."""
+    """A loaded model's compiled templates. It never changes, so any thread may call `prepare`."""
 
     def __init__(self, info: ModelInfo, settings: ModelSettings, limits: Limits) -> None:
         self._info = info
@@ -172,7 +174,8 @@ class ChatModel:
     ) -> Grammar | None:
         output = request.output_format
         bare = output_grammar(output, self._limits) if output else None
-        # Having the tokens is no reason to let a model ramble before a constrained answer.
+        # A model whose vocabulary merely has reasoning tags may not reason before a constrained
+        # answer.
         if spec.phase == "before" and not (template.expects_reasoning or wants_thinking(request)):
             is_free = not output and request.tool_choice == "auto"
             spec = spec if is_free else replace(spec, reasoning=None)

@@ -12,6 +12,7 @@ from app.core.sampling import ThinkingBudget
 def thinking_budget(
     template: ChatTemplate, spec: ReplySpec, request: ChatRequest
 ) -> ThinkingBudget | None:
+    """The limit that the worker enforces, or None if this reply needs none."""
     tokens = request.thinking_budget
     if tokens is None and not template.thinking.effort_variable:
         tokens = EFFORT_BUDGETS.get(request.reasoning_effort or "")
@@ -20,10 +21,11 @@ def thinking_budget(
     if tokens is None or tokens < 0 or spec.reasoning is None or spec.phase == "after":
         return None
     reasoning = spec.reasoning
-    # Among several messages, the next could be more reasoning. Only a call needs the choice.
+    # In a reply of several messages, the next could be more reasoning. So the answer's header is
+    # forced too, unless a call may follow.
     closing = reasoning.closing + ("" if spec.tools else reasoning.answer)
     calls = (head.partition(ID)[0] for head in spec.heads_in_reasoning)
-    # A closing of several tokens is under way from its first.
+    # A closing tag of several tokens counts from its first token.
     closes = (spec.specials.first_token(close) for close in reasoning.closes)
     ends = tuple(dict.fromkeys([*closes, *calls]))
     return ThinkingBudget(reasoning.open, closing, spec.phase == "inside", tokens, ends)

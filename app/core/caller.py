@@ -1,4 +1,4 @@
-"""What the log says about one request. It never holds a prompt, a reply or a key."""
+"""Who sent a request, and what the log says about it. Neither holds a prompt, reply or key."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ from app.core.events import Timings, Usage
 
 @dataclass(slots=True)
 class RequestRecord:
-    """Filled in by whoever learns a fact, and logged once when the response has ended."""
+    """The facts for a request's log line. Each layer fills in those that it learns."""
 
     # None until the response has started.
     status: int | None = None
@@ -26,7 +26,7 @@ class RequestRecord:
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """Who is asking: the name of an API key, never the key."""
+    """The sender of one request. `name` is the name of an API key, never the key itself."""
 
     name: str = "anonymous"
     request_id: str = ""

@@ -13,7 +13,7 @@ _LONGEST_NAME = 64
 
 
 class Caveat(Enum):
-    """A response header, and what the log says before the same names."""
+    """A kind of warning: its response header, and the log message that precedes the same names."""
 
     SKIPPED_TOOLS = "x-skipped-tools", "Skipping tools that only their vendor can run"
     UNENFORCED_GRAMMARS = (
@@ -30,7 +30,7 @@ class Caveat(Enum):
 
 
 class Caveats:
-    """One request's. Any layer may add to them, and they are sent when its response starts."""
+    """One request's warnings. Any layer may add one, and they go out as response headers."""
 
     def __init__(self) -> None:
         self._names: dict[Caveat, set[str]] = {}

@@ -1,4 +1,4 @@
-"""One exception tree. Each dialect renders it in its own envelope."""
+"""The server's exceptions. Each dialect writes them in its own error envelope."""
 
 from typing import ClassVar
 
@@ -24,6 +24,8 @@ class InvalidRequestError(CorralError):
 
 
 class ContextOverflowError(InvalidRequestError):
+    """The prompt does not fit into the model's context."""
+
     default_code = "context_length_exceeded"
 
     @classmethod
@@ -37,26 +39,38 @@ class ContextOverflowError(InvalidRequestError):
 
 
 class TooLargeError(InvalidRequestError):
+    """The request exceeds a limit on its size."""
+
     default_code = "request_too_large"
 
 
 class UploadTimeoutError(InvalidRequestError):
+    """The request's body stopped arriving."""
+
     default_code = "upload_timeout"
 
 
 class UnauthorizedError(CorralError):
+    """The request has no API key that the server knows."""
+
     default_code = "invalid_api_key"
 
 
 class ForbiddenError(CorralError):
+    """The request's key or origin may not use this route."""
+
     default_code = "forbidden"
 
 
 class NotFoundError(CorralError):
+    """The route, or the thing that the request names, does not exist."""
+
     default_code = "not_found"
 
 
 class ModelNotFoundError(NotFoundError):
+    """No configured model has the name that the request gives."""
+
     default_code = "model_not_found"
 
 
@@ -87,11 +101,11 @@ class ModelLoadError(CorralError):
 
 
 class OutOfMemoryError(ModelLoadError):
-    """A load that might succeed with less."""
+    """A load ran out of memory, and might succeed with smaller settings."""
 
 
 class WarmUpError(OutOfMemoryError):
-    """The first passes failed. A GPU's pools grow during them, so memory is the usual cause."""
+    """The warm-up failed. A GPU's memory pools grow during it, so memory is the usual cause."""
 
     @classmethod
     def of(cls, cause: str) -> "WarmUpError":

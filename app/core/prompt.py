@@ -4,7 +4,7 @@ from msgspec import Struct
 
 
 class Text(Struct, frozen=True, tag=True):
-    """Neighbouring texts are tokenised as one, so splitting a prompt never changes its tokens."""
+    """Prompt text. Neighbours are tokenised as one, so splitting never changes the tokens."""
 
     text: str
     # Control tokens are recognised only in trusted text: a template's, or a raw prompt's.
@@ -12,10 +12,14 @@ class Text(Struct, frozen=True, tag=True):
 
 
 class Tokens(Struct, frozen=True, tag=True):
+    """Token ids that go into the prompt as they are."""
+
     ids: list[int]
 
 
 class Image(Struct, frozen=True, tag=True):
+    """A decoded image, with three bytes for each pixel."""
+
     width: int
     height: int
     rgb: bytes
@@ -27,6 +31,8 @@ Segment = Text | Tokens | Image
 
 
 class Prompt(Struct, frozen=True):
+    """All that the model is given for one job, in order."""
+
     segments: list[Segment]
     # Add the BOS and EOS that the vocabulary asks for, unless they are already there.
     add_special: bool = True

@@ -1,7 +1,10 @@
-"""What the service yields for a generation request. Every dialect renders these.
+"""The events that the service yields for a generation request, and that every dialect writes out.
 
 The order is `Started`, each choice's events up to its `ChoiceEnd`, then `ReplyEnd`. Choices
 interleave. A failure is raised as a `CorralError`.
+
+One event is made for each token, so these are mutable structs: they are cheap to build, and the
+service completes a parser's event in place.
 """
 
 from collections.abc import AsyncGenerator
@@ -32,6 +35,8 @@ class Echo(Struct):
 
 
 class TextDelta(Struct):
+    """More of a choice's content."""
+
     choice: int
     text: str
     logprobs: list[TokenLogprob] | None = None
@@ -40,26 +45,34 @@ class TextDelta(Struct):
 
 
 class ReasoningDelta(Struct):
+    """More of a choice's reasoning."""
+
     choice: int
     text: str
     generated_tokens: int = 0
 
 
 class ToolCallStart(Struct):
+    """The start of a tool call."""
+
     choice: int
-    # Dense from 0 within a choice. A call's arguments all come before the next call starts.
+    # Counts from 0 within a choice. A call's arguments all come before the next call starts.
     index: int
     id: str
     name: str
 
 
 class ToolCallArguments(Struct):
+    """More of the JSON text of a call's arguments."""
+
     choice: int
     index: int
     text: str
 
 
 class ChoiceEnd(Struct):
+    """A choice's last event. `finish_reason` is OpenAI's, and `stop_reason` is the worker's."""
+
     choice: int
     finish_reason: FinishReason
     stop_reason: StopReason
@@ -67,6 +80,8 @@ class ChoiceEnd(Struct):
 
 
 class ReplyEnd(Struct):
+    """A reply's last event, with the totals of all its choices."""
+
     usage: Usage
     # In the order of their indexes.
     choices: list[ChoiceEnd]

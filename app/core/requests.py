@@ -1,4 +1,4 @@
-"""What every dialect's generation request becomes."""
+"""Generation requests in a form that belongs to no dialect. Every API's body becomes one."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,19 +13,21 @@ JsonSchema = Mapping[str, Any]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Attached:
-    # A note takes the place of such a part if it cannot be read, where a new one is refused.
+    # An unreadable attachment is replaced by a note if it is history, and refused if it is new.
     is_history: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class ImageUrl(_Attached):
-    """A data URL, or a remote one on a host that the operator allows."""
+    """An image, as a data URL or as a URL on a host that the operator allows."""
 
     url: str
 
 
 @dataclass(frozen=True, slots=True)
 class File(_Attached):
+    """An attached file that has not yet been decoded."""
+
     # A data URL, or bare base64.
     data: str
     name: str
@@ -39,7 +41,7 @@ class Unreadable(_Attached):
 
     kind: str
     param: str
-    # What a refusal says after the param: the cause, then the fix.
+    # The rest of the error message after the param: the cause, then the fix.
     problem: str
 
 
@@ -49,6 +51,8 @@ Part = str | Attachment
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """A call that the model made to one of the request's tools."""
+
     id: str
     name: str
     # JSON text.
@@ -57,6 +61,8 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """One message of a conversation."""
+
     role: Role
     # Only text and images are left by the time that a template sees it.
     content: tuple[Part, ...] = ()
@@ -67,7 +73,7 @@ class Message:
 
     @staticmethod
     def joined(pieces: Sequence["Message"]) -> "Message":
-        """One message from several of the same role."""
+        """Joins several messages of the same role into one."""
         return Message(
             pieces[0].role,
             tuple(part for piece in pieces for part in piece.content),
@@ -89,6 +95,8 @@ def newest_user_index(messages: Sequence[Message]) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Tool:
+    """A function that the model may call. A `strict` one is refused if it cannot be enforced."""
+
     name: str
     description: str = ""
     parameters: JsonSchema = field(default_factory=dict)
@@ -97,6 +105,8 @@ class Tool:
 
 @dataclass(frozen=True, slots=True)
 class NamedTool:
+    """A `tool_choice` that forces a call to this tool."""
+
     name: str
 
 
@@ -119,6 +129,8 @@ class OutputFormat:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GenerationRequest:
+    """The settings that chats and completions share."""
+
     # None asks for the default model.
     model: str | None = None
     n: int = 1
@@ -126,7 +138,7 @@ class GenerationRequest:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     stopping: Stopping = field(default_factory=Stopping)
     output_format: OutputFormat | None = None
-    # Alternatives per token; None reports no log-probabilities.
+    # The number of alternatives for each token. None reports no log-probabilities.
     logprobs: int | None = None
     cache_salt: str = ""
     min_chunk_tokens: int = 1
@@ -135,6 +147,8 @@ class GenerationRequest:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ChatRequest(GenerationRequest):
+    """A conversation to continue. The model's chat template turns it into a prompt."""
+
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
     tool_choice: ToolChoice = "auto"
@@ -160,6 +174,8 @@ class ChatRequest(GenerationRequest):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CompletionRequest(GenerationRequest):
+    """Raw prompts to continue or to score. No chat template is applied."""
+
     # Choice `i` of prompt `p` has the index `p * n + i`.
     prompts: Sequence[str | list[int]]
     suffix: str | None = None

@@ -1,4 +1,4 @@
-"""Bytes to text, for files and request bodies alike."""
+"""Decodes bytes to text, for files and request bodies alike."""
 
 import json
 

@@ -1,1 +1,1 @@
-"""Use cases, free of any dialect."""
+"""What the server does for a request, whichever API it came through. Start at `service.py`."""

@@ -12,7 +12,7 @@ from app.core.requests import ChatRequest
 
 
 class CompletionProcessor:
-    """A completion: all text but control tokens, and a log-probability for every token."""
+    """Passes on all of a completion's text but control tokens, with every log-probability."""
 
     reasoning_tokens = 0
     made_whole_calls = False
@@ -32,7 +32,10 @@ class CompletionProcessor:
 
 
 class ChatProcessor:
-    """A chat turn. As in OpenAI's API, only the content's tokens have log-probabilities."""
+    """Splits one choice of a chat into reasoning, content and tool calls.
+
+    As in OpenAI's API, only the content's tokens have log-probabilities.
+    """
 
     def __init__(
         self, choice: int, chat: PreparedChat, request: ChatRequest, end_tokens: Container[str]
@@ -47,7 +50,7 @@ class ChatProcessor:
         if reasoning_place in ("content", "both") and (tags := chat.spec.reasoning):
             is_open = chat.spec.continues and chat.spec.phase == "inside"
             self._inliner = _ReasoningInliner(tags, is_open=is_open)
-        # Of tokens whose text is still held back, by the worker or by the parser.
+        # These belong to tokens whose text the worker or the parser still holds back.
         self._logprobs: list[TokenLogprob] = []
 
     @property
@@ -136,7 +139,7 @@ def _last_covering(logprobs: list[TokenLogprob], size: int) -> list[TokenLogprob
 
 
 class ChunkBuffer:
-    """Holds a choice's events until they stand for `min_tokens` tokens, or the choice ends."""
+    """Implements `min_chunk_tokens`: holds a choice's events until they cover enough tokens."""
 
     def __init__(self, min_tokens: int) -> None:
         self._min_tokens = min_tokens

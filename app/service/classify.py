@@ -16,6 +16,8 @@ from app.service.leased_model import BatchResult, LeasedModel, first
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ClassifyRequest:
+    """Prompts whose next token is wanted, and labels to score as continuations of each."""
+
     model: str | None
     prompts: Sequence[str]
     labels: Sequence[str] = ()
@@ -27,14 +29,18 @@ class ClassifyRequest:
 
 @dataclass(frozen=True, slots=True)
 class LabelScore:
+    """How likely a label is to follow its prompt."""
+
     label: str
     logprob: float
-    # Among the labels, so that a prompt's probabilities sum to 1.
+    # Normalised over the labels, so that a prompt's probabilities sum to 1.
     probability: float
 
 
 @dataclass(frozen=True, slots=True)
 class Classification:
+    """The result for one prompt."""
+
     next_token: TokenLogprob
     labels: list[LabelScore]
 

@@ -73,6 +73,7 @@ class Reply:
 
 
 async def collect(events: ReplyEvents) -> Reply:
+    """Waits for a whole reply. The work is cancelled if its log-probabilities grow too many."""
     choices: defaultdict[int, Choice] = defaultdict(Choice)
     held = 0
     async with aclosing(events):

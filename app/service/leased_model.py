@@ -1,4 +1,4 @@
-"""One request's time with one model."""
+"""A model that is held for one request, and the way to run that request's jobs on it."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -30,10 +30,12 @@ class BatchResult(Generic[T]):
 
 @dataclass(frozen=True, slots=True)
 class LeasedModel:
+    """A lease on a loaded model, together with the caller whose usage its jobs count towards."""
+
     target: Target
     lease: Lease
     caller: Caller
-    # On the clock of `time.perf_counter`.
+    # When the request asked for the model, by `time.perf_counter`.
     arrived: float
     # Keeps this caller's prefixes apart from other keys'.
     key_salt: str
@@ -49,11 +51,11 @@ class LeasedModel:
         return f"{self.target.id}:{adapter}" if adapter else self.target.id
 
     def cache_salt(self, requested: str) -> str:
-        # The length keeps a chosen salt from spelling out another key's.
+        # The length prefix keeps a caller from choosing a salt that spells another key's.
         return f"{len(self.key_salt)}:{self.key_salt}{requested}"
 
     def run(self, jobs: Sequence[Job]) -> AbstractAsyncContextManager[Events]:
-        # A record has usage from the moment that its request reaches a worker.
+        # A record with usage marks a request that reached a worker, and so was not rejected.
         self.caller.record.usage = self.usage
         return self.lease.run(*jobs)
 
@@ -68,12 +70,13 @@ class LeasedModel:
         return results
 
     async def ask(self, job: Job, answer: type[E]) -> E:
+        """Runs one job, and returns its first event of the type `answer`."""
         (events,) = await self.gather([job])
         return first(answer, events)
 
     @property
     def usage(self) -> Usage:
-        """Of every job gathered so far."""
+        """The total of every job that `gather` has run so far."""
         return self.caller.record.usage or Usage()
 
     def result(self, items: list[T]) -> BatchResult[T]:

@@ -7,7 +7,7 @@ from app.core.requests import ChatRequest, CompletionRequest, GenerationRequest
 from app.service.classify import ClassifyRequest
 
 _LONGEST_STOP_STRING = 4096
-# About 300 MB while a reply is being put together.
+# This many take about 300 MB while a reply is being put together.
 _HELD_LOGPROBS = 2_000_000
 
 
@@ -19,7 +19,7 @@ def check_chat(request: ChatRequest, limits: Limits) -> None:
 
 
 def check_count(field: str, count: int, limits: Limits) -> None:
-    """For a field that has a limit of the same name."""
+    """Checks the length of a field against the limit of the same name."""
     _at_most(count, limits, field, field, param=field)
 
 

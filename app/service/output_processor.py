@@ -1,4 +1,4 @@
-"""The one path from generation jobs to reply events, for chats and completions alike."""
+"""Runs generation jobs and turns the worker's events into reply events."""
 
 import time
 from collections import defaultdict
@@ -36,12 +36,15 @@ from app.service.limits import check_held_logprobs
 from app.service.telemetry import reply_profile, reply_timings
 
 _NATURAL_ENDS: frozenset[StopReason] = frozenset({"end_token", "stop_token", "stop_string"})
-# A job's own work adds up across prompts. Its other times overlap with theirs.
+# These timings add up across a request's jobs. The others overlap, so the longest counts.
 _ADDITIVE_TIMINGS = frozenset({"tokenize", "sampling", "detokenize"})
 
 
 class OutputProcessor:
-    """Runs one job for each prompt. `choices` has one for each choice of each, in order."""
+    """Produces one request's reply events, for chats and completions alike.
+
+    There is one job for each prompt. `choices` has a processor for each choice of each, in order.
+    """
 
     def __init__(
         self,
@@ -66,7 +69,8 @@ class OutputProcessor:
 
     async def run(self) -> ReplyEvents:
         async with self._leased.run(self._jobs) as events:
-            # One prompt may start before another is accepted, and that one may yet be refused.
+            # `Started` waits until every prompt is accepted, because a later one may still be
+            # refused.
             early: list[ReplyEvent] = []
             async for index, event in events:
                 early += self._translate(index, event)
@@ -82,7 +86,7 @@ class OutputProcessor:
                     for reply in self._translate(index, event):
                         yield reply
             finally:
-                # What the log says of a request that is cut short.
+                # The log needs these counts even if the request is cut short.
                 used = Usage(prompt_tokens=prompt_tokens, generated_tokens=self._tokens)
                 self._leased.caller.record.usage = used
             end = self._end(events.delivery_seconds)

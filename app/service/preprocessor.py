@@ -1,4 +1,4 @@
-"""Renders chats, with one `ChatModel` for each loaded model."""
+"""Turns a chat request into a prompt and a grammar, without blocking the event loop."""
 
 import asyncio
 from collections import defaultdict
@@ -19,6 +19,8 @@ from app.service.truncation import render_to_fit
 
 
 class ChatPreprocessor:
+    """Validates and renders chats. It keeps one compiled `ChatModel` for each loaded model."""
+
     def __init__(self, settings: Settings) -> None:
         self._limits = settings.limits
         self._image_hosts = settings.server.image_hosts
@@ -26,7 +28,7 @@ class ChatPreprocessor:
         self._building: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def validate(self, request: ChatRequest, caller: Caller) -> ChatRequest:
-        """Does what needs no model, so that a request which is refused here loads none."""
+        """Does the work that needs no model, so that a request refused here loads none."""
         check_chat(request, self._limits)
         caller.caveats.add(Caveat.SKIPPED_HISTORY, request.skipped_history)
         if all(isinstance(part, str) for part in request.parts()):
@@ -34,7 +36,7 @@ class ChatPreprocessor:
         return await in_thread(lambda: read_files(request, caller.caveats))
 
     async def prepare(self, leased: LeasedModel, request: ChatRequest) -> PreparedChat:
-        """`request` comes from `validate`, or holds only text."""
+        """Loads images and renders. `request` must come from `validate`, or hold only text."""
         model, caveats = await self.model(leased), leased.caller.caveats
         request, images = await load_images(
             request, self._limits, self._image_hosts, caveats, vision=leased.info.vision

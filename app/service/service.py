@@ -1,4 +1,4 @@
-"""Every use case, free of any dialect."""
+"""The one entry point through which routes use models."""
 
 import time
 from collections.abc import AsyncIterator
@@ -37,6 +37,11 @@ _ABILITIES: dict[Task, str] = {
 
 
 class Service:
+    """Has a method for each operation. Each checks limits, leases a model and runs jobs on it.
+
+    A model name that is None or empty asks for the default model.
+    """
+
     def __init__(self, pool: Pool, settings: Settings) -> None:
         self._pool = pool
         self._limits = settings.limits
@@ -125,7 +130,7 @@ class Service:
     async def _lease(
         self, name: str | None, caller: Caller, task: Task | None = None
     ) -> AsyncIterator[LeasedModel]:
-        """Loads the model if need be, and pins it. With no task, any model will do."""
+        """Loads the model if need be, and keeps it loaded. With no task, any model will do."""
         arrived = time.perf_counter()
         target = await self._pool.choose(name or None, task or "generate")
         caller.record.model = target.id
@@ -153,7 +158,7 @@ class Service:
     ) -> Prompt:
         if not apply_template:
             return Prompt([Text(text)], param="input")
-        # A label cannot follow the prompt if the model would begin by reasoning.
+        # Thinking is turned off, because a label must come straight after the prompt.
         request = ChatRequest(messages=(Message("user", (text,)),), enable_thinking=False)
         return structs.replace(
             (await self._preprocessor.prepare(leased, request)).prompt, param="input"

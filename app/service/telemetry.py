@@ -1,4 +1,4 @@
-"""A reply's measurements, as every dialect reports them."""
+"""A reply's `timings` and `profile`, which are the same JSON in every dialect."""
 
 import time
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from app.service.leased_model import LeasedModel
 
 
 class ReplyTimings(TypedDict):
-    """llama-server's names. `prompt_n` leaves out the `cache_n` tokens that were not read again."""
+    """Speeds, under llama-server's names. `prompt_n` leaves out the `cache_n` cached tokens."""
 
     cache_n: int
     prompt_n: int

@@ -17,7 +17,10 @@ _FRAMING_CHARACTERS = 32
 
 
 async def render_to_fit(leased: LeasedModel, request: ChatRequest, render: Render) -> PreparedChat:
-    """If nothing fits, it gives the shortest prompt, which the worker then accepts or refuses."""
+    """Renders the longest ending of the conversation that leaves room for a reply.
+
+    If none does, it returns the shortest prompt, which the worker then accepts or refuses.
+    """
     context, messages = leased.info.context, request.messages
     # A prompt that only just fitted would leave no room for the reply.
     reply = request.stopping.max_tokens or leased.target.settings.defaults.max_tokens
@@ -71,7 +74,7 @@ def find_cuts(messages: Sequence[Message], spacing: int) -> list[int]:
 
 
 def from_cut(messages: tuple[Message, ...], cut: int) -> tuple[Message, ...]:
-    """The opening instructions and the newest user message are always kept."""
+    """The messages from `cut` on, with the opening instructions and the newest user message."""
     start, newest = count_instructions(messages), newest_user_index(messages)
     question = messages[newest : newest + 1] if start <= newest < cut else ()
     return (*messages[:start], *question, *messages[max(cut, start) :])

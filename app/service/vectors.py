@@ -1,4 +1,4 @@
-"""Embeddings and relevance scores."""
+"""Runs embedding and reranking jobs, and normalises their results."""
 
 import math
 import struct
@@ -10,12 +10,14 @@ from app.core.jobs import Embed, Rerank
 from app.service.leased_model import BatchResult, LeasedModel
 from app.service.threads import in_thread_if
 
-# About a millisecond of arithmetic; a thread costs more than anything smaller.
+# This much takes about a millisecond. For less, a thread costs more than it saves.
 INLINE_VECTOR_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True, slots=True)
 class Rank:
+    """A document's index in the request, and the reranker's score for it."""
+
     index: int
     logit: float
 

@@ -1,4 +1,4 @@
-"""Content blocks, and the core parts that they become. `param` is a block's place in the body."""
+"""Anthropic's content blocks, and their conversion. `param` is a block's place in the body."""
 
 import json
 from collections.abc import Iterable
@@ -12,6 +12,8 @@ from app.core.requests import File, ImageUrl, Message, Part, ToolCall
 
 
 class TextBlock(Body):
+    """Plain text."""
+
     type: Literal["text"]
     text: str
 
@@ -20,6 +22,8 @@ class TextBlock(Body):
 
 
 class Base64Source(Body):
+    """Data that is sent inline, as base64."""
+
     type: Literal["base64"]
     media_type: str
     data: str
@@ -30,15 +34,21 @@ class Base64Source(Body):
 
 
 class UrlSource(Body):
+    """A URL. Only images are fetched, and only from hosts in `server.image_hosts`."""
+
     type: Literal["url"]
     url: str
 
 
 class FileSource(Body):
+    """A reference to an uploaded file. This server keeps no files, so it cannot be read."""
+
     type: Literal["file"]
 
 
 class ImageBlock(Body):
+    """An image, for a vision model."""
+
     type: Literal["image"]
     source: Base64Source | UrlSource | FileSource = Field(discriminator="type")
 
@@ -49,16 +59,22 @@ class ImageBlock(Body):
 
 
 class TextSource(Body):
+    """A document's plain text."""
+
     type: Literal["text"]
     data: str
 
 
 class ContentSource(Body):
+    """A document made of text and image blocks."""
+
     type: Literal["content"]
     content: Parts[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]]
 
 
 class DocumentBlock(Body):
+    """A document. Text and images are read, but a PDF is not."""
+
     type: Literal["document"]
     source: TextSource | ContentSource | Base64Source | UrlSource | FileSource = Field(
         discriminator="type"
@@ -83,6 +99,8 @@ class DocumentBlock(Body):
 
 
 class SearchResultBlock(Body):
+    """A search result, which the model sees as text."""
+
     type: Literal["search_result"]
     title: str
     source: str
@@ -93,7 +111,7 @@ class SearchResultBlock(Body):
 
 
 class ToolReferenceBlock(Body):
-    """What a client's own tool search found. The model has been shown every tool already."""
+    """A tool that the client's own search found. The model has already been shown every tool."""
 
     type: Literal["tool_reference"]
     tool_name: str
@@ -103,7 +121,7 @@ class ToolReferenceBlock(Body):
 
 
 class CompactionBlock(Body):
-    """Anthropic's summary of earlier turns, which the client may no longer send."""
+    """Anthropic's summary of earlier turns, which stands in for them."""
 
     type: Literal["compaction"]
     content: str = ""
@@ -113,6 +131,8 @@ class CompactionBlock(Body):
 
 
 class OtherBlock(OtherPart):
+    """A block of a type that no model here can read."""
+
     def parts(self, param: str) -> list[Part]:
         return [self.to_part(param)]
 
@@ -129,6 +149,8 @@ Readable = (
 
 
 class ToolResultBlock(Body):
+    """The result of a tool call."""
+
     type: Literal["tool_result"]
     tool_use_id: str
     content: Parts[Annotated[Readable, ByType()]] = []
@@ -142,6 +164,8 @@ class ToolResultBlock(Body):
 
 
 class ToolUseBlock(Body):
+    """A tool call that the model made earlier."""
+
     type: Literal["tool_use"]
     id: str
     name: str
@@ -152,12 +176,14 @@ class ToolUseBlock(Body):
 
 
 class ThinkingBlock(Body):
+    """The model's earlier reasoning. Its signature is not checked."""
+
     type: Literal["thinking"]
     thinking: str = ""
 
 
 def parts_of(blocks: Iterable[Body], param: str) -> tuple[Part, ...]:
-    """The parts of the readable ones among the blocks at `param`."""
+    """Converts the readable blocks of the content at `param`, and skips the others."""
     return tuple(
         part
         for index, block in enumerate(blocks)

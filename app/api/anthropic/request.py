@@ -1,4 +1,4 @@
-"""A request's body, and the core request that it becomes."""
+"""The body of `/v1/messages`, and its conversion to a `ChatRequest`."""
 
 import re
 from collections.abc import Iterator
@@ -20,6 +20,8 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 class ToolMode(Body):
+    """Whether the model may call tools (`auto`), must call one (`any`), or may not (`none`)."""
+
     type: Literal["auto", "any", "none"] = "auto"
     disable_parallel_tool_use: bool = False
 
@@ -28,6 +30,8 @@ class ToolMode(Body):
 
 
 class ForcedTool(Body):
+    """Forces a call to the named tool."""
+
     type: Literal["tool"]
     name: str
     disable_parallel_tool_use: bool = False
@@ -37,6 +41,8 @@ class ForcedTool(Body):
 
 
 class Thinking(Body):
+    """Whether the model reasons first, for how long, and whether the reply shows it."""
+
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
     budget_tokens: Count | None = None
     # The last two ask for short remarks in place of the reasoning, and models here write none.
@@ -44,16 +50,22 @@ class Thinking(Body):
 
 
 class SchemaFormat(Body):
+    """A JSON schema that the reply must follow."""
+
     type: Literal["json_schema"]
     schema_: dict[str, Any] = Field(alias="schema")
 
 
 class OutputConfig(Body):
+    """The reasoning effort, and the format of the reply."""
+
     effort: Effort | None = None
     format: SchemaFormat | None = None
 
 
 class MessagesBody(GenerationFields):
+    """A conversation to continue, in Anthropic's format."""
+
     model_config = example(messages=[{"role": "user", "content": "Name a tree."}], max_tokens=32)
     unsupported = {
         **GenerationFields.unsupported,
@@ -96,7 +108,7 @@ class MessagesBody(GenerationFields):
         return after_changes(self.tools, (b for b in blocks if isinstance(b, ToolChangeBlock)))
 
     def _effort(self) -> Effort | None:
-        """A system turn's holds until another changes it."""
+        """The effort of the last system turn that sets one, or else the request's."""
         turns = (turn for turn in reversed(self.messages) if isinstance(turn, SystemTurn))
         efforts = (turn.output_config.effort for turn in turns)
         return next(filter(None, efforts), self.output_config.effort)

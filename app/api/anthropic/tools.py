@@ -11,6 +11,8 @@ from app.core.requests import Tool
 
 
 class ClientTool(Body):
+    """A tool that the model may call and the client runs."""
+
     name: str = Field(min_length=1)
     description: str = ""
     input_schema: Parameters
@@ -40,12 +42,14 @@ class ChangedTool(Body):
 
 
 class ToolChangeBlock(Body):
+    """Adds or removes a tool in the middle of a conversation."""
+
     type: Literal["tool_addition", "tool_removal"]
     tool: ChangedTool
 
 
 def after_changes(tools: Iterable[AnyTool], changes: Iterable[ToolChangeBlock]) -> list[AnyTool]:
-    """The tools on offer at the conversation's end, which the model is shown from its start."""
+    """The tools that remain after all changes. The model is shown these from the start."""
     declared = list(tools)
     defined: dict[str, ClientTool] = {}
     removed: set[str] = set()

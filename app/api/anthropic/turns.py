@@ -1,4 +1,4 @@
-"""Turns, and the core messages that they become."""
+"""Anthropic's turns, and their conversion to `Message`s."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -27,6 +27,8 @@ Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
 
 class UserTurn(Body):
+    """A message from the user, which may also hold tool results."""
+
     role: Literal["user"]
     content: Parts[Annotated[Readable | ToolResultBlock | ToolChangeBlock, ByType()]]
 
@@ -45,6 +47,8 @@ _AssistantBlock = (
 
 
 class AssistantTurn(Body):
+    """An earlier reply, or the start of this one if it comes last."""
+
     role: Literal["assistant"]
     content: Parts[Annotated[_AssistantBlock, ByType()]]
 
@@ -59,10 +63,14 @@ class AssistantTurn(Body):
 
 
 class TurnConfig(Body):
+    """Settings that hold from this turn on."""
+
     effort: Effort | None = None
 
 
 class SystemTurn(Body):
+    """Instructions in the middle of a conversation."""
+
     role: Literal["system"]
     content: Parts[Annotated[TextBlock | ToolChangeBlock, Field(discriminator="type")]] = []
     output_config: TurnConfig = TurnConfig()
@@ -78,7 +86,7 @@ Turn = Annotated[UserTurn | AssistantTurn | SystemTurn, Field(discriminator="rol
 
 
 def to_messages(turns: Sequence[Turn]) -> Iterator[Message]:
-    """Neighbouring turns with one role count as a single turn in this API."""
+    """Converts turns, joining neighbours of one role, which this API counts as a single turn."""
     newest = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
     messages = (
         message
@@ -94,6 +102,6 @@ def to_messages(turns: Sequence[Turn]) -> Iterator[Message]:
 
 
 def skipped_blocks(turns: Sequence[Turn]) -> Iterator[str]:
-    """The types of what only Anthropic could have written, such as its own tools' results."""
+    """The types of the blocks that only Anthropic can read, such as its own tools' results."""
     blocks = (block for turn in turns if isinstance(turn, AssistantTurn) for block in turn.content)
     return (block.type for block in blocks if isinstance(block, OtherBlock))

@@ -1,4 +1,4 @@
-"""Reply events as a message, whole or streamed."""
+"""Writes reply events as an Anthropic message, whole or streamed."""
 
 import secrets
 
@@ -25,6 +25,8 @@ _SIGNATURE = "unsigned"
 
 
 class MessageWriter:
+    """The `ReplyWriter` of `/v1/messages`. It tracks the one content block that is open."""
+
     def __init__(self) -> None:
         self._index = -1
         self._open_type: str | None = None

@@ -22,6 +22,8 @@ _LONGEST_PATH = 200
 
 
 class AccessLog:
+    """Creates each request's `Caller`, and later reads the headers and the log line from it."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 

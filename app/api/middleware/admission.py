@@ -1,4 +1,4 @@
-"""Decides whether a request reaches its route. A body is read only once its sender is let in."""
+"""Decides whether a request reaches its route. Its body is read only after that."""
 
 import asyncio
 from contextlib import ExitStack
@@ -20,6 +20,8 @@ from app.metrics.registry import Metrics
 
 
 class Admission:
+    """Checks a request's origin, its key and the key's limits, then reads its body."""
+
     def __init__(
         self,
         app: ASGIApp,
@@ -74,7 +76,7 @@ class Admission:
 
     def _identify(self, scope: Scope) -> str:
         path, headers = route_path(scope), Headers(scope=scope)
-        # Open paths are open only to reading, or anyone could make the server hold a body.
+        # Public paths are public only for reading, or anyone could make the server hold a body.
         only_reads = scope["method"] in ("GET", "HEAD")
         if not self._keyring.requires_key and not (only_reads and path in PROBES):
             self._origins.check(headers)

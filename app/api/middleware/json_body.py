@@ -64,7 +64,7 @@ async def _read(request: Request, limits: Limits, charge: Callable[[int], None])
 
 
 async def _next_chunk(chunks: AsyncIterator[bytes], patience: float) -> bytes:
-    """Empty at the end of the body."""
+    """The next part of the body, which is empty at its end."""
     try:
         async with asyncio.timeout(patience):
             return await anext(chunks)
@@ -101,7 +101,10 @@ def _as_utf8(body: bytes, headers: Headers) -> bytes:
 
 
 def check_shape(body: bytes, limits: Limits) -> None:
-    """Runs before parsing, where depth costs stack and two bytes can become a hundred."""
+    """Limits depth and the number of values before parsing.
+
+    In a parser, depth costs stack, and two bytes of input can become a hundred in memory.
+    """
     depth = values = in_string = 0
     for marks in _structure(body):
         parts = marks.split(b'"')

@@ -20,6 +20,8 @@ def _digest(key: str) -> bytes:
 
 
 class Keyring:
+    """The configured API keys. It holds only their digests, and compares in constant time."""
+
     def __init__(self, server: ServerSettings) -> None:
         keys = named_keys(server)
         self.requires_key = bool(keys)
@@ -33,7 +35,7 @@ class Keyring:
         return [*self._digests, *([] if self.requires_key else [_ANONYMOUS])]
 
     def authorize(self, path: str, headers: Headers, *, only_reads: bool) -> str:
-        """The caller's name."""
+        """Returns the caller's name, or raises if the request may not use this path."""
         offered = _offered_keys(headers)
         name = self._identify(offered)
         if ADMIN in self._digests and path.startswith("/admin/") and name != ADMIN:
@@ -59,7 +61,7 @@ class Keyring:
 
 
 def _offered_keys(headers: Headers) -> list[str]:
-    """Both headers count: some clients fill the one that they do not use with a placeholder."""
+    """The keys in both headers, because some clients fill the unused one with a placeholder."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     keys = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
     return [key.strip() for key in keys if key.strip()]

@@ -1,4 +1,4 @@
-"""The work in progress: each key's share of it, and its end when the server stops."""
+"""Limits each key's open requests, and drains them when the server stops."""
 
 import asyncio
 from collections import Counter
@@ -10,6 +10,8 @@ from app.core.errors import OverloadedError, UnavailableError
 
 
 class RequestLimiter:
+    """Counts the open requests of each key, and the bytes of their bodies."""
+
     def __init__(self, limits: Limits) -> None:
         self.draining = False
         self._limits = limits
@@ -32,7 +34,7 @@ class RequestLimiter:
             nonlocal charged
             charged += size
             self._body_bytes[caller] += size
-            # A request that is alone answers to `body_size`, since sending it again cannot help.
+            # A key's only request is limited by `body_size` alone, since retrying cannot help it.
             if self._body_bytes[caller] > max(self._limits.body_size_per_key, charged):
                 raise OverloadedError(
                     f"This key's open requests hold more than {self._limits.body_size_per_key:,} "

@@ -21,6 +21,8 @@ _FORM_TYPES = ("text/plain", "application/x-www-form-urlencoded", "multipart/for
 
 
 class OriginPolicy:
+    """Refuses a request whose Host is not ours, or that another site's page sent."""
+
     def __init__(self, server: ServerSettings) -> None:
         self._origins = re.compile(origins_pattern(server.cors_origins))
         self._hosts = (*server.allowed_hosts, server.host.lower(), socket.gethostname().lower())

@@ -28,9 +28,9 @@ class PathPrefix:
 
 
 class OptionalVersion:
-    """Clients differ on whether a base URL includes `/v1`, so either spelling reaches a route.
+    """Lets a route be reached with or without `/v1`, since clients differ on their base URLs.
 
-    It comes before the gate, which then checks keys against the route's own path.
+    It runs before `Admission`, which then checks keys against the route's own path.
     """
 
     def __init__(self, app: ASGIApp, paths: Collection[str]) -> None:

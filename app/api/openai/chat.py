@@ -34,6 +34,8 @@ _REASONING_PLACES: dict[str, ReasoningPlace] = {"none": "content", "deepseek-leg
 
 
 class ChatCompletionBody(GenerationFields, ConversationFields):
+    """A conversation to continue, in OpenAI's format."""
+
     model_config = example(messages=[{"role": "user", "content": "Name a tree."}], max_tokens=32)
     unsupported = {
         **GenerationFields.unsupported,
@@ -70,17 +72,23 @@ ChatFinishReason = FinishReason | Literal["function_call"]
 
 
 class FunctionCall(TypedDict):
+    """The function that the model called. `arguments` is JSON text."""
+
     name: str
     arguments: str
 
 
 class ReplyToolCall(TypedDict):
+    """A tool call that the client should run."""
+
     id: str
     type: Literal["function"]
     function: FunctionCall
 
 
 class ReplyMessage(TypedDict):
+    """The model's message. `reasoning` and `reasoning_content` hold the same text."""
+
     role: Literal["assistant"]
     content: str | None
     refusal: None
@@ -91,6 +99,8 @@ class ReplyMessage(TypedDict):
 
 
 class ChatChoice(TypedDict):
+    """One of the `n` replies."""
+
     index: int
     message: ReplyMessage
     logprobs: ChatLogprobs | None
@@ -98,6 +108,8 @@ class ChatChoice(TypedDict):
 
 
 class ChatCompletion(GeneratedReply):
+    """A reply that is not streamed."""
+
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
 
@@ -112,6 +124,8 @@ async def create_chat_completion(
 
 
 class ChatWriter(ChoicesWriter):
+    """The `ReplyWriter` of `/v1/chat/completions`."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

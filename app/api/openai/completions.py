@@ -24,6 +24,8 @@ router = json_router(tags=["OpenAI"])
 
 
 class CompletionBody(GenerationFields):
+    """Raw prompts to continue or to score."""
+
     model_config = example(prompt="The capital of France is", max_tokens=8)
     unsupported = {
         **GenerationFields.unsupported,
@@ -51,6 +53,8 @@ class CompletionBody(GenerationFields):
 
 
 class CompletionChoice(TypedDict):
+    """One continuation. Choice `i` of prompt `p` has the index `p * n + i`."""
+
     index: int
     text: str
     logprobs: CompletionLogprobs | None
@@ -58,6 +62,8 @@ class CompletionChoice(TypedDict):
 
 
 class Completion(GeneratedReply):
+    """A reply that is not streamed."""
+
     object: Literal["text_completion"]
     choices: list[CompletionChoice]
 
@@ -73,6 +79,8 @@ async def create_completion(
 
 
 class CompletionWriter(ChoicesWriter):
+    """The `ReplyWriter` of `/v1/completions`."""
+
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 

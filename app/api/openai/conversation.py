@@ -14,10 +14,14 @@ Verbosity = Literal["low", "medium", "high"]
 
 
 class FunctionName(Body):
+    """A function, by name."""
+
     name: str = Field(min_length=1)
 
 
 class FunctionDefinition(FunctionName):
+    """A function that the model may call. With `strict`, an unenforceable schema is refused."""
+
     description: str = ""
     parameters: Parameters = {}
     strict: bool = False
@@ -27,21 +31,29 @@ class FunctionDefinition(FunctionName):
 
 
 class FunctionTool(Body):
+    """A tool that the model may call and the client runs."""
+
     type: Literal["function"] = "function"
     function: FunctionDefinition
 
 
 class FunctionChoice(Body):
+    """One of the request's tools, by name."""
+
     type: Literal["function"] = "function"
     function: FunctionName
 
 
 class AllowedFunctions(Body):
+    """The tools that may be called, and whether one must be."""
+
     mode: Literal["auto", "required"] = "auto"
     tools: list[FunctionChoice] = Field(fail_fast=True)
 
 
 class AllowedChoice(Body):
+    """Restricts the model to some of the request's tools."""
+
     type: Literal["allowed_tools"]
     allowed_tools: AllowedFunctions
 
@@ -56,6 +68,8 @@ class ReasoningOptions(Body):
 
 
 class ThinkingFields(Body):
+    """The fields that control reasoning, in both chat completions and responses."""
+
     enable_thinking: bool | None = None
     reasoning_effort: ReasoningEffort | None = None
     thinking_budget: int | None = Field(
@@ -70,6 +84,8 @@ class ThinkingFields(Body):
 
 
 class ConversationFields(ThinkingFields):
+    """All that decides a chat's prompt. `/tokenize` takes these fields too."""
+
     messages: list[ChatMessage] = Field(fail_fast=True)
     tools: list[FunctionTool] = Field([], fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | FunctionChoice | AllowedChoice = "auto"
@@ -93,7 +109,7 @@ class ConversationFields(ThinkingFields):
 
     @property
     def uses_functions(self) -> bool:
-        """The client knows only the older form of a call, of which a reply holds one."""
+        """Whether the client uses the older `functions`, which allows one call in a reply."""
         return bool(self.functions) and not self.tools
 
     def to_chat(self, **others: Any) -> ChatRequest:
@@ -142,7 +158,7 @@ class ConversationFields(ThinkingFields):
 
 
 def with_verbosity(variables: dict[str, Any], verbosity: Verbosity | None) -> dict[str, Any]:
-    """As at OpenAI, it is a hint to a model that was trained for it."""
+    """Adds `verbosity` for the template. As at OpenAI, only some models are trained to heed it."""
     return {"verbosity": verbosity, **variables} if verbosity else variables
 
 

@@ -20,6 +20,8 @@ router = json_router(tags=["OpenAI"])
 
 
 class EmbeddingBody(TruncationFields):
+    """The texts or token arrays to embed."""
+
     model_config = example(input=["pear", "plum"])
     unsupported = {
         "add_special_tokens": Unsupported("Send token ids, which get none.", harmless=(True,)),
@@ -34,17 +36,23 @@ class EmbeddingBody(TruncationFields):
 
 
 class Embedding(TypedDict):
+    """One input's vector, as numbers or as base64 of little-endian float32."""
+
     object: Literal["embedding"]
     index: int
     embedding: list[float] | str
 
 
 class InputUsage(TypedDict):
+    """The number of tokens in the input."""
+
     prompt_tokens: int
     total_tokens: int
 
 
 class EmbeddingList(TypedDict):
+    """One embedding for each input, in order."""
+
     object: Literal["list"]
     model: str
     data: list[Embedding]

@@ -10,21 +10,29 @@ from app.core.replies import Echo
 
 
 class TopLogprob(TypedDict):
+    """A token and its log-probability."""
+
     token: str
     logprob: float
     bytes: list[int]
 
 
 class ContentLogprob(TopLogprob):
+    """A generated token, with the likeliest tokens at its place."""
+
     top_logprobs: list[TopLogprob]
 
 
 class ChatLogprobs(TypedDict):
+    """The log-probabilities of the content's tokens."""
+
     content: list[ContentLogprob]
     refusal: None
 
 
 class CompletionLogprobs(TypedDict):
+    """Parallel lists, with one entry for each token. An echoed prompt's first has no score."""
+
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
@@ -32,7 +40,7 @@ class CompletionLogprobs(TypedDict):
 
 
 def spell(piece: bytes) -> str:
-    """Part of a character is escaped, so that different tokens do not all read as U+FFFD."""
+    """A token's text. Partial characters are escaped, so that tokens do not all read as U+FFFD."""
     return piece.decode(errors="backslashreplace")
 
 

@@ -1,4 +1,4 @@
-"""A chat's messages and their parts, and the core messages that they become."""
+"""OpenAI's chat messages and their parts, and their conversion to `Message`s."""
 
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
@@ -12,6 +12,8 @@ from app.core.requests import ImageUrl, Message, Part, Role, ToolCall
 
 
 class TextPart(Body):
+    """Plain text."""
+
     type: Literal["text", "input_text", "output_text"]
     text: str
 
@@ -20,6 +22,8 @@ class TextPart(Body):
 
 
 class RefusalPart(Body):
+    """An earlier refusal, which the model sees as text."""
+
     type: Literal["refusal"]
     refusal: str
 
@@ -28,10 +32,14 @@ class RefusalPart(Body):
 
 
 class ImageAddress(Body):
+    """Where an image is."""
+
     url: str = Field(description="A data URL, or one on a host in `server.image_hosts`.")
 
 
 class ImagePart(Body):
+    """An image, for a vision model."""
+
     type: Literal["image_url"]
     image_url: ImageAddress | str
 
@@ -41,11 +49,15 @@ class ImagePart(Body):
 
 
 class InlineFile(Body):
+    """A file's content and name."""
+
     file_data: str | None = Field(default=None, description="Text, as a data URL or as base64.")
     filename: str = ""
 
 
 class FilePart(Body):
+    """An attached text file or image."""
+
     type: Literal["file"]
     file: InlineFile = InlineFile()
 
@@ -54,6 +66,8 @@ class FilePart(Body):
 
 
 class Thought(Body):
+    """A piece of earlier reasoning."""
+
     text: str = ""
 
 
@@ -76,6 +90,8 @@ ContentPart = Annotated[
 
 
 class CalledFunction(Body):
+    """A function that the model called earlier, with its arguments."""
+
     name: str
     arguments: str | dict[str, Any] = "{}"
 
@@ -86,6 +102,8 @@ class CalledFunction(Body):
 
 
 class PastToolCall(Body):
+    """A tool call that the model made earlier."""
+
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
@@ -95,11 +113,15 @@ class PastToolCall(Body):
 
 
 class CalledCustomTool(Body):
+    """A custom tool that the model called earlier, with its free-text input."""
+
     name: str
     input: str
 
 
 class PastCustomCall(Body):
+    """A call to a custom tool that the model made earlier."""
+
     id: str = ""
     type: Literal["custom"]
     custom: CalledCustomTool
@@ -110,6 +132,8 @@ class PastCustomCall(Body):
 
 
 class ChatMessage(Body):
+    """One message of the conversation."""
+
     role: Role | Literal["function"]
     content: str | Annotated[list[ContentPart], Field(fail_fast=True)] = []
     name: str | None = None
@@ -137,7 +161,7 @@ class ChatMessage(Body):
         )
 
     def skipped(self) -> list[str]:
-        """The kinds of what another server wrote here."""
+        """The kinds of parts that are left out, because only another server can read them."""
         parts = [part.type for part in self._parts if self._is_foreign(part)]
         return [*parts, "audio"] if self.audio else parts
 

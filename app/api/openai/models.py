@@ -18,7 +18,7 @@ _STARTED = int(time.time())
 
 
 class Model(TypedDict):
-    """`task`, `vision` and `max_model_len` may be null until the model's first load."""
+    """A model's name. `task`, `vision` and `max_model_len` may be null until its first load."""
 
     id: str
     object: Literal["model"]
@@ -33,6 +33,8 @@ class Model(TypedDict):
 
 
 class ModelList(TypedDict):
+    """Every model, alias and adapter."""
+
     object: Literal["list"]
     data: list[Model]
 

@@ -31,14 +31,20 @@ STREAM_DOCS: dict[int | str, dict[str, Any]] = {
 
 
 class PromptTokensDetails(TypedDict):
+    """How many of the prompt's tokens came from the prefix cache."""
+
     cached_tokens: int
 
 
 class CompletionTokensDetails(TypedDict):
+    """How many of the generated tokens were reasoning."""
+
     reasoning_tokens: int
 
 
 class TokenUsage(TypedDict):
+    """The tokens that a request used."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -47,6 +53,8 @@ class TokenUsage(TypedDict):
 
 
 class GeneratedReply(TypedDict):
+    """The fields that chat completions and completions share."""
+
     id: str
     created: int
     model: str
@@ -72,7 +80,7 @@ def _counts(prompt: int, generated: int) -> TokenUsage:
 
 
 class ChoicesWriter(ABC):
-    """Writes one reply, whole or as a stream. A subclass gives the choices their shape."""
+    """The base `ReplyWriter` of replies that have `choices`. A subclass gives those their shape."""
 
     id_prefix: str
     whole_object: str

@@ -1,4 +1,4 @@
-"""Image URLs to pixels, within limits."""
+"""Fetches and decodes images, within the limits on their size, number and hosts."""
 
 import asyncio
 import hashlib
@@ -25,7 +25,7 @@ _BAD_METADATA = (OSError, ValueError, SyntaxError, TypeError, AttributeError, st
 
 
 class _Cache:
-    """A conversation sends its images again with every turn. Used only from the event loop."""
+    """Decoded images, kept because each turn sends them again. Only the event loop uses it."""
 
     def __init__(self) -> None:
         self._images: OrderedDict[tuple[bytes, int], Image] = OrderedDict()
@@ -58,6 +58,7 @@ class ImageLoader:
         self._seconds_left: float = _FETCH_SECONDS
 
     async def load_all(self, urls: Sequence[str]) -> None:
+        """Loads new images. Any failure refuses the request."""
         if len(urls) > self._images_left:
             raise _refusal(
                 f"The request has {len(urls)} images, and the limit is {self._limits.images} "
@@ -67,9 +68,10 @@ class ImageLoader:
             await self._load(url)
 
     async def try_load(self, url: str) -> bool:
+        """Loads an image from the history, and returns False instead of refusing the request."""
         if self._images_left <= 0 or self._pixels_left <= 0:
             return False
-        # Dead links come back with every turn, so together they get the time of one fetch.
+        # Dead links are resent with every turn, so all failures share the time of one fetch.
         if self._seconds_left <= 0 and not is_data_url(url):
             return False
         started = time.monotonic()

@@ -1,7 +1,8 @@
-"""Leaves a conversation with only text, and images that its model can see.
+"""Replaces a conversation's attachments with text, or with images that its model can see.
 
-What cannot be read is refused while it is new. In the history it becomes a note, since a client
-sends the history again with every turn, and a refusal would end the conversation for good.
+An attachment that cannot be read is refused while it is new. In the history it becomes a note,
+because a client resends the history with every turn, and a refusal would end the conversation for
+good.
 """
 
 from collections.abc import Callable, Collection
@@ -29,7 +30,7 @@ _NOTE = "[An attachment ({kind}) was left out here, because it cannot be shown t
 
 
 def read_files(request: ChatRequest, caveats: Caveats) -> ChatRequest:
-    """The first step, which needs no model. It leaves text and images."""
+    """Decodes files, which needs no model. Only text and images are left afterwards."""
     # Only the opening instructions and the newest user message count as new.
     new = {*range(count_instructions(request.messages)), newest_user_index(request.messages)}
 
@@ -54,7 +55,7 @@ async def load_images(
     *,
     vision: bool,
 ) -> tuple[ChatRequest, dict[str, Image]]:
-    """The second step. It gives the pixels of each image that is left, by URL."""
+    """Loads images, after `read_files`. Also returns the pixels of those that remain, by URL."""
     wanted = [part for part in request.parts() if isinstance(part, ImageUrl)]
     if not wanted:
         return request, {}
@@ -71,7 +72,10 @@ async def load_images(
 
 
 def with_fewer_images(request: ChatRequest, caveats: Caveats) -> ChatRequest | None:
-    """For a template that drops an image. None means that only new images are left."""
+    """Replaces some older images with notes, for a template that has no place for them.
+
+    Returns None if only new images are left.
+    """
     holders = {
         index: message.role
         for index, message in enumerate(request.messages)

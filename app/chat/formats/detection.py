@@ -1,4 +1,4 @@
-"""Recognises a template's tool format from the way it writes two sample calls, or asks for them."""
+"""Recognises a template's tool format, from how it writes example calls or how it asks for them."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -8,7 +8,7 @@ from typing import Any
 from app.chat.formats.syntax import ID, ID_PATTERN, Call, Pythonic, Tagged, ToolFormat
 from app.chat.formats.tools import FORMATS, HERMES
 
-# Two arguments tell the whitespace after each from the whitespace before the call's end.
+# With two arguments, the whitespace after each can be told from that before the call's end.
 SAMPLE_CALLS: tuple[Call, ...] = (
     ("first_tool", {"key": "first_value", "more": "second_value"}),
     ("other_tool", {"key": "other_value"}),
@@ -43,7 +43,7 @@ def announced(prompt: str, names: Collection[str]) -> tuple[str, ToolFormat] | N
 
 
 def _fit(form: ToolFormat, rendered: str) -> ToolFormat | None:
-    """The format with a template's own whitespace, if that wrote `SAMPLE_CALLS` so.
+    """The format with the template's own whitespace, or None if `rendered` does not use it.
 
     The grammar dictates this whitespace, so it has to be what the model was trained on.
     """

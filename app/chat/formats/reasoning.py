@@ -14,6 +14,8 @@ EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}
 
 
 class Spacing(NamedTuple):
+    """The whitespace that a template puts round its reasoning tags."""
+
     after_open: str = ""
     before_close: str = ""
     after_close: str = ""
@@ -23,7 +25,7 @@ _NO_SPACING = Spacing()
 
 
 class Headers(NamedTuple):
-    """Enough to read a message's header that the format does not list."""
+    """The delimiters of a message's header, for reading one that the format does not list."""
 
     starts: tuple[str, ...]
     end: str
@@ -33,6 +35,8 @@ class Headers(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ReasoningFormat:
+    """The tags round one family's reasoning and answer. `other_` fields list accepted variants."""
+
     # Empty in a format that has messages but no reasoning.
     open: str
     close: str
@@ -76,6 +80,7 @@ class ReasoningFormat:
         return [*self.opens, *self.closes, *self.answers, self.remark, *wrappers, self.end]
 
     def phase_after(self, prompt: str) -> Phase:
+        """Whether this prompt leaves the model before, inside or after its reasoning."""
         ending = prompt.rstrip()
         if ending.endswith(self.opens):
             return "inside"
@@ -83,7 +88,7 @@ class ReasoningFormat:
         return "after" if is_closed or not self.open else "before"
 
     def message_start(self, prompt: str) -> str:
-        """What is missing from a prompt that stops after a message, before the next one starts."""
+        """The text to add to a prompt that ends one message and does not start the next."""
         ended = self.answer and self.end and prompt.endswith(self.end)
         return self.close.removeprefix(self.end) if ended else ""
 
@@ -148,7 +153,7 @@ _APRIEL = ReasoningFormat(
 )
 _THINK = ReasoningFormat("<think>", "</think>", Spacing("\n", "\n", "\n\n"))
 
-# The first format is taken whose sign, or for None one of its two tags, is in the template.
+# The first format whose sign is in the template wins. None means that either tag is the sign.
 _FORMATS: tuple[tuple[str | None, ReasoningFormat], ...] = (
     (_HARMONY.open, _HARMONY),
     ("to=self", _MUSE),
@@ -181,6 +186,6 @@ def format_in_template(source: str) -> ReasoningFormat | None:
 
 
 def format_in_vocabulary(vocabulary: VocabularyInfo) -> ReasoningFormat | None:
-    """Some models reason although their template never mentions it."""
+    """The format of a model that has reasoning tokens, although its template never uses them."""
     tokens = vocabulary.marker_tokens | vocabulary.control_tokens
     return _THINK if _THINK.open in tokens and _THINK.close in tokens else None

@@ -1,4 +1,4 @@
-"""What one request's reply may consist of. Its parser and its grammar both follow this."""
+"""Describes what one request's reply may consist of."""
 
 import re
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ _FIRST_TAG = re.compile(r".{3,}?[>=\]]|.+", re.DOTALL)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ReplySpec:
+    """The one description of a reply that both its grammar and its parser follow, so they agree."""
+
     specials: Specials
     reasoning: ReasoningFormat | None
     phase: Phase
@@ -31,12 +33,15 @@ class ReplySpec:
 
     @property
     def heads_in_reasoning(self) -> list[str]:
-        """Each of these ends the reasoning and opens a call. A tag alone may be only a mention."""
+        """The texts that end reasoning by opening a call.
+
+        Each includes a tool's name, because reasoning may merely mention the opening tag.
+        """
         openings = self.format.openings if self.calls_follow_text else ()
         return [opening + tool.name for opening in openings for tool in self.tools]
 
     def trigger(self, opening: str) -> str:
-        """The spelt start of a call after text: up to its first special token, or first tag."""
+        """The spelt start of `opening` that marks a call: up to its first special token or tag."""
         spelt = self.specials.spell(opening)
         end = STAND_IN.search(spelt) or _FIRST_TAG.match(spelt)
         return spelt[: end.end()] if end else spelt

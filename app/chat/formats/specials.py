@@ -12,10 +12,11 @@ STAND_IN = re.compile("([\ud800-\udfff])")
 
 
 class Specials:
-    """Writes each special token in `literals` as one character that no other text contains.
+    """Replaces each special token in `literals` with a stand-in: a character that no text contains.
 
-    Parsers can then tell a token from its spelling with plain string operations, and treat a
-    model that has no such token in the same way.
+    Parsers can then tell a token from the same characters typed out, with plain string operations,
+    and treat a model that has no such token in the same way. `spell` does the replacing, and its
+    result is called "spelt" throughout this package.
     """
 
     def __init__(self, vocabulary: VocabularyInfo, literals: list[str]) -> None:
@@ -35,12 +36,13 @@ class Specials:
         return literal
 
     def read(self, piece: Piece) -> str:
+        """A generated piece as text in which each special token is its stand-in character."""
         if not piece.special:
             return piece.text
         return self._stand_ins.get(piece.text) or self._as_text(piece.text)
 
     def plain(self, spelt: str) -> str:
-        """Text for the caller: markers are spelt out, and control tokens dropped."""
+        """Undoes `spell` for the caller: markers are written out, and control tokens dropped."""
         return spelt if spelt.isascii() else spelt.translate(self._texts)
 
     def first_token(self, literal: str) -> str:

@@ -1,8 +1,4 @@
-"""How each family of models writes tool calls. The parser and the grammar both follow these.
-
-Calls are written as `before CALL (between CALL)* after`, and a call as
-`open NAME middle ARGUMENTS close`.
-"""
+"""The terms in which a tool-call format is described. `tools.py` lists the formats."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -100,6 +96,12 @@ Syntax = Json | Tagged | Braced | Pythonic | Elements
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ToolFormat:
+    """How one family of models writes tool calls. The parser and the grammar both follow it.
+
+    Calls are written as `before CALL (between CALL)* after`, and each call as `open NAME middle
+    ARGUMENTS close`.
+    """
+
     before: str = ""
     open: str
     middle: str
@@ -112,16 +114,16 @@ class ToolFormat:
     # A reply holds one call at most.
     single: bool = False
 
-    # The rest is what such a model also writes.
-    # In place of `before + open`, of `close`, and of `open` and `middle` in a call that is alone:
+    # The other fields are variants that such a model also writes.
+    # Alternatives to `before + open`, to `close`, and to `(open, middle)` where `alone` is set.
     other_openings: tuple[str, ...] = ()
     other_closes: tuple[str, ...] = ()
     other_heads: tuple[tuple[str, str], ...] = ()
-    # What is left of `open` and `close` when it forgets the outer tags.
+    # What is left of `open` and `close` when the model forgets the outer tags.
     bare: tuple[str, str] | None = None
-    # What it puts in place of arguments when it has none.
+    # What the model writes in place of arguments when it has none.
     blank: str = ""
-    # A tool that it calls, without arguments, to say that it needs none.
+    # A tool that the model calls, without arguments, to say that it needs no tool.
     no_call: str = ""
 
     @property
@@ -152,6 +154,8 @@ class ToolFormat:
         return literals
 
     def write(self, calls: Sequence[Call], call_id: str = "0") -> str:
+        """Writes calls as the model would, for prompts and for detection."""
+
         def head(name: str) -> str:
             return self.open.replace(ID, call_id) + name + named(self.middle, name, call_id)
 

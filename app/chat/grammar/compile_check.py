@@ -15,12 +15,12 @@ from app.chat.grammar.errors import CPU_SECONDS, TOO_COMPLEX
 from app.core.children import module_command
 
 _SAFE_LENGTH = 16384
-# Well under a worker's, so that what compiles in the child also compiles there.
+# This is well under a worker's stack, so that what compiles in the child also compiles there.
 _STACK_BYTES = 2 * 2**20
 
 
 def find_fault(source: str) -> str:
-    """Why the grammar does not compile, or nothing."""
+    """Returns why the grammar does not compile, or an empty string if it does."""
     if len(source) <= _SAFE_LENGTH:
         return _compile(source)
     return _compile_in_child(source)

@@ -1,4 +1,4 @@
-"""A caller's JSON schema, GBNF grammar or regular expression as an llguidance grammar."""
+"""Turns a caller's JSON schema, GBNF grammar or regular expression into an llguidance grammar."""
 
 import json
 from collections.abc import Mapping

@@ -11,7 +11,7 @@ CPU_SECONDS = 5
 
 
 class GrammarError(Exception):
-    """The message names what cannot be enforced."""
+    """A constraint cannot be enforced. The message says which part, and why."""
 
 
 class Deadline:

@@ -14,7 +14,7 @@ from app.core.sampling import Grammar
 
 ANY_TEXT = "/(?s:.*)/"
 NO_TEXT = r"/[^\s\S]/"
-# As a count of repetitions. It is the largest that Lark can write.
+# Stands for no limit on repetitions. It is the largest count that Lark can write.
 UNLIMITED = 2**31 - 2
 # llguidance cannot see that an intersection has ended, and panics if a special token is forced
 # straight after one. A bare number avoids that with an optional space, but a string cannot.
@@ -26,7 +26,7 @@ _MAX_REASON_LENGTH = 400
 
 
 class Lark:
-    """Collects definitions. Its methods return expressions for use in later ones."""
+    """A grammar under construction. Its methods add definitions and return their names."""
 
     def __init__(self) -> None:
         self.deadline = Deadline()
@@ -52,7 +52,7 @@ class Lark:
         return self.rule("%json " + json.dumps({**schema, "x-guidance": options}))
 
     def name(self) -> str:
-        """For a rule that is used before `define` gives its body."""
+        """Reserves a name for a rule that is used before `define` gives its body."""
         return f"rule_{next(self._numbers)}"
 
     def define(self, name: str, body: str) -> None:
@@ -62,7 +62,7 @@ class Lark:
         self._lines += definitions
 
     def grammar(self, start: str, param: str) -> Grammar:
-        """The grammar, once it is known to compile."""
+        """Finishes the grammar, and raises `GrammarError` if it does not compile."""
         source = "\n".join([f"start: {start}", *dict.fromkeys(self._lines), ""])
         if fault := find_fault(source):
             reason = _POSITION.sub("", _SOURCE_LISTING.sub("", fault))
@@ -78,7 +78,7 @@ class Lark:
 
 
 class TextGrammar:
-    """Free text, in which a model may also write any marker but those in `barred`."""
+    """Builds rules for free text, which may also hold any marker token but those in `barred`."""
 
     def __init__(self, lark: Lark, specials: Specials, barred: str = "") -> None:
         self._lark = lark

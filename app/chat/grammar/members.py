@@ -14,7 +14,7 @@ BITS = 64
 
 @dataclass(frozen=True, kw_only=True)
 class Members:
-    """Each is a Lark expression."""
+    """The members that an object or an array may have, each as a Lark expression."""
 
     required: Sequence[str] = ()
     optional: Sequence[str] = ()
@@ -29,7 +29,10 @@ class Members:
 
     @property
     def can_be_counted(self) -> bool:
-        """The parameter can count optional members or others, but not both."""
+        """Whether `least` and `most` can be enforced.
+
+        The parameter can count optional members or other members, but not both.
+        """
         is_free = self.least <= len(self.required) and self.most == UNLIMITED
         if is_free or not (self.optional or self.others):
             return True

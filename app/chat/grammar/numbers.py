@@ -17,6 +17,8 @@ _EXACT = Context(prec=2 * _LARGEST_EXPONENT + 40)
 
 @dataclass(frozen=True, slots=True)
 class Range:
+    """An interval of numbers. `&` intersects two, and an empty one is false."""
+
     low: Decimal = -_INFINITY
     high: Decimal = _INFINITY
     excludes_low: bool = False
@@ -52,7 +54,7 @@ def _first_multiple(allowed: Range, step: Fraction) -> Decimal:
 
 
 def terminal(allowed: Range, *, is_integer: bool) -> str:
-    """The body of a Lark terminal. The range is not empty."""
+    """The body of a Lark terminal for the numbers in a range, which must not be empty."""
     if allowed == Range():
         return f"/-?{_INTEGER}/" if is_integer else f"/-?{_DECIMAL}([eE][+-]?[0-9]+)?/"
     zero = Decimal(0)
@@ -77,7 +79,7 @@ def _magnitudes(allowed: Range, is_integer: bool) -> Iterator[str]:
 
 
 def _above(bound: Decimal, *, or_equal: bool) -> str:
-    """Matches an unsigned decimal if it is greater, and is only meaningful for one."""
+    """A pattern for the unsigned decimals above `bound`. It may also match what is no decimal."""
     whole, _, fraction = f"{bound.copy_abs():f}".partition(".")
     fraction = fraction.rstrip("0")
     options = [f"[0-9]{{{len(whole) + 1},}}{_ANY_FRACTION}"]

@@ -56,7 +56,7 @@ _ANYTHING = _Repeat(characters.ALL, "*")
 
 
 class Pattern:
-    """Raises GrammarError if the source is no regular language, or not a pattern at all."""
+    """A parsed regular expression. Raises `GrammarError` if it is malformed or not regular."""
 
     def __init__(self, source: str, deadline: Deadline) -> None:
         self.source = source

@@ -122,7 +122,7 @@ class _ReplyGrammar:
     def _reasoning_with_mentions(
         self, text: TextGrammar, openings: list[str], reasoning: ReasoningFormat
     ) -> tuple[str, str]:
-        """The marker opens a call if a tool's name follows it as in one, and is a word if not."""
+        """The marker opens a call if a tool's name follows it, and is otherwise only a word."""
         marker = tokens([self._spec.specials.id(openings[0][0])])
         heads = either(quote(o[1:] + tool.name) for o in openings for tool in self._spec.tools)
         mention = self._lark.terminal(f"{ANY_TEXT} & ~({heads} {ANY_TEXT})")
@@ -163,12 +163,12 @@ class _ReplyGrammar:
         return either(self._text.literal(each) or '""' for each in literals)
 
     def _optional(self, markup: Iterable[str]) -> str:
-        """Only markup that starts with a token. Free text can spell any other."""
+        """Optional markup that starts with a special token. Free text can spell any other."""
         kept = list(filter(self._spec.specials.is_token_first, markup))
         return f"{self._one_of(kept)}?" if kept else ""
 
     def _through(self, text: TextGrammar, spelt: str) -> str:
-        """A lexeme cannot hold both free text and an id."""
+        """Free text through `spelt`, split at an id because one lexeme cannot hold both."""
         lead, has_id, rest = spelt.partition(ID)
         return f"{text.through(lead)} {literal(self._spec.specials, has_id + rest)}"
 
@@ -183,7 +183,10 @@ class _ReplyGrammar:
         return self._lark.rule(f"{_GAP} ({calls})")
 
     def _lone_call(self, tool: Tool) -> str:
-        """Heads share their starts, as the parser can follow only so many options at once."""
+        """A call that starts a message.
+
+        Heads share their common starts, because llguidance can follow only so many options at once.
+        """
         middles: dict[str, list[str]] = {}
         for opening, middle in self._format.heads:
             middles.setdefault(opening, []).append(middle)
@@ -233,7 +236,7 @@ class _ReplyGrammar:
         return self._lark.rule(f"({call})* {ending}")
 
     def _call(self, lead: str = "") -> str:
-        """Up to the end of the arguments. `lead` shares a lexeme with the name."""
+        """A call from its name to its arguments' end. `lead` shares a lexeme with the name."""
         specials = self._spec.specials
         return self._lark.rule(
             " | ".join(

@@ -80,6 +80,8 @@ NOTHING = Node(types=frozenset())
 
 
 class Schema:
+    """A parsed JSON schema: its root `Node`, and the keywords that had to be left unenforced."""
+
     def __init__(self, contents: JsonSchema, name: str, deadline: Deadline, *, strict: bool):
         self.deadline = deadline
         # The keywords that are not enforced, such as `send.to.pattern`.
@@ -95,6 +97,7 @@ class Schema:
             self._unread.pop().read()
 
     def relax(self, node: Node, keyword: str, reason: str) -> None:
+        """Notes that a keyword is not enforced, or raises if the schema is strict."""
         name = f"{node.path}.{keyword}".lstrip(".")
         if self._strict:
             raise GrammarError(
@@ -340,6 +343,7 @@ def _constant(value: Any) -> Node:
 
 
 def parameters_of(tool: Tool, deadline: Deadline) -> Schema:
+    """The schema of a tool's arguments, as its grammar and its parser both read it."""
     contents = tool.parameters or {"properties": {}}
     schema = Schema(contents, tool.name, deadline, strict=tool.strict)
     root = schema.root

@@ -23,7 +23,7 @@ _EXCLUSION_DEPTH = 3
 
 
 class Shape:
-    """The restrictions of several nodes together, less their references and unions."""
+    """One form that a value may take: the restrictions of several nodes, with no unions left."""
 
     def __init__(self, nodes: Nodes) -> None:
         self.nodes = nodes
@@ -86,7 +86,10 @@ class Shape:
 
     @property
     def is_closed(self) -> bool:
-        """Listed properties admit no others unless the schema says so, or a model invents them."""
+        """Whether unlisted properties are barred.
+
+        A schema that lists properties gets no others unless it asks, or a model would invent some.
+        """
         return (
             any(node.properties for node in self.nodes)
             and not any(node.other_properties for node in self.nodes)
@@ -94,6 +97,7 @@ class Shape:
         )
 
     def value_of(self, name: str) -> Nodes:
+        """The nodes that the value of the property `name` must be valid under."""
         found: list[Node] = []
         for node in self.nodes:
             own = [node.properties[name]] if name in node.properties else []
@@ -102,12 +106,12 @@ class Shape:
         return tuple(found)
 
     def written_value(self, name: str) -> Nodes:
-        """As `value_of`, but for what a model may write and not for all that is valid."""
+        """Like `value_of`, but it also bars the names that `is_closed` rules out."""
         is_barred = self.is_closed and not self.key_patterns and name not in self.keys
         return (NOTHING,) if is_barred else self.value_of(name)
 
     def unlisted_value(self, matched: Pattern | None) -> Nodes:
-        """For a name that matches only that one of `key_patterns`, or none."""
+        """The nodes for an unlisted name that matches only `matched` of `key_patterns`, or none."""
         if matched is None and self.is_closed:
             return (NOTHING,)
         found: list[Node] = []
@@ -161,7 +165,7 @@ def type_of(value: Scalar) -> str:
 
 
 def _identity(value: Scalar) -> tuple[str, Scalar]:
-    """In Python, though not in JSON, `true` equals 1."""
+    """A key for comparing values as JSON does. In Python, `True` would equal 1."""
     return type_of(value), value
 
 
@@ -247,8 +251,10 @@ class Shapes:
         return self._branches[node]
 
     def _tags(self, node: Node) -> Iterator[str | None]:
-        """Properties that might tell the branches apart if they were required, as a tag with a
-        default is not. None stands for requiring nothing."""
+        """Properties that might tell the branches apart if they were required.
+
+        A tag that has a default is usually optional. None stands for requiring nothing.
+        """
         yield from filter(None, [node.tag])
         yield None
         for shape in self.of((node.one_of[0],)):

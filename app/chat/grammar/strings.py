@@ -13,10 +13,10 @@ _Spell = Callable[[Characters], str]
 
 
 class Strings:
-    """Its methods return the bodies of terminals."""
+    """Builds the bodies of terminals for strings. `spell` says how one syntax writes characters."""
 
     def __init__(self, lark: Lark, spell: _Spell, spell_fully: _Spell | None = None) -> None:
-        """`spell_fully` is for what is barred, since an odd escape must not let it through."""
+        """`spell_fully` gives every spelling. Barred text needs it, or an odd escape would pass."""
         self._lark = lark
         self._spell = spell
         self._spell_fully = spell_fully or spell

@@ -38,7 +38,7 @@ ANY_LAYOUT = Layout(inside=_GAP, after=_GAP)
 
 
 class JsonGrammar:
-    """Its methods return Lark expressions.
+    """Builds Lark expressions for the JSON values that a schema allows.
 
     Another syntax overrides the methods that write a string, a scalar, an item or an object.
     """
@@ -114,7 +114,7 @@ class JsonGrammar:
         return self._quoted(self.escaped.of(shape))
 
     def scalar(self, value: Scalar) -> str:
-        """Any but a string."""
+        """The spellings of a constant that is not a string."""
         if isinstance(value, bool | str | None):
             return quote(json.dumps(value))
         spellings = {json.dumps(value), f"{Decimal(repr(value)):f}"}

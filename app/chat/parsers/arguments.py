@@ -31,7 +31,7 @@ class JsonParser(ArgumentParser):
     """Reads the `Json` and `Braced` syntaxes."""
 
     def read(self, quote: str | None) -> Reading[None]:
-        """Copies JSON. With `quote`, it also rewrites bare keys and strings between quotes."""
+        """Copies JSON. With `quote`, it also rewrites bare keys and the strings between quotes."""
         reader = self._reader
         stops = ("{", "}", "[", "]", '"', *((quote, ",") if quote else ()))
         brackets: list[str] = []
@@ -106,7 +106,7 @@ class TaggedParser(ArgumentParser):
     def _typed_value(
         self, expected: ExpectedValue | None, closers: tuple[str, ...]
     ) -> Reading[None]:
-        """With nothing expected, a tag has said that the value is JSON."""
+        """Reads a value of any type. `expected` is None if a tag said that it is JSON."""
         text = ""
         while True:
             part, stop = yield from self._reader.before(*closers)

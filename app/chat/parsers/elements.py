@@ -14,7 +14,7 @@ _MAX_DEPTH = 64
 
 
 class ElementParser(ArgumentParser):
-    """Elements carry no types, so the schema says what an empty one, or `7`, means."""
+    """Reads the `Elements` syntax. It has no types, so the schema decides what `7` means."""
 
     def __init__(self, reader: Reader, specials: Specials, sink: Sink, prefix: str) -> None:
         super().__init__(reader, specials, sink)

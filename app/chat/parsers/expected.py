@@ -1,4 +1,4 @@
-"""A tool's parameters, as its grammar and its parser both read them."""
+"""Gives types to arguments that a format writes as bare text, by following the tool's schema."""
 
 import json
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from app.core.requests import Tool
 
 
 class ExpectedValue:
-    """What may stand at one place in a call. It tells `7` the number from `7` the text.
+    """What the schema allows at one place in a call. It tells the number 7 from the string "7".
 
     Where the schema could not be followed, the model was free to write anything.
     """
@@ -22,7 +22,8 @@ class ExpectedValue:
         self._shapes = shapes
         self._found: list[Shape] = []
         if shapes:
-            # The thread has done other work since the last place was looked up.
+            # The deadline starts again, because the thread has done other work since the last look-
+            # up.
             shapes.schema.deadline = Deadline()
             with suppress(GrammarError), bounded_nesting():
                 self._found = [shape for nodes in options for shape in shapes.of(nodes)]
@@ -49,7 +50,11 @@ class ExpectedValue:
         return {name for shape in self._having("object") for name in shape.keys}
 
     def admits(self, value: Any) -> bool:
-        """A close check, though not of lengths, nor that all members fit one branch of a union."""
+        """Whether a value is valid here.
+
+        It does not check lengths, nor that all of an object's members fit the same branch of a
+        union.
+        """
         if isinstance(value, dict):
             is_whole = any(each.required.keys() <= value.keys() for each in self._having("object"))
             fits = is_whole and all(self.member(name).admits(v) for name, v in value.items())

@@ -17,6 +17,8 @@ Sink = Callable[[str], None]
 
 
 class Reader:
+    """A cursor over the text so far. Its owner appends to it, and sets `ended` after the last."""
+
     def __init__(self) -> None:
         self._text = ""
         # A parser may move this back to where it has been since the last `until`.
@@ -33,12 +35,14 @@ class Reader:
         return self._text[self.position : self.position + 1]
 
     def take(self, wanted: Callable[[str], bool]) -> Reading[str]:
+        """Reads characters for as long as `wanted` accepts them."""
         start = self.position
         while (character := (yield from self.peek())) and wanted(character):
             self.position += 1
         return self._text[start : self.position]
 
     def exactly(self, literal: str) -> Reading[bool]:
+        """Reads `literal` if it comes next, and otherwise reads nothing."""
         end = self.position + len(literal)
         while not self._text.startswith(literal, self.position):
             if self.ended or not literal.startswith(self._text[self.position : end]):
@@ -82,7 +86,7 @@ class Reader:
             yield
 
     def before(self, *stops: str) -> Reading[tuple[str, str | None]]:
-        """Like `until`, for text that is of no use in parts."""
+        """Like `until`, but returns the text in one piece, together with the stop."""
         parts: list[str] = []
         stop = yield from self.until(stops, parts.append)
         return "".join(parts), stop

@@ -17,7 +17,10 @@ from app.core.requests import Tool
 
 
 class ReplyParser:
-    """Whatever does not parse is content. Where the input is split never changes the result."""
+    """Parses one choice as its pieces arrive. Call `feed` for each delta, and `flush` at the end.
+
+    Whatever does not parse is content. Where the input is split never changes the result.
+    """
 
     def __init__(self, spec: ReplySpec, choice: int) -> None:
         self._spec = spec
@@ -156,7 +159,10 @@ class ReplyParser:
         return markup
 
     def _stops(self, markup: Iterable[str], openings: Iterable[str]) -> tuple[str, ...]:
-        """Markup is known from its first token on, so that none leaks when it is cut short."""
+        """The texts at which to look for markup.
+
+        Each is only the markup's first token, so that markup which is cut short does not leak.
+        """
         starts = (self._spell(self._spec.specials.first_token(each)) for each in markup)
         triggers = (self._spec.trigger(opening).partition(ID)[0] for opening in openings)
         return tuple(dict.fromkeys([*starts, *triggers]))
@@ -202,7 +208,7 @@ class ReplyParser:
         return (yield from self._reader.accept(self._spell(form.write([(form.no_call, {})]))))
 
     def _closing(self, markup: str) -> Reading[None]:
-        """Markup that the reply's end cut short is no content either."""
+        """Reads closing markup, even if the end of the reply cut it short."""
         yield from self._reader.accept(self._spell(markup), or_its_start=True)
 
     def _head(self, heads: Sequence[tuple[str, str]]) -> Reading[Tool | None]:

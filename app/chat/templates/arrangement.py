@@ -15,6 +15,8 @@ _INSTRUCTING = ("system", "developer")
 
 @dataclass(slots=True)
 class Turn:
+    """A message on its way to the template, which may still be moved, joined or split."""
+
     role: str
     # Escaped, with `IMAGE` for each image.
     text: str
@@ -26,6 +28,7 @@ class Turn:
 
 
 def arranged(turns: list[Turn], template: ChatTemplate) -> list[Turn]:
+    """Rearranges turns so that the template accepts them all and drops none."""
     turns = _placed(turns, template)
     if not template.tools.writes_parallel_calls:
         turns = list(_one_call_each(turns))

@@ -1,4 +1,4 @@
-"""A request's messages and tools, escaped and written as its template can take them."""
+"""Writes a request's messages and tools in the form that its template can take."""
 
 import hashlib
 import json
@@ -25,7 +25,10 @@ _RESULT_INSTRUCTIONS = "Its result comes back between <tool_response> and </tool
 
 
 class Conversation:
-    """With `describes_tools`, the system prompt lists the tools, and the template gets none."""
+    """Escapes and arranges messages for one render, and runs the template on them.
+
+    With `describes_tools`, the system prompt lists the tools, and the template is given none.
+    """
 
     def __init__(
         self, template: ChatTemplate, tools: Sequence[Tool], *, thinks: bool, describes_tools: bool
@@ -40,7 +43,7 @@ class Conversation:
         self._splices: list[str] = []
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any], end: str) -> str:
-        """`end` is added to the last message's text."""
+        """Renders the messages, with `end` added to the text of the last."""
         names = {call.id: call.name for message in messages for call in message.tool_calls}
         loop_start = newest_user_index(messages)
         turns = [self._turn(m, names, in_loop=n > loop_start) for n, m in enumerate(messages)]
@@ -141,7 +144,7 @@ class Conversation:
 
 
 def message_text(message: Message, template: ChatTemplate) -> str:
-    """Escaped. Neighbouring text parts are joined by a line break."""
+    """A message's content, escaped. Neighbouring text parts are joined by a line break."""
     text, after_text = [], False
     for part in message.content:
         if isinstance(part, str):
@@ -161,7 +164,7 @@ def _describe(tool: Tool) -> dict[str, Any]:
 
 
 def _arguments(call: ToolCall) -> dict[str, Any]:
-    """Templates take an object. A call that was cut short is shown as the text that it is."""
+    """A call's arguments as the object that templates take. Invalid JSON is wrapped as text."""
     try:
         value = json.loads(call.arguments or "{}")
     except ValueError:

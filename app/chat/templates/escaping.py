@@ -28,6 +28,8 @@ _NOTHING = "(?!)"
 
 
 class Escaper:
+    """Marks a caller's text before rendering, and splits the result into trusted and untrusted."""
+
     def __init__(self, protected: Iterable[str], template_source: str) -> None:
         tokens = sorted(set(filter(None, protected)))
         # Templates search messages for their own tags, such as </think>, so those stay whole.

@@ -26,6 +26,8 @@ _BREAKS = r"(\n{0,2})"
 
 
 class ReasoningSupport:
+    """Learns by trial renders how a template turns reasoning on and replays earlier reasoning."""
+
     def __init__(
         self, trial: TrialRenderer, tools: ToolSupport, vocabulary: VocabularyInfo
     ) -> None:
@@ -55,7 +57,7 @@ class ReasoningSupport:
 
         self.effort_variable = next((v for v in _EFFORT_VARIABLES if v in trial.variables), "")
         self._efforts = [effort for effort in _EFFORTS if self._prompt_at(effort)]
-        # The template's own word for no effort. Others would only print it.
+        # The template's own word for no effort, if it has one. Other templates would only print it.
         word = re.search(r"""effort.*["'](none|no_think)["']""", trial.source)
         self._no_effort = word[1] if word and self._prompt_at(word[1]) else None
         self._is_off_until_asked = bool(
@@ -63,7 +65,7 @@ class ReasoningSupport:
         )
 
     def variables(self, thinking: bool | None, effort: Any) -> dict[str, Any]:
-        """The switches, and the effort in the template's own terms."""
+        """The template variables that turn thinking on or off and set the nearest known effort."""
         variables: dict[str, Any] = {} if thinking is None else dict.fromkeys(SWITCHES, thinking)
         if effort is None and thinking and self._is_off_until_asked and self.effort_variable:
             effort = "medium"
@@ -71,7 +73,7 @@ class ReasoningSupport:
             effort = self._no_effort
         elif effort in _EFFORTS and self._efforts:
             wanted = _EFFORTS.index(effort)
-            # Of two that are equally near, the higher.
+            # Of two efforts that are equally near, the higher wins.
             effort = min(self._efforts[::-1], key=lambda each: abs(_EFFORTS.index(each) - wanted))
         if effort is not None:
             variables[self.effort_variable or _EFFORT_VARIABLES[0]] = effort
@@ -90,7 +92,7 @@ class ReasoningSupport:
         return trial.history(*turns, **_ON, **tools.sample_variables)
 
     def _spacing(self, tags: ReasoningFormat, earlier: str) -> Spacing:
-        """As in an earlier turn, or else in the empty reasoning of a prompt with thinking off."""
+        """The whitespace round the tags in an earlier turn, or else with thinking turned off."""
         opening, closing = re.escape(tags.open), re.escape(tags.close)
         if seen := re.search(f"{_BREAKS}{_THOUGHT}{_BREAKS}{closing}{_BREAKS}", earlier):
             return Spacing(*seen.groups())

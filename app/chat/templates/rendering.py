@@ -1,4 +1,4 @@
-"""Renders a request to escaped text, and says where that leaves the model."""
+"""Renders a request to escaped text, and works out how the reply will begin."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,13 +18,15 @@ _RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_tok
 
 @dataclass(frozen=True, slots=True)
 class Rendered:
+    """An escaped prompt, its reasoning phase, and whether it ends in the middle of a message."""
+
     text: str
     phase: Phase
     continues: bool = False
 
 
 def wants_thinking(request: ChatRequest) -> bool | None:
-    """None leaves it to the template."""
+    """Whether the request turns reasoning on or off. None leaves that to the template."""
     kwargs = request.template_kwargs
     for switch in (request.enable_thinking, *map(kwargs.get, SWITCHES)):
         if isinstance(switch, bool):
@@ -40,6 +42,8 @@ def _effort(request: ChatRequest) -> Any:
 
 
 class PromptRenderer:
+    """Renders one request. It decides whether the reply is a new turn or continues the last one."""
+
     def __init__(self, template: ChatTemplate, request: ChatRequest) -> None:
         self._template = template
         self._request = request

@@ -1,4 +1,4 @@
-"""Foresees how large the result of a template's operation will be, before it is allocated."""
+"""Estimates the size of a template operation's result, to refuse it before it is allocated."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -27,7 +27,10 @@ def check_length(length: int, operation: str) -> None:
 
 
 def printed_length(value: Any) -> int:
-    """Roughly, and only until it passes the limit: a list can hold another many times over."""
+    """Estimates a value's length as text.
+
+    It stops counting at the limit, because a list can hold another many times over.
+    """
     length, pending = 0, [value]
     while pending and length <= MAX_LENGTH:
         item = pending.pop()
@@ -58,7 +61,7 @@ def check_operator(operator: str, left: Any, right: Any) -> None:
 
 
 def check_call(name: str, subject: Any, arguments: Sequence[Any]) -> None:
-    """For a filter, or a method of `subject`."""
+    """Checks a filter, or a method of `subject`."""
     if name not in _STRUCTURAL:
         check_length(printed_length([subject, arguments]), name)
         check_length(_multiplied_length(name, subject, arguments), name)

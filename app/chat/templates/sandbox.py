@@ -35,10 +35,12 @@ class RenderError(Exception):
 
 
 class RenderTimeoutError(Exception):
-    pass
+    """The template ran for longer than its time limit."""
 
 
 class Template:
+    """A compiled Jinja template, each render of which is limited in time and memory."""
+
     def __init__(self, source: str, time_limit: float) -> None:
         self._time_limit = time_limit
         tree = _ENVIRONMENT.parse(source)

@@ -1,4 +1,4 @@
-"""A chat template, and what it can do, which is learnt by rendering small conversations."""
+"""A chat template, together with what trial renders have shown that it can do."""
 
 from app.chat.formats.specials import Specials
 from app.chat.templates.escaping import Escaper
@@ -12,6 +12,8 @@ _PLACEHOLDER_START = 32
 
 
 class ChatTemplate:
+    """A compiled template, with the roles that it takes and its tool and reasoning formats."""
+
     def __init__(
         self, source: str, vocabulary: VocabularyInfo, time_limit: float, tool_format: str | None
     ) -> None:

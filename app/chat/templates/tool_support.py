@@ -31,6 +31,11 @@ _SAMPLE_TOOLS = [
 
 
 class ToolSupport:
+    """Learns, by trial renders, a template's tool format and how it writes calls and results.
+
+    `chosen` is the operator's `tool_format`, or None to detect it.
+    """
+
     def __init__(self, trial: TrialRenderer, chosen: str | None) -> None:
         self._trial = trial
         self.format_name, self.format = chosen or GENERIC, FORMATS.get(chosen or "", HERMES)

@@ -1,4 +1,4 @@
-"""Renders small conversations, to learn what a template can do."""
+"""Renders small trial conversations, to learn what a template can do."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +10,8 @@ TurnDict = dict[str, Any]
 
 
 class TrialRenderer:
+    """A template with its model's special tokens, and helpers that try messages out on it."""
+
     def __init__(self, source: str, vocabulary: VocabularyInfo, time_limit: float) -> None:
         self._template = Template(source, time_limit)
         self._tokens = {
@@ -31,6 +33,7 @@ class TrialRenderer:
         return self._template.render({**self._tokens, **variables, "messages": list(turns)})
 
     def turn(self, role: str, text: str, **fields: Any) -> TurnDict:
+        """A message as a dict, with its content in the form that this template needs."""
         content = [{"type": "text", "text": text}] if self._needs_parts else text
         defaults = self._assistant_defaults if role == "assistant" else {}
         return {"role": role, "content": content, **defaults, **fields}
@@ -40,7 +43,7 @@ class TrialRenderer:
         return self.turn("user", "sample-question")
 
     def history(self, *turns: TurnDict, **variables: Any) -> str:
-        """The rendered turns, or nothing if the template refuses them."""
+        """Renders turns with no generation prompt. The result is empty if the template refuses."""
         try:
             return self.render(turns, {"add_generation_prompt": False, **variables})
         except RenderError:
@@ -50,6 +53,7 @@ class TrialRenderer:
         return self.history(*turns, add_generation_prompt=True, **variables)
 
     def shows(self, *roles: str) -> bool:
+        """Whether a conversation with these roles renders with every message's text in it."""
         texts = [f"sample-{index}" for index in range(len(roles))]
         rendered = self.prompt(*map(self.turn, roles, texts))
         return all(text in rendered for text in texts)

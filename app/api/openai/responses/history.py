@@ -1,4 +1,4 @@
-"""One caller's stored conversations."""
+"""Rebuilds a conversation from stored responses, and stores a new one."""
 
 import secrets
 from collections.abc import Iterator, Sequence
@@ -21,11 +21,13 @@ def new_response_id() -> str:
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
-    """It holds its response's id, so a reference to the item needs no index of its own."""
+    """An item's id. It contains the response's id, so items need no index to be found."""
     return f"{prefix}_{response_id.removeprefix('resp_')}{index:04x}"
 
 
 class ConversationHistory:
+    """One caller's view of the store. It resolves `previous_response_id` and item references."""
+
     def __init__(self, store: ResponseStore, owner: str) -> None:
         self._store = store
         self._owner = owner

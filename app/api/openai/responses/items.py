@@ -1,4 +1,4 @@
-"""Input items, and the core messages that they become. An output item is a valid input item."""
+"""Input items, and their conversion to `Message`s. Any output item is a valid input item."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -16,6 +16,8 @@ from app.core.requests import ImageUrl, Message, Part, ToolCall
 
 
 class ImagePart(Body):
+    """An image, as a data URL or on a host in `server.image_hosts`."""
+
     type: Literal["input_image"]
     image_url: str | None = None
 
@@ -25,6 +27,8 @@ class ImagePart(Body):
 
 
 class FilePart(Body):
+    """An attached text file or image."""
+
     type: Literal["input_file"]
     file_data: str | None = Field(None, description="A text file, as a data URL or as base64.")
     file_url: str = Field("", description="Only a data URL is read.")
@@ -39,6 +43,8 @@ Content = Parts[Annotated[TextPart | RefusalPart | ImagePart | FilePart | OtherP
 
 
 class MessageItem(Body):
+    """One message of the conversation."""
+
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: Content = []
@@ -48,10 +54,14 @@ class MessageItem(Body):
 
 
 class Thought(Body):
+    """A piece of earlier reasoning."""
+
     text: str
 
 
 class ReasoningItem(Body):
+    """The model's earlier reasoning. `encrypted_content` cannot be read, and is skipped."""
+
     type: Literal["reasoning"]
     content: list[Thought] = Field([], fail_fast=True)
     summary: list[Thought] = Field([], fail_fast=True)
@@ -73,6 +83,8 @@ class _Call(Body):
 
 
 class FunctionCall(_Call):
+    """A function call that the model made earlier."""
+
     type: Literal["function_call"]
     arguments: str
 
@@ -81,6 +93,8 @@ class FunctionCall(_Call):
 
 
 class CustomToolCall(_Call):
+    """A call to a custom tool that the model made earlier."""
+
     type: Literal["custom_tool_call"]
     input: str
 
@@ -89,6 +103,8 @@ class CustomToolCall(_Call):
 
 
 class CallOutput(Body):
+    """The result of a tool call."""
+
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: Content = []
@@ -98,12 +114,14 @@ class CallOutput(Body):
 
 
 class AdditionalTools(Body):
+    """Tools that are offered besides those in `tools`."""
+
     type: Literal["additional_tools"]
     tools: list[AnyTool] = Field(fail_fast=True)
 
 
 class ForeignItem(Body):
-    """What only another server could have produced, such as a call to one of its own tools."""
+    """An item that only another server can read, such as a call to its own tools. It is skipped."""
 
     unsupported = {
         "role": Unsupported("Give a message the type 'message'.", harmless=("assistant",))
@@ -113,6 +131,8 @@ class ForeignItem(Body):
 
 
 class ItemReference(Body):
+    """An output item of a stored response, by its id."""
+
     type: Literal["item_reference"]
     id: str
 

@@ -1,4 +1,4 @@
-"""The kinds of output item. Each gives its own events, and itself as it stands."""
+"""The kinds of item in a response's `output`, and the stream events of each."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ from app.api.openai.responses.tools import DeclaredTool
 
 
 class OutputItem(ABC):
+    """An item that is being generated. `opening`, `add` and `closing` return its stream events."""
+
     id_prefix: ClassVar[str]
 
     def __init__(self) -> None:
@@ -64,6 +66,8 @@ class _Prose(OutputItem):
 
 
 class Reasoning(_Prose):
+    """The model's reasoning."""
+
     id_prefix = "rs"
     part_type = "reasoning_text"
 
@@ -72,6 +76,8 @@ class Reasoning(_Prose):
 
 
 class Answer(_Prose):
+    """The assistant's message, with its log-probabilities."""
+
     id_prefix = "msg"
     part_type = "output_text"
 
@@ -104,6 +110,8 @@ class _Call(OutputItem):
 
 
 class FunctionCall(_Call):
+    """A call whose JSON arguments are streamed as they arrive."""
+
     id_prefix = "fc"
 
     def fields(self) -> Json:
@@ -119,7 +127,10 @@ class FunctionCall(_Call):
 
 
 class CustomCall(_Call):
-    """The model writes {"input": TEXT}. TEXT is sent in one delta, once it can be unescaped."""
+    """A call to a free-text tool.
+
+    The model writes {"input": TEXT}. TEXT is sent in one delta, once all of it can be unescaped.
+    """
 
     id_prefix = "ctc"
     _sent = ""

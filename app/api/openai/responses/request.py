@@ -1,4 +1,4 @@
-"""A request's body, and the core request that it becomes."""
+"""The body of `/v1/responses`, and its conversion to a `ChatRequest`."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
@@ -27,10 +27,14 @@ _ECHOED = {
 
 
 class PlainFormat(Body):
+    """Free text, or any JSON object."""
+
     type: Literal["text", "json_object"]
 
 
 class SchemaFormat(Body):
+    """A JSON schema that the reply must follow."""
+
     type: Literal["json_schema"]
     name: str = "response"
     schema_: dict[str, Any] = Field(alias="schema")
@@ -38,6 +42,8 @@ class SchemaFormat(Body):
 
 
 class TextOptions(Body):
+    """The format of the reply, and a hint about its length."""
+
     format: PlainFormat | SchemaFormat = Field(
         default=PlainFormat(type="text"), discriminator="type"
     )
@@ -45,6 +51,8 @@ class TextOptions(Body):
 
 
 class Reasoning(Body):
+    """How much the model should reason."""
+
     effort: ReasoningEffort | None = None
 
 
@@ -53,6 +61,8 @@ def _as_items(value: object) -> object:
 
 
 class ResponsesBody(GenerationFields, ThinkingFields):
+    """Input for the model, which may continue a stored response."""
+
     model_config = example(input="Name a tree.", max_output_tokens=32)
     unsupported = {
         **GenerationFields.unsupported,

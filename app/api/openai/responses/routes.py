@@ -62,7 +62,7 @@ def _prepare(
 
 @contextmanager
 def _messages_as_input() -> Iterator[None]:
-    """The layers below call the conversation `messages` in their errors."""
+    """Makes errors name `input`, this API's word for what the layers below call `messages`."""
     try:
         yield
     except InvalidRequestError as error:
@@ -101,6 +101,7 @@ async def count_input_tokens(
 async def retrieve_response(
     response_id: str, caller: CallerDep, store: StoreDep, stream: bool = False
 ) -> Response:
+    """Gives a response that was stored for this API key."""
     if stream:
         raise InvalidRequestError(
             "A stored response cannot be streamed again. Leave out 'stream'.",
@@ -112,5 +113,6 @@ async def retrieve_response(
 
 @router.delete("/v1/responses/{response_id}")
 async def delete_response(response_id: str, caller: CallerDep, store: StoreDep) -> Response:
+    """Deletes a response that was stored for this API key."""
     store.delete(caller.name, response_id)
     return json_response({"id": response_id, "object": "response", "deleted": True})

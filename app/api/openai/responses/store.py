@@ -9,7 +9,7 @@ from app.core.errors import NotFoundError
 
 @dataclass(frozen=True, slots=True)
 class StoredResponse:
-    """JSON, so that its size is exact and nothing can change it."""
+    """A response and its input, as JSON, so that the size is exact and nothing can change it."""
 
     response: bytes
     # Every input item that led to it, so that it outlives the responses that it continues.
@@ -21,7 +21,7 @@ class StoredResponse:
 
 
 class ResponseStore:
-    """Each owner sees only its own responses. All of them share `max_bytes`."""
+    """A least-recently-used store. Each owner sees only its own, and all share `max_bytes`."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
@@ -32,7 +32,7 @@ class ResponseStore:
         self._used: Counter[str] = Counter()
 
     def put(self, owner: str, response_id: str, stored: StoredResponse) -> bool:
-        """False if there is no room for it."""
+        """Stores a response, and returns False if there is no room for it."""
         if stored.size > self._max_bytes:
             return False
         with self._lock:

@@ -1,4 +1,4 @@
-"""A request's tools as the plain functions that models know, and the way back."""
+"""The Responses API's tools, and their mapping to and from the plain functions that models know."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from app.core.requests import NamedTool, Tool, ToolChoice
 
 
 class FunctionTool(Body):
+    """A function that the model may call. With `strict`, an unenforceable schema is refused."""
+
     unsupported = {"function": Unsupported("On this route, its fields go on the tool itself.")}
 
     type: Literal["function"]
@@ -26,10 +28,14 @@ class FunctionTool(Body):
 
 
 class TextFormat(Body):
+    """A custom tool's input may be any text."""
+
     type: Literal["text"] = "text"
 
 
 class GrammarFormat(Body):
+    """A grammar for a custom tool's input. A regex is enforced; Lark is only shown to the model."""
+
     type: Literal["grammar"]
     syntax: Literal["lark", "regex"]
     definition: str
@@ -66,6 +72,8 @@ class CustomTool(Body):
 
 
 class Namespace(Body):
+    """A group of tools. The model sees each as `NAMESPACE__NAME`."""
+
     type: Literal["namespace"]
     name: str = Field(min_length=1)
     description: str = ""
@@ -89,6 +97,8 @@ AnyTool = Annotated[
 
 
 class ToolName(Body):
+    """One of the request's tools, by name."""
+
     type: str
     # Hosted tools have none.
     name: str | None = None
@@ -96,11 +106,15 @@ class ToolName(Body):
 
 
 class ForcedTool(ToolName):
+    """Forces a call to the named tool."""
+
     type: Literal["function", "custom"]
     name: str
 
 
 class AllowedTools(Body):
+    """Restricts the model to some of the request's tools."""
+
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
     tools: list[ToolName] = Field(fail_fast=True)
@@ -127,7 +141,7 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 @dataclass(frozen=True, slots=True)
 class DeclaredTool:
-    """How the client knows a tool."""
+    """A tool's name and kind as the client declared them, before it was flattened."""
 
     name: str
     namespace: str | None = None
@@ -135,6 +149,8 @@ class DeclaredTool:
 
 
 class ToolRegistry:
+    """A request's tools, flattened for the model. It maps each call back to the client's tool."""
+
     def __init__(self, tools: Iterable[AnyTool]) -> None:
         self._functions: dict[str, Tool] = {}
         self._declared: dict[str, DeclaredTool] = {}

@@ -1,4 +1,4 @@
-"""Reply events as a response: the object, and the stream of events that builds it."""
+"""Writes reply events as a response object, or as the stream of events that builds one."""
 
 import itertools
 import time
@@ -30,7 +30,10 @@ _FAILURE_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 
 class ResponseWriter:
-    """`save` is given the finished response before the client is, and says if it was kept."""
+    """The `ReplyWriter` of `/v1/responses`.
+
+    `save` receives the finished response before the client does, and returns whether it was stored.
+    """
 
     def __init__(
         self, body: ResponsesBody, registry: ToolRegistry, save: Callable[[Json], bool]
