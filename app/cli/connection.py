@@ -1,87 +1,179 @@
-"""One client's connection: Uvicorn's fastest protocol, with what it leaves unbounded or undone."""
+"""A wrapper round Uvicorn's httptools protocol that adds what it lacks.
+
+Uvicorn's fastest protocol accepts headers of any size, never closes a connection that is silent
+before a reply, and drops the body of a request that offers an upgrade, as Java's client and
+`curl --http2` do. Its h11 protocol has the second fault too, and is written in pure Python.
+"""
 
 import asyncio
+import logging
 import time
+from collections.abc import Awaitable
 from email.utils import formatdate
 from functools import lru_cache
+from typing import Any, cast
 
 import httptools
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+logger = logging.getLogger(__name__)
 
 _LONGEST_HEAD = 2**16
 _INVALID = "Invalid HTTP request received."
+_REFUSAL = (
+    b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain; charset=utf-8\r\n"
+    b"content-length: %d\r\nconnection: close\r\n\r\n%b"
+)
 
 
-@lru_cache(maxsize=1)
-def _date_header(second: int) -> list[tuple[bytes, bytes]]:
-    return [(b"date", formatdate(second, usegmt=True).encode())]
+class Connection(asyncio.Protocol):
+    """Parses one client's requests, and forwards them to Uvicorn without any Upgrade header.
 
+    The `on_*` methods are httptools' callbacks. Replies go from Uvicorn straight to the transport.
+    The app must be wrapped in `connection_middleware`, which reports when a request has ended.
+    """
 
-class Connection(HttpToolsProtocol):
-    # What has arrived of an unfinished head, beyond the read in which it began.
-    _head_bytes: int | None = None
+    def __init__(self, config: Config, app_state: dict[str, Any], **others: Any) -> None:
+        self._uvicorn = HttpToolsProtocol(
+            config, app_state=app_state | {"connection": self}, **others
+        )
+        self._timeout = config.timeout_keep_alive
+        self._timer: asyncio.TimerHandle | None = None
+        self._open_requests = 0
+        # How much of an unfinished head has arrived after the read in which it began.
+        self._head_bytes: int | None = None
+        self._reset_parser()
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._close_if_silent()
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._uvicorn.connection_made(self._transport)
+        self._restart_timer()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._uvicorn.connection_lost(error)
+        # Both refer back to this object, and the cycles would keep buffers until a collection.
+        del self._uvicorn, self._parser
+
+    def pause_writing(self) -> None:
+        self._uvicorn.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._uvicorn.resume_writing()
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         if self._head_bytes is not None:
             self._head_bytes += len(data)
         try:
-            self._feed(data)
+            self._parse(data)
         except httptools.HttpParserError:
             self._refuse(_INVALID)
         if (self._head_bytes or 0) > _LONGEST_HEAD:
             self._refuse(f"The request's headers are larger than {_LONGEST_HEAD:,} bytes.")
-        self._close_if_silent()
+        self._restart_timer()
 
     def on_message_begin(self) -> None:
-        super().on_message_begin()
         self._head_bytes = 0
+        self._url = b""
+        self._headers: list[bytes] = []
+        self._is_chunked = False
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if name.lower() != b"upgrade":
+            self._headers.append(b"%b: %b" % (name, value))
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
-        # Uvicorn keeps the date fresh from a timer, which would wake an idle server.
-        self.server_state.default_headers = _date_header(int(time.time()))
-        super().on_headers_complete()
+        if not self._parser.should_upgrade():
+            self._open_requests += 1
+            self._forward(self._head())
 
-    def _should_upgrade(self) -> bool:
-        """Makes Uvicorn's callbacks skip a request that offers an upgrade, for `_feed` to retry."""
-        return True
+    def on_chunk_header(self) -> None:
+        self._is_chunked = True
 
-    def _feed(self, data: bytes) -> None:
-        """Java's client and `curl --http2` offer an upgrade, and the parser then drops the body."""
+    def on_body(self, body: bytes) -> None:
+        self._forward(b"%x\r\n%b\r\n" % (len(body), body) if self._is_chunked else body)
+
+    def on_message_complete(self) -> None:
+        if self._is_chunked:
+            self._forward(b"0\r\n\r\n")
+
+    def request_ended(self) -> None:
+        self._open_requests -= 1
+        self._restart_timer()
+
+    def _parse(self, data: bytes) -> None:
+        """The parser stops at an offer to upgrade, so that request is parsed again without it."""
         while True:
             try:
-                self.parser.feed_data(data)
+                self._parser.feed_data(data)
                 return
             except httptools.HttpParserUpgrade as upgrade:
-                if self.parser.get_method() == b"CONNECT":
+                if self._parser.get_method() == b"CONNECT":
                     self._refuse(_INVALID)
                     return
-                data = self._head_without_upgrade() + data[upgrade.args[0] :]
-                # The old one may hold that the connection ends with the request that it has seen.
-                self.parser = httptools.HttpRequestParser(self)
-                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+                data = self._head() + data[upgrade.args[0] :]
+                # After `Connection: close`, the old parser would ignore the repeated request.
+                self._reset_parser()
 
-    def _head_without_upgrade(self) -> bytes:
-        version = self.parser.get_http_version().encode()
-        start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)
-        headers = (b"%b: %b" % header for header in self.headers if header[0] != b"upgrade")
-        return b"\r\n".join([start, *headers, b"", b""])
+    def _reset_parser(self) -> None:
+        self._parser = httptools.HttpRequestParser(self)
+        self._parser.set_dangerous_leniencies(lenient_data_after_close=True)
 
-    def _close_if_silent(self) -> None:
-        """Uvicorn times only the silence straight after a reply, not that within a head."""
-        is_answering = self.cycle is not None and not self.cycle.response_complete
-        if not is_answering and not self.transport.is_closing():
-            self._unset_keepalive_if_required()
-            self.timeout_keep_alive_task = self.loop.call_later(
-                self.timeout_keep_alive, self.timeout_keep_alive_handler
-            )
+    def _head(self) -> bytes:
+        version = self._parser.get_http_version().encode()
+        start = b"%b %b HTTP/%b" % (self._parser.get_method(), self._url, version)
+        return b"\r\n".join([start, *self._headers, b"", b""])
+
+    def _forward(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._uvicorn.data_received(data)
+
+    def _restart_timer(self) -> None:
+        """Close the connection after a silence, unless the client is waiting for a reply."""
+        if self._timer:
+            self._timer.cancel()
+        if not self._open_requests and not self._transport.is_closing():
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(self._timeout, self._transport.close)
 
     def _refuse(self, reason: str) -> None:
         self._head_bytes = None
-        self.logger.warning(reason)
-        self.send_400_response(reason)
+        if not self._transport.is_closing():
+            logger.warning(reason)
+            self._transport.write(_REFUSAL % (len(reason), reason.encode()))
+            self._transport.close()
+
+
+def connection_middleware(app: ASGIApp) -> ASGIApp:
+    """Tell each `Connection` when its requests end, and give replies a Date header.
+
+    Uvicorn refreshes its own Date header from a timer, which would wake an idle server.
+    """
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        def send_dated(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                headers = [(b"date", _date(int(time.time()))), *message.get("headers", ())]
+                message = {**message, "headers": headers}
+            return send(message)
+
+        connection: Connection | None = scope["state"].pop("connection", None)
+        try:
+            await app(scope, receive, send_dated)
+        finally:
+            if connection:
+                connection.request_ended()
+
+    return call
+
+
+@lru_cache(maxsize=1)
+def _date(second: int) -> bytes:
+    return formatdate(second, usegmt=True).encode()

@@ -14,7 +14,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from app.api.middleware.limiter import RequestLimiter
-from app.cli.connection import Connection
+from app.cli.connection import Connection, connection_middleware
 from app.config.settings import ServerSettings
 from app.core.errors import ConfigError
 
@@ -79,7 +79,7 @@ class Server(uvicorn.Server):
         """`on_start` runs beside the server, and stops it by returning False."""
         tls = tls_context(settings)
         config = uvicorn.Config(
-            app,
+            connection_middleware(app),
             lifespan="on",
             http=Connection,
             ws="none",

@@ -1,6 +1,7 @@
 import asyncio
 import time
 from email.utils import parsedate_to_datetime
+from functools import partial
 
 import pytest
 import uvicorn
@@ -8,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from uvicorn.server import ServerState
 
-from app.cli.connection import Connection
+from app.cli.connection import Connection, connection_middleware
 from tests.e2e.server import PATIENCE
 
 POST = b"POST /?q HTTP/1.1\r\nHost: h\r\nContent-Length: 4\r\n"
@@ -17,16 +18,20 @@ SILENCE = 0.05
 
 
 async def echo(scope, receive, send):
-    body = await Request(scope, receive).body()
-    await asyncio.sleep(2 * SILENCE)
+    body = b"early"
+    if scope["path"] != "/early":
+        body = await Request(scope, receive).body()
+        await asyncio.sleep(2 * SILENCE)
     await Response(b"<%b>" % body)(scope, receive, send)
 
 
 async def exchange(*parts, silence=PATIENCE):
     """Sends the parts, and returns all that the server says before it closes the connection."""
-    config = uvicorn.Config(echo, ws="none", log_config=None, timeout_keep_alive=silence)
+    app = connection_middleware(echo)
+    config = uvicorn.Config(app, ws="none", log_config=None, timeout_keep_alive=silence)
     loop = asyncio.get_running_loop()
-    server = await loop.create_server(lambda: Connection(config, ServerState(), {}), "127.0.0.1", 0)
+    connect = partial(Connection, config=config, server_state=ServerState(), app_state={})
+    server = await loop.create_server(connect, "127.0.0.1", 0)
     async with server, asyncio.timeout(PATIENCE / 2):
         reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
         for part in parts:
@@ -54,6 +59,15 @@ async def test_an_offer_to_upgrade_is_declined_and_the_body_kept(cut):
     assert answer.endswith(b"<next>")
 
 
+@pytest.mark.parametrize("offer", [b"", OFFER + b"\r\n"], ids=["plain", "upgrade"])
+async def test_a_chunked_body_arrives_whole_and_so_does_the_request_behind_it(offer):
+    head = b"POST / HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n%b\r\n" % offer
+    end = b"dy\r\n0\r\nTrailer: t\r\n\r\n" + POST + b"Connection: close\r\n\r\nnext"
+    answer = await exchange(head + b"1\r\nb\r\n3\r\no", end)
+    assert b"<body>" in answer
+    assert answer.endswith(b"<next>")
+
+
 @pytest.mark.parametrize(
     ("parts", "reason"),
     [
@@ -71,6 +85,11 @@ async def test_a_bad_head_is_refused(parts, reason):
 @pytest.mark.parametrize("sent", [b"", POST], ids=["nothing", "half a head"])
 async def test_a_silent_connection_is_closed(sent):
     assert await exchange(sent, silence=SILENCE) == b""
+
+
+async def test_silence_in_a_body_that_was_already_answered_closes_the_connection():
+    head = POST.replace(b"/?q", b"/early") + b"\r\n"
+    assert (await exchange(head, b"b", silence=10 * SILENCE)).endswith(b"<early>")
 
 
 async def test_waiting_for_a_reply_is_not_silence():
