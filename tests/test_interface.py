@@ -1,11 +1,13 @@
-"""Pins the names that users rely on: routes, fields, flags, config keys and metrics.
+"""Pins the names that users rely on: routes, fields, flags, config keys, metrics, Python names.
 
 A release may add names, but must not drop or change one. After adding one, run
 `UPDATE_SNAPSHOT=1 pytest tests/test_interface.py` and commit the change to interface.txt.
 """
 
+import ast
 import os
 from collections import defaultdict
+from importlib.util import find_spec
 from pathlib import Path
 
 import typer
@@ -19,6 +21,11 @@ from app.main import create_app
 from tests.fakes.pool import FakeDevices, scripted_pool, write_script
 
 SNAPSHOT = Path(__file__).with_name("interface.txt")
+PYTHON_NAMES = {
+    "app.main": "create_app",
+    "app.config.settings": "Settings",
+    "app.cluster.deployment": "build",
+}
 
 
 def fields(schema, components, path="", seen=()):
@@ -76,6 +83,19 @@ def metric_names(text):
             yield "metrics", f"{name}{{{','.join(labels)}}} {family.type}"
 
 
+def python_names():
+    """Signatures are read from the source, because importing the deployment needs Ray."""
+    for module, name in PYTHON_NAMES.items():
+        tree = ast.parse(Path(find_spec(module).origin).read_text())
+        [node] = [node for node in tree.body if getattr(node, "name", None) == name]
+        if isinstance(node, ast.ClassDef):
+            members = (member for member in node.body if isinstance(member, ast.AnnAssign))
+            signature = f"(*, {', '.join(map(ast.unparse, members))})"
+        else:
+            signature = f"({ast.unparse(node.args)}) -> {ast.unparse(node.returns)}"
+        yield "python", f"{module}:{name}{signature}"
+
+
 def render(names):
     groups = defaultdict(set)
     for group, name in names:
@@ -96,9 +116,8 @@ async def test_the_interface_matches_its_snapshot(tmp_path):
         await pool.load("m")
         scrape = metrics.render().decode()
 
-    current = render(
-        [*api_names(app.openapi()), *flag_names(), *config_names(), *metric_names(scrape)]
-    )
+    names = [*api_names(app.openapi()), *flag_names(), *config_names(), *metric_names(scrape)]
+    current = render([*names, *python_names()])
     if os.environ.get("UPDATE_SNAPSHOT"):
         SNAPSHOT.write_text(current)
     assert current == SNAPSHOT.read_text(), __doc__
