@@ -7,7 +7,7 @@ import asyncio
 import tempfile
 from pathlib import Path
 
-import httpx
+import httpx2
 import psutil
 
 from tests.e2e.server import serve
@@ -27,7 +27,7 @@ async def stream_all(url, sampling):
         body |= {"stream": True, "ignore_eos": True, **sampling}
         (await client.post(f"{url}/v1/chat/completions", json=body)).raise_for_status()
 
-    async with httpx.AsyncClient(timeout=600, trust_env=False) as client:
+    async with httpx2.AsyncClient(timeout=600, trust_env=False) as client:
         await asyncio.gather(*(stream(client, index) for index in range(STREAMS)))
 
 

@@ -1,6 +1,7 @@
 """`corral chat`."""
 
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -32,7 +33,7 @@ def chat(
     from app.cli.remote import Remote
     from app.cli.terminal import Terminal
 
-    with Remote(url, api_key) as server:
+    with closing(Remote(url, api_key)) as server:
         conversation = Conversation(server, model, system)
         for path in image or []:
             conversation.attach(path)

@@ -1,6 +1,7 @@
 """`corral ps`."""
 
 from collections import Counter
+from contextlib import closing
 from typing import Any
 
 import typer
@@ -19,7 +20,7 @@ def ps(url: ServerUrlOption = DEFAULT_URL, api_key: ApiKeyOption = None) -> None
     """Show a running server's models."""
     from app.cli.remote import Remote
 
-    with Remote(url, api_key) as server:
+    with closing(Remote(url, api_key)) as server:
         models = server.get("/admin/models")["data"]
     print_table(_HEADINGS, map(_row, models))
     for model in models:

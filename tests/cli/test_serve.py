@@ -10,7 +10,7 @@ import subprocess
 import time
 from types import SimpleNamespace
 
-import httpx
+import httpx2
 import psutil
 import pytest
 
@@ -189,7 +189,7 @@ def test_tls(tmp_path):
     with serve_scripted({"m": write_script(tmp_path / "m.json")}, server=tls, wait=False) as server:
         trust = ssl.create_default_context(cafile=tmp_path / "cert.pem")
         assert server.url.startswith("https://")
-        reply = httpx.get(f"{server.url}/health", verify=trust, trust_env=False, timeout=PATIENCE)
+        reply = httpx2.get(f"{server.url}/health", verify=trust, trust_env=False, timeout=PATIENCE)
         assert reply.status_code == 200
 
 

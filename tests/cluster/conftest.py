@@ -5,7 +5,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-import httpx
+import httpx2
 import psutil
 import pytest
 import yaml
@@ -47,7 +47,7 @@ class Cluster:
 
     def is_up(self):
         assert self.process.poll() is None, "Ray exited"
-        with suppress(httpx.TransportError):
+        with suppress(httpx2.TransportError):
             return self.http.get("/ready").is_success
 
 
@@ -86,7 +86,7 @@ def cluster():
             subprocess.Popen(
                 command, cwd=ROOT, env=clean_environment(), stdin=subprocess.PIPE
             ) as process,
-            httpx.Client(
+            httpx2.Client(
                 base_url=f"http://127.0.0.1:{port}",
                 headers={"authorization": f"Bearer {KEY}"},
                 timeout=PATIENCE,

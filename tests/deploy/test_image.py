@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import httpx
+import httpx2
 import pytest
 
 from tests.deploy.tools import DOCKERFILES, free_port, image_environment, instructions, run
@@ -95,7 +95,7 @@ def test_the_image_installs_serves_and_stops(image):
             wait_until(healthy, "the health check")
             body = {"prompt": "Hello", "max_tokens": 4, "ignore_eos": True}
             url = f"http://127.0.0.1:{port}/v1/completions"
-            reply = httpx.post(url, json=body, timeout=PATIENCE, trust_env=False)
+            reply = httpx2.post(url, json=body, timeout=PATIENCE, trust_env=False)
         finally:
             server.terminate()
     assert reply.json()["usage"]["completion_tokens"] == 4

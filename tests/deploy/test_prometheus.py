@@ -5,7 +5,7 @@ import re
 import subprocess
 from contextlib import contextmanager, suppress
 
-import httpx
+import httpx2
 import pytest
 import yaml
 
@@ -52,7 +52,9 @@ def start_prometheus(config):
         subprocess.Popen(
             [find("prometheus"), *flags, f"--web.listen-address={address}"]
         ) as process,
-        httpx.Client(base_url=f"http://{address}/api/v1", timeout=PATIENCE, trust_env=False) as api,
+        httpx2.Client(
+            base_url=f"http://{address}/api/v1", timeout=PATIENCE, trust_env=False
+        ) as api,
     ):
         try:
             yield api
@@ -69,7 +71,7 @@ def query(api, expression):
 
 def wait_for(api, expression):
     def has_data():
-        with suppress(httpx.HTTPError):
+        with suppress(httpx2.HTTPError):
             return query(api, expression)
 
     wait_until(has_data, expression)

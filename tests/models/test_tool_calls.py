@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
-import httpx
+import httpx2
 import pytest
 from jsonschema import Draft202012Validator
 
@@ -34,7 +34,7 @@ def body(prompt):
 
 
 def post(url, **fields):
-    return httpx.post(url, json=fields, timeout=PATIENCE, trust_env=False)
+    return httpx2.post(url, json=fields, timeout=PATIENCE, trust_env=False)
 
 
 def each_prompt(prompts, ask):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from random import Random
 
-import httpx
+import httpx2
 
 CHAT, EMBEDDINGS = "/v1/chat/completions", "/v1/embeddings"
 CONTEXT = 1024
@@ -19,7 +19,7 @@ PATIENCE = 180
 LOGPROB_TOLERANCE = 0.1
 VECTOR_TOLERANCE = 0.02
 # Unused on loopback, but each client would otherwise load the certificates again.
-_TLS = httpx.create_ssl_context()
+_TLS = httpx2.create_ssl_context()
 _WORDS = ("oak", "river", "Seven", "lamp", "quietly", "north", "42", "bread", "glass,", "why?")
 
 
@@ -101,10 +101,10 @@ class Client:
     def reconnect(self):
         # A small receive buffer makes a stalled reader felt sooner.
         options = [(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)]
-        transport = httpx.AsyncHTTPTransport(
-            socket_options=options, verify=_TLS, limits=httpx.Limits(keepalive_expiry=1)
+        transport = httpx2.AsyncHTTPTransport(
+            socket_options=options, verify=_TLS, limits=httpx2.Limits(keepalive_expiry=1)
         )
-        self.http = httpx.AsyncClient(base_url=self._url, transport=transport, timeout=None)
+        self.http = httpx2.AsyncClient(base_url=self._url, transport=transport, timeout=None)
 
     async def probe(self):
         text, expected = self.random.choice(list(self.alone.items()))
