@@ -1,6 +1,5 @@
 """The whole comparison with llama-server: same files, same threads, fresh processes."""
 
-import asyncio
 import os
 import re
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from app.bench.bare_loop import BareLoop
 from app.bench.client import Reply
 from app.bench.footprint import footprint
 from app.bench.http import BenchError
@@ -18,8 +18,6 @@ from app.bench.machine import processor
 from app.bench.race import Heat, in_turn, send, warm_up
 from app.bench.servers import Server, resident_megabytes
 from app.bench.workloads import GENERAL, WORKLOADS, Trial
-from app.core.bare_loop import BareLoop
-from app.core.children import model_environment, module_command
 
 CORRAL, PEER, TUNED_PEER, BARE_LOOP = SERVERS = (
     "Corral",
@@ -167,7 +165,7 @@ class Comparison:
             reply_tokens=[reply.generated_tokens for reply in replies],
         )
         self._make_way()
-        seconds = await _time_in_child(job)
+        seconds = await job.seconds()
         rate = sum(job.reply_tokens) / seconds
         return Trial(replies, {"seconds": seconds, "tokens_per_second": rate})
 
@@ -189,23 +187,3 @@ async def _tokenize(peer: Server, reply: Reply) -> list[int]:
     tokens: list[int] = msgspec.json.decode(await http.fetch("/tokenize", body))["tokens"]
     http.close()
     return tokens
-
-
-async def _time_in_child(job: BareLoop) -> float:
-    pipe = asyncio.subprocess.PIPE
-    child = await asyncio.create_subprocess_exec(
-        *module_command("app.llama.bare_loop"),
-        stdin=pipe,
-        stdout=pipe,
-        stderr=pipe,
-        env=model_environment(),
-    )
-    try:
-        output, log = await child.communicate(msgspec.json.encode(job))
-    finally:
-        if child.returncode is None:
-            child.kill()
-            await child.wait()
-    if child.returncode:
-        raise BenchError(f"The bare loop failed: {log.decode(errors='replace')[-500:]}")
-    return float(output)

@@ -1,17 +1,14 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
-import msgspec
 import pytest
 
+from app.bench.bare_loop import BareLoop
 from app.bench.client import Reply
 from app.bench.comparison import BARE_LOOP, CORRAL, PEER, TUNED_PEER, Comparison, Setup
 from app.bench.race import Heat
 from app.bench.texts import Texts
 from app.bench.workloads import WORKLOADS
-from app.core.bare_loop import BareLoop
 
 
 class Recorder:
@@ -77,7 +74,7 @@ async def test_on_a_gpu_a_server_stops_before_the_next_starts(tmp_path, one_at_a
 
 
 @pytest.mark.parametrize(("together", "stride"), [(True, 1), (False, 12), (False, 128)])
-def test_the_bare_loop_makes_batches_that_llama_cpp_accepts(tiny_model, together, stride):
+async def test_the_bare_loop_makes_batches_that_llama_cpp_accepts(tiny_model, together, stride):
     prompts = [[65] * 600 + [66], [65] * 600 + [67, 68], [65] * 600]
     job = BareLoop(
         model=str(tiny_model),
@@ -88,7 +85,5 @@ def test_the_bare_loop_makes_batches_that_llama_cpp_accepts(tiny_model, together
         stride=stride,
         forced=stride == 12,
     )
-    command = [sys.executable, "-m", "app.llama.bare_loop"]
-    done = subprocess.run(command, input=msgspec.json.encode(job), capture_output=True)
-    assert done.returncode == 0, done.stderr
-    assert float(done.stdout) > 0
+    # A child that fails raises, with its log.
+    assert await job.seconds() > 0
