@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from html import escape
 
-from app.bench.comparison import BARE_LOOP, FOOTPRINT
+from app.bench.comparison import BARE_LOOP
 from app.bench.figures import FIGURES
 from app.bench.report import Score, quantity, scores
 from app.bench.results import Results
+from app.bench.workloads import FOOTPRINT
 
 _COLUMNS, _PANEL_WIDTH, _MARGIN = 3, 290, 24
 _BAR_LENGTH, _BAR_HEIGHT, _BAR_PITCH, _PANEL_HEADING = 170, 14, 19, 56

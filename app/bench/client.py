@@ -129,10 +129,12 @@ class Client:
         return reply
 
 
-async def listed_models(http: Http) -> list[dict[str, Any]]:
-    listing = await http.fetch("/v1/models")
+async def first_chat_model(http: Http) -> str:
     try:
-        models: list[dict[str, Any]] = msgspec.json.decode(listing)["data"]
+        models = (await http.json("/v1/models"))["data"]
     except (msgspec.DecodeError, KeyError, TypeError):
         raise BenchError(f"{http.url} does not list models as OpenAI's API does.") from None
-    return models
+    for model in models:
+        if model.get("task") in (None, "generate"):
+            return str(model["id"])
+    raise BenchError(f"{http.url} lists no chat model. Name one with --model.")

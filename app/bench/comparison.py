@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import msgspec
 import psutil
 
 from app.bench.bare_loop import BareLoop
@@ -15,9 +14,9 @@ from app.bench.client import Reply
 from app.bench.footprint import footprint
 from app.bench.http import BenchError
 from app.bench.machine import processor
-from app.bench.race import Heat, in_turn, send, warm_up
-from app.bench.servers import Server, resident_megabytes
-from app.bench.workloads import GENERAL, WORKLOADS, Trial
+from app.bench.runs import Run, in_turn, send, warm_up
+from app.bench.servers import ServerProcess, resident_megabytes
+from app.bench.workloads import FOOTPRINT, WORKLOADS, RunResult
 
 CORRAL, PEER, TUNED_PEER, BARE_LOOP = SERVERS = (
     "Corral",
@@ -25,8 +24,6 @@ CORRAL, PEER, TUNED_PEER, BARE_LOOP = SERVERS = (
     "llama-server, best flags",
     "bare loop",
 )
-FOOTPRINT = "footprint"
-EVERYTHING = (*GENERAL, "overfull", "revive", FOOTPRINT)
 
 # The only departures from the defaults: these two workloads are about scarce memory.
 _CORRAL_SETTINGS = {
@@ -73,11 +70,11 @@ class Comparison:
     def __init__(self, setup: Setup, logs: Path) -> None:
         self._setup = setup
         self._logs = logs
-        self._servers: dict[tuple[str, str], Server] = {}
+        self._servers: dict[tuple[str, str], ServerProcess] = {}
         self._repetition = 0
         self._replies: Sequence[Reply] = []
 
-    def entrants(self, workload: str, repetition: int) -> list[str]:
+    def order(self, workload: str, repetition: int) -> list[str]:
         if workload in ("revive", FOOTPRINT):
             return [CORRAL]
         if workload == "overfull":
@@ -88,55 +85,54 @@ class Comparison:
         limit = [BARE_LOOP] if usual and workload in _BARE_LOOPS else []
         return [*in_turn([CORRAL, PEER, *tuned], repetition), *limit]
 
-    async def run(self, heat: Heat) -> Trial:
-        if heat.repetition != self._repetition:
-            await self.close()
-            self._repetition = heat.repetition
-        if heat.server == BARE_LOOP:
-            return await self._bare_loop(heat)
-        if heat.workload == FOOTPRINT:
-            return await footprint(self._corral(FOOTPRINT), heat.texts())
-        server = self._corral(heat.workload) if heat.server == CORRAL else self._peer(heat)
+    async def measure(self, run: Run) -> RunResult:
+        if run.repetition != self._repetition:
+            await self.aclose()
+            self._repetition = run.repetition
+        if run.server == BARE_LOOP:
+            return await self._bare_loop(run)
+        if run.workload == FOOTPRINT:
+            return await footprint(self._corral(FOOTPRINT), run.texts())
+        server = self._corral(run.workload) if run.server == CORRAL else self._peer(run)
         await server.healthy()
-        await warm_up(server.client, heat.workload)
-        if heat.server == CORRAL:
-            trial = await _send_watching_steps(server, heat)
+        await warm_up(server.client, run.workload)
+        if run.server == CORRAL:
+            result = await _send_watching_steps(server, run)
+            self._replies = result.replies
         else:
-            trial = await send(server.client, heat)
-        if heat.server == CORRAL:
-            self._replies = trial.replies
+            result = await send(server.client, run)
         try:
-            trial.figures["memory"] = resident_megabytes(server.family())
+            result.figures["memory"] = resident_megabytes(server.processes())
         except psutil.NoSuchProcess:
-            raise BenchError(f"{heat.server} died in `{heat.workload}`.") from None
-        return trial
+            raise BenchError(f"{run.server} died in `{run.workload}`.") from None
+        return result
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
+        self._stop_all()
+
+    def _stop_all(self) -> None:
         while self._servers:
-            self._servers.popitem()[1].stop()
+            self._servers.popitem()[1].close()
 
-    def _make_way(self) -> None:
-        while self._setup.one_at_a_time and self._servers:
-            self._servers.popitem()[1].stop()
+    def _free_memory(self) -> None:
+        if self._setup.one_at_a_time:
+            self._stop_all()
 
-    def _corral(self, workload: str) -> Server:
-        own = workload in (*_CORRAL_SETTINGS, FOOTPRINT)
-        key = CORRAL, workload if own else ""
+    def _corral(self, workload: str) -> ServerProcess:
+        key = CORRAL, workload if workload in (*_CORRAL_SETTINGS, FOOTPRINT) else ""
         if key not in self._servers:
-            settings = dict(_CORRAL_SETTINGS.get(workload, {}))
-            for name, path in ("chat", self._setup.model), ("embed", self._setup.embedding_model):
-                if not path:
-                    continue
-                settings[f"models.{name}.source"] = path
-                settings[f"models.{name}.threads"] = str(self._setup.threads)
-                settings[f"models.{name}.batch_threads"] = str(self._setup.threads)
-            self._make_way()
-            self._servers[key] = Server.corral(self._log(key), settings)
+            setup = self._setup
+            threads = {"threads": setup.threads, "batch_threads": setup.threads}
+            paths = {"models.chat": setup.model, "models.embed": setup.embedding_model}
+            models = {name: {"source": path, **threads} for name, path in paths.items() if path}
+            settings = {**models, **_CORRAL_SETTINGS.get(workload, {})}
+            self._free_memory()
+            self._servers[key] = ServerProcess.corral(self._log(key), settings)
         return self._servers[key]
 
-    def _peer(self, heat: Heat) -> Server:
-        workload = WORKLOADS[heat.workload]
-        tuned = heat.server == TUNED_PEER
+    def _peer(self, run: Run) -> ServerProcess:
+        workload = WORKLOADS[run.workload]
+        tuned = run.server == TUNED_PEER
         flags = workload.best_flags if tuned else _PEER_FLAGS.get(workload.name, "")
         key = PEER, flags
         if key not in self._servers:
@@ -144,46 +140,44 @@ class Comparison:
             model = setup.embedding_model if workload.task == "embed" else setup.model
             assert model
             command = [os.fspath(setup.peer), "-m", model, "-t", str(setup.threads), *flags.split()]
-            self._make_way()
-            self._servers[key] = Server(command, self._log(key), {})
+            self._free_memory()
+            self._servers[key] = ServerProcess(command, self._log(key), {})
         return self._servers[key]
 
     def _log(self, key: tuple[str, str]) -> Path:
         return self._logs / ("-".join(re.findall(r"\w+", " ".join(key))).lower() + ".log")
 
-    async def _bare_loop(self, heat: Heat) -> Trial:
+    async def _bare_loop(self, run: Run) -> RunResult:
         """Replays the shape of what Corral has just served."""
         replies = self._replies
         if any(reply.error for reply in replies):
-            return Trial([])
-        peer = self._peer(heat)
+            return RunResult([])
+        peer = self._peer(run)
         await peer.healthy()
-        job = _BARE_LOOPS[heat.workload](
+        job = _BARE_LOOPS[run.workload](
             model=self._setup.model,
             threads=self._setup.threads,
             prompts=[await _tokenize(peer, reply) for reply in replies],
             reply_tokens=[reply.generated_tokens for reply in replies],
         )
-        self._make_way()
+        self._free_memory()
         seconds = await job.seconds()
         rate = sum(job.reply_tokens) / seconds
-        return Trial(replies, {"seconds": seconds, "tokens_per_second": rate})
+        return RunResult(replies, {"seconds": seconds, "tokens_per_second": rate})
 
 
-async def _send_watching_steps(corral: Server, heat: Heat) -> Trial:
+async def _send_watching_steps(corral: ServerProcess, run: Run) -> RunResult:
     before = await corral.metrics()
-    trial = await send(corral.client, heat)
+    result = await send(corral.client, run)
     after = await corral.metrics()
     overhead, *phases = (after[name] - before[name] for name in (_OVERHEAD_SECONDS, *_STEP_SECONDS))
     if sum(phases):
-        trial.figures["outside_llama_cpp"] = 100 * overhead / sum(phases)
-    return trial
+        result.figures["outside_llama_cpp"] = 100 * overhead / sum(phases)
+    return result
 
 
-async def _tokenize(peer: Server, reply: Reply) -> list[int]:
-    http = peer.client.http
-    rendered = await http.fetch("/apply-template", {"messages": reply.messages})
-    body = {"content": msgspec.json.decode(rendered)["prompt"], "add_special": True}
-    tokens: list[int] = msgspec.json.decode(await http.fetch("/tokenize", body))["tokens"]
-    http.close()
+async def _tokenize(peer: ServerProcess, reply: Reply) -> list[int]:
+    rendered = await peer.http.json("/apply-template", {"messages": reply.messages})
+    body = {"content": rendered["prompt"], "add_special": True}
+    tokens: list[int] = (await peer.http.json("/tokenize", body))["tokens"]
     return tokens

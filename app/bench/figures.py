@@ -49,15 +49,15 @@ def summarize(replies: Sequence[Reply], seconds: float) -> Figures:
     if not streams:
         return figures
     generated = sum(reply.generated_tokens for reply in streams)
-    reading = _covered((reply.sent, reply.arrivals[0]) for reply in streams)
-    writing = _covered((reply.arrivals[0], reply.arrivals[-1]) for reply in streams)
+    prefill = _covered((reply.sent, reply.arrivals[0]) for reply in streams)
+    decode = _covered((reply.arrivals[0], reply.arrivals[-1]) for reply in streams)
     figures["first_token_p50"] = percentile([wait(reply) for reply in streams], 50)
     # Zero when a server reports no usage.
     if generated:
         figures["tokens_per_second"] = generated / seconds
-        figures["prefill_tokens_per_second"] = sum(r.prompt_tokens for r in streams) / reading
-    if generated and writing:
-        figures["decode_tokens_per_second"] = (generated - len(streams)) / writing
+        figures["prefill_tokens_per_second"] = sum(r.prompt_tokens for r in streams) / prefill
+    if generated and decode:
+        figures["decode_tokens_per_second"] = (generated - len(streams)) / decode
     return figures | gap_figures(streams)
 
 

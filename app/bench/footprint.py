@@ -4,10 +4,10 @@ import asyncio
 from time import perf_counter
 
 from app.bench.figures import percentile
-from app.bench.race import warm_up
-from app.bench.servers import MEGABYTE, Server, resident_megabytes
+from app.bench.runs import warm_up
+from app.bench.servers import MEGABYTE, ServerProcess, resident_megabytes
 from app.bench.texts import Texts
-from app.bench.workloads import Goal, Trial
+from app.bench.workloads import Goal, RunResult
 
 GOALS = (
     Goal("health", bound=1.5),
@@ -20,7 +20,7 @@ GOALS = (
 _IDLE_SECONDS = 2.0
 
 
-async def footprint(server: Server, texts: Texts) -> Trial:
+async def footprint(server: ServerProcess, texts: Texts) -> RunResult:
     """Takes a server that has only just been started."""
     figures = {"health": await server.healthy()}
     await warm_up(server.client, "crowd")
@@ -29,23 +29,23 @@ async def footprint(server: Server, texts: Texts) -> Trial:
     scrapes = []
     while not load.done():
         started = perf_counter()
-        await server.client.http.fetch("/metrics")
+        await server.http.fetch("/metrics")
         scrapes.append(perf_counter() - started)
         await asyncio.wait([load], timeout=0.1)
     figures["scrape"] = percentile(scrapes, 95)
 
-    front, *workers = server.family()
+    front, *workers = server.processes()
     allocated = (await server.metrics())["corral_model_memory_bytes"] / MEGABYTE
     figures["front_memory"] = resident_megabytes([front])
     figures["worker_memory"] = resident_megabytes(workers) - allocated
 
-    server.client.http.close()
+    server.http.close()
     await asyncio.sleep(0.2)
     before = _cpu_seconds(server)
     await asyncio.sleep(_IDLE_SECONDS)
     figures["idle_cpu"] = round(100 * (_cpu_seconds(server) - before) / _IDLE_SECONDS, 2)
-    return Trial(load.result(), figures)
+    return RunResult(load.result(), figures)
 
 
-def _cpu_seconds(server: Server) -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in server.family())
+def _cpu_seconds(server: ServerProcess) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in server.processes())

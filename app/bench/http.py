@@ -6,7 +6,8 @@ the thing being measured. General clients spend several times more per request a
 
 import asyncio
 from collections.abc import Callable
-from typing import cast
+from contextlib import closing
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 import httptools
@@ -106,6 +107,11 @@ class Http:
         chunks: list[bytes] = []
         await self.stream(path, body, chunks.append)
         return b"".join(chunks)
+
+    async def json(self, path: str, body: object = None) -> Any:
+        """This keeps no connection, since a server may drop an idle one just as it is reused."""
+        with closing(self):
+            return msgspec.json.decode(await self.fetch(path, body))
 
     async def stream(self, path: str, body: object, consume: Callable[[bytes], None]) -> None:
         """POSTs `body`, or GETs if it is None. Cancelling it hangs up."""

@@ -10,10 +10,10 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from app.bench import footprint
-from app.bench.comparison import FOOTPRINT, PEER, TUNED_PEER
+from app.bench.comparison import PEER, TUNED_PEER
 from app.bench.figures import FIGURES
 from app.bench.results import Results, Spread
-from app.bench.workloads import WORKLOADS, Goal
+from app.bench.workloads import FOOTPRINT, WORKLOADS, Goal
 
 _DETAILS = (
     "seconds", "prefill_tokens_per_second", "decode_tokens_per_second", "first_token_p50",
@@ -91,6 +91,7 @@ def _score(results: Results, workload: str, goal: Goal) -> Score:
 def tables(results: Results) -> list[Table]:
     judged = scores(results)
     rivals = results.servers[1:]
+    details = [FIGURES[figure].label for figure in _DETAILS]
     every = [
         Table(
             "Medians",
@@ -104,7 +105,7 @@ def tables(results: Results) -> list[Table]:
         ),
         Table(
             "Details",
-            ["Workload", "Server", "runs", "tokens in", "tokens out", *map(_heading, _DETAILS)],
+            ["Workload", "Server", "runs", "tokens in", "tokens out", *details],
             list(_details(results)),
         ),
     ]
@@ -141,9 +142,9 @@ def quantity(value: float, figure: str) -> str:
 
 def _unequal_work(results: Results, workload: str) -> Iterator[str]:
     subject, *rivals = results.servers
-    ours = {m.repetition: m for m in results.of(workload, subject) if not m.errors}
+    ours = {m.repetition: m for m in results.clean(workload, subject)}
     for rival in rivals:
-        theirs = [m for m in results.of(workload, rival) if not m.errors and m.repetition in ours]
+        theirs = [m for m in results.clean(workload, rival) if m.repetition in ours]
         for count in "prompt_tokens", "generated_tokens":
             mine = sum(getattr(ours[m.repetition], count) for m in theirs)
             other = sum(getattr(m, count) for m in theirs)
@@ -154,10 +155,6 @@ def _unequal_work(results: Results, workload: str) -> Iterator[str]:
 
 def _name(score: Score) -> list[str]:
     return [score.workload, FIGURES[score.figure].label]
-
-
-def _heading(figure: str) -> str:
-    return FIGURES[figure].label
 
 
 def _verdict(target: str, met: bool) -> str:
@@ -190,7 +187,7 @@ def _ratio(score: Score, rival: str) -> str:
 def _details(results: Results) -> Iterator[list[str]]:
     for workload in results.workloads():
         for server in results.servers:
-            runs = [m for m in results.of(workload, server) if not m.errors]
+            runs = results.clean(workload, server)
             if not runs or workload == FOOTPRINT:
                 continue
             spreads = {figure: results.spread(workload, server, figure) for figure in _DETAILS}

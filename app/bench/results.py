@@ -49,6 +49,9 @@ class Results(Struct, kw_only=True):
     def of(self, workload: str, server: str) -> list[Measurement]:
         return [m for m in self.measurements if (m.workload, m.server) == (workload, server)]
 
+    def clean(self, workload: str, server: str) -> list[Measurement]:
+        return [measurement for measurement in self.of(workload, server) if not measurement.errors]
+
     def spread(self, workload: str, server: str, figure: str) -> Spread | None:
         return Spread.of(list(self._values(workload, server, figure).values()))
 
@@ -86,5 +89,5 @@ class Results(Struct, kw_only=True):
         return earlier
 
     def _values(self, workload: str, server: str, figure: str) -> dict[int, float]:
-        usable = (m for m in self.of(workload, server) if not m.errors and figure in m.figures)
+        usable = (m for m in self.clean(workload, server) if figure in m.figures)
         return {measurement.repetition: measurement.figures[figure] for measurement in usable}

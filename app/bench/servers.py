@@ -1,10 +1,12 @@
 """Corral and llama-server as child processes on loopback."""
 
 import asyncio
+import json
 import os
 import socket
 import subprocess
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from time import perf_counter
@@ -21,13 +23,15 @@ _STOP_SECONDS = 15
 MEGABYTE = 10**6
 
 
-class Server:
+class ServerProcess:
     """Its models answer to the names `chat` and `embed`."""
 
     def __init__(self, command: Sequence[str], log: Path, settings: dict[str, str]) -> None:
-        port = _free_port()
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
-        self.client = Client(Http(self.url), "chat", "embed")
+        self.http = Http(self.url)
+        self.client = Client(self.http, "chat", "embed")
         self._log = log
         # Whatever is not set here must be a default.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("CORRAL_", "LLAMA_"))}
@@ -43,8 +47,11 @@ class Server:
         self.process = psutil.Process(self._child.pid)
 
     @classmethod
-    def corral(cls, log: Path, settings: dict[str, str]) -> "Server":
-        variables = {f"CORRAL_{key.replace('.', '__').upper()}": v for key, v in settings.items()}
+    def corral(cls, log: Path, settings: Mapping[str, object]) -> "ServerProcess":
+        variables = {
+            f"CORRAL_{key.replace('.', '__').upper()}": v if isinstance(v, str) else json.dumps(v)
+            for key, v in settings.items()
+        }
         return cls(module_command("app.cli", "serve"), log, variables)
 
     async def healthy(self) -> float:
@@ -52,7 +59,7 @@ class Server:
         deadline = perf_counter() + _START_SECONDS
         while self._child.poll() is None and perf_counter() < deadline:
             with suppress(BenchError):
-                await self.client.http.fetch("/health")
+                await self.http.fetch("/health")
                 return perf_counter() - self._started
             await asyncio.sleep(0.02)
         tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-10:])
@@ -60,19 +67,19 @@ class Server:
 
     async def metrics(self, **labels: str) -> dict[str, float]:
         """Each name's series that have these labels, summed."""
-        text = (await self.client.http.fetch("/metrics")).decode()
-        totals: dict[str, float] = {}
+        text = (await self.http.fetch("/metrics")).decode()
+        totals: defaultdict[str, float] = defaultdict(float)
         for family in text_string_to_metric_families(text):
             for sample in family.samples:
                 if labels.items() <= sample.labels.items():
-                    totals[sample.name] = totals.get(sample.name, 0.0) + sample.value
-        return totals
+                    totals[sample.name] += sample.value
+        return dict(totals)
 
-    def family(self) -> list[psutil.Process]:
+    def processes(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
 
-    def stop(self) -> None:
-        self.client.http.close()
+    def close(self) -> None:
+        self.http.close()
         self._child.terminate()
         try:
             self._child.wait(_STOP_SECONDS)
@@ -87,8 +94,3 @@ def resident_megabytes(processes: Sequence[psutil.Process]) -> float:
         with suppress(psutil.NoSuchProcess):
             total += process.memory_info().rss
     return total / MEGABYTE
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])

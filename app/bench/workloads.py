@@ -15,7 +15,7 @@ from app.core.errors import ConfigError
 
 
 @dataclass
-class Trial:
+class RunResult:
     replies: Sequence[Reply]
     # These add to, or replace, the figures that every workload has.
     figures: Figures = field(default_factory=dict)
@@ -35,7 +35,7 @@ class Goal(NamedTuple):
 class Workload:
     name: str
     # Takes a factor for the number of concurrent requests.
-    run: Callable[[Client, Texts, int], Awaitable[Trial]]
+    run: Callable[[Client, Texts, int], Awaitable[RunResult]]
     goals: tuple[Goal, ...]
     # llama-server's best flags for it, where those are not its defaults.
     best_flags: str = ""
@@ -78,22 +78,22 @@ def _summary_request(texts: Texts, tokens: int) -> list[Message]:
     return [_user(f"{texts.document(tokens - 38)}\n\nSummarize this in detail.")]
 
 
-async def single(client: Client, texts: Texts, scale: int) -> Trial:
-    return Trial([await client.chat([_user(texts.essay_request())], 128) for _ in range(2)])
+async def single(client: Client, texts: Texts, scale: int) -> RunResult:
+    return RunResult([await client.chat([_user(texts.essay_request())], 128) for _ in range(2)])
 
 
-async def crowd(client: Client, texts: Texts, scale: int) -> Trial:
+async def crowd(client: Client, texts: Texts, scale: int) -> RunResult:
     requests = [client.chat([_user(texts.essay_request())], 64) for _ in range(16 * scale)]
-    return Trial(await asyncio.gather(*requests))
+    return RunResult(await asyncio.gather(*requests))
 
 
-async def shared(client: Client, texts: Texts, scale: int) -> Trial:
+async def shared(client: Client, texts: Texts, scale: int) -> RunResult:
     system = _system(texts.document(1000))
     requests = [client.chat([system, _user(texts.question())], 24) for _ in range(16 * scale)]
-    return Trial(await asyncio.gather(*requests))
+    return RunResult(await asyncio.gather(*requests))
 
 
-async def turns(client: Client, texts: Texts, scale: int) -> Trial:
+async def turns(client: Client, texts: Texts, scale: int) -> RunResult:
     system = _system(texts.document(400))
     scripts = [[texts.question() for _ in range(3)] for _ in range(8 * scale)]
     replies = []
@@ -106,10 +106,10 @@ async def turns(client: Client, texts: Texts, scale: int) -> Trial:
             replies.append(reply)
 
     await asyncio.gather(*map(converse, scripts))
-    return Trial(replies)
+    return RunResult(replies)
 
 
-async def stall(client: Client, texts: Texts, scale: int) -> Trial:
+async def stall(client: Client, texts: Texts, scale: int) -> RunResult:
     """The streams are only a probe: they are hung up on, and their tokens are not counted."""
     streams = [Reply([_user(texts.essay_request())]) for _ in range(2 * scale)]
     long_prompt, short_prompt = _summary_request(texts, 2200), [_user(texts.question())]
@@ -128,10 +128,10 @@ async def stall(client: Client, texts: Texts, scale: int) -> Trial:
         if not stream.finished:
             stream.arrivals.append(ended)
     waits = _waits(short_wait=short, long_wait=long)
-    return Trial([long, short, *(s for s in streams if s.error)], gap_figures(streams) | waits)
+    return RunResult([long, short, *(s for s in streams if s.error)], gap_figures(streams) | waits)
 
 
-async def schema(client: Client, texts: Texts, scale: int) -> Trial:
+async def schema(client: Client, texts: Texts, scale: int) -> RunResult:
     replies = []
     for _ in range(6):
         prompt = [_user(f"Extract the customer as JSON: {texts.biography()}")]
@@ -141,18 +141,18 @@ async def schema(client: Client, texts: Texts, scale: int) -> Trial:
         except msgspec.DecodeError as error:
             reply.error = reply.error or f"The reply does not match the schema: {error}"
         replies.append(reply)
-    return Trial(replies)
+    return RunResult(replies)
 
 
-async def edit(client: Client, texts: Texts, scale: int) -> Trial:
+async def edit(client: Client, texts: Texts, scale: int) -> RunResult:
     # Without an example, a small model often comments on the passage instead.
     example = _user("Notice 12. We open at nine.")
     lesson = [_system("Repeat the text exactly."), example, example | {"role": "assistant"}]
     prompts = [[*lesson, _user(texts.document(150))] for _ in range(2)]
-    return Trial([await client.chat(prompt, 150) for prompt in prompts])
+    return RunResult([await client.chat(prompt, 150) for prompt in prompts])
 
 
-async def embed(client: Client, texts: Texts, scale: int) -> Trial:
+async def embed(client: Client, texts: Texts, scale: int) -> RunResult:
     pending = iter([texts.snippet() for _ in range(600 * scale)])
     replies = []
 
@@ -162,18 +162,18 @@ async def embed(client: Client, texts: Texts, scale: int) -> Trial:
 
     started = perf_counter()
     await asyncio.gather(*(send() for _ in range(32 * scale)))
-    return Trial(replies, {"texts_per_second": len(replies) / (perf_counter() - started)})
+    return RunResult(replies, {"texts_per_second": len(replies) / (perf_counter() - started)})
 
 
-async def overfull(client: Client, texts: Texts, scale: int) -> Trial:
+async def overfull(client: Client, texts: Texts, scale: int) -> RunResult:
     """For a server with a cache of 4,096 cells. Failures are its result, and not errors."""
     prompts = [_summary_request(texts, 1050) for _ in range(4 * scale)]
     replies = await asyncio.gather(*(client.chat(p, 64, ignore_eos=True) for p in prompts))
     finished = [reply for reply in replies if not reply.error]
-    return Trial(finished, {"finished": 100 * len(finished) / len(replies)})
+    return RunResult(finished, {"finished": 100 * len(finished) / len(replies)})
 
 
-async def revive(client: Client, texts: Texts, scale: int) -> Trial:
+async def revive(client: Client, texts: Texts, scale: int) -> RunResult:
     """For a server that holds one model at a time, so that an embedding evicts the chat model."""
     evictions = [await client.embed(texts.snippet())]
     cold = await client.chat([_system(texts.document(1970)), _user(texts.question())], 8)
@@ -182,12 +182,12 @@ async def revive(client: Client, texts: Texts, scale: int) -> Trial:
     figures = _waits(cold_wait=cold, revived_wait=revived)
     if cold.arrivals and revived.arrivals:
         figures["revival"] = wait(cold) / wait(revived)
-    return Trial([cold, revived, *evictions], figures)
+    return RunResult([cold, revived, *evictions], figures)
 
 
-async def full(client: Client, texts: Texts, scale: int) -> Trial:
+async def full(client: Client, texts: Texts, scale: int) -> RunResult:
     """Nearly all of an 8,192-token context."""
-    return Trial([await client.chat(_summary_request(texts, 8000), 64)])
+    return RunResult([await client.chat(_summary_request(texts, 8000), 64)])
 
 
 def _waits(**replies: Reply) -> Figures:
@@ -216,11 +216,24 @@ WORKLOADS = {
 GENERAL = ("single", "crowd", "shared", "turns", "stall", "schema", "edit", "embed")
 # A random model cannot close a JSON string, copy a passage or embed.
 NEED_TRAINING = ("schema", "edit", "embed", "revive")
+# This one measures Corral's own processes, so it has no entry above and needs --peer.
+FOOTPRINT = "footprint"
 
 
-def choose(typed: Sequence[str], known: Sequence[str]) -> list[str]:
-    """Names as typed, with commas or without, in the usual order."""
-    names = {name.strip().lower() for text in typed for name in text.split(",")} - {""}
+def choose(typed: Sequence[str], *, peer: bool, embedder: bool, random_model: bool) -> list[str]:
+    """Return the workloads that were named, or else all that apply, in their usual order."""
+    if random_model:
+        usual = [name for name in GENERAL if name not in NEED_TRAINING]
+    elif peer:
+        usual = [*GENERAL, "overfull", "revive", FOOTPRINT]
+    else:
+        usual = [name for name in GENERAL if embedder or name != "embed"]
+    known = [*WORKLOADS, FOOTPRINT] if peer else list(WORKLOADS)
+    names = {name.strip().lower() for text in typed or usual for name in text.split(",")} - {""}
     if unknown := sorted(names - set(known)):
         raise ConfigError(f"There is no workload {unknown[0]}. Choose from {', '.join(known)}.")
+    if not (peer or embedder) and {"embed", "revive"} & names:
+        raise ConfigError("`embed` and `revive` need --embedding-model.")
+    if random_model and (unfit := [name for name in NEED_TRAINING if name in names]):
+        raise ConfigError(f"`{unfit[0]}` needs a trained model. Leave it out, or use --model.")
     return [name for name in known if name in names]

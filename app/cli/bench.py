@@ -1,25 +1,13 @@
 """`corral bench`."""
 
-import asyncio
 import random
-import shutil
-import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from app.cli.options import DEFAULT_URL, ApiKeyOption
 from app.core.errors import ConfigError
-
-if TYPE_CHECKING:
-    from app.bench.comparison import Setup
-
-_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0"
-_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2:F16"
-
-# The chat model and the embedder.
-_Files = tuple[str, str | None]
 
 
 def bench(
@@ -67,10 +55,10 @@ def bench(
     api_key: ApiKeyOption = None,
 ) -> None:
     """Measure OpenAI-compatible servers, and compare them."""
-    from app.bench.comparison import SERVERS, Comparison
-    from app.bench.race import Race, RunningServers
+    from app.bench.benchmark import Benchmark
     from app.bench.results import Results
-    from app.bench.session import Session
+    from app.bench.runs import RunningServers
+    from app.bench.workloads import choose
 
     if peer and urls:
         raise ConfigError("--peer starts its own servers, so it takes no URL.")
@@ -82,99 +70,27 @@ def bench(
         raise ConfigError("--random-model needs --peer: a running server has its own models.")
     if random_model and (model or embedding_model):
         raise ConfigError("--random-model takes the place of --model and --embedding-model.")
-    if random_model:
-        names = _workloads_for_random(workloads)
-    else:
-        names = _workloads(workloads, peer=bool(peer), embedder=bool(embedding_model))
+    names = choose(
+        workloads or (),
+        peer=bool(peer),
+        embedder=bool(embedding_model),
+        random_model=bool(random_model),
+    )
     seed = random.randrange(10**9) if seed is None else seed
-    race = Race(names, repetitions, seed, scale, _seconds(time_limit))
+    seconds = _seconds(time_limit)
+    benchmark = Benchmark(names, repetitions, seed, scale, seconds, output, merge, as_json)
     if output:
         _create(output)
 
     if peer:
-        binary = _find(peer)
-        with tempfile.TemporaryDirectory() as scratch:
-            if random_model:
-                files: _Files = _write(random_model, Path(scratch)), None
-            else:
-                files = _fetch(model or _MODEL, embedding_model or _EMBEDDING_MODEL)
-            setup = _prepare(binary, files, threads, scale, is_random=bool(random_model))
-            described = setup.describe() | {"scale": str(scale)}
-            judged = scale == 1 and not random_model
-            results = Results(setup=described, servers=list(SERVERS), judged=judged)
-            comparison = Comparison(setup, output or Path(scratch))
-            Session(results, output, merge=merge).run(race, comparison, as_json=as_json)
+        from app.bench.peer import compare_with_peer
+
+        compare_with_peer(benchmark, peer, model, embedding_model, random_model, threads)
     else:
-        servers = list(dict.fromkeys(urls or [DEFAULT_URL]))
+        urls = list(dict.fromkeys(urls or [DEFAULT_URL]))
         described = {"model": model or "the first listed", "scale": str(scale)}
-        running = RunningServers(servers, model, embedding_model, api_key)
-        results = Results(setup=described, servers=servers)
-        Session(results, output, merge=merge).run(race, running, as_json=as_json)
-
-
-def _workloads(typed: list[str] | None, *, peer: bool, embedder: bool) -> list[str]:
-    from app.bench.comparison import EVERYTHING, FOOTPRINT
-    from app.bench.workloads import GENERAL, WORKLOADS, choose
-
-    usual = EVERYTHING if peer else [name for name in GENERAL if embedder or name != "embed"]
-    names = choose(typed or usual, [*WORKLOADS, FOOTPRINT] if peer else list(WORKLOADS))
-    if not (peer or embedder) and {"embed", "revive"} & set(names):
-        raise ConfigError("`embed` and `revive` need --embedding-model.")
-    return names
-
-
-def _workloads_for_random(typed: list[str] | None) -> list[str]:
-    from app.bench.workloads import GENERAL, NEED_TRAINING
-
-    usual = [name for name in GENERAL if name not in NEED_TRAINING]
-    names = _workloads(typed or usual, peer=True, embedder=False)
-    if unfit := [name for name in names if name in NEED_TRAINING]:
-        raise ConfigError(f"`{unfit[0]}` needs a trained model. Leave it out, or use --model.")
-    return names
-
-
-def _find(peer: str) -> Path:
-    if not (binary := shutil.which(Path(peer).expanduser())):
-        raise ConfigError(f"--peer {peer} is not a program. `make bench` builds llama-server.")
-    return Path(binary)
-
-
-def _fetch(model: str, embedder: str) -> _Files:
-    from rich.console import Console
-
-    from app.config.load import load_settings
-    from app.hub.store import Hub
-
-    hub = Hub(load_settings().hub)
-    with Console(stderr=True).status("Fetching the models"):
-        return hub.fetch(model).model, hub.fetch(embedder).model
-
-
-def _write(shape: str, folder: Path) -> str:
-    from rich.console import Console
-
-    from app.bench.random_model import SHAPES, write_random_model
-
-    if shape not in SHAPES:
-        raise ConfigError(f"--random-model {shape} is unknown. Choose from {', '.join(SHAPES)}.")
-    with Console(stderr=True).status("Writing the model"):
-        return str(write_random_model(folder / f"random-{shape}.gguf", SHAPES[shape]))
-
-
-def _prepare(
-    peer: Path, files: _Files, threads: int | None, scale: int, *, is_random: bool
-) -> "Setup":
-    from app.bench.comparison import Setup
-    from app.config.settings import PoolSettings
-    from app.pool.hardware.devices import Devices
-    from app.pool.hardware.host import usable_cores
-
-    devices = Devices(PoolSettings())
-    asyncio.run(devices.discover())
-    gpus = tuple(device.description for device in devices.list() if device.is_gpu)
-    # Each server sizes itself to a GPU's free memory, and a random model may be large.
-    one_at_a_time = bool(gpus) or is_random
-    return Setup(peer, *files, threads or usable_cores(), scale == 1, gpus, one_at_a_time)
+        servers = RunningServers(urls, model, embedding_model, api_key)
+        benchmark.run(servers, Results(setup=described, servers=urls))
 
 
 def _seconds(duration: str | None) -> float | None:

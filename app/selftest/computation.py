@@ -1,9 +1,9 @@
 """Checks that the same tokens get the same logits, however they come to be computed."""
 
 from app.core.devices import HOST
-from app.selftest.logits import OTHER_KERNELS, SAME_KERNELS, Row, difference
-from app.selftest.subject import REFERENCE, Subject, new_salt, random_tokens
-from app.selftest.verdict import Verdict, judged
+from app.selftest.logits import OTHER_KERNELS, SAME_KERNELS, TopLogprobs, difference
+from app.selftest.result import CheckResult, passed_if
+from app.selftest.server import REFERENCE, ServerUnderTest, new_salt, random_tokens
 
 _REPLY_TOKENS = 12
 # CUDA and Vulkan have one set of kernels for up to 8 tokens, and another for more.
@@ -15,18 +15,18 @@ _SPILLED_TOKENS = 144
 _SPILL_PROBES = 48
 
 
-async def logits(subject: Subject) -> Verdict:
-    if subject.device == HOST:
-        return Verdict("skipped", "The CPU is the reference, so there is nothing to compare.")
+async def logits(server: ServerUnderTest) -> CheckResult:
+    if server.device == HOST:
+        return CheckResult("skipped", "The CPU is the reference, so there is nothing to compare.")
     prompt = random_tokens("logits", 96)
-    reference = await subject.complete([prompt], _REPLY_TOKENS, echo=True, model=REFERENCE)
-    await subject.unload(REFERENCE)
-    device = await subject.complete([prompt], _REPLY_TOKENS, echo=True)
+    reference = await server.complete([prompt], _REPLY_TOKENS, echo=True, model=REFERENCE)
+    await server.unload(REFERENCE)
+    device = await server.complete([prompt], _REPLY_TOKENS, echo=True)
     prefill, decode = (
         difference(reference.rows[part], device.rows[part])
         for part in (slice(len(prompt)), slice(len(prompt), None))
     )
-    return judged(
+    return passed_if(
         max(prefill, decode) <= OTHER_KERNELS,
         f"They differ from the CPU's by {prefill:.3f} in prefill and {decode:.3f} in decode "
         f"(limit {OTHER_KERNELS}).",
@@ -34,92 +34,94 @@ async def logits(subject: Subject) -> Verdict:
     )
 
 
-async def batching(subject: Subject) -> Verdict:
+async def batching(server: ServerUnderTest) -> CheckResult:
     prompts = [random_tokens(f"batch {index}", 10 + index) for index in range(max(_BATCHES))]
-    alone = [(await subject.complete([prompt], _REPLY_TOKENS)).rows for prompt in prompts]
-    before = await subject.metrics()
+    alone = [(await server.complete([prompt], _REPLY_TOKENS)).rows for prompt in prompts]
+    before = await server.metrics()
     expected, batched = [], []
     for size in _BATCHES:
         expected += [row for rows in alone[:size] for row in rows]
-        batched += (await subject.complete(prompts[:size], _REPLY_TOKENS)).rows
-    after = await subject.metrics()
+        batched += (await server.complete(prompts[:size], _REPLY_TOKENS)).rows
+    after = await server.metrics()
     sequences, steps = (
         after[name] - before[name]
         for name in ("corral_batch_sequences_sum", "corral_batch_sequences_count")
     )
     if sequences <= steps:
-        return Verdict("failed", "Requests that were sent together never shared a step.")
-    apart = difference(expected, batched)
-    return judged(
-        apart <= OTHER_KERNELS,
+        return CheckResult("failed", "Requests that were sent together never shared a step.")
+    distance = difference(expected, batched)
+    return passed_if(
+        distance <= OTHER_KERNELS,
         f"With {sequences / steps:.1f} sequences a step on average, logits differ from those "
-        f"alone by {apart:.3f} (limit {OTHER_KERNELS}).",
+        f"alone by {distance:.3f} (limit {OTHER_KERNELS}).",
         "Requests disturb each other. Set `max_sequences = 1` until that is fixed.",
     )
 
 
-async def shared_prefix(subject: Subject) -> Verdict:
+async def shared_prefix(server: ServerUnderTest) -> CheckResult:
     prefix = random_tokens("shared", _SHARED_TOKENS)
     endings = random_tokens("sharers", _SHARERS)
-    own: list[Row] = []
+    own: list[TopLogprobs] = []
     for ending in endings:
         # Prefilled apart, as the shared one is, so that the same kernels compute both.
-        salt = await _cache(subject, prefix)
-        own += (await subject.complete([[*prefix, ending]], 1, salt=salt)).rows
-    shared, cached = await _probe(subject, prefix, endings, await _cache(subject, prefix))
+        salt = await _cache(server, prefix)
+        own += (await server.complete([[*prefix, ending]], 1, salt=salt)).rows
+    shared, cached = await _probe(server, prefix, endings, await _cache(server, prefix))
     if cached < len(prefix):
-        return Verdict("failed", f"Only {cached} of the prefix's {len(prefix)} tokens were shared.")
-    apart = difference(own, shared)
-    return judged(
-        apart <= SAME_KERNELS,
-        f"{len(endings)} requests shared {cached} tokens, and {_changed(apart)}.",
+        return CheckResult(
+            "failed", f"Only {cached} of the prefix's {len(prefix)} tokens were shared."
+        )
+    distance = difference(own, shared)
+    return passed_if(
+        distance <= SAME_KERNELS,
+        f"{len(endings)} requests shared {cached} tokens, and {_changed(distance)}.",
         "Shared KV cells are wrong. Send a fresh 'cache_salt' with each request until that is "
         "fixed.",
     )
 
 
-async def spill(subject: Subject) -> Verdict:
+async def spill(server: ServerUnderTest) -> CheckResult:
     """The worker exits in between, so cached tokens can only have come from the disk."""
     *prefix, last = random_tokens("spilled", _SPILLED_TOKENS + 1)
     endings = random_tokens("probes", _SPILL_PROBES)
-    salt = await _cache(subject, [*prefix, last])
-    resident, _ = await _probe(subject, prefix, endings, salt)
-    worker = (await subject.load()).pid
-    await subject.unload()
-    if (await subject.load()).pid == worker:
-        return Verdict("failed", "The worker outlived an unload, so nothing was restored.")
-    restored, cached = await _probe(subject, prefix, endings, salt)
+    salt = await _cache(server, [*prefix, last])
+    resident, _ = await _probe(server, prefix, endings, salt)
+    worker = (await server.load()).pid
+    await server.unload()
+    if (await server.load()).pid == worker:
+        return CheckResult("failed", "The worker outlived an unload, so nothing was restored.")
+    restored, cached = await _probe(server, prefix, endings, salt)
     if cached < len(prefix):
-        return Verdict(
+        return CheckResult(
             "failed",
             f"Only {cached} of {len(prefix)} tokens came back from the disk. "
             "If the disk is full, set TMPDIR to a folder on another.",
         )
-    apart = difference(resident, restored)
-    return judged(
-        apart <= SAME_KERNELS,
-        f"A new worker restored {cached} tokens from the disk, and {_changed(apart)}.",
+    distance = difference(resident, restored)
+    return passed_if(
+        distance <= SAME_KERNELS,
+        f"A new worker restored {cached} tokens from the disk, and {_changed(distance)}.",
         "Restored KV cells are wrong. Set pool.spill_size = 0 until that is fixed.",
     )
 
 
-async def _cache(subject: Subject, tokens: list[int]) -> str:
+async def _cache(server: ServerUnderTest, tokens: list[int]) -> str:
     """Returns the salt under which they are now in the prefix cache."""
     salt = new_salt()
-    await subject.complete([tokens], 1, salt=salt)
+    await server.complete([tokens], 1, salt=salt)
     return salt
 
 
 async def _probe(
-    subject: Subject, prefix: list[int], endings: list[int], salt: str
-) -> tuple[list[Row], int]:
+    server: ServerUnderTest, prefix: list[int], endings: list[int], salt: str
+) -> tuple[list[TopLogprobs], int]:
     """The logits after each ending, and the fewest tokens that any took from the cache."""
-    replies = [await subject.complete([[*prefix, ending]], 1, salt=salt) for ending in endings]
+    replies = [await server.complete([[*prefix, ending]], 1, salt=salt) for ending in endings]
     rows = [row for reply in replies for row in reply.rows]
     return rows, min(reply.cached_tokens for reply in replies)
 
 
-def _changed(apart: float) -> str:
-    if not apart:
+def _changed(distance: float) -> str:
+    if not distance:
         return "logits are identical"
-    return f"logits differ by {apart:.3g} (limit {SAME_KERNELS})"
+    return f"logits differ by {distance:.3g} (limit {SAME_KERNELS})"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from heapq import nlargest
 
 # The likeliest tokens at one position, with their log-probabilities.
-Row = dict[str, float]
+TopLogprobs = dict[str, float]
 
 # More are fetched than are compared, so that a token which has slipped a few places is found.
 ALTERNATIVES = 64
@@ -17,14 +17,14 @@ OTHER_KERNELS = 0.4
 SAME_KERNELS = 0.2
 
 
-def difference(expected: Sequence[Row], actual: Sequence[Row]) -> float:
+def difference(expected: Sequence[TopLogprobs], actual: Sequence[TopLogprobs]) -> float:
     """At the position where it is largest, so that one wrong KV cell is not averaged away."""
     if len(expected) != len(actual):
         return math.inf
     return max(map(_root_mean_square, expected, actual), default=math.inf)
 
 
-def _root_mean_square(expected: Row, actual: Row) -> float:
+def _root_mean_square(expected: TopLogprobs, actual: TopLogprobs) -> float:
     # A token that is not listed is at most as likely as the last that is.
     floor = min(actual.values())
     best = nlargest(_COMPARED, expected, key=expected.__getitem__)

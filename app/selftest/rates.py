@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from app.selftest.subject import Subject, random_tokens
+from app.selftest.server import ServerUnderTest, random_tokens
 
 STREAMS = 16
 _PROMPT_TOKENS = 512
@@ -17,22 +17,22 @@ class Rates(Struct, frozen=True):
     batched_decode: float
 
 
-async def measure_rates(subject: Subject) -> Rates:
+async def measure_rates(server: ServerUnderTest) -> Rates:
     prompts = [random_tokens(f"stream {index}", 12) for index in range(STREAMS)]
     return Rates(
-        await _rate(subject, [random_tokens("prefill", _PROMPT_TOKENS)], 1),
-        await _rate(subject, prompts[:1], _REPLY_TOKENS),
-        await _rate(subject, prompts, _REPLY_TOKENS),
+        await _rate(server, [random_tokens("prefill", _PROMPT_TOKENS)], 1),
+        await _rate(server, prompts[:1], _REPLY_TOKENS),
+        await _rate(server, prompts, _REPLY_TOKENS),
     )
 
 
-async def _rate(subject: Subject, prompts: list[list[int]], reply_tokens: int) -> float:
+async def _rate(server: ServerUnderTest, prompts: list[list[int]], reply_tokens: int) -> float:
     """Of decode, unless the prefill gives the whole reply."""
     if decoded := len(prompts) * (reply_tokens - 1):
         tokens, seconds = decoded, "corral_decode_seconds_total"
     else:
         tokens, seconds = sum(map(len, prompts)), "corral_prefill_seconds_total"
-    before = await subject.metrics()
-    await subject.complete(prompts, reply_tokens, scored=False)
-    after = await subject.metrics()
+    before = await server.metrics()
+    await server.complete(prompts, reply_tokens, scored=False)
+    after = await server.metrics()
     return round(tokens / (after[seconds] - before[seconds]), 1)

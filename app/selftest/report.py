@@ -14,7 +14,7 @@ from app import __version__
 from app.bench.machine import processor
 from app.core.devices import BuildInfo, Device, format_size
 from app.selftest.rates import STREAMS, Rates
-from app.selftest.verdict import Verdict
+from app.selftest.result import CheckResult
 
 # The variables that change which devices and kernels llama.cpp uses.
 _PREFIXES, _SUFFIXES = ("GGML_", "HSA_OVERRIDE_"), ("_VISIBLE_DEVICES",)
@@ -24,7 +24,7 @@ _WIDTH = 100
 class Report(Struct, kw_only=True):
     passed: bool
     device: str
-    checks: dict[str, Verdict]
+    checks: dict[str, CheckResult]
     # None if the model did not run.
     tokens_per_second: Rates | None
     seconds: float

@@ -16,10 +16,10 @@ from app.pool.placement.layout import usable_gpus
 from app.selftest import computation, memory
 from app.selftest.rates import Rates, measure_rates
 from app.selftest.report import Report, describe_system
-from app.selftest.subject import Subject
-from app.selftest.verdict import Verdict
+from app.selftest.result import CheckResult
+from app.selftest.server import ServerUnderTest
 
-CHECKS: dict[str, Callable[[Subject], Awaitable[Verdict]]] = {
+CHECKS: dict[str, Callable[[ServerUnderTest], Awaitable[CheckResult]]] = {
     "load": memory.load,
     "projection": memory.projection,
     "logits": computation.logits,
@@ -40,13 +40,12 @@ async def run_selftest(
     assert found.build
     devices = found.list()
     device = choose_device(devices, wanted, found.missing)
-    with (
-        tempfile.TemporaryDirectory(prefix="corral-selftest-") as folder,
-        closing(Subject(Path(folder), device, pool)) as subject,
-    ):
-        checks, rates = await _examine(subject, starting)
-        log = subject.log()
-    passed = all(verdict.status != "failed" for verdict in checks.values())
+    with tempfile.TemporaryDirectory(prefix="corral-selftest-") as folder:
+        server = ServerUnderTest(Path(folder), device, pool)
+        with closing(server.process):
+            checks, rates = await _run_checks(server, starting)
+            log = server.log()
+    passed = all(result.status != "failed" for result in checks.values())
     report = Report(
         passed=passed,
         device=device,
@@ -73,29 +72,29 @@ def choose_device(devices: Sequence[Device], wanted: str | None, missing: Sequen
     return names[wanted.lower()]
 
 
-async def run_check(name: str, subject: Subject) -> Verdict:
+async def run_check(name: str, server: ServerUnderTest) -> CheckResult:
     try:
-        await subject.server.healthy()
-        return await CHECKS[name](subject)
+        await server.process.healthy()
+        return await CHECKS[name](server)
     except BenchError as error:
-        return Verdict("failed", error.message)
+        return CheckResult("failed", error.message)
 
 
-async def _examine(
-    subject: Subject, starting: Callable[[str], None]
-) -> tuple[dict[str, Verdict], Rates | None]:
-    checks = dict.fromkeys(CHECKS, Verdict("skipped", "The model did not load on the device."))
+async def _run_checks(
+    server: ServerUnderTest, starting: Callable[[str], None]
+) -> tuple[dict[str, CheckResult], Rates | None]:
+    checks = dict.fromkeys(CHECKS, CheckResult("skipped", "The model did not load on the device."))
     rates = None
     for name in CHECKS:
         starting(name)
-        checks[name] = await run_check(name, subject)
+        checks[name] = await run_check(name, server)
         if checks["load"].status == "failed":
             break
         # Before the spill, whose new worker would have to compile its kernels again.
         if name == "shared_prefix":
             starting("rates")
             try:
-                rates = await measure_rates(subject)
+                rates = await measure_rates(server)
             except BenchError as error:
-                checks["rates"] = Verdict("failed", error.message)
+                checks["rates"] = CheckResult("failed", error.message)
     return checks, rates

@@ -6,7 +6,7 @@ import pytest
 from app.bench.bare_loop import BareLoop
 from app.bench.client import Reply
 from app.bench.comparison import BARE_LOOP, CORRAL, PEER, TUNED_PEER, Comparison, Setup
-from app.bench.race import Heat
+from app.bench.runs import Run
 from app.bench.texts import Texts
 from app.bench.workloads import WORKLOADS
 
@@ -29,8 +29,8 @@ class Recorder:
 
 
 async def sent(workload, server="a", repetition=0, scale=1):
-    heat, recorder = Heat(workload, server, repetition, 7, scale), Recorder()
-    await WORKLOADS[workload].run(recorder, heat.texts(), scale)
+    run, recorder = Run(workload, server, repetition, 7, scale), Recorder()
+    await WORKLOADS[workload].run(recorder, run.texts(), scale)
     return recorder.sent
 
 
@@ -56,8 +56,8 @@ def test_documents_have_their_stated_size(real_server, tokens):
 
 def test_servers_take_turns_and_the_peer_runs_twice_only_with_other_flags(tmp_path):
     comparison = Comparison(Setup(Path("peer"), "m", "e", 1, usual_scale=True), tmp_path)
-    assert [comparison.entrants("single", n) for n in (0, 1)] == [[CORRAL, PEER], [PEER, CORRAL]]
-    assert comparison.entrants("shared", 2) == [TUNED_PEER, CORRAL, PEER, BARE_LOOP]
+    assert [comparison.order("single", n) for n in (0, 1)] == [[CORRAL, PEER], [PEER, CORRAL]]
+    assert comparison.order("shared", 2) == [TUNED_PEER, CORRAL, PEER, BARE_LOOP]
 
 
 @pytest.mark.parametrize("one_at_a_time", [False, True])
@@ -66,11 +66,11 @@ async def test_on_a_gpu_a_server_stops_before_the_next_starts(tmp_path, one_at_a
     peer.chmod(0o755)
     comparison = Comparison(Setup(peer, "m", None, 1, True, (), one_at_a_time), tmp_path)
     try:
-        first, second = (comparison._peer(Heat("crowd", s, 0, 7, 1)) for s in (PEER, TUNED_PEER))
+        first, second = (comparison._peer(Run("crowd", s, 0, 7, 1)) for s in (PEER, TUNED_PEER))
         assert second.process.is_running()
         assert first.process.is_running() != one_at_a_time
     finally:
-        await comparison.close()
+        await comparison.aclose()
 
 
 @pytest.mark.parametrize(("together", "stride"), [(True, 1), (False, 12), (False, 128)])

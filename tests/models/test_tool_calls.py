@@ -13,7 +13,7 @@ import httpx2
 import pytest
 from jsonschema import Draft202012Validator
 
-from app.bench.servers import Server
+from app.bench.servers import ServerProcess
 from tests.models.conftest import CONTEXT, FILES, THREADS, serve_trained
 from tests.models.prompts import PROMPTS, required_first
 
@@ -92,12 +92,12 @@ def peer_calls(name, prompts, log):
     command += ["--ctx-size", str(CONTEXT), "--parallel", "8", "--kv-unified"]
 
     async def ask():
-        peer = Server(command, log, {})
+        peer = ServerProcess(command, log, {})
         try:
             await peer.healthy()
             return each_prompt(prompts, lambda prompt: chat_calls(peer.url, prompt))
         finally:
-            peer.stop()
+            peer.close()
 
     return asyncio.run(ask())
 

@@ -6,7 +6,7 @@ import pytest
 
 from app.config.settings import PoolSettings
 from app.selftest.run import CHECKS, run_check
-from app.selftest.subject import Subject
+from app.selftest.server import ServerUnderTest
 
 # One for each check. The `load` check fails in test_command.py.
 FAULTS = [
@@ -31,33 +31,33 @@ FURTHER_FAULTS = [
 
 
 @pytest.fixture(scope="module")
-def subject(tmp_path_factory, faulty_environment, rpc_address):
+def server(tmp_path_factory, faulty_environment, rpc_address):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in faulty_environment.items():
             patch.setenv(name, value)
         pool = PoolSettings(rpc_servers=[rpc_address])
-        started = Subject(tmp_path_factory.mktemp("subject"), "RPC0", pool)
-    with closing(started):
+        started = ServerUnderTest(tmp_path_factory.mktemp("server"), "RPC0", pool)
+    with closing(started.process):
         yield started
 
 
 @pytest.mark.parametrize("check", CHECKS)
-async def test_a_sound_server_passes(subject, fault_file, check):
+async def test_a_sound_server_passes(server, fault_file, check):
     fault_file.write_text("")
-    verdict = await run_check(check, subject)
-    assert verdict.status == "passed", verdict.detail
+    result = await run_check(check, server)
+    assert result.status == "passed", result.detail
 
 
 @pytest.mark.parametrize(
     ("check", "fault", "said"),
     [*FAULTS, *(pytest.param(*case, marks=pytest.mark.slow) for case in FURTHER_FAULTS)],
 )
-async def test_a_fault_fails_its_check(subject, fault_file, check, fault, said):
-    await subject.server.healthy()
+async def test_a_fault_fails_its_check(server, fault_file, check, fault, said):
+    await server.process.healthy()
     fault_file.write_text("")
     # Only the projection's fault is meant to reach a load. Some others would fail the warm-up.
-    await (subject.unload() if check == "projection" else subject.load())
+    await (server.unload() if check == "projection" else server.load())
     fault_file.write_text(fault)
-    verdict = await run_check(check, subject)
-    print(verdict.detail)
-    assert verdict.status == "failed" and said in verdict.detail
+    result = await run_check(check, server)
+    print(result.detail)
+    assert result.status == "failed" and said in result.detail

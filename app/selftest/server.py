@@ -1,23 +1,21 @@
 """The server under test, seen only through its HTTP API."""
 
-import json
 import uuid
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
-from typing import Any
 
 import msgspec
 
 from app.bench.random_model import FIRST_WORD, SHAPES, write_random_model
-from app.bench.servers import Server
+from app.bench.servers import ServerProcess
 from app.config.settings import PoolSettings
 from app.core.devices import HOST
 from app.core.status import ModelStatus
 from app.pool.hardware.host import usable_cores
-from app.selftest.logits import ALTERNATIVES, Row
+from app.selftest.logits import ALTERNATIVES, TopLogprobs
 
 SHAPE = SHAPES["small"]
 # The model on the device, and the same file on the CPU.
@@ -30,11 +28,11 @@ _MAX_THREADS = 4
 @dataclass(frozen=True)
 class Completion:
     # Of each prompt's reply in turn.
-    rows: list[Row]
+    rows: list[TopLogprobs]
     cached_tokens: int
 
 
-class Subject:
+class ServerUnderTest:
     def __init__(self, folder: Path, device: str, pool: PoolSettings) -> None:
         """Of `pool`, only what makes the device visible is used."""
         self.device = device
@@ -48,28 +46,21 @@ class Subject:
             "speculation": False,
         }
         on_gpu = device != HOST
-        models = {
-            MODEL: {
+        settings = {
+            f"models.{MODEL}": {
                 **common,
                 "devices": [device] if on_gpu else [],
                 "require_gpu": on_gpu,
                 # Far more than is used, so that it stands out in the VRAM gauge.
                 "cache_tokens": 65536 if on_gpu else 16384,
             },
-            REFERENCE: {**common, "devices": [], "cache_tokens": _CONTEXT},
-        }
-        settings = {
-            f"models.{name}.{key}": value if isinstance(value, str) else json.dumps(value)
-            for name, table in models.items()
-            for key, value in table.items()
-        }
-        settings |= {
-            "pool.rpc_servers": json.dumps(pool.rpc_servers),
+            f"models.{REFERENCE}": {**common, "devices": [], "cache_tokens": _CONTEXT},
+            "pool.rpc_servers": pool.rpc_servers,
             "pool.sysfs": str(pool.sysfs),
             "server.log_level": "warning",
             "server.drain_timeout": "1",
         }
-        self.server = Server.corral(self._log, settings)
+        self.process = ServerProcess.corral(self._log, settings)
 
     async def complete(
         self,
@@ -96,36 +87,27 @@ class Subject:
             "echo": echo,
             "cache_salt": salt or new_salt(),
         }
-        reply = await self._call("/v1/completions", body)
+        reply = await self.process.http.json("/v1/completions", body)
         scores = [choice["logprobs"] for choice in reply["choices"] if scored]
         # An echoed prompt's first token has no scores.
         rows = [row for each in scores for row in each["top_logprobs"][echo:]]
         return Completion(rows, reply["timings"]["cache_n"])
 
     async def load(self) -> ModelStatus:
-        return msgspec.convert(
-            await self._call("/admin/models/load", {"model": MODEL}), ModelStatus
-        )
+        status = await self.process.http.json("/admin/models/load", {"model": MODEL})
+        return msgspec.convert(status, ModelStatus)
 
     async def unload(self, model: str = MODEL) -> None:
-        await self._call("/admin/models/unload", {"model": model})
+        await self.process.http.json("/admin/models/unload", {"model": model})
 
     async def metrics(self, **labels: str) -> dict[str, float]:
-        with closing(self.server.client.http):
-            return await self.server.metrics(**(labels or {"model": MODEL}))
+        with closing(self.process.http):
+            return await self.process.metrics(**(labels or {"model": MODEL}))
 
     def log(self) -> list[str]:
         """Its warnings and errors. The lines with its address are only its greeting."""
         lines = self._log.read_text(errors="replace").splitlines()
-        return [line for line in lines if line and self.server.client.http.url not in line]
-
-    def close(self) -> None:
-        self.server.stop()
-
-    async def _call(self, path: str, body: object) -> Any:
-        # No connection is kept, since the server may drop an idle one just as it is used again.
-        with closing(self.server.client.http) as http:
-            return msgspec.json.decode(await http.fetch(path, body))
+        return [line for line in lines if line and self.process.url not in line]
 
 
 def random_tokens(seed: str, count: int) -> list[int]:

@@ -1,0 +1,99 @@
+"""Runs workloads on servers in turn."""
+
+from collections.abc import Sequence
+from time import perf_counter
+from typing import NamedTuple, Protocol
+
+from app.bench.client import Client, first_chat_model
+from app.bench.figures import summarize
+from app.bench.http import BenchError, Http
+from app.bench.results import Measurement
+from app.bench.texts import Texts
+from app.bench.workloads import WORKLOADS, RunResult
+
+
+class Run(NamedTuple):
+    """One workload on one server, once."""
+
+    workload: str
+    server: str
+    repetition: int
+    seed: int
+    scale: int
+
+    def texts(self) -> Texts:
+        return Texts(f"{self.seed} {self.workload} {self.repetition}")
+
+    def measurement(self, result: RunResult) -> Measurement:
+        return Measurement(
+            workload=self.workload,
+            server=self.server,
+            repetition=self.repetition,
+            seed=self.seed,
+            figures=result.figures,
+            prompt_tokens=sum(reply.prompt_tokens for reply in result.replies),
+            generated_tokens=sum(reply.generated_tokens for reply in result.replies),
+            errors=[reply.error for reply in result.replies if reply.error],
+        )
+
+
+class ServerGroup(Protocol):
+    """The servers of a race."""
+
+    def order(self, workload: str, repetition: int) -> list[str]:
+        """Who runs a workload, in order."""
+
+    async def measure(self, run: Run) -> RunResult: ...
+
+    async def aclose(self) -> None: ...
+
+
+def in_turn(servers: Sequence[str], repetition: int) -> list[str]:
+    first = repetition % len(servers)
+    return [*servers[first:], *servers[:first]]
+
+
+async def warm_up(client: Client, workload: str) -> None:
+    """Loads the model and touches its weights, with text that no workload sends."""
+    if WORKLOADS[workload].task == "embed":
+        reply = await client.embed("Hello.")
+    else:
+        reply = await client.chat([{"role": "user", "content": "Count to ten."}], 4)
+    if reply.error:
+        raise BenchError(f"{client.http.url} cannot run `{workload}`. {reply.error}")
+
+
+async def send(client: Client, run: Run) -> RunResult:
+    started = perf_counter()
+    try:
+        result = await WORKLOADS[run.workload].run(client, run.texts(), run.scale)
+        seconds = perf_counter() - started
+    finally:
+        # A server may drop idle connections just as the next workload reuses them.
+        client.http.close()
+    return RunResult(result.replies, summarize(result.replies, seconds) | result.figures)
+
+
+class RunningServers:
+    """Servers that someone else started."""
+
+    def __init__(
+        self, urls: Sequence[str], model: str | None, embedder: str | None, api_key: str | None
+    ) -> None:
+        self._clients = {
+            url: Client(Http(url, api_key), model or "", embedder or "") for url in urls
+        }
+
+    def order(self, workload: str, repetition: int) -> list[str]:
+        return in_turn(list(self._clients), repetition)
+
+    async def measure(self, run: Run) -> RunResult:
+        client = self._clients[run.server]
+        if not client.model:
+            client.model = await first_chat_model(client.http)
+        await warm_up(client, run.workload)
+        return await send(client, run)
+
+    async def aclose(self) -> None:
+        for client in self._clients.values():
+            client.http.close()
