@@ -46,14 +46,14 @@ def list_models(
 
     _, hub = _open(config)
     rows = []
-    for shelf in hub.cache.shelves():
-        for entry in shelf.entries():
+    for repo in hub.cache.repos():
+        for entry in repo.entries():
             state = "outdated" if entry.is_outdated else "ready"
-            state = state if shelf.is_intact(entry) else "damaged"
+            state = state if repo.is_intact(entry) else "damaged"
             size = decimal(sum(entry.files.values()))
-            rows.append((entry.source, size, state, entry.commit[:7], shelf.files(entry).model))
-        if unfinished := shelf.unfinished_bytes():
-            rows.append((shelf.origin, decimal(unfinished), "unfinished", "-", str(shelf.folder)))
+            rows.append((entry.source, size, state, entry.commit[:7], repo.files(entry).model))
+        if unfinished := repo.unfinished_bytes():
+            rows.append((repo.origin, decimal(unfinished), "unfinished", "-", str(repo.folder)))
     if not rows:
         typer.echo(f"No models in {hub.cache.folder}. Get one with `corral pull SOURCE`.", err=True)
         return

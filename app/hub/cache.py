@@ -1,6 +1,6 @@
-"""The cache folder: one shelf for each repository or converted folder.
+"""The cache folder: one repo for each repository or converted folder.
 
-A shelf has a subfolder for each set of files, named after their content, and an index that says
+A repo has a subfolder for each set of files, named after their content, and an index that says
 which request gave which files. Files appear by renaming and the index is written last, so readers
 need no lock and a writer may be killed at any moment.
 """
@@ -24,7 +24,7 @@ from app.hub.sources import DEFAULT_REVISION, HubSource, LocalSource
 CONVERTER_VERSION = 1
 
 
-class Entry(msgspec.Struct, frozen=True, kw_only=True):
+class CacheEntry(msgspec.Struct, frozen=True, kw_only=True):
     # A repository, or the path of a converted folder.
     origin: str
     # The selector that names these files best, and every one that is known to give them.
@@ -33,7 +33,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     revision: str = DEFAULT_REVISION
     # For a folder, a fingerprint of its files.
     commit: str
-    # Sizes by path within the shelf, the first part first.
+    # Sizes by path within the repo, the first part first.
     files: dict[str, int]
     projector: str | None = None
     # The version that converted them, unless they were downloaded as they are.
@@ -48,11 +48,11 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
         revision = "" if self.revision == DEFAULT_REVISION else f"@{self.revision}"
         return f"{self.origin}:{self.variant}{revision}"
 
-    def answers(self, selector: str, revision: str) -> bool:
+    def matches(self, selector: str, revision: str) -> bool:
         return selector.casefold() in self.selectors and revision in (self.revision, self.commit)
 
 
-class Shelf:
+class RepoCache:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._index = folder / "index.json"
@@ -64,25 +64,25 @@ class Shelf:
         entries = self.entries()
         return entries[0].origin if entries else self.folder.name.replace("--", "/")
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CacheEntry]:
         try:
-            return msgspec.json.decode(self._index.read_bytes(), type=list[Entry])
+            return msgspec.json.decode(self._index.read_bytes(), type=list[CacheEntry])
         except (OSError, msgspec.DecodeError):
             # Files that are intact are found again by the next fetch.
             return []
 
     def find(self, selector: str, revision: str, *, outdated: bool = False) -> ModelFiles | None:
         for entry in self.entries():
-            wanted = entry.answers(selector, revision) and entry.is_outdated == outdated
+            wanted = entry.matches(selector, revision) and entry.is_outdated == outdated
             if wanted and self.is_intact(entry):
                 return self.files(entry)
         return None
 
-    def files(self, entry: Entry) -> ModelFiles:
+    def files(self, entry: CacheEntry) -> ModelFiles:
         projector = entry.projector and str(self.folder / entry.projector)
         return ModelFiles(str(self.folder / next(iter(entry.files))), projector)
 
-    def is_intact(self, entry: Entry) -> bool:
+    def is_intact(self, entry: CacheEntry) -> bool:
         return all(size_of(self.folder / name) == size for name, size in entry.files.items())
 
     def unfinished_bytes(self) -> int:
@@ -93,7 +93,7 @@ class Shelf:
     @contextmanager
     def locked(self, *, wait: bool = True) -> Iterator[None]:
         """Held for every change. The kernel frees it if its holder dies."""
-        # Kept outside the shelf, which its holder may delete.
+        # Kept outside the repo, which its holder may delete.
         path = self.folder.parent / ".locks" / self.folder.name
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a") as lock:
@@ -121,11 +121,11 @@ class Shelf:
 
     def _discard_scratch(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
-        # A shelf that got nothing else goes too.
+        # A repo that got nothing else goes too.
         with suppress(OSError):
             self.folder.rmdir()
 
-    def add(self, new: Entry) -> None:
+    def add(self, new: CacheEntry) -> None:
         """Takes the place of an older copy, and of whatever its selectors gave before."""
         kept = []
         for old in self.entries():
@@ -137,11 +137,15 @@ class Shelf:
                 kept.append(msgspec.structs.replace(old, selectors=old.selectors - new.selectors))
         self.keep([*kept, new])
 
-    def keep(self, entries: Sequence[Entry]) -> None:
+    def keep(self, entries: Sequence[CacheEntry]) -> None:
         """Rewrites the index, then deletes the files that only dropped entries used."""
         unused = _subfolders(self.entries()) - _subfolders(entries)
-        with atomic(self._index) as partial:
+        partial = partial_path(self._index)
+        try:
             partial.write_bytes(msgspec.json.encode(entries))
+            publish(partial, self._index)
+        finally:
+            partial.unlink(missing_ok=True)
         for name in unused:
             shutil.rmtree(self.folder / name, ignore_errors=True)
 
@@ -158,14 +162,17 @@ class Cache:
         self.folder = (settings.cache_dir or home / "corral").expanduser().absolute()
         self._models = self.folder / "models"
 
-    def shelf(self, source: HubSource | LocalSource) -> Shelf:
+    def repo(self, source: HubSource | LocalSource) -> RepoCache:
         if isinstance(source, HubSource):
             # The Hub ignores case, and allows no "--" in a name.
-            return Shelf(self._models / source.repository.lower().replace("/", "--"))
-        return Shelf(self._models / f"folder-{fingerprint(str(source.path))}")
+            return RepoCache(self._models / source.repository.lower().replace("/", "--"))
+        return RepoCache(self._models / f"folder-{fingerprint(str(source.path))}")
 
-    def shelves(self) -> list[Shelf]:
-        return [Shelf(folder) for folder in sorted(self._models.glob("[!.]*/"))]
+    def repos(self) -> list[RepoCache]:
+        return [RepoCache(folder) for folder in sorted(self._models.glob("[!.]*/"))]
+
+    def entries(self) -> list[CacheEntry]:
+        return [entry for repo in self.repos() for entry in repo.entries()]
 
 
 def fingerprint(*values: object) -> str:
@@ -190,18 +197,6 @@ def publish(partial: Path, path: Path) -> None:
     partial.replace(path)
 
 
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """A file to write, which becomes `path` only if the block ends well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_path(path)
-    try:
-        yield partial
-        publish(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def require_space(folder: Path, needed: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(folder).free
@@ -212,5 +207,5 @@ def require_space(folder: Path, needed: int) -> None:
         )
 
 
-def _subfolders(entries: Sequence[Entry]) -> set[str]:
+def _subfolders(entries: Sequence[CacheEntry]) -> set[str]:
     return {Path(name).parts[0] for entry in entries for name in entry.files}

@@ -1,4 +1,4 @@
-"""The process that fetches one source: an `Order` on stdin, reports on stdout."""
+"""The process that fetches one source: an `FetchRequest` on stdin, reports on stdout."""
 
 import logging
 import os
@@ -6,14 +6,12 @@ import signal
 import sys
 import threading
 import time
-from pathlib import Path
 
 import msgspec
-from pydantic import SecretStr
 
 from app.config.settings import HubSettings
 from app.core.errors import SourceError
-from app.hub.messages import Downloaded, Fetched, Order, Refused, Report
+from app.hub.messages import DownloadProgress, Fetched, FetchEvent, FetchFailed, FetchRequest
 from app.hub.pull import pull
 
 _PROGRESS_SECONDS = 0.1
@@ -24,12 +22,12 @@ class _Reporter:
     def __init__(self) -> None:
         self._quiet_until = 0.0
 
-    def __call__(self, report: Report) -> None:
-        if isinstance(report, Downloaded) and report.done < report.total:
+    def __call__(self, event: FetchEvent) -> None:
+        if isinstance(event, DownloadProgress) and event.done < event.total:
             if time.monotonic() < self._quiet_until:
                 return
             self._quiet_until = time.monotonic() + _PROGRESS_SECONDS
-        os.write(sys.stdout.fileno(), msgspec.json.encode(report) + b"\n")
+        os.write(sys.stdout.fileno(), msgspec.json.encode(event) + b"\n")
 
 
 def _end_with_parent() -> None:
@@ -46,22 +44,17 @@ def _unwind(number: int, _: object) -> None:
 
 
 def main() -> None:
-    order = msgspec.json.decode(sys.stdin.buffer.readline(), type=Order)
+    request = msgspec.json.decode(sys.stdin.buffer.readline(), type=FetchRequest)
     signal.signal(signal.SIGTERM, _unwind)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    # The libraries' warnings are advice for their own callers; ours arrive as `Refused`.
+    # The libraries' warnings are advice for their own callers; ours arrive as `FetchFailed`.
     logging.disable(logging.WARNING)
-    settings = HubSettings(
-        cache_dir=Path(order.cache_dir),
-        endpoint=order.endpoint,
-        token=SecretStr(order.token) if order.token else None,
-        offline=order.offline,
-    )
+    settings = HubSettings.model_validate(request.settings)
     report = _Reporter()
     try:
-        report(Fetched(pull(order.source, settings, report, refresh=order.refresh)))
+        report(Fetched(pull(request.source, settings, report, refresh=request.refresh)))
     except SourceError as error:
-        report(Refused(error.message))
+        report(FetchFailed(error.message))
 
 
 if __name__ == "__main__":

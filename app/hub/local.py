@@ -10,16 +10,16 @@ from app.hub.sources import HubSource, LocalSource, list_folder
 
 def locate(source: HubSource | LocalSource, cache: Cache) -> ModelFiles | None:
     if isinstance(source, HubSource):
-        return cache.shelf(source).find(source.selector, source.revision)
+        return cache.repo(source).find(source.selector, source.revision)
     path = source.path
     if not path.is_dir():
         names = [path.name, *(other.name for other in path.parent.glob("[!.]*"))]
         parts = selection.parts(path.name, names, str(path.parent))
-        return _files(path.parent, selection.Choice(parts, selection.projector(parts[0], names)))
-    choice = selection.choose(list_folder(path), source.selector, str(path))
-    if choice is not None:
-        return _files(path, choice)
-    return cache.shelf(source).find(source.selector, folder_state(path))
+        return _files(path.parent, selection.GgufFiles(parts, selection.projector(parts[0], names)))
+    chosen = selection.choose(list_folder(path), source.selector, str(path))
+    if chosen is not None:
+        return _files(path, chosen)
+    return cache.repo(source).find(source.selector, folder_state(path))
 
 
 def folder_state(folder: Path) -> str:
@@ -29,6 +29,6 @@ def folder_state(folder: Path) -> str:
     return fingerprint([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats])
 
 
-def _files(folder: Path, choice: selection.Choice) -> ModelFiles:
-    projector = choice.projector and str(folder / choice.projector)
-    return ModelFiles(str(folder / choice.parts[0]), projector)
+def _files(folder: Path, chosen: selection.GgufFiles) -> ModelFiles:
+    projector = chosen.projector and str(folder / chosen.projector)
+    return ModelFiles(str(folder / chosen.parts[0]), projector)

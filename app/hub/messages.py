@@ -5,16 +5,14 @@ from msgspec import Struct
 from app.core.loading import ModelFiles
 
 
-class Order(Struct, frozen=True):
+class FetchRequest(Struct, frozen=True):
     source: str
-    cache_dir: str
-    endpoint: str | None
-    token: str | None
     refresh: bool
-    offline: bool
+    # The fields of `HubSettings`, with the token in clear.
+    settings: dict[str, str | bool | None]
 
 
-class Downloaded(Struct, frozen=True, tag=True):
+class DownloadProgress(Struct, frozen=True, tag=True):
     done: int
     total: int
 
@@ -27,8 +25,8 @@ class Fetched(Struct, frozen=True, tag=True):
     files: ModelFiles
 
 
-class Refused(Struct, frozen=True, tag=True):
+class FetchFailed(Struct, frozen=True, tag=True):
     message: str
 
 
-Report = Downloaded | Converting | Fetched | Refused
+FetchEvent = DownloadProgress | Converting | Fetched | FetchFailed

@@ -9,7 +9,6 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 
@@ -32,15 +31,6 @@ _RETRY_DELAYS = (0.5, 2.0, 8.0)
 _TOKEN_HELP = "set HF_TOKEN or hub.token"
 
 
-@dataclass(frozen=True)
-class RemoteFile:
-    name: str
-    size: int
-    # Git's id for the content. Only large files also have a SHA-256.
-    blob: str
-    sha256: str | None
-
-
 class Repository:
     def __init__(self, source: HubSource, settings: HubSettings) -> None:
         self._source = source
@@ -57,9 +47,7 @@ class Repository:
             self.commit = info.sha or source.revision
             tree = self._api.list_repo_tree(self.name, recursive=True, revision=self.commit)
             self.files = {
-                item.path: RemoteFile(
-                    item.path, item.size, item.blob_id, item.lfs.sha256 if item.lfs else None
-                )
+                item.path: item
                 for item in tree
                 if isinstance(item, RepoFile) and _stays_inside(item.path)
             }
@@ -91,17 +79,17 @@ class Repository:
                 publish(partial_path(path), path)
                 report()
 
-    def _reuse(self, file: RemoteFile, path: Path) -> None:
+    def _reuse(self, file: RepoFile, path: Path) -> None:
         """Keeps a whole file from before, or links to a copy in Hugging Face's own cache."""
         if size_of(path) == file.size:
             return
         path.unlink(missing_ok=True)
-        copy = try_to_load_from_cache(self.name, file.name, revision=self.commit)
+        copy = try_to_load_from_cache(self.name, file.path, revision=self.commit)
         if isinstance(copy, str) and size_of(Path(copy)) == file.size:
             with suppress(OSError):
                 os.link(Path(copy).resolve(), path)
 
-    def _transfer(self, file: RemoteFile, partial: Path, report: Callable[[], None]) -> None:
+    def _transfer(self, file: RepoFile, partial: Path, report: Callable[[], None]) -> None:
         partial.touch()
         delays = iter(_RETRY_DELAYS)
         furthest = size_of(partial)
@@ -109,7 +97,7 @@ class Repository:
             try:
                 self._append(file, partial, report)
             except httpx2.HTTPError as error:
-                if not _may_pass(error):
+                if not _is_transient(error):
                     raise
                 if size_of(partial) > furthest:
                     furthest, delays = size_of(partial), iter(_RETRY_DELAYS)
@@ -117,13 +105,13 @@ class Repository:
                     time.sleep(delay)
                 else:
                     raise SourceError(
-                        f"The download of {file.name} from {self.name} was interrupted at "
+                        f"The download of {file.path} from {self.name} was interrupted at "
                         f"{furthest:,} of {file.size:,} bytes ({_reason(error)}). "
                         "Try again: it resumes from there."
                     ) from error
 
-    def _append(self, file: RemoteFile, partial: Path, report: Callable[[], None]) -> None:
-        url = hf_hub_url(self.name, file.name, revision=self.commit, endpoint=self._api.endpoint)
+    def _append(self, file: RepoFile, partial: Path, report: Callable[[], None]) -> None:
+        url = hf_hub_url(self.name, file.path, revision=self.commit, endpoint=self._api.endpoint)
         headers = build_hf_headers(token=self._api.token) | {"Accept-Encoding": "identity"}
         if offset := size_of(partial):
             headers["Range"] = f"bytes={offset}-"
@@ -179,7 +167,7 @@ def _status(error: Exception) -> int | None:
     return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     status = _status(error)
     return status is None or status == HTTPStatus.TOO_MANY_REQUESTS or status >= 500
 
@@ -189,14 +177,14 @@ def _reason(error: Exception) -> str:
     return f"HTTP {status}" if status else str(error) or type(error).__name__
 
 
-def _verify(file: RemoteFile, partial: Path) -> None:
+def _verify(file: RepoFile, partial: Path) -> None:
     intact = size_of(partial) == file.size
-    if intact and file.sha256:
+    if intact and file.lfs:
         with partial.open("rb") as content:
-            intact = hashlib.file_digest(content, "sha256").hexdigest() == file.sha256
+            intact = hashlib.file_digest(content, "sha256").hexdigest() == file.lfs.sha256
     if not intact:
         partial.unlink()
         raise SourceError(
-            f"{file.name} arrived damaged: it does not match the Hub's checksum. "
+            f"{file.path} arrived damaged: it does not match the Hub's checksum. "
             "It has been deleted; try again."
         )

@@ -20,7 +20,7 @@ _PROJECTOR_ORDER = ("F16", "BF16", "Q8_0", "F32")
 
 
 @dataclass(frozen=True)
-class Choice:
+class GgufFiles:
     parts: tuple[str, ...]
     projector: str | None
 
@@ -65,7 +65,7 @@ def projector(model: str, names: Sequence[str]) -> str | None:
     return min(candidates, key=lambda name: _rank(name, _PROJECTOR_ORDER), default=None)
 
 
-def choose(names: Sequence[str], selector: str, origin: str) -> Choice | None:
+def choose(names: Sequence[str], selector: str, origin: str) -> GgufFiles | None:
     """The GGUF files that a selector asks for, or None if safetensors must be converted."""
     available = models(names)
     matches = matching(names, selector) if selector else _preferred(available)
@@ -75,7 +75,7 @@ def choose(names: Sequence[str], selector: str, origin: str) -> Choice | None:
             f"Name one, as in {origin}:{matches[0]}."
         )
     if matches:
-        return Choice(parts(matches[0], names, origin), projector(matches[0], names))
+        return GgufFiles(parts(matches[0], names, origin), projector(matches[0], names))
     convertible = not is_gguf(selector) and any(map(_WEIGHTS.fullmatch, names))
     if convertible or not available:
         return None

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 from urllib.parse import unquote
 
 from app.core.errors import SourceError
@@ -23,6 +24,7 @@ class LocalSource:
     path: Path
     # A quantisation or a file's name; empty for the default.
     selector: str = ""
+    revision: ClassVar[str] = DEFAULT_REVISION
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,7 @@ class HubSource:
 def parse(source: str) -> LocalSource | HubSource:
     """Anything that exists on disk is local, even if it could also name a repository."""
     source = source.strip()
-    found = _on_disk(source) or _on_hub(source)
-    if found is not None:
+    if found := _on_disk(source) or _on_hub(source):
         return found
     if source.startswith(("/", ".", "~")) or selection.is_gguf(source):
         raise SourceError(f"There is no file or folder at {_absolute(source)}.")

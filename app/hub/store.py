@@ -11,8 +11,8 @@ import shutil
 import signal
 import subprocess
 import threading
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -24,7 +24,14 @@ from app.core.errors import SourceError
 from app.core.loading import ModelFiles
 from app.hub.cache import Cache
 from app.hub.local import locate
-from app.hub.messages import Converting, Downloaded, Fetched, Order, Refused, Report
+from app.hub.messages import (
+    Converting,
+    DownloadProgress,
+    Fetched,
+    FetchEvent,
+    FetchFailed,
+    FetchRequest,
+)
 from app.hub.selection import suggest
 from app.hub.sources import DEFAULT_REVISION, HubSource, LocalSource, parse
 
@@ -56,54 +63,34 @@ class Hub:
     ) -> ModelFiles:
         """Blocks until the files are on disk. Only `refresh` asks the Hub about a cached model."""
         parsed = parse(source)
-        refresh = refresh and isinstance(parsed, HubSource) and not self._offline
+        repo, from_hub = self.cache.repo(parsed), isinstance(parsed, HubSource)
+        refresh = refresh and from_hub and not self._offline
         if not refresh and (files := locate(parsed, self.cache)):
             return files
         cancelled = cancelled or threading.Event()
         try:
-            return self._pull(source, progress, converting, cancelled, refresh)
+            request = self._request(source, refresh, needs_hub=from_hub)
+            return _fetch_in_child(request, cancelled, progress, converting)
         except SourceError as error:
             # An upgrade must not stop a cached model from starting with no network.
-            if cancelled.is_set() or not (files := self._outdated(parsed)):
+            outdated = repo.find(parsed.selector, parsed.revision, outdated=True)
+            if cancelled.is_set() or not from_hub or not outdated:
                 raise
             logger.warning("Using an older conversion of %s. %s", source, error.message)
-            return files
+            return outdated
+        finally:
+            # The child has ended by now. If it was killed, it could not clean up.
+            repo.sweep()
 
-    def _outdated(self, source: HubSource | LocalSource) -> ModelFiles | None:
-        if isinstance(source, LocalSource):
-            return None
-        return self.cache.shelf(source).find(source.selector, source.revision, outdated=True)
-
-    def _pull(
-        self,
-        source: str,
-        progress: Callable[[int, int], None] | None,
-        converting: Callable[[], None] | None,
-        cancelled: threading.Event,
-        refresh: bool,
-    ) -> ModelFiles:
-        if self._offline and isinstance(parse(source), HubSource):
+    def _request(self, source: str, refresh: bool, *, needs_hub: bool) -> FetchRequest:
+        if self._offline and needs_hub:
             raise SourceError(
                 f"{source} is not in the cache at {self.cache.folder}, and hub.offline or "
                 f"HF_HUB_OFFLINE is set. Run `corral pull {source}` without it."
             )
         token = self._settings.token.get_secret_value() if self._settings.token else None
-        folder, endpoint = str(self.cache.folder), self._settings.endpoint
-        order = Order(source, folder, endpoint, token, refresh, self._offline)
-        with ExitStack() as stack:
-            # Runs last, when the child is dead. One that was killed could not clean up.
-            stack.callback(self.cache.shelf(parse(source)).sweep)
-            for report in stack.enter_context(closing(_run_child(order, cancelled))):
-                match report:
-                    case Downloaded(done, total) if progress:
-                        progress(done, total)
-                    case Converting() if converting:
-                        converting()
-                    case Fetched(fetched):
-                        return fetched
-                    case Refused(message):
-                        raise SourceError(message)
-        raise SourceError(f"Fetching {source} was cancelled. The next attempt resumes it.")
+        resolved = {"cache_dir": str(self.cache.folder), "token": token, "offline": self._offline}
+        return FetchRequest(source, refresh, self._settings.model_dump() | resolved)
 
     def remove(self, source: str) -> list[str]:
         """Deletes cached copies, never a user's own files, and returns their sources.
@@ -117,19 +104,18 @@ class Hub:
 
     def _remove(self, source: str) -> list[str]:
         parsed = self._parse_cached(source)
-        shelf = self.cache.shelf(parsed)
-        revision = parsed.revision if isinstance(parsed, HubSource) else DEFAULT_REVISION
-        if not shelf.folder.exists():
+        repo, revision = self.cache.repo(parsed), parsed.revision
+        if not repo.folder.exists():
             raise self._not_cached(source)
-        with shelf.locked(wait=False):
-            entries = shelf.entries()
+        with repo.locked(wait=False):
+            entries = repo.entries()
             if not parsed.selector and revision == DEFAULT_REVISION:
-                shutil.rmtree(shelf.folder)
+                shutil.rmtree(repo.folder)
                 return [entry.source for entry in entries] or [source]
-            removed = [e for e in entries if e.answers(parsed.selector or e.variant, revision)]
+            removed = [e for e in entries if e.matches(parsed.selector or e.variant, revision)]
             if not removed:
                 raise self._not_cached(source)
-            shelf.keep([entry for entry in entries if entry not in removed])
+            repo.keep([entry for entry in entries if entry not in removed])
         return [entry.source for entry in removed]
 
     @property
@@ -139,21 +125,25 @@ class Hub:
 
     def _parse_cached(self, source: str) -> HubSource | LocalSource:
         # A folder may have been deleted since it was converted.
-        for shelf in self.cache.shelves():
-            for entry in shelf.entries():
-                if entry.origin.startswith("/") and source in (entry.origin, entry.source):
-                    selector = entry.variant if source == entry.source else ""
-                    return LocalSource(Path(entry.origin), selector)
+        for entry in self.cache.entries():
+            if entry.origin.startswith("/") and source in (entry.origin, entry.source):
+                selector = entry.variant if source == entry.source else ""
+                return LocalSource(Path(entry.origin), selector)
         return parse(source)
 
     def _not_cached(self, source: str) -> SourceError:
-        cached = [entry.source for shelf in self.cache.shelves() for entry in shelf.entries()]
+        cached = [entry.source for entry in self.cache.entries()]
         hint = suggest(source, cached) if cached else "The cache is empty."
         return SourceError(f"{source} is not in the cache. {hint}")
 
 
-def _run_child(order: Order, cancelled: threading.Event) -> Generator[Report, None, None]:
-    """The child's reports, until it is cancelled. The order, with its token, goes by pipe."""
+def _fetch_in_child(
+    request: FetchRequest,
+    cancelled: threading.Event,
+    progress: Callable[[int, int], None] | None,
+    converting: Callable[[], None] | None,
+) -> ModelFiles:
+    """The request goes through a pipe, because it holds the token."""
     with subprocess.Popen(
         module_command("app.hub.child"),
         stdin=subprocess.PIPE,
@@ -165,17 +155,26 @@ def _run_child(order: Order, cancelled: threading.Event) -> Generator[Report, No
     ) as child:
         assert child.stdin and child.stdout
         try:
-            child.stdin.write(msgspec.json.encode(order) + b"\n")
+            child.stdin.write(msgspec.json.encode(request) + b"\n")
             for line in _lines(child.stdout, cancelled):
-                yield msgspec.json.decode(line, type=Report)
+                match msgspec.json.decode(line, type=FetchEvent):
+                    case DownloadProgress(done, total) if progress:
+                        progress(done, total)
+                    case Converting() if converting:
+                        converting()
+                    case Fetched(files):
+                        return files
+                    case FetchFailed(message):
+                        raise SourceError(message)
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGKILL)
-    if not cancelled.is_set():
-        raise SourceError(
-            f"The process fetching {order.source} ended with status {child.returncode}. "
-            "If the log shows no error, it probably ran out of memory."
-        )
+    if cancelled.is_set():
+        raise SourceError(f"Fetching {request.source} was cancelled. The next attempt resumes it.")
+    raise SourceError(
+        f"The process fetching {request.source} ended with status {child.returncode}. "
+        "If the log shows no error, it probably ran out of memory."
+    )
 
 
 def _lines(pipe: IO[bytes], cancelled: threading.Event) -> Iterator[bytes]:

@@ -19,7 +19,7 @@ def tensor_types(files):
 
 
 def cached_files(hub):
-    paths = (path for shelf in hub.cache.shelves() for path in shelf.folder.rglob("*"))
+    paths = (path for repo in hub.cache.repos() for path in repo.folder.rglob("*"))
     return sorted(path.name for path in paths if path.is_file())
 
 

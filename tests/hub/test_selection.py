@@ -37,9 +37,9 @@ NAMES = [
     ],
 )
 def test_selectors(selector, parts):
-    choice = choose(NAMES, selector, "acme/m")
-    assert list(choice.parts) == parts
-    assert choice.projector == "mmproj-F16.gguf"
+    chosen = choose(NAMES, selector, "acme/m")
+    assert list(chosen.parts) == parts
+    assert chosen.projector == "mmproj-F16.gguf"
 
 
 @pytest.mark.parametrize(

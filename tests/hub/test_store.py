@@ -65,7 +65,7 @@ def test_the_child_ends_with_a_parent_that_is_killed(hub, remote):
         finally:
             parent.kill()
     # Only the child's death frees the lock.
-    with hub.cache.shelf(parse("acme/m")).locked():
+    with hub.cache.repo(parse("acme/m")).locked():
         assert partial_bytes(hub) <= 400_000
     wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
 
@@ -105,7 +105,7 @@ def test_removing_one_quantisation_keeps_the_others_and_their_projector(get, hub
     assert not Path(four.model).exists()
     assert hub.fetch("acme/v:Q8_0") == eight
     assert hub.remove("acme/v") == ["acme/v:Q8_0"]
-    assert hub.cache.shelves() == []
+    assert hub.cache.repos() == []
 
 
 def test_removing_never_touches_a_users_files(get, hub, tmp_path):

@@ -111,7 +111,7 @@ def test_without_the_extra_the_error_gives_its_command(get, hub, remote, new, mo
         get("acme/new")
     assert f"`{install_command()}`" in refusal.value.message
     assert ("model.safetensors", 0) not in remote.downloads
-    assert hub.cache.shelves() == []
+    assert hub.cache.repos() == []
 
 
 def test_the_command_suits_a_checkout_and_an_installed_wheel(monkeypatch, tmp_path):
@@ -208,7 +208,7 @@ def test_what_cannot_work_is_refused_before_the_weights_are_downloaded(
     with pytest.raises(SourceError, match=reason):
         get("acme/odd")
     assert ("model.safetensors", 0) not in remote.downloads
-    assert hub.cache.shelves() == []
+    assert hub.cache.repos() == []
 
 
 def test_a_rehearsal_that_only_lacks_the_weights_stops_nothing(get, remote, new):
@@ -227,7 +227,7 @@ def test_a_rehearsal_that_only_lacks_the_weights_stops_nothing(get, remote, new)
 def test_a_failure_is_explained_and_leaves_nothing(get, hub, new, fault, reason):
     with pytest.raises(SourceError, match=reason):
         get(str(new("Sees", vision_config={}, on_model=fault)))
-    assert hub.cache.shelves() == []
+    assert hub.cache.repos() == []
 
 
 def test_after_a_failure_the_weights_are_not_downloaded_again(get, hub, remote, new):
@@ -250,14 +250,14 @@ def test_a_cancelled_conversion_leaves_nothing(hub, new):
         fetch = threads.submit(hub.fetch, str(new(on_model="hang")), cancelled=cancelled)
         try:
             wait_until(lambda: is_half_written(hub) or fetch.done())
-            [shelf] = hub.cache.shelves()
-            shelf.sweep()
+            [repo] = hub.cache.repos()
+            repo.sweep()
             assert is_half_written(hub)
         finally:
             cancelled.set()
         with pytest.raises(SourceError, match="cancelled"):
             fetch.result()
-    assert hub.cache.shelves() == []
+    assert hub.cache.repos() == []
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
@@ -271,7 +271,7 @@ def test_an_interrupted_command_leaves_nothing(hub, new, number):
             assert is_half_written(hub)
         finally:
             parent.send_signal(number)
-    wait_until(lambda: hub.cache.shelves() == [])
+    wait_until(lambda: hub.cache.repos() == [])
 
 
 def test_what_a_power_cut_left_goes_at_the_next_fetch(get, hub, remote):

@@ -1,12 +1,21 @@
 """BERT, as a sentence encoder or as a cross-encoder with one score."""
 
+from dataclasses import replace
+
 import gguf
 from gguf import GGMLQuantizationType as Type
 
-from app.hub.convert.checkpoint import Checkpoint, Json, UnfamiliarError, UnverifiedError, require
+from app.hub.convert.checkpoint import (
+    Checkpoint,
+    Json,
+    NeedsUpstreamError,
+    Tensor,
+    UnverifiedError,
+    require,
+)
 from app.hub.convert.sentences import sentence_pooling
 from app.hub.convert.tokenizer import WordPieces
-from app.hub.convert.writer import Tensor, gguf_name
+from app.hub.convert.writer import gguf_name
 
 # llama.cpp's ranking head is a dense layer, tanh, then the output: BERT's pooler and classifier.
 _HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
@@ -33,7 +42,7 @@ class Bert:
         self._pooling = gguf.PoolingType.RANK if ranks else sentence_pooling(checkpoint)
         # llama.cpp's converter would drop a cross-encoder's pooler.
         if not ranks and has_unigram_tokenizer(checkpoint):
-            raise UnfamiliarError("a SentencePiece tokenizer")
+            raise NeedsUpstreamError("a SentencePiece tokenizer")
         self._vocabulary = WordPieces(checkpoint, config["vocab_size"])
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
@@ -56,11 +65,9 @@ class Bert:
             layer, _, part = original.removeprefix("bert.").rpartition(".")
             if layer not in _HEAD:
                 name = gguf_name(names, f"{layer}.{part}")
-                tensors.append(Tensor(name, stored.shape, stored.load, _TABLE_TYPES.get(name)))
+                tensors.append(replace(stored, name=name, fixed_type=_TABLE_TYPES.get(name)))
             elif self._pooling == gguf.PoolingType.RANK:
-                tensors.append(
-                    Tensor(f"{_HEAD[layer]}.{part}", stored.shape, stored.load, Type.F32)
-                )
+                tensors.append(replace(stored, name=f"{_HEAD[layer]}.{part}", fixed_type=Type.F32))
         return tensors
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from gguf import GGUFWriter
 
 from app.hub.convert.bert import Bert
-from app.hub.convert.checkpoint import Checkpoint, Json, UnfamiliarError, require
+from app.hub.convert.checkpoint import Checkpoint, Json, NeedsUpstreamError, require
 from app.hub.convert.llama import Llama
 from app.hub.convert.smolvlm import SmolVlmProjector
 from app.hub.convert.writer import Network, write_gguf
@@ -20,14 +20,14 @@ class BuiltinConverter:
         # A known architecture's name says little about a model that brings its own code.
         require(config, "auto_map", [None])
         if config.get("quantization_config"):
-            raise UnfamiliarError("the setting quantization_config")
+            raise NeedsUpstreamError("the setting quantization_config")
         self.is_encoder = isinstance(self._model, Bert)
         self.has_projector = self._projector is not None
 
-    def supplements(self, names: Sequence[str]) -> list[str]:
+    def extra_files(self, names: Sequence[str]) -> list[str]:
         return []
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         for network in filter(None, (self._model, self._projector)):
             network.describe(GGUFWriter(None, network.architecture))
 
@@ -51,4 +51,4 @@ def _networks(checkpoint: Checkpoint, config: Json) -> tuple[Network, Network | 
         case ["Idefics3ForConditionalGeneration"]:
             return Llama(checkpoint, config["text_config"]), SmolVlmProjector(checkpoint, config)
         case other:
-            raise UnfamiliarError(f"the architecture {', '.join(other or ['(unnamed)'])}")
+            raise NeedsUpstreamError(f"the architecture {', '.join(other or ['(unnamed)'])}")

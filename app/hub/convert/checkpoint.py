@@ -1,10 +1,11 @@
-"""A Hugging Face model folder: its JSON descriptions and its tensors."""
+"""A Hugging Face model folder: its JSON metadata and its tensors."""
 
 import json
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,15 @@ from numpy.typing import NDArray
 Json = Mapping[str, Any]
 Floats = NDArray[np.float32]
 
-_DESCRIPTION = re.compile(
+_METADATA = re.compile(
     r"(config|generation_config|preprocessor_config|tokenizer|tokenizer_config|modules"
     r"|\d+_Pooling/config|chat_template)\.json|(chat_template|additional_chat_templates/.+)\.jinja"
 )
 
 
-def is_description(name: str) -> bool:
+def is_metadata(name: str) -> bool:
     """Whether a conversion reads this file, besides the weights."""
-    return _DESCRIPTION.fullmatch(name) is not None
+    return _METADATA.fullmatch(name) is not None
 
 
 class CheckpointError(Exception):
@@ -41,12 +42,8 @@ class UnverifiedError(CheckpointError):
         super().__init__(f"it has {feature}, which Corral has not verified")
 
 
-class UnfamiliarError(Exception):
+class NeedsUpstreamError(Exception):
     """Corral's converter does not know a feature, which llama.cpp's either converts or refuses."""
-
-    def __init__(self, feature: str) -> None:
-        super().__init__(feature)
-        self.feature = feature
 
 
 def require(config: Json, key: str, verified: Collection[object]) -> None:
@@ -56,14 +53,19 @@ def require(config: Json, key: str, verified: Collection[object]) -> None:
 
 
 @dataclass(frozen=True)
-class StoredTensor:
+class Tensor:
+    name: str
     shape: tuple[int, ...]
-    _stored: LocalTensor
+    load: Callable[[], Floats]
+    # The type to store it in. None follows the file's quantisation.
+    fixed_type: GGMLQuantizationType | None = None
+    # A sensitive tensor stays in F16 when the file is in Q8_0.
+    sensitive: bool = False
 
-    def load(self) -> Floats:
-        data = self._stored.mmap_bytes()
-        values = dequantize(data, GGMLQuantizationType[self._stored.dtype])
-        return np.asarray(values, dtype=np.float32).reshape(self.shape)
+
+def _load(stored: LocalTensor) -> Floats:
+    values = dequantize(stored.mmap_bytes(), GGMLQuantizationType[stored.dtype])
+    return np.asarray(values, dtype=np.float32).reshape(stored.shape)
 
 
 class Checkpoint:
@@ -83,7 +85,7 @@ class Checkpoint:
         except ValueError as error:
             raise CheckpointError(f"its {name} is not valid JSON ({error})") from error
 
-    def tensors(self) -> dict[str, StoredTensor]:
+    def tensors(self) -> dict[str, Tensor]:
         """Shapes only: no weights are read until `load`."""
         tensors = {}
         for file in self.weights:
@@ -93,7 +95,7 @@ class Checkpoint:
                     continue
                 if stored.dtype not in ("F32", "F16", "BF16"):
                     raise UnverifiedError(f"{stored.dtype} weights")
-                tensors[name] = StoredTensor(stored.shape, stored)
+                tensors[name] = Tensor(name, stored.shape, partial(_load, stored))
         return tensors
 
     def count_parameters(self) -> int:

@@ -12,7 +12,7 @@ from app.core.errors import SourceError
 from app.hub import selection
 from app.hub.cache import publish, require_space, size_of
 from app.hub.convert.builtin import BuiltinConverter
-from app.hub.convert.checkpoint import Checkpoint, CheckpointError, UnfamiliarError
+from app.hub.convert.checkpoint import Checkpoint, CheckpointError, NeedsUpstreamError
 from app.hub.convert.upstream.converter import UpstreamConverter
 from app.hub.convert.upstream.installation import Installation, MissingExtraError, install_command
 from app.hub.convert.writer import FILE_TYPES
@@ -31,10 +31,10 @@ class Converter(Protocol):
     is_encoder: bool
     has_projector: bool
 
-    def supplements(self, names: Sequence[str]) -> list[str]:
-        """Which of these files it reads, besides the descriptions and the weights."""
+    def extra_files(self, names: Sequence[str]) -> list[str]:
+        """Which of these files it reads, besides the metadata and the weights."""
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         """Fails now, where it can, on what would fail after the weights are downloaded."""
 
     def write_model(self, path: Path, file_type: str) -> None: ...
@@ -56,7 +56,8 @@ class Conversion:
         self._origin = origin
         self._name = Path(origin).name
         self._scratch = scratch
-        self._unfamiliar_feature = ""
+        self._builds = f"https://huggingface.co/models?library=gguf&search={quote(self._name)}"
+        self._upstream_feature = ""
         wanted = selector.upper().replace("FP", "F")
         if wanted and wanted not in QUANTIZATIONS:
             raise SourceError(
@@ -64,19 +65,15 @@ class Conversion:
                 + selection.suggest(selector, QUANTIZATIONS)
             )
         with self._explained():
-            self._converter = self._choose(checkpoint, installation)
+            self.converter = self._choose(checkpoint, installation)
         # Encoders are small, and their vectors are stored, so precision is worth more than size.
-        default = "F16" if self._converter.is_encoder else "Q8_0"
+        default = "F16" if self.converter.is_encoder else "Q8_0"
         self.quantization = wanted or default
         self.is_default = self.quantization == default
-        self.has_projector = self._converter.has_projector
 
-    def supplements(self, names: Sequence[str]) -> list[str]:
-        return self._converter.supplements(names)
-
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         with self._explained():
-            self._converter.rehearse()
+            self.converter.dry_run()
 
     def write(self, model: Path, projector: Path | None) -> None:
         """The files leave the scratch folder only when all of them are whole."""
@@ -84,7 +81,7 @@ class Conversion:
         with self._explained():
             if projector and not projector.exists():
                 finished[projector] = self._scratch / "projector.gguf"
-                self._converter.write_projector(finished[projector])
+                self.converter.write_projector(finished[projector])
             if not model.exists():
                 finished[model] = self._scratch / "model.gguf"
                 self._write_model(finished[model])
@@ -95,19 +92,19 @@ class Conversion:
     def _choose(self, checkpoint: Checkpoint, installation: Installation) -> Converter:
         try:
             return BuiltinConverter(checkpoint, self._name)
-        except UnfamiliarError as error:
-            self._unfamiliar_feature = error.feature
+        except NeedsUpstreamError as error:
+            self._upstream_feature = str(error)
         return UpstreamConverter(checkpoint, self._name, installation, self._scratch)
 
     def _write_model(self, path: Path) -> None:
         if self.quantization in FILE_TYPES:
-            self._converter.write_model(path, self.quantization)
+            self.converter.write_model(path, self.quantization)
             return
         halves = self._scratch / "halves.gguf"
-        self._converter.write_model(halves, "F16")
+        self.converter.write_model(halves, "F16")
         require_space(path.parent, size_of(halves) // 2)
         command = module_command("app.llama.quantize", str(halves), str(path), self.quantization)
-        if self._converter.is_encoder:
+        if self.converter.is_encoder:
             command.append("--keep-embeddings")
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode:
@@ -120,7 +117,7 @@ class Conversion:
             yield
         except MissingExtraError:
             raise SourceError(
-                f"{self._origin} has {self._unfamiliar_feature}, which Corral's own converter does "
+                f"{self._origin} has {self._upstream_feature}, which Corral's own converter does "
                 "not know. llama.cpp's knows many more, and needs PyTorch. Install it with "
                 f"`{install_command()}` and try again, or use a GGUF build: {self._builds}"
             ) from None
@@ -133,7 +130,3 @@ class Conversion:
     def _refusal(self, reason: str, *, is_final: bool = False) -> SourceError:
         fix = "Use another model." if is_final else f"Use a GGUF build instead: {self._builds}"
         return SourceError(f"{self._origin} cannot be converted: {reason}. {fix}")
-
-    @property
-    def _builds(self) -> str:
-        return f"https://huggingface.co/models?library=gguf&search={quote(self._name)}"

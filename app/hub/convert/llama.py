@@ -1,5 +1,6 @@
 """The Llama decoder, alone or as the text half of a vision model."""
 
+from dataclasses import replace
 from functools import partial
 
 import gguf
@@ -11,12 +12,12 @@ from app.hub.convert.checkpoint import (
     CheckpointError,
     Floats,
     Json,
-    StoredTensor,
-    UnfamiliarError,
+    NeedsUpstreamError,
+    Tensor,
     require,
 )
 from app.hub.convert.tokenizer import BytePairs
-from app.hub.convert.writer import Tensor, gguf_name
+from app.hub.convert.writer import gguf_name
 
 
 class Llama:
@@ -35,7 +36,7 @@ class Llama:
         self._rope = _rope_settings(config)
         for key in ("attention_bias", "mlp_bias"):
             if config.get(key):
-                raise UnfamiliarError(f"the setting {key}")
+                raise NeedsUpstreamError(f"the setting {key}")
         self._vocabulary = BytePairs(checkpoint, config["vocab_size"])
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
@@ -70,13 +71,13 @@ class Llama:
             converted.append(Tensor("rope_freqs.weight", factors.shape, lambda: factors))
         return converted
 
-    def _tensor(self, name: str, stored: StoredTensor) -> Tensor:
+    def _tensor(self, name: str, stored: Tensor) -> Tensor:
         if name.endswith((".attn_q.weight", ".attn_k.weight")):
             return Tensor(name, stored.shape, partial(_pair_rotary_rows, stored, self._head_size))
         # Tied embeddings are the output layer too. On SmolLM2, rounding them to eight bits causes
         # 40% of a Q8_0 file's divergence from the original.
         tied = name == "token_embd.weight" and bool(self._config.get("tie_word_embeddings"))
-        return Tensor(name, stored.shape, stored.load, sensitive=tied)
+        return replace(stored, name=name, sensitive=tied)
 
 
 def _rope_settings(config: Json) -> Json:
@@ -90,12 +91,12 @@ def _rope_settings(config: Json) -> Json:
     }
     require(rope, "partial_rotary_factor", [1, None])
     if rope["rope_type"] in ("linear", "yarn"):
-        raise UnfamiliarError(f"{rope['rope_type']} RoPE scaling")
+        raise NeedsUpstreamError(f"{rope['rope_type']} RoPE scaling")
     require(rope, "rope_type", ["default", "llama3"])
     return rope
 
 
-def _pair_rotary_rows(stored: StoredTensor, head_size: int) -> Floats:
+def _pair_rotary_rows(stored: Tensor, head_size: int) -> Floats:
     """transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours."""
     halves = stored.load().reshape(-1, 2, head_size // 2, stored.shape[-1])
     return halves.swapaxes(1, 2).reshape(stored.shape)

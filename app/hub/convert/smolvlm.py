@@ -1,10 +1,12 @@
 """SmolVLM's image encoder and connector, as the projector that llama.cpp's mtmd loads."""
 
+from dataclasses import replace
+
 import gguf
 from gguf import GGMLQuantizationType as Type
 
-from app.hub.convert.checkpoint import Checkpoint, Json, require
-from app.hub.convert.writer import Tensor, gguf_name
+from app.hub.convert.checkpoint import Checkpoint, Json, Tensor, require
+from app.hub.convert.writer import gguf_name
 
 TENSOR_PREFIXES = ("model.vision_model.", "model.connector.")
 
@@ -42,14 +44,10 @@ class SmolVlmProjector:
 
     def tensors(self) -> list[Tensor]:
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, self._vision["num_hidden_layers"])
-        return [
-            # The graph adds the position table as it is, which needs F32.
-            Tensor(
-                gguf_name(names, name),
-                stored.shape,
-                stored.load,
-                Type.F32 if ".embeddings." in name else None,
-            )
-            for name, stored in self._checkpoint.tensors().items()
-            if name.startswith(TENSOR_PREFIXES)
-        ]
+        tensors = []
+        for name, stored in self._checkpoint.tensors().items():
+            if name.startswith(TENSOR_PREFIXES):
+                # The graph adds the position table as it is, which needs F32.
+                fixed_type = Type.F32 if ".embeddings." in name else None
+                tensors.append(replace(stored, name=gguf_name(names, name), fixed_type=fixed_type))
+        return tensors

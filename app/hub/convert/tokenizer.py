@@ -8,7 +8,13 @@ from collections.abc import Callable
 
 import gguf
 
-from app.hub.convert.checkpoint import Checkpoint, Json, UnfamiliarError, UnverifiedError, require
+from app.hub.convert.checkpoint import (
+    Checkpoint,
+    Json,
+    NeedsUpstreamError,
+    UnverifiedError,
+    require,
+)
 
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 _LLAMA3_WORDS = (
@@ -38,7 +44,7 @@ class BytePairs:
     def __init__(self, checkpoint: Checkpoint, size: int) -> None:
         self._checkpoint = checkpoint
         if not (checkpoint.folder / "tokenizer.json").exists():
-            raise UnfamiliarError("a tokenizer in another format than tokenizer.json")
+            raise NeedsUpstreamError("a tokenizer in another format than tokenizer.json")
         tokenizer = checkpoint.read("tokenizer.json")
         self._pipeline = _pipeline_name(tokenizer)
         self._tokens = _Tokens(tokenizer, size, spell=str)
@@ -67,12 +73,9 @@ class WordPieces:
         tokenizer = checkpoint.read("tokenizer.json")
         self._normalizer = tokenizer.get("normalizer") or {}
         steps = (tokenizer["model"], self._normalizer, tokenizer.get("pre_tokenizer") or {})
-        kinds = [step.get("type") for step in steps]
+        model, *others = (step.get("type") for step in steps)
         # Older files leave the model's type out.
-        if kinds[0] not in ("WordPiece", None) or kinds[1:] != [
-            "BertNormalizer",
-            "BertPreTokenizer",
-        ]:
+        if model not in ("WordPiece", None) or others != ["BertNormalizer", "BertPreTokenizer"]:
             raise UnverifiedError("a tokenizer other than BERT's WordPiece")
         require(tokenizer["model"], "continuing_subword_prefix", ["##"])
         require(self._normalizer, "clean_text", [True])
@@ -122,7 +125,9 @@ def _pipeline_name(tokenizer: Json) -> str:
     for name, pipeline in _PIPELINES.items():
         if plain and "merges" in model and pipeline == (steps, model.get("ignore_merges", False)):
             return name
-    raise UnfamiliarError("a tokenizer other than the byte-level BPE of GPT-2, SmolLM or Llama 3")
+    raise NeedsUpstreamError(
+        "a tokenizer other than the byte-level BPE of GPT-2, SmolLM or Llama 3"
+    )
 
 
 def _essentials(step: Json) -> Json:

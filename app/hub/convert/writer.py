@@ -1,8 +1,7 @@
 """Writes a GGUF one tensor at a time, so that memory never holds more than one."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -11,7 +10,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from app.hub.cache import require_space
-from app.hub.convert.checkpoint import Floats, UnverifiedError
+from app.hub.convert.checkpoint import Tensor, UnverifiedError
 
 FILE_TYPES = {
     "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
@@ -19,17 +18,6 @@ FILE_TYPES = {
     "BF16": gguf.LlamaFileType.MOSTLY_BF16,
     "F32": gguf.LlamaFileType.ALL_F32,
 }
-
-
-@dataclass(frozen=True)
-class Tensor:
-    name: str
-    shape: tuple[int, ...]
-    load: Callable[[], Floats]
-    # None follows the file's quantisation.
-    fixed_type: Type | None = None
-    # Stays in F16 when the file is in Q8_0.
-    sensitive: bool = False
 
 
 class Network(Protocol):

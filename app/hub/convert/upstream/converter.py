@@ -16,7 +16,7 @@ from app.hub.convert.bert import has_unigram_tokenizer
 from app.hub.convert.checkpoint import Checkpoint, CheckpointError, Json, UnverifiedError
 from app.hub.convert.sentences import sentence_pooling
 from app.hub.convert.upstream.installation import Installation, require_extra
-from app.hub.convert.upstream.staging import is_supplement, stage
+from app.hub.convert.upstream.staging import is_extra_file, stage
 
 _FAILURE = re.compile(r"^(?:ERROR:[\w-]+:|(?=[\w.]+(?:Error|Exception)\b))(.+)", re.MULTILINE)
 # Either would make the script import other modules than those beside it.
@@ -44,10 +44,10 @@ class UpstreamConverter:
         self.is_encoder = any("bert" in each.lower() for each in own)
         self.has_projector = "vision_config" in config and not projectors.isdisjoint(own)
 
-    def supplements(self, names: Sequence[str]) -> list[str]:
-        return [name for name in names if is_supplement(name)]
+    def extra_files(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if is_extra_file(name)]
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         failure = self._run((), self._scratch / "vocabulary.gguf", "--vocab-only")
         # Any other failure may come from the absence of the weights.
         if failure and failure.startswith("NotImplementedError"):

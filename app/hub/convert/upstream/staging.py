@@ -10,27 +10,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from app.hub.convert.checkpoint import Checkpoint, Json, is_description
+from app.hub.convert.checkpoint import Checkpoint, Json, is_metadata
 from app.hub.sources import list_folder
 
 # Some rerankers are told from chat models by their card alone.
 CARD = "README.md"
 _INDEX = "model.safetensors.index.json"
-_SUPPLEMENT = re.compile(
+_EXTRA_FILE = re.compile(
     r"(tokenizer|spiece|sentencepiece\.bpe)\.model|tokenizer\.jsonl|(vocab|merges)\.txt"
     r"|(vocab|tekken|added_tokens|special_tokens_map)\.json|rwkv_vocab_\w+\.txt"
     r"|(processor|video_preprocessor|hf_quant|embedding)_config\.json"
 )
 
 
-def is_supplement(name: str) -> bool:
+def is_extra_file(name: str) -> bool:
     """Whether llama.cpp's converter may read this file, which Corral's does not."""
-    return name in (CARD, _INDEX) or _SUPPLEMENT.fullmatch(name) is not None
+    return name in (CARD, _INDEX) or _EXTRA_FILE.fullmatch(name) is not None
 
 
 def stage(checkpoint: Checkpoint, view: Path, weights: Sequence[str], changes: Json) -> None:
     """Fills `view` with links to the files, and with config.json changed as given."""
-    names = [n for n in list_folder(checkpoint.folder) if is_description(n) or is_supplement(n)]
+    names = [n for n in list_folder(checkpoint.folder) if is_metadata(n) or is_extra_file(n)]
     for name in (*names, *weights):
         path = view / name
         path.parent.mkdir(parents=True, exist_ok=True)
