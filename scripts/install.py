@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from scripts.native import PACKAGE, Native, run
-from scripts.toolchain import SetupError, Toolchain, say
+from scripts.toolchain import SetupError, Toolchain, exit_without_traceback, say
 
 
 class Installer:
@@ -94,15 +94,11 @@ def main() -> None:
     )
     parser.add_argument("--venv", default=".venv", help="the virtual environment to install into")
     arguments = parser.parse_args()
-    try:
+    with exit_without_traceback():
         root = Path(__file__).resolve().parent.parent
         native = Installer(root, arguments.venv).install(arguments.groups)
         if arguments.path:
             print(native.peer() if arguments.path == "peer" else native.source())
-    except SetupError as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
 
 
 if __name__ == "__main__":

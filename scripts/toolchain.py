@@ -7,6 +7,8 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,6 +40,17 @@ _RENDER_NODES = Path("/dev/dri")
 
 class SetupError(Exception):
     """Something that the user can fix. It is printed without a traceback."""
+
+
+@contextmanager
+def exit_without_traceback() -> Iterator[None]:
+    """End a script with one line for a `SetupError`, and with status 130 for Ctrl-C."""
+    try:
+        yield
+    except SetupError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def say(message: str) -> None:

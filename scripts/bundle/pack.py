@@ -14,7 +14,7 @@ from pathlib import Path
 from scripts.bundle.contents import SOURCE, WHEELS, Manifest
 from scripts.bundle.source import write_trimmed
 from scripts.native import PACKAGE, Native, run
-from scripts.toolchain import SetupError, Toolchain, say
+from scripts.toolchain import SetupError, Toolchain, exit_without_traceback, say
 
 _ROOT = Path(__file__).resolve().parents[2]
 _OLDEST_PYTHON = 11
@@ -141,13 +141,9 @@ def main() -> None:
     parser.add_argument("--python", required=True, help="the host's version, such as 3.12")
     parser.add_argument("--host-packages", default="", help="packages to leave out")
     arguments = parser.parse_args()
-    try:
+    with exit_without_traceback():
         names = arguments.host_packages.replace(",", " ").split()
         pack(_ROOT / "build" / "bundle", arguments.python, names)
-    except SetupError as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
 
 
 if __name__ == "__main__":
