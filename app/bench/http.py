@@ -24,16 +24,19 @@ class _Connection(asyncio.Protocol):
     def __init__(self) -> None:
         self.reusable = True
         self._parser = httptools.HttpResponseParser(self)
-        self._done: asyncio.Future[None] | None = None
+        # Resolves to the reason why the exchange failed, or to None.
+        self._done: asyncio.Future[str | None] = asyncio.Future()
+        self._status = 0
 
     async def exchange(self, request: bytes, consume: Callable[[bytes], None]) -> None:
         self._consume = consume
         self._status = 0
         self._refusal = b""
         self._ends_at_close = True
-        self._done = asyncio.get_running_loop().create_future()
+        self._done = asyncio.Future()
         self._transport.write(request)
-        await self._done
+        if failure := await self._done:
+            raise BenchError(failure)
         if self._status != 200:
             reason = self._refusal[:300].decode(errors="replace")
             raise BenchError(f"HTTP {self._status}: {reason}")
@@ -50,13 +53,12 @@ class _Connection(asyncio.Protocol):
         except httptools.HttpParserError as error:
             self.reusable = False
             # The parser wraps what a callback raised.
-            self._finish(BenchError(f"Bad reply: {error.__context__ or error}"))
+            self._finish(f"Bad reply: {error.__context__ or error}")
 
     def connection_lost(self, error: Exception | None) -> None:
         self.reusable = False
-        if self._done:
-            complete = self._status and self._ends_at_close
-            self._finish(None if complete else BenchError("The server closed the connection."))
+        complete = self._status and self._ends_at_close
+        self._finish(None if complete else "The server closed the connection.")
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if name.lower() in (b"content-length", b"transfer-encoding"):
@@ -75,13 +77,9 @@ class _Connection(asyncio.Protocol):
         self.reusable = self._parser.should_keep_alive()
         self._finish(None)
 
-    def _finish(self, error: BenchError | None) -> None:
-        if self._done is None or self._done.done():
-            return
-        if error:
-            self._done.set_exception(error)
-        else:
-            self._done.set_result(None)
+    def _finish(self, failure: str | None) -> None:
+        if not self._done.done():
+            self._done.set_result(failure)
 
 
 class Http:

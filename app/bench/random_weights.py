@@ -9,7 +9,7 @@ from typing import cast
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from app.core.errors import ConfigError
 
@@ -25,20 +25,8 @@ class RandomWeights:
         self.width = width
         self.random = np.random.default_rng(seed)
 
-    def add(self, name: str, values: ArrayLike) -> None:
-        self.writer.add_tensor(name, np.asarray(values, dtype=np.float32))
-
-    def matrix(self, name: str, *shape: int, gain: float = 1.0) -> None:
-        """Keeps its input's scale, so that no layer's part in the logits is negligible."""
-        self.add(name, self.random.normal(0, gain / np.sqrt(shape[-1]), shape))
-
-    def table(self, name: str, rows: int) -> None:
-        self.add(name, self.random.normal(0, 1, (rows, self.width)))
-
-    def norm(self, name: str, size: int | None = None, bias: bool = False) -> None:
-        self.add(f"{name}.weight", np.ones(size or self.width))
-        if bias:
-            self.add(f"{name}.bias", np.zeros(self.width))
+    def norm(self, name: str) -> None:
+        self.writer.add_tensor(f"{name}.weight", np.ones(self.width, np.float32))
 
     def quantised(
         self, name: str, rows: int, columns: int, kind: Type, gain: float = 1.0, zero_rows: int = 0
@@ -56,7 +44,12 @@ class RandomWeights:
         writer = self.writer
         assert writer.path
         size = sum(tensor.nbytes for part in writer.tensors for tensor in part.values())
-        _require_space(writer.path.parent, size)
+        if size > (free := shutil.disk_usage(writer.path.parent).free):
+            raise ConfigError(
+                f"The random model needs {size / 1e6:,.0f} MB in {writer.path.parent}, and "
+                f"{free / 1e6:,.0f} MB are free. Free some, or set TMPDIR to a folder on another "
+                "disk."
+            )
         first_part = writer.format_shard_names(writer.path)[0]
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -84,11 +77,3 @@ def _deviation(kind: Type) -> float:
     """Of the weights in random blocks whose scale is 1."""
     sample = _draw(np.random.default_rng(0), (1024, gguf.QK_K), kind, 1.0, 0)
     return float(gguf.dequantize(sample, kind).std())
-
-
-def _require_space(folder: Path, needed: int) -> None:
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise ConfigError(
-            f"The random model needs {needed / 1e6:,.0f} MB in {folder}, and {free / 1e6:,.0f} MB "
-            "are free. Free some, or set TMPDIR to a folder on another disk."
-        )

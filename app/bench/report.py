@@ -33,9 +33,6 @@ class Score(Struct, kw_only=True):
     targets: dict[str, float]
     bound: float | None
 
-    def met(self, rival: str) -> bool:
-        return self.ratios[rival].median >= self.targets[rival]
-
 
 @dataclass
 class Table:
@@ -179,8 +176,8 @@ def _ratio(score: Score, rival: str) -> str:
     if not (ratio := score.ratios.get(rival)):
         return ""
     text = f"{ratio.median:.2f}x ({ratio.low:.2f} to {ratio.high:.2f})"
-    if rival in score.targets:
-        text += _verdict(f"{score.targets[rival]:.2f}x", score.met(rival))
+    if target := score.targets.get(rival):
+        text += _verdict(f"{target:.2f}x", ratio.median >= target)
     return text
 
 

@@ -30,10 +30,10 @@ def chat(
 ) -> None:
     """Chat with a model on a running server. Piped input is sent as one message."""
     from app.cli.conversation import Conversation
-    from app.cli.remote import Remote
+    from app.cli.remote import ServerClient
     from app.cli.terminal import Terminal
 
-    with closing(Remote(url, api_key)) as server:
+    with closing(ServerClient(url, api_key)) as server:
         conversation = Conversation(server, model, system)
         for path in image or []:
             conversation.attach(path)

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from app.cli.remote import Remote
+from app.cli.remote import ServerClient
 from app.core.errors import CorralError
 
 _MANAGED_FIELDS = ("model", "messages", "stream", "stream_options", "n")
 
 
 class Conversation:
-    def __init__(self, server: Remote, model: str | None, system: str) -> None:
+    def __init__(self, server: ServerClient, model: str | None, system: str) -> None:
         self.model = model
         self.system = system
         self.settings: dict[str, Any] = {}

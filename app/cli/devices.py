@@ -6,12 +6,12 @@ import typer
 
 from app.cli.options import ConfigOption
 from app.cli.tables import print_table
+from app.core.devices import format_size
 
 
 def devices(config: ConfigOption = None) -> None:
     """List the devices that models can be placed on."""
     from app.config.load import load_settings
-    from app.core.devices import format_size
     from app.pool.hardware.devices import Devices
 
     found = Devices(load_settings(config).pool)

@@ -6,10 +6,13 @@ import asyncio
 import json
 from typing import TYPE_CHECKING, Annotated, Any
 
+import msgspec
 import typer
 
 from app.cli.options import ConfigOption
 from app.cli.tables import print_table
+from app.core.devices import bytes_by_device, format_size
+from app.core.errors import ModelLoadError
 
 if TYPE_CHECKING:
     from app.config.settings import Settings
@@ -39,8 +42,8 @@ def plan(
     tables = {name: {"source": found, **chosen} for name, found in configured.items()}
     settings = load_settings(config, {"models": tables})
     placer = Placer(Devices(settings.pool), settings.pool)
-    planning = _alone(placer, settings, list(tables)) if source else _together(placer, settings)
-    entries, room = asyncio.run(planning), placer.room({})
+    entries = asyncio.run(_plan(placer, settings, list(tables) if source else None))
+    room = placer.room({})
     if as_json:
         models = [_record(name, entry) for name, entry in entries.items()]
         typer.echo(json.dumps({"models": models, "available": room}, indent=2))
@@ -53,38 +56,29 @@ def plan(
         raise typer.Exit(1)
 
 
-async def _alone(placer: Placer, settings: Settings, names: list[str]) -> dict[str, Entry]:
+async def _plan(placer: Placer, settings: Settings, alone: list[str] | None) -> dict[str, Entry]:
+    """Plan each of the models in `alone` on an empty machine, or else the whole pool together."""
     from app.cli.progress import command_hub
-    from app.pool.planning.pool_plan import Entry
-    from app.pool.sources import fetch_sources
-
-    hub, entries = command_hub(settings.hub), {}
-    for name in names:
-        model = settings.models[name]
-        sources = fetch_sources(model, hub.fetch)
-        placement = await placer.plan(sources.files, model, held={}, draft=sources.draft)
-        entries[name] = Entry(placement, True, "It is planned alone.")
-    return entries
-
-
-async def _together(placer: Placer, settings: Settings) -> dict[str, Entry]:
-    from app.cli.progress import command_hub
-    from app.core.errors import ModelLoadError
     from app.pool.planning.pool_plan import Entry, plan_pool
     from app.pool.sources import fetch_sources
 
-    hub, sources, missing = command_hub(settings.hub), {}, {}
+    hub, sources, entries = command_hub(settings.hub), {}, {}
+    if alone is not None:
+        for name in alone:
+            model = settings.models[name]
+            found = fetch_sources(model, hub.fetch)
+            placement = await placer.plan(found.files, model, held={}, draft=found.draft)
+            entries[name] = Entry(placement, True, "It is planned alone.")
+        return entries
     for name, model in settings.models.items():
         try:
             sources[name] = fetch_sources(model, hub.fetch)
         except ModelLoadError as error:
-            missing[name] = Entry(None, False, error.message)
-    return await plan_pool(placer, settings.models, sources, settings.pool.max_models) | missing
+            entries[name] = Entry(None, False, error.message)
+    return await plan_pool(placer, settings.models, sources, settings.pool.max_models) | entries
 
 
 def _record(name: str, entry: Entry) -> dict[str, Any]:
-    import msgspec
-
     if (placement := entry.placement) is None:
         return {"id": name, "resident": False, "error": entry.reason}
     sizes = (
@@ -138,8 +132,6 @@ def _description(placement: Placement) -> dict[str, str]:
 
 
 def _tabulate(placement: Placement, room: dict[str, int]) -> None:
-    from app.core.devices import bytes_by_device, format_size
-
     sizes = {(use.device, use.kind): use.bytes for use in placement.memory}
     rows = []
     for device, total in bytes_by_device(placement.memory).items():
@@ -151,8 +143,6 @@ def _tabulate(placement: Placement, room: dict[str, int]) -> None:
 
 
 def _summarise(entries: dict[str, Entry], room: dict[str, int]) -> None:
-    from app.core.devices import format_size
-
     residents = {
         name: entry.placement.footprint()
         for name, entry in entries.items()

@@ -13,12 +13,12 @@ from app.hub.store import Hub
 OnProgress = Callable[[int, int], None]
 
 
-class WatchedHub(Hub):
+class ProgressHub(Hub):
     def __init__(self, settings: HubSettings, say: Callable[[str], None], *, bars: bool) -> None:
         super().__init__(settings)
         self.found_any = False
         self._say = say
-        self._display = Bars() if bars else self._lines
+        self._display = ProgressBars() if bars else self._lines
 
     def fetch(
         self, source: str, *, progress: OnProgress | None = None, **options: Any
@@ -48,12 +48,14 @@ class WatchedHub(Hub):
         yield show
 
 
-def command_hub(settings: HubSettings) -> WatchedHub:
+def command_hub(settings: HubSettings) -> ProgressHub:
     """For a command, whose standard output is its result."""
-    return WatchedHub(settings, lambda line: print(line, file=sys.stderr), bars=sys.stderr.isatty())
+    return ProgressHub(
+        settings, lambda line: print(line, file=sys.stderr), bars=sys.stderr.isatty()
+    )
 
 
-class Bars:
+class ProgressBars:
     """One bar for each download. It runs only while there is one, so an idle server sleeps."""
 
     def __init__(self) -> None:

@@ -18,9 +18,9 @@ _HEADINGS = (
 
 def ps(url: ServerUrlOption = DEFAULT_URL, api_key: ApiKeyOption = None) -> None:
     """Show a running server's models."""
-    from app.cli.remote import Remote
+    from app.cli.remote import ServerClient
 
-    with closing(Remote(url, api_key)) as server:
+    with closing(ServerClient(url, api_key)) as server:
         models = server.get("/admin/models")["data"]
     print_table(_HEADINGS, map(_row, models))
     for model in models:

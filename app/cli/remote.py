@@ -12,7 +12,7 @@ from app.core.errors import CorralError
 _CONNECT_SECONDS = 5
 
 
-class Remote:
+class ServerClient:
     """Every failure is a `CorralError`."""
 
     def __init__(self, url: str, api_key: str | None) -> None:

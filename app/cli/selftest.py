@@ -4,6 +4,7 @@ import asyncio
 import signal
 from typing import Annotated
 
+import msgspec
 import typer
 
 from app.cli.options import ConfigOption
@@ -18,8 +19,6 @@ def selftest(
     config: ConfigOption = None,
 ) -> None:
     """Check that a device computes correctly, with no download. Exits with 1 if it does not."""
-    import msgspec
-
     from app.config.load import load_settings
     from app.selftest.run import run_selftest
 

@@ -1,8 +1,6 @@
 """`corral serve`."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -36,9 +34,13 @@ def serve(
     log_format: Annotated[str | None, _option("text or json.", "FORMAT")] = None,
 ) -> None:
     """Serve models. With none named or configured, a small chat model and an embedder."""
-    with _uncollected():
-        from app.cli.startup import run
-        from app.config.load import load_settings
+    # Imported objects live for ever. Scanning them slows the start, and later pauses streams.
+    gc.disable()
+    from app.cli.startup import run
+    from app.config.load import load_settings
+
+    gc.freeze()
+    gc.enable()
 
     configure_logging()
     if context is not None and not sources:
@@ -54,17 +56,6 @@ def serve(
     configure_logging(settings.server.log_level, settings.server.log_format)
     if not run(settings):
         raise typer.Exit(1)
-
-
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """What imports make lives for ever. Scanning it slows the start, and later pauses streams."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _given(**values: Any) -> dict[str, Any]:

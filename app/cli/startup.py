@@ -9,7 +9,7 @@ import sys
 
 from fastapi import FastAPI
 
-from app.cli.progress import WatchedHub
+from app.cli.progress import ProgressHub
 from app.cli.server import Server, allow_many_connections, listen
 from app.config.settings import Settings
 from app.core.loading import Task
@@ -32,16 +32,16 @@ def run(settings: Settings) -> bool:
     """Serves until a signal. False if it stopped because it could serve no model."""
     options = settings.server
     interactive = sys.stderr.isatty() and options.log_format == "text"
-    hub = WatchedHub(settings.hub, logger.info, bars=interactive)
+    hub = ProgressHub(settings.hub, logger.info, bars=interactive)
     app = create_app(settings, hub=hub)
     allow_many_connections()
     with listen(options.host, options.port) as listener:
-        server = Server(app, options, lambda: _introduce(app, hub, listener))
+        server = Server(app, options, lambda: _report_startup(app, hub, listener))
         server.run([listener])
     return not server.gave_up
 
 
-async def _introduce(app: FastAPI, hub: WatchedHub, listener: socket.socket) -> bool:
+async def _report_startup(app: FastAPI, hub: ProgressHub, listener: socket.socket) -> bool:
     settings: Settings = app.state.settings
     requires_key: bool = app.state.keyring.requires_key
     host, port = listener.getsockname()[:2]

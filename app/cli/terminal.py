@@ -68,11 +68,11 @@ class Terminal:
 
     def _handle(self, line: str) -> None:
         if command := re.fullmatch(r"/([a-z?]+)(?:\s+(.*))?", line, re.DOTALL):
-            self._note(self._obey(command[1], command[2] or ""))
+            self._note(self._run_command(command[1], command[2] or ""))
         elif line:
             self.ask(line)
 
-    def _obey(self, command: str, argument: str) -> str:
+    def _run_command(self, command: str, argument: str) -> str:
         conversation = self._conversation
         match command:
             case "model" if argument:
@@ -117,21 +117,20 @@ class _ReplyView:
         self._cut_off = False
         self._timings: dict[str, float] = {}
         # Rich would otherwise capture standard output while it spins.
-        self._spinner = Live(
-            Spinner("dots", "Waiting for the model"),
-            console=notes,
-            transient=True,
-            redirect_stdout=False,
-        )
+        waiting = Spinner("dots", "Waiting for the model")
+        self._spinner = Live(waiting, console=notes, transient=True, redirect_stdout=False)
         self._spinner.start()
 
     def add(self, chunk: dict[str, Any]) -> None:
         self._timings = chunk.get("timings", self._timings)
         for choice in chunk["choices"]:
             self._cut_off |= choice["finish_reason"] == "length"
-            if thought := choice["delta"].get("reasoning_content"):
+            thought, text = (choice["delta"].get(key) for key in ("reasoning_content", "content"))
+            if (thought or text) and self._first_token is None:
+                self._first_token = monotonic() - self._sent
+            if thought:
                 self._think(thought)
-            if text := choice["delta"].get("content"):
+            if text:
                 self._answer(text)
 
     def close(self) -> None:
@@ -152,7 +151,6 @@ class _ReplyView:
         return " · ".join(filter(None, facts))
 
     def _think(self, text: str) -> None:
-        self._mark_first_token()
         if self._show_reasoning:
             self._spinner.stop()
             self._notes.print(_printable(text), style="dim italic", end="")
@@ -161,7 +159,6 @@ class _ReplyView:
         self._thinking = True
 
     def _answer(self, text: str) -> None:
-        self._mark_first_token()
         self._end_thinking()
         self._spinner.stop()
         self._answering = True
@@ -171,10 +168,6 @@ class _ReplyView:
         if self._thinking:
             self._thinking = False
             self._notes.print("\n" if self._show_reasoning else "(reasoning folded)", style="dim")
-
-    def _mark_first_token(self) -> None:
-        if self._first_token is None:
-            self._first_token = monotonic() - self._sent
 
 
 def _read_message() -> str:

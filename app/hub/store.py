@@ -98,24 +98,21 @@ class Hub:
         With no quantisation, file or revision, everything from that origin goes.
         """
         try:
-            return self._remove(source)
+            parsed = self._parse_cached(source)
+            repo = self.cache.repo(parsed)
+            if not repo.folder.exists():
+                raise self._not_cached(source)
+            with repo.locked(wait=False):
+                entries, selector, revision = repo.entries(), parsed.selector, parsed.revision
+                if not selector and revision == DEFAULT_REVISION:
+                    shutil.rmtree(repo.folder)
+                    return [entry.source for entry in entries] or [source]
+                removed = [e for e in entries if e.matches(selector or e.variant, revision)]
+                if not removed:
+                    raise self._not_cached(source)
+                repo.keep([entry for entry in entries if entry not in removed])
         except OSError as error:
             raise SourceError(f"{source} could not be removed: {error}.") from error
-
-    def _remove(self, source: str) -> list[str]:
-        parsed = self._parse_cached(source)
-        repo, revision = self.cache.repo(parsed), parsed.revision
-        if not repo.folder.exists():
-            raise self._not_cached(source)
-        with repo.locked(wait=False):
-            entries = repo.entries()
-            if not parsed.selector and revision == DEFAULT_REVISION:
-                shutil.rmtree(repo.folder)
-                return [entry.source for entry in entries] or [source]
-            removed = [e for e in entries if e.matches(parsed.selector or e.variant, revision)]
-            if not removed:
-                raise self._not_cached(source)
-            repo.keep([entry for entry in entries if entry not in removed])
         return [entry.source for entry in removed]
 
     @property

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from app import __version__
 from app.core.devices import BuildInfo, GpuReading
 from app.core.status import ModelStatus, State
-from app.metrics.model_metrics import ModelMetrics, Tokens
+from app.metrics.model_metrics import ModelMetrics, TokenCounts
 
 # A sample's label values, then its value. None leaves the series out.
 Row = tuple[Sequence[str], float | None]
@@ -28,6 +28,11 @@ def _family(name: str, help_text: str, labels: Sequence[str], rows: Iterable[Row
 
 def _share(cells: int, capacity: int | None) -> float:
     return cells / capacity if capacity else 0.0
+
+
+def _memory_rows(status: ModelStatus) -> Iterable[Row]:
+    sizes = {("CPU", kind): 0 for kind in ("weights", "kv_cache", "compute")}
+    return (sizes | {(use.device, use.kind): use.bytes for use in status.memory}).items()
 
 
 # fmt: off
@@ -65,6 +70,18 @@ _MODEL_GAUGES: tuple[tuple[str, str, Callable[[ModelStatus], float]], ...] = (
     ("model_gpu_layers", "Layers offloaded to GPUs.", lambda s: s.gpu_layers),
     ("model_degraded", "1 if it offloads less or shrank to fit.", lambda s: s.degraded),
 )
+_LABELLED_GAUGES: tuple[tuple[str, str, list[str], Callable[[ModelStatus], Iterable[Row]]], ...] = (
+    ("model_state", "1 for the state that the model is in.", ["state"],
+     lambda s: [([state], s.state == state) for state in get_args(State)]),
+    ("model_info", "A loaded model, and the backend that really runs it.",
+     ["backend", "architecture", "quantization"],
+     lambda s: [([s.backend, s.architecture or "", s.quantization or ""], 1)] if s.backend else []),
+    ("model_memory_bytes", "Memory that llama.cpp allocated for the model.", ["device", "kind"],
+     _memory_rows),
+    ("model_runtime_memory_bytes",
+     "GPU memory that the model's load took beyond llama.cpp's buffers.", ["device"],
+     lambda s: [([use.device], use.bytes) for use in s.runtime_memory]),
+)
 _GPU_GAUGES: tuple[tuple[str, str, Callable[[GpuReading], float | None]], ...] = (
     ("vram_used_bytes", "GPU memory in use, by any process.", lambda g: g.used),
     ("vram_total_bytes", "GPU memory.", lambda g: g.total),
@@ -72,7 +89,7 @@ _GPU_GAUGES: tuple[tuple[str, str, Callable[[GpuReading], float | None]], ...] =
     ("gpu_temperature_celsius", "GPU temperature.", lambda g: g.temperature),
     ("gpu_power_watts", "GPU power draw.", lambda g: g.power),
 )
-_KEY_COUNTERS: tuple[tuple[str, str, Callable[[Tokens], float]], ...] = (
+_KEY_COUNTERS: tuple[tuple[str, str, Callable[[TokenCounts], float]], ...] = (
     ("key_prompt_tokens_total", "Prompt tokens by API key.", lambda t: t.prompt),
     ("key_cached_prompt_tokens_total", "Cached prompt tokens by API key.", lambda t: t.cached),
     ("key_generated_tokens_total", "Generated tokens by API key.", lambda t: t.generated),
@@ -88,7 +105,7 @@ def model_counters(models: Sequence[ModelMetrics]) -> Iterator[Metric]:
         yield _family(name, help_text, ["model", label], rows)
 
 
-def key_counters(keys: Mapping[str, Tokens]) -> Iterator[Metric]:
+def key_counters(keys: Mapping[str, TokenCounts]) -> Iterator[Metric]:
     for name, help_text, read in _KEY_COUNTERS:
         yield _family(name, help_text, ["key"], (([key], read(keys[key])) for key in keys))
 
@@ -101,40 +118,9 @@ def rejections(counts: Mapping[tuple[str, str], int]) -> Metric:
 def model_gauges(statuses: Sequence[ModelStatus]) -> Iterator[Metric]:
     for name, help_text, read in _MODEL_GAUGES:
         yield _family(name, help_text, ["model"], (([s.id], read(s)) for s in statuses))
-    yield _family(
-        "model_state",
-        "1 for the state that the model is in.",
-        ["model", "state"],
-        (([s.id, state], s.state == state) for s in statuses for state in get_args(State)),
-    )
-    yield _family(
-        "model_info",
-        "A loaded model, and the backend that really runs it.",
-        ["model", "backend", "architecture", "quantization"],
-        (
-            ([s.id, s.backend, s.architecture or "", s.quantization or ""], 1)
-            for s in statuses
-            if s.backend
-        ),
-    )
-    yield _family(
-        "model_memory_bytes",
-        "Memory that llama.cpp allocated for the model.",
-        ["model", "device", "kind"],
-        (row for status in statuses for row in _memory_rows(status)),
-    )
-    yield _family(
-        "model_runtime_memory_bytes",
-        "GPU memory that the model's load took beyond llama.cpp's buffers.",
-        ["model", "device"],
-        (([s.id, use.device], use.bytes) for s in statuses for use in s.runtime_memory),
-    )
-
-
-def _memory_rows(status: ModelStatus) -> Iterable[Row]:
-    sizes = {(status.id, "CPU", kind): 0 for kind in ("weights", "kv_cache", "compute")}
-    sizes |= {(status.id, use.device, use.kind): use.bytes for use in status.memory}
-    return sizes.items()
+    for name, help_text, labels, series in _LABELLED_GAUGES:
+        rows = (([s.id, *values], value) for s in statuses for values, value in series(s))
+        yield _family(name, help_text, ["model", *labels], rows)
 
 
 def worker_usage(statuses: Sequence[ModelStatus]) -> Iterator[Metric]:

@@ -1,15 +1,15 @@
 """One job's events, turned into its model's and its key's metrics."""
 
 from app.core.events import Accepted, Delta, Failed, Finished, JobEvent
-from app.metrics.model_metrics import ModelMetrics, Tokens
+from app.metrics.model_metrics import ModelMetrics, TokenCounts
 
 
 class JobMeter:
-    __slots__ = ("_admitted", "_generated", "_last_token", "_model", "_prompt", "_tallies", "_wait")
+    __slots__ = ("_admitted", "_counts", "_generated", "_last_token", "_model", "_prompt", "_wait")
 
-    def __init__(self, model: ModelMetrics, key: Tokens, admitted: float, now: float) -> None:
+    def __init__(self, model: ModelMetrics, key: TokenCounts, admitted: float, now: float) -> None:
         self._model = model
-        self._tallies = (model.tokens, key)
+        self._counts = (model.tokens, key)
         self._admitted = admitted
         self._wait = now - admitted
         self._prompt = 0
@@ -24,12 +24,11 @@ class JobMeter:
         elif isinstance(event, Finished):
             self._record_finished(event, now)
         elif isinstance(event, Failed):
-            self._model.outcomes[
-                "error" if event.kind in ("worker", "shutdown") else "invalid"
-            ] += 1
+            is_ours = event.kind in ("worker", "shutdown")
+            self._model.outcomes["error" if is_ours else "invalid"] += 1
             if self._generated:
-                for tally in self._tallies:
-                    tally.prompt += self._prompt
+                for counts in self._counts:
+                    counts.prompt += self._prompt
 
     def _record_delta(self, delta: Delta, now: float) -> None:
         model = self._model
@@ -39,8 +38,8 @@ class JobMeter:
             return
         # Counted as they come, so that a long reply is a steady rate and not a spike at its end.
         self._generated += delta.tokens
-        for tally in self._tallies:
-            tally.generated += delta.tokens
+        for counts in self._counts:
+            counts.generated += delta.tokens
         if self._last_token is None:
             model.first_token.observe(now - self._admitted)
         elif now != self._last_token:  # Choices that share a frame are one output.
@@ -49,10 +48,10 @@ class JobMeter:
 
     def _record_finished(self, finished: Finished, now: float) -> None:
         model, usage, timings = self._model, finished.usage, finished.timings
-        for tally in self._tallies:
-            tally.prompt += usage.prompt_tokens
-            tally.cached += usage.cached_tokens
-            tally.generated += max(usage.generated_tokens - self._generated, 0)
+        for counts in self._counts:
+            counts.prompt += usage.prompt_tokens
+            counts.cached += usage.cached_tokens
+            counts.generated += max(usage.generated_tokens - self._generated, 0)
         model.forced_tokens += usage.forced_tokens
         model.drafted_tokens += usage.drafted_tokens
         model.accepted_draft_tokens += usage.accepted_draft_tokens

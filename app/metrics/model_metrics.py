@@ -28,7 +28,7 @@ _LOAD = (0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
 
 
 @dataclass(slots=True)
-class Tokens:
+class TokenCounts:
     prompt: int = 0
     cached: int = 0
     generated: int = 0
@@ -37,7 +37,7 @@ class Tokens:
 class ModelMetrics:
     def __init__(self, model: str) -> None:
         self.model = model
-        self.tokens = Tokens()
+        self.tokens = TokenCounts()
         self.forced_tokens = 0
         self.drafted_tokens = 0
         self.accepted_draft_tokens = 0

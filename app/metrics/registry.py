@@ -9,7 +9,7 @@ from app.core.devices import BuildInfo, GpuReading
 from app.core.status import ModelStatus
 from app.metrics import families
 from app.metrics.job import JobMeter
-from app.metrics.model_metrics import ModelMetrics, Tokens
+from app.metrics.model_metrics import ModelMetrics, TokenCounts
 
 _ANONYMOUS = "anonymous"
 _NO_MODEL = ""
@@ -39,7 +39,7 @@ class Metrics:
 
     def __init__(self, model_ids: Iterable[str], key_names: Iterable[str] = ()) -> None:
         self.models = {model: ModelMetrics(model) for model in model_ids}
-        self._keys = {name: Tokens() for name in (*key_names, _ANONYMOUS)}
+        self._keys = {name: TokenCounts() for name in (*key_names, _ANONYMOUS)}
         self._rejections = {(_NO_MODEL, reason): 0 for reason in _REASONS}
         self._rejections |= {(m, reason): 0 for m in self.models for reason in _MODEL_REASONS}
         self._statuses: Callable[[], Sequence[ModelStatus]] = tuple
@@ -54,8 +54,8 @@ class Metrics:
         self._hardware = hardware
 
     def meter(self, model: str, key: str, admitted: float, now: float) -> JobMeter:
-        tally = self._keys.get(key) or self._keys[_ANONYMOUS]
-        return JobMeter(self.models[model], tally, admitted, now)
+        counts = self._keys.get(key) or self._keys[_ANONYMOUS]
+        return JobMeter(self.models[model], counts, admitted, now)
 
     def rejected(self, model: str | None, reason: str | None) -> None:
         """Count a refusal by reason or error code. Neither argument can create a series."""

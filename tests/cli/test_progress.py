@@ -1,6 +1,6 @@
 import threading
 
-from app.cli.progress import Bars, WatchedHub
+from app.cli.progress import ProgressBars, ProgressHub
 from app.config.settings import HubSettings
 from app.hub.store import Hub
 
@@ -13,7 +13,7 @@ def test_outside_a_terminal_each_tenth_is_a_line(monkeypatch):
 
     monkeypatch.setattr(Hub, "fetch", download)
     lines, seen = [], []
-    hub = WatchedHub(HubSettings(), lines.append, bars=False)
+    hub = ProgressHub(HubSettings(), lines.append, bars=False)
     hub.fetch("a/b", progress=lambda done, _: seen.append(done))
     assert len(seen) == 6
     assert lines == [
@@ -26,7 +26,7 @@ def test_a_terminal_gets_bars_that_stop_with_the_last_download(capsys, monkeypat
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")
     before = set(threading.enumerate())
-    bars = Bars()
+    bars = ProgressBars()
     with bars("a/first") as first, bars("a/second") as second, bars("a/cached"):
         first(1_000_000, 4_000_000)
         second(0, 100)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from numpy.typing import ArrayLike
 
 from app.bench.random_vocabulary import CHATML, CONTROL_TOKENS, add_bpe
 from app.bench.random_weights import RandomWeights
@@ -44,6 +45,25 @@ _EXPERTS = 4
 _SSM_KERNEL, _SSM_STATE, _SSM_RANK = 4, 16, 8
 
 
+class FloatWeights(RandomWeights):
+    """Adds the unquantised tensors that tiny models are made of."""
+
+    def add(self, name: str, values: ArrayLike) -> None:
+        self.writer.add_tensor(name, np.asarray(values, dtype=np.float32))
+
+    def matrix(self, name: str, *shape: int, gain: float = 1.0) -> None:
+        """Keeps its input's scale, so that no layer's part in the logits is negligible."""
+        self.add(name, self.random.normal(0, gain / np.sqrt(shape[-1]), shape))
+
+    def table(self, name: str, rows: int) -> None:
+        self.add(name, self.random.normal(0, 1, (rows, self.width)))
+
+    def norm(self, name: str, size: int | None = None, bias: bool = False) -> None:
+        self.add(f"{name}.weight", np.ones(size or self.width))
+        if bias:
+            self.add(f"{name}.bias", np.zeros(self.width))
+
+
 def write_tiny_model(
     path,
     kind="plain",
@@ -71,7 +91,7 @@ def write_tiny_model(
     if kind in _POOLING:
         writer.add_pooling_type(_POOLING[kind])
 
-    weights = RandomWeights(writer, seed, width)
+    weights = FloatWeights(writer, seed, width)
     if architecture == "bert":
         _add_encoder(weights, kind, layers, context, _add_wordpiece(writer, vocab_size))
     else:
@@ -88,7 +108,7 @@ def write_lora(path, base_kind="plain", *, seed=0, layers=2, width=64, rank=4):
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
     writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, rank)
-    weights = RandomWeights(writer, seed + 1000, width)
+    weights = FloatWeights(writer, seed + 1000, width)
     for layer in range(layers):
         recurrent = _is_recurrent(base_kind, layer)
         name, inputs = ("ssm_out", 2 * width) if recurrent else ("attn_output", width)
