@@ -1,1 +1,4 @@
-"""What the Makefile runs. Standard library only, since nothing is installed yet."""
+"""The scripts that the Makefile runs.
+
+They use only the standard library, since they run before anything is installed.
+"""

@@ -15,6 +15,8 @@ from scripts.toolchain import SetupError, Toolchain, exit_without_traceback, say
 
 
 class Installer:
+    """Creates the virtual environment, and repeats only the steps whose inputs have changed."""
+
     def __init__(self, root: Path, venv: str = ".venv") -> None:
         self._root = root
         self._venv = root / venv

@@ -36,6 +36,8 @@ def cache_dir() -> Path:
 
 
 class Native:
+    """The cached builds of one version and toolchain: the wheel, the source and llama-server."""
+
     def __init__(self, python: Path, version: str, toolchain: Toolchain) -> None:
         self._python = python
         self._version = version
@@ -43,7 +45,7 @@ class Native:
 
     @property
     def key(self) -> str:
-        """Differs whenever the compiled code would."""
+        """A name for the build, which differs whenever the compiled code would."""
         recipe = repr((self._toolchain, _LEAN.read_text()))
         digest = hashlib.sha256(recipe.encode()).hexdigest()[:12]
         return f"{self._version}-{self._toolchain.backend}-{digest}"
@@ -105,7 +107,7 @@ def run(*command: str | Path, environment: Mapping[str, str] | None = None) -> N
 
 
 def cached(name: str, build: Callable[[Path, Path], None]) -> Path:
-    """A folder of the cache, which appears whole or not at all."""
+    """Return a folder of the cache, building it if needed. It appears complete or not at all."""
     folder = cache_dir() / name
     if folder.exists():
         return folder
@@ -130,7 +132,7 @@ def _fill(folder: Path, build: Callable[[Path, Path], None]) -> None:
 
 @contextmanager
 def _lock(name: str) -> Iterator[None]:
-    """Two compiles of the same thing would each take twice as long as one."""
+    """Let one process build at a time. Two equal compiles would each take twice as long."""
     path = cache_dir() / "locks" / name
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w") as file:

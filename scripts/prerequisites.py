@@ -1,4 +1,4 @@
-"""The headers and libraries that a GPU build needs. The compiler is asked, since it knows best.
+"""Checks for the headers and libraries that a GPU build needs, by compiling small programs.
 
 Without this a build would stop many minutes in, with an error that names no package.
 """
@@ -21,7 +21,7 @@ static_assert(VK_HEADER_VERSION >= {_VULKAN_PATCH}, "too old");
 
 @dataclass(frozen=True)
 class _Part:
-    """Present if `source` compiles and links with `libraries`."""
+    """A header or library. It is present if `source` compiles and links with `libraries`."""
 
     name: str
     package: str
@@ -60,7 +60,8 @@ def _has(header: str) -> str:
 
 def _missing(compiler: Sequence[str], parts: Sequence[_Part]) -> list[str]:
     absent = [part for part in parts if not _links(compiler, part.source, part.libraries)]
-    # A compiler that builds nothing, as nvcc with too new a GCC, says nothing about the parts.
+    # If the compiler can build nothing at all, as nvcc with too new a GCC, the parts may be
+    # present.
     if absent and not _links(compiler):
         return []
     return [f"{part.name} (package {part.package})" for part in absent]

@@ -59,6 +59,8 @@ def say(message: str) -> None:
 
 @dataclass(frozen=True)
 class Toolchain:
+    """The backend, CMake flags and hardware that together determine a build."""
+
     backend: str
     flags: tuple[str, ...]
     # The build is tuned to these processors, and may crash on others.

@@ -1,4 +1,4 @@
-"""The results as an SVG: for each figure, a bar per server with its range."""
+"""Draws the results as an SVG, with a panel for each figure and a bar for each server."""
 
 from collections.abc import Iterator
 from html import escape
@@ -25,7 +25,7 @@ text { font: 12px system-ui, sans-serif; fill: #1f2328 }
 def chart(results: Results) -> str:
     servers = [name for name in results.servers if name != BARE_LOOP]
     drawn = [s for s in scores(results) if s.values and s.workload != FOOTPRINT]
-    # Where servers are compared, a figure that only one of them has says nothing.
+    # When servers are compared, leave out the figures that only one of them has.
     drawn = [score for score in drawn if score.ratios] or drawn
     top = _MARGIN + 20 * len(servers) + 28
     panel_height = _PANEL_HEADING + _BAR_PITCH * len(servers)

@@ -36,7 +36,7 @@ class _Chunk(Struct):
 
 
 class _Embeddings(Struct):
-    # Left unparsed.
+    # The vectors are not parsed, to save the client's CPU time.
     data: list[msgspec.Raw]
     usage: _Usage | None = None
 
@@ -47,6 +47,8 @@ _decode_embeddings = msgspec.json.Decoder(_Embeddings).decode
 
 @dataclass
 class Reply:
+    """One request, with its reply so far and the time at which each part of it arrived."""
+
     messages: list[Message] = field(default_factory=list)
     sent: float = field(default_factory=perf_counter)
     # When each chunk that carried text arrived.
@@ -56,12 +58,12 @@ class Reply:
     generated_tokens: int = 0
     finished: bool = False
     error: str | None = None
-    # Set at the first text, or at the end if there is none.
+    # Set when the first text arrives, or at the end if none does.
     begun: asyncio.Event = field(default_factory=asyncio.Event)
     _partial_line: bytes = b""
 
     def feed(self, data: bytes) -> None:
-        """Takes a stream of server-sent events, cut anywhere."""
+        """Parse the next bytes of a stream of server-sent events, which may be cut anywhere."""
         now = perf_counter()
         *lines, self._partial_line = (self._partial_line + data).split(b"\n")
         for line in lines:
@@ -87,7 +89,7 @@ class Reply:
 
 @dataclass
 class Client:
-    """A request that fails sets its reply's `error`, and raises nothing."""
+    """Sends a workload's requests. A failure sets the reply's `error` instead of raising."""
 
     http: Http
     model: str
@@ -97,7 +99,7 @@ class Client:
         return await self.fill(Reply(messages), max_tokens, **fields)
 
     async def fill(self, reply: Reply, max_tokens: int, **fields: object) -> Reply:
-        """Like `chat`, for a caller that watches the reply as it grows."""
+        """Like `chat`, but fills a reply that the caller can watch as it grows."""
         body = {
             "model": self.model,
             "messages": reply.messages,

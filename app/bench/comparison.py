@@ -1,4 +1,4 @@
-"""The whole comparison with llama-server: same files, same threads, fresh processes."""
+"""Compares Corral with llama-server on the same files and threads, in fresh processes."""
 
 import os
 import re
@@ -25,7 +25,7 @@ CORRAL, PEER, TUNED_PEER, BARE_LOOP = SERVERS = (
     "bare loop",
 )
 
-# The only departures from the defaults: these two workloads are about scarce memory.
+# Servers run with their defaults, except in the workloads that test scarce memory.
 _CORRAL_SETTINGS = {
     "overfull": {"models.chat.context": "4096", "models.chat.cache_tokens": "4096"},
     "revive": {"pool.max_models": "1"},
@@ -43,14 +43,16 @@ _OVERHEAD_SECONDS = "corral_step_overhead_seconds_total"
 
 @dataclass(frozen=True)
 class Setup:
+    """The program, models and hardware that a comparison runs with."""
+
     peer: Path
     model: str
     embedding_model: str | None
     threads: int
-    # The best flags and the limits hold for the usual number of requests only.
+    # llama-server's best flags and the bare loop apply only to the usual number of requests.
     usual_scale: bool
     gpus: tuple[str, ...] = ()
-    # Otherwise servers wait their turn with their models loaded.
+    # Stop each server before the next starts. Otherwise idle servers keep their models loaded.
     one_at_a_time: bool = False
 
     def describe(self) -> dict[str, str]:
@@ -65,7 +67,11 @@ class Setup:
 
 
 class Comparison:
-    """Servers start when first needed and stop when the repetition ends. Idle ones use no CPU."""
+    """The `ServerGroup` of `--peer`, which starts Corral and llama-server itself.
+
+    A server starts when it is first needed and stops when the repetition ends. Idle servers use no
+    CPU, so they do not disturb the one being measured.
+    """
 
     def __init__(self, setup: Setup, logs: Path) -> None:
         self._setup = setup
@@ -78,7 +84,7 @@ class Comparison:
         if workload in ("revive", FOOTPRINT):
             return [CORRAL]
         if workload == "overfull":
-            # An outcome and not a time, so once is enough.
+            # This measures an outcome and not a time, so one repetition is enough.
             return [] if repetition else [CORRAL, PEER]
         usual = self._setup.usual_scale
         tuned = [TUNED_PEER] if usual and WORKLOADS[workload].best_flags else []
@@ -148,7 +154,7 @@ class Comparison:
         return self._logs / ("-".join(re.findall(r"\w+", " ".join(key))).lower() + ".log")
 
     async def _bare_loop(self, run: Run) -> RunResult:
-        """Replays the shape of what Corral has just served."""
+        """Time llama.cpp alone on the prompts and reply lengths that Corral has just served."""
         replies = self._replies
         if any(reply.error for reply in replies):
             return RunResult([])

@@ -1,4 +1,4 @@
-"""What is measured, and how it follows from the times at which chunks arrived."""
+"""The figures that a benchmark reports, and how they are computed from chunks' arrival times."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -11,6 +11,8 @@ Figures = dict[str, float]
 
 
 class Figure(NamedTuple):
+    """How one measured quantity is labelled, and which direction is better."""
+
     label: str
     unit: str
     more_is_better: bool = False
@@ -43,7 +45,10 @@ FIGURES = {
 
 
 def summarize(replies: Sequence[Reply], seconds: float) -> Figures:
-    """Prefill and decode rates divide by the time in which any request was in that phase."""
+    """Compute the figures that every workload has.
+
+    The prefill and decode rates divide by the time during which any request was in that phase.
+    """
     figures = {"seconds": seconds}
     streams = [reply for reply in replies if reply.arrivals]
     if not streams:
@@ -52,7 +57,7 @@ def summarize(replies: Sequence[Reply], seconds: float) -> Figures:
     prefill = _covered((reply.sent, reply.arrivals[0]) for reply in streams)
     decode = _covered((reply.arrivals[0], reply.arrivals[-1]) for reply in streams)
     figures["first_token_p50"] = percentile([wait(reply) for reply in streams], 50)
-    # Zero when a server reports no usage.
+    # The count is zero if a server reports no usage.
     if generated:
         figures["tokens_per_second"] = generated / seconds
         figures["prefill_tokens_per_second"] = sum(r.prompt_tokens for r in streams) / prefill
@@ -73,6 +78,7 @@ def gap_figures(streams: Iterable[Reply]) -> Figures:
 
 
 def wait(reply: Reply) -> float:
+    """Return the time to first token."""
     return reply.arrivals[0] - reply.sent
 
 
@@ -81,6 +87,7 @@ def percentile(values: Sequence[float], percent: float) -> float:
 
 
 def _covered(spans: Iterable[tuple[float, float]]) -> float:
+    """Return the total length of the spans, counting overlaps once."""
     total, reached = 0.0, -math.inf
     for start, end in sorted(spans):
         total += max(0.0, end - max(start, reached))

@@ -1,4 +1,4 @@
-"""What Corral itself costs, apart from llama.cpp."""
+"""Measures the start-up time, memory and CPU time that Corral adds to llama.cpp's."""
 
 import asyncio
 from time import perf_counter
@@ -13,7 +13,7 @@ GOALS = (
     Goal("health", bound=1.5),
     Goal("front_memory", bound=150),
     Goal("worker_memory", bound=120),
-    # One tick of the kernel's 10 ms CPU clock in the time watched.
+    # This allows one tick of the kernel's 10 ms CPU clock during the idle period.
     Goal("idle_cpu", bound=0.5),
     Goal("scrape", bound=0.02),
 )
@@ -21,7 +21,7 @@ _IDLE_SECONDS = 2.0
 
 
 async def footprint(server: ServerProcess, texts: Texts) -> RunResult:
-    """Takes a server that has only just been started."""
+    """The server must have only just been started, since its start-up is timed."""
     figures = {"health": await server.healthy()}
     await warm_up(server.client, "crowd")
     prompts = [[{"role": "user", "content": texts.essay_request()}] for _ in range(8)]

@@ -1,4 +1,4 @@
-"""What a report says about the machine that it was made on."""
+"""Names the machine's processor, for the benchmark's and the self-test's reports."""
 
 import platform
 import re

@@ -1,4 +1,4 @@
-"""A Llama with seeded random weights, in Q4_K_M. It costs what a trained one of its shape does."""
+"""Writes a Llama with seeded random weights in Q4_K_M, which is as slow as a trained one."""
 
 import math
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ _QUERY_GAIN = 2.0
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
+    """The dimensions of a Llama model."""
+
     layers: int
     width: int
     feed_forward: int
@@ -30,14 +32,14 @@ class Shape:
 
 SHAPES = {
     "small": Shape(layers=2, width=512, feed_forward=1024, heads=4, kv_heads=2, vocabulary=2048),
-    # Those of Llama 3.2 1B, but with an output matrix of its own, and of Llama 3.1 8B.
+    # The shapes of Llama 3.2 1B (but with an untied output matrix) and of Llama 3.1 8B.
     "1b": Shape(layers=16, width=2048, feed_forward=8192, heads=32, kv_heads=8, vocabulary=128256),
     "8b": Shape(layers=32, width=4096, feed_forward=14336, heads=32, kv_heads=8, vocabulary=128256),
 }
 
 
 def write_random_model(path: Path, shape: Shape, seed: int = 0) -> Path:
-    """Only words can win: bytes and control tokens get a logit of 0, so replies never end."""
+    """Bytes and control tokens get a logit of 0, so replies hold only words and never end."""
     writer = gguf.GGUFWriter(path, "llama")
     _describe(writer, shape)
     weights = RandomWeights(writer, seed, shape.width)

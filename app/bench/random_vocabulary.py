@@ -23,7 +23,10 @@ def add_bpe(
     merged: Sequence[str],
     add_bos: bool = False,
 ) -> list[gguf.TokenType]:
-    """Each of `merged` is an earlier token and one more byte. Returns every token's type."""
+    """Write the vocabulary, and return every token's type.
+
+    Each token in `merged` must be an earlier token followed by one more byte.
+    """
     tokens = [*byte_symbols(), *special, *merged]
     types = [special.get(token, gguf.TokenType.NORMAL) for token in tokens]
     writer.add_tokenizer_model("gpt2")
@@ -38,7 +41,7 @@ def add_bpe(
 
 
 def word_tokens(count: int) -> list[str]:
-    """Each is a space and ASCII letters, so a reply tokenises back to the same tokens.
+    """Make tokens of a space and ASCII letters, so a reply tokenises back to the same tokens.
 
     The benchmark's own words come first, which keeps its prompts near their nominal lengths.
     """

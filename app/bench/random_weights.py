@@ -18,7 +18,10 @@ _SCALES = {Type.Q4_K: {0: 1.0, 1: 7.5}, Type.Q6_K: {104: 1.0}}
 
 
 class RandomWeights:
-    """A matrix's `gain` is the deviation of its output, for an input of deviation 1."""
+    """Adds random tensors to a GGUF, and then writes it.
+
+    A matrix's `gain` is the standard deviation of its output, for an input whose deviation is 1.
+    """
 
     def __init__(self, writer: gguf.GGUFWriter, seed: int, width: int) -> None:
         self.writer = writer
@@ -31,7 +34,7 @@ class RandomWeights:
     def quantised(
         self, name: str, rows: int, columns: int, kind: Type, gain: float = 1.0, zero_rows: int = 0
     ) -> None:
-        """It is drawn only as it is written, so a large model is never in memory whole."""
+        """The matrix is drawn only as it is written, so a large model is never all in memory."""
         scale = gain / math.sqrt(columns) / _deviation(kind)
         draw = partial(_draw, self.random, (rows, columns), kind, scale, zero_rows)
         shape = gguf.quant_shape_to_byte_shape((rows, columns), kind)
@@ -40,7 +43,7 @@ class RandomWeights:
         self.writer.add_tensor(name, cast(NDArray[np.uint8], lazy), raw_dtype=kind)
 
     def write(self) -> Path:
-        """Returns the file, or its first part if it is split."""
+        """Write the GGUF, and return its path or that of its first part."""
         writer = self.writer
         assert writer.path
         size = sum(tensor.nbytes for part in writer.tensors for tensor in part.values())
@@ -61,7 +64,10 @@ class RandomWeights:
 def _draw(
     random: np.random.Generator, shape: tuple[int, int], kind: Type, scale: float, zero_rows: int
 ) -> NDArray[np.uint8]:
-    """Any bytes are a valid block, so only the scales are set. Quantising would take minutes."""
+    """Draw random blocks and set only their scales.
+
+    Any bytes are a valid block, and quantising real values would take minutes.
+    """
     rows, row_bytes = gguf.quant_shape_to_byte_shape(shape, kind)
     size = rows * row_bytes
     drawn = random.bit_generator.random_raw(math.ceil(size / 8)).view(np.uint8)[:size]
@@ -74,6 +80,6 @@ def _draw(
 
 @cache
 def _deviation(kind: Type) -> float:
-    """Of the weights in random blocks whose scale is 1."""
+    """Return the standard deviation of the weights in random blocks whose scale is 1."""
     sample = _draw(np.random.default_rng(0), (1024, gguf.QK_K), kind, 1.0, 0)
     return float(gguf.dequantize(sample, kind).std())

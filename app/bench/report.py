@@ -24,7 +24,7 @@ _TOKEN_TOLERANCE = 0.05
 
 
 class Score(Struct, kw_only=True):
-    """One judged figure of one workload. A ratio above 1 favours the first server."""
+    """One goal of a workload, with each server's values. A ratio above 1 favours the first."""
 
     workload: str
     figure: str
@@ -36,6 +36,8 @@ class Score(Struct, kw_only=True):
 
 @dataclass
 class Table:
+    """A table that prints as Markdown or through Rich. Empty columns are dropped."""
+
     title: str
     header: list[str]
     rows: list[list[str]]
@@ -110,7 +112,7 @@ def tables(results: Results) -> list[Table]:
 
 
 def warnings(results: Results) -> Iterator[str]:
-    """Reasons to distrust a figure."""
+    """Yield the reasons to distrust a figure: failed requests and unequal token counts."""
     for workload in results.workloads():
         for server in results.servers:
             if errors := [error for m in results.of(workload, server) for error in m.errors]:
@@ -138,8 +140,8 @@ def quantity(value: float, figure: str) -> str:
 
 
 def _unequal_work(results: Results, workload: str) -> Iterator[str]:
-    subject, *rivals = results.servers
-    ours = {m.repetition: m for m in results.clean(workload, subject)}
+    first, *rivals = results.servers
+    ours = {m.repetition: m for m in results.clean(workload, first)}
     for rival in rivals:
         theirs = [m for m in results.clean(workload, rival) if m.repetition in ours]
         for count in "prompt_tokens", "generated_tokens":
@@ -147,7 +149,7 @@ def _unequal_work(results: Results, workload: str) -> Iterator[str]:
             other = sum(getattr(m, count) for m in theirs)
             if abs(mine - other) > _TOKEN_TOLERANCE * max(mine, other):
                 kind = count.replace("_", " ")
-                yield f"{workload}: {subject} counted {mine:,} {kind}, and {rival} {other:,}."
+                yield f"{workload}: {first} counted {mine:,} {kind}, and {rival} {other:,}."
 
 
 def _name(score: Score) -> list[str]:

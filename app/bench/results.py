@@ -12,6 +12,8 @@ from app.core.errors import ConfigError
 
 
 class Measurement(Struct, kw_only=True):
+    """The figures, token counts and errors of one run."""
+
     workload: str
     server: str
     repetition: int
@@ -24,6 +26,8 @@ class Measurement(Struct, kw_only=True):
 
 
 class Spread(Struct, frozen=True):
+    """The median and range of a figure over its repetitions."""
+
     median: float
     low: float
     high: float
@@ -35,11 +39,13 @@ class Spread(Struct, frozen=True):
 
 
 class Results(Struct, kw_only=True):
-    # Everything that must be equal for two runs to be merged.
+    """All of a benchmark's measurements, in the form that results.json stores."""
+
+    # Two sets of results can be merged only if this is equal.
     setup: dict[str, str]
-    # The first is the subject, and is compared with each of the others.
+    # The first server is compared with each of the others.
     servers: list[str]
-    # Whether the workloads' targets apply: they are set for one pair of servers and one scale.
+    # Whether the workloads' targets apply. They are set for one pair of servers and one scale.
     judged: bool = False
     measurements: list[Measurement] = []
 
@@ -56,7 +62,7 @@ class Results(Struct, kw_only=True):
         return Spread.of(list(self._values(workload, server, figure).values()))
 
     def ratio(self, workload: str, rival: str, figure: str) -> Spread | None:
-        """How many times better the subject did, repetition by repetition."""
+        """Return how many times better the first server did, pairing equal repetitions."""
         above = self._values(workload, self.servers[0], figure)
         below = self._values(workload, rival, figure)
         if not FIGURES[figure].more_is_better:
@@ -64,7 +70,7 @@ class Results(Struct, kw_only=True):
         return Spread.of([above[turn] / below[turn] for turn in above if below.get(turn)])
 
     def keep_from(self, earlier: "Results") -> None:
-        """Adds the workloads that were not measured again, in their old places."""
+        """Add the earlier workloads that were not measured again, keeping their order."""
         workloads = dict.fromkeys([*earlier.workloads(), *self.workloads()])
         self.measurements = [
             measurement
@@ -74,7 +80,7 @@ class Results(Struct, kw_only=True):
         ]
 
     def read_earlier(self, path: Path) -> "Results":
-        """Results that these can be merged with."""
+        """Read stored results, and refuse them if their set-up differs from this one."""
         try:
             earlier = msgspec.json.decode(path.read_bytes(), type=Results)
         except (OSError, msgspec.DecodeError) as error:

@@ -1,4 +1,4 @@
-"""Runs workloads on servers in turn."""
+"""Runs one workload on one server, and defines the groups of servers that can be measured."""
 
 from collections.abc import Sequence
 from time import perf_counter
@@ -13,7 +13,7 @@ from app.bench.workloads import WORKLOADS, RunResult
 
 
 class Run(NamedTuple):
-    """One workload on one server, once."""
+    """One repetition of one workload on one server."""
 
     workload: str
     server: str
@@ -38,10 +38,10 @@ class Run(NamedTuple):
 
 
 class ServerGroup(Protocol):
-    """The servers of a race."""
+    """The servers that a benchmark compares."""
 
     def order(self, workload: str, repetition: int) -> list[str]:
-        """Who runs a workload, in order."""
+        """Name the servers that run this repetition of a workload, in order."""
 
     async def measure(self, run: Run) -> RunResult: ...
 
@@ -49,12 +49,13 @@ class ServerGroup(Protocol):
 
 
 def in_turn(servers: Sequence[str], repetition: int) -> list[str]:
+    """Rotate the order in each repetition, so that no server always goes first."""
     first = repetition % len(servers)
     return [*servers[first:], *servers[:first]]
 
 
 async def warm_up(client: Client, workload: str) -> None:
-    """Loads the model and touches its weights, with text that no workload sends."""
+    """Load the model and touch its weights, with text that no workload sends."""
     if WORKLOADS[workload].task == "embed":
         reply = await client.embed("Hello.")
     else:
@@ -75,7 +76,7 @@ async def send(client: Client, run: Run) -> RunResult:
 
 
 class RunningServers:
-    """Servers that someone else started."""
+    """The `ServerGroup` for servers that are already running and are given by URL."""
 
     def __init__(
         self, urls: Sequence[str], model: str | None, embedder: str | None, api_key: str | None

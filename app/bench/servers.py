@@ -24,7 +24,7 @@ MEGABYTE = 10**6
 
 
 class ServerProcess:
-    """Its models answer to the names `chat` and `embed`."""
+    """A server in a child process, and a client for its models `chat` and `embed`."""
 
     def __init__(self, command: Sequence[str], log: Path, settings: dict[str, str]) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -33,7 +33,7 @@ class ServerProcess:
         self.http = Http(self.url)
         self.client = Client(self.http, "chat", "embed")
         self._log = log
-        # Whatever is not set here must be a default.
+        # The user's own variables are dropped, so that every other setting is a default.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("CORRAL_", "LLAMA_"))}
         self._started = perf_counter()
         with log.open("wb") as output:
@@ -48,6 +48,7 @@ class ServerProcess:
 
     @classmethod
     def corral(cls, log: Path, settings: Mapping[str, object]) -> "ServerProcess":
+        """Start `corral serve`. The settings' keys are dotted, as in `pool.max_models`."""
         variables = {
             f"CORRAL_{key.replace('.', '__').upper()}": v if isinstance(v, str) else json.dumps(v)
             for key, v in settings.items()
@@ -55,7 +56,7 @@ class ServerProcess:
         return cls(module_command("app.cli", "serve"), log, variables)
 
     async def healthy(self) -> float:
-        """Waits for /health, and returns the seconds since the start."""
+        """Wait until /health answers, and return the seconds since the process started."""
         deadline = perf_counter() + _START_SECONDS
         while self._child.poll() is None and perf_counter() < deadline:
             with suppress(BenchError):
@@ -66,7 +67,7 @@ class ServerProcess:
         raise BenchError(f"A server did not start. Its log ends:\n{tail}")
 
     async def metrics(self, **labels: str) -> dict[str, float]:
-        """Each name's series that have these labels, summed."""
+        """Scrape /metrics, and sum each metric over its series that have these labels."""
         text = (await self.http.fetch("/metrics")).decode()
         totals: defaultdict[str, float] = defaultdict(float)
         for family in text_string_to_metric_families(text):

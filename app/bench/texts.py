@@ -1,4 +1,4 @@
-"""Seeded prose for prompts: the same for every server, and new in every repetition."""
+"""Seeded prose for prompts. It is the same for every server, and new in every repetition."""
 
 import re
 from collections.abc import Iterator
@@ -69,7 +69,7 @@ _QUESTIONS = (
     "{person} told me to ask {team} about my {product}. Explain at length how they can help.",
     "I bought a {product} in {month} and have moved to {city}. Describe all of my options.",
 )
-# Words, single digits and single signs, and how many of SmolLM2's tokens one comes to here.
+# Length is estimated in words, single digits and single signs, and then scaled to SmolLM2's tokens.
 _UNIT = re.compile(r"[^\W\d]+|\S")
 _TOKENS_PER_UNIT = 1.025
 
@@ -81,12 +81,14 @@ def words() -> list[str]:
 
 
 class Texts:
+    """Draws documents, questions and other prompts from one seed."""
+
     def __init__(self, seed: str) -> None:
         self._random = Random(seed)
         self._asked: set[str] = set()
 
     def document(self, tokens: int) -> str:
-        """About this many tokens. It opens with a number, so that no cache has seen it."""
+        """Draw about this many tokens. A number comes first, so that no cache has the prefix."""
         text = f"Notice {self._random.randrange(10**5, 10**6)}."
         room = round(tokens / _TOKENS_PER_UNIT) - len(_UNIT.findall(text))
         sentences = self._sentences()
@@ -115,7 +117,7 @@ class Texts:
         )
 
     def _unasked(self, templates: tuple[str, ...]) -> str:
-        """A repeat would be served from a cache. At a scale that runs out, requests get numbers."""
+        """Draw a new prompt, since a repeat would be cached. If none is left, number one."""
         for _ in range(10):
             if (text := self._fill(self._random.choice(templates))) not in self._asked:
                 break

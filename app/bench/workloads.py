@@ -1,4 +1,7 @@
-"""The traffic. Each workload draws its text before it sends, so timing cannot reorder the draws."""
+"""The workloads: the traffic that each one sends, and the goals that it is judged by.
+
+Each workload draws all its text before it sends, so that timing cannot reorder the draws.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -16,13 +19,15 @@ from app.core.errors import ConfigError
 
 @dataclass
 class RunResult:
+    """The replies of one run, and the figures that were computed from them."""
+
     replies: Sequence[Reply]
     # These add to, or replace, the figures that every workload has.
     figures: Figures = field(default_factory=dict)
 
 
 class Goal(NamedTuple):
-    """A figure by which a workload is judged, and the least ratios to llama-server's."""
+    """A figure by which a workload is judged, and the ratios to llama-server that it must reach."""
 
     figure: str
     against_defaults: float | None = None
@@ -33,8 +38,10 @@ class Goal(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
+    """A named pattern of traffic, with its goals."""
+
     name: str
-    # Takes a factor for the number of concurrent requests.
+    # Its last argument multiplies the number of concurrent requests.
     run: Callable[[Client, Texts, int], Awaitable[RunResult]]
     goals: tuple[Goal, ...]
     # llama-server's best flags for it, where those are not its defaults.
@@ -74,7 +81,7 @@ def _answer(reply: Reply) -> Message:
 
 
 def _summary_request(texts: Texts, tokens: int) -> list[Message]:
-    """A prompt of about `tokens` in all: the template and the request take some."""
+    """Make a prompt of about `tokens` in all, counting the chat template and the instruction."""
     return [_user(f"{texts.document(tokens - 38)}\n\nSummarize this in detail.")]
 
 
@@ -110,7 +117,10 @@ async def turns(client: Client, texts: Texts, scale: int) -> RunResult:
 
 
 async def stall(client: Client, texts: Texts, scale: int) -> RunResult:
-    """The streams are only a probe: they are hung up on, and their tokens are not counted."""
+    """Measure how a long prompt delays running streams and a short prompt.
+
+    The streams only probe the gaps, so they are cancelled and their tokens are not counted.
+    """
     streams = [Reply([_user(texts.essay_request())]) for _ in range(2 * scale)]
     long_prompt, short_prompt = _summary_request(texts, 2200), [_user(texts.question())]
     async with asyncio.TaskGroup() as group:
@@ -166,7 +176,7 @@ async def embed(client: Client, texts: Texts, scale: int) -> RunResult:
 
 
 async def overfull(client: Client, texts: Texts, scale: int) -> RunResult:
-    """For a server with a cache of 4,096 cells. Failures are its result, and not errors."""
+    """Overfill a KV cache of 4,096 cells. Failed requests are the result here, and not errors."""
     prompts = [_summary_request(texts, 1050) for _ in range(4 * scale)]
     replies = await asyncio.gather(*(client.chat(p, 64, ignore_eos=True) for p in prompts))
     finished = [reply for reply in replies if not reply.error]
@@ -174,7 +184,10 @@ async def overfull(client: Client, texts: Texts, scale: int) -> RunResult:
 
 
 async def revive(client: Client, texts: Texts, scale: int) -> RunResult:
-    """For a server that holds one model at a time, so that an embedding evicts the chat model."""
+    """Measure a prefix's return from disk.
+
+    The server must hold one model at a time, so that an embedding evicts the chat model.
+    """
     evictions = [await client.embed(texts.snippet())]
     cold = await client.chat([_system(texts.document(1970)), _user(texts.question())], 8)
     evictions.append(await client.embed(texts.snippet()))
@@ -186,7 +199,7 @@ async def revive(client: Client, texts: Texts, scale: int) -> RunResult:
 
 
 async def full(client: Client, texts: Texts, scale: int) -> RunResult:
-    """Nearly all of an 8,192-token context."""
+    """Fill nearly all of an 8,192-token context."""
     return RunResult([await client.chat(_summary_request(texts, 8000), 64)])
 
 
@@ -212,7 +225,7 @@ WORKLOADS = {
         Workload("full", full, (Goal("seconds"),)),
     )
 }
-# Those that mean something on any server, however it is configured.
+# These workloads are meaningful on any server, however it is configured.
 GENERAL = ("single", "crowd", "shared", "turns", "stall", "schema", "edit", "embed")
 # A random model cannot close a JSON string, copy a passage or embed.
 NEED_TRAINING = ("schema", "edit", "embed", "revive")

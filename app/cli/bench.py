@@ -1,4 +1,4 @@
-"""`corral bench`."""
+"""`corral bench`: checks the options, and hands them to `app.bench`."""
 
 import random
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`corral chat`."""
+"""`corral chat`: a terminal client for a running server."""
 
 import sys
 from contextlib import closing

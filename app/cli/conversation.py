@@ -17,6 +17,8 @@ _MANAGED_FIELDS = ("model", "messages", "stream", "stream_options", "n")
 
 
 class Conversation:
+    """Builds each request from the history and the settings, and records the reply."""
+
     def __init__(self, server: ServerClient, model: str | None, system: str) -> None:
         self.model = model
         self.system = system
@@ -36,7 +38,7 @@ class Conversation:
 
     def attach(self, path: Path) -> None:
         media_type = mimetypes.guess_type(path)[0] or "image/*"
-        # A name like ~draft.png is nobody's home.
+        # Expanding fails for a name like ~draft.png, which is not a home folder.
         with suppress(RuntimeError):
             path = path.expanduser()
         try:
@@ -47,7 +49,7 @@ class Conversation:
         self._images.append({"type": "image_url", "image_url": {"url": url}})
 
     def set(self, setting: str) -> None:
-        """`NAME=VALUE` or `NAME VALUE`. With no value, the model's default applies again."""
+        """Apply `NAME=VALUE` or `NAME VALUE`. With no value, the model's default applies again."""
         name, *rest = re.split(r"\s*[=\s]\s*", setting.strip(), maxsplit=1)
         if not name or name in _MANAGED_FIELDS:
             raise CorralError(f"'{name}' cannot be set. Name a field such as temperature.")
@@ -64,7 +66,7 @@ class Conversation:
         self._images.clear()
 
     def send(self, text: str) -> Generator[dict[str, Any], None, None]:
-        """Yields the reply's chunks. What arrived joins the history, even if it was stopped."""
+        """Yield the reply's chunks. What arrived joins the history, even if it was cut short."""
         images, self._images = self._images, []
         content = [*images, {"type": "text", "text": text}] if images else text
         question = {"role": "user", "content": content}

@@ -1,4 +1,4 @@
-"""`corral devices`."""
+"""`corral devices`: lists the CPU and the GPUs that llama.cpp can use."""
 
 import asyncio
 

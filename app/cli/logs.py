@@ -16,6 +16,8 @@ def _fields(record: logging.LogRecord) -> dict[str, Any]:
 
 
 class TextFormatter(logging.Formatter):
+    """Formats a record as its time, level and message, followed by `name=value` fields."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
         # Text that a client chose must not forge a line or drive the terminal.
         pairs = (
@@ -28,6 +30,8 @@ class TextFormatter(logging.Formatter):
 
 
 class JsonFormatter(logging.Formatter):
+    """Formats a record and its fields as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -42,7 +46,7 @@ class JsonFormatter(logging.Formatter):
 
 
 class _StderrHandler(logging.Handler):
-    """Looks the stream up for each line: progress bars replace it, to keep lines above them."""
+    """Looks up `sys.stderr` for each line, since progress bars replace it while they are shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
         try:

@@ -1,4 +1,4 @@
-"""The `corral` command. Commands import what is slow inside their functions, to start fast."""
+"""The `corral` command. Each subcommand imports slow modules only when it runs, to start fast."""
 
 import sys
 from typing import Annotated

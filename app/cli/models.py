@@ -1,4 +1,4 @@
-"""`corral pull`, `corral list` and `corral rm`."""
+"""`corral pull`, `corral list` and `corral rm`, which manage the model cache."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated

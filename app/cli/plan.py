@@ -1,4 +1,4 @@
-"""`corral plan`."""
+"""`corral plan`: prints where the pool would place models, as text or JSON."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A Hub that shows its downloads: as bars in a terminal, and as lines anywhere else."""
+"""Shows the progress of downloads, as bars in a terminal and as lines anywhere else."""
 
 import sys
 import threading
@@ -14,6 +14,8 @@ OnProgress = Callable[[int, int], None]
 
 
 class ProgressHub(Hub):
+    """A `Hub` that shows its downloads and conversions, and notes whether any fetch succeeded."""
+
     def __init__(self, settings: HubSettings, say: Callable[[str], None], *, bars: bool) -> None:
         super().__init__(settings)
         self.found_any = False
@@ -49,14 +51,14 @@ class ProgressHub(Hub):
 
 
 def command_hub(settings: HubSettings) -> ProgressHub:
-    """For a command, whose standard output is its result."""
+    """Make a hub that reports on standard error, since standard output is a command's result."""
     return ProgressHub(
         settings, lambda line: print(line, file=sys.stderr), bars=sys.stderr.isatty()
     )
 
 
 class ProgressBars:
-    """One bar for each download. It runs only while there is one, so an idle server sleeps."""
+    """One bar for each download. They refresh only during downloads, so an idle server sleeps."""
 
     def __init__(self) -> None:
         from rich import console, progress

@@ -1,4 +1,4 @@
-"""`corral ps`."""
+"""`corral ps`: prints a running server's /admin/models as a table."""
 
 from collections import Counter
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""A running server, as the commands that talk to one see it."""
+"""The HTTP client of the commands that talk to a running server."""
 
 import json
 from collections.abc import Generator, Iterator
@@ -13,7 +13,7 @@ _CONNECT_SECONDS = 5
 
 
 class ServerClient:
-    """Every failure is a `CorralError`."""
+    """Sends requests to a server, and turns every failure into a `CorralError` with advice."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
         # People paste the address that they give to OpenAI's SDK.
@@ -32,7 +32,7 @@ class ServerClient:
             return json.loads(response.read())
 
     def stream(self, path: str, body: object) -> Generator[dict[str, Any], None, None]:
-        """The chunks of a stream of server-sent events. Closing it cancels the request."""
+        """Yield the chunks of a streamed reply. Closing the generator cancels the request."""
         with self._request("POST", path, body) as response:
             for event in httpx2.EventSource(response, max_event_size=None):
                 if event.data == "[DONE]":

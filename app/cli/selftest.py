@@ -1,4 +1,4 @@
-"""`corral selftest`."""
+"""`corral selftest`: runs the checks in `app.selftest`, and prints their report."""
 
 import asyncio
 import signal
@@ -22,7 +22,7 @@ def selftest(
     from app.config.load import load_settings
     from app.selftest.run import run_selftest
 
-    # As Ctrl-C does, so that the server is stopped and its folder removed.
+    # Treat SIGTERM as Ctrl-C, so that the server is stopped and its folder is removed.
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     report = asyncio.run(run_selftest(load_settings(config).pool, device, _announce))
     typer.echo(msgspec.json.format(msgspec.json.encode(report)) if as_json else report.text())

@@ -1,4 +1,4 @@
-"""`corral serve`."""
+"""`corral serve`: turns the flags into settings, and starts the server."""
 
 import gc
 from typing import Annotated, Any

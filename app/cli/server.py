@@ -1,4 +1,4 @@
-"""Uvicorn, with a listening socket whose faults are explained and a shutdown that drains."""
+"""Sets up Uvicorn: the listening socket, TLS, and a shutdown that lets open requests finish."""
 
 import asyncio
 import errno
@@ -20,9 +20,9 @@ from app.core.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-# Longer than clients and proxies keep theirs, so that none sends on a connection as we close it.
+# This is longer than clients and proxies keep a connection, so none sends on one as we close it.
 _KEEP_ALIVE_SECONDS = 75
-# For the last replies to reach readers that are still reading.
+# At shutdown, the last replies get this long to reach their clients.
 _FLUSH_SECONDS = 1
 _BIND_FIXES: dict[int | None, str] = {
     errno.EADDRINUSE: "the port is in use. Stop what holds it, or choose another with --port",
@@ -45,9 +45,9 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def allow_many_connections() -> None:
-    """The usual 1,024 open files would run out before one key had reached its limit."""
+    """Raise the limit on open files. The usual 1,024 would run out before one key's limit did."""
     _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
-    # macOS reports no ceiling, and then refuses that.
+    # macOS reports an unlimited ceiling, but refuses to set it.
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
 
@@ -71,7 +71,10 @@ def tls_context(server: ServerSettings) -> ssl.SSLContext | None:
 
 
 class Server(uvicorn.Server):
-    """Never sets `should_exit`: sse-starlette watches that flag, and would cut every stream."""
+    """Uvicorn's server, which sleeps while it is idle and drains its requests before it stops.
+
+    It never sets `should_exit`, because sse-starlette watches that flag and would cut every stream.
+    """
 
     def __init__(
         self, app: FastAPI, settings: ServerSettings, on_start: Callable[[], Awaitable[bool]]
@@ -100,7 +103,7 @@ class Server(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Uvicorn's own raises the signal again at the end, so the status would not be 0."""
+        """Uvicorn's version raises the signal again at the end, so the exit status is not 0."""
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         yield
@@ -113,7 +116,7 @@ class Server(uvicorn.Server):
             self._stop.set()
 
     async def main_loop(self) -> None:
-        """Uvicorn's own wakes ten times a second; this sleeps until it is time to stop."""
+        """Sleep until it is time to stop. Uvicorn's version wakes ten times a second."""
         await _first_of(self._stop.wait(), self._start())
 
     async def _start(self) -> None:

@@ -29,7 +29,10 @@ _EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
 
 
 def run(settings: Settings) -> bool:
-    """Serves until a signal. False if it stopped because it could serve no model."""
+    """Serve until a signal comes.
+
+    Return False if the server stopped because no model was usable.
+    """
     options = settings.server
     interactive = sys.stderr.isatty() and options.log_format == "text"
     hub = ProgressHub(settings.hub, logger.info, bars=interactive)
@@ -49,7 +52,8 @@ async def _report_startup(app: FastAPI, hub: ProgressHub, listener: socket.socke
     await app.state.pool.started()
     models: list[ModelStatus] = app.state.pool.statuses()
     usable = [model for model in models if model.state != "failed"]
-    # The pool has logged why. A model that was found but did not load may yet, so that stays up.
+    # The pool has logged the reason. If a model was found but failed to load, a later load may
+    # succeed, so the server stays up.
     if app.state.pool.is_unusable or (not usable and not hub.found_any):
         return False
     if usable and settings.server.log_format == "text":
@@ -59,7 +63,7 @@ async def _report_startup(app: FastAPI, hub: ProgressHub, listener: socket.socke
 
 
 def announce(scheme: str, host: str, port: int, requires_key: bool) -> str:
-    """Returns the server's URL as seen from this machine."""
+    """Log the address, warn if it is open to all, and return its URL from this machine."""
     address = ipaddress.ip_address(host)
     url = f"{scheme}://[{host}]:{port}" if address.version == 6 else f"{scheme}://{host}:{port}"
     logger.info("Listening on %s", url)

@@ -1,4 +1,4 @@
-"""A conversation at a prompt. Replies go to standard output, and the rest to standard error."""
+"""The prompt of `corral chat`. Replies go to standard output, and the rest to standard error."""
 
 import re
 from contextlib import closing, suppress
@@ -28,6 +28,8 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Terminal:
+    """Reads messages and slash commands, and prints the replies."""
+
     def __init__(self, conversation: Conversation, *, show_reasoning: bool) -> None:
         self._conversation = conversation
         self._show_reasoning = show_reasoning
@@ -107,6 +109,8 @@ class Terminal:
 
 
 class _ReplyView:
+    """Prints one reply as it streams, and gathers its timings for the summary."""
+
     def __init__(self, notes: Console, show_reasoning: bool) -> None:
         self._notes = notes
         self._show_reasoning = show_reasoning

@@ -14,7 +14,10 @@ class _Named(msgspec.Struct):
 
 
 def requested_model(body: bytes, names: Names) -> str:
-    """A configured model's id, or "". This is only a hint: the replica judges the request."""
+    """Return the id of the model that a request names, or "" if it is unknown.
+
+    This is only a hint for routing. The replica validates the request.
+    """
     try:
         name = msgspec.json.decode(body, type=_Named).model
         return (names.find(name) if name else names.default("generate", {})).id
@@ -23,7 +26,10 @@ def requested_model(body: bytes, names: Names) -> str:
 
 
 def rank(held: Mapping[str, Collection[str]], model: str) -> list[list[str]]:
-    """Replicas in tiers, given the models that each holds. A full tier gives way to the next."""
+    """Group the replicas into tiers, best first, given the models that each holds.
+
+    Ray tries the next tier when every replica in one is full.
+    """
     if not model:
         return [list(held)]
 

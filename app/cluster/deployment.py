@@ -14,7 +14,10 @@ from app.core.errors import ConfigError
 
 
 class ModelRouter(RequestRouter):
-    """Ray's own multiplexing would evict by its own rule, so this asks each pool what it holds."""
+    """Routes a request to a replica that already holds its model.
+
+    Ray's own multiplexing would evict models by its own rule, so this asks each pool what it holds.
+    """
 
     async def choose_replicas(
         self,
@@ -32,7 +35,7 @@ class ModelRouter(RequestRouter):
 
 
 def build(args: dict[str, str]) -> serve.Application:
-    """Settings are read once, where the application is built, and sent to every replica."""
+    """Build the application. Settings are read once, here, and are sent to every replica."""
     if unknown := args.keys() - {"config"}:
         raise ConfigError(f"Unknown argument {min(unknown)}. The only one is config=FILE.")
     settings = load_settings(Path(args["config"]) if "config" in args else None)

@@ -1,4 +1,4 @@
-"""Reads the model's name from a request's body, which Ray's own proxy never looks at."""
+"""The cluster's ingress. It exists because Ray's proxy never reads the model from a body."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -25,6 +25,8 @@ _FORWARDED = (
 
 
 class Gateway:
+    """Forwards each request to a replica with its model's name, and merges /metrics scrapes."""
+
     def __init__(self, replicas: DeploymentHandle, settings: Settings) -> None:
         self._replicas = replicas
         self._names = Names(settings.models, settings.pool.default_model)
@@ -44,7 +46,7 @@ class Gateway:
         return response
 
     async def _read(self, request: Request) -> bytes:
-        """Stops just past the limit, which is enough for the replica to refuse it."""
+        """Read the body up to just past the limit, which is enough for the replica to refuse it."""
         body = bytearray()
         async for chunk in request.stream():
             body += chunk

@@ -15,6 +15,8 @@ _HELD = ("downloading", "loading", "ready")
 
 
 class Replica:
+    """Runs the whole app and its pool inside a Ray actor."""
+
     # Ray awaits the constructor, and sends no requests until the preloads have ended.
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         self._lifetime = AsyncExitStack()
@@ -32,7 +34,10 @@ class Replica:
         return {"models": [status.id for status in statuses if status.state in _HELD]}
 
     async def stream(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
-        """The response's ASGI messages. Each yield is a Ray object, so it takes all that wait."""
+        """Yield the response's ASGI messages.
+
+        Each yield costs a Ray object, so all the messages that are waiting go in one list.
+        """
         unread: list[Message] = [{"type": "http.request", "body": body}]
         sent: asyncio.Queue[Message | None] = asyncio.Queue()
         gone = asyncio.Event()
@@ -56,7 +61,7 @@ class Replica:
             await handler
 
     async def fetch(self, scope: Scope) -> tuple[str, int, bytes]:
-        """This replica's name, and the status and whole body of its answer to a GET."""
+        """Answer a GET with this replica's name, the status and the whole body."""
         start, *rest = [message async for batch in self.stream(scope, b"") for message in batch]
         body = b"".join(message.get("body", b"") for message in rest)
         return serve.get_replica_context().replica_id.unique_id, start["status"], body

@@ -1,4 +1,4 @@
-"""One scrape for the whole cluster, since a replica has no address of its own."""
+"""Merges the replicas' metrics into one scrape, since a replica has no address of its own."""
 
 from collections.abc import Iterable, Mapping
 
@@ -13,7 +13,7 @@ class _Families(dict[str, Metric], Collector):
 
 
 def merge(scrapes: Mapping[str, bytes]) -> bytes:
-    """Each replica's samples, with its name as the label `replica`."""
+    """Join the replicas' samples, adding each one's name as the label `replica`."""
     merged = _Families()
     for replica, text in scrapes.items():
         for family in text_string_to_metric_families(text.decode()):

@@ -1,1 +1,1 @@
-"""TOML, environment and flags to frozen settings."""
+"""Reads the TOML file, the environment and the flags into frozen settings."""

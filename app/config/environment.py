@@ -23,7 +23,7 @@ _SECTION = re.compile(rf"({'|'.join(Settings.model_fields)})__?(.+)")
 def read_environment(
     environ: Mapping[str, str], model_names: Iterable[str]
 ) -> tuple[dict[str, Any], dict[Location, str]]:
-    """The table, and the variable behind each of its values."""
+    """Return the table, and the name of the variable that set each of its values."""
     models = {re.sub(r"\W", "_", name).lower(): name for name in model_names}
     table: dict[str, Any] = {}
     variables: dict[Location, str] = {}
@@ -50,7 +50,7 @@ def _locate(variable: str, models: Mapping[str, str]) -> Location | None:
     for section in _UNPREFIXED:
         if location[0] in sections[section]:
             return (section, *location)
-    # Not an error: the prefix is shared with clients and compose files.
+    # An unknown variable is not an error, since clients and compose files share the prefix.
     spellings = {
         typed: key if section in _UNPREFIXED else f"{section}__{key}"
         for section, keys in sections.items()

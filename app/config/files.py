@@ -1,4 +1,4 @@
-"""Reading the operator's files, whichever editor saved them."""
+"""Reads the operator's text and TOML files, whatever their encoding mark or line endings."""
 
 import re
 import tomllib
@@ -28,7 +28,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def _hint(text: str, error: tomllib.TOMLDecodeError) -> str:
-    """The likely fix. It never quotes a value, which may be a key."""
+    """Suggest the likely fix. It never quotes a value, which may be an API key."""
     position = re.search(r"line (\d+)", str(error))
     line = text.split("\n")[int(position[1]) - 1 if position else -1]
     if re.search("[\u2018\u2019\u201c\u201d]", line):

@@ -16,7 +16,7 @@ _LINE = re.compile(r"(?:([\w.@-]+)(?:\s+=\s+|\s*=\s*(?=[^=\s])))?(\S+)")
 
 
 def named_keys(server: ServerSettings) -> dict[str, str]:
-    """Name to key, without the admin key. One with no name is called `key-N`."""
+    """Map each key's name to the key, except the admin key. An unnamed key is called `key-N`."""
     keys: dict[str, str] = {}
     for name, key in _entries(server):
         name = name or f"key-{len(keys) + 1}"
@@ -56,5 +56,8 @@ def _read_keys(path: Path) -> list[tuple[str | None, str]]:
 
 
 def _lacks_its_key(text: str) -> bool:
-    """`ann=` is a name whose key was forgotten; taken as a key, anyone could guess it."""
+    """Detect a name with no key, such as `ann=`.
+
+    If it were taken as a key, anyone could guess it.
+    """
     return bool(re.fullmatch(r"[\w.@-]+=", text)) and len(text) < _SHORTEST_PADDED_KEY

@@ -1,4 +1,4 @@
-"""Flags over `CORRAL_*` variables over the TOML file over defaults."""
+"""Loads the settings. Flags override `CORRAL_*` variables, which override the TOML file."""
 
 import os
 from collections.abc import Mapping
@@ -62,7 +62,7 @@ def _merge(weaker: Table, stronger: Table) -> dict[str, Any]:
 
 
 def _contradiction(settings: Settings) -> str | None:
-    """A fault that no single key has. Its halves may come from different layers."""
+    """Find settings that conflict with each other, even if they come from different layers."""
     if settings.server.tls_key and not settings.server.tls_certificate:
         return "server.tls_key needs server.tls_certificate."
     owners = {name: name for name in settings.models}

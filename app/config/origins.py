@@ -1,4 +1,4 @@
-"""The entries of `server.cors_origins`."""
+"""Validates the entries of `server.cors_origins`, and matches origins against them."""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ _ENTRY = re.compile(r"\*|[a-z][a-z0-9+.-]*://(\*|(\*\.)?[^/*\s]+?(:\*)?)")
 
 
 def check_origin(origin: str) -> str:
-    """Browsers send an origin in lower case, with no path and no default port."""
+    """Normalise an entry to what browsers send: lower case, with no path and no default port."""
     origin = origin.strip().lower().rstrip("/")
     if not _ENTRY.fullmatch(origin):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""A validation failure as one line that names the key, the cause and the fix."""
+"""Describes a validation failure in one line that names the key, the cause and the fix."""
 
 import json
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _SECRETS = {"api_key", "api_keys", "admin_key", "token"}
 
 
 def all_keys(section: type[BaseModel] = Settings) -> Iterator[tuple[str, ...]]:
-    """Every table and key. NAME stands for a table that the operator names."""
+    """Yield the path of every table and key. NAME stands for a table that the operator names."""
     for name, field in section.model_fields.items():
         yield (name,)
         named = get_args(field.annotation)

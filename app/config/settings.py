@@ -57,6 +57,8 @@ ApiKey = Annotated[SecretStr, AfterValidator(_check_key)]
 
 
 class ServerSettings(Section):
+    """The `[server]` table: where the server listens, who may use it, and how it logs."""
+
     host: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
     api_key: ApiKey | None = None
@@ -91,6 +93,8 @@ class ServerSettings(Section):
 
 
 class Limits(Section):
+    """The `[limits]` table: bounds that keep one request or one key from exhausting the server."""
+
     body_size: Size = ByteSize(64 * _MIB)
     upload_timeout: PositiveSeconds = 60.0
     json_depth: int = Field(default=128, ge=1, le=200)
@@ -114,6 +118,8 @@ class Limits(Section):
 
 
 class PoolSettings(Section):
+    """The `[pool]` table: how many models stay loaded, and their memory and disk budgets."""
+
     max_models: PositiveInt | None = None
     default_model: str | None = None
     idle_timeout: Seconds | None = None
@@ -129,6 +135,8 @@ class PoolSettings(Section):
 
 
 class HubSettings(Section):
+    """The `[hub]` table: where models are downloaded from, and where they are cached."""
+
     cache_dir: UserPath | None = None
     token: SecretStr | None = None
     endpoint: str | None = None
@@ -136,6 +144,8 @@ class HubSettings(Section):
 
 
 class Settings(Section):
+    """All the settings, in the shape of the TOML file. `create_app` takes one."""
+
     server: ServerSettings = ServerSettings()
     limits: Limits = Limits()
     pool: PoolSettings = PoolSettings()

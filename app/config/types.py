@@ -1,4 +1,4 @@
-"""Values as people type them, and the base of every section."""
+"""Types that parse sizes, durations and paths as people type them, and the base of each table."""
 
 import os
 import re
@@ -56,6 +56,8 @@ def _respell(value: Any, annotation: Any) -> Any:
 
 
 class Section(BaseModel):
+    """The base of every table of settings. It is frozen, and refuses unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     @field_validator("*", mode="before")
@@ -88,7 +90,10 @@ def _parse_duration(value: Any) -> Any:
 
 
 def _anchor(path: Path, info: ValidationInfo) -> Path:
-    """The validation context is the folder of the file being read, if one is."""
+    """Make a path absolute, from the folder of the config file if one is being read.
+
+    That folder is passed as pydantic's validation context.
+    """
     # Path.expanduser raises for an unknown user; this leaves the name for the error that follows.
     expanded = os.path.expanduser(path)  # noqa: PTH111
     return Path(info.context or "", expanded).absolute()

@@ -11,11 +11,14 @@ _HUGE_PAGES = "glibc.malloc.hugetlb=1"
 
 
 def module_command(module: str, *arguments: str) -> list[str]:
-    """-P keeps a folder called `app` in the working directory from shadowing ours."""
+    """Return the command that runs a module.
+
+    -P keeps a folder called `app` in the working directory from shadowing ours.
+    """
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
 def model_environment() -> dict[str, str]:
-    """For a child that runs a model. The user's own tunables come last, and so prevail."""
+    """Return the environment of a child that runs a model. The user's own tunables prevail."""
     tunables = ":".join(filter(None, (_HUGE_PAGES, os.environ.get("GLIBC_TUNABLES"))))
     return os.environ | CHILD_ENVIRONMENT | {"GLIBC_TUNABLES": tunables}

@@ -1,4 +1,4 @@
-"""Length-prefixed MessagePack, spoken in both directions between the front and a worker."""
+"""The wire format between the front and a worker: length-prefixed MessagePack."""
 
 from typing import Any, Generic, TypeVar
 

@@ -1,4 +1,4 @@
-"""Ties a child process's life to the front's."""
+"""Makes a child process exit when its parent does, so that none is left holding memory."""
 
 import ctypes
 import os

@@ -1,1 +1,1 @@
-"""Sources to local files: resolve, download, convert."""
+"""Turns a model's source into local files, by finding, downloading or converting them."""

@@ -1,8 +1,8 @@
-"""The cache folder: one repo for each repository or converted folder.
+"""The model cache on disk, with one folder for each repository or converted local folder.
 
-A repo has a subfolder for each set of files, named after their content, and an index that says
-which request gave which files. Files appear by renaming and the index is written last, so readers
-need no lock and a writer may be killed at any moment.
+Each of those has a subfolder for each set of files, named after their content, and an index that
+says which request gave which files. Files appear by renaming and the index is written last, so
+readers need no lock and a writer may be killed at any moment.
 """
 
 import fcntl
@@ -25,18 +25,20 @@ CONVERTER_VERSION = 1
 
 
 class CacheEntry(msgspec.Struct, frozen=True, kw_only=True):
+    """One cached model, as index.json stores it. Its fields are a released format."""
+
     # A repository, or the path of a converted folder.
     origin: str
-    # The selector that names these files best, and every one that is known to give them.
+    # `variant` is the best name for these files. `selectors` has every name known to give them.
     variant: str
     selectors: frozenset[str]
     revision: str = DEFAULT_REVISION
     # For a folder, a fingerprint of its files.
     commit: str
-    # Sizes by path within the repo, the first part first.
+    # Each file's size, by its path in the repository's folder. The model's first part comes first.
     files: dict[str, int]
     projector: str | None = None
-    # The version that converted them, unless they were downloaded as they are.
+    # The converter's version, or None if the files were downloaded as they are.
     converter: int | None = None
 
     @property
@@ -53,6 +55,8 @@ class CacheEntry(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class RepoCache:
+    """The cached files of one repository or converted folder, with their index and their lock."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._index = folder / "index.json"
@@ -60,7 +64,7 @@ class RepoCache:
 
     @property
     def origin(self) -> str:
-        """The repository or folder, known even before its first fetch has ended."""
+        """The repository or folder. Until a fetch has ended, it is read from the folder's name."""
         entries = self.entries()
         return entries[0].origin if entries else self.folder.name.replace("--", "/")
 
@@ -92,8 +96,8 @@ class RepoCache:
 
     @contextmanager
     def locked(self, *, wait: bool = True) -> Iterator[None]:
-        """Held for every change. The kernel frees it if its holder dies."""
-        # Kept outside the repo, which its holder may delete.
+        """Hold the lock that every change needs. The kernel frees it if the process dies."""
+        # The lock is outside this folder, since its holder may delete the folder.
         path = self.folder.parent / ".locks" / self.folder.name
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a") as lock:
@@ -105,7 +109,7 @@ class RepoCache:
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        """An empty folder for the lock's holder, for work that cannot be resumed."""
+        """Give the lock's holder an empty folder, for work that cannot be resumed."""
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._scratch.mkdir(parents=True, exist_ok=True)
         try:
@@ -114,19 +118,19 @@ class RepoCache:
             self._discard_scratch()
 
     def sweep(self) -> None:
-        """Deletes the scratch folder of a holder that was killed. A live one's is left alone."""
+        """Delete the scratch folder that a killed fetch left. A running fetch keeps its own."""
         if self._scratch.exists():
             with suppress(SourceError, OSError), self.locked(wait=False):
                 self._discard_scratch()
 
     def _discard_scratch(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
-        # A repo that got nothing else goes too.
+        # The repository's folder is removed too, if it is now empty.
         with suppress(OSError):
             self.folder.rmdir()
 
     def add(self, new: CacheEntry) -> None:
-        """Takes the place of an older copy, and of whatever its selectors gave before."""
+        """Add an entry, which replaces an older copy and takes its selectors from other entries."""
         kept = []
         for old in self.entries():
             if old.revision != new.revision:
@@ -138,7 +142,7 @@ class RepoCache:
         self.keep([*kept, new])
 
     def keep(self, entries: Sequence[CacheEntry]) -> None:
-        """Rewrites the index, then deletes the files that only dropped entries used."""
+        """Rewrite the index, then delete the files that only the dropped entries used."""
         unused = _subfolders(self.entries()) - _subfolders(entries)
         partial = partial_path(self._index)
         try:
@@ -157,6 +161,8 @@ class RepoCache:
 
 
 class Cache:
+    """The whole cache folder, which finds the `RepoCache` of a source."""
+
     def __init__(self, settings: HubSettings) -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
         self.folder = (settings.cache_dir or home / "corral").expanduser().absolute()
@@ -191,7 +197,7 @@ def partial_path(path: Path) -> Path:
 
 
 def publish(partial: Path, path: Path) -> None:
-    """Gives a finished file its name, once its bytes would survive a power cut."""
+    """Rename a finished file, after making sure that its bytes would survive a power cut."""
     with partial.open("rb") as file:
         os.fsync(file.fileno())
     partial.replace(path)

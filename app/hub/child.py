@@ -1,4 +1,7 @@
-"""The process that fetches one source: an `FetchRequest` on stdin, reports on stdout."""
+"""The child process that fetches one source.
+
+It reads a `FetchRequest` from standard input, and writes a `FetchEvent` on each line of output.
+"""
 
 import logging
 import os
@@ -19,6 +22,8 @@ _CLEAN_UP_SECONDS = 10.0
 
 
 class _Reporter:
+    """Writes events for the parent, and limits the rate of progress events."""
+
     def __init__(self) -> None:
         self._quiet_until = 0.0
 
@@ -31,6 +36,7 @@ class _Reporter:
 
 
 def _end_with_parent() -> None:
+    """Wait for the parent's end of the pipe to close, then stop this process group."""
     os.read(sys.stdin.fileno(), 1)
     os.killpg(os.getpid(), signal.SIGTERM)
     time.sleep(_CLEAN_UP_SECONDS)
@@ -38,7 +44,7 @@ def _end_with_parent() -> None:
 
 
 def _unwind(number: int, _: object) -> None:
-    """Leaves through every `finally`, which deletes a half-written conversion."""
+    """Exit through every `finally` block, so that a half-written conversion is deleted."""
     signal.signal(number, signal.SIG_IGN)
     sys.exit(128 + number)
 

@@ -23,7 +23,7 @@ def locate(source: HubSource | LocalSource, cache: Cache) -> ModelFiles | None:
 
 
 def folder_state(folder: Path) -> str:
-    """Changes whenever a file that a conversion might read does."""
+    """Return a fingerprint that changes whenever a file that a conversion might read does."""
     names = [n for n in list_folder(folder) if n.endswith((".safetensors", ".json", ".jinja"))]
     stats = ((name, (folder / name).stat()) for name in names)
     return fingerprint([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats])

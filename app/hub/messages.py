@@ -1,4 +1,4 @@
-"""What the fetching child is asked, and what it reports: one line of JSON each."""
+"""The messages between `Hub` and its child process. Each is one line of JSON."""
 
 from msgspec import Struct
 
@@ -6,6 +6,8 @@ from app.core.loading import ModelFiles
 
 
 class FetchRequest(Struct, frozen=True):
+    """The source that the child must fetch."""
+
     source: str
     refresh: bool
     # The fields of `HubSettings`, with the token in clear.
@@ -13,19 +15,25 @@ class FetchRequest(Struct, frozen=True):
 
 
 class DownloadProgress(Struct, frozen=True, tag=True):
+    """How many of a download's bytes are on disk."""
+
     done: int
     total: int
 
 
 class Converting(Struct, frozen=True, tag=True):
-    pass
+    """The conversion to GGUF has begun."""
 
 
 class Fetched(Struct, frozen=True, tag=True):
+    """The fetch succeeded, and these are its files."""
+
     files: ModelFiles
 
 
 class FetchFailed(Struct, frozen=True, tag=True):
+    """The fetch failed. The message is meant for the user."""
+
     message: str
 
 

@@ -1,4 +1,4 @@
-"""Downloads or converts a source onto its repo in the cache."""
+"""Downloads or converts a source into the cache. This runs in the child process."""
 
 import errno
 import shutil
@@ -173,5 +173,5 @@ class _Fetch:
 
 
 def _content(repository: Repository, names: Sequence[str]) -> str:
-    """The same for every commit that leaves these files alone, so none is fetched twice."""
+    """Fingerprint these files. Commits that leave them alone agree, so none is fetched twice."""
     return fingerprint([(name, repository.files[name].blob_id) for name in names])

@@ -32,6 +32,8 @@ _TOKEN_HELP = "set HF_TOKEN or hub.token"
 
 
 class Repository:
+    """Lists a repository's files at one commit when it is constructed, and downloads them."""
+
     def __init__(self, source: HubSource, settings: HubSettings) -> None:
         self._source = source
         token = settings.token.get_secret_value() if settings.token else None
@@ -55,7 +57,7 @@ class Repository:
     def download(
         self, targets: Mapping[str, Path], progress: Callable[[int, int], None] | None = None
     ) -> None:
-        """Brings each named file to its path, carrying on from any earlier attempt."""
+        """Download each named file to its path, resuming any earlier attempt."""
         wanted = {path: self.files[name] for name, path in targets.items()}
         total = sum(file.size for file in wanted.values())
 
@@ -80,7 +82,7 @@ class Repository:
                 report()
 
     def _reuse(self, file: RepoFile, path: Path) -> None:
-        """Keeps a whole file from before, or links to a copy in Hugging Face's own cache."""
+        """Keep a complete file from earlier, or link to a copy in Hugging Face's own cache."""
         if size_of(path) == file.size:
             return
         path.unlink(missing_ok=True)

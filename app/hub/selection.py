@@ -21,6 +21,8 @@ _PROJECTOR_ORDER = ("F16", "BF16", "Q8_0", "F32")
 
 @dataclass(frozen=True)
 class GgufFiles:
+    """The names of a model's GGUF parts, in order, and of its projector if it has one."""
+
     parts: tuple[str, ...]
     projector: str | None
 
@@ -55,7 +57,7 @@ def parts(name: str, names: Sequence[str], origin: str) -> tuple[str, ...]:
 
 
 def projector(model: str, names: Sequence[str]) -> str | None:
-    """A projector that is named after the model, or that has no other model to belong to."""
+    """Find a projector that is named after the model, or that has no other model to belong to."""
     if _is_accessory(model):
         return None
     projectors = [name for name in names if _is_projector(name)]
@@ -84,7 +86,7 @@ def choose(names: Sequence[str], selector: str, origin: str) -> GgufFiles | None
 
 
 def safetensors(names: Sequence[str], origin: str) -> tuple[str, ...]:
-    """The weights to convert."""
+    """Return the names of the safetensors files to convert."""
     weights = [name for name in names if _WEIGHTS.fullmatch(name)]
     if not weights:
         raise SourceError(
@@ -105,6 +107,7 @@ def suggest(typed: str, options: Sequence[str]) -> str:
 
 
 def matching(names: Sequence[str], selector: str) -> list[str]:
+    """Return the GGUFs that a selector names, by the most exact rule that finds any."""
     wanted = selector.casefold()
     files = [name for name in names if is_gguf(name)]
     available = models(names)
@@ -147,7 +150,7 @@ def _is_accessory(name: str) -> bool:
 
 
 def _family(name: str) -> str:
-    """What a model's quantisations, and a projector named after it, have in common."""
+    """Return the part of a name that a model's quantisations and its projector have in common."""
     return re.sub(r"mmproj|[\W_]", "", _QUANTIZATION.sub("", stem(name)).casefold())
 
 

@@ -1,4 +1,4 @@
-"""What a source, as someone typed it, refers to. Nothing here uses the network."""
+"""Parses a source as a user typed it. Nothing here uses the network."""
 
 import os
 import re
@@ -21,6 +21,8 @@ _PAGE = re.compile(rf"({_NAME}/{_NAME})/(?:blob|resolve|tree)/([^/?]+)/?([^?]+)?
 
 @dataclass(frozen=True)
 class LocalSource:
+    """A file or folder on this machine."""
+
     path: Path
     # A quantisation or a file's name; empty for the default.
     selector: str = ""
@@ -29,6 +31,8 @@ class LocalSource:
 
 @dataclass(frozen=True)
 class HubSource:
+    """A Hugging Face repository, with the quantisation or file and the revision that are wanted."""
+
     repository: str
     selector: str = ""
     revision: str = DEFAULT_REVISION
@@ -48,7 +52,7 @@ def parse(source: str) -> LocalSource | HubSource:
 
 
 def expand(source: str) -> dict[str, str]:
-    """The model ids that a command-line source gives, each with a source of its own."""
+    """Map the id of each model in a command-line source to a source for that model alone."""
     parsed = parse(source)
     if isinstance(parsed, HubSource):
         return {source: source}
@@ -72,7 +76,7 @@ def expand(source: str) -> dict[str, str]:
 
 
 def list_folder(folder: Path) -> list[str]:
-    """Every file below a folder that is not hidden, named as a repository would name it."""
+    """List the files below a folder that are not hidden, by their relative paths."""
     if not os.access(folder, os.R_OK | os.X_OK):
         raise SourceError(f"The folder {folder} cannot be read: check its permissions.")
     names: list[str] = []

@@ -1,4 +1,4 @@
-"""Sources to local files.
+"""The hub's entry point, which the pool and the commands use to get a source's files.
 
 Downloads and conversions run in a child process. The front then never loads numpy or a Hub client,
 and can stop either at once, whatever it is waiting for.
@@ -41,6 +41,8 @@ _CANCEL_CHECK_SECONDS = 0.1
 
 
 class Hub:
+    """Fetches models into the cache, and removes them from it."""
+
     def __init__(self, settings: HubSettings) -> None:
         self._settings = settings
         self.cache = Cache(settings)
@@ -61,7 +63,7 @@ class Hub:
         cancelled: threading.Event | None = None,
         refresh: bool = False,
     ) -> ModelFiles:
-        """Blocks until the files are on disk. Only `refresh` asks the Hub about a cached model."""
+        """Block until the files are on disk. Only `refresh` asks the Hub about a cached model."""
         parsed = parse(source)
         repo, from_hub = self.cache.repo(parsed), isinstance(parsed, HubSource)
         refresh = refresh and from_hub and not self._offline
@@ -93,9 +95,10 @@ class Hub:
         return FetchRequest(source, refresh, self._settings.model_dump() | resolved)
 
     def remove(self, source: str) -> list[str]:
-        """Deletes cached copies, never a user's own files, and returns their sources.
+        """Delete cached copies, never a user's own files, and return their sources.
 
-        With no quantisation, file or revision, everything from that origin goes.
+        If the source names no quantisation, file or revision, every copy from its origin is
+        deleted.
         """
         try:
             parsed = self._parse_cached(source)
@@ -147,7 +150,8 @@ def _fetch_in_child(
         stdout=subprocess.PIPE,
         bufsize=0,
         env=os.environ | CHILD_ENVIRONMENT,
-        # Its own group, so that a converter or quantiser that it starts ends with it.
+        # It gets its own process group, so that a converter or quantiser that it starts is killed
+        # with it.
         process_group=0,
     ) as child:
         assert child.stdin and child.stdout

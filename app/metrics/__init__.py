@@ -1,1 +1,1 @@
-"""Prometheus instruments on an injected registry."""
+"""The Prometheus metrics. Each app has a registry of its own, so there is no global state."""

@@ -141,7 +141,7 @@ def _process_usage(pid: int | None) -> tuple[float, int]:
 
 
 def pool_gauges(statuses: Sequence[ModelStatus]) -> Iterator[Metric]:
-    """Unlabelled, because a router reads one series of a name and does not sum."""
+    """Total the pool without labels, because a router reads one series and does not sum."""
     fullest = max((_share(s.active_cells, s.cache_tokens) for s in statuses), default=0.0)
     for name, help_text, value in (
         ("requests_running", "Requests being computed.", sum(s.running for s in statuses)),

@@ -1,4 +1,4 @@
-"""A histogram that remembers its text.
+"""A histogram that caches its exposition text between observations.
 
 Buckets are most of a scrape's lines, and routers scrape every 50 ms. For ten models,
 prometheus_client's histograms take 21 ms of the event loop's time in every scrape, and these 1 ms.
@@ -10,6 +10,8 @@ from itertools import accumulate
 
 
 class Histogram:
+    """One model's series of a histogram. `header` must be printed once for all models."""
+
     def __init__(self, name: str, help_text: str, bounds: Sequence[float], model: str) -> None:
         self.header = f"# HELP {name} {help_text}\n# TYPE {name} histogram\n"
         escaped = model.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")

@@ -1,10 +1,12 @@
-"""One job's events, turned into its model's and its key's metrics."""
+"""Turns a job's events into the metrics of its model and of its API key."""
 
 from app.core.events import Accepted, Delta, Failed, Finished, JobEvent
 from app.metrics.model_metrics import ModelMetrics, TokenCounts
 
 
 class JobMeter:
+    """Follows one job, and records its tokens, latencies and outcome."""
+
     __slots__ = ("_admitted", "_counts", "_generated", "_last_token", "_model", "_prompt", "_wait")
 
     def __init__(self, model: ModelMetrics, key: TokenCounts, admitted: float, now: float) -> None:
@@ -36,7 +38,8 @@ class JobMeter:
             model.finish_reasons[delta.stop] += 1
         if not delta.tokens:
             return
-        # Counted as they come, so that a long reply is a steady rate and not a spike at its end.
+        # Tokens are counted as they come, so that a long reply shows as a steady rate and not as a
+        # spike at its end.
         self._generated += delta.tokens
         for counts in self._counts:
             counts.generated += delta.tokens

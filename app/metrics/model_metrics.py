@@ -1,4 +1,4 @@
-"""What is counted for one model. Plain numbers, since they change at every step."""
+"""The counters and histograms of one model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,12 +29,16 @@ _LOAD = (0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
 
 @dataclass(slots=True)
 class TokenCounts:
+    """The tokens that one model or one API key has used."""
+
     prompt: int = 0
     cached: int = 0
     generated: int = 0
 
 
 class ModelMetrics:
+    """One model's totals. They are plain numbers for speed, since they change at every step."""
+
     def __init__(self, model: str) -> None:
         self.model = model
         self.tokens = TokenCounts()

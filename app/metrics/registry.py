@@ -1,4 +1,4 @@
-"""Everything that a scrape shows. Use it from the event loop only: nothing here is locked."""
+"""The registry that /metrics renders. Nothing is locked, so use it only from the event loop."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
@@ -13,7 +13,7 @@ from app.metrics.model_metrics import ModelMetrics, TokenCounts
 
 _ANONYMOUS = "anonymous"
 _NO_MODEL = ""
-# The reasons that each label covers, beyond its own name. Any other is "invalid".
+# Error codes whose label differs from their name. A code with no label counts as "invalid".
 _REASON_OF_CODE = {
     "invalid_api_key": "unauthorized",
     "model_not_found": "not_found",
@@ -26,6 +26,8 @@ _REASONS = (*_MODEL_REASONS, "unauthorized", "forbidden", "not_found", "too_larg
 
 
 class Hardware(Protocol):
+    """The source of the GPU readings and the build's versions. The pool's devices provide it."""
+
     @property
     def build(self) -> BuildInfo | None: ...
 
@@ -35,6 +37,8 @@ class Hardware(Protocol):
 
 
 class Metrics:
+    """All of one app's metrics: the counters by model and key, and the gauges read at a scrape."""
+
     content_type = "text/plain; version=0.0.4; charset=utf-8"
 
     def __init__(self, model_ids: Iterable[str], key_names: Iterable[str] = ()) -> None:
@@ -58,7 +62,10 @@ class Metrics:
         return JobMeter(self.models[model], counts, admitted, now)
 
     def rejected(self, model: str | None, reason: str | None) -> None:
-        """Count a refusal by reason or error code. Neither argument can create a series."""
+        """Count a refusal by its reason or error code.
+
+        Unknown models and reasons fall into existing series, so a client cannot create new ones.
+        """
         reason = _REASON_OF_CODE.get(reason or "", reason)
         if reason is None or reason not in _REASONS:
             reason = "invalid"

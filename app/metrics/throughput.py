@@ -1,9 +1,9 @@
-"""A phase's recent speed."""
+"""The recent speed of prefill or decode, as a moving average."""
 
 import math
 
 _HALF_LIFE_SECONDS = 2.0
-# One usual scrape interval, so that Prometheus sees even a short burst.
+# The rate is kept for one usual scrape interval, so that Prometheus sees even a short burst.
 _STALE_SECONDS = 15.0
 
 

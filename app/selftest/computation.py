@@ -1,4 +1,4 @@
-"""Checks that the same tokens get the same logits, however they come to be computed."""
+"""Checks that the same tokens get the same logits on any device, in any batch and from a cache."""
 
 from app.core.devices import HOST
 from app.selftest.logits import OTHER_KERNELS, SAME_KERNELS, TopLogprobs, difference
@@ -9,9 +9,9 @@ _REPLY_TOKENS = 12
 # CUDA and Vulkan have one set of kernels for up to 8 tokens, and another for more.
 _BATCHES = (4, 12)
 _SHARED_TOKENS, _SHARERS = 32, 16
-# Shorter prefixes than 128 tokens are not spilled.
+# Prefixes of fewer than 128 tokens are not spilled.
 _SPILLED_TOKENS = 144
-# Each attends to a few cells only, so it takes many to see that all of them came back.
+# Each probe attends to only a few cells, so it takes many to show that all were restored.
 _SPILL_PROBES = 48
 
 
@@ -63,7 +63,8 @@ async def shared_prefix(server: ServerUnderTest) -> CheckResult:
     endings = random_tokens("sharers", _SHARERS)
     own: list[TopLogprobs] = []
     for ending in endings:
-        # Prefilled apart, as the shared one is, so that the same kernels compute both.
+        # The prefix is prefilled by itself, as the shared one is, so that the same kernels compute
+        # both.
         salt = await _cache(server, prefix)
         own += (await server.complete([[*prefix, ending]], 1, salt=salt)).rows
     shared, cached = await _probe(server, prefix, endings, await _cache(server, prefix))
@@ -81,7 +82,7 @@ async def shared_prefix(server: ServerUnderTest) -> CheckResult:
 
 
 async def spill(server: ServerUnderTest) -> CheckResult:
-    """The worker exits in between, so cached tokens can only have come from the disk."""
+    """Check the spill store. The worker exits midway, so cached tokens must come from the disk."""
     *prefix, last = random_tokens("spilled", _SPILLED_TOKENS + 1)
     endings = random_tokens("probes", _SPILL_PROBES)
     salt = await _cache(server, [*prefix, last])
@@ -106,7 +107,7 @@ async def spill(server: ServerUnderTest) -> CheckResult:
 
 
 async def _cache(server: ServerUnderTest, tokens: list[int]) -> str:
-    """Returns the salt under which they are now in the prefix cache."""
+    """Put the tokens in the prefix cache, and return the salt that they are under."""
     salt = new_salt()
     await server.complete([tokens], 1, salt=salt)
     return salt
@@ -115,7 +116,7 @@ async def _cache(server: ServerUnderTest, tokens: list[int]) -> str:
 async def _probe(
     server: ServerUnderTest, prefix: list[int], endings: list[int], salt: str
 ) -> tuple[list[TopLogprobs], int]:
-    """The logits after each ending, and the fewest tokens that any took from the cache."""
+    """Return the logits after each ending, and the fewest tokens that any took from the cache."""
     replies = [await server.complete([[*prefix, ending]], 1, salt=salt) for ending in endings]
     rows = [row for reply in replies for row in reply.rows]
     return rows, min(reply.cached_tokens for reply in replies)

@@ -1,4 +1,4 @@
-"""How far apart two runs' logits are, and how far they may be. docs/selftest.md has the figures."""
+"""Measures the distance between two runs' logits. docs/selftest.md explains the limits."""
 
 import math
 from collections.abc import Sequence
@@ -11,14 +11,14 @@ TopLogprobs = dict[str, float]
 ALTERNATIVES = 64
 _COMPARED = 16
 
-# Between devices or batch sizes. Each kernel rounds activations to 8 bits in its own way.
+# The limit between devices or batch sizes. Each kernel rounds activations to 8 bits differently.
 OTHER_KERNELS = 0.4
-# Between runs of equal batches, whose KV cells may lie elsewhere and be summed in another order.
+# The limit between equal batches, whose KV cells may lie elsewhere and be summed in another order.
 SAME_KERNELS = 0.2
 
 
 def difference(expected: Sequence[TopLogprobs], actual: Sequence[TopLogprobs]) -> float:
-    """At the position where it is largest, so that one wrong KV cell is not averaged away."""
+    """Return the largest error at any position, so that one wrong KV cell is not averaged away."""
     if len(expected) != len(actual):
         return math.inf
     return max(map(_root_mean_square, expected, actual), default=math.inf)

@@ -1,4 +1,4 @@
-"""Checks of where a model's memory goes, and of what Corral says about it."""
+"""Checks where a model's memory goes, and that the projections and gauges report it truly."""
 
 import asyncio
 from collections import Counter

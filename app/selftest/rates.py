@@ -1,4 +1,4 @@
-"""How fast the self-test's model runs. Nothing passes or fails by these."""
+"""Measures the speed of the self-test's model. The rates are reported, but have no limit."""
 
 from msgspec import Struct
 
@@ -27,7 +27,7 @@ async def measure_rates(server: ServerUnderTest) -> Rates:
 
 
 async def _rate(server: ServerUnderTest, prompts: list[list[int]], reply_tokens: int) -> float:
-    """Of decode, unless the prefill gives the whole reply."""
+    """Measure the decode rate, or the prefill rate if each reply is a single token."""
     if decoded := len(prompts) * (reply_tokens - 1):
         tokens, seconds = decoded, "corral_decode_seconds_total"
     else:

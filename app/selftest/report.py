@@ -22,6 +22,8 @@ _WIDTH = 100
 
 
 class Report(Struct, kw_only=True):
+    """The results of the checks, with a description of the machine that they ran on."""
+
     passed: bool
     device: str
     checks: dict[str, CheckResult]
@@ -35,7 +37,7 @@ class Report(Struct, kw_only=True):
     log: list[str]
 
     def without(self, private: Mapping[str, str]) -> "Report":
-        """Each key is replaced by its value, wherever an error or a name may have quoted it."""
+        """Return a copy with each key of `private` replaced by its value, in every string."""
 
         def scrub(value: object) -> object:
             if isinstance(value, dict):

@@ -90,7 +90,8 @@ async def _run_checks(
         checks[name] = await run_check(name, server)
         if checks["load"].status == "failed":
             break
-        # Before the spill, whose new worker would have to compile its kernels again.
+        # Rates are measured before the spill check, whose new worker would compile its kernels
+        # again.
         if name == "shared_prefix":
             starting("rates")
             try:

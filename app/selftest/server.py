@@ -21,20 +21,24 @@ SHAPE = SHAPES["small"]
 # The model on the device, and the same file on the CPU.
 MODEL, REFERENCE = "device", "reference"
 _CONTEXT = 1024
-# More would only wait for each other on a model this small.
+# On a model this small, more threads would only wait for each other.
 _MAX_THREADS = 4
 
 
 @dataclass(frozen=True)
 class Completion:
-    # Of each prompt's reply in turn.
+    """The log-probabilities of a request, and how much of its prompt was cached."""
+
+    # One row for each scored position, for each prompt in turn.
     rows: list[TopLogprobs]
     cached_tokens: int
 
 
 class ServerUnderTest:
+    """A `corral serve` process with one random model on the device and a copy on the CPU."""
+
     def __init__(self, folder: Path, device: str, pool: PoolSettings) -> None:
-        """Of `pool`, only what makes the device visible is used."""
+        """Start the server. `pool` gives only the settings that make the device visible."""
         self.device = device
         self._log = folder / "server.log"
         common = {
@@ -42,7 +46,7 @@ class ServerUnderTest:
             "context": _CONTEXT,
             "max_sequences": 64,
             "threads": min(usable_cores(), _MAX_THREADS),
-            # Drafts follow timings, so they would make each run's batches different.
+            # Drafting depends on timings, so it would make each run's batches different.
             "speculation": False,
         }
         on_gpu = device != HOST
@@ -72,10 +76,11 @@ class ServerUnderTest:
         echo: bool = False,
         scored: bool = True,
     ) -> Completion:
-        """Without a `salt`, nothing is taken from the prefix cache.
+        """Complete the prompts. Without a `salt`, nothing is taken from the prefix cache.
 
-        The reply is always the same token, so two runs can be compared to their ends. Left to
-        choose, they would part at the first near tie. Log-probabilities do not include the bias.
+        A bias forces the same token at every step, so two runs can be compared to their ends.
+        Otherwise they would diverge at the first near tie. Log-probabilities do not include the
+        bias.
         """
         body = {
             "model": model,
@@ -105,13 +110,13 @@ class ServerUnderTest:
             return await self.process.metrics(**(labels or {"model": MODEL}))
 
     def log(self) -> list[str]:
-        """Its warnings and errors. The lines with its address are only its greeting."""
+        """Return the server's warnings and errors, without the greeting that holds its address."""
         lines = self._log.read_text(errors="replace").splitlines()
         return [line for line in lines if line and self.process.url not in line]
 
 
 def random_tokens(seed: str, count: int) -> list[int]:
-    """All different, and the same on every machine."""
+    """Return distinct tokens, which are the same on every machine."""
     return Random(seed).sample(range(FIRST_WORD, SHAPE.vocabulary), count)
 
 

@@ -11,13 +11,15 @@ _MANIFEST = "manifest.json"
 
 @dataclass(frozen=True)
 class Manifest:
+    """The host that a bundle was made for, and the digests of its contents."""
+
     # The Python version and the processor type that the wheels are for.
     python: str
     machine: str
     bindings_version: str
     # Packages that the host must supply, with the versions that the lock has.
     host_packages: dict[str, str]
-    # Apart, so that a bundle with a changed Corral does not compile llama.cpp again.
+    # The source has its own digest, so that a change to Corral alone does not recompile llama.cpp.
     source_digest: str
     digest: str
 

@@ -15,7 +15,7 @@ from scripts.toolchain import Toolchain
 
 
 def link_spare_parts(prefix: Path, package_folders: Iterable[Path]) -> None:
-    """Gathers what NVIDIA's wheels and the driver have of those, under the names that builds use.
+    """Link those files from NVIDIA's wheels and the driver into `prefix`, under their usual names.
 
     The compilers look here last, so a toolkit's own files prevail.
     """
@@ -35,7 +35,7 @@ def link_spare_parts(prefix: Path, package_folders: Iterable[Path]) -> None:
 
 
 def environment(prefix: Path, toolchain: Toolchain) -> dict[str, str]:
-    """The toolchain's, with `prefix` at the end of the compilers' search."""
+    """Return the toolchain's environment, with `prefix` last in the compilers' search paths."""
     own = dict(os.environ)
     for variable, folder in ("CPLUS_INCLUDE_PATH", "include"), ("LIBRARY_PATH", "lib"):
         os.environ[variable] = os.pathsep.join(
@@ -46,14 +46,14 @@ def environment(prefix: Path, toolchain: Toolchain) -> dict[str, str]:
     finally:
         os.environ.clear()
         os.environ.update(own)
-    # That was for the toolchain's checks. CMake leaves its folders out of the RPATH, so the
-    # libraries would link but not load.
+    # LIBRARY_PATH was only for the toolchain's checks. CMake leaves its folders out of the RPATH,
+    # so the libraries would link but not load.
     del variables["LIBRARY_PATH"]
     return own | variables
 
 
 def _driver() -> Path | None:
-    """Wherever the dynamic loader finds it, which differs between container runtimes."""
+    """Ask the dynamic loader where libcuda is, since that differs between container runtimes."""
     with suppress(OSError):
         ctypes.CDLL("libcuda.so.1")
     mapped = re.search(r" (/.*/libcuda\.so.*)", Path("/proc/self/maps").read_text())

@@ -20,7 +20,10 @@ from scripts.toolchain import SetupError, Toolchain
 
 
 class Installation:
-    """It lives in the build cache, since copying the bundle again would replace anything in it."""
+    """The virtual environment and the CMake tree that are built from a bundle.
+
+    They live in the build cache, since copying the bundle again would replace anything inside it.
+    """
 
     def __init__(self, bundle: Path, manifest: Manifest, toolchain: Toolchain) -> None:
         self.bundle = bundle

@@ -22,6 +22,8 @@ class OutOfTimeError(Exception):
 
 
 class Shell:
+    """Runs commands until a deadline, and copies their output to the terminal and a log."""
+
     def __init__(self, log: Path, seconds: float | None) -> None:
         self._log = log
         self._deadline = None if seconds is None else time.monotonic() + seconds
@@ -93,7 +95,7 @@ class Shell:
 
 
 def _stop(child: subprocess.Popen[bytes]) -> None:
-    """As Ctrl-C would: Ninja then deletes half-written objects, and Corral stops its servers."""
+    """Interrupt as Ctrl-C does: Ninja then deletes partial objects, and Corral stops servers."""
     with suppress(ProcessLookupError):
         os.killpg(child.pid, signal.SIGINT)
         with suppress(subprocess.TimeoutExpired):

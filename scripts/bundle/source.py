@@ -1,4 +1,4 @@
-"""The bindings' source distribution, trimmed to what builds them and llama-server."""
+"""Trims the bindings' source distribution to the files that build them and llama-server."""
 
 import gzip
 import tarfile

@@ -23,12 +23,16 @@ _FIRST_DEVICE = {"cpu": "CPU", "cuda": "CUDA0", "rocm": "ROCm0", "vulkan": "Vulk
 
 @dataclass(frozen=True)
 class Step:
+    """One step of `./run`, and the steps that must be done before it."""
+
     run: Callable[["Steps"], None]
     needs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Steps:
+    """The actions of the steps, with the options and folders that they share."""
+
     installation: Installation
     shell: Shell
     results: Path
@@ -85,7 +89,7 @@ class Steps:
 
 
 def offline_gpu_tests(root: Path) -> list[Path]:
-    """Other files would download trained models, or import tools that the bundle lacks."""
+    """List the GPU tests that need no trained model and no tool that the bundle lacks."""
     texts = {path: path.read_text() for path in root.glob("tests/**/test_*.py")}
     marked = (path for path, text in texts.items() if "pytest.mark.gpu" in text)
     return sorted(path for path in marked if not re.search("real_(models|server)", texts[path]))

@@ -1,1 +1,5 @@
-"""Safetensors to GGUF: with numpy where that was checked against PyTorch, else with llama.cpp."""
+"""Converts safetensors to GGUF.
+
+Corral's own numpy converter handles the architectures that were checked against PyTorch, and
+llama.cpp's converter handles the rest.
+"""

@@ -28,6 +28,8 @@ _TABLE_TYPES = {
 
 
 class Bert:
+    """The `Network` for BERT. With `ranks`, it keeps the classifier's head."""
+
     architecture = "bert"
 
     def __init__(self, checkpoint: Checkpoint, config: Json, *, ranks: bool) -> None:

@@ -13,6 +13,8 @@ from app.hub.convert.writer import Network, write_gguf
 
 
 class BuiltinConverter:
+    """The `Converter` for Llama, BERT and SmolVLM. Others raise `NeedsUpstreamError`."""
+
     def __init__(self, checkpoint: Checkpoint, name: str) -> None:
         self._name = name
         config = checkpoint.read("config.json")
@@ -40,7 +42,7 @@ class BuiltinConverter:
 
 
 def _networks(checkpoint: Checkpoint, config: Json) -> tuple[Network, Network | None]:
-    """The model, and its projector if it sees images."""
+    """Return the model, and its projector if it takes images."""
     match config.get("architectures"):
         case ["LlamaForCausalLM"]:
             return Llama(checkpoint, config), None

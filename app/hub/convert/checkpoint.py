@@ -24,36 +24,40 @@ _METADATA = re.compile(
 
 
 def is_metadata(name: str) -> bool:
-    """Whether a conversion reads this file, besides the weights."""
+    """Whether this is a config, tokenizer or template file that a conversion reads."""
     return _METADATA.fullmatch(name) is not None
 
 
 class CheckpointError(Exception):
-    """Why a model cannot be converted, as a clause."""
+    """A model cannot be converted. The reason is a clause, such as "it has no config.json"."""
 
     def __init__(self, reason: str, *, is_final: bool = False) -> None:
         super().__init__(reason)
-        # Nobody else's GGUF of it would run either.
+        # If true, a GGUF from elsewhere would not run either, so none is suggested.
         self.is_final = is_final
 
 
 class UnverifiedError(CheckpointError):
+    """A model has a feature that might convert without an error and then compute wrongly."""
+
     def __init__(self, feature: str) -> None:
         super().__init__(f"it has {feature}, which Corral has not verified")
 
 
 class NeedsUpstreamError(Exception):
-    """Corral's converter does not know a feature, which llama.cpp's either converts or refuses."""
+    """Corral's converter lacks the named feature, so llama.cpp's converter must be tried."""
 
 
 def require(config: Json, key: str, verified: Collection[object]) -> None:
-    """Refuses a setting with any other value. An absent one counts as None."""
+    """Refuse a setting that has none of the verified values. An absent one counts as None."""
     if config.get(key) not in verified:
         raise UnverifiedError(f"{key} = {json.dumps(config.get(key))}")
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor whose values are read only when it is written."""
+
     name: str
     shape: tuple[int, ...]
     load: Callable[[], Floats]
@@ -69,12 +73,14 @@ def _load(stored: LocalTensor) -> Floats:
 
 
 class Checkpoint:
+    """Reads the JSON files and the safetensors of one model folder."""
+
     def __init__(self, folder: Path, weights: Sequence[str]) -> None:
         self.folder = folder
         self.weights = weights
 
     def read(self, name: str, default: Any = None) -> Any:
-        """A JSON file's content. Without a default, the file must exist."""
+        """Parse a JSON file. Without a default, the file must exist."""
         path = self.folder / name
         if default is not None and not path.exists():
             return default
@@ -86,7 +92,7 @@ class Checkpoint:
             raise CheckpointError(f"its {name} is not valid JSON ({error})") from error
 
     def tensors(self) -> dict[str, Tensor]:
-        """Shapes only: no weights are read until `load`."""
+        """Read the tensors' names and shapes. No weights are read until `load` is called."""
         tensors = {}
         for file in self.weights:
             for name, stored in self._header(file).items():

@@ -1,4 +1,4 @@
-"""Chooses how to convert a checkpoint, and does it."""
+"""Chooses the converter and the quantisation for a checkpoint, and runs the conversion."""
 
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from app.hub.convert.upstream.converter import UpstreamConverter
 from app.hub.convert.upstream.installation import Installation, MissingExtraError, install_command
 from app.hub.convert.writer import FILE_TYPES
 
-# What llama.cpp makes from F16 without an importance matrix.
+# The types that llama.cpp can quantise from F16 without an importance matrix.
 _THROUGH_LLAMA_CPP = (
     *("Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"),
     *("IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
@@ -32,10 +32,10 @@ class Converter(Protocol):
     has_projector: bool
 
     def extra_files(self, names: Sequence[str]) -> list[str]:
-        """Which of these files it reads, besides the metadata and the weights."""
+        """Return the files that this converter reads besides the metadata and the weights."""
 
     def dry_run(self) -> None:
-        """Fails now, where it can, on what would fail after the weights are downloaded."""
+        """Raise the errors that can be found before the weights are downloaded."""
 
     def write_model(self, path: Path, file_type: str) -> None: ...
 
@@ -43,7 +43,10 @@ class Converter(Protocol):
 
 
 class Conversion:
-    """Constructing one reads no weights, so a model can be refused before they are downloaded."""
+    """The conversion of one checkpoint, whose failures become `SourceError`s with advice.
+
+    Constructing one reads no weights, so a model can be refused before they are downloaded.
+    """
 
     def __init__(
         self,
@@ -76,7 +79,7 @@ class Conversion:
             self.converter.dry_run()
 
     def write(self, model: Path, projector: Path | None) -> None:
-        """The files leave the scratch folder only when all of them are whole."""
+        """Write the missing files. They leave the scratch folder only when all are complete."""
         finished = {}
         with self._explained():
             if projector and not projector.exists():

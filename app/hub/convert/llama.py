@@ -21,6 +21,8 @@ from app.hub.convert.writer import gguf_name
 
 
 class Llama:
+    """The `Network` for a Llama decoder with a byte-level BPE tokenizer."""
+
     architecture = "llama"
 
     def __init__(self, checkpoint: Checkpoint, config: Json) -> None:
@@ -103,7 +105,7 @@ def _pair_rotary_rows(stored: Tensor, head_size: int) -> Floats:
 
 
 def _llama3_factors(rope: Json, head_size: int) -> Floats:
-    """What each frequency is divided by: `factor` if it is slow, 1 if fast, a blend between."""
+    """Return each frequency's divisor: `factor` if it is low, 1 if high, and a blend between."""
     frequencies = rope["rope_theta"] ** -(np.arange(0, head_size, 2) / head_size)
     turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]

@@ -1,4 +1,4 @@
-"""What sentence-transformers does with a model's output."""
+"""Reads the pooling that sentence-transformers applies to a model's output."""
 
 import gguf
 
@@ -14,7 +14,7 @@ _POOLING = {
 
 
 def sentence_pooling(checkpoint: Checkpoint) -> gguf.PoolingType:
-    """The mean for a bare encoder. Refuses any step that a GGUF would lack."""
+    """Return the pooling, which is the mean by default. Refuse any step that a GGUF would lack."""
     pooling = gguf.PoolingType.MEAN
     for module in checkpoint.read("modules.json", []):
         kind = module["type"].rpartition(".")[2]

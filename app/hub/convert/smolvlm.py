@@ -12,6 +12,8 @@ TENSOR_PREFIXES = ("model.vision_model.", "model.connector.")
 
 
 class SmolVlmProjector:
+    """The `Network` for SmolVLM's vision half. `Llama` converts its text half."""
+
     architecture = "clip"
 
     def __init__(self, checkpoint: Checkpoint, config: Json) -> None:

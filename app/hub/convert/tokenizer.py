@@ -41,6 +41,8 @@ _PIPELINES: dict[str, tuple[list[Json], bool]] = {
 
 
 class BytePairs:
+    """A byte-level BPE vocabulary whose pipeline llama.cpp has built in."""
+
     def __init__(self, checkpoint: Checkpoint, size: int) -> None:
         self._checkpoint = checkpoint
         if not (checkpoint.folder / "tokenizer.json").exists():
@@ -54,7 +56,8 @@ class BytePairs:
         writer.add_tokenizer_pre(self._pipeline)
         self._tokens.describe(writer)
         special = gguf.SpecialVocab(self._checkpoint.folder, load_merges=True)
-        # Left unsaid, it would follow llama.cpp's habit for the pipeline, not this tokenizer.
+        # Without this key, llama.cpp would use its default for the pipeline, and not this
+        # tokenizer's.
         special.add_special_token.setdefault("bos", False)
         special.add_to_gguf(writer, quiet=True)
 
@@ -68,6 +71,8 @@ class BytePairs:
 
 
 class WordPieces:
+    """BERT's WordPiece vocabulary, spelled as llama.cpp expects."""
+
     def __init__(self, checkpoint: Checkpoint, size: int) -> None:
         self._checkpoint = checkpoint
         tokenizer = checkpoint.read("tokenizer.json")

@@ -21,7 +21,10 @@ FILE_TYPES = {
 
 
 class Network(Protocol):
-    """One GGUF's worth of a checkpoint. Constructing one refuses what it cannot convert."""
+    """The part of a checkpoint that goes into one GGUF.
+
+    Its constructor refuses what it cannot convert, and `describe` writes its metadata.
+    """
 
     architecture: str
 

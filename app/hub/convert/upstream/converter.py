@@ -24,6 +24,8 @@ _UNWANTED_VARIABLES = ("NO_LOCAL_GGUF", "PYTHONSAFEPATH")
 
 
 class UpstreamConverter:
+    """The `Converter` that runs llama.cpp's script on a copy of the checkpoint with no code."""
+
     def __init__(
         self, checkpoint: Checkpoint, name: str, installation: Installation, scratch: Path
     ) -> None:
@@ -38,7 +40,7 @@ class UpstreamConverter:
         installation.ensure(scratch)
         models, projectors = installation.architectures()
         own = _architectures(config)
-        # With none named, the script goes by other signs.
+        # If the config names no architecture, the script detects it in other ways.
         if own and models.isdisjoint(own):
             raise CheckpointError(f"llama.cpp cannot run its architecture, {own[0]}", is_final=True)
         self.is_encoder = any("bert" in each.lower() for each in own)
@@ -66,7 +68,7 @@ class UpstreamConverter:
             raise _refusal(failure)
 
     def _run(self, weights: Sequence[str], path: Path, *options: str) -> str | None:
-        """Gives the reason if the script fails."""
+        """Run the script. Return the reason if it fails, and None if it succeeds."""
         require_extra()
         with TemporaryDirectory(dir=self._scratch) as temporary:
             # The script reads the model's size and kind from the folder's name.
@@ -90,13 +92,13 @@ class UpstreamConverter:
 
 
 def _architectures(config: Json) -> list[str]:
-    """A model that also sees or hears may be known by its text half."""
+    """List the architectures, including the text half's, which may identify a multimodal model."""
     parts = (config, config.get("text_config") or {}, config.get("llm_config") or {})
     return [name for part in parts for name in part.get("architectures") or ()]
 
 
 def _refuse_what_would_be_dropped(checkpoint: Checkpoint, config: Json) -> None:
-    """The script would leave these out with no error, and the model would answer wrongly."""
+    """The script would drop these features with no error, and the model would answer wrongly."""
     sentence_pooling(checkpoint)
     is_classifier = any(name.endswith("Classification") for name in _architectures(config))
     if is_classifier and (config.get("num_labels") or len(config.get("id2label", ()))) != 1:

@@ -32,6 +32,8 @@ class MissingExtraError(Exception):
 
 
 class Installation:
+    """The copy of llama.cpp's converter in the cache, which is fetched on first use."""
+
     def __init__(self, cache: Path, *, offline: bool) -> None:
         # A prebuilt wheel may add a local part, such as +cu128.
         self._version = version(_BINDINGS).partition("+")[0]
@@ -54,7 +56,10 @@ class Installation:
                 raise
 
     def architectures(self) -> tuple[set[str], set[str]]:
-        """Those that it converts, and those whose projector it does. Importing would take long."""
+        """Return the architectures whose models, and whose projectors, the script converts.
+
+        The source is parsed, because importing it would be slow.
+        """
         module = ast.parse((self.folder / "conversion/__init__.py").read_bytes())
         tables = {
             ast.unparse(node.target): node.value
@@ -97,7 +102,7 @@ def require_extra() -> None:
 
 
 def install_command() -> str:
-    """Installs the extra into the environment that is running, from any folder."""
+    """Return a command that installs the extra into this environment, from any folder."""
     root = Path(app.__file__).parent.parent
     lock = root / "requirements.lock"
     if lock.exists():

@@ -1,7 +1,7 @@
-"""The view of a checkpoint that llama.cpp's converter is given: data, and never code.
+"""Stages the view of a checkpoint that llama.cpp's converter gets, which holds data but no code.
 
-For several architectures it tells transformers to trust a repository's code. So the view holds no
-Python file, and no `auto_map`, which could name one elsewhere.
+For several architectures the converter tells transformers to trust a repository's code. So the view
+holds no Python file, and no `auto_map`, which could name one elsewhere.
 """
 
 import json
@@ -13,7 +13,7 @@ from typing import Any
 from app.hub.convert.checkpoint import Checkpoint, Json, is_metadata
 from app.hub.sources import list_folder
 
-# Some rerankers are told from chat models by their card alone.
+# Only the model card distinguishes some rerankers from chat models.
 CARD = "README.md"
 _INDEX = "model.safetensors.index.json"
 _EXTRA_FILE = re.compile(
