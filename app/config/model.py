@@ -1,22 +1,27 @@
 """A `[models.NAME]` table. A load option left unset is chosen to fit the machine."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from msgspec import structs
+from pydantic import Field, PositiveInt, create_model
 
 from app.config.sampling import SamplingDefaults
 from app.config.types import Seconds, Section, Source, UserPath
-from app.core.loading import Attention, CacheType, Numa, Pooling, RopeScaling, SplitMode
+from app.core.loading import LlamaOptions, SplitMode
 
 
 class AdapterSettings(Section):
+    """A `[models.NAME.adapters.ADAPTER]` table, which names one LoRA adapter."""
+
     path: UserPath
     scale: float = 1.0
-    # Otherwise a request chooses it by asking for the model `NAME:ADAPTER`.
+    # A fixed adapter always applies. A request selects any other as the model `NAME:ADAPTER`.
     fixed: bool = False
 
 
-class ModelSettings(Section):
+class _CorralSettings(Section):
+    """The keys that Corral interprets itself: in the pool, in chat, in the engine, in placement."""
+
     source: Source
     # Empty text turns off a projector that was found beside the model.
     projector: Source | Literal[""] | None = None
@@ -53,23 +58,22 @@ class ModelSettings(Section):
     split_mode: SplitMode | None = None
     tensor_split: tuple[float, ...] | None = None
     cpu_moe_layers: int | None = Field(default=None, ge=-1)
-    mmap: bool = True
-    mlock: bool = False
-    page_weights: bool = False
-    numa: Numa = "disabled"
-    cache_type_k: CacheType = "f16"
-    cache_type_v: CacheType = "f16"
-    flash_attention: bool | None = None
-    offload_kv: bool = True
-    offload_ops: bool = True
-    full_sliding_window: bool | None = None
-    attention: Attention | None = None
-    pooling: Pooling | None = None
-    rope_scaling: RopeScaling | None = None
-    rope_freq_base: PositiveFloat | None = None
-    rope_freq_scale: PositiveFloat | None = None
-    yarn_ext_factor: float | None = None
-    yarn_attn_factor: float | None = None
-    yarn_beta_fast: float | None = None
-    yarn_beta_slow: float | None = None
-    yarn_original_context: PositiveInt | None = None
+
+
+def _config_key(option: structs.FieldInfo) -> tuple[Any, Any]:
+    """The option as a pydantic field. Pydantic cannot read msgspec's bounds, so they are copied."""
+    kinds = (option.type, *get_args(option.type))
+    metas = [meta for kind in kinds for meta in getattr(kind, "__metadata__", ())]
+    bounds = {name: getattr(meta, name) for meta in metas for name in ("gt", "ge", "lt", "le")}
+    return option.type, Field(option.default, **bounds)
+
+
+if TYPE_CHECKING:
+    _LlamaSettings = LlamaOptions
+else:
+    _keys = {option.name: _config_key(option) for option in structs.fields(LlamaOptions)}
+    _LlamaSettings = create_model("_LlamaSettings", __base__=Section, **_keys)
+
+
+class ModelSettings(_LlamaSettings, _CorralSettings):
+    """One model's configuration: Corral's own keys, and a key for each of `LlamaOptions`."""

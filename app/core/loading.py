@@ -1,8 +1,8 @@
 """What a worker is told to load, and what it reports once it has."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct, structs
+from msgspec import Meta, Struct, structs
 
 Task = Literal["generate", "embed", "rerank"]
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
@@ -13,15 +13,21 @@ Attention = Literal["causal", "non_causal"]
 Pooling = Literal["mean", "cls", "last", "rank"]
 # The first three are llama.cpp's buffers. The last is what a GPU's runtime takes beside them.
 MemoryKind = Literal["weights", "kv_cache", "compute", "runtime"]
+PositiveFloat = Annotated[float, Meta(gt=0)]
+PositiveInt = Annotated[int, Meta(gt=0)]
 
 
 class ModelFiles(Struct, frozen=True):
+    """The local paths of a model and of its vision projector."""
+
     # The first part, if the model is split.
     model: str
     projector: str | None = None
 
 
 class Adapter(Struct, frozen=True):
+    """A LoRA adapter to load with the model."""
+
     name: str
     path: str
     scale: float = 1.0
@@ -29,8 +35,40 @@ class Adapter(Struct, frozen=True):
     fixed: bool = False
 
 
-class LoadOptions(Struct, frozen=True, kw_only=True):
-    """Everything that llama.cpp is told. None leaves a value to the model or the library."""
+class LlamaOptions(Struct, frozen=True, kw_only=True):
+    """The load options that go from a model's configuration to llama.cpp unchanged.
+
+    To add one, declare it here and map it in `app/llama/params.py`. Its config key, its validation,
+    its place on the wire and its part in the spill store's key all follow from the declaration.
+    None leaves a value to the model's file or to llama.cpp.
+    """
+
+    mmap: bool = True
+    mlock: bool = False
+    # Weights on the host stay in the file's mapping, so the kernel can drop and reread them.
+    page_weights: bool = False
+    numa: Numa = "disabled"
+    cache_type_k: CacheType = "f16"
+    cache_type_v: CacheType = "f16"
+    flash_attention: bool | None = None
+    offload_kv: bool = True
+    offload_ops: bool = True
+    # Unless this is true, a sliding-window layer caches only its window.
+    full_sliding_window: bool | None = None
+    attention: Attention | None = None
+    pooling: Pooling | None = None
+    rope_scaling: RopeScaling | None = None
+    rope_freq_base: PositiveFloat | None = None
+    rope_freq_scale: PositiveFloat | None = None
+    yarn_ext_factor: float | None = None
+    yarn_attn_factor: float | None = None
+    yarn_beta_fast: float | None = None
+    yarn_beta_slow: float | None = None
+    yarn_original_context: PositiveInt | None = None
+
+
+class LoadOptions(LlamaOptions, frozen=True, kw_only=True):
+    """Everything that llama.cpp is told: `LlamaOptions`, plus what placement has decided."""
 
     task: Task = "generate"
     context: int = 2048
@@ -54,37 +92,17 @@ class LoadOptions(Struct, frozen=True, kw_only=True):
     cpu_moe_layers: int = 0
     # Of the last such layer's three expert matrices, this many stay on the GPU after all.
     kept_expert_matrices: int = 0
-    mmap: bool = True
-    mlock: bool = False
-    # Weights on the host stay in the file's mapping, so the kernel can drop and reread them.
-    page_weights: bool = False
-    numa: Numa = "disabled"
-    cache_type_k: CacheType = "f16"
-    cache_type_v: CacheType = "f16"
-    flash_attention: bool | None = None
-    offload_kv: bool = True
-    offload_ops: bool = True
-    # Otherwise sliding-window layers get a cache the size of their windows.
-    full_sliding_window: bool | None = None
-    attention: Attention | None = None
-    pooling: Pooling | None = None
-    rope_scaling: RopeScaling | None = None
-    rope_freq_base: float | None = None
-    rope_freq_scale: float | None = None
-    yarn_ext_factor: float | None = None
-    yarn_attn_factor: float | None = None
-    yarn_beta_fast: float | None = None
-    yarn_beta_slow: float | None = None
-    yarn_original_context: int | None = None
 
     def for_draft(self) -> "LoadOptions":
-        """A draft model has no checkpoints, so it needs a full cache to take back its guesses."""
+        """A draft model has no checkpoints, so it needs a full cache to undo rejected tokens."""
         return structs.replace(self, task="generate", full_sliding_window=True)
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):
+    """How the engine schedules requests. Each field is copied from the setting of its name."""
+
     speculation: bool = True
-    # Seconds that reading prompts may add between two tokens of a running stream.
+    # Seconds that prefill may add between two tokens of a running stream.
     prefill_budget: float | None = None
     # Seconds that one adapter may keep the model while requests for another wait.
     adapter_slice: float = 2.0
@@ -100,6 +118,8 @@ class SpillStore(Struct, frozen=True):
 
 
 class LoadSpec(Struct, frozen=True, kw_only=True):
+    """All that a worker needs in order to load one model and serve it."""
+
     files: ModelFiles
     options: LoadOptions = LoadOptions()
     engine: EngineOptions = EngineOptions()
@@ -110,6 +130,8 @@ class LoadSpec(Struct, frozen=True, kw_only=True):
 
 
 class MemoryUse(Struct, frozen=True):
+    """The bytes that a model takes on one device for one purpose."""
+
     # ggml's device name; host memory is "CPU".
     device: str
     kind: MemoryKind
@@ -117,6 +139,8 @@ class MemoryUse(Struct, frozen=True):
 
 
 class VocabularyInfo(Struct, frozen=True, kw_only=True):
+    """What the front must know of a vocabulary to render prompts, since it has no tokenizer."""
+
     size: int
     bos: str | None = None
     eos: str | None = None
@@ -130,6 +154,8 @@ class VocabularyInfo(Struct, frozen=True, kw_only=True):
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
+    """What a worker reports about its model once it has loaded it."""
+
     task: Task
     architecture: str
     parameters: int

@@ -1,4 +1,4 @@
-"""`LoadOptions` as llama.cpp's parameter structs."""
+"""Maps `LoadOptions` to llama.cpp's parameter structs. A new load option needs one line here."""
 
 import ctypes
 from typing import Any
@@ -9,7 +9,8 @@ from llama_cpp import mtmd_cpp
 from app.core.loading import LoadOptions
 from app.llama import ggml, library
 
-# In the order in which they leave the GPU. Some files hold `gate` and `up` as one.
+# A layer's expert matrices, in the order in which they are moved to the CPU.
+# Some files hold `gate` and `up` as one.
 _EXPERT_MATRICES = ("down", "gate|gate_up", "up")
 _FLASH_ATTENTION = {
     None: llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
@@ -41,6 +42,7 @@ def model_params(options: LoadOptions) -> llama_cpp.llama_model_params:
 
 
 def context_params(options: LoadOptions) -> llama_cpp.llama_context_params:
+    """An option that is None keeps llama.cpp's default."""
     params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
     _assign(
         params,

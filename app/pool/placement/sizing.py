@@ -1,13 +1,12 @@
 """A model's task, its default sizes, and the smaller and larger ones to try. Pure."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from msgspec.structs import replace
 
 from app.config.model import ModelSettings
 from app.core.errors import ModelLoadError
-from app.core.loading import LoadOptions, Task
+from app.core.loading import LlamaOptions, LoadOptions, Task
 from app.core.probing import ModelTraits
 
 # A model with less is degraded, as coding agents open with 10,000 to 25,000 tokens.
@@ -29,14 +28,6 @@ _FEWEST_OUTPUTS = 64
 _HOST_SEQUENCE_ALLOWANCE = 2**30
 _GPU_SEQUENCE_ALLOWANCE = 2**26
 _CONTEXTS_CACHED = (8, 4, 2)
-
-# The settings that mean the same as the `LoadOptions` field of their name.
-_PASSED_ON = (
-    "mmap", "mlock", "numa", "cache_type_k", "cache_type_v", "flash_attention",
-    "offload_kv", "offload_ops", "full_sliding_window", "attention", "pooling", "rope_scaling",
-    "rope_freq_base", "rope_freq_scale", "yarn_ext_factor", "yarn_attn_factor", "yarn_beta_fast",
-    "yarn_beta_slow", "yarn_original_context", "page_weights",
-)  # fmt: skip
 
 
 def task_of(traits: ModelTraits, model: ModelSettings) -> Task:
@@ -134,7 +125,7 @@ class Sizing:
     def _default(self, gpu: bool) -> LoadOptions:
         self._check()
         model, task = self.model, task_of(self.traits, self.model)
-        fields: dict[str, Any] = {name: getattr(model, name) for name in _PASSED_ON}
+        fields = {name: getattr(model, name) for name in LlamaOptions.__struct_fields__}
         if task != "generate":
             own = "rank" if task == "rerank" else self.traits.pooling or "mean"
             fields["pooling"] = model.pooling or own
