@@ -17,7 +17,7 @@ from app.core.errors import ModelLoadError
 if TYPE_CHECKING:
     from app.config.settings import Settings
     from app.pool.planning.placer import Placement, Placer
-    from app.pool.planning.pool_plan import Entry
+    from app.pool.planning.pool_plan import PlannedModel
 
 
 def plan(
@@ -56,10 +56,10 @@ def plan(
         raise typer.Exit(1)
 
 
-async def _plan(placer: Placer, settings: Settings, alone: list[str] | None) -> dict[str, Entry]:
+async def _plan(placer: Placer, settings: Settings, alone: list[str] | None) -> dict[str, PlannedModel]:
     """Plan each of the models in `alone` on an empty machine, or else the whole pool together."""
     from app.cli.progress import command_hub
-    from app.pool.planning.pool_plan import Entry, plan_pool
+    from app.pool.planning.pool_plan import PlannedModel, plan_pool
     from app.pool.sources import fetch_sources
 
     hub, sources, entries = command_hub(settings.hub), {}, {}
@@ -68,19 +68,20 @@ async def _plan(placer: Placer, settings: Settings, alone: list[str] | None) -> 
             model = settings.models[name]
             found = fetch_sources(model, hub.fetch)
             placement = await placer.plan(found.files, model, held={}, draft=found.draft)
-            entries[name] = Entry(placement, True, "It is planned alone.")
+            entries[name] = PlannedModel(placement, True, "It is planned alone.")
         return entries
     for name, model in settings.models.items():
         try:
             sources[name] = fetch_sources(model, hub.fetch)
         except ModelLoadError as error:
-            entries[name] = Entry(None, False, error.message)
+            entries[name] = PlannedModel(None, False, error.message)
     return await plan_pool(placer, settings.models, sources, settings.pool.max_models) | entries
 
 
-def _record(name: str, entry: Entry) -> dict[str, Any]:
+def _record(name: str, entry: PlannedModel) -> dict[str, Any]:
     if (placement := entry.placement) is None:
         return {"id": name, "resident": False, "error": entry.reason}
+    traits = ("architecture", "parameters", "quantization", "layers", "trained_context")
     sizes = (
         "context", "cache_tokens", "max_sequences", "batch_size", "micro_batch_size", "threads",
         "batch_threads", "devices", "tensor_split", "cpu_moe_layers",
@@ -88,7 +89,8 @@ def _record(name: str, entry: Entry) -> dict[str, Any]:
     return {
         "id": name,
         "resident": entry.resident,
-        **msgspec.to_builtins(placement.facts),
+        "task": placement.options.task,
+        **{trait: getattr(placement.traits, trait) for trait in traits},
         **{size: getattr(placement.options, size) for size in sizes},
         "gpu_layers": placement.gpu_layers,
         "memory": msgspec.to_builtins(placement.memory),
@@ -98,7 +100,7 @@ def _record(name: str, entry: Entry) -> dict[str, Any]:
     }
 
 
-def _print(name: str, entry: Entry, room: dict[str, int], *, in_pool: bool) -> None:
+def _print(name: str, entry: PlannedModel, room: dict[str, int], *, in_pool: bool) -> None:
     if (placement := entry.placement) is None:
         typer.echo(f"error: {name}: {entry.reason}", err=True)
         return
@@ -115,11 +117,11 @@ def _print(name: str, entry: Entry, room: dict[str, int], *, in_pool: bool) -> N
 
 
 def _description(placement: Placement) -> dict[str, str]:
-    facts, options = placement.facts, placement.options
+    facts, options = placement.traits, placement.options
     where = f" ({', '.join(options.devices)})" if options.devices else ""
     lines = {
         "model": f"{facts.architecture}, {facts.parameters:,} parameters, {facts.quantization}",
-        "task": facts.task,
+        "task": options.task,
         "context": f"{options.context} tokens (trained on {facts.trained_context})",
         "cache": f"{options.cache_tokens} tokens, {options.max_sequences} sequences",
         "batch": f"{options.batch_size} tokens, {options.micro_batch_size} at a time",
@@ -142,7 +144,7 @@ def _tabulate(placement: Placement, room: dict[str, int]) -> None:
     typer.echo()
 
 
-def _summarise(entries: dict[str, Entry], room: dict[str, int]) -> None:
+def _summarise(entries: dict[str, PlannedModel], room: dict[str, int]) -> None:
     residents = {
         name: entry.placement.footprint()
         for name, entry in entries.items()

@@ -1,8 +1,8 @@
-"""The places where a model's memory can live."""
+"""Devices as ggml names them, and arithmetic on amounts of memory by device."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -12,11 +12,15 @@ from app.core.loading import MemoryKind, MemoryUse
 HOST = "CPU"
 
 DeviceType = Literal["cpu", "gpu", "igpu", "accelerator"]
+# Bytes by device name.
+Memory = Mapping[str, int]
 
 _RPC_NAME = re.compile(r"RPC(\d+)(\.\d+)?")
 
 
 class Device(Struct, frozen=True):
+    """The CPU, a GPU, or a device of an RPC server, as ggml lists it."""
+
     index: int
     name: str
     description: str
@@ -48,18 +52,24 @@ class GpuReading(Struct, frozen=True):
 
 
 class BuildInfo(Struct, frozen=True):
+    """The version of llama.cpp that is installed, and the backends that it was built with."""
+
     llama_cpp: str
     backends: tuple[str, ...]
 
 
 def rpc_device_name(server: int, device: int = 0) -> str:
-    """Named by place in `rpc_servers`: ggml's own numbers shift when a server is down."""
+    """The name follows `rpc_servers`, because ggml's own numbers shift when a server is down."""
     return f"RPC{server}.{device}" if device else f"RPC{server}"
 
 
 def rpc_server_of(device_name: str) -> int | None:
     match = _RPC_NAME.fullmatch(device_name)
     return int(match[1]) if match else None
+
+
+def is_remote(device_name: str) -> bool:
+    return rpc_server_of(device_name) is not None
 
 
 def merge_memory(uses: Iterable[MemoryUse]) -> tuple[MemoryUse, ...]:
@@ -75,6 +85,18 @@ def bytes_by_device(uses: Iterable[MemoryUse]) -> Counter[str]:
     for use in uses:
         sizes[use.device] += use.bytes
     return sizes
+
+
+def total(memories: Iterable[Memory]) -> Counter[str]:
+    summed: Counter[str] = Counter()
+    for memory in memories:
+        summed.update(memory)
+    return summed
+
+
+def shortfall(need: Memory, room: Memory) -> Counter[str]:
+    """How much of `need` does not fit in `room`, on each device that is short."""
+    return Counter(need) - Counter(room)
 
 
 def format_size(size: int) -> str:

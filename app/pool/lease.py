@@ -1,13 +1,13 @@
-"""A request's claim on a model, from admission to its last event."""
+"""A request's hold on a model, which keeps it loaded from admission to the last event."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Protocol
 
 from app.core.jobs import Job
 from app.core.loading import ModelInfo
+from app.pool.entry import PoolEntry
 from app.pool.workers.client import WorkerClient
 from app.pool.workers.events import Events
 
@@ -15,19 +15,16 @@ from app.pool.workers.events import Events
 _UNREAD_SECONDS = 5.0
 
 
-class Lender(Protocol):
-    async def acquire(self, lease: "Lease") -> tuple[WorkerClient, ModelInfo]: ...
-
-    def release(self, lease: "Lease") -> None: ...
-
-
 class Lease:
-    """Leaving it, or one of its runs, never awaits, so no cancellation can leak it."""
+    """A context manager that loads a model if need be, keeps it loaded, and runs jobs on it.
+
+    Leaving a lease or one of its runs never awaits, so a cancellation cannot leak the hold.
+    """
 
     info: ModelInfo
 
-    def __init__(self, lender: Lender, reader_buffer: int) -> None:
-        self._lender = lender
+    def __init__(self, entry: PoolEntry, reader_buffer: int) -> None:
+        self._entry = entry
         self._reader_buffer = reader_buffer
         self._admitted = time.monotonic()
         # Seconds spent waiting for the model.
@@ -43,7 +40,7 @@ class Lease:
     @asynccontextmanager
     async def run(self, *jobs: Job) -> AsyncIterator[Events]:
         """Submit jobs together, and cancel those still unfinished on leaving. One run at a time."""
-        # The worker may have died, or been let go, since the lease began.
+        # The worker may have died, or the hold may have lapsed, since the lease began.
         worker = await self._acquire()
         unread: asyncio.TimerHandle | None = None
 
@@ -65,9 +62,10 @@ class Lease:
 
     async def _acquire(self) -> WorkerClient:
         started = time.monotonic()
-        worker, self.info = await self._lender.acquire(self)
+        instance = await self._entry.acquire(self)
+        self.info = instance.info
         self.load_seconds += time.monotonic() - started
-        return worker
+        return instance.worker
 
     def _release(self) -> None:
-        self._lender.release(self)
+        self._entry.release(self)

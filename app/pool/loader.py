@@ -1,117 +1,138 @@
-"""Makes room for a model and loads it."""
+"""Loads a model: plans its placement, evicts other models if it must, and starts its worker.
+
+`Loader._decide` is where a model is chosen for eviction to make room. The loader changes no state
+itself. It asks entries to drain and to evict, and returns the loaded model to its entry.
+"""
 
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import partial
 
-from app.core.devices import HOST, rpc_server_of
+import msgspec
+
+from app.core.devices import HOST, Memory, is_remote, shortfall, total
 from app.core.errors import ModelLoadError, OutOfMemoryError
-from app.pool.placement.eviction import Memory, Resident, choose_victims, shortfall, total
-from app.pool.planning.placer import DoesNotFitError, Neighbour, Placement, Placer
-from app.pool.slot import Slot
+from app.core.loading import Adapter, EngineOptions, LoadSpec, SpillStore
+from app.pool.entry import ModelInstance, PoolEntry
+from app.pool.placement.eviction import Resident, choose_victims
+from app.pool.placement.fit import DoesNotFitError
+from app.pool.planning.placer import Placement, Placer, UnloadedModel
 from app.pool.sources import Sources
 from app.pool.workers.client import WorkerClient
-from app.pool.workers.launcher import Launcher
 
 logger = logging.getLogger(__name__)
 
-# Drivers report a process's GPU memory as free a second or so after it has exited.
+# Drivers report a process's GPU memory as free only a second or so after it has exited.
 _RETURN_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 
 
 class Loader:
+    """Makes the decisions that involve more than one entry, so that loads never race for memory."""
+
     def __init__(
-        self, slots: Mapping[str, Slot], launcher: Launcher, placer: Placer, max_models: int | None
+        self,
+        entries: Mapping[str, PoolEntry],
+        placer: Placer,
+        spawn: Callable[[str], WorkerClient],
+        max_models: int | None,
     ) -> None:
-        self._slots = slots
-        self._launcher = launcher
+        self.spill: SpillStore | None = None
+        self._entries = entries
         self._placer = placer
+        self._spawn = spawn
         self._max_models = max_models
-        # One load at a time, since free memory means little while another is allocating.
-        self._placing = asyncio.Lock()
+        # One model loads at a time, since free memory means little while another is allocating.
+        self._load_lock = asyncio.Lock()
         # Loads that must evict take turns, first come first served.
-        self._line = asyncio.Lock()
+        self._eviction_lock = asyncio.Lock()
         self._changed = asyncio.Event()
+        # The GPU memory of workers that have exited, each with the time until which it is awaited.
         self._returning: list[tuple[float, Memory]] = []
 
-    def reconsider(self) -> None:
+    def wake(self) -> None:
+        """A model became idle, was unloaded or lost a waiter, so a waiting load decides again."""
         self._changed.set()
 
-    def expect_back(self, memory: Memory) -> None:
+    def worker_exited(self, memory: Memory) -> None:
+        """Count on this memory coming back, so that no model is evicted while the driver lags."""
         now = time.monotonic()
-        # The host and an RPC server have theirs back as soon as the process has gone.
-        on_gpus = {
-            device: size
-            for device, size in memory.items()
-            if device != HOST and rpc_server_of(device) is None
-        }
-        self._returning = [entry for entry in self._returning if entry[0] > now]
+        # The host and an RPC server have their memory back as soon as the process has gone.
+        on_gpus = {gpu: size for gpu, size in memory.items() if gpu != HOST and not is_remote(gpu)}
+        self._returning = [each for each in self._returning if each[0] > now]
         self._returning.append((now + _RETURN_SECONDS, on_gpus))
-        self._changed.set()
+        self.wake()
 
-    async def load(self, slot: Slot) -> None:
-        sources = await self._launcher.fetch(slot)
+    async def load(self, entry: PoolEntry, sources: Sources) -> ModelInstance | None:
+        """Returns None if every waiter left while the model was waiting for room.
+
+        Nothing here suspends after a worker has loaded, so no other load runs before the entry has
+        recorded it.
+        """
         try:
-            await self._load(slot, sources, shrink=False)
+            return await self._load(entry, sources, shrink=False)
         except OutOfMemoryError as error:
-            logger.warning("%s: %s Trying once more with less.", slot.id, error)
+            logger.warning("%s: %s Trying once more with less.", entry.id, error)
             try:
-                await self._load(slot, sources, shrink=True)
+                return await self._load(entry, sources, shrink=True)
             except DoesNotFitError:
-                # Only the room that the retry allows itself is too small, which explains nothing.
+                # The retry chose its own smaller budget, so the first error is the useful one.
                 raise error from None
 
-    async def _load(self, slot: Slot, sources: Sources, *, shrink: bool) -> None:
-        # A model that fits as things are need not queue behind one that waits for a long reply.
-        if self._line.locked() and await self._attempt(slot, sources, shrink, may_evict=False):
-            return
-        async with self._line:
+    async def _load(self, entry: PoolEntry, sources: Sources, shrink: bool) -> ModelInstance | None:
+        # A model that fits without evicting need not queue behind one that waits for a long reply.
+        is_queued = self._eviction_lock.locked()
+        if is_queued and (instance := await self._attempt(entry, sources, shrink, may_evict=False)):
+            return instance
+        async with self._eviction_lock:
             try:
-                self._changed.clear()
-                while not await self._attempt(slot, sources, shrink, may_evict=True):
-                    if not slot.wanted:
-                        return
-                    await self._changed.wait()
+                while True:
                     self._changed.clear()
+                    instance = await self._attempt(entry, sources, shrink, may_evict=True)
+                    if instance or not entry.has_waiters:
+                        return instance
+                    await self._changed.wait()
             finally:
-                self._claim([])
+                self._drain([])
 
-    async def _attempt(self, slot: Slot, sources: Sources, shrink: bool, may_evict: bool) -> bool:
-        """Load the model, unless that takes waiting for a turn or for a busy model."""
-        async with self._placing:
+    async def _attempt(
+        self, entry: PoolEntry, sources: Sources, shrink: bool, may_evict: bool
+    ) -> ModelInstance | None:
+        """Load the model, unless it must first wait for its turn to evict, or for a busy victim."""
+        async with self._load_lock:
             worker: WorkerClient | None = None
             try:
                 while True:
-                    placement, need, victims = await self._decide(slot, sources, shrink)
-                    if victims and not (may_evict and slot.wanted and self._claim(victims)):
-                        return False
-                    # Started now, so that its imports overlap the victims' spill and exit.
-                    worker = worker or self._launcher.spawn(slot.id)
-                    if not await self._clear_room(need, victims):
+                    placement, need, victims = await self._decide(entry, sources, shrink)
+                    if victims and not (may_evict and entry.has_waiters and self._drain(victims)):
+                        return None
+                    # It starts now, so that its imports overlap the victims' spill and exit.
+                    worker = worker or self._spawn(entry.id)
+                    if not victims and not self._awaits_memory(need):
                         break
+                    # Free memory will have changed, so the model is then planned again.
+                    await self._make_room(need, victims)
                 if may_evict:
-                    self._claim([])
-                slot.serve(await self._launcher.launch(slot, worker, sources, placement))
+                    self._drain([])
+                instance = await self._start(entry, worker, sources, placement)
                 worker = None
-                return True
+                return instance
             finally:
                 if worker:
                     await worker.stop(spill=False)
 
     async def _decide(
-        self, slot: Slot, sources: Sources, shrink: bool
+        self, entry: PoolEntry, sources: Sources, shrink: bool
     ) -> tuple[Placement, Memory, list[Resident]]:
-        """A placement, the room that it counts on getting back, and who must leave for it."""
+        """A placement, the memory that must be free for it, and the models to evict for that."""
         while True:
-            for other in self._slots.values():
-                await other.left()
-            placement, need = await self._plan(slot, sources, shrink)
-            # A model that left meanwhile is no longer a resident, yet still has its memory.
-            if not any(other.leaving for other in self._slots.values()):
+            for other in self._entries.values():
+                await other.wait_for_exit()
+            placement, need = await self._plan(entry, sources, shrink)
+            # A model that was unloaded meanwhile is no longer a resident, yet still has its memory.
+            if not any(other.exiting for other in self._entries.values()):
                 break
         residents = self._residents()
         missing = self._missing(need, self._still_returning())
@@ -124,16 +145,22 @@ class Loader:
             )
         return placement, need, victims
 
-    async def _plan(self, slot: Slot, sources: Sources, shrink: bool) -> tuple[Placement, Memory]:
-        """Plan beside every resident; if that goes badly, as if all but the pinned had left."""
+    async def _plan(
+        self, entry: PoolEntry, sources: Sources, shrink: bool
+    ) -> tuple[Placement, Memory]:
+        """A placement, and the memory that it needs if it counts on any being freed.
+
+        The model is first planned beside every resident. If it would not fit there, or would be
+        degraded, it is planned as if only the pinned models stayed.
+        """
         residents = self._residents()
         places = self._max_models and max(self._max_models - len(residents) - 1, 0)
 
         async def plan(staying: Iterable[Resident], freed: Memory) -> Placement:
             held = total(resident.memory for resident in staying)
             return await self._placer.plan(
-                sources.files, slot.settings, held=held, freed=freed, draft=sources.draft,
-                shrink=shrink, others=self._neighbours(slot), places=places,
+                sources.files, entry.settings, held=held, freed=freed, draft=sources.draft,
+                shrink=shrink, others=self._unloaded_models(entry), places=places,
             )  # fmt: skip
 
         freeable = total([self._still_returning(), *(r.memory for r in residents if not r.pinned)])
@@ -146,49 +173,62 @@ class Loader:
         placement = await plan((resident for resident in residents if resident.pinned), freeable)
         return placement, placement.footprint()
 
-    def _neighbours(self, slot: Slot) -> dict[str, Neighbour]:
-        """The other models that are not loaded, with those likeliest to be wanted first."""
-
-        def rank(other: Slot) -> tuple[bool, bool, float, bool]:
-            settings = other.settings
-            return not settings.pinned, not other.wanted, -other.last_used, not settings.preload
-
-        absent = (
-            other for other in self._slots.values() if not other.serving and other is not slot
-        )
-        return {
-            other.id: Neighbour(other.settings, partial(self._launcher.sources_at_hand, other))
-            for other in sorted(absent, key=rank)
-        }
-
-    def _claim(self, victims: list[Resident]) -> bool:
-        """Drain exactly these models, and say whether all are idle."""
-        claimed = {victim.id for victim in victims}
-        for slot in self._slots.values():
-            slot.claim(slot.id in claimed)
+    def _drain(self, victims: list[Resident]) -> bool:
+        """Drain exactly these models, and say whether they are all idle."""
+        ids = {victim.id for victim in victims}
+        for entry in self._entries.values():
+            entry.set_draining("room", entry.id in ids)
         return not any(victim.busy for victim in victims)
 
-    async def _clear_room(self, need: Memory, victims: list[Resident]) -> bool:
-        """Evict, and wait for the memory. Says whether the plan is now out of date."""
-        if not victims and not self._awaits_memory(need):
-            return False
+    async def _make_room(self, need: Memory, victims: list[Resident]) -> None:
+        """Evict the victims, and wait until the drivers report their memory as free."""
         for victim in victims:
-            self._slots[victim.id].evict("room")
+            self._entries[victim.id].evict("room")
         for victim in victims:
-            await self._slots[victim.id].left()
+            await self._entries[victim.id].wait_for_exit()
         await self._placer.refresh()
         while self._awaits_memory(need):
             await asyncio.sleep(_POLL_SECONDS)
             await self._placer.refresh()
-        return True
+
+    async def _start(
+        self, entry: PoolEntry, worker: WorkerClient, sources: Sources, placement: Placement
+    ) -> ModelInstance:
+        """Have the worker load the model, and measure what that took."""
+        for warning in placement.warnings:
+            logger.warning("%s: %s", entry.id, warning)
+        spec = LoadSpec(
+            files=sources.files,
+            options=placement.options,
+            engine=msgspec.convert(entry.settings, EngineOptions, from_attributes=True),
+            adapters=tuple(
+                Adapter(name, str(adapter.path), adapter.scale, adapter.fixed)
+                for name, adapter in entry.settings.adapters.items()
+            ),
+            draft_model=sources.draft,
+            spill=self.spill,
+        )
+        entry.progress = lambda: worker.progress
+        before = await self._placer.gpu_use()
+        started = time.monotonic()
+        info = await worker.load(spec)
+        seconds = time.monotonic() - started
+        runtime = await self._placer.measure_runtime(entry.id, info.memory, before)
+        if worker.lost:
+            raise ModelLoadError(await worker.ended())
+        entry.metrics.loads += 1
+        entry.metrics.load_time.observe(seconds)
+        logger.info("Loaded %s on %s in %.1f s", entry.id, ", ".join(info.devices), seconds)
+        return ModelInstance(worker, info, placement, runtime)
 
     def _still_returning(self) -> Memory:
         now = time.monotonic()
         return total(memory for deadline, memory in self._returning if deadline > now)
 
     def _awaits_memory(self, need: Memory) -> bool:
+        """Whether some of `need` is memory that a driver has yet to report as free."""
         returning = self._still_returning()
-        # Only on those devices: any other's free memory may differ between the two readings.
+        # Other devices are left out, since their free memory may differ between the two readings.
         need = {device: size for device, size in need.items() if device in returning}
         return self._missing(need, {}) != self._missing(need, returning)
 
@@ -199,13 +239,31 @@ class Loader:
     def _residents(self) -> list[Resident]:
         return [
             Resident(
-                slot.id,
-                slot.serving.memory,
-                slot.last_used,
-                pinned=slot.settings.pinned,
-                busy=slot.busy,
-                draining=slot.draining,
+                entry.id,
+                entry.instance.memory,
+                entry.last_used,
+                pinned=entry.settings.pinned,
+                busy=entry.busy,
+                draining=entry.state == "draining",
             )
-            for slot in self._slots.values()
-            if slot.serving
+            for entry in self._entries.values()
+            if entry.instance
         ]
+
+    def _unloaded_models(self, entry: PoolEntry) -> dict[str, UnloadedModel]:
+        """The other models that are not loaded, with those likeliest to be needed first."""
+
+        def rank(other: PoolEntry) -> tuple[bool, bool, float, bool]:
+            settings = other.settings
+            return (
+                not settings.pinned,
+                not other.has_waiters,
+                -other.last_used,
+                not settings.preload,
+            )
+
+        return {
+            other.id: UnloadedModel(other.settings, other.fetcher.local_sources)
+            for other in sorted(self._entries.values(), key=rank)
+            if not other.instance and other is not entry
+        }

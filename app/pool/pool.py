@@ -7,23 +7,23 @@ from contextlib import AsyncExitStack
 
 from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
+from app.core.devices import Memory, total
 from app.core.errors import CorralError
 from app.core.loading import Task
 from app.core.status import ModelStatus
 from app.hub.store import Hub
 from app.metrics.registry import Metrics
+from app.pool.entry import ModelInstance, PoolEntry
 from app.pool.hardware.devices import Devices
 from app.pool.hardware.host import usable_cores
 from app.pool.hardware.probe import ProbeCrashedError
 from app.pool.lease import Lease
 from app.pool.loader import Loader
 from app.pool.names import Names, Target
-from app.pool.placement.eviction import Memory, share_cores, total
+from app.pool.placement.threads import share_cores
 from app.pool.planning.placer import Placer
-from app.pool.slot import Serving, Slot
 from app.pool.status import status_of
 from app.pool.workers.client import WorkerClient
-from app.pool.workers.launcher import Launcher
 from app.pool.workers.process import WORKER_COMMAND
 from app.pool.workers.spill_folder import spill_store
 
@@ -31,6 +31,11 @@ logger = logging.getLogger(__name__)
 
 
 class Pool:
+    """The pool's front door: it resolves model names, hands out leases and reports status.
+
+    It holds one `PoolEntry` for each model, and must be entered as an async context manager.
+    """
+
     def __init__(
         self,
         settings: PoolSettings,
@@ -51,16 +56,15 @@ class Pool:
         self._worker_command = worker_command or WORKER_COMMAND
         self._cores = usable_cores(settings.sysfs)
         self._names = Names(models, settings.default_model)
-        self._slots: dict[str, Slot] = {}
+        self._entries: dict[str, PoolEntry] = {}
         self._placer = placer or Placer(devices, settings, self._worker_pids)
-        self._launcher = Launcher(hub, self._placer, self._spawn, len(models))
-        # What the files of a model that has never loaded say that it does; None if unreadable.
+        # The tasks of models that have never loaded, read from their files. None if unreadable.
         self._tasks: dict[str, Task | None] = {}
-        loader = Loader(self._slots, self._launcher, self._placer, settings.max_models)
+        self._loader = Loader(self._entries, self._placer, self._spawn, settings.max_models)
         for model, own in models.items():
             idle = settings.idle_timeout if own.idle_timeout is None else own.idle_timeout
-            self._slots[model] = Slot(
-                model, own, loader, metrics, queue_depth=queue_depth, idle_timeout=idle
+            self._entries[model] = PoolEntry(
+                model, own, hub, self._loader, metrics, queue_depth=queue_depth, idle_timeout=idle
             )
         self._startup: asyncio.Task[None] | None = None
         self.is_unusable = False
@@ -68,8 +72,7 @@ class Pool:
         metrics.watch(self.statuses, devices)
 
     async def __aenter__(self) -> "Pool":
-        self._launcher.spill = self._resources.enter_context(spill_store(self._settings))
-        self._resources.callback(self._launcher.close)
+        self._loader.spill = self._resources.enter_context(spill_store(self._settings))
         await self._resources.enter_async_context(self._devices.monitored(self._held))
         self._startup = asyncio.create_task(self._start())
         return self
@@ -81,11 +84,11 @@ class Pool:
             if self._startup:
                 self._startup.cancel()
                 await asyncio.wait([self._startup])
-            await asyncio.gather(*(slot.close(spill=spill) for slot in self._slots.values()))
+            await asyncio.gather(*(entry.close(spill=spill) for entry in self._entries.values()))
 
     @property
     def ready(self) -> bool:
-        """Every preload has ended. One that failed must not keep the others out of service."""
+        """Whether every preload has ended. A failed one must not keep the others out of service."""
         return self._startup is not None and self._startup.done()
 
     async def started(self) -> None:
@@ -102,7 +105,7 @@ class Pool:
             return self.resolve(name)
         known: dict[str, Task] = {}
         for model in self._names.by_preference():
-            if found := await self._task_of(self._slots[model]):
+            if found := await self._task_of(self._entries[model]):
                 known[model] = found
             if found == task:
                 break
@@ -113,44 +116,47 @@ class Pool:
         return self._names.all()
 
     def statuses(self) -> list[ModelStatus]:
-        return [status_of(slot) for slot in self._slots.values()]
+        return [status_of(entry) for entry in self._entries.values()]
 
     def status(self, name: str) -> ModelStatus:
-        return status_of(self._slot(name))
+        return status_of(self._entry(name))
 
     def lease(self, target: Target) -> Lease:
         """Entering it loads the model if need be, and keeps it loaded."""
-        return Lease(self._slots[target.id], self._reader_buffer)
+        return Lease(self._entries[target.id], self._reader_buffer)
 
     async def load(self, name: str) -> None:
-        slot = self._slot(name)
-        slot.forgive()
-        await slot.load()
+        entry = self._entry(name)
+        entry.reset_failures()
+        await entry.load()
 
     async def unload(self, name: str) -> None:
-        await self._slot(name).unload()
+        await self._entry(name).unload()
 
-    def _slot(self, name: str) -> Slot:
-        return self._slots[self._names.find(name).id]
+    def _entry(self, name: str) -> PoolEntry:
+        return self._entries[self._names.find(name).id]
 
-    async def _task_of(self, slot: Slot) -> Task | None:
-        """Found with no load and no download."""
-        if slot.info:
-            return slot.info.task
-        if slot.id not in self._tasks:
+    async def _task_of(self, entry: PoolEntry) -> Task | None:
+        """What the model does, if that can be told without loading or downloading it."""
+        if entry.info:
+            return entry.info.task
+        if entry.id not in self._tasks:
             try:
-                if files := await self._launcher.files_at_hand(slot):
-                    self._tasks[slot.id] = await self._placer.task(files, slot.settings)
+                if files := await entry.fetcher.local_files():
+                    self._tasks[entry.id] = await self._placer.task(files, entry.settings)
             except CorralError:
                 # A request that is sent to it will be told why.
-                self._tasks[slot.id] = None
-        return self._tasks.get(slot.id)
+                self._tasks[entry.id] = None
+        return self._tasks.get(entry.id)
+
+    def _instances(self) -> list[ModelInstance]:
+        return [entry.instance for entry in self._entries.values() if entry.instance]
 
     def _held(self) -> Memory:
-        return total(slot.serving.memory for slot in self._slots.values() if slot.serving)
+        return total(instance.memory for instance in self._instances())
 
     def _worker_pids(self) -> list[int]:
-        return [slot.serving.worker.pid for slot in self._slots.values() if slot.serving]
+        return [instance.worker.pid for instance in self._instances()]
 
     async def _start(self) -> None:
         try:
@@ -161,7 +167,7 @@ class Pool:
             self.is_unusable = isinstance(error, ProbeCrashedError)
             if self.is_unusable:
                 return
-        await asyncio.gather(*(s.preload() for s in self._slots.values() if s.settings.preload))
+        await asyncio.gather(*(e.preload() for e in self._entries.values() if e.settings.preload))
 
     def _spawn(self, model: str) -> WorkerClient:
         worker = WorkerClient(
@@ -171,22 +177,12 @@ class Pool:
         return worker
 
     def _share_cpu(self) -> None:
-        # llama.cpp's threads spin while they wait for each other, so too many is ruinous.
-        busy = {
-            slot.id: slot.serving
-            for slot in self._slots.values()
-            if slot.serving and slot.serving.worker.jobs and _computes_on_cpu(slot.serving)
-        }
-        wanted = {model: _threads(serving) for model, serving in busy.items()}
-        for model, cap in share_cores(self._cores, wanted).items():
-            busy[model].worker.cap_threads(cap)
-
-
-def _computes_on_cpu(serving: Serving) -> bool:
-    info = serving.info
-    offloaded = info.gpu_layers and info.gpu_layers >= info.layers
-    return not offloaded or bool(serving.placement.options.cpu_moe_layers)
-
-
-def _threads(serving: Serving) -> int:
-    return max(serving.placement.options.threads, serving.placement.options.batch_threads)
+        """Divide the cores among the busy models that compute on the CPU."""
+        wanted: dict[WorkerClient, int] = {}
+        for instance in self._instances():
+            info, options = instance.info, instance.placement.options
+            offloaded = info.gpu_layers and info.gpu_layers >= info.layers
+            if instance.worker.jobs and (not offloaded or options.cpu_moe_layers):
+                wanted[instance.worker] = max(options.threads, options.batch_threads)
+        for worker, cap in share_cores(self._cores, wanted).items():
+            worker.cap_threads(cap)

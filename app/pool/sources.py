@@ -1,15 +1,22 @@
-"""Every file that one configured model needs."""
+"""Finds, and if need be downloads, every file that one configured model needs."""
 
+import asyncio
+import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from app.config.model import ModelSettings
 from app.core.loading import ModelFiles
+from app.hub.store import Hub
 
 
 @dataclass(frozen=True, slots=True)
 class Sources:
+    """The local paths of a model, its projector and its draft model."""
+
     files: ModelFiles
     draft: str | None
 
@@ -23,6 +30,8 @@ class Sources:
 
 
 def fetch_sources(model: ModelSettings, fetch: Callable[[str], ModelFiles]) -> Sources:
+    """Calls `fetch` for each source that the settings name."""
+
     def companion(source: str | None) -> str | None:
         return fetch(source).model if source else None
 
@@ -31,3 +40,51 @@ def fetch_sources(model: ModelSettings, fetch: Callable[[str], ModelFiles]) -> S
     if model.projector is not None:
         files = ModelFiles(files.model, companion(model.projector))
     return Sources(files, companion(model.draft_source))
+
+
+class Fetcher:
+    """Gets one model's files from the hub without blocking the event loop."""
+
+    def __init__(self, hub: Hub, model: ModelSettings) -> None:
+        self._hub = hub
+        self._model = model
+        # It is kept so that loading the model again asks the Hub nothing.
+        self._fetched: Sources | None = None
+
+    async def fetch(self, on_download: Callable[[Callable[[], float]], None]) -> Sources:
+        """If files are missing, `on_download` is given a function that reports the progress."""
+        if self._fetched and self._fetched.exist():
+            return self._fetched
+        fraction, cancelled = 0.0, threading.Event()
+
+        def report(done: int, total: int) -> None:
+            nonlocal fraction
+            fraction = done / total if total else 0.0
+
+        fetch = partial(self._hub.fetch, progress=report, cancelled=cancelled)
+        # A download can take hours, and requests need the event loop's few threads.
+        loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "fetch")
+        try:
+            if not await loop.run_in_executor(thread, self._is_local):
+                on_download(lambda: fraction)
+            self._fetched = await loop.run_in_executor(thread, fetch_sources, self._model, fetch)
+            return self._fetched
+        finally:
+            cancelled.set()
+            thread.shutdown(wait=False)
+
+    async def local_sources(self) -> Sources | None:
+        """All of its files, or None if any has yet to be downloaded or converted."""
+        if not await asyncio.to_thread(self._is_local):
+            return None
+        return await asyncio.to_thread(fetch_sources, self._model, self._hub.fetch)
+
+    async def local_files(self) -> ModelFiles | None:
+        """The same for its main source alone."""
+        if not await asyncio.to_thread(self._hub.is_local, self._model.source):
+            return None
+        return await asyncio.to_thread(self._hub.fetch, self._model.source)
+
+    def _is_local(self) -> bool:
+        named = (self._model.source, self._model.projector, self._model.draft_source)
+        return all(map(self._hub.is_local, filter(None, named)))

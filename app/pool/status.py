@@ -1,4 +1,4 @@
-"""A slot, described for the outside."""
+"""Describes a pool entry for the admin API and the metrics."""
 
 import time
 
@@ -6,24 +6,24 @@ from app.core.devices import merge_memory
 from app.core.events import Occupancy
 from app.core.loading import MemoryUse
 from app.core.status import DeviceMemory, ModelStatus
+from app.pool.entry import PoolEntry
 from app.pool.names import selectable_adapters
-from app.pool.slot import Slot
 
 
-def status_of(slot: Slot) -> ModelStatus:
-    settings, known, serving = slot.settings, slot.info, slot.serving
-    occupancy = serving.worker.occupancy if serving else Occupancy()
+def status_of(entry: PoolEntry) -> ModelStatus:
+    settings, known, instance = entry.settings, entry.info, entry.instance
+    occupancy = instance.worker.occupancy if instance else Occupancy()
     # The worker's last frame cannot know of the jobs sent since.
-    jobs = serving.worker.jobs if serving else 0
+    jobs = instance.worker.jobs if instance else 0
     running = min(occupancy.running, jobs)
     now = time.monotonic()
     return ModelStatus(
-        id=slot.id,
-        state=slot.state,
-        pid=serving.worker.pid if serving else None,
-        progress=slot.progress() if slot.progress else None,
-        error=slot.error,
-        warnings=tuple(serving.placement.warnings) if serving else (),
+        id=entry.id,
+        state="ready" if entry.state == "draining" else entry.state,
+        pid=instance.worker.pid if instance else None,
+        progress=entry.progress() if entry.progress else None,
+        error=entry.error,
+        warnings=tuple(instance.placement.warnings) if instance else (),
         aliases=settings.aliases,
         adapters=selectable_adapters(settings),
         pinned=settings.pinned,
@@ -35,19 +35,19 @@ def status_of(slot: Slot) -> ModelStatus:
         layers=known.layers if known else None,
         context=known.context if known else settings.context,
         cache_tokens=known.cache_tokens if known else settings.cache_tokens,
-        backend=serving.info.backend if serving else None,
-        devices=serving.info.devices if serving else (),
-        gpu_layers=serving.info.gpu_layers if serving else 0,
-        degraded=serving.placement.degraded if serving else False,
-        memory=_listed(serving.info.memory if serving else ()),
-        projected_memory=_listed(serving.placement.memory if serving else ()),
-        runtime_memory=_listed(serving.runtime if serving else ()),
+        backend=instance.info.backend if instance else None,
+        devices=instance.info.devices if instance else (),
+        gpu_layers=instance.info.gpu_layers if instance else 0,
+        degraded=instance.placement.degraded if instance else False,
+        memory=_listed(instance.info.memory if instance else ()),
+        projected_memory=_listed(instance.placement.memory if instance else ()),
+        runtime_memory=_listed(instance.runtime if instance else ()),
         active_cells=occupancy.active_cells if jobs else 0,
         used_cells=occupancy.used_cells,
         running=running,
-        waiting=jobs - running + slot.waiting_requests,
-        prefill_tokens_per_second=slot.metrics.prefill.rate(now),
-        decode_tokens_per_second=slot.metrics.decode.rate(now),
+        waiting=jobs - running + entry.waiting_requests,
+        prefill_tokens_per_second=entry.metrics.prefill.rate(now),
+        decode_tokens_per_second=entry.metrics.decode.rate(now),
     )
 
 

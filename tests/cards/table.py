@@ -12,7 +12,7 @@ MANUAL = Path(__file__).parents[2] / "docs" / "cards.md"
 
 
 def cell(placement):
-    options, layers = placement.options, placement.facts.layers
+    options, layers = placement.options, placement.traits.layers
     context = f"{options.context:,}"
     if placement.gpu_layers < layers:
         return f"{context}, L {placement.gpu_layers}/{layers}"

@@ -90,7 +90,7 @@ async def test_no_plan_is_worse(compiled, tmp_path, card, name):
         assert theirs()[1] <= weights + ALIGNMENT
         if options.gpu_layers != -1 or options.cpu_moe_layers:
             assert options.context >= theirs(cache_tokens=0, **SERVER)[0]
-        elif options.context < ours.facts.trained_context:
+        elif options.context < ours.traits.trained_context:
             # It is asked for a longer context, since its own estimate can overrun the margin.
             longer = options.context + STEP
             assert theirs(cache_tokens=longer)[1] < weights - ALIGNMENT

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import msgspec
 
-from app.core.devices import BuildInfo, Device
+from app.core.devices import BuildInfo, Device, shortfall
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse
-from app.pool.placement.eviction import shortfall
+from app.core.probing import ModelTraits
+from app.pool.placement.fit import DoesNotFitError
 from app.pool.placement.margins import Margins
-from app.pool.planning.placer import DoesNotFitError, ModelFacts, Placement
+from app.pool.planning.placer import Placement
 from app.pool.pool import Pool
 from tests.fakes.worker import Reply, Script, commands_of, jobs_of, read_script
 
@@ -80,7 +81,13 @@ class ScriptedPlacer:
         return Placement(
             LoadOptions(task=script.task, context=context, cache_tokens=context, threads=threads),
             tuple(MemoryUse(name, "weights", size) for name, size in script.memory.items()),
-            ModelFacts(script.task, "scripted", 1_000_000, "F16", 3, script.context),
+            ModelTraits(
+                architecture="scripted",
+                parameters=1_000_000,
+                quantization="F16",
+                trained_context=script.context,
+                layer_bytes=(1, 1, 1),
+            ),
             degraded=shrink,
         )
 

@@ -84,6 +84,9 @@ class Harness:
     def metric(self, name, **labels):
         return metric(self.metrics, name, **labels)
 
+    def entry(self, name):
+        return self.pool._entries[name]
+
     def lease(self, name):
         return self.pool.lease(self.pool.resolve(name))
 

@@ -66,7 +66,7 @@ async def test_a_busy_model_finishes_but_cannot_starve_a_waiting_one(tmp_path):
     async with running(tmp_path, {"a": {}, "b": {}}, max_models=1) as h:
         stream = await h.occupy("a")
         other = await h.enqueue("b")
-        await until(lambda: h.pool._slots["a"].draining)
+        await until(lambda: h.entry("a").state == "draining")
         latecomer = await h.enqueue("a")
         h.open_gate("a")
         assert await latecomer == HELLO
@@ -78,7 +78,7 @@ async def test_draining_ends_when_the_waiting_client_leaves(tmp_path):
     async with running(tmp_path, {"a": {}, "b": {}}, max_models=1) as h:
         stream = await h.occupy("a")
         other = await h.enqueue("b")
-        await until(lambda: h.pool._slots["a"].draining)
+        await until(lambda: h.entry("a").state == "draining")
         latecomer = await h.enqueue("a")
         other.cancel()
         assert await latecomer == HELLO
@@ -93,7 +93,7 @@ async def test_a_model_that_fits_does_not_queue_behind_one_that_waits(tmp_path):
     async with running(tmp_path, models, memory_budget={"GPU0": 10}) as h:
         stream = await h.occupy("a")
         other = await h.enqueue("b")
-        await until(lambda: h.pool._slots["a"].draining)
+        await until(lambda: h.entry("a").state == "draining")
         assert await h.ask("small") == HELLO
         h.open_gate("a")
         await asyncio.gather(stream, other)
@@ -141,7 +141,7 @@ async def test_unload_lets_running_requests_finish(tmp_path):
         stream = await h.occupy("a")
         pid = h.status("a").pid
         unload = asyncio.create_task(h.pool.unload("a"))
-        await until(lambda: h.pool._slots["a"].draining)
+        await until(lambda: h.entry("a").state == "draining")
         h.open_gate("a")
         await unload
         assert await stream == HELLO

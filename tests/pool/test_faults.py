@@ -52,7 +52,7 @@ async def test_a_hung_worker_is_killed_and_an_idle_one_is_not(tmp_path):
         for name in ("a", "idle"):
             await h.pool.load(name)
             # Shortened only now, since a loaded machine may take longer than this to start one.
-            worker = h.pool._slots[name].serving.worker
+            worker = h.entry(name).instance.worker
             worker._hang_timeout = 0.2
             worker._watchdog.cancel()
             worker._check_silence()

@@ -1,15 +1,20 @@
-"""The pool's decisions, as pure functions."""
+"""Chooses the models to evict when another model needs their memory or their place.
+
+`Loader._decide` works out what is missing and calls `choose_victims`. The other two reasons for an
+eviction, an idle timeout and an operator's request, are described at `PoolEntry.evict`.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-# Bytes by device name.
-Memory = Mapping[str, int]
+from app.core.devices import Memory, shortfall, total
 
 
 @dataclass(frozen=True, slots=True)
 class Resident:
+    """A loaded model, as the eviction policy sees it."""
+
     id: str
     memory: Memory
     last_used: float
@@ -19,24 +24,16 @@ class Resident:
     draining: bool = False
 
 
-def total(memories: Iterable[Memory]) -> Counter[str]:
-    summed: Counter[str] = Counter()
-    for memory in memories:
-        summed.update(memory)
-    return summed
-
-
-def shortfall(need: Memory, room: Memory) -> Counter[str]:
-    return Counter(need) - Counter(room)
-
-
 def choose_victims(
     residents: Sequence[Resident], missing: Memory, max_models: int | None
 ) -> list[Resident] | None:
-    """Who must leave to free `missing` and one place. None if pinned models hold every place.
+    """The models to evict to free the `missing` memory and one place under `max_models`.
 
-    Idle models go before busy ones, and the least recently used first. Among busy ones, those
-    already draining are preferred, so that the choice settles and the wait ends.
+    - A pinned model is never evicted. The result is None if pinned models take every place.
+    - Idle models go before busy ones, and the least recently used go first.
+    - Among busy models, those already draining go first, so that the choice settles.
+    - A model stays if evicting it would not help, as when it holds no memory on the device that
+      is short.
     """
     candidates = sorted(
         (resident for resident in residents if not resident.pinned),
@@ -50,7 +47,7 @@ def choose_victims(
         freed = total(resident.memory for resident in leaving)
         return max(places - len(leaving), 0), shortfall(missing, freed)
 
-    # Start from everyone and spare, most wanted first, each one whose leaving adds nothing.
+    # Start with every candidate, then spare each that is not needed, the most valuable first.
     victims = candidates
     best = unmet(victims)
     for candidate in reversed(candidates):
@@ -58,13 +55,3 @@ def choose_victims(
         if unmet(others) == best:
             victims = others
     return victims
-
-
-def share_cores(cores: int, wanted: Mapping[str, int]) -> dict[str, int | None]:
-    """A thread cap for each busy model, or None where it can have all that it wants."""
-    caps: dict[str, int | None] = {}
-    for position, model in enumerate(sorted(wanted, key=wanted.__getitem__)):
-        share = max(cores // (len(wanted) - position), 1)
-        caps[model] = share if share < wanted[model] and len(wanted) > 1 else None
-        cores -= min(share, wanted[model])
-    return caps

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from msgspec.structs import replace
 
 from app.config.model import ModelSettings
-from app.core.devices import HOST, Device, merge_memory, rpc_server_of
+from app.core.devices import HOST, Device, is_remote, merge_memory
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse
 from app.core.probing import ModelTraits
@@ -40,7 +40,7 @@ class Group:
     def extends(self, other: "Group") -> bool:
         """Whether it adds GPUs, and none that would take the model across a network."""
         added = set(self.gpus) - set(other.gpus)
-        crosses = any(map(_is_remote, added)) and not any(map(_is_remote, other.gpus))
+        crosses = any(map(is_remote, added)) and not any(map(is_remote, other.gpus))
         return set(self.gpus) > set(other.gpus) and not crosses
 
 
@@ -56,11 +56,11 @@ def usable_gpus(devices: Sequence[Device], model: ModelSettings) -> list[str]:
             )
         named = [name for name in dict.fromkeys(model.devices) if name != HOST]
         # With no layers, a local GPU still reads prompts. A remote one would do nothing.
-        return [name for name in named if model.gpu_layers != 0 or not _is_remote(name)]
+        return [name for name in named if model.gpu_layers != 0 or not is_remote(name)]
     if model.gpu_layers == 0:
         return []
     # As llama.cpp does: no integrated GPU beside a discrete one, and no card under two backends.
-    if any(gpu.type == "gpu" and not _is_remote(gpu.name) for gpu in gpus):
+    if any(gpu.type == "gpu" and not is_remote(gpu.name) for gpu in gpus):
         gpus = [gpu for gpu in gpus if gpu.type == "gpu"]
     cards: dict[str, str] = {}
     for gpu in gpus:
@@ -78,12 +78,12 @@ def groups(gpus: Sequence[str], model: ModelSettings, room: Mapping[str, int]) -
         return [Group(tuple(gpus), main or gpus[0], model.tensor_split)]
     if model.split_mode in ("row", "tensor"):
         return [Group(tuple(gpus), main or gpus[0], (1,) * len(gpus))]
-    ranked = sorted(gpus, key=lambda gpu: (gpu != main, _is_remote(gpu), -room[gpu]))
+    ranked = sorted(gpus, key=lambda gpu: (gpu != main, is_remote(gpu), -room[gpu]))
     ranked = [gpu for gpu in ranked if room[gpu] > 0 or gpu == main]
     if model.split_mode == "none":
         ranked = ranked[:1]
     # Remote devices take the first layers, so that the logits never cross the network.
-    order = sorted(gpus, key=lambda gpu: not _is_remote(gpu))
+    order = sorted(gpus, key=lambda gpu: not is_remote(gpu))
     return [
         Group(tuple(gpu for gpu in order if gpu in ranked[:count]), ranked[0])
         for count in range(1, len(ranked) + 1)
@@ -134,10 +134,6 @@ def apportion(
             MemoryUse(device, "compute", sizes["compute"]),
         ]
     return merge_memory(uses)
-
-
-def _is_remote(gpu: str) -> bool:
-    return rpc_server_of(gpu) is not None
 
 
 def _check(gpus: Sequence[str], model: ModelSettings) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from app.core.devices import Memory
 from app.core.errors import ModelLoadError
-from app.pool.placement.eviction import Memory
 from app.pool.placement.fit import Candidate, Fit
 from app.pool.placement.growth import appetite
 

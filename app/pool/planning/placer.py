@@ -13,15 +13,14 @@ from msgspec.structs import replace
 
 from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
-from app.core.devices import HOST, bytes_by_device, rpc_server_of
+from app.core.devices import HOST, Memory, bytes_by_device, rpc_server_of, total
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse, ModelFiles, Task
 from app.core.probing import ModelTraits
 from app.pool.hardware.devices import Devices
 from app.pool.hardware.host import mapped_weights, usable_cores
 from app.pool.hardware.probe import Probe
-from app.pool.placement.eviction import Memory, total
-from app.pool.placement.fit import Candidate, DoesNotFitError, Fit
+from app.pool.placement.fit import Candidate, Fit
 from app.pool.placement.growth import can_grow, grow, grow_modestly
 from app.pool.placement.layout import usable_gpus
 from app.pool.placement.margins import Margins
@@ -31,24 +30,11 @@ from app.pool.placement.sizing import Sizing, task_of
 from app.pool.planning.projections import Occupied, Projections
 from app.pool.sources import Sources
 
-__all__ = ["DoesNotFitError", "ModelFacts", "Neighbour", "Placement", "Placer"]
-
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 # An encoder whose layers weigh no more than this is quick enough on the CPU.
 _LIGHT_ENCODER = 2**30
 
 _Examine = Callable[[Sources, ModelSettings], Awaitable[FitBeside]]
-
-
-@dataclass(frozen=True)
-class ModelFacts:
-    task: Task
-    architecture: str
-    parameters: int
-    quantization: str
-    # As llama.cpp counts them, with the output.
-    layers: int
-    trained_context: int
 
 
 @dataclass(frozen=True)
@@ -58,7 +44,7 @@ class Placement:
     options: LoadOptions
     # Projected, with the projector, the adapters and the draft model.
     memory: tuple[MemoryUse, ...]
-    facts: ModelFacts
+    traits: ModelTraits
     warnings: tuple[str, ...] = ()
     # With more memory it would have had more layers on the GPU, or a larger cache.
     degraded: bool = False
@@ -80,12 +66,12 @@ class Placement:
 
     @property
     def gpu_layers(self) -> int:
-        layers = self.facts.layers if self.options.gpu_layers < 0 else self.options.gpu_layers
+        layers = self.traits.layers if self.options.gpu_layers < 0 else self.options.gpu_layers
         return layers if self.options.devices else 0
 
 
 @dataclass(frozen=True)
-class Neighbour:
+class UnloadedModel:
     """A configured model that is not loaded. `locate` gives None if it has yet to be fetched."""
 
     settings: ModelSettings
@@ -166,7 +152,7 @@ class Placer:
         draft: str | None = None,
         shrink: bool = False,
         planned: Sequence[Memory] = (),
-        others: Mapping[str, Neighbour] = _NOTHING,
+        others: Mapping[str, UnloadedModel] = _NOTHING,
         places: int | None = None,
     ) -> Placement:
         """Leaves room for up to `places` of `others`, of which the first matter most.
@@ -196,7 +182,7 @@ class Placer:
         return Placement(
             replace(chosen.options, rpc_servers=self._settings.rpc_servers),
             chosen.memory + _displaced(chosen.options, freed),
-            _facts(traits, chosen.options.task),
+            traits,
             warnings=(*lost, *fit.sizing.warnings(), *self._missing_gpus(model, fit.gpus)),
             degraded=bool(lost),
             borrowed=fit.borrowed(chosen),
@@ -243,7 +229,7 @@ class Placer:
 
 
 async def _members(
-    others: Mapping[str, Neighbour], examine: _Examine
+    others: Mapping[str, UnloadedModel], examine: _Examine
 ) -> tuple[dict[str, Member], list[str]]:
     """Those whose files are at hand, and the names of those that have yet to be fetched."""
     members, unfetched = {}, []
@@ -259,7 +245,7 @@ async def _members(
 
 
 def _held_back(
-    model: ModelSettings, left_out: Sequence[str], unfetched: Mapping[str, Neighbour]
+    model: ModelSettings, left_out: Sequence[str], unfetched: Mapping[str, UnloadedModel]
 ) -> str | None:
     """Why the model must leave the spare room alone, if it must."""
     if model.pinned and left_out:
@@ -274,17 +260,6 @@ def _is_light(fit: Fit, candidate: Candidate) -> bool:
     options, sizing = candidate.options, fit.sizing
     is_small = options.task != "generate" and sum(sizing.traits.layer_bytes) <= _LIGHT_ENCODER
     return is_small and bool(fit.gpus) and options.context >= sizing.ladder(gpu=False)[0].context
-
-
-def _facts(traits: ModelTraits, task: Task) -> ModelFacts:
-    return ModelFacts(
-        task,
-        traits.architecture,
-        traits.parameters,
-        traits.quantization,
-        traits.layers,
-        traits.trained_context,
-    )
 
 
 def _rpc_servers_of(memory: Memory) -> set[int]:

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
+from app.core.devices import total
 from app.core.errors import ModelLoadError
-from app.pool.placement.eviction import total
 from app.pool.placement.growth import grow
 from app.pool.placement.packing import Member, share_with
 from tests.pool.placement.test_fit import MB, fit_for

@@ -45,7 +45,7 @@ def placer_for(**chosen):
 async def test_a_second_plan_needs_no_child_until_the_file_changes(files, monkeypatch):
     placer = placer_for()
     first = await placer.plan(files, MODEL, held={})
-    assert (first.facts.task, first.facts.layers, first.degraded) == ("generate", 7, False)
+    assert (first.options.task, first.traits.layers, first.degraded) == ("generate", 7, False)
     monkeypatch.setattr(probe, "module_command", lambda _: NO_CHILD)
     assert await placer.plan(files, MODEL, held={}) == first
     write_tiny_model(files.model, layers=1)

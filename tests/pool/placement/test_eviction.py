@@ -1,7 +1,6 @@
 import pytest
 
-from app.pool.backoff import Backoff
-from app.pool.placement.eviction import Resident, choose_victims, share_cores
+from app.pool.placement.eviction import Resident, choose_victims
 
 
 def model(name, last_used, gpu=0, cpu=1, **flags):
@@ -48,31 +47,3 @@ def test_victims(residents, missing, max_models, expected):
 
 def test_pinned_models_can_take_every_place():
     assert choose_victims([model("a", 1, pinned=True)], {}, 1) is None
-
-
-@pytest.mark.parametrize(
-    ("cores", "wanted", "caps"),
-    [
-        (8, [], []),
-        (8, [16], [None]),
-        (8, [8, 8], [4, 4]),
-        (8, [8, 8, 8], [2, 3, 3]),
-        (8, [8, 1], [7, None]),
-        (8, [4, 4], [None, None]),
-        (2, [2, 2, 2], [1, 1, 1]),
-    ],
-)
-def test_cores_are_shared(cores, wanted, caps):
-    assert share_cores(cores, dict(enumerate(wanted))) == dict(enumerate(caps))
-
-
-def test_backoff_grows_until_it_is_a_loop_and_a_stable_run_resets_it():
-    backoff = Backoff()
-    seen = []
-    for _ in range(5):
-        backoff.record(now=100, uptime=1)
-        seen.append((backoff.remaining(100), backoff.looping))
-    assert seen == [(0, False), (1, False), (2, False), (4, False), (60, True)]
-    assert backoff.remaining(161) == 0
-    backoff.record(now=500, uptime=300)
-    assert (backoff.remaining(500), backoff.looping) == (0, False)
