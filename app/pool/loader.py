@@ -51,6 +51,7 @@ class Loader:
         self._changed = asyncio.Event()
         # The GPU memory of workers that have exited, each with the time until which it is awaited.
         self._returning: list[tuple[float, Memory]] = []
+        self._abandoned: WorkerClient | None = None
 
     def wake(self) -> None:
         """A model became idle, was unloaded or lost a waiter, so a waiting load decides again."""
@@ -121,12 +122,16 @@ class Loader:
                 return instance
             finally:
                 if worker:
+                    self._abandoned = worker
                     await worker.stop(spill=False)
 
     async def _decide(
         self, entry: PoolEntry, sources: Sources, shrink: bool
     ) -> tuple[Placement, Memory, list[Resident]]:
         """A placement, the memory that must be free for it, and the models to evict for that."""
+        if self._abandoned:
+            # A load that is cancelled while it stops its worker ends before that process does.
+            await self._abandoned.ended()
         while True:
             for other in self._entries.values():
                 await other.wait_for_exit()

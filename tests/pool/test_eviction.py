@@ -5,6 +5,7 @@ import pytest
 
 from app.core.errors import ModelLoadError, UnavailableError
 from app.core.jobs import Load, Shutdown
+from app.pool.workers.client import WorkerClient
 from tests.pool.harness import HELLO, generate, running, until
 
 
@@ -159,3 +160,23 @@ async def test_unload_abandons_a_load(tmp_path):
             await request
         assert h.status("a").state == "unloaded"
         assert psutil.Process().children() == before
+
+
+async def test_a_load_that_is_abandoned_twice_is_gone_before_the_next(tmp_path, monkeypatch):
+    async with running(tmp_path, {"a": {"script": {"load": "gate"}}, "b": {}}, max_models=1) as h:
+        request = await h.enqueue("a")
+        await until(lambda: h.status("a").progress == 0.5)
+        # The worker takes its time to die, as one that frees much memory does.
+        dying = []
+        with monkeypatch.context() as patch:
+            patch.setattr(WorkerClient, "kill", lambda worker: dying.append(worker))
+            first = asyncio.create_task(h.pool.unload("a"))
+            await until(lambda: dying)
+        second = asyncio.create_task(h.pool.unload("a"))
+        other = await h.enqueue("b")
+        await asyncio.sleep(0.2)
+        planned_too_early = h.placer.readings > 1
+        dying[0].kill()
+        await asyncio.gather(first, second, request, return_exceptions=True)
+        assert await other == HELLO
+        assert not planned_too_early
