@@ -68,6 +68,7 @@ def _config_key(option: structs.FieldInfo) -> tuple[Any, Any]:
     return option.type, Field(option.default, **bounds)
 
 
+# Type checkers cannot see generated fields, so they are shown the struct that declares them.
 if TYPE_CHECKING:
     _LlamaSettings = LlamaOptions
 else:
@@ -75,5 +76,5 @@ else:
     _LlamaSettings = create_model("_LlamaSettings", __base__=Section, **_keys)
 
 
-class ModelSettings(_LlamaSettings, _CorralSettings):
+class ModelSettings(_LlamaSettings, _CorralSettings):  # type: ignore[misc, metaclass]
     """One model's configuration: Corral's own keys, and a key for each of `LlamaOptions`."""
