@@ -1,4 +1,4 @@
-"""What the front asks of the child process that looks at devices and models for it."""
+"""The messages between the front and the probe, a child that inspects devices and models for it."""
 
 from msgspec import Struct
 
@@ -39,26 +39,26 @@ class ModelTraits(Struct, frozen=True, kw_only=True, tag=True):
 
 
 class ListDevices(Struct, frozen=True, tag=True):
-    """Yields `Listing`: the local devices, or those of one of the RPC servers."""
+    """Asks for a `Listing` of the local devices, or of those of one RPC server."""
 
     rpc_servers: tuple[str, ...] = ()
     server: int | None = None
 
 
 class ReadGpus(Struct, frozen=True, tag=True):
-    """Yields `Readings`: the memory of these local GPUs, as ggml reports it."""
+    """Asks for `Readings` of these local GPUs' memory, as ggml reports it."""
 
     names: tuple[str, ...]
 
 
 class Inspect(Struct, frozen=True, tag=True):
-    """Yields `ModelTraits`."""
+    """Asks for the `ModelTraits` of these files."""
 
     files: ModelFiles
 
 
 class Project(Struct, frozen=True, tag=True):
-    """Yields `Projection`: what a worker would allocate."""
+    """Asks for a `Projection` of what a worker would allocate with these options."""
 
     files: ModelFiles
     options: LoadOptions
@@ -71,19 +71,27 @@ class Ready(Struct, frozen=True, tag=True):
 
 
 class Listing(Struct, frozen=True, tag=True):
+    """The devices that llama.cpp found, and how it was built."""
+
     build: BuildInfo
     devices: list[Device]
 
 
 class Readings(Struct, frozen=True, tag=True):
+    """The answer to `ReadGpus`."""
+
     gpus: list[GpuReading]
 
 
 class Projection(Struct, frozen=True, tag=True):
+    """The memory that a load would take, worked out without allocating it."""
+
     memory: tuple[MemoryUse, ...]
 
 
 class Refusal(Struct, frozen=True, tag=True):
+    """The answer to any question that failed, with a reason to show to the operator."""
+
     reason: str
 
 

@@ -1,4 +1,4 @@
-"""A model's place in the pool, as the admin API and the metrics show it."""
+"""A model's status in the pool, as the admin API and the metrics show it."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,6 +10,8 @@ State = Literal["unloaded", "downloading", "loading", "ready", "failed"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DeviceMemory:
+    """The bytes that a model takes on one device for one purpose."""
+
     device: str
     kind: MemoryKind
     bytes: int
@@ -17,6 +19,8 @@ class DeviceMemory:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelStatus:
+    """A snapshot of one configured model: its state, placement, memory and load."""
+
     id: str
     state: State
     pid: int | None

@@ -1,4 +1,4 @@
-"""When a model that keeps failing may be tried again."""
+"""Decides when a model that keeps failing may be tried again."""
 
 import math
 
@@ -8,7 +8,10 @@ _COOLDOWN_SECONDS = 60.0
 
 
 class Backoff:
-    """The first retry is immediate; then come 1, 2 and 4 seconds, and a minute from there on."""
+    """Counts a model's consecutive failures, and delays each retry by more than the last.
+
+    The first retry is immediate. Then come 1, 2 and 4 seconds, and a minute from there on.
+    """
 
     def __init__(self) -> None:
         self.failures = 0

@@ -1,4 +1,4 @@
-"""From the name in a request to a configured model."""
+"""Resolves the model name in a request to a configured model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ _QUOTED_CHARACTERS = 100
 
 @dataclass(frozen=True, slots=True)
 class Target:
+    """What a name refers to: a configured model, and the adapter that the name selects."""
+
     id: str
     adapter: str | None
     settings: ModelSettings
@@ -23,6 +25,8 @@ def selectable_adapters(settings: ModelSettings) -> tuple[str, ...]:
 
 
 class Names:
+    """Every name that a request may use: ids, aliases, and either with `:ADAPTER`."""
+
     def __init__(self, models: Mapping[str, ModelSettings], default: str | None) -> None:
         # An id always wins over an alias or an adapter's name that is spelt the same.
         self._targets = {model: Target(model, None, models[model]) for model in models}
@@ -52,7 +56,7 @@ class Names:
         if task == "generate":
             able = [target for target in self._by_preference if known.get(target.id, task) == task]
         else:
-            # The preferred model usually chats, so until it is known it is the last guess.
+            # The preferred model is usually a chat model, so it is the last unknown to be tried.
             able = [target for target in self._by_preference if known.get(target.id) == task]
             able += sorted(unknown, key=lambda target: target.id == self._by_preference[0].id)
         if not able:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 
 from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
@@ -31,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 class Pool:
-    """The pool's front door: it resolves model names, hands out leases and reports status.
+    """Resolves model names, hands out leases and reports each model's status.
 
     It holds one `PoolEntry` for each model, and must be entered as an async context manager.
     """
@@ -51,16 +52,16 @@ class Pool:
     ) -> None:
         self._settings = settings
         self._devices = devices
-        self._metrics = metrics
         self._reader_buffer = reader_buffer
-        self._worker_command = worker_command or WORKER_COMMAND
         self._cores = usable_cores(settings.sysfs)
         self._names = Names(models, settings.default_model)
         self._entries: dict[str, PoolEntry] = {}
         self._placer = placer or Placer(devices, settings, self._worker_pids)
         # The tasks of models that have never loaded, read from their files. None if unreadable.
         self._tasks: dict[str, Task | None] = {}
-        self._loader = Loader(self._entries, self._placer, self._spawn, settings.max_models)
+        command = worker_command or WORKER_COMMAND
+        spawn = partial(WorkerClient, command, metrics, settings.hang_timeout, self._share_cpu)
+        self._loader = Loader(self._entries, self._placer, spawn, settings.max_models)
         for model, own in models.items():
             idle = settings.idle_timeout if own.idle_timeout is None else own.idle_timeout
             self._entries[model] = PoolEntry(
@@ -122,7 +123,7 @@ class Pool:
         return status_of(self._entry(name))
 
     def lease(self, target: Target) -> Lease:
-        """Entering it loads the model if need be, and keeps it loaded."""
+        """Entering the lease loads the model if need be, and keeps it loaded."""
         return Lease(self._entries[target.id], self._reader_buffer)
 
     async def load(self, name: str) -> None:
@@ -168,13 +169,6 @@ class Pool:
             if self.is_unusable:
                 return
         await asyncio.gather(*(e.preload() for e in self._entries.values() if e.settings.preload))
-
-    def _spawn(self, model: str) -> WorkerClient:
-        worker = WorkerClient(
-            model, self._worker_command, self._metrics, self._settings.hang_timeout
-        )
-        worker.on_busy_change = self._share_cpu
-        return worker
 
     def _share_cpu(self) -> None:
         """Divide the cores among the busy models that compute on the CPU."""

@@ -32,7 +32,7 @@ def tiny(folder, kind="plain", **changes):
 
 def default_options(files, **settings):
     model = ModelSettings(source=files.model, **settings)
-    return Sizing(dry_run.inspect(files), model, cores=1).ladder(gpu=False)[0]
+    return Sizing(dry_run.inspect(files), model, cores=1).sizes_to_try(gpu=False)[0]
 
 
 def by_place(uses):

@@ -152,6 +152,7 @@ async def test_a_retry_that_has_no_smaller_plan_reports_the_first_cause(tmp_path
 class SlowHub:
     def __init__(self):
         self.failure = None
+        self.finished = False
         self.fetches = 0
         self.stopped = threading.Event()
 
@@ -162,7 +163,7 @@ class SlowHub:
         self.fetches += 1
         if not self.is_local(source):
             progress(1, 4)
-            while not cancelled.wait(0.005):
+            while not (self.finished or cancelled.wait(0.005)):
                 if self.failure:
                     raise self.failure
             self.stopped.set()
@@ -182,6 +183,17 @@ async def test_a_download_shows_progress_and_fails_alone(tmp_path):
         await h.pool.unload("b")
         assert await h.ask("b") == HELLO
         assert hub.fetches == 2
+
+
+async def test_a_finished_download_goes_on_to_load(tmp_path):
+    hub = SlowHub()
+    async with running(tmp_path, {"remote": {"script": {"load": "gate"}}}, hub=hub) as h:
+        request = await h.enqueue("remote")
+        await until(lambda: h.status("remote").state == "downloading")
+        hub.finished = True
+        await until(lambda: h.status("remote").state == "loading")
+        h.open_gate("remote")
+        assert await request == HELLO
 
 
 async def test_closing_answers_everyone_and_leaves_nothing_running(tmp_path):

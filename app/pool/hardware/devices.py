@@ -26,14 +26,17 @@ _BUILDS = {"nvidia": ("an NVIDIA", "cuda"), "amdgpu": ("an AMD", "rocm")}
 
 
 class Devices:
-    """Empty until `discover` has returned."""
+    """The local and RPC devices, with their free memory. It is empty until `discover` returns.
+
+    A GPU is read through its driver's sensor if it has one, and otherwise through ggml.
+    """
 
     def __init__(self, settings: PoolSettings) -> None:
         self.build: BuildInfo | None = None
         self._settings = settings
         self._local: list[Device] = []
         self._sensors: dict[str, Sensor] = {}
-        # By place in `rpc_servers`: a server's devices, or why it has none.
+        # Each RPC server's devices, or why it has none, by its index in `rpc_servers`.
         self._remote: dict[int, list[Device]] = {}
         self._unreachable: dict[int, str] = {}
         self._readings: list[GpuReading] = []
@@ -41,13 +44,13 @@ class Devices:
         self._discovery = asyncio.Lock()
         self._monitor: Probe | None = None
         self._held: Callable[[], Mapping[str, int]] = dict
-        # GPUs whose driver keeps no count: ggml calls them empty, or they are in `_unmoved`.
+        # GPUs whose driver does not track use. ggml reports them empty, or a load left no mark.
         self._uncounted: list[str] = []
         self._unmoved: set[str] = set()
 
     @asynccontextmanager
     async def monitored(self, held: Callable[[], Mapping[str, int]]) -> AsyncIterator[None]:
-        """Meanwhile a child process asks ggml about GPUs that no sensor answers for.
+        """Within this context, a child process asks ggml about the GPUs that have no sensor.
 
         `held` gives what the pool's models take, which stands in where ggml cannot tell either.
         """
@@ -86,7 +89,7 @@ class Devices:
         self._readings = [r for task in done if not task.cancelled() for r in task.result()]
 
     async def check_rpc_servers(self, probe: Probe, busy: Collection[int] = ()) -> None:
-        """Notices servers that came or went. One that a worker is using would not answer."""
+        """Notice servers that came or went. `busy` ones serve a worker, and would not answer."""
         servers = self._settings.rpc_servers
         for server, address in enumerate(servers):
             if server in busy:
@@ -117,12 +120,14 @@ class Devices:
         return devices
 
     def is_live(self, name: str) -> bool:
-        """Otherwise its free memory is what it was with none of the pool's models on it."""
+        """Whether its free memory is current. If not, it is as it was before any model loaded."""
         return name == HOST or any(reading.name == name for reading in self._readings)
 
     async def note_unmoved(self, gpus: Collection[str]) -> None:
-        """A load left these readings as they were. To a user without privileges, Intel's driver
-        reports a fixed share as used."""
+        """Stop trusting these GPUs' readings, which a load did not change.
+
+        To a user without privileges, Intel's driver reports a fixed share as used.
+        """
         if set(gpus) - self._unmoved:
             self._unmoved.update(gpus)
             await self.sample()
@@ -133,7 +138,7 @@ class Devices:
         return {gpu.name: known.get(gpu.name, 0) for gpu in self._local if gpu.type == "igpu"}
 
     def readings(self) -> builtins.list[GpuReading]:
-        """For every GPU. One that is not live shows its use when listed, and the pool's models."""
+        """A reading for every GPU. If not live, it is its use when listed plus the pool's."""
         held = self._held()
         uncounted = [device for device in self._local if device.name in self._uncounted]
         others = uncounted + self._remote_devices
@@ -144,7 +149,7 @@ class Devices:
         return [device for server in sorted(self._remote) for device in self._remote[server]]
 
     async def _read(self) -> builtins.list[GpuReading]:
-        # In a thread, because a driver can block its callers, and the loop carries every stream.
+        # A driver can block its callers, and the event loop carries every stream.
         readings = await asyncio.to_thread(self._read_sensors)
         sensed = {reading.name for reading in readings}
         unsensed = tuple(d.name for d in self._local if d.is_gpu and d.name not in sensed)

@@ -23,12 +23,14 @@ _STATUS_SIZE = re.compile(r"^(\w+):\s*(\d+) kB$", re.MULTILINE)
 
 
 class HostMemory(NamedTuple):
+    """The bytes of host memory that this process has, within its cgroups' limits."""
+
     total: int
     free: int
 
 
 def usable_cores(sysfs: Path = _SYSFS, membership: Path = _MEMBERSHIP) -> int:
-    """Physical cores within the affinity mask and the quota: llama.cpp slows down on any more."""
+    """The physical cores within the affinity mask and quota. More threads slow llama.cpp down."""
     cores = {
         read_text(sysfs / f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)
         for cpu in os.sched_getaffinity(0)
@@ -50,7 +52,7 @@ def host_memory(sysfs: Path = _SYSFS, membership: Path = _MEMBERSHIP) -> HostMem
 
 
 def mapped_weights(held: int, workers: Iterable[int]) -> int:
-    """How much of the `held` bytes of these processes is page cache, and so passes for free."""
+    """How much of these workers' `held` bytes is page cache, which the kernel counts as free."""
     sizes: Counter[str] = Counter()
     for pid in workers:
         for name, size in _STATUS_SIZE.findall(read_text(Path(f"/proc/{pid}/status"))):
@@ -61,7 +63,7 @@ def mapped_weights(held: int, workers: Iterable[int]) -> int:
 
 
 def read_text(path: Path) -> str:
-    """Empty if the file is missing, or if its driver refuses the read."""
+    """The text is empty if the file is missing, or if its driver refuses the read."""
     try:
         return path.read_text().strip()
     except OSError:

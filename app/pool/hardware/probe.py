@@ -1,4 +1,4 @@
-"""The front's side of the child process that runs llama.cpp outside any worker."""
+"""Asks llama.cpp about devices and models in a child process, so the front never imports it."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,10 @@ class ProbeCrashedError(ModelLoadError):
 
 
 class Probe:
-    """Starts its child at the first question, and again if the child has died."""
+    """Puts the questions in `core/probing.py` to a child process, one at a time.
+
+    The child starts at the first question, and again if it has died. Leaving the context ends it.
+    """
 
     def __init__(self) -> None:
         self._child: _Child | None = None
@@ -75,12 +78,14 @@ class Probe:
 
 
 class _Child:
+    """One probe process and its pipes."""
+
     def __init__(self, process: Process) -> None:
         assert process.stdin and process.stdout and process.stderr
         self._process = process
         self._questions, self._answers = process.stdin, process.stdout
         self._decoder: FrameDecoder[Answer] = FrameDecoder(Answer)
-        self._last_words = asyncio.create_task(_tail(process.stderr))
+        self._log_tail = asyncio.create_task(_tail(process.stderr))
 
     def send(self, question: Question) -> None:
         # If the child has died, `receive` says why.
@@ -91,15 +96,15 @@ class _Child:
         while data := await self._answers.read(65536):
             if answers := self._decoder.feed(data):
                 return answers[0]
-        last_words = await asyncio.shield(self._last_words)
-        raise EOFError(last_words or f"exit status {await self._process.wait()}")
+        log_tail = await asyncio.shield(self._log_tail)
+        raise EOFError(log_tail or f"exit status {await self._process.wait()}")
 
     async def stop(self) -> None:
         """Waits for the exit, which frees the child's GPU contexts and RPC connections."""
         self._questions.close()
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()
-        await asyncio.gather(self._process.wait(), self._answers.read(), self._last_words)
+        await asyncio.gather(self._process.wait(), self._answers.read(), self._log_tail)
 
 
 async def _tail(log: asyncio.StreamReader) -> str:

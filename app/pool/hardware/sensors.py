@@ -1,4 +1,4 @@
-"""Live GPU readings from the drivers, with no GPU context: NVML and amdgpu's sysfs."""
+"""Reads GPUs' memory and load from NVML and amdgpu's sysfs, which needs no GPU context."""
 
 import os
 import re
@@ -23,19 +23,21 @@ _PCI_ID = re.compile(r"([0-9a-f]+):([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 
 @dataclass(frozen=True)
 class Sensor:
+    """One GPU as its vendor's driver lists it, with the function that reads it."""
+
     vendor: Vendor
     # Its place among the vendor's GPUs, in PCI order.
     index: int
     pci_id: str
     uuid: str
-    # Takes the name to report. None if the driver does not answer.
+    # It takes the name to report, and gives None if the driver does not answer.
     read: Callable[[str], GpuReading | None]
     # If it is integrated, the memory that the firmware keeps from the host for it.
     carve_out: int = 0
 
 
 def find_sensors(devices: Sequence[Device], sysfs: Path) -> dict[str, Sensor]:
-    """By ggml's device name, or for a GPU that this build cannot use, by vendor and index."""
+    """Sensors by ggml's device name. A GPU that this build cannot use is named by its vendor."""
     names = {_pci_id(device.pci_id): device.name for device in reversed(devices) if device.pci_id}
     integrated = {_pci_id(d.pci_id) for d in devices if d.pci_id and d.type == "igpu"}
     found: dict[str, Sensor] = {}
@@ -61,7 +63,7 @@ def _visible(sensors: list[Sensor]) -> list[Sensor]:
 
 
 def _select(sensors: list[Sensor], choice: str) -> list[Sensor]:
-    """Indices or UUID prefixes. As in CUDA, the list ends at its first invalid entry."""
+    """`choice` lists indices or UUID prefixes. As in CUDA, it ends at the first invalid one."""
     selected: list[Sensor] = []
     for entry in map(str.strip, choice.split(",")):
         matches = [

@@ -1,4 +1,7 @@
-"""Where one model goes. It is pure: memory figures come from the `Measure` that it is given."""
+"""Finds where one model fits: on which devices, with how many layers, and at what sizes.
+
+`Fit._attempts` gives the order of preference. Memory figures come from the `Measure` passed in.
+"""
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -11,13 +14,19 @@ from msgspec import structs
 from app.core.devices import HOST, bytes_by_device, format_size
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse
-from app.pool.placement.layout import EXPERT_MATRICES, Group, deal, groups, offloaded_bytes
+from app.pool.placement.layout import (
+    EXPERT_MATRICES,
+    GpuGroup,
+    groups,
+    offloaded_bytes,
+    split_layers,
+)
 from app.pool.placement.search import Slack, fits, largest
 from app.pool.placement.sizing import Sizing
 
 Measure = Callable[[LoadOptions], Awaitable[tuple[MemoryUse, ...]]]
 
-# The cache shrinks this far to keep a model on the GPU. Any further is the last resort.
+# The KV cache shrinks to this many tokens to keep a model on the GPU. Less is the last resort.
 _USEFUL_CACHE = 8192
 # llama.cpp pads a cache to a multiple of this.
 _CONTEXT_STEP = 256
@@ -36,7 +45,12 @@ class Candidate:
 
     options: LoadOptions
     memory: tuple[MemoryUse, ...]
-    group: Group | None = None
+    group: GpuGroup | None = None
+
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether every layer and the KV cache are on GPUs."""
+        return self.options.gpu_layers == -1 and self.options.offload_kv
 
 
 _Place = Callable[[LoadOptions], Awaitable[Candidate | None]]
@@ -44,7 +58,7 @@ _Place = Callable[[LoadOptions], Awaitable[Candidate | None]]
 
 @dataclass(frozen=True)
 class Fit:
-    """One model's search for a place. `room` is what it may take on each device."""
+    """The search for one model's placement. `room` is the bytes it may take on each device."""
 
     sizing: Sizing
     gpus: Sequence[str]
@@ -57,18 +71,18 @@ class Fit:
         """The default sizes on the best devices, or as much of that as fits."""
         for place, size in self._attempts():
             if candidate := await place(size):
-                default = self.sizing.ladder(gpu=bool(candidate.group))[0]
+                default = self.sizing.sizes_to_try(gpu=bool(candidate.group))[0]
                 return await self.lengthened(candidate, default.context)
         raise await self._failure()
 
-    async def uncompromised(self) -> Candidate | None:
-        """The default sizes on the best devices, or nothing."""
-        size = self.sizing.ladder(gpu=bool(self.gpus))[0]
+    async def at_default_size(self) -> Candidate | None:
+        """The default sizes on the best devices, or None if anything would have to be given up."""
+        size = self.sizing.sizes_to_try(gpu=bool(self.gpus))[0]
         candidate = await (self._whole if self.gpus else self._on_cpu)(size)
         return candidate if candidate and self.demand(candidate)[HOST] <= self.room[HOST] else None
 
     async def smaller_than(self, failed: Candidate) -> Candidate:
-        """For the retry after an allocation that should have fitted did not."""
+        """A smaller placement, to retry with after one that should have fitted failed to load."""
         used = bytes_by_device(failed.memory)
         weights = bytes_by_device(use for use in failed.memory if use.kind == "weights")
         room = dict(self.room)
@@ -81,7 +95,7 @@ class Fit:
         return await replace(self, room=room).best()
 
     async def lengthened(self, candidate: Candidate, longest: int) -> Candidate:
-        """With the longest context, up to that one, that fits with the weights as they are."""
+        """The candidate with the longest context, up to `longest`, that moves no weights."""
         start = candidate.options.context
         if start >= longest:
             return candidate
@@ -107,6 +121,7 @@ class Fit:
         return bytes_by_device(candidate.memory) + Counter({HOST: self.borrowed(candidate)})
 
     def slack(self, candidate: Candidate) -> Slack:
+        """The room that it leaves on each device, which is negative where it does not fit."""
         used = self.demand(candidate)
         used[HOST] -= self.pageable(candidate)
         return {device: self.room.get(device, 0) - size for device, size in used.items()}
@@ -116,7 +131,7 @@ class Fit:
         if not candidate.options.page_weights:
             return 0
         weights = bytes_by_device(use for use in candidate.memory if use.kind == "weights")
-        # Not a projector's or an adapter's, which are copied out of their files.
+        # A projector's and an adapter's weights do not count, as they are copied from their files.
         return min(weights[HOST], sum(self.sizing.traits.layer_bytes))
 
     def borrowed(self, candidate: Candidate) -> int:
@@ -125,7 +140,7 @@ class Fit:
         return sum(max(used[gpu] - own, 0) for gpu, own in self.carve_outs.items())
 
     @cached_property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[GpuGroup]:
         return groups(self.gpus, self.sizing.model, self.room)
 
     @property
@@ -151,11 +166,15 @@ class Fit:
         return unset and self.sizing.traits.has_experts and self._may_offload_less
 
     def _attempts(self) -> Iterator[tuple[_Place, LoadOptions]]:
-        """In order of preference."""
+        """Each way to place the model, with the sizes to try it at, in order of preference.
+
+        The cache shrinks to a useful size before any layer leaves the GPU. Smaller caches are
+        tried only when nothing else fits, even on the CPU.
+        """
         if self.sizing.model.require_gpu and self.wanted_layers < self._layers:
             raise ModelLoadError("`require_gpu` contradicts `gpu_layers`. Remove one.")
-        on_gpu = _tiers(self.sizing.ladder(gpu=True) if self.groups else [])
-        on_cpu = _tiers(self.sizing.ladder(gpu=False) if self._may_use_cpu else [])
+        on_gpu = _tiers(self.sizing.sizes_to_try(gpu=True) if self.groups else [])
+        on_cpu = _tiers(self.sizing.sizes_to_try(gpu=False) if self._may_use_cpu else [])
         for gpu_sizes, cpu_sizes in zip(on_gpu, on_cpu, strict=True):
             for size in gpu_sizes:
                 yield self._whole, size
@@ -167,7 +186,7 @@ class Fit:
             yield from ((self._on_cpu, size) for size in cpu_sizes)
 
     async def _whole(self, size: LoadOptions) -> Candidate | None:
-        """Every wanted layer, on the fewest GPUs."""
+        """Place every wanted layer on the fewest GPUs."""
         weights = sum(offloaded_bytes(self.sizing.traits, size, self.wanted_layers))
         batches = self.sizing.for_host_experts(size) if size.cpu_moe_layers else [size]
         for batch in batches:
@@ -200,7 +219,7 @@ class Fit:
             counts = range(1, self.wanted_layers)
             return await self._fullest(counts, lambda n: self._spread(size, self.groups[-1], n))
 
-        # A card too small for every layer's attention takes no experts, if the host can.
+        # A card too small for every layer's attention leaves all experts to the host, if they fit.
         bare = structs.replace(size, cpu_moe_layers=-1)
         return (await most_layers(bare) if self._may_move_experts else None) or (
             await most_layers(size)
@@ -221,12 +240,12 @@ class Fit:
         candidate = await largest(sizes, attempt, on_gpus)
         return candidate if candidate and fits(self.slack(candidate)) else None
 
-    async def _spread(self, size: LoadOptions, group: Group, layers: int) -> Candidate:
-        """The last `layers` layers, dealt among these GPUs. It may not fit."""
+    async def _spread(self, size: LoadOptions, group: GpuGroup, layers: int) -> Candidate:
+        """Split the last `layers` layers among these GPUs. The result may not fit."""
         rooms = [self.room[gpu] for gpu in group.gpus]
         size = structs.replace(size, split_mode=self.sizing.model.split_mode or size.split_mode)
         weights = offloaded_bytes(self.sizing.traits, size, max(layers, 1))
-        counts = deal(weights, rooms)
+        counts = split_layers(weights, rooms)
         for _ in range(_REBALANCES):
             gpu_layers = -1 if layers == self._layers else layers
             options = group.options(size, gpu_layers, group.shares or counts)
@@ -246,7 +265,7 @@ class Fit:
         return Candidate(options, memory, group)
 
     async def _failure(self) -> DoesNotFitError:
-        smallest = self.sizing.ladder(gpu=False)[-1]
+        smallest = self.sizing.sizes_to_try(gpu=False)[-1]
         need = sum(use.bytes for use in await self.measure(smallest))
         left = ", ".join(f"{format_size(self.room[d])} on {d}" for d in (*self.gpus, HOST))
         fixes = ["Unload other models", "raise pool.memory_budget", "use a smaller quantisation"]
@@ -261,8 +280,8 @@ class Fit:
         )
 
 
-def _tiers(ladder: list[LoadOptions]) -> tuple[list[LoadOptions], list[LoadOptions]]:
+def _tiers(sizes: list[LoadOptions]) -> tuple[list[LoadOptions], list[LoadOptions]]:
     """The sizes that are useful, and those of last resort."""
-    default, smaller = ladder[:1], ladder[1:]
+    default, smaller = sizes[:1], sizes[1:]
     useful = [size for size in smaller if size.cache_tokens >= _USEFUL_CACHE]
     return default + useful, smaller[len(useful) :]

@@ -1,4 +1,4 @@
-"""What a placed model does with spare room: a longer context, more sequences, a larger cache."""
+"""Spends a placed model's spare room on a longer context, more sequences and a larger cache."""
 
 from collections import Counter
 from dataclasses import replace
@@ -11,14 +11,14 @@ from app.pool.placement.search import fits, largest
 def can_grow(fit: Fit, candidate: Candidate) -> bool:
     options, sizing = candidate.options, fit.sizing
     has_more = options.max_sequences < sizing.most_sequences or bool(sizing.enlarged(options))
-    return options.context < sizing.longest_context or (has_more and _is_offloaded(candidate))
+    return options.context < sizing.longest_context or (has_more and candidate.is_offloaded)
 
 
 async def grow(fit: Fit, candidate: Candidate) -> Candidate:
-    """The context may fill the GPUs. All else leaves half of what is spare for other uses."""
+    """The context may fill the GPUs. Other growth leaves half of the spare room for other uses."""
     fit = _with_half_of_the_spare(fit, candidate, HOST)
     candidate = await _longest(fit, candidate)
-    if _is_offloaded(candidate) and candidate.options.context >= fit.sizing.longest_context:
+    if candidate.is_offloaded and candidate.options.context >= fit.sizing.longest_context:
         fit = _with_half_of_the_spare(fit, candidate, *fit.gpus)
         candidate = await _more_sequences(fit, candidate, fit.sizing.most_sequences)
         candidate = await _enlarged(fit, candidate)
@@ -26,16 +26,16 @@ async def grow(fit: Fit, candidate: Candidate) -> Candidate:
 
 
 async def grow_modestly(fit: Fit, candidate: Candidate) -> Candidate:
-    """For a model that must leave the room to others: only the sequences that the host gives."""
-    if not _is_offloaded(candidate):
+    """Leave the room to other models, and add only as many sequences as the CPU would get."""
+    if not candidate.is_offloaded:
         return candidate
-    most = fit.sizing.ladder(gpu=False)[0].max_sequences
+    most = fit.sizing.sizes_to_try(gpu=False)[0].max_sequences
     fit = _with_half_of_the_spare(fit, candidate, HOST, *fit.gpus)
     return await _more_sequences(fit, candidate, most)
 
 
-async def appetite(fit: Fit, candidate: Candidate) -> Counter[str]:
-    """The further memory that its longest context would take. An encoder gets what is left."""
+async def growth_demand(fit: Fit, candidate: Candidate) -> Counter[str]:
+    """The further memory that its longest context would take. An encoder asks for none."""
     options = candidate.options
     if options.task != "generate" or options.context >= fit.sizing.longest_context:
         return Counter()
@@ -67,10 +67,6 @@ async def _enlarged(fit: Fit, candidate: Candidate) -> Candidate:
         if fits(fit.slack(larger := await fit.resized(candidate, size))):
             return larger
     return candidate
-
-
-def _is_offloaded(candidate: Candidate) -> bool:
-    return candidate.options.gpu_layers == -1 and candidate.options.offload_kv
 
 
 def _with_half_of_the_spare(fit: Fit, candidate: Candidate, *devices: str) -> Fit:

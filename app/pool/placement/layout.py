@@ -1,4 +1,4 @@
-"""Which GPUs a model may use, and how its layers are dealt among them. Pure."""
+"""Chooses the GPUs that a model may use, and splits its layers among them."""
 
 from bisect import bisect
 from collections.abc import Mapping, Sequence
@@ -18,12 +18,12 @@ EXPERT_MATRICES = 3
 
 
 @dataclass(frozen=True)
-class Group:
+class GpuGroup:
     """GPUs to use together, in the order of the layers that they take."""
 
     gpus: tuple[str, ...]
     main: str
-    # The operator's proportions. Otherwise layers are dealt by free room.
+    # The operator's proportions. Otherwise layers are split by free room.
     shares: tuple[float, ...] | None = None
 
     def options(self, size: LoadOptions, layers: int, shares: Sequence[float]) -> LoadOptions:
@@ -37,7 +37,7 @@ class Group:
             tensor_split=tuple(used.values()) if len(used) > 1 else None,
         )
 
-    def extends(self, other: "Group") -> bool:
+    def extends(self, other: "GpuGroup") -> bool:
         """Whether it adds GPUs, and none that would take the model across a network."""
         added = set(self.gpus) - set(other.gpus)
         crosses = any(map(is_remote, added)) and not any(map(is_remote, other.gpus))
@@ -45,7 +45,7 @@ class Group:
 
 
 def usable_gpus(devices: Sequence[Device], model: ModelSettings) -> list[str]:
-    """The list that `main_gpu` and `tensor_split` refer to."""
+    """The GPUs that the model may use. `main_gpu` and `tensor_split` refer to this list."""
     gpus = [device for device in devices if device.is_gpu]
     if model.devices is not None:
         names = [gpu.name for gpu in gpus]
@@ -55,11 +55,11 @@ def usable_gpus(devices: Sequence[Device], model: ModelSettings) -> list[str]:
                 "See `corral devices`."
             )
         named = [name for name in dict.fromkeys(model.devices) if name != HOST]
-        # With no layers, a local GPU still reads prompts. A remote one would do nothing.
+        # With no layers, a local GPU still helps with prefill. A remote one would do nothing.
         return [name for name in named if model.gpu_layers != 0 or not is_remote(name)]
     if model.gpu_layers == 0:
         return []
-    # As llama.cpp does: no integrated GPU beside a discrete one, and no card under two backends.
+    # Like llama.cpp, skip an integrated GPU beside a discrete one, and list each card once.
     if any(gpu.type == "gpu" and not is_remote(gpu.name) for gpu in gpus):
         gpus = [gpu for gpu in gpus if gpu.type == "gpu"]
     cards: dict[str, str] = {}
@@ -68,16 +68,16 @@ def usable_gpus(devices: Sequence[Device], model: ModelSettings) -> list[str]:
     return list(cards.values())
 
 
-def groups(gpus: Sequence[str], model: ModelSettings, room: Mapping[str, int]) -> list[Group]:
-    """In order of preference: few GPUs before many, local before remote, the emptiest first."""
+def groups(gpus: Sequence[str], model: ModelSettings, room: Mapping[str, int]) -> list[GpuGroup]:
+    """The sets of GPUs to try: few before many, local before remote, and the emptiest first."""
     _check(gpus, model)
     if not gpus:
         return []
     main = None if model.main_gpu is None else gpus[model.main_gpu]
     if model.tensor_split:
-        return [Group(tuple(gpus), main or gpus[0], model.tensor_split)]
+        return [GpuGroup(tuple(gpus), main or gpus[0], model.tensor_split)]
     if model.split_mode in ("row", "tensor"):
-        return [Group(tuple(gpus), main or gpus[0], (1,) * len(gpus))]
+        return [GpuGroup(tuple(gpus), main or gpus[0], (1,) * len(gpus))]
     ranked = sorted(gpus, key=lambda gpu: (gpu != main, is_remote(gpu), -room[gpu]))
     ranked = [gpu for gpu in ranked if room[gpu] > 0 or gpu == main]
     if model.split_mode == "none":
@@ -85,7 +85,7 @@ def groups(gpus: Sequence[str], model: ModelSettings, room: Mapping[str, int]) -
     # Remote devices take the first layers, so that the logits never cross the network.
     order = sorted(gpus, key=lambda gpu: not is_remote(gpu))
     return [
-        Group(tuple(gpu for gpu in order if gpu in ranked[:count]), ranked[0])
+        GpuGroup(tuple(gpu for gpu in order if gpu in ranked[:count]), ranked[0])
         for count in range(1, len(ranked) + 1)
     ]
 
@@ -100,7 +100,7 @@ def offloaded_bytes(traits: ModelTraits, options: LoadOptions, layers: int) -> l
     return sizes[traits.layers - layers :]
 
 
-def deal(sizes: Sequence[int], shares: Sequence[float]) -> list[int]:
+def split_layers(sizes: Sequence[int], shares: Sequence[float]) -> list[int]:
     """How many of these layers each share takes, so that their sizes are in proportion to it."""
     ends = list(accumulate(sizes))
     middles = [end - size / 2 for end, size in zip(ends, sizes, strict=True)]
@@ -109,13 +109,13 @@ def deal(sizes: Sequence[int], shares: Sequence[float]) -> list[int]:
     return [end - start for start, end in pairwise([0, *bounds, len(sizes)])]
 
 
-def apportion(
+def estimate_from_cpu(
     on_host: Sequence[MemoryUse], options: LoadOptions, traits: ModelTraits
 ) -> tuple[MemoryUse, ...]:
-    """For GPUs that cannot be asked: an estimate from what the same sizes take on the CPU."""
+    """Estimate the memory on GPUs that cannot be probed from what the sizes take on the CPU."""
     sizes = {use.kind: use.bytes for use in on_host}
     offloaded = traits.layers if options.gpu_layers < 0 else options.gpu_layers
-    counts = deal([1] * offloaded, options.tensor_split or [1])
+    counts = split_layers([1] * offloaded, options.tensor_split or [1])
     bounds = accumulate(counts, initial=traits.layers - offloaded)
     layer_bytes = offloaded_bytes(traits, options, traits.layers)
     uses = list(on_host)

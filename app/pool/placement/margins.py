@@ -1,4 +1,4 @@
-"""The memory that a placement leaves free, for what no projection covers."""
+"""The memory that a placement leaves free, because projections cover only llama.cpp's buffers."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,7 +17,7 @@ UNMEASURED_MARGIN = _ASSUMED_RUNTIME + _GPU_HEADROOM
 
 
 class Margins:
-    """A GPU runtime's memory is assumed until a load on that GPU has measured it."""
+    """How much to leave free on each device. A GPU runtime's share is assumed until measured."""
 
     def __init__(self) -> None:
         # By device, then by model, so that a model's next load replaces a disturbed measurement.

@@ -1,4 +1,4 @@
-"""Plans a model as one of a pool, leaving room for the others that fit beside it. Pure."""
+"""Places a model so that it leaves room for the pool's other models that fit beside it."""
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -8,35 +8,25 @@ from dataclasses import dataclass, replace
 from app.core.devices import Memory
 from app.core.errors import ModelLoadError
 from app.pool.placement.fit import Candidate, Fit
-from app.pool.placement.growth import appetite
+from app.pool.placement.growth import growth_demand
 
-# A model's search for a place, beside models that are planned to take this memory.
+# Gives a model's `Fit` in the room that is left once other models have taken this memory.
 FitBeside = Callable[[Sequence[Memory]], Fit]
 
-# Each costs a few projections, and a pool may be a folder of a hundred files.
+# Examining a model costs a few projections, and a pool may be a folder of a hundred files.
 _MOST_EXAMINED = 8
 
 
 @dataclass(frozen=True)
-class Member:
-    """A model of the pool. Its file's size may rule it out before the file is examined."""
+class OtherModel:
+    """Another model of the pool. Its file's size may rule it out before it is examined."""
 
     file_bytes: int
     examine: Callable[[], Awaitable[FitBeside]]
 
 
 @dataclass(frozen=True)
-class Share:
-    """A model's place, and a search whose room leaves out what the models `beside` it will want."""
-
-    fit: Fit
-    candidate: Candidate
-    beside: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
 class _Placed:
-    fit_beside: FitBeside
     fit: Fit
     candidate: Candidate
 
@@ -46,47 +36,49 @@ class _Placed:
 
 
 async def share_with(
-    own: FitBeside, alone: Candidate, others: Mapping[str, Member], places: int | None
-) -> Share:
-    """Admits each of `others` in turn, up to `places` of them, if no model then loses anything."""
-    packed = {own: _Placed(own, own([]), alone)}
+    own: FitBeside, alone: Candidate, others: Mapping[str, OtherModel], places: int | None
+) -> tuple[Fit, Candidate, tuple[str, ...]]:
+    """Keep room for each of `others` in turn, up to `places`, if no model then loses anything.
+
+    Returns a `Fit` without that room, the model's placement, and the models that room is kept for.
+    """
+    packed = {own: _Placed(own([]), alone)}
     admitted: list[str] = []
     examined = 0
-    for name, member in others.items():
+    for name, other in others.items():
         if len(admitted) == places or examined == _MOST_EXAMINED:
             break
         left = own([each.memory for each in packed.values()]).room
-        if member.file_bytes >= sum(left.values()):
+        if other.file_bytes >= sum(left.values()):
             continue
         examined += 1
         # Whatever is wrong with another model is reported when that model is asked for.
         with suppress(ModelLoadError):
-            if together := await _pack([*packed, await member.examine()]):
+            if together := await _pack([*packed, await other.examine()]):
                 packed = together
                 admitted.append(name)
     ours = packed.pop(own)
-    if not packed:
-        return Share(ours.fit, ours.candidate)
-    return Share(await _share_spare(ours, list(packed.values())), ours.candidate, tuple(admitted))
+    fit = await _share_spare(own, ours, list(packed.values())) if packed else ours.fit
+    return fit, ours.candidate, tuple(admitted)
 
 
 async def _pack(models: Sequence[FitBeside]) -> dict[FitBeside, _Placed] | None:
-    """The largest first, or a small model could take the only GPU that a large one fits."""
+    """Place the largest first, or a small model could take the only GPU that a large one fits."""
     placed: dict[FitBeside, _Placed] = {}
     for model in sorted(models, key=lambda model: -sum(model([]).sizing.traits.layer_bytes)):
         fit = model([each.memory for each in placed.values()])
-        candidate = await fit.uncompromised()
+        candidate = await fit.at_default_size()
         if candidate is None:
             return None
-        placed[model] = _Placed(model, fit, candidate)
+        placed[model] = _Placed(fit, candidate)
     return placed
 
 
-async def _share_spare(ours: _Placed, others: Sequence[_Placed]) -> Fit:
+async def _share_spare(fit_beside: FitBeside, ours: _Placed, others: Sequence[_Placed]) -> Fit:
     """Each other model is left what its longest context takes, or else an equal share."""
-    fit = ours.fit_beside([each.memory for each in others])
-    own = await appetite(ours.fit, ours.candidate)
-    theirs = [await appetite(each.fit, each.candidate) for each in others]
+    fit = fit_beside([each.memory for each in others])
+    own = await growth_demand(ours.fit, ours.candidate)
+    theirs = [await growth_demand(each.fit, each.candidate) for each in others]
     room = dict(fit.room)
     for device in room:
         wants = [want[device] for want in theirs]
@@ -96,7 +88,7 @@ async def _share_spare(ours: _Placed, others: Sequence[_Placed]) -> Fit:
 
 
 def _fair_level(spare: int, wants: Sequence[int]) -> int:
-    """The most that any one may have, if those who want less get all that they want."""
+    """The max-min fair share: the most that one may have if smaller wants are met in full."""
     for index, want in enumerate(sorted(wants)):
         if want > (level := spare // (len(wants) - index)):
             return level

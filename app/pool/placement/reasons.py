@@ -1,4 +1,4 @@
-"""A placement in words: why each choice was made, and what the model lost for lack of memory."""
+"""Explains a placement: why each choice was made, and what the model lost for lack of memory."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from app.pool.placement.fit import Candidate, Fit
 
 
 def shortfalls(fit: Fit, candidate: Candidate) -> list[str]:
-    """Each names a setting that changes the trade."""
+    """What the model lost for lack of memory. Each warning says how to change the trade-off."""
     options, sizing = candidate.options, fit.sizing
     lost = []
     if _lost_layers(fit, candidate):
@@ -21,7 +21,7 @@ def shortfalls(fit: Fit, candidate: Candidate) -> list[str]:
             "CPU. Try a smaller quantisation, or accept this by setting "
             f"`cpu_moe_layers = {options.cpu_moe_layers}`."
         )
-    default = sizing.ladder(gpu=bool(options.devices))[0]
+    default = sizing.sizes_to_try(gpu=bool(options.devices))[0]
     cuts = [
         f"`{name}` is {getattr(options, name)} instead of {getattr(default, name)}"
         for name in ("context", "cache_tokens", "max_sequences")
@@ -102,8 +102,7 @@ def _context(fit: Fit, candidate: Candidate, beside: Sequence[str], held_back: s
         return "A longer one would put more of the weights on the CPU, or would not fit."
     if held_back:
         return held_back
-    on_gpu = candidate.options.gpu_layers == -1 and candidate.options.offload_kv
-    where = "" if on_gpu else " in half of the host's spare memory"
+    where = "" if candidate.is_offloaded else " in half of the host's spare memory"
     sharing = f", with a fair share of the room kept for {', '.join(beside)}" if beside else ""
     return f"It is the longest that fits{where}{sharing}."
 

@@ -1,4 +1,4 @@
-"""Finds the largest size that fits, in few projections. Pure.
+"""Finds the largest size that fits, in few projections.
 
 A projection takes most of a second, and memory is close to linear in a context or a count of
 layers. So the search interpolates, which takes three or four tries where bisection takes ten.
@@ -43,6 +43,6 @@ async def largest(
 
 
 def _crossing(fitting: Slack, failing: Slack) -> float:
-    """How far from the one to the other the first device becomes full."""
+    """The fraction of the way from `fitting` to `failing` at which the first device fills up."""
     full = [device for device in fitting if failing.get(device, 0) < 0]
     return min((fitting[d] / (fitting[d] - failing[d]) for d in full), default=0.5)

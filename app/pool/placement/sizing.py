@@ -1,4 +1,4 @@
-"""A model's task, its default sizes, and the smaller and larger ones to try. Pure."""
+"""Works out a model's task, its default sizes, and the smaller and larger sizes to try."""
 
 from dataclasses import dataclass
 
@@ -24,13 +24,14 @@ _ENCODER_SEQUENCES = 64
 _COSTLY_SEQUENCES = 32
 _FEWEST_SEQUENCES = 4
 _FEWEST_OUTPUTS = 64
-# What they may take before the context has grown.
+# The bytes that such a model's sequences may take before its context has grown.
 _HOST_SEQUENCE_ALLOWANCE = 2**30
 _GPU_SEQUENCE_ALLOWANCE = 2**26
 _CONTEXTS_CACHED = (8, 4, 2)
 
 
 def task_of(traits: ModelTraits, model: ModelSettings) -> Task:
+    """What the model does. The settings override what its file says."""
     if model.pooling:
         return "rerank" if model.pooling == "rank" else "embed"
     if traits.has_rank_head or traits.pooling == "rank":
@@ -41,14 +42,14 @@ def task_of(traits: ModelTraits, model: ModelSettings) -> Task:
 
 @dataclass(frozen=True)
 class Sizing:
-    """Gives options with no devices. Whatever the operator set is kept in all of them."""
+    """Proposes load options, with no devices yet. What the operator set is kept in them all."""
 
     traits: ModelTraits
     model: ModelSettings
     cores: int
 
-    def ladder(self, *, gpu: bool) -> list[LoadOptions]:
-        """The default, then smaller and smaller caches."""
+    def sizes_to_try(self, *, gpu: bool) -> list[LoadOptions]:
+        """The default sizes, followed by ever smaller KV caches."""
         options = self._default(gpu)
         sizes = [options]
         while (options := self._halved(options)) != sizes[-1]:
@@ -57,7 +58,7 @@ class Sizing:
 
     @property
     def longest_context(self) -> int:
-        """What the model gets where there is room."""
+        """The context that the model gets when memory is plentiful."""
         default = self._default(gpu=True)
         if self.model.context or self._fixed_cache(default.task) or not self._is_chunked(default):
             return default.context
@@ -65,7 +66,7 @@ class Sizing:
 
     @property
     def most_sequences(self) -> int:
-        """What the model gets where there is room."""
+        """The number of sequences that the model gets when memory is plentiful."""
         default = self._default(gpu=True)
         if self.model.max_sequences or default.task != "generate":
             return default.max_sequences
@@ -98,7 +99,7 @@ class Sizing:
         return [replace(options, micro_batch_size=longer), options]
 
     def enlarged(self, options: LoadOptions) -> list[LoadOptions]:
-        """For a GPU with room to spare, largest first: more cache, or an encoder's longer pass."""
+        """Sizes for a GPU with room to spare, largest first: more cache, or an encoder's batch."""
         if self._fixed_cache(options.task):
             return []
         if options.task != "generate":
@@ -239,7 +240,10 @@ class Sizing:
 def _within(
     options: LoadOptions, context: int, cache: int, batch: int, micro_batch: int, sequences: int
 ) -> LoadOptions:
-    """llama.cpp cuts the batch to the cache, and aborts unless sequences <= outputs <= batch."""
+    """The options with these sizes, reduced until llama.cpp accepts them.
+
+    llama.cpp cuts the batch to the cache, and aborts unless sequences <= outputs <= batch.
+    """
     batch = min(batch, cache)
     sequences = min(sequences, batch)
     # Rows of logits beyond one for each sequence are for drafts, and take room from the context.

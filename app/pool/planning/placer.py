@@ -24,10 +24,10 @@ from app.pool.placement.fit import Candidate, Fit
 from app.pool.placement.growth import can_grow, grow, grow_modestly
 from app.pool.placement.layout import usable_gpus
 from app.pool.placement.margins import Margins
-from app.pool.placement.packing import FitBeside, Member, share_with
+from app.pool.placement.packing import FitBeside, OtherModel, share_with
 from app.pool.placement.reasons import reasons, shortfalls
 from app.pool.placement.sizing import Sizing, task_of
-from app.pool.planning.projections import Occupied, Projections
+from app.pool.planning.projections import Projections
 from app.pool.sources import Sources
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -42,7 +42,7 @@ class Placement:
     """How to load a model, what that would take, and why."""
 
     options: LoadOptions
-    # Projected, with the projector, the adapters and the draft model.
+    # The projected memory, including the projector, the adapters and the draft model.
     memory: tuple[MemoryUse, ...]
     traits: ModelTraits
     warnings: tuple[str, ...] = ()
@@ -79,9 +79,11 @@ class UnloadedModel:
 
 
 class Placer:
-    """`held` is what the models that stay take, by device; `freed`, what those to be evicted do.
+    """Plans a model's placement from the devices' free memory and the probe's projections.
 
-    `planned` has the same for each model that is to be loaded, which no reading shows yet.
+    Its methods share three arguments, each in bytes by device. `held` is what the models that stay
+    loaded take, and `freed` what those to be evicted take. `planned` has an item for each model
+    that is about to be loaded, which no reading shows yet.
     """
 
     def __init__(
@@ -97,7 +99,7 @@ class Placer:
         self._planning = asyncio.Lock()
 
     async def refresh(self) -> None:
-        """Bring `room` up to date. Every plan does."""
+        """Read the devices again, so that `room` is up to date. `plan` does this itself."""
         await self._devices.sample()
 
     async def gpu_use(self) -> dict[str, int]:
@@ -155,9 +157,10 @@ class Placer:
         others: Mapping[str, UnloadedModel] = _NOTHING,
         places: int | None = None,
     ) -> Placement:
-        """Leaves room for up to `places` of `others`, of which the first matter most.
+        """Find the best placement that fits, and then let it grow into the spare room.
 
-        `shrink` asks for less than the plan that would otherwise be made.
+        It leaves room for up to `places` of `others`, of which the first matter most. `shrink`
+        asks for a smaller placement, after the usual one has run out of memory.
         """
         async with self._planning, Probe() as probe:
             traits = await self._projections.traits(probe, files)
@@ -170,12 +173,11 @@ class Placer:
             if any(freed.values()):
                 held_back = "No model is evicted for a longer one."
             elif not shortfalls(fit, chosen) and (can_grow(fit, chosen) or len(fit.gpus) > 1):
-                members, unfetched = await _members(others, examine)
-                share = await share_with(fit_beside, chosen, members, places)
-                beside = share.beside
-                left_out = [name for name in (*members, *unfetched) if name not in beside]
+                on_disk, unfetched = await _on_disk(others, examine)
+                shared, chosen, beside = await share_with(fit_beside, chosen, on_disk, places)
+                left_out = [name for name in (*on_disk, *unfetched) if name not in beside]
                 held_back = _held_back(model, left_out, {name: others[name] for name in unfetched})
-                chosen = await (grow_modestly if held_back else grow)(share.fit, share.candidate)
+                chosen = await (grow_modestly if held_back else grow)(shared, chosen)
             if shrink:
                 chosen, held_back = await fit.smaller_than(chosen), "A larger allocation failed."
         lost = shortfalls(fit, chosen)
@@ -193,18 +195,18 @@ class Placer:
     async def _survey(
         self, probe: Probe, held: Memory, freed: Memory, planned: Sequence[Memory]
     ) -> _Examine:
-        """Looks at the devices as they now are, and gives the means to fit any model to them."""
+        """Read the devices, and return a function that prepares any model's `Fit` on them."""
         busy = _rpc_servers_of(held) | _rpc_servers_of(freed)
         await self._devices.discover()
         await self._devices.check_rpc_servers(probe, busy)
         await self.refresh()
         now = self.room(total([held, freed]))
-        occupied = Occupied(busy, {gpu for gpu in freed if not now.get(gpu)})
+        full = {gpu for gpu in freed if not now.get(gpu)}
         cores = usable_cores(self._settings.sysfs)
 
         async def examine(sources: Sources, model: ModelSettings) -> FitBeside:
             traits = await self._projections.traits(probe, sources.files)
-            measure = self._projections.measure(probe, sources, model, traits, occupied)
+            measure = self._projections.measure(probe, sources, model, traits, busy, full)
             sizing, gpus = Sizing(traits, model, cores), usable_gpus(self._devices.list(), model)
 
             def fit_beside(others: Sequence[Memory]) -> Fit:
@@ -228,20 +230,20 @@ class Placer:
         return warnings
 
 
-async def _members(
+async def _on_disk(
     others: Mapping[str, UnloadedModel], examine: _Examine
-) -> tuple[dict[str, Member], list[str]]:
-    """Those whose files are at hand, and the names of those that have yet to be fetched."""
-    members, unfetched = {}, []
+) -> tuple[dict[str, OtherModel], list[str]]:
+    """The models whose files are on disk, and the names of those that have yet to be fetched."""
+    on_disk, unfetched = {}, []
     for name, other in others.items():
         # Whatever is wrong with another model is reported when that model is asked for.
         with suppress(ModelLoadError, OSError):
             if sources := await other.locate():
                 examined = partial(examine, sources, other.settings)
-                members[name] = Member(sources.model_bytes(), examined)
+                on_disk[name] = OtherModel(sources.model_bytes(), examined)
             else:
                 unfetched.append(name)
-    return members, unfetched
+    return on_disk, unfetched
 
 
 def _held_back(
@@ -259,7 +261,9 @@ def _held_back(
 def _is_light(fit: Fit, candidate: Candidate) -> bool:
     options, sizing = candidate.options, fit.sizing
     is_small = options.task != "generate" and sum(sizing.traits.layer_bytes) <= _LIGHT_ENCODER
-    return is_small and bool(fit.gpus) and options.context >= sizing.ladder(gpu=False)[0].context
+    return (
+        is_small and bool(fit.gpus) and options.context >= sizing.sizes_to_try(gpu=False)[0].context
+    )
 
 
 def _rpc_servers_of(memory: Memory) -> set[int]:

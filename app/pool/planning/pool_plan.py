@@ -1,4 +1,4 @@
-"""Where every configured model would go, if each were loaded in turn into an empty pool."""
+"""Plans the whole pool for `corral plan`, as if its models were loaded one after another."""
 
 from collections.abc import Mapping
 from contextlib import suppress

@@ -1,7 +1,6 @@
 """Asks the probe what a model is and what it would allocate, and remembers the answers."""
 
 from collections.abc import Collection, Hashable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,7 +13,7 @@ from app.core.loading import LoadOptions, MemoryUse, ModelFiles
 from app.core.probing import Inspect, ModelTraits, Project, Projection
 from app.pool.hardware.probe import Probe
 from app.pool.placement.fit import Measure
-from app.pool.placement.layout import apportion
+from app.pool.placement.layout import estimate_from_cpu
 from app.pool.sources import Sources
 
 T = TypeVar("T")
@@ -22,18 +21,8 @@ T = TypeVar("T")
 _ANSWERS_KEPT = 4096
 
 
-@dataclass(frozen=True)
-class Occupied:
-    """Devices that the probe may be unable to open, for which projections are estimated."""
-
-    # An RPC server takes one client at a time.
-    rpc_servers: Collection[int]
-    # Until its models leave, a GPU may have no room for the probe's context.
-    full_gpus: Collection[str]
-
-
 class Projections:
-    """Since answers are kept, reloading an evicted model usually starts no child."""
+    """A cache of the probe's answers, so that reloading an evicted model rarely starts a child."""
 
     def __init__(self, rpc_servers: tuple[str, ...]) -> None:
         self._rpc_servers = rpc_servers
@@ -49,8 +38,14 @@ class Projections:
         sources: Sources,
         model: ModelSettings,
         traits: ModelTraits,
-        occupied: Occupied,
+        busy_servers: Collection[int],
+        full_gpus: Collection[str],
     ) -> Measure:
+        """A function that projects this model's memory, or estimates it where the probe cannot.
+
+        The probe cannot open `busy_servers`, since an RPC server takes one client at a time.
+        `full_gpus` may have no room for the probe's context until their models are evicted.
+        """
         files, draft = sources.files, sources.draft
         adapters = tuple(str(adapter.path) for adapter in model.adapters.values())
         stamp = _stamp([files.model, files.projector, draft, *adapters])
@@ -58,14 +53,14 @@ class Projections:
         async def measure(options: LoadOptions) -> tuple[MemoryUse, ...]:
             options = replace(options, rpc_servers=self._rpc_servers)
             question = Project(files, options, adapters, draft)
-            blocked = any(rpc_server_of(gpu) in occupied.rpc_servers for gpu in options.devices)
+            blocked = any(rpc_server_of(gpu) in busy_servers for gpu in options.devices)
             if not blocked or (question, stamp) in self._answers:
                 try:
                     return (await self._ask(probe, question, Projection, stamp)).memory
                 except ModelLoadError:
-                    if not any(gpu in occupied.full_gpus for gpu in options.devices):
+                    if not any(gpu in full_gpus for gpu in options.devices):
                         raise
-            return apportion(await measure(_on_host(options)), options, traits)
+            return estimate_from_cpu(await measure(_on_host(options)), options, traits)
 
         return measure
 
@@ -95,7 +90,7 @@ def _on_host(options: LoadOptions) -> LoadOptions:
 
 
 def _stamp(paths: Iterable[str | None]) -> Hashable:
-    """Changes when any of the files is replaced."""
+    """A value that changes when any of the files is replaced."""
     try:
         stats = [Path(path).stat() for path in paths if path]
     except OSError as error:

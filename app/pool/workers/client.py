@@ -1,4 +1,4 @@
-"""The front's end of one worker: it sends commands, routes frames and notices death."""
+"""The front's connection to one worker process."""
 
 import asyncio
 import itertools
@@ -46,24 +46,33 @@ _RELEVANT_LOG_SECONDS = 1.0
 
 @dataclass(slots=True)
 class _Route:
+    """Where one job's events go."""
+
     events: Events
     index: int
     meter: JobMeter | None
 
 
-def _ignore() -> None: ...
-
-
 class WorkerClient(asyncio.Protocol):
+    """Starts a worker process, sends it jobs, and routes its events to their requests.
+
+    It kills a worker that stays silent for `hang_timeout` while it has work. `on_busy_change` is
+    called when the worker gains its first job or ends its last, and `on_lost` when it has died.
+    """
+
     def __init__(
-        self, model: str, command: Sequence[str], metrics: Metrics, hang_timeout: float
+        self,
+        command: Sequence[str],
+        metrics: Metrics,
+        hang_timeout: float,
+        on_busy_change: Callable[[], None],
+        model: str,
     ) -> None:
         self.model = model
         self.progress = 0.0
         self.occupancy = Occupancy()
-        # Called when it gains its first job or ends its last, and when its socket closes.
-        self.on_busy_change: Callable[[], None] = _ignore
-        self.on_lost: Callable[[], None] = _ignore
+        self.on_lost: Callable[[], None] = lambda: None
+        self._on_busy_change = on_busy_change
         self._metrics = metrics
         self._hang_timeout = hang_timeout
         self._loop = asyncio.get_running_loop()
@@ -96,6 +105,7 @@ class WorkerClient(asyncio.Protocol):
         return self._lost.is_set()
 
     async def load(self, spec: LoadSpec) -> ModelInfo:
+        """Raises `OutOfMemoryError` if a smaller placement might succeed."""
         await asyncio.wait([self._connected])
         self._loaded = self._loop.create_future()
         self._expect_reports()
@@ -130,8 +140,8 @@ class WorkerClient(asyncio.Protocol):
             self._routes[job_id] = _Route(events, index, meter)
         if was_idle:
             self._expect_reports()
-            # First, so that the job's first step already has its share of the cores.
-            self.on_busy_change()
+            # This comes before the write, so that the first step has its share of the cores.
+            self._on_busy_change()
         self._write(data)
         return ids
 
@@ -153,6 +163,7 @@ class WorkerClient(asyncio.Protocol):
         self._process.kill()
 
     async def stop(self, *, spill: bool) -> None:
+        """End the process. With `spill`, it first gets time to write its prefixes to disk."""
         self._stopped = True
         self._fault = self._fault or "was stopped because the server is shutting down"
         if spill:
@@ -188,7 +199,7 @@ class WorkerClient(asyncio.Protocol):
         for event in frame.events:
             self._route(event, now)
         if frame.events and not self._routes:
-            self.on_busy_change()
+            self._on_busy_change()
 
     def _route(self, event: JobEvent, now: float) -> None:
         route = self._routes.get(event.job)
@@ -215,7 +226,7 @@ class WorkerClient(asyncio.Protocol):
     def _check_silence(self) -> None:
         self._watchdog = None
         if not (self._loaded and self._loaded.done()):
-            self._note_reading()
+            self._note_disk_reads()
         elif not self._routes:
             return
         remaining = self._last_heard + self._hang_timeout - time.monotonic()
@@ -227,8 +238,8 @@ class WorkerClient(asyncio.Protocol):
         # A process stuck in a driver may never die, so its socket may never close.
         self._lose()
 
-    def _note_reading(self) -> None:
-        """llama.cpp reads a whole mapped file before it reports any progress."""
+    def _note_disk_reads(self) -> None:
+        """Disk reads count as life, since llama.cpp reads a mapped file before it reports."""
         before, self._bytes_read = self._bytes_read, self._process.bytes_read
         if self._bytes_read > before:
             self._last_heard = time.monotonic()
@@ -254,5 +265,5 @@ class WorkerClient(asyncio.Protocol):
         for job_id in list(self._routes):
             failure = Failed(job_id, "shutdown" if self._stopped else "worker", reason)
             self._route(failure, time.monotonic())
-        self.on_busy_change()
+        self._on_busy_change()
         return reason

@@ -1,4 +1,4 @@
-"""The buffer between a worker and one request. The worker's side never waits."""
+"""The buffer between a worker and one request, so that a slow reader never stalls the worker."""
 
 import asyncio
 import time
@@ -15,9 +15,10 @@ _CANDIDATE_BYTES = 150
 
 
 class Events:
-    """Yields `(index of the job, event)` until every job has finished, or raises for one failing.
+    """The events of one request's jobs, as an async iterator of `(index of the job, event)`.
 
-    `on_settled` is called once, as soon as nothing more is wanted from the worker.
+    It ends when every job has finished, and raises if one fails or if more than `max_bytes` lie
+    unread. `on_settled` is called once, as soon as nothing more is wanted from the worker.
     """
 
     def __init__(self, jobs: int, max_bytes: int, on_settled: Callable[[], None]) -> None:
@@ -55,7 +56,7 @@ class Events:
         if isinstance(event, Failed):
             self._fail(event.error())
         elif self._bytes > self._max_bytes and now != self._unread_since:
-            # What one frame brings is never too much: the reader has had no chance to take it.
+            # A single frame may exceed the limit, since the reader has had no chance to take it.
             self._buffer.clear()
             self._fail(
                 OverloadedError(

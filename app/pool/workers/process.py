@@ -27,7 +27,10 @@ _PENDING_SIGNALS = re.compile(rb"ShdPnd:\s*(\w+)")
 
 
 class WorkerProcess:
-    """Starts without awaiting, so that no cancellation can leave a process with no owner."""
+    """A child process with a socket to it, whose output goes to the log.
+
+    It starts without awaiting, so that no cancellation can leave a process with no owner.
+    """
 
     def __init__(self, model: str, command: Sequence[str]) -> None:
         self._model = model
@@ -77,7 +80,7 @@ class WorkerProcess:
 
     @property
     def bytes_read(self) -> int:
-        """From storage, through a mapping too."""
+        """The bytes that it has read from storage, including those read through a mapping."""
         try:
             return psutil.Process(self.pid).io_counters().read_bytes
         except (psutil.Error, AttributeError, ValueError):  # Not every kernel counts them.
@@ -88,6 +91,7 @@ class WorkerProcess:
         return self._process.returncode == -signal.SIGKILL
 
     def ending(self) -> str:
+        """How it ended, as the rest of a sentence that begins with its name."""
         code = self._process.returncode
         if code is None:
             return "stopped answering"

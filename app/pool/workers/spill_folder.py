@@ -1,4 +1,4 @@
-"""The lifetime of the folder in which workers keep spilled prefixes. It holds users' prompts."""
+"""Creates and removes the folder of spilled prefixes, which is private since it holds prompts."""
 
 import fcntl
 import os
@@ -36,7 +36,7 @@ def spill_store(settings: PoolSettings) -> Iterator[SpillStore | None]:
 
 
 def _kept_folder(parent: Path) -> Path:
-    # A folder of its own, because the operator may have named one that others use too.
+    # It gets a subfolder, because the operator may have named a folder that others use too.
     folder = parent / "prefixes"
     parent.mkdir(_OWNER_ONLY, parents=True, exist_ok=True)
     folder.mkdir(_OWNER_ONLY, exist_ok=True)
@@ -49,7 +49,7 @@ def _private_folder() -> Iterator[Path]:
     _remove_abandoned()
     unnamed = Path(tempfile.mkdtemp(prefix=f".{_PREFIX}"))
     with _locked(unnamed):
-        # Named only once it is locked, or a server starting now could take it for abandoned.
+        # It is named only once locked, or a server starting now could take it for abandoned.
         folder = unnamed.rename(unnamed.with_name(unnamed.name.removeprefix(".")))
         try:
             yield folder

@@ -17,7 +17,7 @@ from app.core.loading import MemoryUse
 from app.core.probing import ModelTraits
 from app.pool.placement.fit import DoesNotFitError, Fit
 from app.pool.placement.growth import grow
-from app.pool.placement.layout import apportion, usable_gpus
+from app.pool.placement.layout import estimate_from_cpu, usable_gpus
 from app.pool.placement.reasons import shortfalls
 from app.pool.placement.sizing import Sizing
 
@@ -326,7 +326,7 @@ def test_a_placement_never_exceeds_the_room(room):
 async def test_a_layout_is_estimated_from_the_cpus_figures(room):
     placed = await fit_for(room, cache_tokens=32768).best()
     on_host = await fit_for({}, cache_tokens=32768).best()
-    assert apportion(on_host.memory, placed.options, TRAITS) == placed.memory
+    assert estimate_from_cpu(on_host.memory, placed.options, TRAITS) == placed.memory
 
 
 @pytest.mark.parametrize(

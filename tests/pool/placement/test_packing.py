@@ -7,7 +7,7 @@ import pytest
 from app.core.devices import total
 from app.core.errors import ModelLoadError
 from app.pool.placement.growth import grow
-from app.pool.placement.packing import Member, share_with
+from app.pool.placement.packing import OtherModel, share_with
 from tests.pool.placement.test_fit import MB, fit_for
 
 
@@ -20,18 +20,18 @@ def beside(room, **chosen):
     return fit_beside
 
 
-def member(room, file_bytes=1000 * MB, **chosen):
+def other(room, file_bytes=1000 * MB, **chosen):
     async def examine():
         return beside(room, **chosen)
 
-    return Member(file_bytes, examine)
+    return OtherModel(file_bytes, examine)
 
 
 async def plan(room, others, places=None):
     own = beside(room)
-    share = await share_with(own, await own([]).best(), others, places)
-    options = (await grow(share.fit, share.candidate)).options
-    return share.beside, options.devices, int(options.context)
+    fit, candidate, names = await share_with(own, await own([]).best(), others, places)
+    options = (await grow(fit, candidate)).options
+    return names, options.devices, int(options.context)
 
 
 @pytest.mark.parametrize(
@@ -46,12 +46,12 @@ async def plan(room, others, places=None):
     ids=["equal shares", "what the other leaves", "no room", "it is on the CPU", "a GPU each"],
 )
 async def test_room_is_kept_for_a_model_that_fits_beside_it(room, chosen, expected):
-    assert await plan(room, {"other": member(room, **chosen)}) == expected
+    assert await plan(room, {"other": other(room, **chosen)}) == expected
 
 
 async def test_models_are_admitted_in_order_up_to_the_places_there_are():
     room = {"A": 4200}
-    others = {name: member(room) for name in "abc"}
+    others = {name: other(room) for name in "abc"}
     assert (await plan(room, others))[0] == ("a", "b")
     assert (await plan(room, others, places=1))[0] == ("a",)
 
@@ -64,5 +64,9 @@ async def test_a_broken_model_or_a_huge_file_costs_the_others_nothing():
         raise AssertionError("Its size rules it out.")
 
     room = {"A": 3000}
-    others = {"broken": Member(1, broken), "huge": Member(10**12, never), "good": member(room)}
+    others = {
+        "broken": OtherModel(1, broken),
+        "huge": OtherModel(10**12, never),
+        "good": other(room),
+    }
     assert (await plan(room, others))[0] == ("good",)

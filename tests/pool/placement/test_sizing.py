@@ -57,12 +57,12 @@ def sizing(traits, **chosen):
     ],
 )
 def test_defaults(traits, chosen, expected):
-    options = sizing(traits, **chosen).ladder(gpu=False)[0]
+    options = sizing(traits, **chosen).sizes_to_try(gpu=False)[0]
     assert {name: getattr(options, name) for name in expected} == expected
 
 
 def test_a_gpu_takes_larger_batches():
-    options = sizing(DECODER).ladder(gpu=True)[0]
+    options = sizing(DECODER).sizes_to_try(gpu=True)[0]
     assert (options.batch_size, options.micro_batch_size) == (2048, 512)
 
 
@@ -81,8 +81,8 @@ def test_the_longest_context(traits, longest):
 
 
 def test_recurrent_models_also_give_up_sequences():
-    ladder = sizing(RECURRENT).ladder(gpu=False)
-    assert [options.max_sequences for options in ladder] == [32, 16, 8, 4, 4, 4]
+    sizes = sizing(RECURRENT).sizes_to_try(gpu=False)
+    assert [options.max_sequences for options in sizes] == [32, 16, 8, 4, 4, 4]
 
 
 def test_every_setting_that_names_a_load_option_is_kept_at_every_size():
@@ -99,7 +99,7 @@ def test_every_setting_that_names_a_load_option_is_kept_at_every_size():
     placed_by_the_policy = {"devices", "gpu_layers", "main_gpu", "split_mode", "tensor_split"}
     shared = ModelSettings.model_fields.keys() & set(LoadOptions.__struct_fields__)
     assert chosen.keys() == shared - placed_by_the_policy
-    for options in sizing(replace(RECURRENT, expert_bytes=(1, 0)), **chosen).ladder(gpu=True):
+    for options in sizing(replace(RECURRENT, expert_bytes=(1, 0)), **chosen).sizes_to_try(gpu=True):
         assert {name: getattr(options, name) for name in chosen} == chosen
 
 
@@ -120,7 +120,7 @@ def test_every_setting_that_names_a_load_option_is_kept_at_every_size():
 )
 def test_contradictions_are_refused_by_name(traits, chosen, message):
     with pytest.raises(ModelLoadError, match=message):
-        sizing(traits, **chosen).ladder(gpu=False)
+        sizing(traits, **chosen).sizes_to_try(gpu=False)
 
 
 def test_warnings():
@@ -145,11 +145,11 @@ SIZE = st.integers(8, 40_000)
 )
 def test_sizes_are_honoured_or_refused_and_never_abort_llama_cpp(traits, chosen, gpu):
     try:
-        ladder = sizing(traits, **chosen).ladder(gpu=gpu)
+        sizes = sizing(traits, **chosen).sizes_to_try(gpu=gpu)
     except ModelLoadError as error:
         assert any(f"`{name}`" in error.message for name in chosen)
         return
-    for size in ladder:
+    for size in sizes:
         assert {name: getattr(size, name) for name in chosen} == chosen
         assert size.max_sequences <= size.max_outputs <= size.batch_size <= size.cache_tokens
         assert traits.image_tokens <= size.micro_batch_size <= size.batch_size
