@@ -13,7 +13,7 @@ from starlette.routing import Route
 from app import __version__
 from app.api import error_handlers
 from app.api.middleware.access_log import AccessLog
-from app.api.middleware.admission import Admission
+from app.api.middleware.admission import AdmissionMiddleware
 from app.api.middleware.keys import Keyring
 from app.api.middleware.limiter import RequestLimiter
 from app.api.middleware.paths import OptionalVersion, PathPrefix
@@ -77,7 +77,7 @@ def create_app(
         *_outer_middleware(settings),
         # FastAPI's own is outermost, where a 500 would get no request id and no log line.
         Middleware(ServerErrorMiddleware, app.exception_handlers[Exception]),
-        Middleware(Admission, settings, keyring, limiter, metrics),
+        Middleware(AdmissionMiddleware, settings, keyring, limiter, metrics),
     ]
     for router in ROUTERS:
         app.include_router(router)
@@ -95,7 +95,7 @@ def _warn_if_unfair(limits: Limits, keyring: Keyring) -> None:
 
 
 def _outer_middleware(settings: Settings) -> list[Middleware]:
-    """These wrap `Admission`, so that its refusals are logged and a web page can read them."""
+    """These wrap admission, so that its refusals are logged and a web page can read them."""
     server = settings.server
     stack = [Middleware(PathPrefix, server.root_path)] if server.root_path else []
     routes = (route for router in ROUTERS for route in router.routes)

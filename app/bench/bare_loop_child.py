@@ -13,17 +13,18 @@ from msgspec.structs import replace
 
 from app.bench.bare_loop import BareLoop
 from app.core.loading import LoadOptions
-from app.engine.runner import Feed
+from app.engine.runner import BatchEntry
 from app.llama import library
 from app.llama.loaded_model import LoadedModel
 from app.llama.runner import LlamaRunner
 
 
-def _run(runner: LlamaRunner, feeds: list[Feed]) -> None:
-    """Each feed holds one token, so the list can be cut into full batches anywhere."""
+def _run(runner: LlamaRunner, entries: list[BatchEntry]) -> None:
+    """Each entry holds one token, so the list can be cut into full batches anywhere."""
     size = runner.capacity.batch_tokens
-    for start in range(0, len(feeds), size):
-        runner.run(feeds[start : start + size])
+    for start in range(0, len(entries), size):
+        runner.launch(entries[start : start + size])
+        runner.collect()
 
 
 def _shared_length(prompts: list[list[int]]) -> int:
@@ -34,7 +35,9 @@ def _shared_length(prompts: list[list[int]]) -> int:
 
 def _serve_together(runner: LlamaRunner, job: BareLoop) -> None:
     shared = _shared_length(job.prompts)
-    _run(runner, [Feed(0, at, [token], 0) for at, token in enumerate(job.prompts[0][:shared])])
+    _run(
+        runner, [BatchEntry(0, at, [token], 0) for at, token in enumerate(job.prompts[0][:shared])]
+    )
     for sequence in range(1, len(job.prompts)):
         runner.share(0, sequence, shared)
     _serve(runner, job, shared)
@@ -52,7 +55,7 @@ def _serve_in_turn(runner: LlamaRunner, job: BareLoop) -> None:
 
 def _serve(runner: LlamaRunner, job: BareLoop, cached: int) -> None:
     prefill = [
-        Feed(sequence, at, [prompt[at]], at == len(prompt) - 1)
+        BatchEntry(sequence, at, [prompt[at]], at == len(prompt) - 1)
         for sequence, prompt in enumerate(job.prompts)
         for at in range(cached, len(prompt))
     ]
@@ -60,7 +63,7 @@ def _serve(runner: LlamaRunner, job: BareLoop, cached: int) -> None:
     # The last token of a reply is never fed back.
     for done in range(0, max(job.reply_tokens) - 1, job.stride):
         decode = [
-            Feed(sequence, len(prompt) + at, [prompt[at % len(prompt)]], not job.forced)
+            BatchEntry(sequence, len(prompt) + at, [prompt[at % len(prompt)]], not job.forced)
             for sequence, prompt in enumerate(job.prompts)
             for at in range(done, min(done + job.stride, job.reply_tokens[sequence] - 1))
         ]

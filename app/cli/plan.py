@@ -56,7 +56,9 @@ def plan(
         raise typer.Exit(1)
 
 
-async def _plan(placer: Placer, settings: Settings, alone: list[str] | None) -> dict[str, PlannedModel]:
+async def _plan(
+    placer: Placer, settings: Settings, alone: list[str] | None
+) -> dict[str, PlannedModel]:
     """Plan each of the models in `alone` on an empty machine, or else the whole pool together."""
     from app.cli.progress import command_hub
     from app.pool.planning.pool_plan import PlannedModel, plan_pool

@@ -24,8 +24,8 @@ from app.service.choices import ChatProcessor, CompletionProcessor
 from app.service.classify import Classification, ClassifyRequest, classify
 from app.service.jobs import completion_jobs, make_job
 from app.service.leased_model import BatchResult, LeasedModel
-from app.service.output_processor import OutputProcessor
 from app.service.preprocessor import ChatPreprocessor
+from app.service.reply_processor import ReplyProcessor
 from app.service.threads import in_thread
 from app.service.vectors import Rank
 
@@ -53,7 +53,7 @@ class Service:
             job = make_job(leased, request, chat.prompt, chat.grammar, chat.thinking)
             end_tokens = leased.info.vocabulary.end_tokens
             choices = [ChatProcessor(i, chat, request, end_tokens) for i in range(request.n)]
-            async with aclosing(OutputProcessor(leased, request, [job], choices).run()) as events:
+            async with aclosing(ReplyProcessor(leased, request, [job], choices).run()) as events:
                 async for event in events:
                     yield event
 
@@ -67,7 +67,7 @@ class Service:
             jobs = completion_jobs(leased, request, grammar, self._limits)
             control_tokens = leased.info.vocabulary.control_tokens
             choices = [CompletionProcessor(i, control_tokens) for i in range(len(jobs) * request.n)]
-            async with aclosing(OutputProcessor(leased, request, jobs, choices).run()) as events:
+            async with aclosing(ReplyProcessor(leased, request, jobs, choices).run()) as events:
                 async for event in events:
                     yield event
 

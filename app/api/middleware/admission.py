@@ -19,7 +19,7 @@ from app.core.errors import CorralError
 from app.metrics.registry import Metrics
 
 
-class Admission:
+class AdmissionMiddleware:
     """Checks a request's origin, its key and the key's limits, then reads its body."""
 
     def __init__(

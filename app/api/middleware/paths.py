@@ -30,7 +30,7 @@ class PathPrefix:
 class OptionalVersion:
     """Lets a route be reached with or without `/v1`, since clients differ on their base URLs.
 
-    It runs before `Admission`, which then checks keys against the route's own path.
+    It runs before `AdmissionMiddleware`, which then checks keys against the route's own path.
     """
 
     def __init__(self, app: ASGIApp, paths: Collection[str]) -> None:

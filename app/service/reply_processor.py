@@ -40,7 +40,7 @@ _NATURAL_ENDS: frozenset[StopReason] = frozenset({"end_token", "stop_token", "st
 _ADDITIVE_TIMINGS = frozenset({"tokenize", "sampling", "detokenize"})
 
 
-class OutputProcessor:
+class ReplyProcessor:
     """Produces one request's reply events, for chats and completions alike.
 
     There is one job for each prompt. `choices` has a processor for each choice of each, in order.
