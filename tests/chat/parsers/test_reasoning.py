@@ -3,7 +3,7 @@ import pytest
 from app.core.events import Piece
 from app.core.replies import ReasoningDelta, TextDelta
 from app.core.sampling import ThinkingBudget
-from app.engine.output.thinking import ThinkingMeter
+from app.engine.output.thinking import ThinkingTracker
 from tests.chat.support import (
     CHATML,
     HARMONY,
@@ -202,7 +202,7 @@ def test_a_budget_opens_the_answer_unless_a_call_could_come_next():
 )
 def test_a_budget_stops_counting_where_the_reasoning_ends(text, is_spent):
     budget = Model(OPEN_THINKER).prepare(thinking_budget=5, tools=(STOCK,)).thinking
-    meter = ThinkingMeter(budget, [])
+    meter = ThinkingTracker(budget, [])
     for character in text:
         meter.count(character.encode())
     assert meter.is_spent == is_spent
