@@ -203,6 +203,8 @@ class Step(Struct, kw_only=True):
     # Tokens produced for replies, forced and accepted ones included.
     decode_tokens: int = 0
     decode_seconds: float = 0.0
+    # Short decode steps are reported several at a time, each with this many sequences.
+    passes: int = 1
     sequences: int = 0
     preemptions: int = 0
     # The part of the step spent outside llama.cpp.

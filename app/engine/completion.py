@@ -44,11 +44,23 @@ class Completion:
         elif self.forced:
             self._append_forced(self.forced)
 
-    def advance(self, logits: Logits, row: int, draft: list[int] | None) -> None:
-        """Choose a token from `logits[row]`, and more from later rows while they match a draft."""
+    @property
+    def only_samples(self) -> bool:
+        """Its next token needs nothing from its row but a sample, which a batch can provide."""
+        return self.job.logprobs is None and not (self.forced and self.forced.pending)
+
+    def advance(
+        self, logits: Logits, row: int, draft: list[int] | None, sampled: int | None = None
+    ) -> None:
+        """Take a token for `logits[row]`, and more from later rows while they match a draft."""
         tokens = self.sequence.tokens
         start = len(tokens)
-        self._choose(logits[row])
+        if sampled is None:
+            self._choose(logits[row])
+        else:
+            self._append(sampled)
+            if self.forced:
+                self._append_forced(self.forced)
         if draft is None:
             return
         while not self.output.stop and not self.is_full:
@@ -96,12 +108,11 @@ class Completion:
 
     def _append(self, token: int) -> None:
         self.sequence.tokens.append(token)
-        piece = self.output.add(token)
-        if piece is None:
+        if not self.output.add(token):
             return
         self.sampler.accept(token)
         if self.forced and self.forced.thinking:
-            self.forced.thinking.count(piece)
+            self.forced.thinking.count(self.vocabulary.piece(token))
         constraint = self.sampler.constraint
         self.output.check_stop(
             grammar_is_complete=constraint is not None and constraint.is_complete,

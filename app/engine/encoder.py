@@ -95,6 +95,8 @@ class EncoderEngine:
         self._flights: deque[_Flight] = deque()
         self._requests: dict[int, EncoderRequest] = {}
         self._queue: FairQueue[EncoderRequest] = FairQueue(lambda request: request.tenant)
+        # All of a busy worker's time is charged to some step, the loop's own work included.
+        self._since = 0.0
         self.events: list[JobEvent] = []
 
     @property
@@ -106,6 +108,8 @@ class EncoderEngine:
         return Occupancy(running=running, waiting=len(self._requests) - running)
 
     def submit(self, request: EncoderRequest) -> None:
+        if not self.is_busy:
+            self._since = perf_counter()
         self._requests[request.id] = request
         self._queue.append(request)
 
@@ -115,7 +119,6 @@ class EncoderEngine:
 
     def step(self) -> Step | None:
         """Finish one pass. Others may still be running in their lanes."""
-        started = perf_counter()
         if self._flights:
             work = self._flights[0].work
         elif self._queue:
@@ -139,7 +142,8 @@ class EncoderEngine:
             if len(request.results) == len(request.inputs) and self._is_open(request):
                 self.events.append(_answer(request))
                 self._end(request, self._finished(request))
-        seconds = perf_counter() - started
+        seconds = perf_counter() - self._since
+        self._since += seconds
         return Step(
             prefill_tokens=sum(len(each.tokens) for each in work.inputs),
             prefill_seconds=seconds,

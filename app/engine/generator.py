@@ -1,56 +1,71 @@
 """The generation engine: requests in, events out, one step at a time."""
 
+from collections.abc import Callable
+from functools import partial
 from time import perf_counter
+from typing import NamedTuple
 
 from app.core.errors import CorralError, WorkerError
 from app.core.events import Failed, Finished, JobEvent, Occupancy, PromptLogprobs, Step
 from app.engine.completion import Completion
+from app.engine.pacing import Pacing
 from app.engine.request import Request, as_failure
 from app.engine.runner import Logits, NoRoomError, Runner, StepError
+from app.engine.sampling.batch import BatchSampler
 from app.engine.scheduling.scheduler import ScheduledBatch, Scheduler
 from app.engine.sequence import Sequence
+from app.engine.step_meter import StepMeter
+
+
+class _Pass(NamedTuple):
+    batch: ScheduledBatch
+    launched: float
 
 
 class Generator:
-    """Continuous batching for one model. The worker's loop calls `step` while it `is_busy`."""
+    """Continuous batching for one model. The worker's loop calls `step` while it `is_busy`.
 
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+    A step may return with the next pass in flight. Nothing edits the KV cache until that pass is
+    collected, so a job that arrives or is cancelled meanwhile takes effect then.
+    """
+
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler, sampler: BatchSampler, pacing: Pacing
+    ) -> None:
         self._runner = runner
         self._scheduler = scheduler
         self._admission = scheduler.admission
+        self._sampler = sampler
+        self._pacing = pacing
+        self._meter = StepMeter()
         self._requests: dict[int, Request] = {}
         self._deadlines: dict[Request, float] = {}
         # Exactly the sequences that are waiting or running.
         self._owners: dict[Sequence, tuple[Request, Completion]] = {}
+        self._in_flight: _Pass | None = None
+        self._deferred: list[Callable[[], None]] = []
+        # Completions with tokens that no delta has carried yet.
+        self._held: dict[Completion, Request] = {}
         # Emptied by whoever sends them.
         self.events: list[JobEvent] = []
 
     def step(self) -> Step | None:
-        """Schedule a batch, launch it, collect its logits, and commit the tokens that they give."""
-        started, preemptions = perf_counter(), self._admission.preemptions
-        self._expire(started)
-        batch = self._scheduler.schedule()
-        if batch is None:
-            return None
-        launched = perf_counter()
-        try:
-            self._launch(batch)
-            logits = self._runner.collect()
-        except (NoRoomError, StepError) as error:
-            self._recover(batch, error)
-            return None
-        model_seconds = perf_counter() - launched
-        produced = self._commit(batch, logits, launched, model_seconds)
-        seconds = perf_counter() - started
-        return Step(
-            prefill_tokens=batch.tokens if batch.is_prefill else 0,
-            prefill_seconds=seconds if batch.is_prefill else 0.0,
-            decode_tokens=0 if batch.is_prefill else produced,
-            decode_seconds=0.0 if batch.is_prefill else seconds,
-            sequences=len(batch.entries),
-            preemptions=self._admission.preemptions - preemptions,
-            overhead_seconds=seconds - model_seconds,
-        )
+        """Finish one forward pass. Returns the work done since the last report, if one is due."""
+        if self._in_flight is None and (not self._held or self._scheduler.decodes_next):
+            self._launch_next()
+        if self._in_flight is None:
+            return self._flush()
+        batch, launched = self._in_flight
+        waited = self._collect_and_commit(batch, launched)
+        # A first token is never delayed, and neither is anything behind a prompt's long pass.
+        if batch.is_prefill or not self._scheduler.decodes_next:
+            return self._flush()
+        now = perf_counter()
+        is_held = self._pacing.should_hold(now, now - launched, len(batch.entries))
+        if self._pacing.should_overlap(waited):
+            self._launch_next()
+            self._prepare_samplers()
+        return None if is_held and not self.events else self._flush()
 
     @property
     def is_busy(self) -> bool:
@@ -67,8 +82,136 @@ class Generator:
         )
 
     def submit(self, request: Request) -> None:
+        if not self._requests:
+            self._meter.resume()
         self._requests[request.id] = request
         self.events.append(request.accepted)
+        self._between_passes(partial(self._start, request))
+
+    def cancel(self, job_id: int) -> None:
+        self._between_passes(partial(self._cancel, job_id))
+
+    def spill(self) -> None:
+        """Cancel every request, and save the prefixes most worth having after a restart."""
+        for job_id in list(self._requests):
+            self.cancel(job_id)
+        if self._in_flight:
+            self._collect_and_commit(*self._in_flight)
+        self._scheduler.cache.spill_recent()
+
+    def _launch_next(self) -> None:
+        if self._deadlines:
+            self._expire(perf_counter())
+        batch = self._scheduler.schedule()
+        if batch is None:
+            return
+        launched = perf_counter()
+        try:
+            self._runner.use_adapter(self._scheduler.adapters.current)
+            if batch.media is None:
+                self._runner.launch(batch.entries)
+            else:
+                first = batch.entries[0]
+                self._runner.launch_media(first.slot, first.position, batch.media)
+            self._in_flight = _Pass(batch, launched)
+        except (NoRoomError, StepError) as error:
+            self._recover(batch, error)
+        self._meter.model_seconds += perf_counter() - launched
+
+    def _collect_and_commit(self, batch: ScheduledBatch, launched: float) -> float:
+        """Returns the seconds spent waiting for the device."""
+        self._in_flight, asked = None, perf_counter()
+        try:
+            logits = self._runner.collect()
+        except (NoRoomError, StepError) as error:
+            self._recover(batch, error)
+            waited = 0.0
+        else:
+            waited = perf_counter() - asked
+            self._meter.add_pass(batch, waited)
+            self._commit(batch, logits, launched, asked + waited - launched)
+        while self._deferred:
+            self._deferred.pop(0)()
+        return waited
+
+    def _commit(
+        self, batch: ScheduledBatch, logits: Logits, started: float, seconds: float
+    ) -> None:
+        """Choose each sequence's tokens, and tell the scheduler."""
+        owners = [self._owners[sequence] for sequence in batch.sequences]
+        rows = batch.first_rows()
+        sampled = self._sample(batch, owners, rows, logits)
+        scored: list[Request] = []
+        failures: dict[Request, CorralError] = {}
+        for (request, completion), entry, row in zip(owners, batch.entries, rows, strict=True):
+            sequence = completion.sequence
+            if request.usage.scheduled is None:
+                request.usage.scheduled = started
+                request.usage.cached_tokens = sequence.computed
+            try:
+                if entry.outputs and sequence.unscored is None:
+                    if isinstance(token := sampled.get(row), Exception):
+                        raise token
+                    completion.advance(logits, row, batch.drafts.get(sequence), token)
+                    self._held[completion] = request
+                elif entry.outputs and request.score_prompt(logits[row : row + entry.outputs]):
+                    self.events.append(PromptLogprobs(request.id, request.prompt_logprobs))
+                    scored.append(request)
+                    self._held[completion] = request
+            except Exception as error:
+                failures[request] = as_failure(error)
+        self._scheduler.commit(batch, seconds)
+        for request, failure in failures.items():
+            self._end(request, error=failure)
+        self._emit_urgent(owners)
+        for request in scored:
+            self._begin(request, request.completions[1:])
+
+    def _sample(
+        self,
+        batch: ScheduledBatch,
+        owners: list[tuple[Request, Completion]],
+        rows: list[int],
+        logits: Logits,
+    ) -> dict[int, int | Exception]:
+        started = perf_counter()
+        wanting = [
+            (row, each)
+            for (_, each), entry, row in zip(owners, batch.entries, rows, strict=True)
+            if entry.outputs and each.only_samples and each.sequence.unscored is None
+        ]
+        draws = [(row, each.sampler, each.output.generated) for row, each in wanting]
+        sampled = self._sampler.sample(logits, draws)
+        share = (perf_counter() - started) / max(1, len(draws))
+        for _, each in wanting:
+            each.usage.sampling_seconds += share
+        return sampled
+
+    def _prepare_samplers(self) -> None:
+        for sequence in self._in_flight.batch.sequences if self._in_flight else ():
+            self._owners[sequence][1].sampler.prepare()
+
+    def _emit_urgent(self, owners: list[tuple[Request, Completion]]) -> None:
+        """Emit the deltas that cannot be held, or whose sequence must not be scheduled as it is."""
+        now = perf_counter()
+        for request, each in owners:
+            if (each.output.stop or each.output.is_urgent or each.is_full) and each in self._held:
+                self._emit(request, each, now)
+
+    def _flush(self) -> Step | None:
+        now = perf_counter()
+        for completion, request in list(self._held.items()):
+            self._emit(request, completion, now)
+        self._pacing.flushed(now)
+        return self._meter.report(self._admission.preemptions)
+
+    def _between_passes(self, action: Callable[[], None]) -> None:
+        if self._in_flight:
+            self._deferred.append(action)
+        else:
+            action()
+
+    def _start(self, request: Request) -> None:
         if request.job.stopping.max_seconds is not None:
             self._deadlines[request] = request.usage.arrived + request.job.stopping.max_seconds
         if request.is_scoring:
@@ -78,55 +221,12 @@ class Generator:
             self.events.append(PromptLogprobs(request.id, []))
         self._begin(request, request.completions)
 
-    def cancel(self, job_id: int) -> None:
+    def _cancel(self, job_id: int) -> None:
         if request := self._requests.get(job_id):
+            for completion in request.completions:
+                if completion in self._held:
+                    self._emit(request, completion, perf_counter())
             self._end(request, cancelled=True)
-
-    def spill(self) -> None:
-        """Cancel every request, and save the prefixes most worth having after a restart."""
-        for job_id in list(self._requests):
-            self.cancel(job_id)
-        self._scheduler.cache.spill_recent()
-
-    def _launch(self, batch: ScheduledBatch) -> None:
-        self._runner.use_adapter(self._scheduler.adapters.current)
-        if batch.media is None:
-            self._runner.launch(batch.entries)
-        else:
-            self._runner.launch_media(batch.entries[0].slot, batch.entries[0].position, batch.media)
-
-    def _commit(self, batch: ScheduledBatch, logits: Logits, started: float, seconds: float) -> int:
-        """Choose tokens, tell the scheduler and emit deltas. Returns the number of new tokens."""
-        advanced: list[tuple[Request, Completion]] = []
-        scored: list[Request] = []
-        failures: dict[Request, CorralError] = {}
-        row = 0
-        for sequence, entry in zip(batch.sequences, batch.entries, strict=True):
-            owner = request, completion = self._owners[sequence]
-            if request.usage.scheduled is None:
-                request.usage.scheduled = started
-                request.usage.cached_tokens = sequence.computed
-            try:
-                if entry.outputs and sequence.unscored is None:
-                    completion.advance(logits, row, batch.drafts.get(sequence))
-                    advanced.append(owner)
-                elif entry.outputs:
-                    request.score_prompt(logits[row : row + entry.outputs])
-                    if not request.is_scoring:
-                        self.events.append(PromptLogprobs(request.id, request.prompt_logprobs))
-                        scored.append(request)
-                        advanced.append(owner)
-            except Exception as error:
-                failures[request] = as_failure(error)
-            row += entry.outputs
-        self._scheduler.commit(batch, seconds)
-        for request, failure in failures.items():
-            self._end(request, error=failure)
-        now = perf_counter()
-        produced = sum(self._emit(*owner, now) for owner in advanced if owner[0] not in failures)
-        for request in scored:
-            self._begin(request, request.completions[1:])
-        return produced
 
     def _begin(self, request: Request, completions: list[Completion]) -> None:
         try:
@@ -149,9 +249,11 @@ class Generator:
         if self._owners.pop(completion.sequence, None):
             self._admission.remove(completion.sequence, keep_prefix=keep_prefix)
 
-    def _emit(self, request: Request, completion: Completion, now: float) -> int:
+    def _emit(self, request: Request, completion: Completion, now: float) -> None:
+        self._held.pop(completion, None)
         delta = completion.output.take_delta(request.id, completion.index, now)
         self.events.append(delta)
+        self._meter.new_tokens += delta.tokens
         if delta.stop:
             self._dequeue(completion)
             request.unfinished.remove(completion)
@@ -164,7 +266,6 @@ class Generator:
             self._dequeue(completion)
             completion.shift_context()
             self._enqueue(request, completion)
-        return delta.tokens
 
     def _expire(self, now: float) -> None:
         for request in [each for each, deadline in self._deadlines.items() if deadline <= now]:
@@ -192,6 +293,7 @@ class Generator:
         self._deadlines.pop(request, None)
         for completion in request.unfinished:
             self._dequeue(completion)
+            self._held.pop(completion, None)
         if error:
             self.events.append(Failed.of(request.id, error))
             return

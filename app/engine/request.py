@@ -57,8 +57,8 @@ class Request:
         """The first completion scores the prompt, and the others start only once it has."""
         return self.completions[0].sequence.unscored is not None
 
-    def score_prompt(self, rows: Logits) -> None:
-        """Score the prompt tokens that these rows predict."""
+    def score_prompt(self, rows: Logits) -> bool:
+        """Score the prompt tokens that these rows predict. True once the prompt is finished."""
         first, top = self.completions[0], self.job.logprobs or 0
         sequence = first.sequence
         assert sequence.unscored is not None
@@ -73,6 +73,7 @@ class Request:
                 first.output.finish("no_tokens_requested")
             else:
                 first.advance(rows, len(rows) - 1, None)
+        return not self.is_scoring
 
 
 @dataclass(frozen=True, slots=True)

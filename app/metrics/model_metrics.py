@@ -89,5 +89,5 @@ class ModelMetrics:
         self.decode.add(step.decode_tokens, step.decode_seconds, now)
         self.overhead_seconds += step.overhead_seconds
         self.preemptions += step.preemptions
-        if step.sequences:
+        for _ in range(step.passes if step.sequences else 0):
             self.batch_size.observe(step.sequences)

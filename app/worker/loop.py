@@ -1,7 +1,6 @@
 """The worker's main loop: take commands, run a step, send a frame, and sleep when idle."""
 
 from collections.abc import Callable
-from time import perf_counter
 
 from msgspec.structs import replace
 
@@ -34,10 +33,7 @@ class WorkerLoop:
     def run(self) -> None:
         """Returns at `Shutdown`."""
         engine = self._engine
-        # When the last step ended, unless the loop has slept since.
-        stepped: float | None = None
         while True:
-            stepped = stepped if engine.is_busy else None
             for command in self._channel.receive(wait=not engine.is_busy):
                 if isinstance(command, Shutdown):
                     return
@@ -48,10 +44,9 @@ class WorkerLoop:
             if engine.events or not engine.is_busy:
                 self._send(None)
             if engine.is_busy:
-                between = perf_counter() - stepped if stepped else 0.0
                 step = engine.step()
-                stepped = perf_counter()
-                self._send(step and _charged(step, between))
+                if step or engine.events or not engine.is_busy:
+                    self._send(step)
 
     def _handle(self, command: Command) -> None:
         match command:
@@ -87,13 +82,3 @@ class WorkerLoop:
         self._meter.sample(events)
         self._channel.send(Frame(events, occupancy, step))
         events.clear()
-
-
-def _charged(step: Step, seconds: float) -> Step:
-    """Add the loop's own time since the last step: sending a frame, and taking new jobs."""
-    step.overhead_seconds += seconds
-    if step.prefill_tokens:
-        step.prefill_seconds += seconds
-    else:
-        step.decode_seconds += seconds
-    return step

@@ -10,7 +10,9 @@ from app.core.loading import LoadSpec
 from app.engine.encoder import EncoderEngine
 from app.engine.generator import Generator
 from app.engine.kv.cache import KVCache
+from app.engine.pacing import Pacing
 from app.engine.request import RequestBuilder
+from app.engine.sampling.batch import BatchSampler
 from app.engine.scheduling.adapters import AdapterRotation
 from app.engine.scheduling.chunks import ChunkSizer
 from app.engine.scheduling.scheduler import Scheduler
@@ -130,7 +132,7 @@ class Worker:
             AdapterRotation(engine.adapter_slice, monotonic),
             self._speculator,
         )
-        return Generator(runner, scheduler)
+        return Generator(runner, scheduler, BatchSampler(spec.options.batch_threads), Pacing())
 
     def _draft_resources(self) -> DraftResources:
         path = self._spec.draft_model

@@ -10,7 +10,9 @@ from app.core.prompt import Prompt
 from app.core.sampling import Sampling, Stopping
 from app.engine.generator import Generator
 from app.engine.kv.cache import KVCache
+from app.engine.pacing import Pacing
 from app.engine.request import RequestBuilder
+from app.engine.sampling.batch import BatchSampler
 from app.engine.scheduling.adapters import AdapterRotation
 from app.engine.scheduling.chunks import ChunkSizer
 from app.engine.scheduling.scheduler import Scheduler
@@ -42,6 +44,19 @@ class FixedSizer(ChunkSizer):
         return 16
 
 
+class FixedPacing(Pacing):
+    """Overlaps always or never, and holds deltas for a fixed number of steps."""
+
+    def __init__(self, overlap, hold):
+        self._overlap, self._holds = overlap, itertools.cycle([True] * hold + [False])
+
+    def should_overlap(self, waited):
+        return self._overlap
+
+    def should_hold(self, now, step_seconds, streams):
+        return next(self._holds)
+
+
 class Rig:
     def __init__(
         self,
@@ -51,6 +66,8 @@ class Rig:
         context=None,
         drafts=False,
         draft_runner=None,
+        overlap=False,
+        hold=0,
         **cache,
     ):
         self.runner = runner = runner or FakeRunner()
@@ -60,11 +77,12 @@ class Rig:
         speculator = EagerSpeculator(resources, rewinds=rewinds) if drafts else None
         turns = AdapterRotation(3, itertools.count().__next__)
         self.scheduler = Scheduler(self.cache, FixedSizer(0), turns, speculator)
-        self.engine = Generator(runner, self.scheduler)
+        self.engine = Generator(runner, self.scheduler, BatchSampler(), FixedPacing(overlap, hold))
         self.builder = RequestBuilder(
             vocabulary, None, context or runner.capacity.cells, {"x", "y"}, speculator
         )
         self.events = defaultdict(list)
+        self.reports = []
         self._ids = itertools.count()
 
     def submit(self, tokens, spec=None, media=None):
@@ -80,9 +98,9 @@ class Rig:
 
     def step(self, count=1):
         for _ in range(count):
-            self.engine.step()
+            self.reports.append(self.engine.step())
             self._collect()
-            if isinstance(self.runner, FakeRunner):
+            if isinstance(self.runner, FakeRunner) and self.runner.launched is None:
                 assert self.cache.used_cells == self.runner.used_cells
 
     def drain(self):

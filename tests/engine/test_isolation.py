@@ -18,6 +18,7 @@ from tests.fakes.runner import END, FakeRunner, fake_image
 
 CONTEXT = 80
 STEMS = [[], [0, 1, 2, 3] * 3, [0, 1, 2, 3] * 3 + [7, 6, 5] * 6, [5] * 25]
+NUCLEUS = Sampling(temperature=0.6, top_k=5, top_p=0.9, seed=7)
 GRAMMAR = Grammar('start: "ab" (/[a-d]{1,5}/ "hgfe")+', "grammar")
 
 
@@ -51,7 +52,7 @@ def arrivals(draw):
     spec = job(
         stopping=stopping,
         n=draw(st.sampled_from([1, 1, 1, 3])),
-        sampling=draw(st.sampled_from([GREEDY, Sampling(temperature=0.4, seed=7)])),
+        sampling=draw(st.sampled_from([GREEDY, Sampling(temperature=0.4, seed=7), NUCLEUS])),
         grammar=draw(st.sampled_from([None, None, GRAMMAR])),
         thinking=draw(st.sampled_from([None, None, ThinkingBudget("b", "hgfe", False, 3)])),
         logprobs=1 if scored else None,
@@ -72,9 +73,11 @@ def arrivals(draw):
     batch=st.integers(8, 40),
     drafts=st.sampled_from(["none", "lookup", "model"]),
     max_idle=st.sampled_from([None, None, 0, 1]),
+    overlap=st.booleans(),
+    hold=st.sampled_from([0, 3]),
 )
 def test_each_request_yields_what_it_yields_alone(
-    memory, traffic, cells, slots, batch, drafts, max_idle
+    memory, traffic, cells, slots, batch, drafts, max_idle, overlap, hold
 ):
     runner = FakeRunner(memory, cells=cells, slots=slots, batch_tokens=batch, outputs=max(slots, 6))
     draft_runner = FakeRunner(cells=CONTEXT, slots=2) if drafts == "model" else None
@@ -90,6 +93,8 @@ def test_each_request_yields_what_it_yields_alone(
             draft_runner=draft_runner,
             max_idle=max_idle,
             store=store,
+            overlap=overlap,
+            hold=hold,
         )
         submitted = play(rig, traffic)
         store.close()

@@ -132,12 +132,14 @@ class FakeRunner:
         return sum(token != UNPOSITIONED for _, token in self.slots[slot])
 
     def _append(self, slot, position, tokens):
+        assert self.launched is None, "a pass is in flight"
         assert position == self._end(slot)
         self.slots[slot] += [(next(self._identities), token) for token in tokens]
         assert self.used_cells <= self.capacity.cells
         return [token for _, token in self.slots[slot]]
 
     def _before(self, slot, position):
+        assert self.launched is None, "a pass is in flight"
         assert position in (0, self._end(slot)) or self.can_rewind(slot, position)
         cells = self.slots[slot]
         positioned = [index for index, (_, token) in enumerate(cells) if token != UNPOSITIONED]

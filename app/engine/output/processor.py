@@ -22,28 +22,35 @@ class OutputProcessor:
         self._stopping = job.stopping
         self._vocabulary = vocabulary
         self._usage = usage
+        # Text that can end or steer the reply is needed at once. Other text waits for its delta.
+        self._is_eager = bool(stops or job.thinking)
+        self._undecoded: list[int] = []
+        # The front counts a whole delta as reasoning or not, so one ends at each marker. So does
+        # the first, which is never delayed.
+        self.is_urgent = True
+        self._is_always_urgent = job.thinking is not None or job.logprobs is not None
         # What the next delta will carry.
         self.logprobs: list[TokenLogprob] | None = None if job.logprobs is None else []
         self._pieces: list[Piece] = []
         self._reported = 0
         self._reported_at: float | None = None
 
-    def add(self, token: int) -> bytes | None:
-        """Append a token and return its bytes, or None if it is an end token or a stop token."""
+    def add(self, token: int) -> bool:
+        """Append a token. False if it is an end token or a stop token, which has no text."""
         self.generated += 1
         vocabulary = self._vocabulary
         if token in vocabulary.end_ids or token in self._stopping.token_ids:
             self.finish("end_token" if token in vocabulary.end_ids else "stop_token")
-            return None
-        started = perf_counter()
-        piece = vocabulary.piece(token)
-        self._pieces += self.detokenizer.add(
-            piece,
-            special=token in vocabulary.special_ids,
-            may_stop=self.generated >= self._stopping.min_tokens,
-        )
-        self._usage.detokenize_seconds += perf_counter() - started
-        return piece
+            return False
+        if token in vocabulary.special_ids:
+            self._detokenize()
+            self._add_text(vocabulary.piece(token), special=True)
+            self.is_urgent = True
+            return True
+        self._undecoded.append(token)
+        if self._is_eager:
+            self._detokenize()
+        return True
 
     def check_stop(self, *, grammar_is_complete: bool, context_is_full: bool) -> None:
         """Finish if a stop condition holds. Of several, the first here is the one reported."""
@@ -58,9 +65,12 @@ class OutputProcessor:
 
     def finish(self, reason: StopReason) -> None:
         self.stop = reason
+        self._detokenize()
         self._pieces += self.detokenizer.flush()
 
     def take_delta(self, job_id: int, index: int, now: float) -> Delta:
+        self._detokenize()
+        self.is_urgent = self._is_always_urgent
         count = self.generated - self._reported
         self._usage.record_tokens(count, self._reported_at, now)
         self._reported, self._reported_at = self.generated, now
@@ -68,3 +78,14 @@ class OutputProcessor:
         logprobs, self.logprobs = self.logprobs, None if self.logprobs is None else []
         stop_string = self.detokenizer.stop_string
         return Delta(job_id, index, pieces, count, logprobs, self.stop, stop_string)
+
+    def _detokenize(self) -> None:
+        if self._undecoded:
+            self._add_text(b"".join(map(self._vocabulary.piece, self._undecoded)), special=False)
+            self._undecoded.clear()
+
+    def _add_text(self, data: bytes, *, special: bool) -> None:
+        started = perf_counter()
+        may_stop = self.generated >= self._stopping.min_tokens
+        self._pieces += self.detokenizer.add(data, special=special, may_stop=may_stop)
+        self._usage.detokenize_seconds += perf_counter() - started

@@ -15,6 +15,16 @@ Ids = NDArray[np.integer]
 BLOCK = 256
 
 
+class InvalidLogitsError(WorkerError):
+    """A row's best logit is NaN or infinite."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The model computed logits that are not numbers. Its file may be damaged, or it may "
+            "need a wider KV cache type."
+        )
+
+
 class Candidates(NamedTuple):
     """Logits with their token ids. Each stage of a sampler narrows or reweights these."""
 
@@ -38,10 +48,7 @@ def best_token(row: Logits) -> int:
     """`argmax` prefers a NaN to any number, so this also checks the whole row."""
     token = int(row.argmax())
     if not math.isfinite(row[token]):
-        raise WorkerError(
-            "The model computed logits that are not numbers. Its file may be damaged, or it may "
-            "need a wider KV cache type."
-        )
+        raise InvalidLogitsError
     return token
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
 
 from app.core.errors import InvalidRequestError
 from app.core.sampling import Grammar
@@ -26,6 +27,7 @@ class Constraint:
         self._param = param
         # Known for the first position, so that a request's completions need not each work it out.
         self._forced = forced
+        self._forbidden: NDArray[np.bool_] | None = None
         self._unmasked = 0
 
     @classmethod
@@ -48,14 +50,20 @@ class Constraint:
     def allows(self, tokens: list[int]) -> bool:
         return self._matcher.validate_tokens(tokens) == len(tokens)
 
+    def prepare_mask(self) -> NDArray[np.bool_]:
+        """Which tokens may not come next. It is kept until one is accepted."""
+        if self._forbidden is None:
+            self._forbidden = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) == 0
+            self._unmasked = 0
+        return self._forbidden
+
     def mask(self, row: Logits) -> None:
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
-        self._unmasked = 0
+        forbidden = self.prepare_mask()
         self._check()
-        np.putmask(row, allowed[: len(row)] == 0, -np.inf)
+        np.putmask(row, forbidden[: len(row)], -np.inf)
 
     def accept(self, token: int) -> None:
-        self._forced = None
+        self._forced = self._forbidden = None
         self._matcher.consume_token(token)
         self._unmasked += 1
         if self._unmasked >= _TOKENS_BETWEEN_MASKS and not self.is_complete:

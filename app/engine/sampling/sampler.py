@@ -8,8 +8,9 @@ import numpy as np
 from app.core.sampling import Sampling
 from app.engine.runner import Logits
 from app.engine.sampling.bias import LogitBias, ban
-from app.engine.sampling.candidates import Candidates, best_token, draw
+from app.engine.sampling.candidates import Candidates, InvalidLogitsError, best_token, draw
 from app.engine.sampling.constraint import Constraint
+from app.engine.sampling.nucleus import INVALID, Nucleus
 from app.engine.sampling.stages import (
     MIROSTAT,
     STAGES,
@@ -44,6 +45,11 @@ class SamplerChain:
                 self._stages.append(stage)
                 if spec.is_stateful:
                     self._stateful.append(cast(StatefulStage, stage))
+        active = [
+            name for name in dict.fromkeys(sampling.samplers) if STAGES[name].is_active(sampling)
+        ]
+        # Set if the stages can run as one.
+        self.nucleus = None if self._is_greedy else Nucleus.of(sampling, active)
         # The highest logit wins, whatever the others are.
         self.is_argmax = self._is_greedy and not self._stages
 
@@ -51,7 +57,15 @@ class SamplerChain:
     def _random(self) -> "np.random.Generator":
         return np.random.default_rng(self._seed)
 
+    def uniform(self) -> float:
+        return self._random.random()
+
     def sample(self, row: Logits) -> int:
+        if self.nucleus:
+            (token,) = self.nucleus.sample(row[None], [self.uniform()])
+            if token == INVALID:
+                raise InvalidLogitsError
+            return token
         best = best_token(row)
         if self.is_argmax:
             return best
@@ -60,7 +74,7 @@ class SamplerChain:
             candidates = stage(candidates)
         if self._is_greedy:
             return candidates.token(int(candidates.logits.argmax()))
-        return draw(candidates, self._random.random())
+        return draw(candidates, self.uniform())
 
     def accept(self, token: int) -> None:
         for stage in self._stateful:
@@ -71,27 +85,39 @@ class Sampler:
     """Applies the logit bias, the grammar's mask and the bans, and then runs the chain."""
 
     def __init__(self, chain: SamplerChain, bias: LogitBias, constraint: Constraint | None) -> None:
-        self._chain = chain
+        self.chain = chain
         self._bias = bias
         self.constraint = constraint
 
     def sample(self, row: Logits, generated: int) -> int:
         """Edits `row`. End tokens are banned until `generated` reaches the request's minimum."""
-        constraint = self.constraint
         self._bias.add(row)
-        banned = self._bias.banned(generated)
-        if constraint:
-            best = best_token(row) if self._chain.is_argmax else None
+        if self.constraint and self.chain.is_argmax:
+            best = best_token(row)
             # Checking one token is far cheaper than masking the vocabulary.
-            if best is not None and best not in banned and constraint.allows([best]):
+            if best not in self._bias.banned(generated) and self.constraint.allows([best]):
                 return best
-            constraint.mask(row)
-        if len(banned):
-            ban(row, banned, is_masked=constraint is not None)
-        return self._chain.sample(row)
+        self._rule_out(row, generated)
+        return self.chain.sample(row)
+
+    def restrict(self, row: Logits, generated: int) -> None:
+        """All that `sample` does before the chain, for a caller that runs the chain itself."""
+        self._bias.add(row)
+        self._rule_out(row, generated)
+
+    def prepare(self) -> None:
+        """Do what needs no logits, while the model computes them."""
+        if self.constraint and not self.chain.is_argmax:
+            self.constraint.prepare_mask()
+
+    def _rule_out(self, row: Logits, generated: int) -> None:
+        if self.constraint:
+            self.constraint.mask(row)
+        if len(banned := self._bias.banned(generated)):
+            ban(row, banned, is_masked=self.constraint is not None)
 
     def accept(self, token: int) -> None:
         """Record a token of the reply, whether it was sampled or forced."""
-        self._chain.accept(token)
+        self.chain.accept(token)
         if self.constraint:
             self.constraint.accept(token)

@@ -35,6 +35,10 @@ class Admission:
         # Where memory cannot be rewound, one slot is kept free so that checkpoints can be made.
         self._max_running = max(1, cache.capacity.slots - (not cache.rewinds_freely))
 
+    @property
+    def may_admit(self) -> bool:
+        return self._worth_admitting and bool(self.waiting)
+
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
         self._worth_admitting = True

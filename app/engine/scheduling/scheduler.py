@@ -1,6 +1,7 @@
 """Builds each step's batch from the running sequences, and records its outcome."""
 
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from app.engine.kv.cache import KVCache
 from app.engine.kv.prefix_tree import common_length
@@ -36,6 +37,10 @@ class ScheduledBatch:
         self.entries.append(BatchEntry(sequence.slot, sequence.position, tokens, outputs))
         self.tokens += count
 
+    def first_rows(self) -> list[int]:
+        """Where each entry's logits begin."""
+        return list(accumulate([entry.outputs for entry in self.entries[:-1]], initial=0))
+
 
 class Scheduler:
     """Alternates chunked prefill with decode, so that a long prompt does not stall the streams."""
@@ -54,6 +59,13 @@ class Scheduler:
         self._sizer = sizer
         self._speculator = speculator
         self._prefilled_last = False
+
+    @property
+    def decodes_next(self) -> bool:
+        """Whether the next batch is sure to be a decode, and so a short one."""
+        running = self.admission.running
+        is_settled = bool(running) and not self.admission.may_admit
+        return is_settled and all(each.computed >= each.prefill_end for each in running)
 
     def schedule(self) -> ScheduledBatch | None:
         """The next batch, with room made for it in the KV cache; None if nothing can run."""

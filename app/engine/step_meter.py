@@ -1,0 +1,46 @@
+"""Adds up the passes between two reports to the front."""
+
+from time import perf_counter
+
+from app.core.events import Step
+from app.engine.scheduling.scheduler import ScheduledBatch
+
+
+class StepMeter:
+    """All of a busy worker's time is charged to some report, the loop's own work included.
+
+    The passes of one report are of one kind: one prefill, or decodes whose deltas were held.
+    """
+
+    def __init__(self) -> None:
+        self.model_seconds = 0.0
+        self.new_tokens = 0
+        self._since = 0.0
+        self._preemptions = 0
+        self._step: Step | None = None
+
+    def resume(self) -> None:
+        """The engine has been idle until now."""
+        self._since, self.model_seconds, self.new_tokens = perf_counter(), 0.0, 0
+
+    def add_pass(self, batch: ScheduledBatch, waited: float) -> None:
+        self.model_seconds += waited
+        if self._step is None:
+            self._step = Step(passes=0)
+        self._step.prefill_tokens += batch.tokens if batch.is_prefill else 0
+        self._step.sequences = len(batch.entries)
+        self._step.passes += 1
+
+    def report(self, preemptions: int) -> Step | None:
+        step, self._step = self._step, None
+        if step is None:
+            return None
+        seconds = perf_counter() - self._since
+        if step.prefill_tokens:
+            step.prefill_seconds = seconds
+        else:
+            step.decode_tokens, step.decode_seconds = self.new_tokens, seconds
+        step.overhead_seconds = seconds - self.model_seconds
+        step.preemptions, self._preemptions = preemptions - self._preemptions, preemptions
+        self.resume()
+        return step
