@@ -6,11 +6,9 @@ The tokens are those that the stages would give for the same random numbers.
 """
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from app.core.sampling import SamplerName, Sampling
 from app.engine.runner import Logits
@@ -18,6 +16,8 @@ from app.engine.sampling.candidates import BLOCK, Ids
 
 # The token of a row whose best logit is not a number.
 INVALID = -1
+_COLUMNS = 8 * BLOCK
+_LOWEST = np.finfo(np.float32).min
 _ORDER = ["temperature", "top_k", "top_p", "min_p"]
 
 
@@ -42,10 +42,8 @@ class Nucleus(NamedTuple):
     def sample(self, rows: Logits, uniforms: list[float]) -> list[int]:
         """A token for each row, at the quantile that its uniform random number gives."""
         logits, ids = _sorted_top_k(rows, self.top_k)
-        is_valid = np.isfinite(logits[:, 0])
-        if not is_valid.all():
-            logits[~is_valid] = 0
-            ids[~is_valid] = INVALID
+        # An invalid row has only padding.
+        np.putmask(logits[:, 0], ids[:, 0] == INVALID, 0)
         logits *= 1 / max(self.temperature, 1e-6)
         logits -= logits[:, :1].copy()
         weights = np.exp(logits)
@@ -61,29 +59,38 @@ class Nucleus(NamedTuple):
 
 
 def _sorted_top_k(rows: Logits, k: int) -> tuple[Logits, Ids]:
-    """The k highest logits of each row and their ids, highest first. NaN counts as highest.
+    """The k highest logits of each row and their ids, highest first, padded with minus infinity.
 
-    A row is folded into columns. Its k highest logits lie in the k columns with the highest peaks.
+    A row is folded into columns, whose peaks are the only thing that needs all of it. At least k
+    logits reach the k-th highest peak and few others do, so only a few columns are read again.
     """
     count, size = rows.shape
-    index = np.arange(count)[:, None]
-    k = min(k, size)
-    width, offsets = _folding(size, k)
+    width = min(size, _COLUMNS)
     whole = size - size % width
-    peaks = rows[:, :whole].reshape(count, -1, width).max(axis=1)
+    peaks = np.maximum.reduce(rows[:, :whole].reshape(count, -1, width), axis=1)
     rest = peaks[:, : size - whole]
     np.maximum(rest, rows[:, whole:], out=rest)
-    ids = (peaks.argpartition(-k, axis=1)[:, None, -k:] + offsets).reshape(count, -1)
-    logits = rows.take(ids + index * size, mode="clip")
+    coarse = peaks if width < _COLUMNS else np.maximum.reduce(peaks.reshape(count, -1, BLOCK), 1)
+    ranked = np.sort(coarse, axis=1)
+    # Tokens that a grammar has ruled out must not tie for the last place.
+    floor = np.maximum(ranked[:, -min(k, width)], _LOWEST)
+    # NaN is sorted last. No logit of such a row reaches a floor of NaN.
+    floor[~np.isfinite(ranked[:, -1])] = np.nan
+
+    row, column = np.divmod((peaks >= floor[:, None]).ravel().nonzero()[0], width)
+    places = (row * size + column)[:, None] + np.arange(0, size, width)
+    values = rows.take(places, mode="clip")
     # The last fold is only partly inside the row.
-    logits[:, -k:][ids[:, -k:] >= size] = -np.inf
-    best = logits.argpartition(-k, axis=1)[:, -k:]
-    best = best[index, logits[index, best].argsort(axis=1)[:, ::-1]]
-    return logits[index, best], ids[index, best]
+    values[column >= (size - whole or width), -1] = -np.inf
+    found = (values >= floor[row, None]).ravel().nonzero()[0]
+    values = values.take(found)
+    row, ids = np.divmod(places.take(found), size)
 
-
-@lru_cache(maxsize=64)
-def _folding(size: int, k: int) -> tuple[int, NDArray[np.intp]]:
-    """The number of columns, which makes the two selections equally long, and each fold's start."""
-    width = min(size, max(k, math.isqrt(size * k) // 16 * 16))
-    return width, np.arange(0, size, width)[:, None]
+    order = np.lexsort((-values, row))
+    # `row` is sorted already, so `order` permutes only within each row.
+    rank = np.arange(len(row)) - row.searchsorted(row)
+    np.minimum(rank, k, out=rank)
+    logits = np.full((count, k + 1), -np.inf, np.float32)
+    tokens = np.full((count, k + 1), INVALID)
+    logits[row, rank], tokens[row, rank] = values[order], ids[order]
+    return logits[:, :k], tokens[:, :k]
