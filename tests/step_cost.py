@@ -4,16 +4,33 @@ A GPU's step takes a few milliseconds, so this uses models so small that little 
 """
 
 import asyncio
+import os
 import tempfile
 from pathlib import Path
+from time import monotonic, perf_counter
 
 import httpx2
+import numpy as np
 import psutil
 
+from app.core.events import Frame
+from app.core.framing import encode
+from app.core.sampling import Sampling
+from app.engine.generator import Generator
+from app.engine.kv.cache import KVCache
+from app.engine.pacing import Pacing
+from app.engine.request import RequestBuilder
+from app.engine.sampling.batch import BatchSampler
+from app.engine.scheduling.adapters import AdapterRotation
+from app.engine.scheduling.chunks import ChunkSizer
+from app.engine.scheduling.scheduler import Scheduler
 from tests.e2e.server import serve
+from tests.engine.rig import job
+from tests.fakes.runner import FakeRunner, FakeVocabulary
 from tests.fakes.tiny_models import write_tiny_model
 
 STREAMS, TOKENS = 32, 400
+LARGE, PASS_SECONDS = 150_000, 0.005
 SAMPLING = {
     "greedy": {"temperature": 0},
     "temperature 1": {},
@@ -43,9 +60,56 @@ def measure(server, sampling):
     return [1000 * (new - old) / TOKENS for old, new in zip(before, totals(), strict=True)]
 
 
+class TimedRunner(FakeRunner):
+    """A device that computes by itself for `PASS_SECONDS`, and notes how long it waits for work."""
+
+    def __init__(self, streams):
+        super().__init__(cells=10**6, slots=streams, batch_tokens=512, outputs=streams)
+        self._logits = np.random.default_rng(0).standard_normal((streams, LARGE), np.float32) * 5
+        self.gaps, self._done = [], None
+
+    def launch(self, entries):
+        now = perf_counter()
+        if self._done:
+            self.gaps.append(now - self._done)
+        self._done, self._rows = now + PASS_SECONDS, sum(entry.outputs for entry in entries)
+
+    def collect(self):
+        # CUDA spins while it waits, too.
+        while perf_counter() < self._done:
+            pass
+        return self._logits[: self._rows]
+
+    def rewind(self, slot, position):
+        pass
+
+
+def idle_share(streams, sampling):
+    """The share of the time for which the device has no pass, with frames sent as a worker does."""
+    runner, vocabulary = TimedRunner(streams), FakeVocabulary()
+    # The rows never change, so the text would loop, and drafts would hide the steps.
+    scheduler = Scheduler(KVCache(runner), ChunkSizer(1), AdapterRotation(1, monotonic), None)
+    engine = Generator(runner, scheduler, BatchSampler(len(os.sched_getaffinity(0))), Pacing())
+    builder = RequestBuilder(vocabulary, None, 4096)
+    for index in range(streams):
+        spec = job(TOKENS, sampling=Sampling(**sampling), cache_salt=str(index))
+        engine.submit(builder.build(index, spec, [1, 2], {}, perf_counter()))
+    with Path(os.devnull).open("wb", buffering=0) as socket:
+        while engine.is_busy:
+            if (step := engine.step()) or engine.events:
+                socket.write(encode(Frame(engine.events, engine.occupancy(), step)))
+                engine.events.clear()
+    return sum(runner.gaps) / (sum(runner.gaps) + PASS_SECONDS * len(runner.gaps))
+
+
 def main():
+    print("| Streams | Sampling | Device idle, with passes of 5 ms |\n|---|---|---|")
+    for streams in (1, STREAMS):
+        for name, sampling in SAMPLING.items():
+            print(f"| {streams} | {name} | {idle_share(streams, sampling):.1%} |", flush=True)
+    print()
     print("| Vocabulary | Sampling | Worker, outside llama.cpp | Front |\n|---|---|---|---|")
-    for size in (288, 150_000):
+    for size in (288, LARGE):
         with tempfile.TemporaryDirectory() as folder:
             path = write_tiny_model(Path(folder, "model.gguf"), vocab_size=size)
             with serve({"chat": {"source": str(path), "speculation": True}}) as server:

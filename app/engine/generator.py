@@ -255,6 +255,7 @@ class Generator:
         self.events.append(delta)
         self._meter.new_tokens += delta.tokens
         if delta.stop:
+            self._scheduler.finish(completion.sequence)
             self._dequeue(completion)
             request.unfinished.remove(completion)
             if not request.unfinished:

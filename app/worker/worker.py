@@ -124,7 +124,9 @@ class Worker:
         if budget is None:
             budget = _GPU_PREFILL_BUDGET if self._on_gpu else _CPU_PREFILL_BUDGET
         if engine.speculation:
-            self._speculator = Speculator(self._draft_resources(), rewinds=memory != "recurrent")
+            self._speculator = Speculator(
+                self._draft_resources(), rewinds=memory != "recurrent", stable_shapes=self._on_gpu
+            )
         self._warm_up.decoder(runner, spec.options.micro_batch_size)
         scheduler = Scheduler(
             KVCache(runner, max_idle, self._store, limits_idle_cells=limits_cells),

@@ -99,6 +99,11 @@ class Scheduler:
             if sequence.computed in sequence.checkpoints:
                 self._checkpoint(sequence)
 
+    def finish(self, sequence: Sequence) -> None:
+        """Note a sequence whose reply is complete."""
+        if self._speculator:
+            self._speculator.finish(sequence)
+
     def abandon(self, batch: ScheduledBatch) -> None:
         """Forget a batch that did not run."""
         for backup in batch.backups.values():

@@ -57,3 +57,7 @@ class Drafter(Protocol):
 
     def propose(self, sequence: Sequence, limit: int, min_acceptance: float) -> Proposal | None:
         """Propose up to `limit` tokens. A first token under `min_acceptance` would not pay."""
+
+    def finish(self, sequence: Sequence) -> None:
+        """Learn from a sequence whose reply is complete."""
+        return

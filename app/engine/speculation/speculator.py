@@ -15,12 +15,14 @@ from app.engine.speculation.costs import CostCurve, DecodeCosts
 from app.engine.speculation.draft_model import ModelDrafter
 from app.engine.speculation.drafter import Drafter, DraftResources, Proposal
 from app.engine.speculation.grammar import GrammarDrafter
+from app.engine.speculation.history import HistoryDrafter
 from app.engine.speculation.lookahead import GrammarLookahead
 from app.engine.speculation.prompt_lookup import PromptLookupDrafter
 
 # Each makes a drafter, or None if the model lacks what that drafter needs.
 DRAFTERS: tuple[Callable[[DraftResources], Drafter | None], ...] = (
     PromptLookupDrafter,
+    HistoryDrafter,
     GrammarDrafter,
     ModelDrafter.create,
 )
@@ -51,11 +53,16 @@ class _Option(NamedTuple):
 class Speculator:
     """Asks every drafter for a proposal, and drafts only where that should beat plain decoding."""
 
-    def __init__(self, resources: DraftResources, *, rewinds: bool) -> None:
+    def __init__(
+        self, resources: DraftResources, *, rewinds: bool, stable_shapes: bool = False
+    ) -> None:
         self._resources = resources
         self._drafters = [drafter for create in DRAFTERS if (drafter := create(resources))]
         # Memory that cannot be rewound must compute the accepted part of a wrong draft again.
         self._rewinds = rewinds
+        # A GPU reuses a graph only for a batch of the same shape, and attends per sequence only
+        # if all entries are equally long. So there every entry is padded to one of `_WIDTHS`.
+        self._stable_shapes = stable_shapes and rewinds
         self._costs = DecodeCosts()
 
     def prepare(self, sequences: list[Sequence], grammar: Grammar | None) -> None:
@@ -67,6 +74,10 @@ class Speculator:
                 self._resources.lookaheads[each] = lookahead
         for drafter in self._drafters:
             drafter.prepare(sequences)
+
+    def finish(self, sequence: Sequence) -> None:
+        for drafter in self._drafters:
+            drafter.finish(sequence)
 
     def record(self, entries: list[BatchEntry], seconds: float) -> None:
         if len(entries) <= _MAX_STREAMS:
@@ -92,6 +103,8 @@ class Speculator:
             return {}
         width = self._best_width(options, entries, curve, room)
         drafts = {o.sequence: o.proposal.draft(o.length(width)) for o in options if o.length(width)}
+        if self._stable_shapes and width:
+            return _padded(drafts, sequences, entries, width)
         for sequence, draft in drafts.items():
             tokens = plain_tokens + len(draft)
             padding = self._cheapest_size(tokens, entries, curve) - tokens
@@ -125,9 +138,14 @@ class Speculator:
         # If the chance comes only once, the number of steps saved is.
         repeats = any(each.proposal.savings is None for each in options)
         best, best_gain = 0, _REQUIRED_GAIN
-        for width in sorted({*_WIDTHS, *(o.pending + len(o.proposal.acceptance) for o in options)}):
+        exact = (
+            [] if self._stable_shapes else [o.pending + len(o.proposal.acceptance) for o in options]
+        )
+        for width in sorted({*_WIDTHS, *exact}):
             lengths = [(o.proposal, length) for o in options if (length := o.length(width))]
             drafted = sum(length for _, length in lengths)
+            if drafted and self._stable_shapes:
+                drafted = sum(max(0, width - len(entry.tokens)) for entry in entries)
             if not 0 < drafted <= room:
                 continue
             size = self._cheapest_size(plain_tokens + drafted, entries, curve)
@@ -142,3 +160,17 @@ class Speculator:
             if gain > best_gain:
                 best, best_gain = width, gain
         return best
+
+
+def _padded(
+    drafts: dict[Sequence, list[int]],
+    sequences: list[Sequence],
+    entries: list[BatchEntry],
+    width: int,
+) -> dict[Sequence, list[int]]:
+    """Fill each entry up to `width`, as far as its reply may go. Any token serves as padding."""
+    for sequence, entry in zip(sequences, entries, strict=True):
+        length = min(width - len(entry.tokens), sequence.max_length - len(sequence.tokens) - 1)
+        if entry.outputs and length > 0:
+            drafts[sequence] = (drafts.get(sequence, []) + entry.tokens[-1:] * length)[:length]
+    return drafts

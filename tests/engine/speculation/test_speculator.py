@@ -11,7 +11,9 @@ from app.engine.sequence import Sequence
 from app.engine.speculation.acceptance import AcceptanceRates
 from app.engine.speculation.costs import DecodeCosts
 from app.engine.speculation.drafter import Drafter, DraftResources, Proposal
-from app.engine.speculation.prompt_lookup import FIRST_RATES, NgramIndex
+from app.engine.speculation.history import HistoryDrafter
+from app.engine.speculation.ngrams import FIRST_RATES, Match, NgramIndex
+from app.engine.speculation.prompt_lookup import NGRAM_SIZES
 from app.engine.speculation.speculator import DRAFTERS, Speculator
 from tests.engine.rig import VOCABULARY, Rig, job
 from tests.fakes.runner import END, FakeRunner, logits_after
@@ -58,11 +60,77 @@ def test_a_crowded_batch_gets_no_drafts():
     assert simulate(lambda tokens: 1.0, PASSAGE, streams=16) == 1.0
 
 
+def match_in(tokens):
+    return Match(NgramIndex(tokens, NGRAM_SIZES), AcceptanceRates(list(FIRST_RATES)))
+
+
+@pytest.mark.parametrize(("change", "resumed"), [([7], 21), ([7, 8, 9], 20), ([], 35)])
+def test_a_copy_resumes_after_a_changed_added_or_skipped_part(change, resumed):
+    # The token that the copy goes on with occurs later too, where it would mislead.
+    tokens = [*PASSAGE[:60], PASSAGE[resumed], 1, 2, 3, *PASSAGE[:3]]
+    lookup = match_in(tokens)
+    for token in [*PASSAGE[3:20], *change, PASSAGE[resumed]]:
+        lookup.update(tokens)
+        tokens.append(token)
+    lookup.update(tokens)
+    assert lookup.guess(tokens, 4) == PASSAGE[resumed + 1 : resumed + 5]
+
+
+def test_a_guess_is_less_sure_where_similar_passages_part():
+    def chances(second_ending):
+        tokens = [*PASSAGE[:20], 1, 2, 50, *PASSAGE[10:20], *second_ending, 60, *PASSAGE[:9]]
+        proposal = match_in(tokens).propose(Sequence(tokens, 1000), 12, 0, None)
+        return proposal.acceptance[-1] / proposal.acceptance[-2]
+
+    assert chances([3, 4]) < 0.6 < chances([1, 2])
+
+
+@pytest.mark.parametrize("other", [{}, {"tenant": "theirs"}, {"namespace": "salted"}])
+def test_earlier_replies_are_drafted_only_for_their_own_key(other):
+    drafter = HistoryDrafter(DraftResources(VOCABULARY))
+    first, second = Sequence([9, 1, 2, 3], 1000), Sequence([8, 1, 2, 3], 1000, **other)
+    drafter.prepare([first, second])
+    first.tokens += PASSAGE[:6]
+    drafter.finish(first)
+    proposal = drafter.propose(second, 20, 0)
+    assert (proposal and proposal.draft(20)) == (None if other else PASSAGE[:6])
+
+
+def test_a_repeated_reply_takes_fewer_passes_the_second_time():
+    rig, spec = Rig(drafts=True), job(40, sampling=Sampling(seed=3))
+    first = rig.run([5, 6, 7], spec)
+    passes = len(rig.runner.batches)
+    assert rig.text(rig.run([5, 6, 7], spec)) == rig.text(first)
+    assert len(rig.runner.batches) - passes < passes * 0.7
+
+
+def test_histories_are_bounded_for_each_key_and_in_all():
+    drafter = HistoryDrafter(DraftResources(VOCABULARY))
+    for tenant in ["busy"] * 30 + list("abcdefghijklmnopqrstuvwxyz") * 2:
+        sequence = Sequence([1, 2, 3], 10_000, tenant=tenant)
+        drafter.prepare([sequence])
+        sequence.tokens += range(3000)
+        drafter.finish(sequence)
+        sizes = [len(history.tokens) for history in drafter._histories.values()]
+        assert max(sizes) <= 16_384 and sum(sizes) <= 65_536
+
+
+def test_on_a_gpu_all_entries_get_one_of_a_few_widths():
+    speculator = Speculator(DraftResources(VOCABULARY), rewinds=True, stable_shapes=True)
+    for width in (1, 64):
+        speculator.record([BatchEntry(0, 0, [0] * width, width)] * 2, 1 + width / 1000)
+    copying = Sequence(PASSAGE + PASSAGE[:30], 10_000, end_ids=frozenset([PASSAGE[40]]))
+    sequences, entries = [copying, Sequence([1, 2], 10_000)], [BatchEntry(0, 0, [0], 1)] * 2
+    drafts = speculator.draft(sequences, entries, room=126)
+    assert [len(drafts[each]) for each in sequences] == [11, 11]
+    assert drafts[copying][:10] == PASSAGE[30:40]
+
+
 def test_lookup_follows_the_longest_match_and_loops():
     tokens = [1, 2, 3, 9, 9, 5, 3, 7, 1, 2, 3]
-    lookup = NgramIndex(AcceptanceRates(list(FIRST_RATES)))
+    lookup = match_in(tokens)
     lookup.update(tokens)
-    assert (lookup.matched, lookup.guess(tokens, 3)) == (3, [9, 9, 5])
+    assert (lookup.length, lookup.guess(tokens, 3)) == (3, [9, 9, 5])
     tokens += [4, 6, 4, 6]
     lookup.update(tokens)
     assert lookup.guess(tokens, 5) == [4, 6, 4, 6, 4]

@@ -1,0 +1,154 @@
+"""N-gram matching, for drafters that copy from an earlier text."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import takewhile
+
+from app.engine.sequence import Sequence
+from app.engine.speculation.acceptance import AcceptanceRates
+from app.engine.speculation.drafter import Proposal
+from app.engine.speculation.lookahead import GrammarLookahead
+
+# Longer matches are no more telling.
+_MAX_MATCH = 24
+_GRADE_OF_MATCH = [0, 0, 1, 2, 3, 3, *[4] * 4, *[5] * (_MAX_MATCH - 10), 6]
+# The acceptance rate of each grade before anything has been seen, and then that of a fork.
+FIRST_RATES = (0.2, 0.35, 0.5, 0.6, 0.75, 0.88, 0.95, 0.5)
+_FORK = len(FIRST_RATES) - 1
+_NEGLIGIBLE = 0.005
+# A match this long is followed without looking for a better one.
+_TRUSTED_MATCH = 3
+# When a copy of this length breaks off, it is looked for again in this many tokens that follow.
+_COPY_LENGTH, _RESUME_SPAN = 8, 256
+_RESUME_TRIES = 16
+# A resumed copy predicts as well as a match that is this much longer.
+_RESUME_BONUS = 4
+
+
+class NgramIndex:
+    """Where each n-gram of a growing token list last occurred. Each token costs the same."""
+
+    def __init__(self, tokens: list[int], sizes: tuple[int, ...]) -> None:
+        self.tokens = tokens
+        self._sizes = sizes
+        # The index of the token that last followed each n-gram.
+        self._followers: dict[tuple[int, ...], int] = {}
+        self._indexed = 0
+
+    def catch_up(self) -> None:
+        tokens, end = self.tokens, len(self.tokens)
+        for size in self._sizes if self._indexed < end else ():
+            first = max(self._indexed, size)
+            if first == end - 1:
+                self._followers[tuple(tokens[first - size : first])] = first
+                continue
+            columns = (tokens[first - back : end - back] for back in range(size, 0, -1))
+            self._followers.update(
+                zip(zip(*columns, strict=False), range(first, end), strict=False)
+            )
+        self._indexed = end
+
+    def forks_at(self, cursor: int) -> bool:
+        """Whether the tokens before `cursor` were last followed by another token than here."""
+        tokens = self.tokens
+        latest = self._followers.get(tuple(tokens[cursor - self._sizes[0] : cursor]))
+        return latest is not None and cursor < len(tokens) and tokens[latest] != tokens[cursor]
+
+    def find(self, text: list[int]) -> int | None:
+        """The index of the token that last followed the longest known end of `text`."""
+        self.catch_up()
+        for size in self._sizes:
+            if (cursor := self._followers.get(tuple(text[-size:]))) is not None:
+                return cursor
+        return None
+
+
+class Match:
+    """Follows one sequence through the indexed text that it seems to be copying."""
+
+    def __init__(self, index: NgramIndex, rates: AcceptanceRates) -> None:
+        self._index = index
+        self._rates = rates
+        self._seen = 0
+        # `index.tokens[cursor]` is the guess for the next token, and `length` tokens lead up to it.
+        self._cursor = 0
+        self.length = 0
+        # Where the last long copy broke off, in the source and in the sequence.
+        self._broke_at: tuple[int, int] | None = None
+
+    def propose(
+        self, sequence: Sequence, limit: int, least: float, lookahead: GrammarLookahead | None
+    ) -> Proposal | None:
+        """What follows the match, up to an end token or one that the grammar forbids."""
+        self.update(sequence.tokens)
+        if not self.length or next(self._rates.cumulative([self._grade(0)])) <= least:
+            return None
+        guess = self.guess(sequence.tokens, limit)
+        guess = guess[: min(map(guess.index, sequence.end_ids.intersection(guess)), default=None)]
+        chances = self._rates.cumulative(map(self._grade, range(len(guess))))
+        likely = list(takewhile(lambda chance: chance > _NEGLIGIBLE, chances))
+        if lookahead:
+            del likely[len(lookahead.allowed_part(guess[: len(likely)])) :]
+        return Proposal(likely, lambda count: guess[:count])
+
+    def update(self, tokens: list[int]) -> None:
+        """Catch up with `tokens`, and learn from each guess, whether or not it was drafted."""
+        source = self._index.tokens
+        while self.length and self._seen < len(tokens):
+            hit = source[self._cursor] == tokens[self._seen]
+            self._rates.record(self._grade(0), hit)
+            if not hit and self.length >= _COPY_LENGTH:
+                self._broke_at = self._cursor, self._seen
+            self._cursor += 1
+            self._seen += 1
+            self.length = self.length + 1 if hit else 0
+        self._seen = len(tokens)
+        if self.length < _TRUSTED_MATCH:
+            self._search(tokens)
+
+    def guess(self, tokens: list[int], count: int) -> list[int]:
+        source = self._index.tokens
+        guess = source[self._cursor : self._cursor + count]
+        # A match that runs into the present is a loop, and goes round again.
+        if source is tokens and len(guess) < count:
+            guess = (guess * count)[:count]
+        # A negative id is an image, or the end of a text.
+        return list(takewhile((-1).__lt__, guess))
+
+    def _search(self, tokens: list[int]) -> None:
+        """The longest match wins, and of equal ones the nearest after the place that was copied."""
+        latest = self._index.find(tokens)
+        if latest is not None:
+            self._cursor, self.length = latest, self._length_at(latest, tokens)
+        best = self.length
+        for cursor in self._resumptions(tokens):
+            length = self._length_at(cursor, tokens)
+            if length >= best:
+                self._cursor, self.length, best = cursor, length + _RESUME_BONUS, length + 1
+
+    def _resumptions(self, tokens: list[int]) -> Iterator[int]:
+        """Places at which a copy that changed or skipped some text could be going on."""
+        if self._broke_at is None or len(tokens) - self._broke_at[1] > _RESUME_TRIES:
+            return
+        source, cursor = self._index.tokens, self._broke_at[0]
+        end = min(cursor + _RESUME_SPAN, len(source) - 1)
+        with suppress(ValueError):
+            for _ in range(_RESUME_TRIES):
+                cursor = source.index(tokens[-1], cursor, end) + 1
+                yield cursor
+
+    def _length_at(self, cursor: int, tokens: list[int]) -> int:
+        source, length, limit = self._index.tokens, 0, min(cursor, len(tokens), _MAX_MATCH)
+        while length < limit and source[cursor - length - 1] == tokens[-length - 1]:
+            length += 1
+        return length
+
+    def _grade(self, ahead: int) -> int:
+        """The class of a guess. Matches of about the same length predict about as well.
+
+        Where similar passages part, though, even a long match is often wrong.
+        """
+        length = self.length + ahead
+        if length >= _TRUSTED_MATCH and self._index.forks_at(self._cursor + ahead):
+            return _FORK
+        return _GRADE_OF_MATCH[min(length, _MAX_MATCH)]
