@@ -121,7 +121,11 @@ tests/clients/node/node_modules: tests/clients/node/package-lock.json
 	@command -v npm >/dev/null || { echo "error: npm was not found. Install Node.js." >&2; exit 1; }
 	npm ci --prefix $(@D)
 
-bench: install ## Race llama-server, in 20 to 35 minutes (PEER=an existing binary)
+# Converting Granite takes the `convert` extra. If that fails, its workloads are skipped.
+bench: GRANITE := ibm-granite/granite-4.0-350m
+bench: install ## Race llama-server, in 30 to 45 minutes (PEER=an existing binary)
+	-@$(BIN)/corral list | grep -q '^$(GRANITE):Q8_0 .* ready' || \
+		{ $(MAKE) $(CONVERT_VENV) && $(CONVERT_VENV)/bin/python -m app.cli pull $(GRANITE); }
 	@peer="$(or $(PEER),$$($(INSTALL) --path peer))" && \
 		$(BIN)/corral bench --peer "$$peer" --output build/bench $(ARGS)
 

@@ -17,7 +17,7 @@ from app.bench.http import BenchError
 from app.bench.results import Results
 from app.bench.runs import Run, ServerGroup
 
-_notes = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+notes = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Benchmark:
             if results.measurements:
                 self._publish(results)
         if done < len(runs):
-            _notes.print(f"Stopped early, after {done} of {len(runs)} runs.")
+            notes.print(f"Stopped early, after {done} of {len(runs)} runs.")
         if all(measurement.errors for measurement in results.measurements):
             raise BenchError("No run was completed without errors.")
 
@@ -61,14 +61,14 @@ class Benchmark:
         label = TextColumn("{task.description}", markup=False)
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), label
         # The bar is drawn only between runs, so that it takes no CPU time from them.
-        with Progress(*columns, console=_notes, auto_refresh=False, transient=True) as bar:
+        with Progress(*columns, console=notes, auto_refresh=False, transient=True) as bar:
             task = bar.add_task("", total=len(runs))
             async with aclosing(servers), asyncio.timeout(self.time_limit):
                 for done, run in enumerate(runs):
                     doing = f"{run.workload} on {run.server}, repetition {run.repetition + 1}"
                     bar.update(task, completed=done, description=doing, refresh=True)
-                    if not _notes.is_terminal:
-                        _notes.print(f"{done + 1}/{len(runs)} {doing}")
+                    if not notes.is_terminal:
+                        notes.print(f"{done + 1}/{len(runs)} {doing}")
                     results.measurements.append(run.measurement(await servers.measure(run)))
 
     def _publish(self, results: Results) -> None:
@@ -82,11 +82,11 @@ class Benchmark:
             }
             for name, text in files.items():
                 (self.output / name).write_text(text, encoding="utf-8")
-            _notes.print(f"Wrote {', '.join(files)} to {self.output}.")
+            notes.print(f"Wrote {', '.join(files)} to {self.output}.")
         if self.as_json:
             print(encoded, end="")
         else:
             console = Console() if Console().is_terminal else Console(width=220)
             console.print(*report.tables(results))
         for warning in report.warnings(results):
-            _notes.print(f"warning: {warning}")
+            notes.print(f"warning: {warning}")

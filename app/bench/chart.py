@@ -60,7 +60,7 @@ def _legend(results: Results, servers: list[str]) -> Iterator[str]:
 
 def _panel(score: Score, servers: list[str]) -> Iterator[str]:
     figure = FIGURES[score.figure]
-    ratio = score.ratios.get(servers[1]) if len(servers) > 1 else None
+    ratio = next((score.ratios[name] for name in servers if name in score.ratios), None)
     yield _text(0, 12, score.workload + (f" · {ratio.median:.2f}x" if ratio else ""), "name")
     better = "more" if figure.more_is_better else "less"
     yield _text(0, 28, f"{figure.label}, {better} is better", "note")

@@ -1,6 +1,7 @@
 """Timed requests to an OpenAI-compatible server."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -9,8 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from app.bench.http import BenchError, Http
-
-Message = dict[str, str]
+from app.bench.messages import Message
 
 
 class _Usage(Struct):
@@ -18,10 +18,21 @@ class _Usage(Struct):
     completion_tokens: int = 0
 
 
+class _Function(Struct):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _CallDelta(Struct):
+    index: int = 0
+    function: _Function = msgspec.field(default_factory=_Function)
+
+
 class _Delta(Struct):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    tool_calls: list[_CallDelta] | None = None
 
 
 class _Choice(Struct):
@@ -51,7 +62,7 @@ class Reply:
 
     messages: list[Message] = field(default_factory=list)
     sent: float = field(default_factory=perf_counter)
-    # When each chunk that carried text arrived.
+    # When each chunk that carried text or a part of a call arrived.
     arrivals: list[float] = field(default_factory=list)
     text: str = ""
     prompt_tokens: int = 0
@@ -61,6 +72,8 @@ class Reply:
     # Set when the first text arrives, or at the end if none does.
     begun: asyncio.Event = field(default_factory=asyncio.Event)
     _partial_line: bytes = b""
+    # The name and the arguments so far, by the call's index.
+    _calls: dict[int, tuple[str, str]] = field(default_factory=dict)
 
     def feed(self, data: bytes) -> None:
         """Parse the next bytes of a stream of server-sent events, which may be cut anywhere."""
@@ -69,6 +82,15 @@ class Reply:
         for line in lines:
             if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
                 self._take(_decode_chunk(line[5:]), now)
+
+    def tool_calls(self) -> list[tuple[str, str]]:
+        """Return each call's name and arguments, leaving out one that was cut short."""
+        whole = []
+        for name, arguments in self._calls.values():
+            with suppress(msgspec.DecodeError):
+                msgspec.json.decode(arguments)
+                whole.append((name, arguments))
+        return whole
 
     def count(self, usage: _Usage | None) -> None:
         if usage:
@@ -80,11 +102,19 @@ class Reply:
             self.error = str(chunk.error)
         for choice in chunk.choices:
             self.finished |= choice.finish_reason is not None
-            delta = choice.delta
-            if delta and (delta.content or delta.reasoning_content or delta.reasoning):
+            if not (delta := choice.delta):
+                continue
+            if delta.content or delta.reasoning_content or delta.reasoning or delta.tool_calls:
                 self.text += delta.content or ""
                 self.arrivals.append(now)
                 self.begun.set()
+            for call in delta.tool_calls or ():
+                name, arguments = self._calls.get(call.index, ("", ""))
+                part = call.function
+                self._calls[call.index] = (
+                    name or part.name or "",
+                    arguments + (part.arguments or ""),
+                )
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,12 +11,12 @@ import psutil
 
 from app.bench.bare_loop import BareLoop
 from app.bench.client import Reply
+from app.bench.figures import RunResult
 from app.bench.footprint import footprint
 from app.bench.http import BenchError
-from app.bench.machine import processor
 from app.bench.runs import Run, in_turn, send, warm_up
 from app.bench.servers import ServerProcess, resident_megabytes
-from app.bench.workloads import FOOTPRINT, WORKLOADS, RunResult
+from app.bench.workloads import FOOTPRINT, WORKLOADS, Model, Workload, models_of
 
 CORRAL, PEER, TUNED_PEER, BARE_LOOP = SERVERS = (
     "Corral",
@@ -46,38 +46,27 @@ class Setup:
     """The program, models and hardware that a comparison runs with."""
 
     peer: Path
-    model: str
-    embedding_model: str | None
+    models: Mapping[Model, str]
     threads: int
     # llama-server's best flags and the bare loop apply only to the usual number of requests.
     usual_scale: bool
-    gpus: tuple[str, ...] = ()
     # Stop each server before the next starts. Otherwise idle servers keep their models loaded.
     one_at_a_time: bool = False
-
-    def describe(self) -> dict[str, str]:
-        described = {
-            "processor": processor(),
-            "GPUs": ", ".join(self.gpus),
-            "threads": str(self.threads),
-            "model": Path(self.model).name,
-            "embedding model": Path(self.embedding_model or "").name,
-        }
-        return {name: text for name, text in described.items() if text}
 
 
 class Comparison:
     """The `ServerGroup` of `--peer`, which starts Corral and llama-server itself.
 
-    A server starts when it is first needed and stops when the repetition ends. Idle servers use no
-    CPU, so they do not disturb the one being measured.
+    A server starts when it is first needed and stops when the model or the repetition changes.
+    Idle servers use no CPU, so they do not disturb the one being measured.
     """
 
     def __init__(self, setup: Setup, logs: Path) -> None:
         self._setup = setup
         self._logs = logs
-        self._servers: dict[tuple[str, str], ServerProcess] = {}
-        self._repetition = 0
+        self._servers: dict[tuple[str, ...], ServerProcess] = {}
+        # The repetition and the model that the running servers were started for.
+        self._round: tuple[int, Model] | None = None
         self._replies: Sequence[Reply] = []
 
     def order(self, workload: str, repetition: int) -> list[str]:
@@ -87,21 +76,21 @@ class Comparison:
             # This measures an outcome and not a time, so one repetition is enough.
             return [] if repetition else [CORRAL, PEER]
         usual = self._setup.usual_scale
-        tuned = [TUNED_PEER] if usual and WORKLOADS[workload].best_flags else []
+        peers = _peers(WORKLOADS[workload]) if usual else [PEER]
         limit = [BARE_LOOP] if usual and workload in _BARE_LOOPS else []
-        return [*in_turn([CORRAL, PEER, *tuned], repetition), *limit]
+        return [*in_turn([CORRAL, *peers], repetition), *limit]
 
     async def measure(self, run: Run) -> RunResult:
-        if run.repetition != self._repetition:
-            await self.aclose()
-            self._repetition = run.repetition
+        if (current := (run.repetition, models_of(run.workload)[0])) != self._round:
+            self._stop_all()
+            self._round = current
         if run.server == BARE_LOOP:
             return await self._bare_loop(run)
         if run.workload == FOOTPRINT:
             return await footprint(self._corral(FOOTPRINT), run.texts())
         server = self._corral(run.workload) if run.server == CORRAL else self._peer(run)
         await server.healthy()
-        await warm_up(server.client, run.workload)
+        await warm_up(server.client, run.workload, run.texts())
         if run.server == CORRAL:
             result = await _send_watching_steps(server, run)
             self._replies = result.replies
@@ -125,12 +114,15 @@ class Comparison:
             self._stop_all()
 
     def _corral(self, workload: str) -> ServerProcess:
-        key = CORRAL, workload if workload in (*_CORRAL_SETTINGS, FOOTPRINT) else ""
+        main = models_of(workload)[0]
+        key = CORRAL, main, workload if workload in (*_CORRAL_SETTINGS, FOOTPRINT) else ""
         if key not in self._servers:
             setup = self._setup
             threads = {"threads": setup.threads, "batch_threads": setup.threads}
-            paths = {"models.chat": setup.model, "models.embed": setup.embedding_model}
-            models = {name: {"source": path, **threads} for name, path in paths.items() if path}
+            paths = {
+                "embed" if m == "embed" else "chat": setup.models[m] for m in models_of(workload)
+            }
+            models = {f"models.{name}": {"source": path, **threads} for name, path in paths.items()}
             settings = {**models, **_CORRAL_SETTINGS.get(workload, {})}
             self._free_memory()
             self._servers[key] = ServerProcess.corral(self._log(key), settings)
@@ -140,17 +132,16 @@ class Comparison:
         workload = WORKLOADS[run.workload]
         tuned = run.server == TUNED_PEER
         flags = workload.best_flags if tuned else _PEER_FLAGS.get(workload.name, "")
-        key = PEER, flags
+        key = PEER, workload.model, flags
         if key not in self._servers:
             setup = self._setup
-            model = setup.embedding_model if workload.task == "embed" else setup.model
-            assert model
+            model = setup.models[workload.model]
             command = [os.fspath(setup.peer), "-m", model, "-t", str(setup.threads), *flags.split()]
             self._free_memory()
             self._servers[key] = ServerProcess(command, self._log(key), {})
         return self._servers[key]
 
-    def _log(self, key: tuple[str, str]) -> Path:
+    def _log(self, key: tuple[str, ...]) -> Path:
         return self._logs / ("-".join(re.findall(r"\w+", " ".join(key))).lower() + ".log")
 
     async def _bare_loop(self, run: Run) -> RunResult:
@@ -161,7 +152,7 @@ class Comparison:
         peer = self._peer(run)
         await peer.healthy()
         job = _BARE_LOOPS[run.workload](
-            model=self._setup.model,
+            model=self._setup.models["chat"],
             threads=self._setup.threads,
             prompts=[await _tokenize(peer, reply) for reply in replies],
             reply_tokens=[reply.generated_tokens for reply in replies],
@@ -170,6 +161,14 @@ class Comparison:
         seconds = await job.seconds()
         rate = sum(job.reply_tokens) / seconds
         return RunResult(replies, {"seconds": seconds, "tokens_per_second": rate})
+
+
+def _peers(workload: Workload) -> list[str]:
+    """llama-server's defaults are left out where only its best flags have a target."""
+    if not workload.best_flags:
+        return [PEER]
+    judged_on_defaults = any(goal.against_defaults for goal in workload.goals)
+    return [PEER, TUNED_PEER] if judged_on_defaults else [TUNED_PEER]
 
 
 async def _send_watching_steps(corral: ServerProcess, run: Run) -> RunResult:

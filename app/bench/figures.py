@@ -2,12 +2,22 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
 from app.bench.client import Reply
 
 Figures = dict[str, float]
+
+
+@dataclass
+class RunResult:
+    """The replies of one run, and the figures that were computed from them."""
+
+    replies: Sequence[Reply]
+    # These add to, or replace, the figures that every workload has.
+    figures: Figures = field(default_factory=dict)
 
 
 class Figure(NamedTuple):
@@ -34,6 +44,7 @@ FIGURES = {
     "cold_wait": Figure("first token, cold", "s"),
     "revived_wait": Figure("first token, revived", "s"),
     "revival": Figure("sooner than cold", "x", True),
+    "tool_calls": Figure("tool calls", "", True),
     "outside_llama_cpp": Figure("outside llama.cpp", "%"),
     "memory": Figure("memory", "MB"),
     "health": Figure("start to /health", "s"),

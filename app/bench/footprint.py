@@ -3,11 +3,11 @@
 import asyncio
 from time import perf_counter
 
-from app.bench.figures import percentile
+from app.bench.figures import RunResult, percentile
 from app.bench.runs import warm_up
 from app.bench.servers import MEGABYTE, ServerProcess, resident_megabytes
 from app.bench.texts import Texts
-from app.bench.workloads import Goal, RunResult
+from app.bench.workloads import Goal
 
 GOALS = (
     Goal("health", bound=1.5),
@@ -23,7 +23,7 @@ _IDLE_SECONDS = 2.0
 async def footprint(server: ServerProcess, texts: Texts) -> RunResult:
     """The server must have only just been started, since its start-up is timed."""
     figures = {"health": await server.healthy()}
-    await warm_up(server.client, "crowd")
+    await warm_up(server.client, "crowd", texts)
     prompts = [[{"role": "user", "content": texts.essay_request()}] for _ in range(8)]
     load = asyncio.gather(*(server.client.chat(prompt, 24) for prompt in prompts))
     scrapes = []

@@ -3,23 +3,22 @@
 import asyncio
 import shutil
 import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from rich.console import Console
-
-from app.bench.benchmark import Benchmark
+from app.bench.benchmark import Benchmark, notes
 from app.bench.comparison import SERVERS, Comparison, Setup
-from app.bench.random_model import SHAPES, write_random_model
+from app.bench.machine import processor
+from app.bench.models import GRANITE, Models, UnavailableError
 from app.bench.results import Results
+from app.bench.workloads import models_of
 from app.config.load import load_settings
 from app.config.settings import PoolSettings
 from app.core.errors import ConfigError
 from app.hub.store import Hub
 from app.pool.hardware.devices import Devices
 from app.pool.hardware.host import usable_cores
-
-_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0"
-_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2:F16"
 
 
 def compare_with_peer(
@@ -32,29 +31,49 @@ def compare_with_peer(
 ) -> None:
     if not (binary := shutil.which(Path(peer).expanduser())):
         raise ConfigError(f"--peer {peer} is not a program. `make bench` builds llama-server.")
+    needed = {needed for name in benchmark.workloads for needed in models_of(name)}
+    if (model or random_shape) and not needed & {"chat", "embed"}:
+        raise ConfigError(
+            f"`{benchmark.workloads[0]}` has a model of its own, so leave out "
+            f"{'--model' if model else '--random-model'}. To run it on another model, start the "
+            "servers yourself and give their URLs."
+        )
     with tempfile.TemporaryDirectory() as scratch:
-        if random_shape:
-            model, embedder = _write_model(random_shape, Path(scratch)), None
-        else:
-            hub = Hub(load_settings().hub)
-            with Console(stderr=True).status("Fetching the models"):
-                model = hub.fetch(model or _MODEL).model
-                embedder = hub.fetch(embedder or _EMBEDDING_MODEL).model
+        models = Models(Hub(load_settings().hub), Path(scratch), model, embedder, random_shape)
+        benchmark = replace(benchmark, workloads=_get_models(benchmark.workloads, models))
         devices = Devices(PoolSettings())
         asyncio.run(devices.discover())
         gpus = tuple(device.description for device in devices.list() if device.is_gpu)
         # Each server sizes itself to a GPU's free memory, and a random model may be large.
         one_at_a_time = bool(gpus or random_shape)
         threads, usual_scale = threads or usable_cores(), benchmark.scale == 1
-        setup = Setup(Path(binary), model, embedder, threads, usual_scale, gpus, one_at_a_time)
-        described = setup.describe() | {"scale": str(benchmark.scale)}
+        setup = Setup(Path(binary), models.files, threads, usual_scale, one_at_a_time)
+        described = {
+            "processor": processor(),
+            **({"GPUs": ", ".join(gpus)} if gpus else {}),
+            "threads": str(threads),
+            **models.describe(),
+            "scale": str(benchmark.scale),
+        }
         judged = usual_scale and not random_shape
         results = Results(setup=described, servers=list(SERVERS), judged=judged)
         benchmark.run(Comparison(setup, benchmark.output or Path(scratch)), results)
 
 
-def _write_model(shape: str, folder: Path) -> str:
-    if shape not in SHAPES:
-        raise ConfigError(f"--random-model {shape} is unknown. Choose from {', '.join(SHAPES)}.")
-    with Console(stderr=True).status("Writing the model"):
-        return str(write_random_model(folder / f"random-{shape}.gguf", SHAPES[shape]))
+def _get_models(workloads: Sequence[str], models: Models) -> list[str]:
+    """Get the models that these workloads need, and return the workloads that can run."""
+    skipped, reason = [], ""
+    with notes.status("Getting the models"):
+        for name in workloads:
+            try:
+                for model in models_of(name):
+                    models.get(model)
+            except UnavailableError as error:
+                skipped.append(name)
+                reason = error.message
+    if skipped:
+        problem = f"Skipping {', '.join(skipped)}, for want of {GRANITE}. {reason}"
+        if len(skipped) == len(workloads):
+            raise ConfigError(problem)
+        notes.print(f"warning: {problem}")
+    return [name for name in workloads if name not in skipped]

@@ -1,8 +1,9 @@
-"""The byte-level BPE vocabulary of a random model: bytes, special tokens, then words."""
+"""The vocabulary of a random model: bytes, special tokens and words, or another model's."""
 
 import itertools
 import string
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import gguf
 
@@ -38,6 +39,18 @@ def add_bpe(
     writer.add_eos_token_id(tokens.index("<|im_end|>"))
     writer.add_add_bos_token(add_bos)
     return types
+
+
+def copy_vocabulary(source: Path, writer: gguf.GGUFWriter) -> list[str]:
+    """Write another GGUF's vocabulary and chat template, and return its tokens."""
+    fields = gguf.GGUFReader(source).fields
+    copied = {
+        key: field.contents() for key, field in fields.items() if key.startswith("tokenizer.")
+    }
+    for key, value in copied.items():
+        writer.add_key_value(key, value, *fields[key].types)
+    tokens: list[str] = copied[gguf.Keys.Tokenizer.LIST]
+    return tokens
 
 
 def word_tokens(count: int) -> list[str]:

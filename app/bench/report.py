@@ -17,7 +17,7 @@ from app.bench.workloads import FOOTPRINT, WORKLOADS, Goal
 
 _DETAILS = (
     "seconds", "prefill_tokens_per_second", "decode_tokens_per_second", "first_token_p50",
-    "gap_p50", "gap_p95", "gap_worst", "memory", "outside_llama_cpp",
+    "gap_p50", "gap_p95", "gap_worst", "tool_calls", "memory", "outside_llama_cpp",
 )  # fmt: skip
 # Servers whose token counts differ by more than this share did not do the same work.
 _TOKEN_TOLERANCE = 0.05
@@ -136,7 +136,7 @@ def quantity(value: float, figure: str) -> str:
     if unit == "s" and value < 1:
         value, unit = value * 1000, "ms"
     number = f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}"
-    return f"{number}{unit}" if unit in ("%", "x") else f"{number} {unit}"
+    return f"{number}{unit}" if unit in ("", "%", "x") else f"{number} {unit}"
 
 
 def _unequal_work(results: Results, workload: str) -> Iterator[str]:

@@ -5,11 +5,11 @@ from time import perf_counter
 from typing import NamedTuple, Protocol
 
 from app.bench.client import Client, first_chat_model
-from app.bench.figures import summarize
+from app.bench.figures import RunResult, summarize
 from app.bench.http import BenchError, Http
 from app.bench.results import Measurement
 from app.bench.texts import Texts
-from app.bench.workloads import WORKLOADS, RunResult
+from app.bench.workloads import WORKLOADS
 
 
 class Run(NamedTuple):
@@ -54,9 +54,11 @@ def in_turn(servers: Sequence[str], repetition: int) -> list[str]:
     return [*servers[first:], *servers[:first]]
 
 
-async def warm_up(client: Client, workload: str) -> None:
-    """Load the model and touch its weights, with text that no workload sends."""
-    if WORKLOADS[workload].task == "embed":
+async def warm_up(client: Client, workload: str, texts: Texts) -> None:
+    """Load the model and touch its weights. Only a workload that primes has its own text sent."""
+    if prime := WORKLOADS[workload].prime:
+        reply = await prime(client, texts)
+    elif WORKLOADS[workload].model == "embed":
         reply = await client.embed("Hello.")
     else:
         reply = await client.chat([{"role": "user", "content": "Count to ten."}], 4)
@@ -92,7 +94,7 @@ class RunningServers:
         client = self._clients[run.server]
         if not client.model:
             client.model = await first_chat_model(client.http)
-        await warm_up(client, run.workload)
+        await warm_up(client, run.workload, run.texts())
         return await send(client, run)
 
     async def aclose(self) -> None:

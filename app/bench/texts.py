@@ -1,7 +1,7 @@
 """Seeded prose for prompts. It is the same for every server, and new in every repetition."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from random import Random
 from string import Formatter
 
@@ -103,6 +103,16 @@ class Texts:
     def snippet(self) -> str:
         templates = self._random.sample(_SENTENCES, self._random.randint(1, 4))
         return " ".join(map(self._fill, templates))
+
+    def similar_sentences(self, count: int) -> str:
+        """Draw sentences that differ in only a few words, among which a model loses its place."""
+        template = self._random.choice([text for text in _SENTENCES if text.count("{") >= 2])
+        return " ".join(self._fill(template) for _ in range(count))
+
+    def case(self, templates: Sequence[str]) -> list[str]:
+        """Fill all the templates with the same facts, and shuffle them."""
+        facts = {name: self._random.choice(options) for name, options in _OPTIONS.items()}
+        return [text.format_map(facts) for text in self._random.sample(templates, len(templates))]
 
     def essay_request(self) -> str:
         return self._unasked(_ESSAYS)

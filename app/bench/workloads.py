@@ -5,25 +5,23 @@ Each workload draws all its text before it sends, so that timing cannot reorder 
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Literal, NamedTuple
 
 import msgspec
 
-from app.bench.client import Client, Message, Reply
-from app.bench.figures import Figures, gap_figures, wait
+from app.bench.agent import agent
+from app.bench.client import Client, Reply
+from app.bench.figures import Figures, RunResult, gap_figures, wait
+from app.bench.messages import Message, assistant, system, user
 from app.bench.texts import Texts
 from app.core.errors import ConfigError
 
+# The user can choose `chat` and `embed`. The others are fixed.
+Model = Literal["chat", "embed", "fast", "granite"]
 
-@dataclass
-class RunResult:
-    """The replies of one run, and the figures that were computed from them."""
-
-    replies: Sequence[Reply]
-    # These add to, or replace, the figures that every workload has.
-    figures: Figures = field(default_factory=dict)
+_SAMPLED = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "ignore_eos": True}
 
 
 class Goal(NamedTuple):
@@ -46,7 +44,10 @@ class Workload:
     goals: tuple[Goal, ...]
     # llama-server's best flags for it, where those are not its defaults.
     best_flags: str = ""
-    task: Literal["generate", "embed"] = "generate"
+    # The model that --peer gives it. A server at a URL uses its own.
+    model: Model = "chat"
+    # An untimed request that fills the cache. It draws from the same seed as `run`.
+    prime: Callable[[Client, Texts], Awaitable[Reply]] | None = None
 
 
 class _Customer(msgspec.Struct, forbid_unknown_fields=True):
@@ -68,48 +69,36 @@ _CUSTOMER_FORMAT = {
 }
 
 
-def _user(text: str) -> Message:
-    return {"role": "user", "content": text}
-
-
-def _system(text: str) -> Message:
-    return {"role": "system", "content": text}
-
-
-def _answer(reply: Reply) -> Message:
-    return {"role": "assistant", "content": reply.text}
-
-
 def _summary_request(texts: Texts, tokens: int) -> list[Message]:
     """Make a prompt of about `tokens` in all, counting the chat template and the instruction."""
-    return [_user(f"{texts.document(tokens - 38)}\n\nSummarize this in detail.")]
+    return [user(f"{texts.document(tokens - 38)}\n\nSummarize this in detail.")]
 
 
 async def single(client: Client, texts: Texts, scale: int) -> RunResult:
-    return RunResult([await client.chat([_user(texts.essay_request())], 128) for _ in range(2)])
+    return RunResult([await client.chat([user(texts.essay_request())], 128) for _ in range(2)])
 
 
 async def crowd(client: Client, texts: Texts, scale: int) -> RunResult:
-    requests = [client.chat([_user(texts.essay_request())], 64) for _ in range(16 * scale)]
+    requests = [client.chat([user(texts.essay_request())], 64) for _ in range(16 * scale)]
     return RunResult(await asyncio.gather(*requests))
 
 
 async def shared(client: Client, texts: Texts, scale: int) -> RunResult:
-    system = _system(texts.document(1000))
-    requests = [client.chat([system, _user(texts.question())], 24) for _ in range(16 * scale)]
+    instructions = system(texts.document(1000))
+    requests = [client.chat([instructions, user(texts.question())], 24) for _ in range(16 * scale)]
     return RunResult(await asyncio.gather(*requests))
 
 
 async def turns(client: Client, texts: Texts, scale: int) -> RunResult:
-    system = _system(texts.document(400))
+    instructions = system(texts.document(400))
     scripts = [[texts.question() for _ in range(3)] for _ in range(8 * scale)]
     replies = []
 
     async def converse(questions: list[str]) -> None:
-        history = [system]
+        history = [instructions]
         for question in questions:
-            reply = await client.chat([*history, _user(question)], 24)
-            history = [*reply.messages, _answer(reply)]
+            reply = await client.chat([*history, user(question)], 24)
+            history = [*reply.messages, assistant(reply.text)]
             replies.append(reply)
 
     await asyncio.gather(*map(converse, scripts))
@@ -121,8 +110,8 @@ async def stall(client: Client, texts: Texts, scale: int) -> RunResult:
 
     The streams only probe the gaps, so they are cancelled and their tokens are not counted.
     """
-    streams = [Reply([_user(texts.essay_request())]) for _ in range(2 * scale)]
-    long_prompt, short_prompt = _summary_request(texts, 2200), [_user(texts.question())]
+    streams = [Reply([user(texts.essay_request())]) for _ in range(2 * scale)]
+    long_prompt, short_prompt = _summary_request(texts, 2200), [user(texts.question())]
     async with asyncio.TaskGroup() as group:
         running = [group.create_task(client.fill(s, 1024, ignore_eos=True)) for s in streams]
         for stream in streams:
@@ -144,7 +133,7 @@ async def stall(client: Client, texts: Texts, scale: int) -> RunResult:
 async def schema(client: Client, texts: Texts, scale: int) -> RunResult:
     replies = []
     for _ in range(6):
-        prompt = [_user(f"Extract the customer as JSON: {texts.biography()}")]
+        prompt = [user(f"Extract the customer as JSON: {texts.biography()}")]
         reply = await client.chat(prompt, 200, response_format=_CUSTOMER_FORMAT)
         try:
             msgspec.json.decode(reply.text, type=_Customer)
@@ -156,10 +145,33 @@ async def schema(client: Client, texts: Texts, scale: int) -> RunResult:
 
 async def edit(client: Client, texts: Texts, scale: int) -> RunResult:
     # Without an example, a small model often comments on the passage instead.
-    example = _user("Notice 12. We open at nine.")
-    lesson = [_system("Repeat the text exactly."), example, example | {"role": "assistant"}]
-    prompts = [[*lesson, _user(texts.document(150))] for _ in range(2)]
+    example = user("Notice 12. We open at nine.")
+    lesson = [system("Repeat the text exactly."), example, example | {"role": "assistant"}]
+    prompts = [[*lesson, user(texts.document(150))] for _ in range(2)]
     return RunResult([await client.chat(prompt, 150) for prompt in prompts])
+
+
+async def rework(client: Client, texts: Texts, scale: int) -> RunResult:
+    """Measure imperfect copying: with no example, the model skips and changes sentences."""
+    prompts = [f"Repeat this text exactly:\n\n{texts.similar_sentences(10)}" for _ in range(2)]
+    return RunResult([await client.chat([user(prompt)], 150) for prompt in prompts])
+
+
+async def lone(client: Client, texts: Texts, scale: int) -> RunResult:
+    return RunResult([await client.chat([user(texts.essay_request())], 1000, **_SAMPLED)])
+
+
+async def many(client: Client, texts: Texts, scale: int) -> RunResult:
+    prompts = [[user(texts.essay_request())] for _ in range(32 * scale)]
+    return RunResult(await asyncio.gather(*(client.chat(p, 200, **_SAMPLED) for p in prompts)))
+
+
+async def prime_deep(client: Client, texts: Texts) -> Reply:
+    return await client.chat(_summary_request(texts, 3600), 1)
+
+
+async def deep(client: Client, texts: Texts, scale: int) -> RunResult:
+    return RunResult([await client.chat(_summary_request(texts, 3600), 96, **_SAMPLED)])
 
 
 async def embed(client: Client, texts: Texts, scale: int) -> RunResult:
@@ -189,9 +201,9 @@ async def revive(client: Client, texts: Texts, scale: int) -> RunResult:
     The server must hold one model at a time, so that an embedding evicts the chat model.
     """
     evictions = [await client.embed(texts.snippet())]
-    cold = await client.chat([_system(texts.document(1970)), _user(texts.question())], 8)
+    cold = await client.chat([system(texts.document(1970)), user(texts.question())], 8)
     evictions.append(await client.embed(texts.snippet()))
-    revived = await client.chat([*cold.messages, _answer(cold), _user("Please go on.")], 8)
+    revived = await client.chat([*cold.messages, assistant(cold.text), user("Please go on.")], 8)
     figures = _waits(cold_wait=cold, revived_wait=revived)
     if cold.arrivals and revived.arrivals:
         figures["revival"] = wait(cold) / wait(revived)
@@ -209,6 +221,7 @@ def _waits(**replies: Reply) -> Figures:
 
 _STALL_GOALS = (Goal("gap_worst", 15, 1), Goal("short_wait", 8), Goal("long_wait", 1 / 1.35))
 _REVIVE_GOALS = (Goal("cold_wait"), Goal("revived_wait"), Goal("revival", bound=5))
+# Workloads that share a model are adjacent, so that they can share servers too.
 WORKLOADS = {
     workload.name: workload
     for workload in (
@@ -219,32 +232,51 @@ WORKLOADS = {
         Workload("stall", stall, _STALL_GOALS, "-b 64"),
         Workload("schema", schema, (Goal("seconds", 2.5, 2.5),)),
         Workload("edit", edit, (Goal("tokens_per_second", 1.7, 1.5),), "--spec-default"),
-        Workload("embed", embed, (Goal("texts_per_second", 1, 1),), task="embed"),
+        Workload("rework", rework, (Goal("tokens_per_second", 1.8),)),
+        Workload("embed", embed, (Goal("texts_per_second", 1, 1),), model="embed"),
         Workload("overfull", overfull, (Goal("finished", bound=100),)),
         Workload("revive", revive, _REVIVE_GOALS),
         Workload("full", full, (Goal("seconds"),)),
+        Workload("lone", lone, (Goal("tokens_per_second", 1.1),), model="fast"),
+        Workload("many", many, (Goal("tokens_per_second", None, 2),), "-np 32 -c 32768", "fast"),
+        Workload("granite", single, (Goal("tokens_per_second", 0.97),), model="granite"),
+        Workload(
+            "agent", agent, (Goal("seconds", None, 2.7),), "--spec-default -c 16384", "granite"
+        ),
+        Workload("deep", deep, (Goal("tokens_per_second", 1),), model="granite", prime=prime_deep),
     )
 }
 # These workloads are meaningful on any server, however it is configured.
-GENERAL = ("single", "crowd", "shared", "turns", "stall", "schema", "edit", "embed")
+GENERAL = ("single", "crowd", "shared", "turns", "stall", "schema", "edit", "rework", "embed")
 # A random model cannot close a JSON string, copy a passage or embed.
-NEED_TRAINING = ("schema", "edit", "embed", "revive")
+NEED_TRAINING = ("schema", "edit", "rework", "embed", "revive")
 # This one measures Corral's own processes, so it has no entry above and needs --peer.
 FOOTPRINT = "footprint"
+# These are defined by the models and settings that --peer gives the servers.
+_NEED_PEER = ("granite", FOOTPRINT)
+
+
+def models_of(workload: str) -> tuple[Model, ...]:
+    """Name the models that --peer needs for a workload, the main one first."""
+    if workload == "revive":
+        return "chat", "embed"
+    return ("chat",) if workload == FOOTPRINT else (WORKLOADS[workload].model,)
 
 
 def choose(typed: Sequence[str], *, peer: bool, embedder: bool, random_model: bool) -> list[str]:
     """Return the workloads that were named, or else all that apply, in their usual order."""
+    known = [*WORKLOADS, FOOTPRINT]
     if random_model:
         usual = [name for name in GENERAL if name not in NEED_TRAINING]
     elif peer:
-        usual = [*GENERAL, "overfull", "revive", FOOTPRINT]
+        usual = [name for name in known if name != "full"]
     else:
         usual = [name for name in GENERAL if embedder or name != "embed"]
-    known = [*WORKLOADS, FOOTPRINT] if peer else list(WORKLOADS)
     names = {name.strip().lower() for text in typed or usual for name in text.split(",")} - {""}
     if unknown := sorted(names - set(known)):
         raise ConfigError(f"There is no workload {unknown[0]}. Choose from {', '.join(known)}.")
+    if not peer and (unfit := [name for name in _NEED_PEER if name in names]):
+        raise ConfigError(f"`{unfit[0]}` needs --peer, because it starts its own servers.")
     if not (peer or embedder) and {"embed", "revive"} & names:
         raise ConfigError("`embed` and `revive` need --embedding-model.")
     if random_model and (unfit := [name for name in NEED_TRAINING if name in names]):

@@ -55,16 +55,17 @@ def test_documents_have_their_stated_size(real_server, tokens):
 
 
 def test_servers_take_turns_and_the_peer_runs_twice_only_with_other_flags(tmp_path):
-    comparison = Comparison(Setup(Path("peer"), "m", "e", 1, usual_scale=True), tmp_path)
+    comparison = Comparison(Setup(Path("peer"), {}, 1, usual_scale=True), tmp_path)
     assert [comparison.order("single", n) for n in (0, 1)] == [[CORRAL, PEER], [PEER, CORRAL]]
     assert comparison.order("shared", 2) == [TUNED_PEER, CORRAL, PEER, BARE_LOOP]
+    assert comparison.order("agent", 1) == [TUNED_PEER, CORRAL]
 
 
 @pytest.mark.parametrize("one_at_a_time", [False, True])
 async def test_on_a_gpu_a_server_stops_before_the_next_starts(tmp_path, one_at_a_time):
     (peer := tmp_path / "peer").write_text("#!/bin/sh\nexec sleep 600\n")
     peer.chmod(0o755)
-    comparison = Comparison(Setup(peer, "m", None, 1, True, (), one_at_a_time), tmp_path)
+    comparison = Comparison(Setup(peer, {"chat": "m"}, 1, True, one_at_a_time), tmp_path)
     try:
         first, second = (comparison._peer(Run("crowd", s, 0, 7, 1)) for s in (PEER, TUNED_PEER))
         assert second.process.is_running()
