@@ -23,10 +23,11 @@ text { font: 12px system-ui, sans-serif; fill: #1f2328 }
 
 
 def chart(results: Results) -> str:
-    servers = [name for name in results.servers if name != BARE_LOOP]
+    measured = {measurement.server for measurement in results.measurements} - {BARE_LOOP}
+    servers = [name for name in results.servers if name in measured]
     drawn = [s for s in scores(results) if s.values and s.workload != FOOTPRINT]
     # When servers are compared, leave out the figures that only one of them has.
-    drawn = [score for score in drawn if score.ratios] or drawn
+    drawn = [score for score in drawn if len(score.values) > 1] or drawn
     top = _MARGIN + 20 * len(servers) + 28
     panel_height = _PANEL_HEADING + _BAR_PITCH * len(servers)
     shapes = list(_legend(results, servers))

@@ -12,10 +12,18 @@ from msgspec import Struct
 from app.bench.http import BenchError, Http
 from app.bench.messages import Message
 
+# The name of the second model, on a server that has room for only one.
+OTHER_MODEL = "other"
+
+
+class _PromptDetails(Struct):
+    cached_tokens: int | None = None
+
 
 class _Usage(Struct):
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    prompt_tokens_details: _PromptDetails | None = None
 
 
 class _Function(Struct):
@@ -66,6 +74,7 @@ class Reply:
     arrivals: list[float] = field(default_factory=list)
     text: str = ""
     prompt_tokens: int = 0
+    cached_tokens: int = 0
     generated_tokens: int = 0
     finished: bool = False
     error: str | None = None
@@ -95,6 +104,8 @@ class Reply:
     def count(self, usage: _Usage | None) -> None:
         if usage:
             self.prompt_tokens, self.generated_tokens = usage.prompt_tokens, usage.completion_tokens
+            if details := usage.prompt_tokens_details:
+                self.cached_tokens = details.cached_tokens or 0
 
     def _take(self, chunk: _Chunk, now: float) -> None:
         self.count(chunk.usage)
@@ -147,6 +158,14 @@ class Client:
             reply.error = reply.error or "The stream ended with no finish_reason."
         reply.begun.set()
         return reply
+
+    async def tokenize(self, messages: list[Message], **fields: object) -> list[int]:
+        """Return a chat's prompt, by routes that Corral and llama-server share, or raise."""
+        chat = {"model": self.model, "messages": messages, **fields}
+        prompt = (await self.http.json("/apply-template", chat))["prompt"]
+        body = {"model": self.model, "content": prompt, "add_special": True}
+        tokens: list[int] = (await self.http.json("/tokenize", body))["tokens"]
+        return tokens
 
     async def embed(self, text: str) -> Reply:
         reply = Reply()

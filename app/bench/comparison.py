@@ -2,7 +2,9 @@
 
 import os
 import re
+import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from app.bench.bare_loop import BareLoop
-from app.bench.client import Reply
+from app.bench.client import OTHER_MODEL, Reply
 from app.bench.figures import RunResult
 from app.bench.footprint import footprint
 from app.bench.http import BenchError
@@ -18,10 +20,11 @@ from app.bench.runs import Run, in_turn, send, warm_up
 from app.bench.servers import ServerProcess, resident_megabytes
 from app.bench.workloads import FOOTPRINT, WORKLOADS, Model, Workload, models_of
 
-CORRAL, PEER, TUNED_PEER, BARE_LOOP = SERVERS = (
+CORRAL, PEER, TUNED_PEER, NO_LINGER, BARE_LOOP = SERVERS = (
     "Corral",
     "llama-server",
     "llama-server, best flags",
+    "Corral, no linger",
     "bare loop",
 )
 
@@ -38,6 +41,7 @@ _BARE_LOOPS = {
     "edit": partial(BareLoop, together=False, stride=128),
 }
 _STEP_SECONDS = ("corral_prefill_seconds_total", "corral_decode_seconds_total")
+_LOADS = "corral_model_loads_total"
 _OVERHEAD_SECONDS = "corral_step_overhead_seconds_total"
 
 
@@ -67,14 +71,16 @@ class Comparison:
         self._servers: dict[tuple[str, ...], ServerProcess] = {}
         # The repetition and the model that the running servers were started for.
         self._round: tuple[int, Model] | None = None
+        self._folders = ExitStack()
         self._replies: Sequence[Reply] = []
 
     def order(self, workload: str, repetition: int) -> list[str]:
         if workload in ("revive", FOOTPRINT):
             return [CORRAL]
-        if workload == "overfull":
-            # This measures an outcome and not a time, so one repetition is enough.
-            return [] if repetition else [CORRAL, PEER]
+        if workload == "swap":
+            return in_turn([CORRAL, NO_LINGER], repetition)
+        if WORKLOADS[workload].once and repetition:
+            return []
         usual = self._setup.usual_scale
         peers = _peers(WORKLOADS[workload]) if usual else [PEER]
         limit = [BARE_LOOP] if usual and workload in _BARE_LOOPS else []
@@ -87,12 +93,13 @@ class Comparison:
         if run.server == BARE_LOOP:
             return await self._bare_loop(run)
         if run.workload == FOOTPRINT:
-            return await footprint(self._corral(FOOTPRINT), run.texts())
-        server = self._corral(run.workload) if run.server == CORRAL else self._peer(run)
+            return await footprint(self._corral(run), run.texts())
+        is_corral = run.server in (CORRAL, NO_LINGER)
+        server = self._corral(run) if is_corral else self._peer(run)
         await server.healthy()
         await warm_up(server.client, run.workload, run.texts())
-        if run.server == CORRAL:
-            result = await _send_watching_steps(server, run)
+        if is_corral:
+            result = await _send_watching_metrics(server, run)
             self._replies = result.replies
         else:
             result = await send(server.client, run)
@@ -108,38 +115,51 @@ class Comparison:
     def _stop_all(self) -> None:
         while self._servers:
             self._servers.popitem()[1].close()
+        self._folders.close()
 
     def _free_memory(self) -> None:
         if self._setup.one_at_a_time:
             self._stop_all()
 
-    def _corral(self, workload: str) -> ServerProcess:
-        main = models_of(workload)[0]
-        key = CORRAL, main, workload if workload in (*_CORRAL_SETTINGS, FOOTPRINT) else ""
+    def _corral(self, run: Run) -> ServerProcess:
+        setup, needed = self._setup, models_of(run.workload)
+        paths = {"embed" if model == "embed" else "chat": setup.models[model] for model in needed}
+        settings = _CORRAL_SETTINGS.get(run.workload, {})
+        if run.workload != FOOTPRINT and WORKLOADS[run.workload].swaps:
+            paths[OTHER_MODEL] = paths["chat"]
+            settings = settings | {"pool.max_models": "1"}
+        if run.server == NO_LINGER:
+            settings = settings | {"pool.swap_linger": "0"}
+        key = run.server, needed[0], run.workload if settings or run.workload == FOOTPRINT else ""
         if key not in self._servers:
-            setup = self._setup
             threads = {"threads": setup.threads, "batch_threads": setup.threads}
-            paths = {
-                "embed" if m == "embed" else "chat": setup.models[m] for m in models_of(workload)
-            }
             models = {f"models.{name}": {"source": path, **threads} for name, path in paths.items()}
-            settings = {**models, **_CORRAL_SETTINGS.get(workload, {})}
             self._free_memory()
-            self._servers[key] = ServerProcess.corral(self._log(key), settings)
+            self._servers[key] = ServerProcess.corral(self._log(key), {**models, **settings})
         return self._servers[key]
 
     def _peer(self, run: Run) -> ServerProcess:
         workload = WORKLOADS[run.workload]
         tuned = run.server == TUNED_PEER
         flags = workload.best_flags if tuned else _PEER_FLAGS.get(workload.name, "")
+        if workload.swaps:
+            flags += " --models-max 1"
         key = PEER, workload.model, flags
         if key not in self._servers:
-            setup = self._setup
-            model = setup.models[workload.model]
-            command = [os.fspath(setup.peer), "-m", model, "-t", str(setup.threads), *flags.split()]
             self._free_memory()
+            setup = self._setup
+            path = setup.models[workload.model]
+            models = ["--models-dir", self._two_names(path)] if workload.swaps else ["-m", path]
+            command = [os.fspath(setup.peer), *models, "-t", str(setup.threads), *flags.split()]
             self._servers[key] = ServerProcess(command, self._log(key), {})
         return self._servers[key]
+
+    def _two_names(self, model: str) -> str:
+        """Return a folder from which llama-server's router serves one file as two models."""
+        folder = self._folders.enter_context(tempfile.TemporaryDirectory())
+        for name in "chat", OTHER_MODEL:
+            Path(folder, f"{name}.gguf").symlink_to(Path(model).absolute())
+        return folder
 
     def _log(self, key: tuple[str, ...]) -> Path:
         return self._logs / ("-".join(re.findall(r"\w+", " ".join(key))).lower() + ".log")
@@ -154,7 +174,7 @@ class Comparison:
         job = _BARE_LOOPS[run.workload](
             model=self._setup.models["chat"],
             threads=self._setup.threads,
-            prompts=[await _tokenize(peer, reply) for reply in replies],
+            prompts=[await peer.client.tokenize(reply.messages) for reply in replies],
             reply_tokens=[reply.generated_tokens for reply in replies],
         )
         self._free_memory()
@@ -171,18 +191,13 @@ def _peers(workload: Workload) -> list[str]:
     return [PEER, TUNED_PEER] if judged_on_defaults else [TUNED_PEER]
 
 
-async def _send_watching_steps(corral: ServerProcess, run: Run) -> RunResult:
+async def _send_watching_metrics(corral: ServerProcess, run: Run) -> RunResult:
     before = await corral.metrics()
     result = await send(corral.client, run)
     after = await corral.metrics()
     overhead, *phases = (after[name] - before[name] for name in (_OVERHEAD_SECONDS, *_STEP_SECONDS))
     if sum(phases):
         result.figures["outside_llama_cpp"] = 100 * overhead / sum(phases)
+    if WORKLOADS[run.workload].swaps:
+        result.figures["loads"] = after[_LOADS] - before[_LOADS]
     return result
-
-
-async def _tokenize(peer: ServerProcess, reply: Reply) -> list[int]:
-    rendered = await peer.http.json("/apply-template", {"messages": reply.messages})
-    body = {"content": rendered["prompt"], "add_special": True}
-    tokens: list[int] = (await peer.http.json("/tokenize", body))["tokens"]
-    return tokens

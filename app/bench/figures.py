@@ -45,6 +45,8 @@ FIGURES = {
     "revived_wait": Figure("first token, revived", "s"),
     "revival": Figure("sooner than cold", "x", True),
     "tool_calls": Figure("tool calls", "", True),
+    "prefilled_per_new": Figure("prefilled over new", "x"),
+    "loads": Figure("loads", ""),
     "outside_llama_cpp": Figure("outside llama.cpp", "%"),
     "memory": Figure("memory", "MB"),
     "health": Figure("start to /health", "s"),

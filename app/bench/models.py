@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from app.bench.random_model import SHAPES, write_random_model
-from app.bench.small_models import write_fast_model
+from app.bench.small_models import write_fast_model, write_replay_model
 from app.bench.workloads import Model
 from app.core.errors import ConfigError, SourceError
 from app.hub.store import Hub
@@ -59,6 +59,8 @@ class Models:
                 return self._fetch_granite()
             case "fast":
                 return write_fast_model(self._folder / "fast.gguf", Path(self.get("granite")))
+            case "attention" | "window" | "hybrid":
+                return write_replay_model(self._folder / f"{model}.gguf", model)
 
     def _fetch_granite(self) -> str:
         if not self._granite_error:

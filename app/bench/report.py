@@ -10,7 +10,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from app.bench import footprint
-from app.bench.comparison import PEER, TUNED_PEER
+from app.bench.comparison import NO_LINGER, PEER, TUNED_PEER
 from app.bench.figures import FIGURES
 from app.bench.results import Results, Spread
 from app.bench.workloads import FOOTPRINT, WORKLOADS, Goal
@@ -76,7 +76,11 @@ def _score(results: Results, workload: str, goal: Goal) -> Score:
     values = {name: results.spread(workload, name, goal.figure) for name in results.servers}
     rivals = results.servers[1:] if goal.bound is None else []
     ratios = {name: results.ratio(workload, name, goal.figure) for name in rivals}
-    targets = {PEER: goal.against_defaults, TUNED_PEER: goal.against_best}
+    targets = {
+        PEER: goal.against_defaults,
+        TUNED_PEER: goal.against_best,
+        NO_LINGER: goal.against_no_linger,
+    }
     return Score(
         workload=workload,
         figure=goal.figure,

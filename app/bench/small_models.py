@@ -4,21 +4,62 @@ import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from app.bench.random_vocabulary import copy_vocabulary
+from app.bench.random_vocabulary import (
+    CONTROL_TOKENS,
+    add_bpe,
+    byte_symbols,
+    copy_vocabulary,
+    word_tokens,
+)
 from app.bench.random_weights import RandomWeights
 
+# How a model remembers its context: in a KV cache, in a window of one, or partly in a state.
+Memory = Literal["attention", "window", "hybrid"]
+
+_ARCHITECTURES = {"attention": "llama", "window": "gemma3", "hybrid": "jamba"}
+_WINDOW = 128
+_SSM_KERNEL, _SSM_STATE, _SSM_RANK = 4, 16, 32
 _LAYERS = 2
 _HEAD_WIDTH = 32
 _CONTEXT = 32768
 _LOGIT_DEVIATION = 5.0
 # A space, as byte-level BPE writes it, and ASCII letters.
 _WORD = re.compile("Ġ[A-Za-z]+")
+_MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+# As in most reasoning models' templates, reasoning is kept only after the last user message.
+# The prompt opens the reasoning, so a past turn differs from its own prompt's last tokens.
+_AGENT_TEMPLATE = r"""
+{%- set last = namespace(user=-1) %}
+{%- for message in messages %}
+  {%- if message.role == 'user' %}{% set last.user = loop.index0 %}{% endif %}
+{%- endfor %}
+{%- if tools %}
+  {{- '<|im_start|>system\n<tools>\n' }}
+  {%- for tool in tools %}{{ tool | tojson }}{{ '\n' }}{% endfor %}
+  {{- '</tools><|im_end|>\n' }}
+{%- endif %}
+{%- for message in messages %}
+  {{- '<|im_start|>' + message.role + '\n' }}
+  {%- if message.reasoning_content and loop.index0 > last.user %}
+    {{- '<think>\n' + message.reasoning_content + '\n</think>\n' }}
+  {%- endif %}
+  {{- message.content or '' }}
+  {%- for call in message.tool_calls or [] %}
+    {{- '<tool_call>\n{"name": "' + call.function.name + '", "arguments": ' }}
+    {{- call.function.arguments | tojson }}
+    {{- '}\n</tool_call>' }}
+  {%- endfor %}
+  {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n<think>\n' }}{% endif %}
+""".strip()
 
 
 def write_fast_model(path: Path, vocabulary_of: Path) -> Path:
@@ -31,6 +72,29 @@ def write_fast_model(path: Path, vocabulary_of: Path) -> Path:
     model.writer.add_head_count_kv(1)
     for layer in range(_LAYERS):
         model.add_attention(layer)
+        model.add_feed_forward(layer)
+    return model.write()
+
+
+def write_replay_model(path: Path, memory: Memory) -> Path:
+    """Write a model, 32 wide, whose template has tools and reasoning.
+
+    `memory` decides what the first layer is. The second always attends to the whole context.
+    """
+    model = _SmallModel(path, _ARCHITECTURES[memory], width=32)
+    writer = model.writer
+    special = dict.fromkeys(CONTROL_TOKENS, gguf.TokenType.CONTROL)
+    special |= dict.fromkeys(_MARKERS, gguf.TokenType.USER_DEFINED)
+    words = word_tokens(2048 - 256 - len(special))
+    add_bpe(writer, special, words)
+    writer.add_chat_template(_AGENT_TEMPLATE)
+    model.add_ends([*byte_symbols(), *special, *words])
+    writer.add_head_count_kv([0, 1] if memory == "hybrid" else 1)
+    if memory == "window":
+        model.add_window()
+    (model.add_state_space if memory == "hybrid" else model.add_attention)(0)
+    model.add_attention(1)
+    for layer in range(_LAYERS):
         model.add_feed_forward(layer)
     return model.write()
 
@@ -67,12 +131,44 @@ class _SmallModel(RandomWeights):
         self._matrix(f"{block}.attn_v", _HEAD_WIDTH, width)
         self._matrix(f"{block}.attn_output", width, width)
 
+    def add_window(self) -> None:
+        """Give the first layer a sliding window, and add the norms that Gemma 3 expects."""
+        self.writer.add_sliding_window(_WINDOW)
+        self.writer.add_sliding_window_pattern(2)
+        for layer in range(_LAYERS):
+            for name in "attn_q_norm", "attn_k_norm":
+                self._fill(f"blk.{layer}.{name}.weight", 1, _HEAD_WIDTH)
+            for name in "post_attention_norm", "post_ffw_norm":
+                self.norm(f"blk.{layer}.{name}")
+
+    def add_state_space(self, layer: int) -> None:
+        block, inner = f"blk.{layer}", 2 * self.width
+        self.writer.add_ssm_conv_kernel(_SSM_KERNEL)
+        self.writer.add_ssm_inner_size(inner)
+        self.writer.add_ssm_state_size(_SSM_STATE)
+        self.writer.add_ssm_time_step_rank(_SSM_RANK)
+        self.norm(f"{block}.attn_norm")
+        self._matrix(f"{block}.ssm_in", 2 * inner, self.width)
+        self._matrix(f"{block}.ssm_x", _SSM_RANK + 2 * _SSM_STATE, inner)
+        self._matrix(f"{block}.ssm_dt", inner, _SSM_RANK)
+        self._matrix(f"{block}.ssm_out", self.width, inner)
+        self._fill(f"{block}.ssm_conv1d.weight", 1 / _SSM_KERNEL, inner, _SSM_KERNEL)
+        self._fill(f"{block}.ssm_conv1d.bias", 0, inner)
+        self._fill(f"{block}.ssm_dt.bias", -2, inner)
+        self._fill(f"{block}.ssm_a", -0.1, inner, _SSM_STATE)
+        self._fill(f"{block}.ssm_d", 1, inner)
+        for name, size in ("dt", _SSM_RANK), ("b", _SSM_STATE), ("c", _SSM_STATE):
+            self._fill(f"{block}.ssm_{name}_norm.weight", 1, size)
+
     def add_feed_forward(self, layer: int) -> None:
         block, width = f"blk.{layer}", self.width
         self.norm(f"{block}.ffn_norm")
         self._matrix(f"{block}.ffn_gate", 2 * width, width)
         self._matrix(f"{block}.ffn_up", 2 * width, width)
         self._matrix(f"{block}.ffn_down", width, 2 * width)
+
+    def _fill(self, name: str, value: float, *shape: int) -> None:
+        self.writer.add_tensor(name, np.full(shape, value, np.float32))
 
     def _matrix(
         self, name: str, rows: int, columns: int, gain: float | NDArray[np.float64] = 1.0

@@ -6,20 +6,23 @@ Each workload draws all its text before it sends, so that timing cannot reorder 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
 from time import perf_counter
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from app.bench.agent import agent
-from app.bench.client import Client, Reply
+from app.bench.client import OTHER_MODEL, Client, Reply
 from app.bench.figures import Figures, RunResult, gap_figures, wait
 from app.bench.messages import Message, assistant, system, user
+from app.bench.replay import replay
 from app.bench.texts import Texts
 from app.core.errors import ConfigError
 
 # The user can choose `chat` and `embed`. The others are fixed.
-Model = Literal["chat", "embed", "fast", "granite"]
+Model = Literal["chat", "embed", "fast", "granite", "attention", "window", "hybrid"]
 
 _SAMPLED = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "ignore_eos": True}
 
@@ -32,6 +35,8 @@ class Goal(NamedTuple):
     against_best: float | None = None
     # For a figure judged by itself: the worst acceptable value.
     bound: float | None = None
+    # The ratio that it must reach to Corral with `pool.swap_linger = 0`.
+    against_no_linger: float | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,10 @@ class Workload:
     model: Model = "chat"
     # An untimed request that fills the cache. It draws from the same seed as `run`.
     prime: Callable[[Client, Texts], Awaitable[Reply]] | None = None
+    # The server also has a copy of the model named `OTHER_MODEL`, and room for only one of them.
+    swaps: bool = False
+    # It measures an outcome and not a time, so one repetition is enough.
+    once: bool = False
 
 
 class _Customer(msgspec.Struct, forbid_unknown_fields=True):
@@ -210,6 +219,18 @@ async def revive(client: Client, texts: Texts, scale: int) -> RunResult:
     return RunResult([cold, revived, *evictions], figures)
 
 
+async def swap(client: Client, texts: Texts, scale: int) -> RunResult:
+    """Two clients each want their own model, on a server that has room for one."""
+    scripts = [[texts.essay_request() for _ in range(8)] for _ in range(2 * scale)]
+    replies = []
+
+    async def ask(model: str, prompts: list[str]) -> None:
+        replies.extend([await client.chat([user(prompt)], 16, model=model) for prompt in prompts])
+
+    await asyncio.gather(*map(ask, cycle([client.model, OTHER_MODEL]), scripts))
+    return RunResult(replies)
+
+
 async def full(client: Client, texts: Texts, scale: int) -> RunResult:
     """Fill nearly all of an 8,192-token context."""
     return RunResult([await client.chat(_summary_request(texts, 8000), 64)])
@@ -219,6 +240,18 @@ def _waits(**replies: Reply) -> Figures:
     return {name: wait(reply) for name, reply in replies.items() if reply.arrivals}
 
 
+def _replay(model: Model, *, evict: bool) -> Workload:
+    name = f"replay-{model}-evicted" if evict else f"replay-{model}"
+    goals = (Goal("prefilled_per_new", bound=1.1),)
+    return Workload(name, partial(replay, evict=evict), goals, model=model, swaps=evict, once=True)
+
+
+_REPLAYS = [
+    _replay(model, evict=evict)
+    for model in ("attention", "window", "hybrid")
+    for evict in (False, True)
+]
+_SWAP_GOALS = (Goal("loads", against_no_linger=4), Goal("seconds", against_no_linger=2))
 _STALL_GOALS = (Goal("gap_worst", 15, 1), Goal("short_wait", 8), Goal("long_wait", 1 / 1.35))
 _REVIVE_GOALS = (Goal("cold_wait"), Goal("revived_wait"), Goal("revival", bound=5))
 # Workloads that share a model are adjacent, so that they can share servers too.
@@ -234,8 +267,9 @@ WORKLOADS = {
         Workload("edit", edit, (Goal("tokens_per_second", 1.7, 1.5),), "--spec-default"),
         Workload("rework", rework, (Goal("tokens_per_second", 1.8),)),
         Workload("embed", embed, (Goal("texts_per_second", 1, 1),), model="embed"),
-        Workload("overfull", overfull, (Goal("finished", bound=100),)),
+        Workload("overfull", overfull, (Goal("finished", bound=100),), once=True),
         Workload("revive", revive, _REVIVE_GOALS),
+        Workload("swap", swap, _SWAP_GOALS, swaps=True),
         Workload("full", full, (Goal("seconds"),)),
         Workload("lone", lone, (Goal("tokens_per_second", 1.1),), model="fast"),
         Workload("many", many, (Goal("tokens_per_second", None, 2),), "-np 32 -c 32768", "fast"),
@@ -244,6 +278,7 @@ WORKLOADS = {
             "agent", agent, (Goal("seconds", None, 2.7),), "--spec-default -c 16384", "granite"
         ),
         Workload("deep", deep, (Goal("tokens_per_second", 1),), model="granite", prime=prime_deep),
+        *_REPLAYS,
     )
 }
 # These workloads are meaningful on any server, however it is configured.
@@ -253,7 +288,7 @@ NEED_TRAINING = ("schema", "edit", "rework", "embed", "revive")
 # This one measures Corral's own processes, so it has no entry above and needs --peer.
 FOOTPRINT = "footprint"
 # These are defined by the models and settings that --peer gives the servers.
-_NEED_PEER = ("granite", FOOTPRINT)
+_NEED_PEER = ("swap", "granite", *(workload.name for workload in _REPLAYS), FOOTPRINT)
 
 
 def models_of(workload: str) -> tuple[Model, ...]:
@@ -273,10 +308,14 @@ def choose(typed: Sequence[str], *, peer: bool, embedder: bool, random_model: bo
     else:
         usual = [name for name in GENERAL if embedder or name != "embed"]
     names = {name.strip().lower() for text in typed or usual for name in text.split(",")} - {""}
+    if "replay" in names:
+        names = names - {"replay"} | {workload.name for workload in _REPLAYS}
     if unknown := sorted(names - set(known)):
         raise ConfigError(f"There is no workload {unknown[0]}. Choose from {', '.join(known)}.")
     if not peer and (unfit := [name for name in _NEED_PEER if name in names]):
-        raise ConfigError(f"`{unfit[0]}` needs --peer, because it starts its own servers.")
+        raise ConfigError(
+            f"`{unfit[0]}` needs --peer, which starts the servers that it is defined on."
+        )
     if not (peer or embedder) and {"embed", "revive"} & names:
         raise ConfigError("`embed` and `revive` need --embedding-model.")
     if random_model and (unfit := [name for name in NEED_TRAINING if name in names]):

@@ -59,6 +59,15 @@ def test_a_stream_reads_the_same_wherever_it_is_cut():
         assert (reply.prompt_tokens, reply.generated_tokens) == (7, 3)
 
 
+def test_calls_are_joined_by_index_and_one_that_was_cut_short_is_left_out():
+    parts = [(0, "a", '{"x"'), (1, "b", '{"y": '), (0, None, ": 1}")]
+    reply = Reply()
+    for index, name, arguments in parts:
+        call = {"index": index, "function": {"name": name, "arguments": arguments}}
+        reply.feed(event(choices=[{"delta": {"tool_calls": [call]}}]))
+    assert (reply.tool_calls(), len(reply.arrivals)) == ([("a", '{"x": 1}')], 3)
+
+
 async def test_requests_share_a_connection_and_keep_the_prefix_and_key():
     async with client_of(sized(STREAM), path="/llm/v1/") as (client, connections):
         replies = [await client.chat([], 4) for _ in range(2)]

@@ -3,6 +3,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from app.bench.benchmark import Benchmark
 from app.cli.main import app
 from app.core.errors import CorralError
 from tests.e2e.server import serve_scripted
@@ -57,6 +58,7 @@ def test_the_time_limit_ends_a_run_that_would_not(url):
     [
         (["-w", "croud"], "no workload croud"),
         (["-w", "embed"], "need --embedding-model"),
+        (["-w", "replay"], "`replay-attention` needs --peer"),
         (["-m", "absent"], "HTTP 404"),
         (["--merge"], "needs --output"),
         (["--threads", "2"], "needs --peer"),
@@ -76,8 +78,21 @@ def test_mistakes_are_named(url, arguments, message):
         (["7b"], "Choose from small, 1b, 8b"),
         (["small", "-m", "chat"], "takes the place of --model"),
         (["small", "-w", "single,schema"], "`schema` needs a trained model"),
+        (["small", "-w", "lone"], "`lone` has a model of its own"),
     ],
 )
 def test_mistakes_with_a_random_model_are_named(arguments, message):
     with pytest.raises(CorralError, match=message):
         bench("--peer", "true", "--random-model", *arguments)
+
+
+def test_without_granite_its_workloads_are_skipped_with_the_reason(tmp_path, monkeypatch):
+    monkeypatch.setenv("CORRAL_HUB__CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    ran = []
+    monkeypatch.setattr(Benchmark, "run", lambda self, *_: ran.extend(self.workloads))
+    run = bench("--peer", "true", "-w", "lone,agent,replay-window")
+    assert ran == ["replay-window"]
+    assert "Skipping lone, agent" in run.stderr and "HF_HUB_OFFLINE is set" in run.stderr
+    with pytest.raises(CorralError, match="Skipping deep"):
+        bench("--peer", "true", "-w", "deep")

@@ -6,7 +6,7 @@ import pytest
 from app.bench import report
 from app.bench.chart import chart
 from app.bench.client import Reply
-from app.bench.comparison import CORRAL, PEER, SERVERS
+from app.bench.comparison import CORRAL, NO_LINGER, PEER, SERVERS
 from app.bench.figures import summarize
 from app.bench.results import Measurement, Results, Spread
 from app.core.errors import ConfigError
@@ -56,6 +56,11 @@ def test_ratios_pair_repetitions_and_favour_the_subject_above_one():
     text = report.markdown(race)
     assert "2.00x (1.00 to 3.00); target 2.20x, missed" in text
     assert "1.50x (1.50 to 1.50); target 0.97x, met" in text
+
+
+def test_swaps_are_judged_against_corral_without_lingering():
+    race = results(runs("swap", CORRAL, "loads", [3]), runs("swap", NO_LINGER, "loads", [15]))
+    assert "5.00x (5.00 to 5.00); target 4.00x, met" in report.markdown(race)
 
 
 def test_bounds_are_judged_in_their_own_direction():
