@@ -236,7 +236,7 @@ class Generator:
                     self._emit(request, completion, perf_counter())
                     continue
                 if completion.is_full:
-                    completion.shift_context()
+                    self._shift_context(completion)
                 self._enqueue(request, completion)
         except Exception as error:
             self._end(request, error=as_failure(error))
@@ -255,7 +255,8 @@ class Generator:
         self.events.append(delta)
         self._meter.new_tokens += delta.tokens
         if delta.stop:
-            self._scheduler.finish(completion.sequence)
+            if self._scheduler.speculator:
+                self._scheduler.speculator.finish(completion.sequence)
             self._dequeue(completion)
             request.unfinished.remove(completion)
             if not request.unfinished:
@@ -265,8 +266,14 @@ class Generator:
             # memory can, so the shortened context is prefilled again. It queues like a new prompt,
             # or replies without end could hold every slot for ever.
             self._dequeue(completion)
-            completion.shift_context()
+            self._shift_context(completion)
             self._enqueue(request, completion)
+
+    def _shift_context(self, completion: Completion) -> None:
+        old = completion.sequence
+        completion.shift_context()
+        if self._scheduler.speculator:
+            self._scheduler.speculator.replace(old, completion.sequence)
 
     def _expire(self, now: float) -> None:
         for request in [each for each, deadline in self._deadlines.items() if deadline <= now]:

@@ -26,7 +26,7 @@ _MAX_THREADS = 4
 
 
 @dataclass(frozen=True)
-class Completion:
+class ScoredReply:
     """The log-probabilities of a request, and how much of its prompt was cached."""
 
     # One row for each scored position, for each prompt in turn.
@@ -75,7 +75,7 @@ class ServerUnderTest:
         model: str = MODEL,
         echo: bool = False,
         scored: bool = True,
-    ) -> Completion:
+    ) -> ScoredReply:
         """Complete the prompts. Without a `salt`, nothing is taken from the prefix cache.
 
         A bias forces the same token at every step, so two runs can be compared to their ends.
@@ -96,7 +96,7 @@ class ServerUnderTest:
         scores = [choice["logprobs"] for choice in reply["choices"] if scored]
         # An echoed prompt's first token has no scores.
         rows = [row for each in scores for row in each["top_logprobs"][echo:]]
-        return Completion(rows, reply["timings"]["cache_n"])
+        return ScoredReply(rows, reply["timings"]["cache_n"])
 
     async def load(self) -> ModelStatus:
         status = await self.process.http.json("/admin/models/load", {"model": MODEL})

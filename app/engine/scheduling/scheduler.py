@@ -57,7 +57,7 @@ class Scheduler:
         self.adapters = adapters
         self._capacity = cache.capacity
         self._sizer = sizer
-        self._speculator = speculator
+        self.speculator = speculator
         self._prefilled_last = False
 
     @property
@@ -73,8 +73,8 @@ class Scheduler:
         while self.admission.running:
             batch = self._next_batch()
             if self.cache.make_room(batch.tokens):
-                if self._speculator and not batch.is_prefill:
-                    self._add_drafts(batch, self._speculator)
+                if self.speculator and not batch.is_prefill:
+                    self._add_drafts(batch, self.speculator)
                 return batch
             self.admission.preempt_newest()
         return None
@@ -88,8 +88,8 @@ class Scheduler:
                 self._sizer.record_prefill(batch.entries, seconds)
         else:
             self._sizer.record_decode(seconds)
-            if self._speculator:
-                self._speculator.record(batch.entries, seconds)
+            if self.speculator:
+                self.speculator.record(batch.entries, seconds)
         for sequence, entry in zip(batch.sequences, batch.entries, strict=True):
             self.cache.extend(entry.slot, entry.tokens)
             if sequence in batch.drafts:
@@ -98,11 +98,6 @@ class Scheduler:
             sequence.computed += len(entry.tokens)
             if sequence.computed in sequence.checkpoints:
                 self._checkpoint(sequence)
-
-    def finish(self, sequence: Sequence) -> None:
-        """Note a sequence whose reply is complete."""
-        if self._speculator:
-            self._speculator.finish(sequence)
 
     def abandon(self, batch: ScheduledBatch) -> None:
         """Forget a batch that did not run."""

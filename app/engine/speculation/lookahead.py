@@ -27,6 +27,11 @@ class GrammarLookahead:
             self._matcher.consume_tokens(unseen)
         return not (self._gave_up or self._matcher.is_error())
 
+    def follow(self, tokens: list[int]) -> None:
+        """Go on from the end of another list, which holds the same reply after a context shift."""
+        self.catch_up()
+        self._tokens, self._seen = tokens, len(tokens)
+
     def allowed_part(self, guess: list[int]) -> list[int]:
         """The guess up to the first token that the grammar is known to forbid."""
         if not (guess and self.catch_up()):

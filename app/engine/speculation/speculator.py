@@ -75,6 +75,14 @@ class Speculator:
         for drafter in self._drafters:
             drafter.prepare(sequences)
 
+    def replace(self, old: Sequence, new: Sequence) -> None:
+        """A context shift has made a new sequence, which keeps its place in the grammar."""
+        if lookahead := self._resources.lookaheads.pop(old, None):
+            lookahead.follow(new.tokens)
+            self._resources.lookaheads[new] = lookahead
+        for drafter in self._drafters:
+            drafter.prepare([new])
+
     def finish(self, sequence: Sequence) -> None:
         for drafter in self._drafters:
             drafter.finish(sequence)

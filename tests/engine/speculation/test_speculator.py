@@ -4,7 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from app.core.sampling import Grammar, Sampling
+from app.core.sampling import Grammar, Sampling, Stopping
 from app.engine.runner import BatchEntry
 from app.engine.scheduling.chunks import ChunkSizer
 from app.engine.sequence import Sequence
@@ -229,3 +229,13 @@ def test_drafters_keep_nothing_of_a_finished_sequence():
     rig.drain()
     assert rig.end(job_id).usage.drafted_tokens
     assert sequence() is None
+
+
+def test_drafts_keep_to_the_grammar_after_a_context_shift():
+    rig = Rig(context=32, drafts=True)
+    stopping = Stopping(max_tokens=100, ignore_eos=True, shift_keep=12)
+    # The kept prompt suggests a letter that the grammar forbids.
+    rig.run([0, 7, 1, 7, 2, 7] * 2, job(stopping=stopping, grammar=Grammar("start: /[a-c]+/", "x")))
+    decodes = [tokens for (tokens,) in rig.runner.batches if len(tokens) < 12]
+    assert any(len(tokens) > 1 for tokens in decodes[-10:])
+    assert not [tokens for tokens in decodes if 7 in tokens]
