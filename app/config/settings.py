@@ -129,7 +129,8 @@ class PoolSettings(Section):
     # Where AMD GPUs and cgroup limits are read from.
     sysfs: UserPath = Path("/sys")
     hang_timeout: Seconds = 300.0
-    spill_size: Size = ByteSize(4096 * _MIB)
+    # Unless it is set, it is lowered to suit the disk.
+    spill_size: Size = ByteSize(32768 * _MIB)
     # Set it to keep spilled prefixes across restarts.
     spill_dir: UserPath | None = None
 

@@ -1,5 +1,6 @@
 import stat
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -38,6 +39,29 @@ def test_a_shared_parent_keeps_its_permissions(tmp_path):
     tmp_path.chmod(0o755)
     with spill_store(PoolSettings(spill_dir=tmp_path)) as store:
         assert (mode(tmp_path), mode(store.directory)) == (0o755, 0o700)
+
+
+@pytest.mark.parametrize(
+    ("file_system", "free", "chosen", "expected"),
+    [
+        ("ext4", 500, None, 32),
+        ("ext4", 20, None, 10),
+        ("tmpfs", 8, None, 2),
+        ("tmpfs", 64, None, 4),
+        ("ext4", 20, 32, 32),
+    ],
+)
+def test_the_default_size_suits_the_disk(
+    monkeypatch, tmp_path, file_system, free, chosen, expected
+):
+    mounts = [
+        SimpleNamespace(mountpoint=at, fstype=kind)
+        for at, kind in [("/", "xfs"), (str(tmp_path), file_system)]
+    ]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free * 2**30))
+    with spill_store(PoolSettings(**{"spill_size": f"{chosen}GiB"} if chosen else {})) as store:
+        assert store.max_bytes == expected * 2**30
 
 
 def test_a_size_of_zero_turns_it_off():
