@@ -12,6 +12,7 @@ from app.chat.formats.tools import FORMATS, GENERIC
 from app.chat.grammar.constraints import check_size, output_grammar
 from app.chat.grammar.reply import reply_grammar
 from app.chat.parsers.reply import ReplyParser
+from app.chat.templates.boundaries import BoundaryFinder
 from app.chat.templates.escaping import IMAGE, unescape
 from app.chat.templates.rendering import PromptRenderer, Rendered, wants_thinking
 from app.chat.templates.sandbox import RenderError, RenderTimeoutError
@@ -65,6 +66,7 @@ class ChatModel:
     def __init__(self, info: ModelInfo, settings: ModelSettings, limits: Limits) -> None:
         self._info = info
         self._limits = limits
+        self._boundaries = BoundaryFinder(info.vocabulary)
         self._may_continue = settings.defaults.continue_final_message
         override = _override(settings)
         if not override and not info.chat_template:
@@ -81,8 +83,9 @@ class ChatModel:
             request = replace(request, continue_final_message=False)
         tools = self._callable_tools(request)
         template = self._tool_template if tools else self.template
+        renderer = PromptRenderer(template, request)
         try:
-            rendered = self._render(template, request)
+            rendered = self._render(renderer)
             spec = ReplySpec(
                 specials=template.specials,
                 reasoning=template.reasoning,
@@ -98,8 +101,10 @@ class ChatModel:
         except RecursionError:
             raise InvalidRequestError("The request is nested too deeply.") from None
         placed = self._images(request, images, rendered)
+        segments = template.escaper.segments(rendered.text, iter(placed))
+        boundaries = self._boundaries.find(rendered.text, renderer.labels, request.messages)
         return PreparedChat(
-            prompt=Prompt(template.escaper.segments(rendered.text, iter(placed)), param="messages"),
+            prompt=Prompt(segments, param="messages", boundaries=boundaries),
             text=unescape(rendered.text.replace(IMAGE, "<image>")),
             grammar=grammar,
             thinking=thinking_budget(template, spec, request),
@@ -154,9 +159,9 @@ class ChatModel:
             )
         return () if choice == "none" else tools
 
-    def _render(self, template: ChatTemplate, request: ChatRequest) -> Rendered:
+    def _render(self, renderer: PromptRenderer) -> Rendered:
         try:
-            return PromptRenderer(template, request).render()
+            return renderer.render()
         except RenderError as error:
             reason = unescape(str(error))[:_MAX_REASON_LENGTH]
             raise InvalidRequestError(

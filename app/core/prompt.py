@@ -30,6 +30,17 @@ class Image(Struct, frozen=True, tag=True):
 Segment = Text | Tokens | Image
 
 
+class Boundary(Struct, frozen=True, array_like=True):
+    """The start of a message in a prompt. A prompt's last boundary is the end of its messages."""
+
+    # In a `Prompt` it counts the characters of the text segments, and in the engine tokens.
+    offset: int
+    # The index in the client's list. None is the tools, or text from outside that list.
+    message: int | None = None
+    # Later prompts are likely to part from this one here.
+    is_anchor: bool = False
+
+
 class Prompt(Struct, frozen=True):
     """All that the model is given for one job, in order."""
 
@@ -40,3 +51,4 @@ class Prompt(Struct, frozen=True):
     suffix: str | None = None
     # The request field to name in an error about this prompt.
     param: str = "prompt"
+    boundaries: list[Boundary] = []

@@ -1,7 +1,7 @@
 """Generation requests in a form that belongs to no dialect. Every API's body becomes one."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from app.core.sampling import Stopping
@@ -57,6 +57,8 @@ class ToolCall:
     name: str
     # JSON text.
     arguments: str
+    # As in `Message`, for a dialect that lists calls apart from their message.
+    source: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +72,15 @@ class Message:
     reasoning: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
+    # Its index in the client's list: negative if it comes from a stored response, and None if it
+    # comes from another field. A joined message also has one for each part of its content.
+    source: int | None = field(default=None, compare=False)
+    part_sources: tuple[int | None, ...] = field(default=(), compare=False)
+
+    def at(self, source: int) -> "Message":
+        """The message, marked as having come from this index of the client's list."""
+        calls = tuple(replace(call, source=source) for call in self.tool_calls)
+        return replace(self, source=source, tool_calls=calls)
 
     @staticmethod
     def joined(pieces: Sequence["Message"]) -> "Message":
@@ -79,6 +90,8 @@ class Message:
             tuple(part for piece in pieces for part in piece.content),
             reasoning="\n".join(piece.reasoning for piece in pieces if piece.reasoning) or None,
             tool_calls=tuple(call for piece in pieces for call in piece.tool_calls),
+            source=pieces[0].source,
+            part_sources=tuple(piece.source for piece in pieces for _ in piece.content),
         )
 
 
@@ -101,6 +114,10 @@ class Tool:
     description: str = ""
     parameters: JsonSchema = field(default_factory=dict)
     strict: bool = False
+    # The `source` of the message that brought it into the conversation, if one did.
+    added_at: int | None = None
+    # The model is not shown it until a message adds it.
+    is_deferred: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ from app.core.events import Piece
 from app.core.loading import ModelInfo, VocabularyInfo
 from app.core.replies import ReasoningDelta, TextDelta, ToolCallArguments, ToolCallStart
 from app.core.requests import ChatRequest, Message, OutputFormat, Tool
+from app.engine.kv.prefix_tree import common_length
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -208,6 +209,13 @@ def parse_at_every_split(prepared, pieces):
 
 def say(role, *content, **fields):
     return Message(role, content, **fields)
+
+
+def first_difference(prepared, text):
+    """The message in which a prepared chat first differs from this text."""
+    same = common_length(list(prepared.text), list(text))
+    first, *others, _ = prepared.prompt.boundaries
+    return [first, *(each for each in others if each.offset <= same)][-1].message
 
 
 def schema(value, strict=None):

@@ -111,7 +111,7 @@ class SearchResultBlock(Body):
 
 
 class ToolReferenceBlock(Body):
-    """A tool that the client's own search found. The model has already been shown every tool."""
+    """A tool that the client's own search found. A deferred one is shown from here on."""
 
     type: Literal["tool_reference"]
     tool_name: str

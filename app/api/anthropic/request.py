@@ -2,17 +2,26 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import Field
 
 from app.api.anthropic.blocks import TextBlock
 from app.api.anthropic.tools import AnyTool, ClientTool, ToolChangeBlock, after_changes
-from app.api.anthropic.turns import Effort, SystemTurn, Turn, skipped_blocks, to_messages
+from app.api.anthropic.turns import (
+    Effort,
+    SystemTurn,
+    Turn,
+    first_mentions,
+    skipped_blocks,
+    to_messages,
+)
 from app.api.bodies import Body, Count, Strings, Unsupported, example
 from app.api.generation import GenerationFields
+from app.api.hosted_tools import HostedTool
 from app.api.parts import Parts
-from app.core.requests import ChatRequest, Message, NamedTool, OutputFormat, ToolChoice
+from app.core.requests import ChatRequest, Message, NamedTool, OutputFormat, Tool, ToolChoice
 
 # Claude Code opens its system prompt with this line and changes it in every request, which would
 # leave no prefix to cache.
@@ -92,9 +101,7 @@ class MessagesBody(GenerationFields):
             **self.generation(),
             messages=tuple(self._messages()),
             skipped_history=frozenset(skipped_blocks(self.messages)),
-            tools=tuple(
-                tool.to_tool() for tool in self.all_tools() if isinstance(tool, ClientTool)
-            ),
+            tools=tuple(self._client_tools()),
             tool_choice=self.tool_choice.choice(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             enable_thinking=thinks,
@@ -106,6 +113,26 @@ class MessagesBody(GenerationFields):
     def all_tools(self) -> list[AnyTool]:
         blocks = (block for turn in self.messages for block in turn.content)
         return after_changes(self.tools, (b for b in blocks if isinstance(b, ToolChangeBlock)))
+
+    def _client_tools(self) -> Iterator[Tool]:
+        tools, mentions = self.all_tools(), first_mentions(self.messages)
+        # Anthropic's own search cannot run here, so nothing would ever reveal a deferred tool.
+        can_defer = not any(
+            isinstance(tool, HostedTool) and tool.type.startswith("tool_search") for tool in tools
+        )
+        shown_first = {
+            tool.name
+            for tool in self.tools
+            if isinstance(tool, ClientTool) and not (tool.defer_loading and can_defer)
+        }
+        for tool in tools:
+            if isinstance(tool, ClientTool):
+                is_late = tool.name not in shown_first
+                added_at = mentions.get(tool.name) if is_late else None
+                is_forced = self.tool_choice.choice() == NamedTool(tool.name)
+                yield replace(
+                    tool.to_tool(), added_at=added_at, is_deferred=is_late and not is_forced
+                )
 
     def _effort(self) -> Effort | None:
         """The effort of the last system turn that sets one, or else the request's."""

@@ -17,6 +17,7 @@ class ClientTool(Body):
     description: str = ""
     input_schema: Parameters
     strict: bool = False
+    defer_loading: bool = Field(False, description="Shown to the model once a block names it.")
 
     def to_tool(self) -> Tool:
         return Tool(self.name, self.description, self.input_schema, self.strict)
@@ -49,7 +50,7 @@ class ToolChangeBlock(Body):
 
 
 def after_changes(tools: Iterable[AnyTool], changes: Iterable[ToolChangeBlock]) -> list[AnyTool]:
-    """The tools that remain after all changes. The model is shown these from the start."""
+    """The tools that remain after all changes."""
     declared = list(tools)
     defined: dict[str, ClientTool] = {}
     removed: set[str] = set()

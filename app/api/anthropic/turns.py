@@ -13,12 +13,13 @@ from app.api.anthropic.blocks import (
     Readable,
     TextBlock,
     ThinkingBlock,
+    ToolReferenceBlock,
     ToolResultBlock,
     ToolUseBlock,
     lines,
     parts_of,
 )
-from app.api.anthropic.tools import ToolChangeBlock
+from app.api.anthropic.tools import ClientTool, ToolChangeBlock
 from app.api.bodies import Body, ByType
 from app.api.parts import Parts
 from app.core.requests import Message
@@ -89,7 +90,7 @@ def to_messages(turns: Sequence[Turn]) -> Iterator[Message]:
     """Converts turns, joining neighbours of one role, which this API counts as a single turn."""
     newest = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
     messages = (
-        message
+        message.at(index)
         for index, turn in enumerate(turns)
         for message in turn.messages(f"messages[{index}]", is_past=index < newest)
     )
@@ -99,6 +100,26 @@ def to_messages(turns: Sequence[Turn]) -> Iterator[Message]:
         yield from (message for message in run if message.role == "tool")
         if rest := [message for message in run if message.role != "tool"]:
             yield Message.joined(rest)
+
+
+def first_mentions(turns: Sequence[Turn]) -> dict[str, int]:
+    """For each tool that a block adds, finds or calls, the index of the first such turn."""
+    mentions: dict[str, int] = {}
+    for index, turn in enumerate(turns):
+        for block in turn.content:
+            for name in _mentioned_tools(block):
+                mentions.setdefault(name, index)
+    return mentions
+
+
+def _mentioned_tools(block: object) -> Iterator[str]:
+    match block:
+        case ToolChangeBlock(type="tool_addition", tool=tool):
+            yield tool.definition.name if isinstance(tool.definition, ClientTool) else tool.name
+        case ToolReferenceBlock(tool_name=name) | ToolUseBlock(name=name):
+            yield name
+        case ToolResultBlock(content=content):
+            yield from (each.tool_name for each in content if isinstance(each, ToolReferenceBlock))
 
 
 def skipped_blocks(turns: Sequence[Turn]) -> Iterator[str]:

@@ -198,4 +198,4 @@ def to_messages(messages: Iterable[ChatMessage]) -> Iterator[Message]:
         converted = message.to_message(f"messages[{index}]", function_id)
         if converted.tool_calls:
             function_id = converted.tool_calls[0].id
-        yield converted
+        yield converted.at(index)

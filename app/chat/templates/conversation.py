@@ -4,11 +4,14 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 from app.chat.formats.syntax import dump
 from app.chat.templates.arrangement import RESULT, Turn, arranged
+from app.chat.templates.boundaries import label, labelled
 from app.chat.templates.escaping import BRIDGE, IMAGE, SPLICE
+from app.chat.templates.late_tools import place_tools
 from app.chat.templates.reasoning_support import FIELDS
 from app.chat.templates.template import ChatTemplate
 from app.chat.templates.trial import TurnDict
@@ -28,10 +31,17 @@ class Conversation:
     """Escapes and arranges messages for one render, and runs the template on them.
 
     With `describes_tools`, the system prompt lists the tools, and the template is given none.
+    With `labels`, each message says where it came from, and the result is not a prompt.
     """
 
     def __init__(
-        self, template: ChatTemplate, tools: Sequence[Tool], *, thinks: bool, describes_tools: bool
+        self,
+        template: ChatTemplate,
+        tools: Sequence[Tool],
+        *,
+        thinks: bool,
+        describes_tools: bool,
+        labels: bool = False,
     ) -> None:
         self._template = template
         self._support = template.tools
@@ -39,17 +49,24 @@ class Conversation:
         self._tools = tools
         self._thinks = thinks
         self._describes_tools = describes_tools
+        self._labels = labels
         # Text that goes in front of a call once the template has written that.
         self._splices: list[str] = []
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any], end: str) -> str:
         """Renders the messages, with `end` added to the text of the last."""
+        messages, tools = place_tools(
+            messages, self._tools, lambda tool: dump(_describe(tool)), is_last_open=bool(end)
+        )
         names = {call.id: call.name for message in messages for call in message.tool_calls}
         loop_start = newest_user_index(messages)
         turns = [self._turn(m, names, in_loop=n > loop_start) for n, m in enumerate(messages)]
         if end:
             turns[-1].text += end
-        described = [self._escape(_describe(tool)) for tool in self._tools]
+        described = [self._escape(_describe(tool)) for tool in tools]
+        for tool in described if self._labels else ():
+            tool["name"] = label(None) + tool["name"]
+            tool["description"] = labelled(tool["description"], None)
         if described and self._describes_tools:
             self._add_tool_instructions(turns, described)
         elif described:
@@ -60,17 +77,19 @@ class Conversation:
 
     def _turn(self, message: Message, tool_names: dict[str, str], *, in_loop: bool) -> Turn:
         template = self._template
-        turn = Turn(message.role, message_text(message, template))
+        turn = Turn(message.role, message_text(message, template, labels=self._labels))
         if message.role == "developer" and not template.has_developer:
             turn.role = "system"
         if message.name:
             turn.fields["name"] = self._escape(message.name)
         if in_loop or not template.thinking.is_inline:
             turn.reasoning = self._escape(message.reasoning or "")
+        if self._labels:
+            turn.reasoning = labelled(turn.reasoning, message.source)
         if self._support.writes_calls:
             turn.calls = tuple(message.tool_calls)
         elif message.tool_calls:
-            calls = [self._escape([call.name, _arguments(call)]) for call in message.tool_calls]
+            calls = [self._escaped_call(call) for call in message.tool_calls]
             turn.text = "\n".join(filter(None, [turn.text, template.format.write(calls)]))
         if message.role != "tool":
             return turn
@@ -119,11 +138,18 @@ class Conversation:
         return written
 
     def _call(self, call: ToolCall) -> TurnDict:
-        arguments = self._escape(_arguments(call))
-        if self._support.needs_json_arguments:
-            arguments = dump(arguments)
-        function = {"name": self._escape(call.name), "arguments": arguments}
+        name, arguments = self._escaped_call(call)
+        as_json = self._support.needs_json_arguments
+        function = {"name": name, "arguments": dump(arguments) if as_json else arguments}
         return {"id": self._id(call.id), "type": "function", "function": function}
+
+    def _escaped_call(self, call: ToolCall) -> tuple[str, dict[str, Any]]:
+        name, arguments = self._escape([call.name, _arguments(call)])
+        if self._labels:
+            name = label(call.source) + name
+            texts = {key: value for key, value in arguments.items() if isinstance(value, str)}
+            arguments |= {key: labelled(text, call.source) for key, text in texts.items()}
+        return name, arguments
 
     def _id(self, call_id: str) -> str:
         escaped = self._template.escaper.escape_text(call_id)
@@ -143,14 +169,19 @@ class Conversation:
         return text.replace(self._support.bridge, "").replace(BRIDGE, "")
 
 
-def message_text(message: Message, template: ChatTemplate) -> str:
+def message_text(message: Message, template: ChatTemplate, *, labels: bool = False) -> str:
     """A message's content, escaped. Neighbouring text parts are joined by a line break."""
     text, after_text = [], False
-    for part in message.content:
+    for part, source in zip(
+        message.content, message.part_sources or repeat(message.source), strict=False
+    ):
         if isinstance(part, str):
-            text += ["\n" * after_text, template.escaper.escape_text(part)]
+            escaped = template.escaper.escape_text(part)
+            text += ["\n" * after_text, labelled(escaped, source) if labels else escaped]
         else:
-            text.append(IMAGE)
+            # A label beside an image is one more text part, which may change the render.
+            is_alone = labels and len(message.content) == 1
+            text.append(IMAGE + label(source) if is_alone else IMAGE)
         after_text = isinstance(part, str)
     return "".join(text)
 

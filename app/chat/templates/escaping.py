@@ -20,6 +20,8 @@ CUT = MARK + "3"
 # The text of an assistant's turn that is there only to satisfy the template.
 BRIDGE = MARK + "4"
 SPLICE = MARK + "5"
+# Says which of the client's messages the text round it came from.
+LABEL = MARK + "6"
 
 _BRACKETS = "<["
 _TAG = re.compile(r"</?[\w:|]+>|\[/?[A-Z_]+\]")

@@ -1,14 +1,16 @@
 """Renders a request to escaped text, and works out how the reply will begin."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from app.chat.formats.reasoning import Phase, ReasoningFormat
+from app.chat.templates.boundaries import Label, find_labels
 from app.chat.templates.conversation import Conversation, message_text
 from app.chat.templates.escaping import CUT, IMAGE
 from app.chat.templates.reasoning_support import SWITCHES
-from app.chat.templates.sandbox import RenderError
+from app.chat.templates.sandbox import RenderError, RenderTimeoutError
 from app.chat.templates.template import ChatTemplate
 from app.core.errors import InvalidRequestError
 from app.core.requests import ChatRequest, Message
@@ -48,6 +50,8 @@ class PromptRenderer:
         self._template = template
         self._request = request
         self._tools = () if request.tool_choice == "none" else request.tools
+        # Where the messages are in the text that `render` returned.
+        self.labels: list[Label] = []
 
     def render(self) -> Rendered:
         request = self._request
@@ -127,23 +131,30 @@ class PromptRenderer:
         variables = self._variables() | {"add_generation_prompt": prompt}
         thinks = wants_thinking(self._request) is not False
 
-        def render(*, describes_tools: bool) -> str:
-            conversation = Conversation(
-                template, self._tools, thinks=thinks, describes_tools=describes_tools
-            )
-            return conversation.render(messages, variables, end)
+        has_images = any(not isinstance(p, str) for message in messages for p in message.content)
 
+        def render(*, labels: bool = False) -> str:
+            conversation = Conversation(
+                template, self._tools, thinks=thinks, describes_tools=describes_tools, labels=labels
+            )
+            text = conversation.render(messages, variables, end)
+            # The worker writes the model's own tokens round each image.
+            if has_images and template.image_placeholder:
+                return text.replace(template.image_placeholder, IMAGE)
+            return text
+
+        describes_tools = not template.tools.variable
         try:
-            text = render(describes_tools=not template.tools.variable)
+            text = render()
         except RenderError:
-            if not (self._tools and template.tools.variable):
+            if describes_tools or not self._tools:
                 raise
             # Templates that rewrite schemas in a notation of their own fail on many valid ones.
-            text = render(describes_tools=True)
-        # The worker writes the model's own tokens round each image.
-        has_images = any(not isinstance(p, str) for message in messages for p in message.content)
-        if has_images and template.image_placeholder:
-            return text.replace(template.image_placeholder, IMAGE)
+            describes_tools = True
+            text = render()
+        # Without labels the prompt is still right, and only its boundaries are unknown.
+        with suppress(RenderError, RenderTimeoutError):
+            self.labels = find_labels(text, render(labels=True))
         return text
 
     def _variables(self) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from tests.chat.support import (
     SPECIAL,
     Model,
     Reply,
+    first_difference,
     parse,
     parse_at_every_split,
     say,
@@ -110,6 +111,25 @@ def test_control_tokens_in_messages_stay_text(name):
     segments = model.prepare(*messages, tools=(Tool("order", spelt),)).prompt.segments
     assert any(not segment.trusted for segment in segments)
     assert not any(spelt[1:] in segment.text for segment in segments if segment.trusted)
+
+
+@every_template
+def test_a_change_is_traced_to_its_message(name):
+    def prepared(edited=None, description="Orders an item."):
+        texts = [f"text {n} {'edited' if n == edited else 'as it was'}." for n in range(7)]
+        arguments = json.dumps({"sku": texts[4]})
+        messages = [
+            *map(say, ["system", "user", "assistant", "user"], texts),
+            say("assistant", tool_calls=(ToolCall("call_1", "order", arguments),)),
+            say("tool", texts[5], tool_call_id="call_1"),
+            say("user", texts[6]),
+        ]
+        tools = (Tool("order", description, ORDER.parameters),)
+        return load(name).prepare(*(m.at(n) for n, m in enumerate(messages)), tools=tools)
+
+    original = prepared().text
+    changed = [*map(prepared, range(7)), prepared(description="Orders another.")]
+    assert [first_difference(each, original) for each in changed] == [*range(7), None]
 
 
 @every_template

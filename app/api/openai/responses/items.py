@@ -163,7 +163,7 @@ def to_messages(items: Iterable[Item], stored: int) -> Iterator[Message]:
     The first `stored` items come from an earlier response, and the rest from `input`.
     """
     messages = (
-        item.message(f"input[{index}]" if index >= 0 else "previous_response_id")
+        item.message(f"input[{index}]" if index >= 0 else "previous_response_id").at(index)
         for index, item in enumerate(items, -stored)
         if not isinstance(item, AdditionalTools | ForeignItem)
     )

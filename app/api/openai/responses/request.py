@@ -1,6 +1,7 @@
 """The body of `/v1/responses`, and its conversion to a `ChatRequest`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, FailFast, Field, model_validator
@@ -18,7 +19,7 @@ from app.api.openai.responses.items import (
 )
 from app.api.openai.responses.tools import AnyTool, AnyToolChoice, ToolRegistry
 from app.core.errors import InvalidRequestError
-from app.core.requests import ChatRequest, Message, OutputFormat
+from app.core.requests import ChatRequest, Message, OutputFormat, Tool
 
 _ECHOED = {
     "instructions", "previous_response_id", "store", "metadata", "max_output_tokens", "text",
@@ -58,6 +59,17 @@ class Reasoning(Body):
 
 def _as_items(value: object) -> object:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+def _with_additions(tools: Sequence[Tool], items: Sequence[Item], stored: int) -> tuple[Tool, ...]:
+    """Marks each tool that an item added with that item's index in `input`."""
+    added_at = {
+        tool.name: index
+        for index, item in enumerate(items, -stored)
+        if isinstance(item, AdditionalTools)
+        for tool in ToolRegistry(item.tools).offer("auto")[0]
+    }
+    return tuple(replace(tool, added_at=added_at.get(tool.name)) for tool in tools)
 
 
 class ResponsesBody(GenerationFields, ThinkingFields):
@@ -116,7 +128,7 @@ class ResponsesBody(GenerationFields, ThinkingFields):
             messages=messages,
             skipped_history=frozenset(skipped_items(items)),
             truncate=self.truncation == "auto",
-            tools=tools,
+            tools=_with_additions(tools, items, stored=len(items) - len(self.input)),
             tool_choice=tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             enable_thinking=self.enable_thinking,
