@@ -89,6 +89,15 @@ class Runner(Protocol):
 
     def restore(self, slot: int, state: memoryview) -> bool: ...
 
+    def state_size(self, slot: int) -> int:
+        """The bytes that `save` would return."""
+
+    def save_partial(self, slot: int) -> memoryview:
+        """Only the part of the slot's state that cannot be rewound: windows and recurrent state."""
+
+    def restore_partial(self, slot: int, state: memoryview) -> bool:
+        """Put that part back. The slot must then be rewound to where it was saved, or else to 0."""
+
 
 def position_of(tokens: list[int], count: int) -> int:
     """The position that follows the first `count` tokens."""

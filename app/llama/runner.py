@@ -16,6 +16,7 @@ from app.llama.windows import Windows
 
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 _TO_THE_END = -1
+_WHOLE, _PARTIAL = 0, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
 class LlamaRunner:
@@ -79,14 +80,33 @@ class LlamaRunner:
             raise StepError(f"llama.cpp refused to rewind a sequence to position {position}")
 
     def save(self, slot: int) -> memoryview:
-        state = np.empty(llama_cpp.llama_state_seq_get_size(self._context, slot), np.uint8)
-        size = llama_cpp.llama_state_seq_get_data(
-            self._context, state.ctypes.data_as(_BYTES), len(state), slot
+        return self._save(slot, _WHOLE)
+
+    def restore(self, slot: int, state: memoryview) -> bool:
+        return self._restore(slot, state, _WHOLE)
+
+    def state_size(self, slot: int) -> int:
+        return int(llama_cpp.llama_state_seq_get_size(self._context, slot))
+
+    def save_partial(self, slot: int) -> memoryview:
+        return self._save(slot, _PARTIAL)
+
+    def restore_partial(self, slot: int, state: memoryview) -> bool:
+        return self._restore(slot, state, _PARTIAL)
+
+    def _save(self, slot: int, flags: int) -> memoryview:
+        state = np.empty(
+            llama_cpp.llama_state_seq_get_size_ext(self._context, slot, flags), np.uint8
+        )
+        size = llama_cpp.llama_state_seq_get_data_ext(
+            self._context, state.ctypes.data_as(_BYTES), len(state), slot, flags
         )
         return state[:size].data
 
-    def restore(self, slot: int, state: memoryview) -> bool:
+    def _restore(self, slot: int, state: memoryview, flags: int) -> bool:
         if self._short_windows:
             self._short_windows.trim()
         data = np.frombuffer(state, np.uint8).ctypes.data_as(_BYTES)
-        return bool(llama_cpp.llama_state_seq_set_data(self._context, data, len(state), slot))
+        return bool(
+            llama_cpp.llama_state_seq_set_data_ext(self._context, data, len(state), slot, flags)
+        )

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import struct
 import zlib
 from dataclasses import dataclass
 
@@ -71,6 +72,9 @@ class FakeRunner:
         self.adapter = None
         self.launched = None
         self.refusals = iter(())
+        self.partial_refusals = iter(())
+        # The only position to which each slot that was given a checkpoint may be cut, besides 0.
+        self._resumes_at = {}
         self._identities = itertools.count()
 
     @property
@@ -119,7 +123,9 @@ class FakeRunner:
         self.slots[target] = self._before(source, position)
 
     def rewind(self, slot, position):
-        self.slots[slot] = self._before(slot, position)
+        restored = self._resumes_at.pop(slot, None)
+        assert restored is None or position in (0, restored)
+        self.slots[slot] = self._before(slot, position, is_restored=restored is not None)
 
     def save(self, slot):
         return memoryview(pickle.dumps([token for _, token in self.slots[slot]]))
@@ -128,19 +134,41 @@ class FakeRunner:
         self._append(slot, 0, pickle.loads(state))
         return True
 
+    def state_size(self, slot):
+        return len(self.save(slot))
+
+    def save_partial(self, slot):
+        return memoryview(struct.pack("II", self._end(slot), self._digest(self.slots[slot])))
+
+    def restore_partial(self, slot, state):
+        assert self.is_checkpoint_of(slot, state)
+        is_refused = next(self.partial_refusals, False)
+        self._resumes_at[slot] = 0 if is_refused else struct.unpack("II", state)[0]
+        return not is_refused
+
+    def is_checkpoint_of(self, slot, state):
+        position, digest = struct.unpack("II", state)
+        if position > self._end(slot):
+            return False
+        return digest == self._digest(self._before(slot, position, is_restored=True))
+
+    def _digest(self, cells):
+        return zlib.crc32(repr([token for _, token in cells]).encode())
+
     def _end(self, slot):
         return sum(token != UNPOSITIONED for _, token in self.slots[slot])
 
     def _append(self, slot, position, tokens):
         assert self.launched is None, "a pass is in flight"
         assert position == self._end(slot)
+        assert slot not in self._resumes_at
         self.slots[slot] += [(next(self._identities), token) for token in tokens]
         assert self.used_cells <= self.capacity.cells
         return [token for _, token in self.slots[slot]]
 
-    def _before(self, slot, position):
+    def _before(self, slot, position, is_restored=False):
         assert self.launched is None, "a pass is in flight"
-        assert position in (0, self._end(slot)) or self.can_rewind(slot, position)
+        assert is_restored or position in (0, self._end(slot)) or self.can_rewind(slot, position)
         cells = self.slots[slot]
         positioned = [index for index, (_, token) in enumerate(cells) if token != UNPOSITIONED]
         return cells[: [*positioned, len(cells)][position]]

@@ -97,9 +97,28 @@ def test_a_permitted_rewind_is_exact(runner, length):
         assert agree(expected, last_row(runner, 1, length, length + 1))
 
 
+@pytest.mark.parametrize("slot", [0, 3], ids=["in place", "in a fork"])
+def test_a_partial_state_takes_a_slot_back_to_where_it_was_saved(runner, slot):
+    if runner.capacity.memory == "attention":
+        pytest.skip("attention needs no checkpoints")
+    run(runner, [BatchEntry(0, 0, TEXT[:30], 0)])
+    state = runner.save_partial(0)
+    expected = last_row(runner, 0, 30, 32)
+    run(runner, [BatchEntry(0, 32, [7] * 60, 0)])
+    if slot:
+        runner.share(0, slot, 92)
+    assert runner.restore_partial(slot, state)
+    runner.rewind(slot, 30)
+    assert agree(expected, last_row(runner, slot, 30, 32))
+    if slot:
+        text = TEXT[:32] + [7] * 60 + [1]
+        assert agree(last_row(runner, 0, 92, 93, text), last_row(runner, 5, 0, 93, text))
+
+
 def test_a_saved_state_is_restored_to_any_slot(runner):
     run(runner, [BatchEntry(0, 0, TEXT[:38], 0)])
     state = runner.save(0)
+    assert runner.state_size(0) == len(state)
     expected = last_row(runner, 0, 38, 40)
     runner.rewind(0, 0)
     assert runner.restore(5, state)
