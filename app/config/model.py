@@ -6,7 +6,7 @@ from msgspec import structs
 from pydantic import Field, PositiveInt, create_model
 
 from app.config.sampling import SamplingDefaults
-from app.config.types import Seconds, Section, Source, UserPath
+from app.config.types import Seconds, Section, Size, Source, UserPath
 from app.core.loading import LlamaOptions, SplitMode
 
 
@@ -43,6 +43,7 @@ class _CorralSettings(Section):
     prefill_budget: Seconds | None = None
     adapter_slice: Seconds = 2.0
     max_idle_prefixes: int | None = Field(default=None, ge=0)
+    checkpoint_memory: Size | None = None
 
     context: int | None = Field(default=None, ge=8)
     cache_tokens: int | None = Field(default=None, ge=8)

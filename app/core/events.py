@@ -12,11 +12,13 @@ from app.core.errors import (
     WorkerError,
 )
 from app.core.loading import ModelInfo
+from app.core.prompt_log import PromptRecord
 
 StopReason = Literal[
     "end_token", "stop_token", "stop_string", "token_limit", "context", "time_limit",
     "no_tokens_requested",
 ]  # fmt: skip
+MissCause = Literal["new", "changed", "evicted", "unloaded", "no_checkpoint"]
 
 
 class Piece(Struct, frozen=True, array_like=True):
@@ -66,6 +68,18 @@ class Resources(Struct, frozen=True, kw_only=True):
     memory_peak: int
 
 
+class CacheMiss(Struct, frozen=True):
+    """Why a prompt was prefilled, when it was more than a cached conversation that had grown."""
+
+    cause: MissCause
+    # The first token that differs if the cause is `changed`, and else the first that was prefilled.
+    position: int
+    # For `changed`, the index in the client's list. None is the tools, or text outside that list.
+    message: int | None = None
+    # The prompt's tokens that did not come from the cache.
+    tokens: int = 0
+
+
 class Timings(Struct, frozen=True, kw_only=True):
     """Wall-clock seconds in the worker. A shared step counts in full for every job in it."""
 
@@ -81,6 +95,7 @@ class Timings(Struct, frozen=True, kw_only=True):
     inter_token_mean: float = 0.0
     inter_token_p50: float = 0.0
     inter_token_p95: float = 0.0
+    cache_miss: CacheMiss | None = None
 
 
 class Accepted(Struct, frozen=True, tag=True):
@@ -152,6 +167,8 @@ class Finished(Struct, frozen=True, tag=True):
     timings: Timings = Timings()
     resources: Resources | None = None
     cancelled: bool = False
+    # The front keeps it for the model's next worker.
+    prompt_record: PromptRecord | None = None
 
 
 class Failed(Struct, frozen=True, tag=True):

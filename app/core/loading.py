@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, structs
 
+from app.core.prompt_log import PromptRecord
+
 Task = Literal["generate", "embed", "rerank"]
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
 SplitMode = Literal["none", "layer", "row", "tensor"]
@@ -108,6 +110,8 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     adapter_slice: float = 2.0
     # None keeps as many as fit, or few on a backend where they slow everyone down.
     max_idle_prefixes: int | None = None
+    # Bytes of host memory for checkpoints. None chooses from the memory that is free.
+    checkpoint_memory: int | None = None
 
 
 class SpillStore(Struct, frozen=True):
@@ -127,6 +131,8 @@ class LoadSpec(Struct, frozen=True, kw_only=True):
     # A smaller model with the same vocabulary, loaded with the same options.
     draft_model: str | None = None
     spill: SpillStore | None = None
+    # What the model's earlier workers were given, oldest first.
+    earlier_prompts: tuple[PromptRecord, ...] = ()
 
 
 class MemoryUse(Struct, frozen=True):

@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from app.core.errors import CorralError, WorkerError
-from app.core.events import Failed, Finished, JobEvent, Occupancy, PromptLogprobs, Step
+from app.core.events import Failed, JobEvent, Occupancy, PromptLogprobs, Step
 from app.engine.completion import Completion
 from app.engine.pacing import Pacing
 from app.engine.request import Request, as_failure
@@ -305,5 +305,4 @@ class Generator:
         if error:
             self.events.append(Failed.of(request.id, error))
             return
-        usage, timings = request.usage.counts(), request.usage.timings(perf_counter())
-        self.events.append(Finished(request.id, usage, timings, cancelled=cancelled))
+        self.events.append(request.finished(perf_counter(), cancelled=cancelled))

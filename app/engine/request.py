@@ -1,17 +1,21 @@
 """A generation job, checked against the model and ready to be scheduled."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from app.core.errors import ContextOverflowError, CorralError, InvalidRequestError, WorkerError
-from app.core.events import Accepted, TokenLogprob
+from app.core.events import Accepted, Finished, TokenLogprob
 from app.core.jobs import Generate
+from app.core.prompt import Boundary
 from app.engine.completion import Completion
 from app.engine.output.processor import OutputProcessor
 from app.engine.output.stop_strings import StopStrings
 from app.engine.output.thinking import ThinkingTracker
 from app.engine.output.usage import UsageTracker
+from app.engine.prompt_digest import PromptDigest
 from app.engine.runner import Logits, Media
 from app.engine.sampling.bias import LogitBias
 from app.engine.sampling.constraint import Constraint
@@ -57,6 +61,14 @@ class Request:
         """The first completion scores the prompt, and the others start only once it has."""
         return self.completions[0].sequence.unscored is not None
 
+    def finished(self, now: float, *, cancelled: bool) -> Finished:
+        digest, timings = self.completions[0].sequence.digest, self.usage.timings(now)
+        assert digest
+        if self.usage.scheduled is not None:
+            timings = replace(timings, cache_miss=digest.miss)
+        usage = self.usage.counts()
+        return Finished(self.id, usage, timings, cancelled=cancelled, prompt_record=digest.record)
+
     def score_prompt(self, rows: Logits) -> bool:
         """Score the prompt tokens that these rows predict. True once the prompt is finished."""
         first, top = self.completions[0], self.job.logprobs or 0
@@ -87,16 +99,28 @@ class RequestBuilder:
     speculator: Speculator | None = None
 
     def build(
-        self, job_id: int, job: Generate, tokens: list[int], media: dict[int, Media], arrived: float
+        self,
+        job_id: int,
+        job: Generate,
+        tokens: list[int],
+        media: dict[int, Media],
+        arrived: float,
+        boundaries: Iterable[Boundary] = (),
     ) -> Request:
         self._check_prompt(job, tokens, bool(media))
         self._check_options(job, len(tokens), bool(media))
         usage = UsageTracker(len(tokens), arrived, arrived)
         completions = self._completions(job, tokens, media, usage)
+        first = completions[0].sequence
+        first.boundaries = list(boundaries)
+        # Keys may be set to share a cache, but never what is known of their conversations.
+        first.digest = PromptDigest.of(
+            tokens, first.boundaries, repr((first.namespace, job.tenant))
+        )
         if self.speculator:
             self.speculator.prepare([each.sequence for each in completions], job.grammar)
         if job.score_from is not None and max(job.score_from, 1) < len(tokens):
-            completions[0].sequence.unscored = max(job.score_from, 1)
+            first.unscored = max(job.score_from, 1)
         echo = (tokens, list(map(self.vocabulary.piece, tokens))) if job.echo else (None, None)
         accepted = Accepted(job_id, len(tokens), *echo)
         return Request(job_id, job, accepted, usage, completions, set(completions))

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from app.core.prompt import Boundary
+from app.engine.prompt_digest import PromptDigest
 from app.engine.runner import UNPOSITIONED, Media
 
 NO_SLOT = -1
@@ -28,6 +30,10 @@ class Sequence:
     media: dict[int, Media] = field(default_factory=dict)
     # The next token of the prompt whose log-probability is wanted, if any is left.
     unscored: int | None = None
+    # Where the prompt's messages start, in tokens.
+    boundaries: list[Boundary] = field(default_factory=list)
+    # Only a request's first sequence has one, since a prompt counts once.
+    digest: PromptDigest | None = None
 
     # The rest is the scheduler's state.
     slot: int = field(default=NO_SLOT, init=False)

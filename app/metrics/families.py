@@ -56,6 +56,8 @@ _MODEL_BREAKDOWNS: tuple[tuple[str, str, str, Callable[[ModelMetrics], Counts]],
     ("requests_total", "Admitted requests that ended.", "outcome", lambda m: m.outcomes.items()),
     ("finish_reasons_total", "Choices that ended.", "reason", lambda m: m.finish_reasons.items()),
     ("model_evictions_total", "Times unloaded.", "reason", lambda m: m.evictions.items()),
+    ("prompt_cache_missed_tokens_total", "Prompt tokens prefilled after a cache miss.", "cause",
+     lambda m: m.missed_tokens.items()),
 )
 _MODEL_GAUGES: tuple[tuple[str, str, Callable[[ModelStatus], float]], ...] = (
     ("prefill_tokens_per_second", "Recent prompt speed.", lambda s: s.prefill_tokens_per_second),

@@ -58,6 +58,8 @@ class JobMeter:
         model.forced_tokens += usage.forced_tokens
         model.drafted_tokens += usage.drafted_tokens
         model.accepted_draft_tokens += usage.accepted_draft_tokens
+        if miss := timings.cache_miss:
+            model.missed_tokens[miss.cause] += miss.tokens
         if finished.cancelled:
             model.outcomes["cancelled"] += 1
             return

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from app.core.events import Step, StopReason
+from app.core.events import MissCause, Step, StopReason
 from app.metrics.histogram import Histogram
 from app.metrics.throughput import Throughput
 
@@ -52,6 +52,7 @@ class ModelMetrics:
         self.outcomes: dict[Outcome, int] = dict.fromkeys(get_args(Outcome), 0)
         self.finish_reasons: dict[StopReason, int] = dict.fromkeys(get_args(StopReason), 0)
         self.evictions: dict[EvictionReason, int] = dict.fromkeys(get_args(EvictionReason), 0)
+        self.missed_tokens: dict[MissCause, int] = dict.fromkeys(get_args(MissCause), 0)
         self.loads = 0
         self.load_failures = 0
         self.crashes = 0

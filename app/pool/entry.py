@@ -19,6 +19,7 @@ from app.config.model import ModelSettings
 from app.core.devices import Memory
 from app.core.errors import CorralError, ModelLoadError, OverloadedError, UnavailableError
 from app.core.loading import MemoryUse, ModelInfo
+from app.core.prompt_log import PromptLog
 from app.core.status import State
 from app.hub.store import Hub
 from app.metrics.model_metrics import EvictionReason
@@ -107,6 +108,7 @@ class PoolEntry:
         self.settings = settings
         self.fetcher = Fetcher(hub, settings)
         self.metrics = metrics.models[model]
+        self.prompt_log = PromptLog()
         self.state: EntryState = "unloaded"
         # Set exactly while the state is "ready" or "draining".
         self.instance: ModelInstance | None = None

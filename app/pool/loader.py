@@ -212,7 +212,9 @@ class Loader:
             ),
             draft_model=sources.draft,
             spill=self.spill,
+            earlier_prompts=entry.prompt_log.records,
         )
+        worker.prompt_log = entry.prompt_log
         entry.progress = lambda: worker.progress
         before = await self._placer.gpu_use()
         started = time.monotonic()

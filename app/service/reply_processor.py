@@ -164,7 +164,8 @@ def _text_of(prompt: Prompt) -> str:
 
 def _combine(timings: list[Timings]) -> Timings:
     combined = {}
-    for name in Timings.__struct_fields__:
+    for name in set(Timings.__struct_fields__) - {"cache_miss"}:
         values = [getattr(each, name) for each in timings]
         combined[name] = sum(values) if name in _ADDITIVE_TIMINGS else max(values)
-    return Timings(**combined)
+    misses = (each.cache_miss for each in timings if each.cache_miss)
+    return Timings(**combined, cache_miss=max(misses, key=lambda miss: miss.tokens, default=None))

@@ -5,9 +5,17 @@ from collections.abc import Sequence
 
 from typing_extensions import TypedDict
 
-from app.core.events import Resources, StopReason, Timings, Usage
+from app.core.events import CacheMiss, MissCause, Resources, StopReason, Timings, Usage
 from app.core.replies import ChoiceEnd
 from app.service.leased_model import LeasedModel
+
+
+class ReplyCacheMiss(TypedDict):
+    """Why the prompt was prefilled, from which token on, and in which of the request's messages."""
+
+    cause: MissCause
+    position: int
+    message: int | None
 
 
 class ReplyTimings(TypedDict):
@@ -24,6 +32,7 @@ class ReplyTimings(TypedDict):
     predicted_per_second: float
     draft_n: int
     draft_n_accepted: int
+    cache_miss: ReplyCacheMiss | None
 
 
 class ReplyProfile(TypedDict):
@@ -78,7 +87,14 @@ def reply_timings(usage: Usage, seconds: Timings, choices: int) -> ReplyTimings:
         "predicted_per_second": _ratio(decoded, seconds.decode),
         "draft_n": usage.drafted_tokens,
         "draft_n_accepted": usage.accepted_draft_tokens,
+        "cache_miss": reply_cache_miss(seconds.cache_miss),
     }
+
+
+def reply_cache_miss(miss: CacheMiss | None) -> ReplyCacheMiss | None:
+    if miss is None:
+        return None
+    return {"cause": miss.cause, "position": miss.position, "message": miss.message}
 
 
 def reply_profile(

@@ -20,6 +20,7 @@ from app.core.prompt import Image, Prompt, Tokens
 from app.engine.encoder import EncoderRequest
 from app.engine.request import Request, RequestBuilder, as_failure
 from app.engine.vocabulary import check_ids
+from app.worker.boundaries import token_boundaries
 from app.worker.inputs import InputTokenizer
 from app.worker.prompts import PromptTokenizer, count_characters
 
@@ -115,7 +116,8 @@ class Preprocessor:
     def _build_request(self, job_id: int, job: Generate, arrived: float) -> Request:
         self._tokenizer.refuse_if_huge(job.prompt)
         tokens, parts = self._tokenizer.prompt(job.prompt)
-        request = self._builder.build(job_id, job, tokens, dict(parts), arrived)
+        boundaries = token_boundaries(job.prompt, tokens, self._tokenizer.vocabulary)
+        request = self._builder.build(job_id, job, tokens, dict(parts), arrived, boundaries)
         for part in parts.values():
             if job_id not in self._preparing:
                 break

@@ -1,48 +1,72 @@
 """Prefixes on disk, so that a conversation outlives its cells and its worker.
 
-An entry is one file: a header, the token ids, then llama.cpp's state. Its name begins with a
-key for everything that the state depends on. Anything unexpected is a miss.
+An entry is one file. Its name begins with a key for everything that the state depends on, and its
+modification time is when the conversation was last used. Anything unexpected is a miss.
 """
 
 import hashlib
 import logging
 import os
-import struct
+import shutil
 import tempfile
-import zlib
+import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from app.core.loading import SpillStore
 from app.engine.kv.prefix_tree import common_length
+from app.engine.kv.store import SavedPrefix
+from app.pool.hardware.host import host_memory
+from app.worker import spill_file
 
 _log = logging.getLogger(__name__)
 
-_MAGIC = b"CORRALK1"
-# Magic, token count, and a checksum of the name, the tokens and the state.
-_HEADER = struct.Struct("<8sII")
 _SUFFIX = ".kv"
-# States wait in memory for the disk. Beyond this many, a prefix is dropped instead.
+# States wait in memory for the disk: at most this many, in at most this share of free memory.
 _MAX_PENDING = 4
+_MEMORY_SHARE = 0.75
 # Every entry's tokens stay in memory and are searched at admission, however small its state is.
 _MAX_FILES = 256
+# The store leaves this share of its disk free, or this many bytes if that is less.
+_RESERVE_SHARE = 0.1
+_MAX_RESERVE = 2**32
+# An entry replaces an earlier one of its conversation if it lacks only a tail as short as this.
+_MAX_LOST_TAIL = 128
+
+
+@dataclass(slots=True, eq=False)
+class _Entry:
+    """A file of this model's, which may still be waiting for the writer's thread."""
+
+    path: Path
+    namespace_key: str
+    tokens: list[int]
+    checkpoints: Collection[int]
+    unwritten: SavedPrefix | None = None
 
 
 class DiskStore:
-    """The engine's `PrefixStore`: one file for each prefix, in a folder of bounded size."""
+    """The engine's `PrefixStore`: one file for each prefix, in a folder of bounded size.
+
+    Checksums, reads, writes and removals run on its own threads, and not on the engine's.
+    """
 
     def __init__(self, store: SpillStore, model_key: str, *, rewinds: bool) -> None:
         self._directory = Path(store.directory)
         self._max_bytes = store.max_bytes
-        # Memory that cannot rewind can use an entry only whole.
+        # Memory that cannot rewind can use an entry only whole, or up to one of its checkpoints.
         self._rewinds = rewinds
         self._writer = ThreadPoolExecutor(1, "spill")
-        self._pending: dict[Path, Future[None]] = {}
-        # The tokens of each entry, by the key of its namespace.
-        self._entries: dict[str, dict[Path, list[int]]] = {}
+        self._reader = ThreadPoolExecutor(1, "restore")
+        # The bytes that each unfinished write holds in memory.
+        self._pending: dict[Future[None], int] = {}
+        self._reading: tuple[_Entry, Future[SavedPrefix | None]] | None = None
+        # The threads remove entries, so this is copied before it is searched.
+        self._entries: set[_Entry] = set()
         self._model_key = model_key
         # Cleared at shutdown, when no stream would be kept waiting.
         self.may_drop = True
@@ -51,121 +75,157 @@ class DiskStore:
     def coverage(self, namespace: str, tokens: list[int]) -> int:
         return self._best(namespace, tokens)[1]
 
-    def take(self, namespace: str, tokens: list[int]) -> tuple[list[int], memoryview] | None:
-        path, _ = self._best(namespace, tokens)
-        if path is None:
-            return None
-        if path in self._pending:
-            self._pending[path].result()
-        entries = self._entries[_digest(namespace)]
-        try:
-            state = _read_state(path, entries[path])
-            path.touch()
-        except (OSError, ValueError, struct.error):
-            del entries[path]
-            _remove(path)
-            return None
-        return entries[path], state
+    def common_prefix(self, namespace: str, tokens: list[int]) -> int:
+        return max((common_length(e.tokens, tokens) for e in self._within(namespace)), default=0)
 
-    def put(self, namespace: str, tokens: list[int], save: Callable[[], memoryview]) -> None:
-        self._pending = {path: write for path, write in self._pending.items() if not write.done()}
-        if len(self._pending) >= _MAX_PENDING:
-            if self.may_drop:
-                return
-            next(iter(self._pending.values())).result()
-        state = save()
-        if not 0 < len(state) <= self._max_bytes:
+    def prefetch(self, namespace: str, tokens: list[int]) -> bool:
+        entry, _ = self._best(namespace, tokens)
+        return entry is None or self._start_reading(entry).done()
+
+    def take(self, namespace: str, tokens: list[int]) -> SavedPrefix | None:
+        entry, _ = self._best(namespace, tokens)
+        prefix = self._start_reading(entry).result() if entry else None
+        self._reading = None
+        return prefix
+
+    def put(
+        self, namespace: str, size: int, last_use: int, save: Callable[[], SavedPrefix]
+    ) -> None:
+        if size > self._max_bytes:
+            _log.warning("A prefix of %d MiB was not saved. Raise pool.spill_size.", size >> 20)
             return
-        self._forget_removed()
-        ids = array("q", tokens).tobytes()
-        name = f"{self._model_key}-{_digest(namespace)}-{hashlib.sha256(ids).hexdigest()[:32]}"
-        path = self._directory / f"{name}{_SUFFIX}"
-        self._entries.setdefault(_digest(namespace), {})[path] = tokens
-        self._pending[path] = self._writer.submit(self._write, path, len(tokens), ids, state)
+        if not self._wait_for_memory(size):
+            return
+        prefix = save()
+        if not prefix.state:
+            return
+        key = _digest(namespace.encode())
+        name = f"{self._model_key}-{key}-{_digest(array('q', prefix.tokens).tobytes())}{_SUFFIX}"
+        entry = _Entry(self._directory / name, key, prefix.tokens, [*prefix.checkpoints], prefix)
+        replaced = [old for old in self._within(namespace) if self._replaces(entry, old)]
+        self._entries.add(entry)
+        self._pending[self._writer.submit(self._write, entry, last_use, replaced)] = size
 
     def close(self) -> None:
+        self._reader.shutdown()
         self._writer.shutdown()
 
-    def _best(self, namespace: str, tokens: list[int]) -> tuple[Path | None, int]:
-        best: tuple[Path | None, int] = (None, 0)
-        for path, stored in self._entries.get(_digest(namespace), {}).items():
-            common = common_length(stored, tokens)
-            if common > best[1] and (self._rewinds or common == len(stored)):
-                best = (path, common)
-        return best
+    def _within(self, namespace: str) -> list[_Entry]:
+        key = _digest(namespace.encode())
+        return [entry for entry in self._entries.copy() if entry.namespace_key == key]
+
+    def _best(self, namespace: str, tokens: list[int]) -> tuple[_Entry | None, int]:
+        reaches = ((entry, self._reach(entry, tokens)) for entry in self._within(namespace))
+        # Among equals the shortest wins, since it is the quickest to read.
+        best = max(reaches, key=lambda each: (each[1], -len(each[0].tokens)), default=None)
+        return best if best and best[1] else (None, 0)
+
+    def _reach(self, entry: _Entry, tokens: list[int]) -> int:
+        common = common_length(entry.tokens, tokens)
+        if self._rewinds or common == len(entry.tokens):
+            return common
+        return max((length for length in entry.checkpoints if length <= common), default=0)
+
+    def _replaces(self, new: _Entry, old: _Entry) -> bool:
+        lost = len(old.tokens) - self._reach(new, old.tokens)
+        return lost <= min(_MAX_LOST_TAIL, len(old.tokens) // 8)
+
+    def _wait_for_memory(self, size: int) -> bool:
+        """Whether a state of this size may join those that wait for the disk."""
+        while True:
+            self._pending = {
+                write: held for write, held in self._pending.items() if not write.done()
+            }
+            held = sum(self._pending.values())
+            fits = held + size <= _MEMORY_SHARE * (held + host_memory().free)
+            if fits and len(self._pending) < _MAX_PENDING:
+                return True
+            if not self._pending:
+                _log.warning("A prefix of %d MiB was not saved: host memory is short.", size >> 20)
+            if self.may_drop or not self._pending:
+                return False
+            next(iter(self._pending)).result()
 
     def _read_index(self) -> None:
         for path in self._directory.glob(f"{self._model_key}-*{_SUFFIX}"):
             try:
-                with path.open("rb") as file:
-                    magic, count, _ = _HEADER.unpack(file.read(_HEADER.size))
-                    if magic != _MAGIC or 8 * count > path.stat().st_size:
-                        raise ValueError(path)
-                    tokens = array("q", file.read(8 * count)).tolist()
-            except (OSError, ValueError, struct.error):
+                tokens, checkpoints, _ = spill_file.read_contents(path)
+            except (OSError, ValueError):
                 _remove(path)
             else:
-                self._entries.setdefault(path.name.split("-")[1], {})[path] = tokens
+                self._entries.add(_Entry(path, path.name.split("-")[1], tokens, checkpoints))
 
-    def _forget_removed(self) -> None:
-        """Any worker may remove entries to stay under the cap."""
-        present = {*self._directory.glob(f"*{_SUFFIX}"), *self._pending}
-        kept = {
-            key: {path: tokens for path, tokens in entries.items() if path in present}
-            for key, entries in self._entries.items()
-        }
-        self._entries = {key: entries for key, entries in kept.items() if entries}
+    def _start_reading(self, entry: _Entry) -> Future[SavedPrefix | None]:
+        if not self._reading or self._reading[0] is not entry:
+            self._reading = entry, self._reader.submit(self._read, entry)
+        return self._reading[1]
 
-    def _write(self, path: Path, count: int, ids: bytes, state: memoryview) -> None:
-        header = _HEADER.pack(_MAGIC, count, _checksum(path, ids, state))
+    def _read(self, entry: _Entry) -> SavedPrefix | None:
+        if prefix := entry.unwritten:
+            return prefix
+        try:
+            prefix = spill_file.read(entry.path)
+            _set_last_use(entry.path, time.time_ns())
+        except (OSError, ValueError):
+            self._entries.discard(entry)
+            _remove(entry.path)
+            return None
+        return prefix
+
+    def _write(self, entry: _Entry, last_use: int, replaced: list[_Entry]) -> None:
+        assert entry.unwritten
+        chunks = spill_file.encode(entry.path.name, entry.unwritten)
         partial = None
         try:
-            if not self._make_room(len(header) + len(ids) + len(state)):
-                return
-            # Created for its owner only, since it holds a user's prompt.
-            descriptor, partial = tempfile.mkstemp(dir=self._directory, suffix=f"{_SUFFIX}.part")
-            with os.fdopen(descriptor, "wb") as file:
-                file.writelines((header, ids, state))
-            Path(partial).replace(path)
+            if self._make_room(sum(map(len, chunks)), last_use, {old.path for old in replaced}):
+                self._entries.difference_update(replaced)
+                # Created for its owner only, since it holds a user's prompt.
+                descriptor, partial = tempfile.mkstemp(f"{_SUFFIX}.part", dir=self._directory)
+                with os.fdopen(descriptor, "wb") as file:
+                    file.writelines(chunks)
+                _set_last_use(Path(partial).replace(entry.path), last_use)
         except OSError as error:
             _log.warning("A prefix could not be saved in %s: %s", self._directory, error.strerror)
             if partial:
                 _remove(Path(partial))
+        entry.unwritten = None
+        # Any worker may have removed entries to stay under the cap.
+        for each in self._entries.copy():
+            if not each.unwritten and not each.path.exists():
+                self._entries.discard(each)
 
-    def _make_room(self, size: int) -> bool:
-        """Remove the least recently used files, whichever model's they are."""
+    def _make_room(self, size: int, last_use: int, replaced: set[Path]) -> bool:
+        """Remove the replaced files, and then those of any model that were used less recently."""
         files = []
         for path in self._directory.glob(f"*{_SUFFIX}*"):
             with suppress(OSError):
                 status = path.stat()
-                files.append((status.st_mtime_ns, status.st_size, path))
-        if size > self._max_bytes:
+                files.append((-1 if path in replaced else status.st_mtime_ns, status.st_size, path))
+        used, disk = sum(each for _, each, _ in files), shutil.disk_usage(self._directory)
+        reserve = min(_RESERVE_SHARE * disk.total, _MAX_RESERVE)
+        room = min(self._max_bytes, used + disk.free - reserve)
+        if size > room:
+            _log.warning("A prefix of %d MiB does not fit in %s.", size >> 20, self._directory)
             return False
-        excess = size + sum(each for _, each, _ in files) - self._max_bytes
-        for removed, (_, each, path) in enumerate(sorted(files)):
-            if excess <= 0 and len(files) - removed < _MAX_FILES:
+        victims: list[Path] = []
+        for modified, each, path in sorted(files):
+            if modified >= 0 and used + size <= room and len(files) - len(victims) < _MAX_FILES:
                 break
+            if modified > last_use:
+                return False
+            victims.append(path)
+            used -= each
+        for path in victims:
             _remove(path)
-            excess -= each
         return True
 
 
-def _read_state(path: Path, tokens: list[int]) -> memoryview:
-    data = memoryview(path.read_bytes())
-    _, _, checksum = _HEADER.unpack_from(data)
-    state = data[_HEADER.size + 8 * len(tokens) :]
-    if checksum != _checksum(path, array("q", tokens).tobytes(), state):
-        raise ValueError(path)
-    return state
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
 
 
-def _checksum(path: Path, ids: bytes, state: memoryview) -> int:
-    # The length fixes where the tokens end and the state begins.
-    return zlib.crc32(state, zlib.crc32(f"{path.name} {len(ids)}".encode() + ids))
-
-
-def _digest(namespace: str) -> str:
-    return hashlib.sha256(namespace.encode()).hexdigest()[:32]
+def _set_last_use(path: Path, nanoseconds: int) -> None:
+    os.utime(path, ns=(nanoseconds, nanoseconds))
 
 
 def _remove(path: Path) -> None:

@@ -11,6 +11,7 @@ from app.engine.encoder import EncoderEngine
 from app.engine.generator import Generator
 from app.engine.kv.cache import KVCache
 from app.engine.pacing import Pacing
+from app.engine.kv.checkpoints import checkpoint_budget
 from app.engine.request import RequestBuilder
 from app.engine.sampling.batch import BatchSampler
 from app.engine.scheduling.adapters import AdapterRotation
@@ -27,6 +28,7 @@ from app.llama.loaded_model import LoadedModel
 from app.llama.runner import LlamaRunner
 from app.llama.samplers import LlamaSamplers
 from app.llama.vision import Projector
+from app.pool.hardware.host import host_memory
 from app.worker.fingerprint import state_key
 from app.worker.preprocessor import Preprocessor
 from app.worker.prompts import PromptTokenizer
@@ -129,7 +131,14 @@ class Worker:
             )
         self._warm_up.decoder(runner, spec.options.micro_batch_size)
         scheduler = Scheduler(
-            KVCache(runner, max_idle, self._store, limits_idle_cells=limits_cells),
+            KVCache(
+                runner,
+                max_idle,
+                self._store,
+                limits_idle_cells=limits_cells,
+                checkpoint_bytes=checkpoint_budget(engine.checkpoint_memory, host_memory().free),
+                earlier_prompts=spec.earlier_prompts,
+            ),
             ChunkSizer(budget, self._warm_up.fixed_cost(runner)),
             AdapterRotation(engine.adapter_slice, monotonic),
             self._speculator,

@@ -85,9 +85,11 @@ class Rig:
         self.reports = []
         self._ids = itertools.count()
 
-    def submit(self, tokens, spec=None, media=None):
+    def submit(self, tokens, spec=None, media=None, boundaries=()):
         job_id = next(self._ids)
-        request = self.builder.build(job_id, spec or job(), tokens, media or {}, perf_counter())
+        request = self.builder.build(
+            job_id, spec or job(), tokens, media or {}, perf_counter(), boundaries
+        )
         self.engine.submit(request)
         self._collect()
         return job_id
@@ -102,6 +104,9 @@ class Rig:
             self._collect()
             if isinstance(self.runner, FakeRunner) and self.runner.launched is None:
                 assert self.cache.used_cells == self.runner.used_cells
+                for slot in range(self.runner.capacity.slots):
+                    states = self.cache.checkpoints.of(slot).values()
+                    assert all(self.runner.is_checkpoint_of(slot, state) for state in states)
 
     def drain(self):
         for _ in range(5000):
@@ -110,8 +115,8 @@ class Rig:
             self.step()
         raise AssertionError("the engine is making no progress")
 
-    def run(self, tokens, spec=None, media=None):
-        job_id = self.submit(tokens, spec, media)
+    def run(self, tokens, spec=None, media=None, boundaries=()):
+        job_id = self.submit(tokens, spec, media, boundaries)
         self.drain()
         return job_id
 

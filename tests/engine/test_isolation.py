@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from app.core.events import Finished
 from app.core.jobs import Generate
 from app.core.loading import SpillStore
+from app.core.prompt import Boundary
 from app.core.sampling import Grammar, Sampling, Stopping, ThinkingBudget
 from app.worker.spill import DiskStore
 from tests.engine.rig import GREEDY, Rig, job
@@ -30,8 +31,11 @@ class Arrival:
     # Steps to run afterwards, and then whether to cancel it.
     steps: int
     cancel: bool
-    # Continue the conversation that finished last, instead of using `tokens`.
+    # Continue the last conversation as far as it has got, with only the end of `tokens`.
     follows: bool
+    # If so, first drop this many tokens from its end, as an edit does.
+    edit: int
+    boundaries: list
 
 
 @st.composite
@@ -61,7 +65,10 @@ def arrivals(draw):
         tenant=draw(st.sampled_from("pq")),
     )
     rarely = st.sampled_from([False, False, False, True])
-    return Arrival(tokens, spec, media, draw(st.integers(0, 12)), draw(rarely), draw(rarely))
+    offsets = sorted(draw(st.sets(st.integers(0, len(tokens)), max_size=6)))
+    boundaries = [Boundary(offset, n, draw(rarely)) for n, offset in enumerate(offsets)]
+    steps, edit = draw(st.integers(0, 12)), draw(st.sampled_from([0, 0, 7, 20]))
+    return Arrival(tokens, spec, media, steps, draw(rarely), draw(st.booleans()), edit, boundaries)
 
 
 @pytest.mark.parametrize("memory", ["attention", "sliding_window", "recurrent"])
@@ -75,15 +82,20 @@ def arrivals(draw):
     max_idle=st.sampled_from([None, None, 0, 1]),
     overlap=st.booleans(),
     hold=st.sampled_from([0, 3]),
+    # A checkpoint of the fake runner's takes 8 bytes.
+    checkpoint_bytes=st.sampled_from([1000, 1000, 24, 8, 4, 0]),
+    refusals=st.lists(st.booleans(), max_size=3),
 )
 def test_each_request_yields_what_it_yields_alone(
-    memory, traffic, cells, slots, batch, drafts, max_idle, overlap, hold
+    memory, traffic, cells, slots, batch, drafts, max_idle, checkpoint_bytes, refusals, overlap, hold
 ):
     runner = FakeRunner(memory, cells=cells, slots=slots, batch_tokens=batch, outputs=max(slots, 6))
+    runner.partial_refusals = iter(refusals)
     draft_runner = FakeRunner(cells=CONTEXT, slots=2) if drafts == "model" else None
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch("app.engine.kv.cache.MIN_SPILL_TOKENS", 8),
+        mock.patch("app.engine.kv.checkpoints._MIN_SPACING", 3),
     ):
         store = DiskStore(SpillStore(folder, 4000), "key", rewinds=memory == "attention")
         rig = Rig(
@@ -95,8 +107,9 @@ def test_each_request_yields_what_it_yields_alone(
             store=store,
             overlap=overlap,
             hold=hold,
+            checkpoint_bytes=checkpoint_bytes,
         )
-        submitted = play(rig, traffic)
+        submitted = play(rig, traffic, checkpoint_bytes)
         store.close()
 
     assert rig.cache.active_cells == 0
@@ -118,17 +131,20 @@ def test_each_request_yields_what_it_yields_alone(
             assert counted == alone.end(expected).usage.generated_tokens
 
 
-def play(rig, traffic):
+def play(rig, traffic, checkpoint_bytes):
     submitted = {}
     for arrival in traffic:
-        done = [job_id for job_id in submitted if rig.end(job_id) and not submitted[job_id].media]
-        if arrival.follows and done and not arrival.media:
-            reply = rig.builder.vocabulary.encode_fragment(rig.text(done[-1]))
-            history = submitted[done[-1]].tokens + reply
-            arrival.tokens = [*history[: CONTEXT - 10], 6, 6]
-        job_id = rig.submit(arrival.tokens, arrival.job, arrival.media)
+        earlier = [job_id for job_id in submitted if not submitted[job_id].media]
+        if arrival.follows and earlier and not arrival.media:
+            reply = rig.builder.vocabulary.encode_fragment(rig.text(earlier[-1]))
+            history = submitted[earlier[-1]].tokens + reply
+            kept = history[: min(CONTEXT - 20, len(history) - arrival.edit)]
+            arrival.tokens = [*kept, 6, *arrival.tokens[-12:]]
+            arrival.boundaries = [b for b in arrival.boundaries if b.offset < len(arrival.tokens)]
+        job_id = rig.submit(arrival.tokens, arrival.job, arrival.media, arrival.boundaries)
         submitted[job_id] = arrival
         rig.step(arrival.steps)
+        assert rig.cache.checkpoints.bytes <= checkpoint_bytes
         if arrival.cancel:
             rig.cancel(job_id)
     rig.drain()

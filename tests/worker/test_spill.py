@@ -1,25 +1,48 @@
 import os
+import shutil
 import stat
+import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from app.core.loading import Adapter, LoadOptions, LoadSpec, ModelFiles, SpillStore
+from app.engine.kv.store import SavedPrefix
+from app.pool.hardware.host import HostMemory
+from app.worker import spill_file
 from app.worker.fingerprint import state_key
 from app.worker.spill import DiskStore
+from tests.engine.rig import Rig, job
+from tests.fakes.runner import FakeRunner
 from tests.fakes.tiny_models import write_tiny_model
 from tests.worker.harness import assert_is_the_models_own, generate, worker
 from tests.worker.test_generation import prose
 
 TOKENS = list(range(200))
+STATE = b"state" * 1000
+CHECKPOINTS = {50: memoryview(b"fifty"), 150: memoryview(b"more")}
 
 
-def open_store(folder, key="model", max_bytes=2**20):
-    return DiskStore(SpillStore(str(folder), max_bytes), key, rewinds=True)
+def open_store(folder, key="model", max_bytes=2**20, rewinds=True):
+    return DiskStore(SpillStore(str(folder), max_bytes), key, rewinds=rewinds)
 
 
-def store_one(folder, tokens=TOKENS, **options):
+def put(store, tokens=TOKENS, state=STATE, checkpoints=None, last_use=None):
+    prefix = SavedPrefix(tokens, memoryview(state), checkpoints or {})
+    store.put("space", len(state), last_use or time.time_ns(), lambda: prefix)
+
+
+def store_one(folder, checkpoints=None, **options):
     store = open_store(folder, **options)
-    store.put("space", tokens, lambda: memoryview(b"state" * 1000))
+    put(store, checkpoints=checkpoints)
+    store.close()
+
+
+def store_all(store, prefixes):
+    store.may_drop = False
+    for fields in prefixes:
+        put(store, **fields)
     store.close()
 
 
@@ -58,15 +81,16 @@ def test_an_entry_is_private_to_its_owner_model_and_namespace(tmp_path):
     store_one(tmp_path)
     (entry,) = tmp_path.iterdir()
     assert stat.S_IMODE(entry.stat().st_mode) == 0o600
-    assert open_store(tmp_path).take("space", TOKENS) == (TOKENS, b"state" * 1000)
+    assert open_store(tmp_path).take("space", TOKENS) == (TOKENS, STATE, {})
     assert open_store(tmp_path).take("other", TOKENS) is None
     assert open_store(tmp_path, key="other").take("space", TOKENS) is None
 
 
-@pytest.mark.parametrize("offset", [0, 9, 13, 1000, 3000])
+@pytest.mark.parametrize("offset", [0, 7, 9, 13, 1000, 1616, 1623, 1624, 1632, 1657, 3000])
+@pytest.mark.parametrize("checkpoints", [None, CHECKPOINTS])
 @pytest.mark.parametrize("damage", ["flip", "cut"])
-def test_a_damaged_entry_is_a_miss_and_is_removed(tmp_path, damage, offset):
-    store_one(tmp_path)
+def test_a_damaged_entry_is_a_miss_and_is_removed(tmp_path, damage, offset, checkpoints):
+    store_one(tmp_path, checkpoints)
     (entry,) = tmp_path.iterdir()
     data = bytearray(entry.read_bytes())
     data[offset] ^= 1
@@ -83,12 +107,89 @@ def test_the_cap_removes_the_oldest_entries_of_any_model(tmp_path):
 
 
 def test_small_entries_are_bounded_in_number(tmp_path):
-    store = open_store(tmp_path)
-    store.may_drop = False
-    for first in range(300):
-        store.put("space", [first, *TOKENS], lambda: memoryview(b"state"))
-    store.close()
+    store_all(open_store(tmp_path), ({"tokens": [n, *TOKENS], "state": b"s"} for n in range(300)))
     assert len(list(tmp_path.iterdir())) == 256
+
+
+def test_an_entry_that_cannot_rewind_serves_up_to_its_checkpoints(tmp_path):
+    store_one(tmp_path, CHECKPOINTS)
+    store = open_store(tmp_path, rewinds=False)
+    assert [store.coverage("space", TOKENS[:n]) for n in (49, 149, 199, 200)] == [0, 50, 150, 200]
+    assert store.take("space", TOKENS[:60]) == (TOKENS, STATE, CHECKPOINTS)
+
+
+def test_a_conversation_replaces_its_earlier_turns_and_not_other_conversations(tmp_path):
+    other, turns = [7] * 200, [{"tokens": TOKENS * count} for count in (1, 2, 3)]
+    store_all(open_store(tmp_path, max_bytes=20_000), [{"tokens": other}, *turns])
+    store = open_store(tmp_path)
+    assert (store.coverage("space", other), store.coverage("space", TOKENS * 3)) == (200, 600)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_store_too_small_for_an_unload_keeps_the_newest_conversations(tmp_path):
+    store = open_store(tmp_path, max_bytes=4500)
+    rig = Rig(FakeRunner(cells=2000), store=store)
+    for letter in range(5):
+        rig.run([letter] * 200, job(1))
+    store.may_drop = False
+    rig.engine.spill()
+    store.close()
+    rig = Rig(FakeRunner(cells=2000), store=open_store(tmp_path))
+    cached = [rig.end(rig.run([letter] * 200, job(1))).usage.cached_tokens for letter in range(5)]
+    assert cached == [0, 0, 0, 199, 199]
+
+
+@pytest.mark.parametrize("checkpoint_bytes", [0, 1000], ids=["in a slot", "on the host"])
+@pytest.mark.parametrize("memory", ["sliding_window", "recurrent"])
+def test_the_checkpoint_of_a_conversation_that_fills_the_cache_is_saved(
+    tmp_path, memory, checkpoint_bytes
+):
+    def cached(tokens):
+        store = open_store(tmp_path, rewinds=False)
+        rig = Rig(FakeRunner(memory, cells=400), store=store, checkpoint_bytes=checkpoint_bytes)
+        usage = rig.end(rig.run(tokens, job(20))).usage
+        rig.engine.spill()
+        store.close()
+        return usage.cached_tokens
+
+    assert [cached([5] * 300), cached([5] * 297 + [6] * 20)] == [0, 292]
+
+
+def test_the_store_leaves_a_tenth_of_its_disk_free(tmp_path, monkeypatch):
+    def disk_usage(folder):
+        used = sum(path.stat().st_size for path in folder.iterdir())
+        return SimpleNamespace(total=100_000, free=25_000 - used)
+
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    store_all(open_store(tmp_path), ({"tokens": [n, *TOKENS]} for n in range(5)))
+    store = open_store(tmp_path)
+    assert [bool(store.coverage("space", [n])) for n in range(5)] == [False] * 3 + [True] * 2
+
+
+def test_a_state_that_host_memory_cannot_hold_is_never_copied(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("app.worker.spill.host_memory", lambda: HostMemory(10_000, 6000))
+    open_store(tmp_path).put("space", 5000, time.time_ns(), lambda: pytest.fail("it was copied"))
+    assert "host memory is short" in caplog.text
+
+
+@pytest.mark.parametrize("stalled", ["encode", "read"])
+def test_streams_go_on_while_the_disk_is_busy(tmp_path, monkeypatch, stalled):
+    store = open_store(tmp_path)
+    rig = Rig(FakeRunner(cells=600), store=store, max_idle=0)
+    released, real = threading.Event(), getattr(spill_file, stalled)
+    monkeypatch.setattr(spill_file, stalled, lambda *given: released.wait(60) and real(*given))
+    rig.run([5] * 200, job(1))
+    if stalled == "read":
+        store._writer.submit(int).result()
+    stream = rig.submit([1], job(100))
+    rig.step()
+    returning = rig.submit([5] * 210, job(1))
+    rig.step(25)
+    assert len(rig.text(stream)) > 20
+    assert stalled == "encode" or not rig.end(returning)
+    released.set()
+    rig.drain()
+    assert rig.end(returning).usage.cached_tokens == 200
 
 
 def test_a_folder_that_cannot_be_written_costs_only_the_prefix(tmp_path, caplog):

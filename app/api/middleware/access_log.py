@@ -74,12 +74,16 @@ def _log(scope: Scope, status: int, seconds: float) -> None:
 
 def _describe(record: RequestRecord) -> dict[str, Any]:
     usage, timings = record.usage, record.timings
+    miss = timings.cache_miss if timings else None
     return {
         "model": record.model,
         "error": record.error,
         "finish_reason": record.finish_reason,
         "prompt_tokens": usage and usage.prompt_tokens,
         "cached_tokens": usage and usage.cached_tokens,
+        "cache_miss": miss and miss.cause,
+        "cache_miss_position": miss and miss.position,
+        "cache_miss_message": miss and miss.message,
         "generated_tokens": usage and usage.generated_tokens,
         "load_ms": _milliseconds(record.load),
         "queue_ms": timings and _milliseconds(timings.queue),

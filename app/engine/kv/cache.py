@@ -1,9 +1,13 @@
 """The KV cache manager: prefix reuse, eviction of idle prefixes, and spilling to disk."""
 
-from collections.abc import Callable
-from typing import Protocol
+import time
+from collections.abc import Iterable
 
+from app.core.prompt_log import PromptRecord
+from app.engine.kv.checkpoints import Checkpoints
+from app.engine.kv.history import PromptHistory
 from app.engine.kv.prefix_tree import PrefixTree
+from app.engine.kv.store import PrefixStore, SavedPrefix
 from app.engine.runner import Runner, position_of
 
 # Prefilling fewer tokens again is cheaper than a trip to the disk.
@@ -12,18 +16,10 @@ MIN_SPILL_TOKENS = 128
 # prefix. So short chats cost little, and agents that take turns keep their conversations.
 _IDLE_CELLS = 8192
 _LONG_IDLE_PREFIXES = 4
-
-
-class PrefixStore(Protocol):
-    """Prefixes that were spilled, so that they outlive eviction and the worker itself."""
-
-    def coverage(self, namespace: str, tokens: list[int]) -> int:
-        """How many of these tokens the best entry would give."""
-
-    def take(self, namespace: str, tokens: list[int]) -> tuple[list[int], memoryview] | None:
-        """That entry's tokens and state, unless it turns out to be gone or damaged."""
-
-    def put(self, namespace: str, tokens: list[int], save: Callable[[], memoryview]) -> None: ...
+# A prompt shorter than this many checkpoint spacings forks a slot, which copies nothing.
+_SPACINGS_FOR_HOST = 4
+# Shared cells are saved once for each prefix, so saving all of a cache can take more than its size.
+_CACHES_SAVED_AT_UNLOAD = 2
 
 
 class KVCache:
@@ -40,6 +36,8 @@ class KVCache:
         store: PrefixStore | None = None,
         *,
         limits_idle_cells: bool = False,
+        checkpoint_bytes: int = 0,
+        earlier_prompts: Iterable[PromptRecord] = (),
     ) -> None:
         self._runner = runner
         self._store = store
@@ -50,8 +48,10 @@ class KVCache:
         self._tree = PrefixTree()
         self._free = set(range(self.capacity.slots))
         self._held: set[int] = set()
-        # Least recently used first.
-        self._idle: dict[int, None] = {}
+        # The time of each one's last use, least recent first.
+        self._idle: dict[int, int] = {}
+        self.checkpoints = Checkpoints(checkpoint_bytes)
+        self.history = PromptHistory(earlier_prompts)
         self.extend = self._tree.extend
 
     @property
@@ -69,22 +69,21 @@ class KVCache:
             source, length = self._best_match(namespace, tokens)
         if source is not None and self._should_take_over(source, length):
             del self._idle[source]
-            self._held.add(source)
-            self._rewind(source, tokens, length)
-            return source, length
-        if source in self._idle:
-            self._touch(source)
-        slot = self._open(namespace)
+            slot = source
+        else:
+            if source in self._idle:
+                self._touch(source)
+            slot = self._open(namespace)
         self._held.add(slot)
-        if source is not None:
-            self._share(source, slot, tokens, length)
-        return slot, length
+        return slot, 0 if source is None else self._resume(source, slot, tokens, length)
 
     def release(self, slot: int) -> None:
         """Keep the slot as an idle prefix, unless another slot serves as well."""
         self._held.remove(slot)
-        self._idle[slot] = None
+        self._touch(slot)
         twin = self._twin(slot)
+        if twin is not None:
+            self.checkpoints.share(slot, twin, self._tree.length(slot))
         if twin is not None or not self._tree.length(slot):
             self.discard(slot)
         if twin is not None and twin in self._idle:
@@ -95,6 +94,7 @@ class KVCache:
         self._idle.pop(slot, None)
         self._runner.rewind(slot, 0)
         self._tree.close(slot)
+        self.checkpoints.close(slot)
         self._free.add(slot)
 
     def try_rewind(self, slot: int, tokens: list[int], length: int) -> bool:
@@ -113,9 +113,32 @@ class KVCache:
         self._share(slot, fork, tokens, self._tree.length(slot))
         return fork
 
+    def checkpoints_on_host(self, prompt_length: int) -> bool:
+        """Whether such a prompt's checkpoints go to host memory, and therefore take no slot."""
+        checkpoints = self.checkpoints
+        return checkpoints.most > 0 and prompt_length >= _SPACINGS_FOR_HOST * checkpoints.spacing
+
+    def checkpoint(self, slot: int, tokens: list[int]) -> None:
+        """Keep the slot's present state, a prefix of `tokens`, for later prompts to resume from."""
+        if self.checkpoints_on_host(len(tokens)) and self.checkpoints.add(
+            slot, self._tree.length(slot), self._runner.save_partial(slot)
+        ):
+            return
+        if (fork := self.fork(slot, tokens)) is not None:
+            self.release(fork)
+
     def common_prefix(self, namespace: str, tokens: list[int]) -> int:
-        """The longest prefix that any slot has computed, whether or not it can be reused."""
-        return max(self._tree.matches(namespace, tokens).values(), default=0)
+        """The longest prefix in any slot or in the store, whether or not it can be reused."""
+        stored = self._store.common_prefix(namespace, tokens) if self._store else 0
+        return max([stored, *self._tree.matches(namespace, tokens).values()])
+
+    def prefetch(self, namespace: str, tokens: list[int]) -> bool:
+        """Start reading what `acquire` would restore. True once it would not wait for the disk."""
+        if not self._store or len(tokens) < MIN_SPILL_TOKENS:
+            return True
+        _, resident = self._best_match(namespace, tokens)
+        is_wanted = self._store_beats(namespace, tokens, resident)
+        return not is_wanted or self._store.prefetch(namespace, tokens)
 
     def make_room(self, cells: int) -> bool:
         while self._tree.cells + cells > self.capacity.cells:
@@ -132,14 +155,14 @@ class KVCache:
         slot = next(iter(self._idle), None)
         if slot is None:
             return False
-        if not self.rewinds_freely or self._tree.private_cells(slot) >= MIN_SPILL_TOKENS:
+        if not self._resumes_anywhere(slot) or self._tree.private_cells(slot) >= MIN_SPILL_TOKENS:
             self._spill(slot)
         self.discard(slot)
         return True
 
     def spill_recent(self) -> None:
-        """Save the most recently used prefixes, up to one cache's worth of them."""
-        budget = self.capacity.cells
+        """Save the most recently used prefixes, newest first, in case time runs out."""
+        budget = _CACHES_SAVED_AT_UNLOAD * self.capacity.cells
         for slot in reversed(self._idle):
             if self._tree.length(slot) <= budget and self._spill(slot):
                 budget -= self._tree.length(slot)
@@ -152,17 +175,44 @@ class KVCache:
 
     def _best_match(self, namespace: str, tokens: list[int]) -> tuple[int | None, int]:
         matches = self._tree.matches(namespace, tokens)
+        best: tuple[int | None, int] = (None, 0)
         # Among equals the shortest wins: it may be taken over whole.
         for slot in sorted(matches, key=lambda slot: (-matches[slot], self._tree.length(slot))):
-            if self._can_rewind(slot, tokens, matches[slot]):
-                return slot, matches[slot]
-        return None, 0
+            length = matches[slot]
+            if length <= best[1]:
+                break
+            if not self._can_rewind(slot, tokens, length):
+                length = self.checkpoints.before(slot, length)
+            if length > best[1]:
+                best = slot, length
+        return best
+
+    def _resume(self, source: int, slot: int, tokens: list[int], length: int) -> int:
+        """Give `slot`, which is empty or is the source, that prefix. Returns the length it got."""
+        checkpoint = self.checkpoints.of(source).get(length)
+        if checkpoint is None or self._can_rewind(source, tokens, length):
+            if slot != source:
+                self._share(source, slot, tokens, length)
+        else:
+            if slot != source:
+                # Recurrent state can be shared only whole. The checkpoint then replaces it.
+                self._share(source, slot, self._tree.tokens(source), self._tree.length(source))
+            if not self._runner.restore_partial(slot, checkpoint):
+                length = 0
+        self._rewind(slot, tokens, length)
+        return length
+
+    def _resumes_anywhere(self, slot: int) -> bool:
+        """False if the slot can be resumed only at its end, so that it is itself a checkpoint."""
+        return self.rewinds_freely or bool(self.checkpoints.of(slot))
 
     def _should_take_over(self, source: int, length: int) -> bool:
         if source not in self._idle:
             return False
         is_last_slot = not self._free and len(self._idle) == 1
-        return is_last_slot or (self.rewinds_freely and self._tree.length(source) == length)
+        return is_last_slot or (
+            self._resumes_anywhere(source) and self._tree.length(source) == length
+        )
 
     def _twin(self, slot: int) -> int | None:
         """Another slot that can give everything that this one can."""
@@ -182,7 +232,8 @@ class KVCache:
         return slot
 
     def _touch(self, slot: int) -> None:
-        self._idle[slot] = self._idle.pop(slot)
+        self._idle.pop(slot, None)
+        self._idle[slot] = time.time_ns()
 
     def _can_rewind(self, slot: int, tokens: list[int], length: int) -> bool:
         return (
@@ -195,10 +246,12 @@ class KVCache:
         if length < self._tree.length(slot):
             self._runner.rewind(slot, position_of(tokens, length))
             self._tree.rewind(slot, length)
+            self.checkpoints.rewind(slot, length)
 
     def _share(self, source: int, target: int, tokens: list[int], length: int) -> None:
         self._runner.share(source, target, position_of(tokens, length))
         self._tree.share(source, target, length)
+        self.checkpoints.share(source, target, length)
 
     def _spill(self, slot: int) -> bool:
         if self._store is None or self._tree.length(slot) < MIN_SPILL_TOKENS:
@@ -208,25 +261,40 @@ class KVCache:
         # A checkpoint is worth keeping beside a longer entry, which cannot be cut back to it.
         if gain < (MIN_SPILL_TOKENS if self.rewinds_freely else 1):
             return False
-        self._store.put(namespace, tokens, lambda: self._runner.save(slot))
+        checkpoints = dict(self.checkpoints.of(slot))
+        size = self._runner.state_size(slot) + sum(map(len, checkpoints.values()))
+        self._store.put(
+            namespace,
+            size,
+            self._idle[slot],
+            lambda: SavedPrefix(tokens, self._runner.save(slot), checkpoints),
+        )
         return True
 
-    def _restore(self, namespace: str, tokens: list[int], resident: int) -> bool:
-        """Bring back a stored prefix that beats the resident one. True if any slot changed."""
+    def _store_beats(self, namespace: str, tokens: list[int], resident: int) -> bool:
         worthwhile = resident + MIN_SPILL_TOKENS
         if not self._store or len(tokens) < worthwhile:
             return False
-        if self._store.coverage(namespace, tokens) < worthwhile:
+        return self._store.coverage(namespace, tokens) >= worthwhile
+
+    def _restore(self, namespace: str, tokens: list[int], resident: int) -> bool:
+        """Bring back a stored prefix that beats the resident one. True if any slot changed."""
+        if not self._store or not self._store_beats(namespace, tokens, resident):
             return False
-        entry = self._store.take(namespace, tokens)
-        if entry is None or self.active_cells + len(entry[0]) > self.capacity.cells:
+        saved = self._store.take(namespace, tokens)
+        if saved is None or self.active_cells + len(saved.tokens) > self.capacity.cells:
             return False
-        stored, state = entry
-        self.make_room(len(stored))
+        self.make_room(len(saved.tokens))
         slot = self._open(namespace)
-        if self._runner.restore(slot, state):
-            self._tree.extend(slot, stored)
-            self._idle[slot] = None
-        else:
+        if not self._runner.restore(slot, saved.state):
             self.discard(slot)
+            return True
+        self._tree.extend(slot, saved.tokens)
+        self._touch(slot)
+        # Under a tight budget, the checkpoint that this prompt needs must be the last to go.
+        common = self._tree.matches(namespace, tokens).get(slot, 0)
+        needed = max((length for length in saved.checkpoints if length <= common), default=0)
+        self.checkpoints.anchor(slot, {needed})
+        for length, state in saved.checkpoints.items():
+            self.checkpoints.add(slot, length, state)
         return True

@@ -4,6 +4,7 @@ from collections import Counter
 
 from app.engine.kv.cache import KVCache
 from app.engine.kv.prefix_tree import common_length
+from app.engine.scheduling.checkpoint_plan import plan_checkpoints
 from app.engine.scheduling.fair_queue import FairQueue
 from app.engine.sequence import NO_SLOT, Sequence
 
@@ -11,9 +12,6 @@ from app.engine.sequence import NO_SLOT, Sequence
 _MIN_SHARED_TOKENS = 8
 # Cells set aside for each reply at admission. Longer replies rely on preemption.
 _REPLY_ALLOWANCE = 64
-# Templates often write a past turn's opening differently from the current one's, so the next
-# turn parts from this prompt a few tokens before its end.
-_CHECKPOINT_MARGIN = 8
 
 
 class Admission:
@@ -47,6 +45,12 @@ class Admission:
         if sequence.slot == NO_SLOT:
             self.waiting.remove(sequence)
         else:
+            if (
+                sequence.digest
+                and sequence.digest.record
+                and sequence.computed < sequence.prefill_end
+            ):
+                self._cache.history.abandon(sequence.digest, sequence.computed)
             self._stop(sequence, keep_prefix=keep_prefix)
         self._cache.limit_idle()
         self._worth_admitting = True
@@ -73,7 +77,11 @@ class Admission:
                 self.reassign_slot(sequence)
         if self._worth_admitting or not self.running:
             self._worth_admitting = False
-            while self.waiting and self._try_admit(self.waiting.peek()):
+            while (
+                self.waiting
+                and self._is_fetched(head := self.waiting.peek())
+                and self._try_admit(head)
+            ):
                 self.waiting.pop()
             for sequence in self.waiting.heads():
                 self._claim_share(sequence)
@@ -81,7 +89,14 @@ class Admission:
     def reassign_slot(self, sequence: Sequence) -> None:
         """Trade a running sequence's slot for the best prefix of its tokens as they now are."""
         self._cache.release(sequence.slot)
-        self._assign_slot(sequence)
+        self._explain(sequence, self._assign_slot(sequence))
+
+    def _is_fetched(self, sequence: Sequence) -> bool:
+        """Running sequences go on while a spilled prefix is read. With none, it is waited for."""
+        if not self.running or self._cache.prefetch(sequence.namespace, sequence.reusable):
+            return True
+        self._worth_admitting = True
+        return False
 
     def _shares(self) -> Counter[str]:
         return Counter(sequence.tenant for sequence in self.running)
@@ -105,7 +120,7 @@ class Admission:
         if len(self.running) >= self._max_running:
             return False
         self.running.append(sequence)
-        self._assign_slot(sequence)
+        matched = self._assign_slot(sequence)
         promised = sum(_cells_to_come(each) for each in self.running)
         fits = self._cache.active_cells + promised <= self._cache.capacity.cells
         if not fits and len(self.running) > 1:
@@ -115,22 +130,33 @@ class Admission:
         # Short prompts are prefilled first. So that a long one is not starved, it moves to the
         # front once it has waited for as many tokens as it has itself.
         sequence.deadline = self.prefilled_tokens + len(sequence.tokens) - sequence.computed
+        self._explain(sequence, matched)
         return True
 
-    def _assign_slot(self, sequence: Sequence) -> None:
-        reusable = sequence.reusable
-        sequence.slot, sequence.computed = self._cache.acquire(sequence.namespace, reusable)
+    def _assign_slot(self, sequence: Sequence) -> int:
+        """Returns how many of its tokens the cache had, including those that it could not give."""
+        cache, reusable = self._cache, sequence.reusable
+        matched = 0 if cache.rewinds_freely else cache.common_prefix(sequence.namespace, reusable)
+        sequence.slot, sequence.computed = cache.acquire(sequence.namespace, reusable)
         sequence.prefill_end = len(sequence.tokens)
         sequence.leader, sequence.fork_at = self._find_leader(sequence, reusable)
-        if self._cache.rewinds_freely:
-            return
+        if cache.rewinds_freely:
+            return sequence.computed
         if sequence.leader:
             sequence.leader.checkpoints.add(sequence.fork_at)
-        # Where one prompt parted from another, as after a system prompt, more are likely to.
-        branch = self._cache.common_prefix(sequence.namespace, reusable)
-        for length in (branch, sequence.boundary(len(sequence.tokens) - _CHECKPOINT_MARGIN)):
-            if length >= sequence.computed + _MIN_SHARED_TOKENS:
-                sequence.checkpoints.add(length)
+        else:
+            sequence.checkpoints |= plan_checkpoints(sequence, cache, matched)
+        return matched
+
+    def _explain(self, sequence: Sequence, matched: int) -> None:
+        """Give a prompt to the history once, when it is clear which prefix it starts from."""
+        if sequence.digest and not sequence.digest.record and not sequence.leader:
+            self._cache.history.admit(
+                sequence.digest,
+                cached=sequence.computed,
+                matched=matched,
+                reusable=len(sequence.reusable),
+            )
 
     def _find_leader(self, sequence: Sequence, tokens: list[int]) -> tuple[Sequence | None, int]:
         """An older sequence that is about to prefill more of these tokens than the cache has."""

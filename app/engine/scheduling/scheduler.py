@@ -203,9 +203,7 @@ class Scheduler:
 
     def _checkpoint(self, sequence: Sequence) -> None:
         sequence.checkpoints.remove(sequence.computed)
-        checkpoint = self.cache.fork(sequence.slot, sequence.tokens)
-        if checkpoint is not None:
-            self.cache.release(checkpoint)
+        self.cache.checkpoint(sequence.slot, sequence.tokens)
 
 
 def _next_stop(sequence: Sequence) -> int:

@@ -32,6 +32,7 @@ from app.core.jobs import (
     Tokenize,
 )
 from app.core.loading import LoadSpec, ModelInfo
+from app.core.prompt_log import PromptLog
 from app.metrics.job import JobMeter
 from app.metrics.registry import Metrics
 from app.pool.workers.events import Events
@@ -72,6 +73,7 @@ class WorkerClient(asyncio.Protocol):
         self.progress = 0.0
         self.occupancy = Occupancy()
         self.on_lost: Callable[[], None] = lambda: None
+        self.prompt_log = PromptLog()
         self._on_busy_change = on_busy_change
         self._metrics = metrics
         self._hang_timeout = hang_timeout
@@ -207,6 +209,8 @@ class WorkerClient(asyncio.Protocol):
             return
         if isinstance(event, (Finished, Failed)):
             del self._routes[event.job]
+        if isinstance(event, Finished) and event.prompt_record:
+            self.prompt_log.add(event.prompt_record)
         if route.meter:
             route.meter.record(event, now)
         route.events.put(route.index, event, now)

@@ -1,0 +1,115 @@
+"""Explains a cache miss by comparing a prompt with the hashes of earlier ones."""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from app.core.events import CacheMiss, MissCause
+from app.core.prompt_log import PromptRecord
+from app.engine.prompt_digest import BLOCK, PromptDigest
+
+# Two generations of this many hashes cover a few million tokens, in about 10 MB.
+_GENERATION = 2**16
+# Sharing and checkpoints stop up to this many tokens short, which is not worth a report.
+_SLACK = 8
+# A prompt is like a known one if this share of its passages has been seen.
+_KNOWN_PASSAGES = 0.25
+
+
+class _Seen(NamedTuple):
+    """What is known of a prefix."""
+
+    # The cause to report if the cache lacks it.
+    if_missing: MissCause
+    # A conversation stopped here, so a prompt that goes on from here has only grown.
+    is_end: bool = False
+
+
+class PromptHistory:
+    """The prefixes that the model has been given. `earlier` are those of its earlier workers."""
+
+    def __init__(self, earlier: Iterable[PromptRecord] = ()) -> None:
+        self._recent: dict[int, _Seen] = {}
+        self._older: dict[int, _Seen] = {}
+        for record in earlier:
+            self._remember(record, "unloaded")
+
+    def admit(self, prompt: PromptDigest, *, cached: int, matched: int, reusable: int) -> None:
+        """Set the prompt's `miss` and `record`, and remember it.
+
+        The cache gave `cached` tokens of the `reusable` ones. It holds `matched`, which is more
+        where it has the tokens but no checkpoint to resume from.
+        """
+        known, seen = self._longest_known(prompt)
+        prompt.miss = self._explain(prompt, known, seen, cached, matched, reusable)
+        # Naming `known` again clears its `is_end`, now that the conversation has gone past it.
+        prefixes = prompt.prefixes[[at for at in (known, *prompt.points()) if at]]
+        hashes = prefixes.tobytes() + array("Q", prompt.passages).tobytes()
+        prompt.record = PromptRecord(hashes, int(prompt.prefixes[prompt.end]))
+        self._remember(prompt.record, "evicted")
+
+    def abandon(self, prompt: PromptDigest, computed: int) -> None:
+        """Note that the rest of a prompt was never prefilled, so nothing can have evicted it."""
+        for at in prompt.points():
+            if at > computed:
+                self._recent[int(prompt.prefixes[at])] = _Seen("new", at == prompt.end)
+
+    def _explain(
+        self,
+        prompt: PromptDigest,
+        known: int,
+        seen: _Seen,
+        cached: int,
+        matched: int,
+        reusable: int,
+    ) -> CacheMiss | None:
+        missed = prompt.length - cached
+        new = CacheMiss("new", cached, None, missed)
+        if not seen.is_end and cached >= known + BLOCK:
+            # Only the cache knows this conversation, as after a restart with a kept spill store.
+            return None if cached >= missed else new
+        # The hashes place a change within a block, and the cache's tokens place it exactly.
+        position = matched if known < matched < known + BLOCK else known
+        has_grown = seen.is_end or position >= min(prompt.end, prompt.length - 1)
+        if not has_grown and not self._is_like_known(prompt, position):
+            return new
+        boundary = None if has_grown else prompt.boundary_before(position)
+        resumable = known if seen.is_end else boundary.offset if boundary else position
+        expected = min(resumable, position, reusable, prompt.end)
+        lost = expected - cached
+        # Where a conversation has both changed and been lost, the costlier of the two is named.
+        if lost > _SLACK and (has_grown or lost > prompt.length - position):
+            cause = "no_checkpoint" if matched >= expected else seen.if_missing
+            return CacheMiss(cause, cached, None, missed)
+        if has_grown:
+            return None
+        return CacheMiss("changed", position, boundary.message if boundary else None, missed)
+
+    def _longest_known(self, prompt: PromptDigest) -> tuple[int, _Seen]:
+        prefixes = prompt.prefixes
+        blocks = range(BLOCK, len(prefixes), BLOCK)
+        start = BLOCK * bisect_left(blocks, True, key=lambda at: not self._find(int(prefixes[at])))
+        for offset, prefix in reversed(list(enumerate(prefixes[start : start + BLOCK].tolist()))):
+            if seen := self._find(prefix):
+                return start + offset, seen
+        return 0, _Seen("new")
+
+    def _is_like_known(self, prompt: PromptDigest, position: int) -> bool:
+        """Whether more is familiar than the words with which the template opens every prompt."""
+        starts = [each.offset for each in prompt.boundaries] or [0, prompt.end]
+        shares_first_message = len(starts) > 2 and position >= starts[1]
+        shares_half = position - starts[0] >= max(_SLACK, prompt.end - position)
+        familiar = sum(self._find(passage) is not None for passage in prompt.passages)
+        return (
+            shares_first_message or shares_half or familiar > _KNOWN_PASSAGES * len(prompt.passages)
+        )
+
+    def _find(self, key: int) -> _Seen | None:
+        return self._recent.get(key) or self._older.get(key)
+
+    def _remember(self, record: PromptRecord, if_missing: MissCause) -> None:
+        if len(self._recent) > _GENERATION:
+            self._recent, self._older = {}, self._recent
+        self._recent.update(dict.fromkeys(array("Q", record.hashes), _Seen(if_missing)))
+        self._recent[record.end] = _Seen(if_missing, is_end=True)
