@@ -10,8 +10,8 @@ from app.core.loading import LoadSpec
 from app.engine.encoder import EncoderEngine
 from app.engine.generator import Generator
 from app.engine.kv.cache import KVCache
-from app.engine.pacing import Pacing
 from app.engine.kv.checkpoints import checkpoint_budget
+from app.engine.pacing import Pacing
 from app.engine.request import RequestBuilder
 from app.engine.sampling.batch import BatchSampler
 from app.engine.scheduling.adapters import AdapterRotation

@@ -87,7 +87,17 @@ def arrivals(draw):
     refusals=st.lists(st.booleans(), max_size=3),
 )
 def test_each_request_yields_what_it_yields_alone(
-    memory, traffic, cells, slots, batch, drafts, max_idle, checkpoint_bytes, refusals, overlap, hold
+    memory,
+    traffic,
+    cells,
+    slots,
+    batch,
+    drafts,
+    max_idle,
+    checkpoint_bytes,
+    refusals,
+    overlap,
+    hold,
 ):
     runner = FakeRunner(memory, cells=cells, slots=slots, batch_tokens=batch, outputs=max(slots, 6))
     runner.partial_refusals = iter(refusals)
