@@ -9,6 +9,12 @@ from app.config.sampling import SamplingDefaults
 from app.config.types import Seconds, Section, Size, Source, UserPath
 from app.core.loading import LlamaOptions, SplitMode
 
+# No worker is told these, so they can change while a model stays loaded.
+_FRONT_KEYS = {
+    "aliases", "preload", "pinned", "idle_timeout", "chat_template", "chat_template_file",
+    "tool_format", "defaults", "native_token_ids",
+}  # fmt: skip
+
 
 class AdapterSettings(Section):
     """A `[models.NAME.adapters.ADAPTER]` table, which names one LoRA adapter."""
@@ -79,3 +85,7 @@ else:
 
 class ModelSettings(_LlamaSettings, _CorralSettings):  # type: ignore[misc, metaclass]
     """One model's configuration: Corral's own keys, and a key for each of `LlamaOptions`."""
+
+    def loads_like(self, other: "ModelSettings") -> bool:
+        """Whether a worker that was loaded with one of the two can serve the other."""
+        return self.model_dump(exclude=_FRONT_KEYS) == other.model_dump(exclude=_FRONT_KEYS)

@@ -123,6 +123,8 @@ class PoolSettings(Section):
     max_models: PositiveInt | None = None
     default_model: str | None = None
     idle_timeout: Seconds | None = None
+    # Scales how long a model that is in use may keep another waiting. 0 swaps at once.
+    swap_linger: float = Field(default=1.0, ge=0)
     # By device name ("CPU" is host memory): the most that the pool's models may take there.
     memory_budget: dict[str, Size] = {}
     rpc_servers: Annotated[tuple[str, ...], AfterValidator(_check_rpc_servers)] = ()

@@ -50,6 +50,8 @@ _MODEL_COUNTERS: tuple[tuple[str, str, Callable[[ModelMetrics], float]], ...] = 
     ("preemptions_total", "Sequences paused for want of KV cells.", lambda m: m.preemptions),
     ("model_loads_total", "Loads that succeeded.", lambda m: m.loads),
     ("model_load_failures_total", "Loads that failed.", lambda m: m.load_failures),
+    ("model_swaps_total", "Loads that evicted another model.", lambda m: m.swaps),
+    ("model_swap_seconds_total", "Time from those evictions to ready.", lambda m: m.swap_seconds),
     ("worker_crashes_total", "Workers that crashed, were killed or hung.", lambda m: m.crashes),
 )
 _MODEL_BREAKDOWNS: tuple[tuple[str, str, str, Callable[[ModelMetrics], Counts]], ...] = (

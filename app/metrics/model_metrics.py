@@ -9,7 +9,7 @@ from app.metrics.histogram import Histogram
 from app.metrics.throughput import Throughput
 
 Outcome = Literal["success", "cancelled", "invalid", "error"]
-EvictionReason = Literal["room", "idle", "admin"]
+EvictionReason = Literal["room", "idle", "admin", "changed", "removed"]
 
 # vLLM's buckets, so that its dashboards and alert thresholds carry over.
 _FIRST_TOKEN = (
@@ -55,6 +55,8 @@ class ModelMetrics:
         self.missed_tokens: dict[MissCause, int] = dict.fromkeys(get_args(MissCause), 0)
         self.loads = 0
         self.load_failures = 0
+        self.swaps = 0
+        self.swap_seconds = 0.0
         self.crashes = 0
 
         self.histograms: list[Histogram] = []

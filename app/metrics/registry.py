@@ -10,6 +10,7 @@ from app.core.status import ModelStatus
 from app.metrics import families
 from app.metrics.job import JobMeter
 from app.metrics.model_metrics import ModelMetrics, TokenCounts
+from app.metrics.reloads import ReloadMetrics
 
 _ANONYMOUS = "anonymous"
 _NO_MODEL = ""
@@ -42,15 +43,32 @@ class Metrics:
     content_type = "text/plain; version=0.0.4; charset=utf-8"
 
     def __init__(self, model_ids: Iterable[str], key_names: Iterable[str] = ()) -> None:
-        self.models = {model: ModelMetrics(model) for model in model_ids}
-        self._keys = {name: TokenCounts() for name in (*key_names, _ANONYMOUS)}
+        self.models: dict[str, ModelMetrics] = {}
+        self._keys: dict[str, TokenCounts] = {}
         self._rejections = {(_NO_MODEL, reason): 0 for reason in _REASONS}
-        self._rejections |= {(m, reason): 0 for m in self.models for reason in _MODEL_REASONS}
+        self.set_keys(key_names)
+        for model in model_ids:
+            self.add_model(model)
+        self.reloads = ReloadMetrics()
         self._statuses: Callable[[], Sequence[ModelStatus]] = tuple
         self._hardware: Hardware | None = None
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
+
+    def add_model(self, model: str) -> ModelMetrics:
+        if model not in self.models:
+            self.models[model] = ModelMetrics(model)
+            self._rejections |= {(model, reason): 0 for reason in _MODEL_REASONS}
+        return self.models[model]
+
+    def remove_model(self, model: str) -> None:
+        del self.models[model]
+        self._rejections = {key: n for key, n in self._rejections.items() if key[0] != model}
+
+    def set_keys(self, names: Iterable[str]) -> None:
+        """Keys that stay keep their counts."""
+        self._keys = {name: self._keys.get(name) or TokenCounts() for name in (*names, _ANONYMOUS)}
 
     def watch(self, statuses: Callable[[], Sequence[ModelStatus]], hardware: Hardware) -> None:
         """Name the sources of the gauges, which are read at each scrape."""
@@ -81,6 +99,7 @@ class Metrics:
         yield from families.model_gauges(statuses)
         yield from families.worker_usage(statuses)
         yield from families.pool_gauges(statuses)
+        yield from self.reloads.collect()
         if self._hardware:
             yield from families.gpu_gauges(self._hardware.readings())
             yield families.build_info(self._hardware.build)

@@ -9,11 +9,12 @@ sees a state that is half changed, and none of this needs a lock.
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from app.config.model import ModelSettings
 from app.core.devices import Memory
@@ -25,6 +26,7 @@ from app.hub.store import Hub
 from app.metrics.model_metrics import EvictionReason
 from app.metrics.registry import Metrics
 from app.pool.backoff import Backoff
+from app.pool.files import FileStamps
 from app.pool.planning.placer import Placement
 from app.pool.sources import Fetcher, Sources
 from app.pool.workers.client import WorkerClient
@@ -32,6 +34,8 @@ from app.pool.workers.client import WorkerClient
 logger = logging.getLogger(__name__)
 
 _SHUTTING_DOWN = "The server is shutting down."
+# How often the files of a busy model are checked, besides at each request's start and end.
+_FILE_CHECK_SECONDS = 1.0
 
 # A draining model finishes the requests that hold it, while new ones wait for its next load.
 # The API reports it as "ready".
@@ -43,16 +47,16 @@ _TRANSITIONS: set[tuple[EntryState, EntryState]] = {
     ("loading", "downloading"),  # Its files have yet to be downloaded or converted.
     ("downloading", "loading"),  # They have arrived.
     ("loading", "ready"),  # The loader has made room, and a worker has loaded the model.
-    ("ready", "draining"),  # The loader wants its room, or an operator is unloading it.
+    ("ready", "draining"),  # The loader wants its room, it has changed, or it is being unloaded.
     ("draining", "ready"),  # The loader no longer wants its room.
     ("ready", "unloaded"),  # It was evicted, its worker died, or the server is stopping.
     ("draining", "unloaded"),  # The same.
     ("downloading", "unloaded"),  # An operator unloaded it, or the server is stopping.
-    ("loading", "unloaded"),  # The same, or every waiter left while it waited for room.
+    ("loading", "unloaded"),  # The same, its settings changed, or every waiter left.
     ("downloading", "failed"),  # The download or conversion failed.
     ("loading", "failed"),  # The load failed, or the previous worker's death made a crash loop.
     ("unloaded", "failed"),  # The last worker's death made a crash loop.
-    ("failed", "unloaded"),  # An operator loaded or unloaded it, which clears its failures.
+    ("failed", "unloaded"),  # An operator loaded, unloaded or changed it, clearing its failures.
 }
 
 
@@ -65,6 +69,9 @@ class ModelInstance:
     placement: Placement
     # What the GPUs' runtimes took beside llama.cpp's buffers, where that could be measured.
     runtime: tuple[MemoryUse, ...]
+    files: FileStamps
+    # From the start of its process until it was ready, with any evictions in between.
+    load_seconds: float
     loaded_at: float = field(default_factory=time.monotonic)
 
     @property
@@ -84,6 +91,11 @@ class LoaderProtocol(Protocol):
 
 class _ExplicitLoad:
     """Waits for a model on behalf of a preload or an operator. It does not count as a request."""
+
+
+class _Waiter(NamedTuple):
+    answer: asyncio.Future[None]
+    since: float
 
 
 class PoolEntry:
@@ -107,8 +119,8 @@ class PoolEntry:
         self.id = model
         self.settings = settings
         self.fetcher = Fetcher(hub, settings)
-        self.metrics = metrics.models[model]
         self.prompt_log = PromptLog()
+        self.metrics = metrics.add_model(model)
         self.state: EntryState = "unloaded"
         # Set exactly while the state is "ready" or "draining".
         self.instance: ModelInstance | None = None
@@ -119,22 +131,33 @@ class PoolEntry:
         # Gives the fraction of the download or the load that is done.
         self.progress: Callable[[], float] | None = None
         self.error: str | None = None
+        # Why it could not serve when it last tried. Unlike `error`, it lasts through retries.
+        self.failure: CorralError | None = None
         self.last_used = 0.0
+        self.last_admitted = self.last_served = -math.inf
+        # What the last load took. It outlives the worker.
+        self.load_seconds: float | None = None
+        # Set while a removed model finishes its requests, and called once nothing of it is left.
+        self._on_gone: Callable[[], None] | None = None
+        self._hub = hub
         self._loader = loader
         self._count_rejection = metrics.rejected
         self._queue_depth = queue_depth
-        self._idle_timeout = None if settings.pinned else idle_timeout
+        self._idle_timeout = idle_timeout
         self._holders: set[object] = set()
-        self._waiters: dict[object, asyncio.Future[None]] = {}
-        self._drain_reasons: set[EvictionReason] = set()
+        self._waiters: dict[object, _Waiter] = {}
+        # Each has its explanation for the log.
+        self._drain_reasons: dict[EvictionReason, str] = {}
         self._unloaded = asyncio.Event()
         self._loading: asyncio.Task[None] | None = None
-        self._restarting: asyncio.Task[None] | None = None
+        self._preloads: set[asyncio.Task[None]] = set()
+        self._file_timer: asyncio.TimerHandle | None = None
+        # The files as they were when the last load began.
+        self._tried_files: FileStamps | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
         self._backoff = Backoff()
-        # What requests are told while the state is "failed".
-        self._failure: CorralError | None = None
-        self._closed = False
+        # What requests are told once the entry has stopped for good.
+        self._closed: str | None = None
 
     @property
     def busy(self) -> bool:
@@ -147,6 +170,13 @@ class PoolEntry:
     @property
     def waiting_requests(self) -> int:
         return sum(not isinstance(waiter, _ExplicitLoad) for waiter in self._waiters)
+
+    @property
+    def waiting_since(self) -> float | None:
+        """When the oldest waiter arrived. None if an operator or a preload is among them."""
+        if self.waiting_requests < len(self._waiters):
+            return None
+        return min((waiter.since for waiter in self._waiters.values()), default=None)
 
     # The transitions.
 
@@ -166,18 +196,32 @@ class PoolEntry:
             self._enter("loading")
             self._loading = asyncio.create_task(self._load())
             self._loading.add_done_callback(self._load_ended)
+        elif self._on_gone and not self._waiters:
+            self._leave(self._on_gone)
         if not self._holders:
             self._loader.wake()
 
     def _evict_if_due(self) -> None:
-        if "admin" in self._drain_reasons:
-            self.evict("admin")
-        elif self._idle_timeout is not None and not self._idle_timer:
+        # The loader evicts for room itself, once all of its victims are idle.
+        if reason := next((each for each in self._drain_reasons if each != "room"), None):
+            self.evict(reason, self._drain_reasons[reason])
+        elif self._on_gone and not self._waiters:
+            self.evict("removed", "it is no longer served")
+        elif self._idle_timeout is not None and not self._idle_timer and not self.settings.pinned:
             remaining = self.last_used + self._idle_timeout - time.monotonic()
             if remaining > 0:
                 self._idle_timer = asyncio.get_running_loop().call_later(remaining, self._idle_due)
             else:
-                self.evict("idle")
+                self.evict("idle", f"it has not been used for {self._idle_timeout:g} s")
+
+    def _leave(self, on_gone: Callable[[], None]) -> None:
+        if self._loading:
+            # A second cancellation would interrupt the load's wait for its worker to end.
+            if not self._loading.cancelling():
+                self._loading.cancel()
+        elif not self.exiting:
+            self._closed, self._on_gone = f"The model {self.id!r} is no longer served.", None
+            on_gone()
 
     def _idle_due(self) -> None:
         self._idle_timer = None
@@ -192,11 +236,13 @@ class PoolEntry:
             self._answer_waiters(error)
             return
         self._enter("loading")
+        self._tried_files = None
         await asyncio.sleep(self._backoff.remaining(time.monotonic()))
         try:
             sources = await self.fetcher.fetch(self._download_started)
             self._enter("loading")
             self.progress = None
+            self._tried_files = FileStamps(sources, self.settings)
             instance = await self._loader.load(self, sources)
         except Exception as error:
             self._load_failed(error)
@@ -211,11 +257,17 @@ class PoolEntry:
     def _load_succeeded(self, instance: ModelInstance) -> None:
         """The waiters get the model in this same turn, before another load can see it as idle."""
         self.instance, self.info = instance, instance.info
-        self.error = self.progress = None
+        self.error = self.failure = self.progress = None
+        self.load_seconds = instance.load_seconds
         self.last_used = time.monotonic()
         self._unloaded.clear()
-        instance.worker.on_lost = lambda: self._unload(crashed=True)
+        instance.worker.on_lost = self._worker_lost
         self._advance()
+
+    def _worker_lost(self) -> None:
+        # A worker whose file is truncated dies of SIGBUS, which says nothing about the cause.
+        self.check_files()
+        self._unload(crashed=True)
 
     def _load_failed(self, error: Exception) -> None:
         expected = isinstance(error, CorralError | OSError)
@@ -245,13 +297,14 @@ class PoolEntry:
                 await instance.worker.stop(spill=spill)
             self.exiting = None
             self._loader.worker_exited(instance.memory)
+            self._advance()
 
         instance.worker.on_lost = lambda: None
         self._enter("unloaded")
         self.exiting = asyncio.create_task(see_out())
-        if self._idle_timer:
-            self._idle_timer.cancel()
-        self.instance = self._idle_timer = None
+        for timer in filter(None, (self._idle_timer, self._file_timer)):
+            timer.cancel()
+        self.instance = self._idle_timer = self._file_timer = None
         self._holders.clear()
         self._drain_reasons.clear()
         self._unloaded.set()
@@ -264,35 +317,49 @@ class PoolEntry:
         self.error = reason
         if self._backoff.looping:
             self._fail(UnavailableError(f"The model {self.id!r} keeps crashing. {reason}"))
-        elif (self.settings.pinned or self.settings.preload) and not self._closed:
-            self._restarting = asyncio.create_task(self.preload())
+        else:
+            self._restart()
+
+    def _restart(self) -> None:
+        """A pinned or preloaded model comes back by itself, and any other with its next request."""
+        if self.settings.pinned or self.settings.preload:
+            self.start_preload()
 
     def _fail(self, failure: CorralError) -> None:
         self._enter("failed")
-        self.error, self._failure = failure.message, failure
+        self.error, self.failure = failure.message, failure
 
     # Events from the loader.
 
-    def set_draining(self, reason: EvictionReason, draining: bool) -> None:
+    def drain(self, reason: EvictionReason, why: str = "") -> None:
         """A loaded model drains for as long as any reason stands."""
-        if self.instance and draining != (reason in self._drain_reasons):
-            self._drain_reasons ^= {reason}
+        if self.instance and reason not in self._drain_reasons:
+            self._drain_reasons[reason] = why
             self._advance()
 
-    def evict(self, reason: EvictionReason) -> None:
+    def stop_draining(self, reason: EvictionReason) -> None:
+        if self._drain_reasons.pop(reason, None) is not None:
+            self._advance()
+
+    def evict(self, reason: EvictionReason, why: str, *, spill: bool = True) -> None:
         """Spill the prefixes of an idle model and stop its worker. Every eviction comes here.
 
         - "room": another model needs its memory, or its place under `pool.max_models`.
           `Loader._decide` picks it, by the rules in `placement/eviction.py`.
         - "idle": nothing has held it for `idle_timeout`. `_evict_if_due` decides.
         - "admin": an operator called `unload`, and its last request has ended.
+        - "changed": its settings or its files have changed. Only if its weights were overwritten
+          does it go while it is busy, and then nothing that it computed is kept.
+        - "removed": the pool no longer serves it, and its last request has ended.
         """
         if self.instance:
-            logger.info("Unloading %s (%s)", self.id, reason)
+            logger.info("Unloading %s (%s): %s", self.id, reason, why)
             self.metrics.evictions[reason] += 1
             # In a crowded pool no worker lives long, and rare crashes would add up to a loop.
             self._backoff = Backoff()
-            self._unload(spill=True)
+            self._unload(spill=spill)
+            if reason == "changed":
+                self._restart()
 
     async def wait_for_exit(self) -> None:
         if self.exiting:
@@ -310,16 +377,24 @@ class PoolEntry:
         with suppress(CorralError):
             await self.load()
 
+    def start_preload(self) -> None:
+        """Preload in the background, unless the model is on its way out or is being preloaded."""
+        if not (self._closed or self._on_gone or (self._preloads and self._loading)):
+            task = asyncio.create_task(self.preload())
+            self._preloads.add(task)
+            task.add_done_callback(self._preloads.discard)
+
     async def unload(self) -> None:
         """Abandon any load, let the requests that hold the model finish, and then evict it."""
         if self._loading:
             message = f"The model {self.id!r} was unloaded while it loaded."
             await self._abandon_load(UnavailableError(message))
         if self.instance:
-            self.set_draining("admin", True)
+            self.drain("admin", "an operator asked for it")
             await self._unloaded.wait()
         await self.wait_for_exit()
         self.reset_failures()
+        self.failure = None
 
     def reset_failures(self) -> None:
         """An operator has stepped in, so past failures no longer delay a load."""
@@ -330,10 +405,10 @@ class PoolEntry:
 
     async def close(self, *, spill: bool) -> None:
         """Stop for good, without waiting for running requests."""
-        self._closed = True
+        self._closed = _SHUTTING_DOWN
         await self._abandon_load(UnavailableError(_SHUTTING_DOWN))
-        if self._restarting:
-            await asyncio.wait([self._restarting])
+        if self._preloads:
+            await asyncio.wait(self._preloads)
         self._unload(spill=spill)
         await self.wait_for_exit()
 
@@ -342,6 +417,71 @@ class PoolEntry:
         if self._loading:
             self._loading.cancel()
             await asyncio.wait([self._loading])
+
+    # Changes to its settings and its files.
+
+    def reconfigure(
+        self, settings: ModelSettings, *, queue_depth: int, idle_timeout: float | None
+    ) -> None:
+        """Adopt new settings, and undo `remove`. The worker stays if it can serve them."""
+        old, self.settings = self.settings, settings
+        self._queue_depth, self._idle_timeout = queue_depth, idle_timeout
+        self._on_gone = None
+        if self._idle_timer:
+            self._idle_timer.cancel()
+            self._idle_timer = None
+        if not settings.loads_like(old):
+            self.renew("its settings have changed")
+        if (
+            settings.preload
+            and not self.instance
+            and not (old.preload and settings.loads_like(old))
+        ):
+            self.start_preload()
+        self.check_files()
+        self._advance()
+
+    def renew(self, why: str) -> None:
+        """Running requests finish on the present worker, and all others get a new one."""
+        self.fetcher = Fetcher(self._hub, self.settings)
+        self.info = None
+        self.reset_failures()
+        if self.instance:
+            self.drain("changed", why)
+        elif self._loading:
+            # Its waiters stay, so it starts again as soon as it has ended.
+            self._loading.cancel()
+
+    def remove(self, on_gone: Callable[[], None]) -> None:
+        """Serve the requests that hold the model or wait for it, and then stop for good."""
+        self._on_gone = on_gone
+        for waiter in [each for each in self._waiters if isinstance(each, _ExplicitLoad)]:
+            if not (answer := self._waiters.pop(waiter).answer).done():
+                answer.set_exception(UnavailableError(f"The model {self.id!r} was removed."))
+        self._advance()
+
+    def check_files(self) -> None:
+        """Load the model again if a file of its has changed."""
+        if not self.instance or not (change := self.instance.files.change()):
+            return
+        if not change.corrupts:
+            self.drain("changed", str(change))
+            return
+        fault = f"was stopped because {change}. To replace a model in use, rename a file over it"
+        logger.warning("The worker for %r %s.", self.id, fault)
+        self.instance.worker.abort(fault)
+        self.evict("changed", str(change), spill=False)
+
+    def _watch_files(self) -> None:
+        """Keep checking while the model is busy. An idle server sets no timers."""
+
+        def check() -> None:
+            self._file_timer = None
+            self.check_files()
+            self._watch_files()
+
+        if self._holders and not self._file_timer:
+            self._file_timer = asyncio.get_running_loop().call_later(_FILE_CHECK_SECONDS, check)
 
     # Events from requests.
 
@@ -367,17 +507,25 @@ class PoolEntry:
         if holder in self._holders:
             self._holders.remove(holder)
             self.last_used = time.monotonic()
+            if not isinstance(holder, _ExplicitLoad):
+                self.last_served = self.last_used
         self._advance()
 
     async def _hold(self, holder: object) -> ModelInstance:
+        arrived = time.monotonic()
         if self.instance and holder not in self._holders:
             self.instance.worker.check_alive()
+            self.check_files()
+        elif self.state == "failed" and self._tried_files and self._tried_files.touched():
+            # The file may have been repaired, or its copy completed.
+            self.reset_failures()
         if self.state == "ready":
-            self._holders.add(holder)
+            self._admit(holder)
         # This is a loop because the worker can die between the answer and this task's next turn.
         while not (self.instance and holder in self._holders):
             self._check_available()
-            answer = self._waiters[holder] = asyncio.get_running_loop().create_future()
+            answer = asyncio.get_running_loop().create_future()
+            self._waiters[holder] = _Waiter(answer, arrived)
             self._advance()
             try:
                 await answer
@@ -386,17 +534,23 @@ class PoolEntry:
                 raise
         return self.instance
 
+    def _admit(self, holder: object) -> None:
+        if holder not in self._holders and not isinstance(holder, _ExplicitLoad):
+            self.last_admitted = time.monotonic()
+        self._holders.add(holder)
+        self._watch_files()
+
     def _check_available(self) -> None:
         if self._closed:
-            raise UnavailableError(_SHUTTING_DOWN)
+            raise UnavailableError(self._closed)
         remaining = self._backoff.remaining(time.monotonic())
-        if self.state == "failed" and remaining and self._failure:
-            raise _copy(self._failure, retry_after=remaining)
+        if self.state == "failed" and remaining and self.failure:
+            raise _copy(self.failure, retry_after=remaining)
 
     def _answer_waiters(self, refusal: CorralError | None = None) -> None:
         """Make every waiter a holder, or else refuse them all."""
         waiters, self._waiters = self._waiters, {}
-        for waiter, answer in waiters.items():
+        for waiter, (answer, _) in waiters.items():
             # A cancelled waiter stays listed until its task's next turn.
             if answer.done():
                 continue
@@ -404,7 +558,7 @@ class PoolEntry:
                 answer.set_exception(_copy(refusal))
             else:
                 answer.set_result(None)
-                self._holders.add(waiter)
+                self._admit(waiter)
 
 
 def _copy(error: CorralError, retry_after: float | None = None) -> CorralError:

@@ -5,10 +5,11 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from app.core.errors import UnavailableError
 from app.core.jobs import Job
 from app.core.loading import ModelInfo
-from app.pool.entry import PoolEntry
-from app.pool.workers.client import WorkerClient
+from app.pool.entry import ModelInstance, PoolEntry
+from app.pool.files import FileChange
 from app.pool.workers.events import Events
 
 # How long a finished reply may lie unread before it stops keeping its model loaded.
@@ -41,11 +42,14 @@ class Lease:
     async def run(self, *jobs: Job) -> AsyncIterator[Events]:
         """Submit jobs together, and cancel those still unfinished on leaving. One run at a time."""
         # The worker may have died, or the hold may have lapsed, since the lease began.
-        worker = await self._acquire()
+        instance = await self._acquire()
+        worker = instance.worker
         unread: asyncio.TimerHandle | None = None
+        change: FileChange | None = None
 
         def on_settled() -> None:
-            nonlocal unread
+            nonlocal unread, change
+            change = instance.files.change()
             worker.cancel(ids)
             unread = asyncio.get_running_loop().call_later(_UNREAD_SECONDS, self._release)
 
@@ -53,6 +57,9 @@ class Lease:
         ids = worker.submit(jobs, events, self._admitted)
         try:
             yield events
+            if change and change.corrupts:
+                self._entry.check_files()
+                raise UnavailableError(f"The reply cannot be trusted, because {change}. Ask again.")
         finally:
             events.close()
             if unread:
@@ -60,12 +67,12 @@ class Lease:
             else:
                 worker.cancel(ids)
 
-    async def _acquire(self) -> WorkerClient:
+    async def _acquire(self) -> ModelInstance:
         started = time.monotonic()
         instance = await self._entry.acquire(self)
         self.info = instance.info
         self.load_seconds += time.monotonic() - started
-        return instance.worker
+        return instance
 
     def _release(self) -> None:
         self._entry.release(self)

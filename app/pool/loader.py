@@ -1,7 +1,8 @@
 """Loads a model: plans its placement, evicts other models if it must, and starts its worker.
 
-`Loader._decide` is where a model is chosen for eviction to make room. The loader changes no state
-itself. It asks entries to drain and to evict, and returns the loaded model to its entry.
+`Loader._decide` is where a model is chosen for eviction to make room, and `Loader._may_swap` is
+where the moment is. The loader changes no state itself. It asks entries to drain and to evict, and
+returns the loaded model to its entry.
 """
 
 import asyncio
@@ -12,12 +13,15 @@ from contextlib import suppress
 
 import msgspec
 
+from app.config.settings import PoolSettings
 from app.core.devices import HOST, Memory, is_remote, shortfall, total
 from app.core.errors import ModelLoadError, OutOfMemoryError
 from app.core.loading import Adapter, EngineOptions, LoadSpec, SpillStore
 from app.pool.entry import ModelInstance, PoolEntry
+from app.pool.files import FileChangedError, FileStamps
 from app.pool.placement.eviction import Resident, choose_victims
 from app.pool.placement.fit import DoesNotFitError
+from app.pool.placement.swapping import WaitingLoad, swap_time
 from app.pool.planning.placer import Placement, Placer, UnloadedModel
 from app.pool.sources import Sources
 from app.pool.workers.client import WorkerClient
@@ -27,6 +31,8 @@ logger = logging.getLogger(__name__)
 # Drivers report a process's GPU memory as free only a second or so after it has exited.
 _RETURN_SECONDS = 5.0
 _POLL_SECONDS = 0.05
+# A file that changes during this many loads in a row is still being written.
+_FILE_ATTEMPTS = 3
 
 
 class Loader:
@@ -37,17 +43,20 @@ class Loader:
         entries: Mapping[str, PoolEntry],
         placer: Placer,
         spawn: Callable[[str], WorkerClient],
-        max_models: int | None,
+        settings: PoolSettings,
     ) -> None:
+        self.settings = settings
         self.spill: SpillStore | None = None
         self._entries = entries
         self._placer = placer
         self._spawn = spawn
-        self._max_models = max_models
         # One model loads at a time, since free memory means little while another is allocating.
         self._load_lock = asyncio.Lock()
         # Loads that must evict take turns, first come first served.
         self._eviction_lock = asyncio.Lock()
+        # When the holder of that lock took it, and the timer that ends its wait for a swap.
+        self._turn_began = 0.0
+        self._swap_timer: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
         # The GPU memory of workers that have exited, each with the time until which it is awaited.
         self._returning: list[tuple[float, Memory]] = []
@@ -72,6 +81,14 @@ class Loader:
         Nothing here suspends after a worker has loaded, so no other load runs before the entry has
         recorded it.
         """
+        for _ in range(_FILE_ATTEMPTS - 1):
+            try:
+                return await self._load_or_shrink(entry, sources)
+            except FileChangedError as error:
+                logger.warning("%s: %s", entry.id, error)
+        return await self._load_or_shrink(entry, sources)
+
+    async def _load_or_shrink(self, entry: PoolEntry, sources: Sources) -> ModelInstance | None:
         try:
             return await self._load(entry, sources, shrink=False)
         except OutOfMemoryError as error:
@@ -88,6 +105,7 @@ class Loader:
         if is_queued and (instance := await self._attempt(entry, sources, shrink, may_evict=False)):
             return instance
         async with self._eviction_lock:
+            self._turn_began = time.monotonic()
             try:
                 while True:
                     self._changed.clear()
@@ -96,6 +114,7 @@ class Loader:
                         return instance
                     await self._changed.wait()
             finally:
+                self._wake_after(None)
                 self._drain([])
 
     async def _attempt(
@@ -104,21 +123,28 @@ class Loader:
         """Load the model, unless it must first wait for its turn to evict, or for a busy victim."""
         async with self._load_lock:
             worker: WorkerClient | None = None
+            began, swapped = 0.0, False
             try:
                 while True:
+                    files = FileStamps(sources, entry.settings)
                     placement, need, victims = await self._decide(entry, sources, shrink)
-                    if victims and not (may_evict and entry.has_waiters and self._drain(victims)):
+                    if victims and not (may_evict and self._may_swap(entry, victims)):
                         return None
-                    # It starts now, so that its imports overlap the victims' spill and exit.
-                    worker = worker or self._spawn(entry.id)
+                    if not worker:
+                        # It starts now, so that its imports overlap the victims' spill and exit.
+                        worker, began = self._spawn(entry.id), time.monotonic()
                     if not victims and not self._awaits_memory(need):
                         break
                     # Free memory will have changed, so the model is then planned again.
-                    await self._make_room(need, victims)
+                    await self._make_room(entry, need, victims)
+                    swapped = swapped or bool(victims)
                 if may_evict:
                     self._drain([])
-                instance = await self._start(entry, worker, sources, placement)
+                instance = await self._start(entry, worker, sources, placement, files, began)
                 worker = None
+                if swapped:
+                    entry.metrics.swaps += 1
+                    entry.metrics.swap_seconds += instance.load_seconds
                 return instance
             finally:
                 if worker:
@@ -133,7 +159,7 @@ class Loader:
             # A load that is cancelled while it stops its worker ends before that process does.
             await self._abandoned.ended()
         while True:
-            for other in self._entries.values():
+            for other in list(self._entries.values()):
                 await other.wait_for_exit()
             placement, need = await self._plan(entry, sources, shrink)
             # A model that was unloaded meanwhile is no longer a resident, yet still has its memory.
@@ -141,11 +167,11 @@ class Loader:
                 break
         residents = self._residents()
         missing = self._missing(need, self._still_returning())
-        victims = choose_victims(residents, missing, self._max_models)
+        victims = choose_victims(residents, missing, self.settings.max_models)
         if victims is None:
             pinned = ", ".join(resident.id for resident in residents if resident.pinned)
             raise ModelLoadError(
-                f"Pinned models ({pinned}) take all {self._max_models} places. "
+                f"Pinned models ({pinned}) take all {self.settings.max_models} places. "
                 "Raise pool.max_models, or unpin or unload one."
             )
         return placement, need, victims
@@ -159,7 +185,8 @@ class Loader:
         degraded, it is planned as if only the pinned models stayed.
         """
         residents = self._residents()
-        places = self._max_models and max(self._max_models - len(residents) - 1, 0)
+        most = self.settings.max_models
+        places = most and max(most - len(residents) - 1, 0)
 
         async def plan(staying: Iterable[Resident], freed: Memory) -> Placement:
             held = total(resident.memory for resident in staying)
@@ -178,26 +205,58 @@ class Loader:
         placement = await plan((resident for resident in residents if resident.pinned), freeable)
         return placement, placement.footprint()
 
+    def _may_swap(self, entry: PoolEntry, victims: list[Resident]) -> bool:
+        """Whether the victims can go now. They start to drain once their turn has ended."""
+        if not entry.has_waiters:
+            return False
+        if (requested := entry.waiting_since) is not None:
+            load = WaitingLoad(requested, self._turn_began, entry.load_seconds)
+            remaining = swap_time(load, victims, self.settings.swap_linger) - time.monotonic()
+            if remaining > 0:
+                self._drain([victim for victim in victims if victim.draining])
+                self._wake_after(remaining)
+                return False
+        return self._drain(victims)
+
+    def _wake_after(self, seconds: float | None) -> None:
+        if self._swap_timer:
+            self._swap_timer.cancel()
+        if seconds is not None:
+            self._swap_timer = asyncio.get_running_loop().call_later(seconds, self.wake)
+
     def _drain(self, victims: list[Resident]) -> bool:
         """Drain exactly these models, and say whether they are all idle."""
         ids = {victim.id for victim in victims}
-        for entry in self._entries.values():
-            entry.set_draining("room", entry.id in ids)
+        for entry in list(self._entries.values()):
+            if entry.id in ids:
+                entry.drain("room")
+            else:
+                entry.stop_draining("room")
         return not any(victim.busy for victim in victims)
 
-    async def _make_room(self, need: Memory, victims: list[Resident]) -> None:
+    async def _make_room(self, entry: PoolEntry, need: Memory, victims: list[Resident]) -> None:
         """Evict the victims, and wait until the drivers report their memory as free."""
-        for victim in victims:
-            self._entries[victim.id].evict("room")
-        for victim in victims:
-            await self._entries[victim.id].wait_for_exit()
+        missing = self._missing(need, self._still_returning())
+        lacks = [f"{size / 2**20:,.0f} MiB more on {device}" for device, size in missing.items()]
+        why = f"{entry.id} needs {' and '.join(lacks) or 'its place under pool.max_models'}"
+        leaving = [self._entries[victim.id] for victim in victims]
+        for other in leaving:
+            other.evict("room", why)
+        for other in leaving:
+            await other.wait_for_exit()
         await self._placer.refresh()
         while self._awaits_memory(need):
             await asyncio.sleep(_POLL_SECONDS)
             await self._placer.refresh()
 
     async def _start(
-        self, entry: PoolEntry, worker: WorkerClient, sources: Sources, placement: Placement
+        self,
+        entry: PoolEntry,
+        worker: WorkerClient,
+        sources: Sources,
+        placement: Placement,
+        files: FileStamps,
+        began: float,
     ) -> ModelInstance:
         """Have the worker load the model, and measure what that took."""
         for warning in placement.warnings:
@@ -218,15 +277,21 @@ class Loader:
         entry.progress = lambda: worker.progress
         before = await self._placer.gpu_use()
         started = time.monotonic()
-        info = await worker.load(spec)
+        try:
+            info = await worker.load(spec)
+        except ModelLoadError:
+            files.require_untouched()
+            raise
         seconds = time.monotonic() - started
         runtime = await self._placer.measure_runtime(entry.id, info.memory, before)
+        # The worker names its spilled prefixes after the files that it finds once it has loaded.
+        files.require_untouched()
         if worker.lost:
             raise ModelLoadError(await worker.ended())
         entry.metrics.loads += 1
         entry.metrics.load_time.observe(seconds)
         logger.info("Loaded %s on %s in %.1f s", entry.id, ", ".join(info.devices), seconds)
-        return ModelInstance(worker, info, placement, runtime)
+        return ModelInstance(worker, info, placement, runtime, files, time.monotonic() - began)
 
     def _still_returning(self) -> Memory:
         now = time.monotonic()
@@ -252,6 +317,9 @@ class Loader:
                 pinned=entry.settings.pinned,
                 busy=entry.busy,
                 draining=entry.state == "draining",
+                load_seconds=entry.instance.load_seconds,
+                last_admitted=entry.last_admitted,
+                last_served=entry.last_served,
             )
             for entry in self._entries.values()
             if entry.instance

@@ -36,8 +36,12 @@ class Names:
                 self._targets.setdefault(name, self._targets[model])
                 for adapter in selectable_adapters(settings):
                     self._targets.setdefault(f"{name}:{adapter}", Target(model, adapter, settings))
-        if default:
+        # The default may have been in a served folder, and have gone from it.
+        if default and default in self._targets:
             self._by_preference.insert(0, self.find(default))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._targets
 
     def all(self) -> list[str]:
         return list(self._targets)
@@ -66,4 +70,4 @@ class Names:
     def _not_found(self, problem: str) -> ModelNotFoundError:
         names = self.all()
         listed = ", ".join(names[:_LISTED_NAMES]) + (", ..." if names[_LISTED_NAMES:] else "")
-        return ModelNotFoundError(f"{problem} Available models: {listed}.", param="model")
+        return ModelNotFoundError(f"{problem} Available models: {listed or 'none'}.", param="model")

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 
@@ -10,7 +10,7 @@ from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
 from app.core.devices import Memory, total
 from app.core.errors import CorralError
-from app.core.loading import Task
+from app.core.loading import ModelFiles, Task
 from app.core.status import ModelStatus
 from app.hub.store import Hub
 from app.metrics.registry import Metrics
@@ -51,23 +51,23 @@ class Pool:
         placer: Placer | None = None,
     ) -> None:
         self._settings = settings
+        self._hub = hub
         self._devices = devices
-        self._reader_buffer = reader_buffer
+        self._metrics = metrics
         self._cores = usable_cores(settings.sysfs)
-        self._names = Names(models, settings.default_model)
+        # A removed model keeps its entry until its requests have ended and its worker has gone.
         self._entries: dict[str, PoolEntry] = {}
+        self._leaving: dict[str, asyncio.Event] = {}
         self._placer = placer or Placer(devices, settings, self._worker_pids)
         # The tasks of models that have never loaded, read from their files. None if unreadable.
         self._tasks: dict[str, Task | None] = {}
         command = worker_command or WORKER_COMMAND
         spawn = partial(WorkerClient, command, metrics, settings.hang_timeout, self._share_cpu)
-        self._loader = Loader(self._entries, self._placer, spawn, settings.max_models)
-        for model, own in models.items():
-            idle = settings.idle_timeout if own.idle_timeout is None else own.idle_timeout
-            self._entries[model] = PoolEntry(
-                model, own, hub, self._loader, metrics, queue_depth=queue_depth, idle_timeout=idle
-            )
+        self._loader = Loader(self._entries, self._placer, spawn, settings)
         self._startup: asyncio.Task[None] | None = None
+        # Brings the models up to date before a name is looked up, or with None before a listing.
+        self.refresh: Callable[[str | None], Awaitable[None]] = _nothing_to_refresh
+        self.configure(settings, models, queue_depth=queue_depth, reader_buffer=reader_buffer)
         self.is_unusable = False
         self._resources = AsyncExitStack()
         metrics.watch(self.statuses, devices)
@@ -87,10 +87,70 @@ class Pool:
                 await asyncio.wait([self._startup])
             await asyncio.gather(*(entry.close(spill=spill) for entry in self._entries.values()))
 
+    def configure(
+        self,
+        settings: PoolSettings,
+        models: Mapping[str, ModelSettings],
+        *,
+        queue_depth: int,
+        reader_buffer: int,
+    ) -> None:
+        """Serve exactly these models from now on. No request that has been admitted is lost."""
+        self._settings = self._loader.settings = settings
+        self._reader_buffer = reader_buffer
+        self._models = dict(models)
+        self._names = Names(models, settings.default_model)
+        self._tasks.clear()
+        for model in self._entries.keys() - models.keys() - self._leaving.keys():
+            self._leaving[model] = asyncio.Event()
+            self._entries[model].remove(partial(self._forget, model))
+        for model, own in models.items():
+            idle = settings.idle_timeout if own.idle_timeout is None else own.idle_timeout
+            if model in self._leaving:
+                self._leaving.pop(model).set()
+            if entry := self._entries.get(model):
+                entry.reconfigure(own, queue_depth=queue_depth, idle_timeout=idle)
+                continue
+            entry = self._entries[model] = PoolEntry(
+                model, own, self._hub, self._loader, self._metrics,
+                queue_depth=queue_depth, idle_timeout=idle,
+            )  # fmt: skip
+            if own.preload and self._startup:
+                entry.start_preload()
+
+    def _forget(self, model: str) -> None:
+        del self._entries[model]
+        self._metrics.remove_model(model)
+        self._leaving.pop(model).set()
+
+    async def wait_for_removal(self, model: str) -> None:
+        """Returns once a removed model's worker has gone, or the model has been added again."""
+        if model in self._leaving:
+            await self._leaving[model].wait()
+
+    def renew(self, model: str, why: str) -> None:
+        """Look for the model's files afresh, and load it again once its requests have ended."""
+        self._entries[model].renew(why)
+
+    async def inspect(self, files: ModelFiles, settings: ModelSettings) -> None:
+        """Raises a `CorralError` unless llama.cpp finds the files to be a whole model."""
+        await self._placer.task(files, settings)
+
     @property
     def ready(self) -> bool:
         """Whether every preload has ended. A failed one must not keep the others out of service."""
         return self._startup is not None and self._startup.done()
+
+    def failures(self) -> list[str]:
+        """Why no model can serve. It is empty if any is loaded, or might load."""
+        failures = [self._entries[model].failure for model in self._models]
+        return [failure.message for failure in failures if failure] if all(failures) else []
+
+    def retry_failed(self) -> None:
+        """Try each failed model again, as a request would, if its backoff has passed."""
+        for entry in self._entries.values():
+            if entry.failure:
+                entry.start_preload()
 
     async def started(self) -> None:
         """Returns once the pool is ready."""
@@ -103,10 +163,12 @@ class Pool:
     async def choose(self, name: str | None, task: Task) -> Target:
         """The model of that name, or with no name the first that can do the task."""
         if name:
+            await self.refresh(name)
             return self.resolve(name)
         known: dict[str, Task] = {}
         for model in self._names.by_preference():
-            if found := await self._task_of(self._entries[model]):
+            entry = self._entries.get(model)
+            if found := entry and await self._task_of(entry):
                 known[model] = found
             if found == task:
                 break
@@ -117,7 +179,7 @@ class Pool:
         return self._names.all()
 
     def statuses(self) -> list[ModelStatus]:
-        return [status_of(entry) for entry in self._entries.values()]
+        return [status_of(self._entries[model]) for model in self._models]
 
     def status(self, name: str) -> ModelStatus:
         return status_of(self._entry(name))
@@ -127,6 +189,7 @@ class Pool:
         return Lease(self._entries[target.id], self._reader_buffer)
 
     async def load(self, name: str) -> None:
+        await self.refresh(name)
         entry = self._entry(name)
         entry.reset_failures()
         await entry.load()
@@ -180,3 +243,7 @@ class Pool:
                 wanted[instance.worker] = max(options.threads, options.batch_threads)
         for worker, cap in share_cores(self._cores, wanted).items():
             worker.cap_threads(cap)
+
+
+async def _nothing_to_refresh(_: str | None) -> None:
+    pass

@@ -64,7 +64,7 @@ async def test_a_model_is_held_from_admission(tmp_path):
 
 
 async def test_a_busy_model_finishes_but_cannot_starve_a_waiting_one(tmp_path):
-    async with running(tmp_path, {"a": {}, "b": {}}, max_models=1) as h:
+    async with running(tmp_path, {"a": {}, "b": {}}, max_models=1, swap_linger=0.1) as h:
         stream = await h.occupy("a")
         other = await h.enqueue("b")
         await until(lambda: h.entry("a").state == "draining")
@@ -76,7 +76,7 @@ async def test_a_busy_model_finishes_but_cannot_starve_a_waiting_one(tmp_path):
 
 
 async def test_draining_ends_when_the_waiting_client_leaves(tmp_path):
-    async with running(tmp_path, {"a": {}, "b": {}}, max_models=1) as h:
+    async with running(tmp_path, {"a": {}, "b": {}}, max_models=1, swap_linger=0) as h:
         stream = await h.occupy("a")
         other = await h.enqueue("b")
         await until(lambda: h.entry("a").state == "draining")
@@ -91,7 +91,7 @@ async def test_draining_ends_when_the_waiting_client_leaves(tmp_path):
 
 async def test_a_model_that_fits_does_not_queue_behind_one_that_waits(tmp_path):
     models = {"a": on_gpu(8), "b": on_gpu(8), "small": {}}
-    async with running(tmp_path, models, memory_budget={"GPU0": 10}) as h:
+    async with running(tmp_path, models, memory_budget={"GPU0": 10}, swap_linger=0) as h:
         stream = await h.occupy("a")
         other = await h.enqueue("b")
         await until(lambda: h.entry("a").state == "draining")

@@ -1,9 +1,10 @@
 """Chooses the models to evict when another model needs their memory or their place.
 
-`Loader._decide` works out what is missing and calls `choose_victims`. The other two reasons for an
-eviction, an idle timeout and an operator's request, are described at `PoolEntry.evict`.
+`Loader._decide` works out what is missing and calls `choose_victims`. `swapping.py` decides when
+they go. The other reasons for an eviction are described at `PoolEntry.evict`.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +23,11 @@ class Resident:
     busy: bool = False
     # It takes no new requests, so it is sure to become idle.
     draining: bool = False
+    # What its load took, which is what bringing it back would cost.
+    load_seconds: float = 0.0
+    # When a request last got hold of it, and when one last ended. Preloads do not count.
+    last_admitted: float = -math.inf
+    last_served: float = -math.inf
 
 
 def choose_victims(

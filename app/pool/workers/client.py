@@ -164,6 +164,11 @@ class WorkerClient(asyncio.Protocol):
     def kill(self) -> None:
         self._process.kill()
 
+    def abort(self, fault: str) -> None:
+        """Kill the process. Its jobs fail with `fault`, however it really ended."""
+        self._fault = fault
+        self.kill()
+
     async def stop(self, *, spill: bool) -> None:
         """End the process. With `spill`, it first gets time to write its prefixes to disk."""
         self._stopped = True

@@ -1,0 +1,93 @@
+"""Notices when the files that a model was loaded from are replaced or written to."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from app.config.model import ModelSettings
+from app.core.errors import ModelLoadError, SourceError
+from app.hub import selection
+from app.pool.sources import Sources
+
+
+class FileChangedError(ModelLoadError):
+    """A file changed while it was being loaded, so the worker may hold parts of two models."""
+
+
+class Stamp(NamedTuple):
+    """What `stat` says about a file."""
+
+    inode: int
+    size: int
+    modified: int
+    # A rename, a new link or a new mode moves this too.
+    touched: int
+
+
+class FileChange(NamedTuple):
+    """A file that is no longer the one that a worker loaded."""
+
+    path: str
+    # The worker has this very file mapped, so its weights changed with it.
+    corrupts: bool
+
+    def __str__(self) -> str:
+        return f"{self.path} was {'overwritten in place' if self.corrupts else 'replaced'}"
+
+
+class FileStamps:
+    """The state, at one moment, of a model's parts, projector, draft model and adapters."""
+
+    def __init__(self, sources: Sources, settings: ModelSettings) -> None:
+        weights = [*_parts(sources.files.model), *_parts(sources.draft)]
+        adapters = (str(adapter.path) for adapter in settings.adapters.values())
+        paths = (*weights, *_parts(sources.files.projector), *adapters)
+        self._stamps = {path: _stamp(path) for path in paths}
+        # llama.cpp copies projectors and adapters into memory.
+        self._mapped = set(weights if settings.mmap else ())
+
+    def touched(self) -> str | None:
+        """A file to which anything at all has happened, even being moved away and back."""
+        return next((path for path, then in self._stamps.items() if _stamp(path) != then), None)
+
+    def age(self) -> float:
+        """The seconds since any of the files was last written to."""
+        stamps = filter(None, self._stamps.values())
+        return time.time() - max((stamp.modified for stamp in stamps), default=0) / 1e9
+
+    def require_untouched(self) -> None:
+        if path := self.touched():
+            raise FileChangedError(
+                f"{path} changed while it was being loaded. Try again once it is complete."
+            )
+
+    def change(self) -> FileChange | None:
+        """The most serious change of content. A deleted file is none, since its worker is sound."""
+        return max(self._changes(), key=lambda change: change.corrupts, default=None)
+
+    def _changes(self) -> Iterator[FileChange]:
+        for path, then in self._stamps.items():
+            now = _stamp(path)
+            if now and then and now._replace(touched=then.touched) != then:
+                yield FileChange(path, now.inode == then.inode and path in self._mapped)
+
+
+def _parts(first: str | None) -> list[str]:
+    if not first:
+        return []
+    path = Path(first)
+    with suppress(SourceError, OSError):
+        names = [path.name, *(other.name for other in path.parent.iterdir())]
+        return [str(path.with_name(name)) for name in selection.parts(path.name, names, first)]
+    # The load will say what is missing.
+    return [first]
+
+
+def _stamp(path: str) -> Stamp | None:
+    try:
+        status = Path(path).stat()
+    except OSError:
+        return None
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
