@@ -37,11 +37,22 @@ class HubSource:
     selector: str = ""
     revision: str = DEFAULT_REVISION
 
+    def __str__(self) -> str:
+        selector = f":{self.selector}" if self.selector else ""
+        revision = "" if self.revision == DEFAULT_REVISION else f"@{self.revision}"
+        return f"{self.repository}{selector}{revision}"
+
+    @property
+    def uri(self) -> str:
+        """A spelling that no file or folder can be mistaken for."""
+        return f"hf://{self}"
+
 
 def parse(source: str) -> LocalSource | HubSource:
     """Anything that exists on disk is local, even if it could also name a repository."""
     source = source.strip()
-    if found := _on_disk(source) or _on_hub(source):
+    on_disk = None if source.startswith("hf://") else _on_disk(source)
+    if found := on_disk or _on_hub(source):
         return found
     if source.startswith(("/", ".", "~")) or selection.is_gguf(source):
         raise SourceError(f"There is no file or folder at {_absolute(source)}.")
@@ -49,6 +60,13 @@ def parse(source: str) -> LocalSource | HubSource:
         f"{source!r} is not a file, a folder or a Hub repository. Give a path, or "
         "owner/repo[:QUANT or FILE][@REVISION], such as HuggingFaceTB/SmolLM2-360M-Instruct."
     )
+
+
+def parse_hub(source: str) -> HubSource | None:
+    """For a source from a request. It never looks at the disk, so it reveals nothing about it."""
+    found = _on_hub(source.strip())
+    # A page's address can hold characters that the short spelling cannot.
+    return found if found and _on_hub(found.uri) == found else None
 
 
 def expand(source: str) -> dict[str, str]:
@@ -61,11 +79,15 @@ def expand(source: str) -> dict[str, str]:
         return {selection.stem(path.name): str(path)}
     if parsed.selector:
         return {f"{path.name}:{parsed.selector}": f"{path}:{parsed.selector}"}
-    names = list_folder(path)
-    models = selection.models(names)
-    if not models:
-        selection.safetensors(names, str(path))
-        return {path.name: str(path)}
+    if found := folder_models(path):
+        return found
+    selection.safetensors(list_folder(path), str(path))
+    return {path.name: str(path)}
+
+
+def folder_models(path: Path) -> dict[str, str]:
+    """Map the id of each GGUF model below a folder to its file."""
+    models = selection.models(list_folder(path))
     uses = Counter(selection.stem(name) for name in models)
 
     def model_id(name: str) -> str:

@@ -32,6 +32,7 @@ from app.hub.messages import (
     FetchFailed,
     FetchRequest,
 )
+from app.hub.pulled import PulledModels
 from app.hub.selection import suggest
 from app.hub.sources import DEFAULT_REVISION, HubSource, LocalSource, parse
 
@@ -46,6 +47,7 @@ class Hub:
     def __init__(self, settings: HubSettings) -> None:
         self._settings = settings
         self.cache = Cache(settings)
+        self.pulled = PulledModels(self.cache)
 
     def is_local(self, source: str) -> bool:
         """Whether `fetch` would answer, or fail, with no download or conversion."""
@@ -100,6 +102,11 @@ class Hub:
         If the source names no quantisation, file or revision, every copy from its origin is
         deleted.
         """
+        removed = self._remove(source)
+        self.pulled.forget_deleted()
+        return removed
+
+    def _remove(self, source: str) -> list[str]:
         try:
             parsed = self._parse_cached(source)
             repo = self.cache.repo(parsed)
