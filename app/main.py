@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 
 from fastapi import FastAPI
 from starlette.middleware import Middleware
@@ -21,6 +22,11 @@ from app.api.openai.responses.store import ResponseStore
 from app.api.routes import ROUTERS
 from app.config.origins import origins_pattern
 from app.config.settings import Limits, Settings
+from app.control.catalog import Catalog
+from app.control.folders import ServedFolders
+from app.control.pulls import Pulls
+from app.control.reload import Reloader
+from app.control.source import SettingsSource
 from app.hub.store import Hub
 from app.metrics.registry import Metrics
 from app.pool.hardware.devices import Devices
@@ -31,12 +37,18 @@ logger = logging.getLogger(__name__)
 
 
 def create_app(
-    settings: Settings, *, hub: Hub | None = None, make_pool: Callable[..., Pool] = Pool
+    settings: Settings,
+    *,
+    hub: Hub | None = None,
+    make_pool: Callable[..., Pool] = Pool,
+    source: SettingsSource | None = None,
 ) -> FastAPI:
     """Builds the server. Nothing starts until the app's lifespan does.
 
-    `make_pool` takes `Pool`'s arguments, so that tests can supply scripted workers.
+    `make_pool` takes `Pool`'s arguments, so that tests can supply scripted workers. A reload
+    reads `source` again. Without one, it reads only the key file.
     """
+    hub = hub or Hub(settings.hub)
     keyring = Keyring(settings.server)
     limiter = RequestLimiter(settings.limits)
     _warn_if_unfair(settings.limits, keyring)
@@ -45,12 +57,13 @@ def create_app(
     pool = make_pool(
         settings.pool,
         settings.models,
-        hub or Hub(settings.hub),
+        hub,
         devices,
         metrics,
         queue_depth=settings.limits.queue_depth,
         reader_buffer=settings.limits.reader_buffer,
     )
+    catalog = Catalog(pool, hub, settings, source.folders if source else ServedFolders({}, None))
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -72,6 +85,9 @@ def create_app(
     app.state.pool = pool
     app.state.responses = ResponseStore(settings.limits.stored_responses)
     app.state.service = Service(pool, settings)
+    app.state.pulls = Pulls(catalog, pool, hub)
+    read = source.reread if source else lambda running: running
+    app.state.reloader = Reloader(read, partial(_adopt, app), catalog, hub, metrics.reloads)
     error_handlers.install(app)
     app.user_middleware = [
         *_outer_middleware(settings),
@@ -82,6 +98,18 @@ def create_app(
     for router in ROUTERS:
         app.include_router(router)
     return app
+
+
+def _adopt(app: FastAPI, settings: Settings) -> None:
+    """Hands reloaded settings to everything but the pool. Only its first step can fail."""
+    state = app.state
+    state.keyring.update(settings.server)
+    state.metrics.set_keys(state.keyring.caller_names)
+    _warn_if_unfair(settings.limits, state.keyring)
+    state.settings = settings
+    state.limiter.limits = settings.limits
+    state.responses.max_bytes = settings.limits.stored_responses
+    state.service.configure(settings)
 
 
 def _warn_if_unfair(limits: Limits, keyring: Keyring) -> None:

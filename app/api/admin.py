@@ -10,6 +10,7 @@ from app.api.bodies import Body, Unsupported
 from app.api.deps import PoolDep
 from app.api.routing import json_router
 from app.config.model import ModelSettings
+from app.control.reload import Reloaded, Reloader
 from app.core.status import ModelStatus
 from app.pool.hardware.devices import Devices
 
@@ -35,6 +36,7 @@ class PoolState(BaseModel):
 @router.get("/models")
 async def list_model_states(pool: PoolDep) -> PoolState:
     """Lists every configured model, loaded or not. This never loads a model."""
+    await pool.refresh(None)
     return PoolState(data=pool.statuses())
 
 
@@ -50,6 +52,13 @@ async def unload_model(body: ModelChoice, pool: PoolDep) -> ModelStatus:
     """Answers once the model's running requests have finished and its worker has exited."""
     await pool.unload(body.model)
     return pool.status(body.model)
+
+
+@router.post("/reload")
+async def reload(request: Request) -> Reloaded:
+    """Rereads the config and the key file. If either is wrong, nothing changes."""
+    reloader: Reloader = request.app.state.reloader
+    return await reloader.reload()
 
 
 @router.get("/devices")

@@ -1,6 +1,6 @@
 """Every router, in the order that the interactive docs list them."""
 
-from app.api import admin, classify, health, rerank, tokenize
+from app.api import admin, classify, health, pulls, rerank, tokenize
 from app.api.anthropic import routes as anthropic
 from app.api.openai import chat, completions, embeddings, models
 from app.api.openai.responses import routes as responses
@@ -18,5 +18,6 @@ ROUTERS = (
     classify.router,
     tokenize.router,
     admin.router,
+    pulls.router,
     web.router,
 )

@@ -1,5 +1,8 @@
-"""`corral pull`, `corral list` and `corral rm`, which manage the model cache."""
+"""`corral pull`, `corral list` and `corral rm`, which manage the model cache or a server's."""
 
+import sys
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,12 +10,26 @@ import typer
 
 from app.cli.options import ConfigOption
 from app.cli.tables import print_table
-from app.core.errors import SourceError
+from app.core.errors import ConfigError, SourceError
 
 if TYPE_CHECKING:
+    from app.cli.remote import ServerClient
     from app.config.settings import Settings
     from app.core.loading import ModelFiles
     from app.hub.store import Hub
+
+# CORRAL_URL is not read, so that having it set for `corral chat` never deletes on a server.
+UrlOption = Annotated[
+    str | None, typer.Option("--url", help="Act on this running server, not on the local cache.")
+]
+AdminKeyOption = Annotated[
+    str | None,
+    typer.Option(
+        "--api-key",
+        envvar=["CORRAL_ADMIN_KEY", "CORRAL_API_KEY"],
+        help="With --url, the server's admin key.",
+    ),
+]
 
 
 def pull(
@@ -21,10 +38,19 @@ def pull(
         typer.Argument(metavar="[SOURCE ...]", help="Sources, or ids of configured models."),
     ] = None,
     config: ConfigOption = None,
+    url: UrlOption = None,
+    api_key: AdminKeyOption = None,
 ) -> None:
     """Download, convert or update models, and print their files. By default, all configured."""
     from app.hub.sources import expand
 
+    if url:
+        if not sources:
+            raise ConfigError("--url needs a SOURCE, such as owner/repo:Q4_K_M.")
+        with _connect(url, api_key, config) as server:
+            for source in sources:
+                typer.echo(_pull_on(server, source))
+        return
     settings, hub = _open(config)
     for name in sources or settings.models:
         model = settings.models.get(name)
@@ -71,13 +97,47 @@ def remove(
         ),
     ],
     config: ConfigOption = None,
+    url: UrlOption = None,
+    api_key: AdminKeyOption = None,
 ) -> None:
     """Delete models from the cache. Your own files are never touched."""
+    if url:
+        with _connect(url, api_key, config) as server:
+            for name in sources:
+                deleted = server.post("/admin/models/delete", {"model": name})["deleted"]
+                kept = "" if deleted else ", but kept its files, which another model uses"
+                typer.echo(f"Removed {name}{kept}")
+        return
     settings, hub = _open(config)
     for name in sources:
         source = settings.models[name].source if name in settings.models else name
         for removed in hub.remove(source):
             typer.echo(f"Removed {removed}")
+
+
+def _connect(url: str, api_key: str | None, config: Path | None) -> "closing[ServerClient]":
+    from app.cli.remote import ServerClient
+
+    if config:
+        raise ConfigError("Pass --url or --config, not both. A server has its own configuration.")
+    return closing(ServerClient(url, api_key))
+
+
+def _pull_on(server: "ServerClient", source: str) -> str:
+    """Have the server pull a model, and return the model's id. Ctrl-C cancels the pull."""
+    from app.cli.progress import ProgressBars, progress_lines
+
+    say = partial(typer.echo, err=True)
+    display = ProgressBars() if sys.stderr.isatty() else partial(progress_lines, say)
+    events = server.stream("/admin/models/pull", {"model": source, "stream": True})
+    with display(source) as show, closing(events):
+        for event in events:
+            source = event["model"]
+            if event["status"] == "converting":
+                say(f"Converting {source} to GGUF")
+            elif event["total"]:
+                show(event["completed"], event["total"])
+    return source
 
 
 def _open(config: Path | None) -> "tuple[Settings, Hub]":

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from app.config.settings import HubSettings
@@ -20,7 +21,7 @@ class ProgressHub(Hub):
         super().__init__(settings)
         self.found_any = False
         self._say = say
-        self._display = ProgressBars() if bars else self._lines
+        self._display = ProgressBars() if bars else partial(progress_lines, say)
 
     def fetch(
         self, source: str, *, progress: OnProgress | None = None, **options: Any
@@ -37,17 +38,18 @@ class ProgressHub(Hub):
         self.found_any = True
         return files
 
-    @contextmanager
-    def _lines(self, source: str) -> Iterator[OnProgress]:
-        said = -1
 
-        def show(done: int, total: int) -> None:
-            nonlocal said
-            if total and (tenths := done * 10 // total) > said:
-                said = tenths
-                self._say(f"Downloading {source}: {done * 100 // total}% of {total / 1e6:,.0f} MB")
+@contextmanager
+def progress_lines(say: Callable[[str], None], source: str) -> Iterator[OnProgress]:
+    said = -1
 
-        yield show
+    def show(done: int, total: int) -> None:
+        nonlocal said
+        if total and (tenths := done * 10 // total) > said:
+            said = tenths
+            say(f"Downloading {source}: {done * 100 // total}% of {total / 1e6:,.0f} MB")
+
+    yield show
 
 
 def command_hub(settings: HubSettings) -> ProgressHub:

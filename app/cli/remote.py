@@ -31,6 +31,10 @@ class ServerClient:
         with self._request("GET", path) as response:
             return json.loads(response.read())
 
+    def post(self, path: str, body: object) -> Any:
+        with self._request("POST", path, body) as response:
+            return json.loads(response.read())
+
     def stream(self, path: str, body: object) -> Generator[dict[str, Any], None, None]:
         """Yield the chunks of a streamed reply. Closing the generator cancels the request."""
         with self._request("POST", path, body) as response:

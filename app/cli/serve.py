@@ -37,7 +37,7 @@ def serve(
     # Imported objects live for ever. Scanning them slows the start, and later pauses streams.
     gc.disable()
     from app.cli.startup import run
-    from app.config.load import load_settings
+    from app.control.source import SettingsSource
 
     gc.freeze()
     gc.enable()
@@ -50,30 +50,13 @@ def serve(
             host=host, port=port, api_key=api_key, log_level=log_level, log_format=log_format
         ),
         "pool": _given(max_models=max_models),
-        "models": _models(sources or [], _given(context=context)),
     }
-    settings = load_settings(config, flags)
+    source = SettingsSource(config, flags, sources or [], context)
+    settings = source.initial
     configure_logging(settings.server.log_level, settings.server.log_format)
-    if not run(settings):
+    if not run(settings, source):
         raise typer.Exit(1)
 
 
 def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
-
-
-def _models(sources: list[str], options: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    from app.hub.sources import expand
-
-    models: dict[str, dict[str, Any]] = {}
-    for typed in sources:
-        found = expand(typed)
-        for name, source in found.items():
-            if name in models and models[name]["source"] != source:
-                raise ConfigError(
-                    f'{models[name]["source"]} and {source} would both be called "{name}". '
-                    "Name them in a file, and pass it with --config."
-                )
-            # A folder may hold more than fits in memory, so its models wait to be asked for.
-            models[name] = {"source": source, "preload": len(found) == 1, **options}
-    return models

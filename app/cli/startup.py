@@ -1,9 +1,11 @@
 """Runs the server, and tells the operator where it is and what to try."""
 
+import asyncio
 import ipaddress
 import json
 import logging
 import shlex
+import signal
 import socket
 import sys
 
@@ -12,6 +14,8 @@ from fastapi import FastAPI
 from app.cli.progress import ProgressHub
 from app.cli.server import Server, allow_many_connections, listen
 from app.config.settings import Settings
+from app.control.reload import Reloader
+from app.control.source import SettingsSource
 from app.core.loading import Task
 from app.core.status import ModelStatus
 from app.main import create_app
@@ -28,7 +32,7 @@ _EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
 }
 
 
-def run(settings: Settings) -> bool:
+def run(settings: Settings, source: SettingsSource | None = None) -> bool:
     """Serve until a signal comes.
 
     Return False if the server stopped because no model was usable.
@@ -36,7 +40,7 @@ def run(settings: Settings) -> bool:
     options = settings.server
     interactive = sys.stderr.isatty() and options.log_format == "text"
     hub = ProgressHub(settings.hub, logger.info, bars=interactive)
-    app = create_app(settings, hub=hub)
+    app = create_app(settings, hub=hub, source=source)
     allow_many_connections()
     with listen(options.host, options.port) as listener:
         server = Server(app, options, lambda: _report_startup(app, hub, listener))
@@ -45,6 +49,7 @@ def run(settings: Settings) -> bool:
 
 
 async def _report_startup(app: FastAPI, hub: ProgressHub, listener: socket.socket) -> bool:
+    _reload_on_hangup(app.state.reloader)
     settings: Settings = app.state.settings
     requires_key: bool = app.state.keyring.requires_key
     host, port = listener.getsockname()[:2]
@@ -60,6 +65,19 @@ async def _report_startup(app: FastAPI, hub: ProgressHub, listener: socket.socke
         command = curl_line(url, usable, requires_key)
         print(f"\nReady. Open {url} in a browser, or try:\n\n  {command}\n", flush=True)
     return True
+
+
+def _reload_on_hangup(reloader: Reloader) -> None:
+    """A terminal that closes sends SIGHUP too, and then the server must not linger unseen."""
+    had_terminal = sys.stderr.isatty()
+
+    def on_hangup() -> None:
+        if had_terminal and not sys.stderr.isatty():
+            signal.raise_signal(signal.SIGTERM)
+        else:
+            reloader.reload_soon()
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, on_hangup)
 
 
 def announce(scheme: str, host: str, port: int, requires_key: bool) -> str:

@@ -21,7 +21,9 @@ class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         self._lifetime = AsyncExitStack()
         configure_logging(settings.server.log_level, settings.server.log_format)
-        self._app = create_app(settings)
+        # Ray owns the port, so nothing may rely on it being on loopback.
+        server = settings.server.model_copy(update={"host": "0.0.0.0"})
+        self._app = create_app(settings.model_copy(update={"server": server}))
         await self._lifetime.enter_async_context(self._app.router.lifespan_context(self._app))
         await self._app.state.pool.started()
 

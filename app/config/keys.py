@@ -1,7 +1,7 @@
 """API keys by name, gathered from everywhere that the operator can put them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from app.config.files import read_text
@@ -15,13 +15,19 @@ _SHORTEST_PADDED_KEY = 24
 _LINE = re.compile(r"(?:([\w.@-]+)(?:\s+=\s+|\s*=\s*(?=[^=\s])))?(\S+)")
 
 
-def named_keys(server: ServerSettings) -> dict[str, str]:
-    """Map each key's name to the key, except the admin key. An unnamed key is called `key-N`."""
+def by_position(_key: str, position: int) -> str:
+    return f"key-{position}"
+
+
+def named_keys(
+    server: ServerSettings, give_name: Callable[[str, int], str] = by_position
+) -> dict[str, str]:
+    """Map each key's name to the key, except the admin key. `give_name` names the unnamed."""
     keys: dict[str, str] = {}
     for name, key in _entries(server):
-        name = name or f"key-{len(keys) + 1}"
         if key in keys.values():
             continue
+        name = name or give_name(key, len(keys) + 1)
         if name in keys or name == ADMIN:
             raise ConfigError(f'The API key name "{name}" is taken. Give the key another.')
         keys[name] = key

@@ -1,5 +1,6 @@
 """Loads the settings. Flags override `CORRAL_*` variables, which override the TOML file."""
 
+import logging
 import os
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -14,28 +15,52 @@ from app.config.problems import describe
 from app.config.settings import Settings
 from app.core.errors import ConfigError
 
+logger = logging.getLogger(__name__)
+
 DEFAULT_SOURCES = ("HuggingFaceTB/SmolLM2-360M-Instruct", "sentence-transformers/all-MiniLM-L6-v2")
 
 Table = Mapping[str, Any]
 
 
 def load_settings(
-    config: Path | None = None, flags: Table | None = None, environ: Mapping[str, str] = os.environ
+    config: Path | None = None,
+    flags: Table | None = None,
+    environ: Mapping[str, str] = os.environ,
+    *,
+    running: Settings | None = None,
 ) -> Settings:
-    """`flags` has the shape of the file. Raises a `ConfigError` that says where the fault is."""
-    settings = Settings()
+    """`flags` has the shape of the file. Raises a `ConfigError` that says where the fault is.
+
+    A reload passes the `running` settings. It refuses a file that looks like a failed write, of
+    which a start only warns.
+    """
+    settings, is_empty = Settings(), False
     # Each layer is validated as it is added, so that a fault is blamed on the layer that has it.
     if name := config or environ.get("CORRAL_CONFIG"):
         path = Path(name).expanduser()
-        settings = _overlay(settings, read_toml(path), {(): str(path)}, path.parent.absolute())
+        is_empty = not (table := read_toml(path))
+        settings = _overlay(settings, table, {(): str(path)}, path.parent.absolute())
+    if running and is_empty:
+        raise ConfigError(f"{name} is empty. Write it again.", code="empty_config")
     table, variables = read_environment(environ, settings.models)
     settings = _overlay(settings, table, {**variables, (): "environment"})
     settings = _overlay(settings, flags or {}, {(): "command line"})
     if not settings.models:
+        if running and tuple(running.models) != DEFAULT_SOURCES:
+            raise ConfigError(f"{name} names no model. Add one.", code="empty_config")
         models = {source: {"source": source, "preload": True} for source in DEFAULT_SOURCES}
         settings = _overlay(settings, {"models": models}, {(): "defaults"})
     if problem := _contradiction(settings):
         raise ConfigError(f"{name}: {problem}" if name else problem)
+    if is_empty:
+        server = settings.server
+        has_keys = server.api_key or server.api_keys or server.api_keys_file
+        logger.warning(
+            "The config file %s is empty, so the models are %s%s.",
+            name,
+            ", ".join(settings.models),
+            "" if has_keys else ", and no API key is set",
+        )
     return settings
 
 
@@ -73,7 +98,13 @@ def _contradiction(settings: Settings) -> str | None:
             if owners.setdefault(alias, name) != name:
                 return f'models.{name}.aliases: "{alias}" already names {owners[alias]}.'
     default = settings.pool.default_model
-    if default and default not in owners and default.rpartition(":")[0] not in owners:
-        close = get_close_matches(default, owners, n=1, cutoff=0)
+    adapters = [
+        f"{name}:{adapter}"
+        for name, owner in owners.items()
+        for adapter, options in settings.models[owner].adapters.items()
+        if not options.fixed
+    ]
+    if default and default not in (*owners, *adapters):
+        close = get_close_matches(default, [*owners, *adapters], n=1, cutoff=0)
         return f'pool.default_model: no model is called "{default}". Did you mean {close[0]}?'
     return None

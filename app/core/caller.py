@@ -32,3 +32,5 @@ class Caller:
     request_id: str = ""
     record: RequestRecord = field(default_factory=RequestRecord, compare=False)
     caveats: Caveats = field(default_factory=Caveats, compare=False)
+    # Whose cached prefixes it may reuse, if `name` does not say.
+    cache_owner: str = field(default="", repr=False)

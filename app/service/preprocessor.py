@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from app.chat.attachments.resolve import load_images, read_files, with_fewer_images
 from app.chat.chat_model import ChatModel, PreparedChat, UnplacedImageError
+from app.config.model import ModelSettings
 from app.config.settings import Settings
 from app.core.caller import Caller
 from app.core.caveats import Caveat, Caveats
@@ -24,7 +25,7 @@ class ChatPreprocessor:
     def __init__(self, settings: Settings) -> None:
         self._limits = settings.limits
         self._image_hosts = settings.server.image_hosts
-        self._models: dict[str, tuple[ModelInfo, ChatModel]] = {}
+        self._models: dict[str, tuple[ModelInfo, ModelSettings, ChatModel]] = {}
         self._building: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def validate(self, request: ChatRequest, caller: Caller) -> ChatRequest:
@@ -55,11 +56,11 @@ class ChatPreprocessor:
     async def model(self, leased: LeasedModel) -> ChatModel:
         target, info = leased.target, leased.info
         async with self._building[target.id]:
-            built_for, model = self._models.get(target.id, (None, None))
+            built_for, settings, model = self._models.get(target.id, (None, None, None))
             # A reload may have found another file, with another template.
-            if model is None or built_for is not info:
+            if model is None or built_for is not info or settings is not target.settings:
                 model = await in_thread(lambda: ChatModel(info, target.settings, self._limits))
-                self._models[target.id] = info, model
+                self._models[target.id] = info, target.settings, model
         return model
 
 

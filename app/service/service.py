@@ -44,6 +44,10 @@ class Service:
 
     def __init__(self, pool: Pool, settings: Settings) -> None:
         self._pool = pool
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        """Adopts new settings. Chat templates are read and compiled again when next used."""
         self._limits = settings.limits
         self._share_cache = settings.server.share_cache_between_keys
         self._preprocessor = ChatPreprocessor(settings)
@@ -142,7 +146,7 @@ class Service:
                     f"not {_ABILITIES[task]}. Name another model.",
                     param="model",
                 )
-            key_salt = "" if self._share_cache else caller.name
+            key_salt = "" if self._share_cache else caller.cache_owner or caller.name
             yield LeasedModel(target, lease, caller, arrived, key_salt)
 
     @asynccontextmanager

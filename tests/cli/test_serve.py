@@ -103,7 +103,7 @@ def test_sources_and_flags_become_settings(corral, monkeypatch, tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     runs = []
-    monkeypatch.setattr(startup, "run", lambda settings: not runs.append(settings))
+    monkeypatch.setattr(startup, "run", lambda settings, _: not runs.append(settings))
     assert corral("one.gguf", "more", "owner/repo:q4_k_m", "--context", 64, "--port", 7) == (0, "")
     [settings] = runs
     assert settings.server.port == 7

@@ -16,7 +16,7 @@ b'''
 
 @pytest.fixture
 def load(tmp_path):
-    def load(text="", flags=None, **environ):
+    def load(text="[server]", flags=None, **environ):
         path = tmp_path / "corral.toml"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
         return load_settings(path, flags, environ)

@@ -180,6 +180,7 @@ def serve(models, *, command=CORRAL, key=None, env=None, wait=True, **sections):
         path = Path(folder, "corral.toml")
         path.write_text("".join(f"{name} = {to_toml(table)}\n" for name, table in config.items()))
         with launch("--config", path, command=command, key=key, env=env) as server:
+            server.config_path = path
             if wait:
                 server.wait_until(lambda: server.http.get("/ready").is_success, "/ready")
             yield server

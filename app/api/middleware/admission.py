@@ -35,7 +35,6 @@ class AdmissionMiddleware:
         self._limiter = limiter
         self._metrics = metrics
         self._origins = OriginPolicy(settings.server)
-        self._limits = settings.limits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -60,7 +59,7 @@ class AdmissionMiddleware:
                 # Only a POST makes a model work, so scrapes and listings outlast floods and drains.
                 if scope["method"] == "POST":
                     charge = admission.enter_context(self._limiter.admit(caller))
-                    receive = await read_json_body(scope, receive, self._limits, charge)
+                    receive = await read_json_body(scope, receive, self._limiter.limits, charge)
             except ClientDisconnect:
                 return
             except CorralError as error:
@@ -81,5 +80,6 @@ class AdmissionMiddleware:
         if not self._keyring.requires_key and not (only_reads and path in PROBES):
             self._origins.check(headers)
         name = self._keyring.authorize(path, headers, only_reads=only_reads)
-        scope["state"]["caller"] = replace(scope["state"]["caller"], name=name)
+        owner = self._keyring.cache_owner(name)
+        scope["state"]["caller"] = replace(scope["state"]["caller"], name=name, cache_owner=owner)
         return name

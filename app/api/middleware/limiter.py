@@ -14,7 +14,7 @@ class RequestLimiter:
 
     def __init__(self, limits: Limits) -> None:
         self.draining = False
-        self._limits = limits
+        self.limits = limits
         self._open: Counter[str] = Counter()
         self._body_bytes: Counter[str] = Counter()
         self._idle = asyncio.Event()
@@ -35,9 +35,9 @@ class RequestLimiter:
             charged += size
             self._body_bytes[caller] += size
             # A key's only request is limited by `body_size` alone, since retrying cannot help it.
-            if self._body_bytes[caller] > max(self._limits.body_size_per_key, charged):
+            if self._body_bytes[caller] > max(self.limits.body_size_per_key, charged):
                 raise OverloadedError(
-                    f"This key's open requests hold more than {self._limits.body_size_per_key:,} "
+                    f"This key's open requests hold more than {self.limits.body_size_per_key:,} "
                     "bytes (limits.body_size_per_key). Send the request again when one has ended."
                 )
 
@@ -54,7 +54,7 @@ class RequestLimiter:
     def _check_room(self, caller: str) -> None:
         if self.draining:
             raise UnavailableError("The server is shutting down. Send the request again.")
-        if self._open[caller] >= (limit := self._limits.requests_per_key):
+        if self._open[caller] >= (limit := self.limits.requests_per_key):
             raise OverloadedError(
                 f"This key already has {limit} requests open (limits.requests_per_key). "
                 "Send the request again when one has ended."

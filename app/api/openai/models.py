@@ -43,12 +43,14 @@ class ModelList(TypedDict):
 @router.get("/v1/models/", include_in_schema=False)
 async def list_models(pool: PoolDep) -> ModelList:
     """Lists every name that a request can use: models, loaded or not, aliases and adapters."""
+    await pool.refresh(None)
     return {"object": "list", "data": list(_describe(pool, pool.names()))}
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(name: str, pool: PoolDep) -> Model:
     """Describes one model. Its name may contain slashes."""
+    await pool.refresh(name)
     return next(_describe(pool, [name]))
 
 

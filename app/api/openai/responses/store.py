@@ -24,7 +24,7 @@ class ResponseStore:
     """A least-recently-used store. Each owner sees only its own, and all share `max_bytes`."""
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
         # Conversations are put together in threads.
         self._lock = threading.RLock()
         # Least recently used first.
@@ -33,12 +33,12 @@ class ResponseStore:
 
     def put(self, owner: str, response_id: str, stored: StoredResponse) -> bool:
         """Stores a response, and returns False if there is no room for it."""
-        if stored.size > self._max_bytes:
+        if stored.size > self.max_bytes:
             return False
         with self._lock:
             self._entries[owner][response_id] = stored
             self._used[owner] += stored.size
-            while self._used.total() > self._max_bytes:
+            while self._used.total() > self.max_bytes:
                 # The heaviest owner pays, so that one busy key cannot flush out the others.
                 ((heaviest, _),) = self._used.most_common(1)
                 self.delete(heaviest, next(iter(self._entries[heaviest])))

@@ -1,0 +1,90 @@
+"""The `/admin` routes that pull and delete models. Their rules are in `app.control.pulls`."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from fastapi import Request, Response
+from pydantic import BaseModel, Field
+from sse_starlette.sse import EventSourceResponse
+from starlette.types import Receive, Scope, Send
+
+from app.api.bodies import Body, Unsupported, example
+from app.api.delivery import frame, while_connected
+from app.api.errors import openai_envelope, record_route_error, status_of
+from app.api.routing import json_response, json_router
+from app.config.model import ModelSettings
+from app.control.pulls import PullProgress, Pulls
+from app.core.errors import CorralError
+
+router = json_router(prefix="/admin", tags=["Admin"])
+
+
+class PullBody(Body):
+    """The model to download."""
+
+    model_config = example(model="HuggingFaceTB/SmolLM2-360M-Instruct")
+    unsupported = dict.fromkeys(
+        ModelSettings.model_fields, Unsupported("Set it in the model's configuration.")
+    )
+
+    model: str = Field(max_length=512, description="owner/repo[:QUANT or FILE][@REVISION]")
+    stream: bool = Field(default=False, description="Send the progress as server-sent events.")
+
+
+class DeleteBody(Body):
+    """The pulled model to delete."""
+
+    model: str = Field(max_length=512)
+
+
+class Deleted(BaseModel):
+    """The cached copies that were deleted. It is empty if another model still uses them."""
+
+    deleted: list[str]
+
+
+@router.post("/models/pull", response_model=PullProgress)
+async def pull_model(body: PullBody, request: Request) -> Response:
+    """Downloads a model from the Hub and serves it. Closing the connection cancels the pull."""
+    pulls: Pulls = request.app.state.pulls
+    progress = pulls.pull(body.model)
+    if body.stream:
+        return _ProgressStream(progress, request)
+    return json_response(await while_connected(request.receive, _last(progress)))
+
+
+@router.post("/models/delete")
+async def delete_model(body: DeleteBody, request: Request) -> Deleted:
+    """Stops serving a pulled model, and deletes its files once its requests have finished."""
+    pulls: Pulls = request.app.state.pulls
+    return Deleted(deleted=await pulls.delete(body.model))
+
+
+async def _last(progress: AsyncGenerator[PullProgress, None]) -> PullProgress:
+    async with aclosing(progress):
+        last = await anext(progress)
+        while last.status != "success":
+            last = await anext(progress)
+    return last
+
+
+class _ProgressStream(EventSourceResponse):
+    """Sends a pull's progress, and cancels the pull as soon as the response ends."""
+
+    def __init__(self, progress: AsyncGenerator[PullProgress, None], request: Request) -> None:
+        self._progress = progress
+        heartbeat = request.app.state.settings.server.heartbeat
+        super().__init__(self._frames(request.scope), ping=heartbeat)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._progress):
+            await super().__call__(scope, receive, send)
+
+    async def _frames(self, scope: Scope) -> AsyncGenerator[bytes, None]:
+        try:
+            async for event in self._progress:
+                yield frame(event)
+            yield b"data: [DONE]\n\n"
+        except CorralError as error:
+            record_route_error(scope, error)
+            yield frame(openai_envelope(error, status_of(error)))

@@ -1,0 +1,104 @@
+"""Rereads the settings of a running server, and applies all of the change or none of it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from app.config.changes import without_restart
+from app.config.files import read_text
+from app.config.model import ModelSettings
+from app.config.settings import Settings
+from app.control.catalog import Catalog, ModelChanges
+from app.core.errors import ConfigError, InvalidRequestError, SourceError
+from app.hub.sources import parse
+from app.hub.store import Hub
+from app.metrics.reloads import ReloadMetrics
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Reloaded:
+    """What a reload did."""
+
+    models: ModelChanges
+    # The settings that differ in the file, but keep their old values until a restart.
+    needs_restart: list[str]
+
+
+class Reloader:
+    """Runs one reload at a time, for SIGHUP and `POST /admin/reload` alike."""
+
+    def __init__(
+        self,
+        read: Callable[[Settings], Settings],
+        adopt: Callable[[Settings], None],
+        catalog: Catalog,
+        hub: Hub,
+        metrics: ReloadMetrics,
+    ) -> None:
+        """`read` is given the running settings, and returns the new ones.
+
+        `adopt` hands them to everything but the pool. It may raise, if it has changed nothing.
+        """
+        self._read = read
+        self._adopt = adopt
+        self._catalog = catalog
+        self._hub = hub
+        self._metrics = metrics
+        self._lock = asyncio.Lock()
+        self._requested: set[asyncio.Task[None]] = set()
+
+    async def reload(self) -> Reloaded:
+        """Raises an `InvalidRequestError` that says what is wrong, if nothing was changed."""
+        async with self._lock:
+            await self._catalog.refresh()
+            try:
+                settings, needs_restart = await asyncio.to_thread(self._prepare)
+                self._adopt(settings)
+            except ConfigError as error:
+                message = f"The reload changed nothing. {error.message}"
+                code = error.code or "invalid_config"
+                logger.error("%s", message)
+                self._metrics.refused(code)
+                raise InvalidRequestError(message, code=code) from None
+            self._catalog.set_pulled(self._hub.pulled.sources())
+            changes = self._catalog.configure(settings)
+        self._metrics.applied(needs_restart)
+        logger.info("Reloaded the configuration")
+        if needs_restart:
+            logger.warning("These take effect only after a restart: %s", ", ".join(needs_restart))
+        return Reloaded(changes, needs_restart)
+
+    def reload_soon(self) -> None:
+        """For a signal handler. The log and the metrics have the outcome."""
+        task = asyncio.create_task(self._reload_quietly())
+        self._requested.add(task)
+        task.add_done_callback(self._requested.discard)
+
+    async def _reload_quietly(self) -> None:
+        with suppress(InvalidRequestError):
+            await self.reload()
+
+    def _prepare(self) -> tuple[Settings, list[str]]:
+        running = self._catalog.settings
+        settings, needs_restart = without_restart(running, self._read(running))
+        for name, model in settings.models.items():
+            if running.models.get(name) != model:
+                _require_files(name, model)
+        return settings, needs_restart
+
+
+def _require_files(name: str, model: ModelSettings) -> None:
+    """A mistyped path must not cost a model that works."""
+    try:
+        for source in filter(None, (model.source, model.projector, model.draft_source)):
+            parse(source)
+        for adapter in model.adapters.values():
+            parse(str(adapter.path))
+        if model.chat_template_file:
+            read_text(model.chat_template_file)
+    except (SourceError, ConfigError) as error:
+        raise ConfigError(f"models.{name}: {error.message}") from None
