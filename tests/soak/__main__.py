@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tests.e2e.server import serve
 from tests.fakes.tiny_models import write_tiny_model
+from tests.soak.changes import hub_settings
 from tests.soak.run import PINNED, Rest, Soak
 from tests.soak.traffic import CONTEXT
 
@@ -75,6 +76,7 @@ def _summary(soak, seconds, clients):
         yield f"`{action}`: {outcome}", f"{count:,}"
     yield "Cancellations", f"{server.metric('corral_requests_total', outcome='cancelled'):,.0f}"
     yield "Workers killed", soak.kills
+    yield from soak.changes.counts.items()
     for label, name in _SERVER_FIGURES.items():
         yield label, f"{server.metric(name):,.0f}"
     for name, count in soak.audited.items():
@@ -93,7 +95,10 @@ def main():
         parser.error("it takes at least 4 clients, and some time")
     with (
         tempfile.TemporaryDirectory() as folder,
-        serve(_models(folder), pool={"max_models": 2}, limits={"reader_buffer": "256KB"}) as server,
+        hub_settings(folder) as hub,
+        serve(
+            _models(folder), pool={"max_models": 2}, limits={"reader_buffer": "256KB"}, hub=hub
+        ) as server,
     ):
         soak = Soak(server, arguments.clients, arguments.seed)
         seconds = asyncio.run(_run(soak, 60 * arguments.minutes))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
+from tests.soak.changes import Changes
 from tests.soak.traffic import (
     PATIENCE,
     Answer,
@@ -52,6 +53,7 @@ class Soak:
         self.tally = Tally()
         self.rests = []
         self.kills = 0
+        self.changes = Changes(server, kept=PINNED, changed="hybrid")
         # The tokens for which counters and usage were compared exactly.
         self.audited = Counter()
         self._front = psutil.Process(server.process.pid)
@@ -103,6 +105,7 @@ class Soak:
                 group.create_task(self._keep_sending(client, deadline, storm))
             if storm:
                 group.create_task(self._kill_once(seconds / 4, deadline))
+                group.create_task(self._change())
         self.server.wait_until(self._idle, "every request to end")
         return self._counters() - counted, self.tally.usage - used
 
@@ -144,6 +147,12 @@ class Soak:
                     self.kills += 1
                     return
             await asyncio.sleep(0.05)
+
+    async def _change(self):
+        try:
+            await asyncio.to_thread(self.changes.round)
+        except BrokenPromiseError as error:
+            self._expect(False, str(error))
 
     async def _rest(self):
         """With the same models loaded and no client connected, so that rounds are comparable."""
