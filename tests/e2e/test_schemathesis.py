@@ -57,7 +57,9 @@ def test_generated_requests_break_nothing(tmp_path, aim):
         }
         for name, kind in KINDS.items()
     }
-    with serve(models, limits={"choices": 4}) as server:
+    # Generated pulls must not reach the real Hub, or the real cache.
+    hub = {"offline": True, "cache_dir": tmp_path / "cache"}
+    with serve(models, limits={"choices": 4}, hub=hub) as server:
         document = with_real_model_names(server.http.get("/openapi.json").json())
         if aim == "the engine":
             document = with_sound_prompts(document)
