@@ -59,7 +59,7 @@ def pull(
         )
         for source in filter(None, needed):
             files = _update(hub, source)
-            for path in filter(None, (files.model, files.projector)):
+            for path in filter(None, (files.model, files.projector, files.head)):
                 typer.echo(path)
 
 

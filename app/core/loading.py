@@ -17,14 +17,17 @@ Pooling = Literal["mean", "cls", "last", "rank"]
 MemoryKind = Literal["weights", "kv_cache", "compute", "runtime"]
 PositiveFloat = Annotated[float, Meta(gt=0)]
 PositiveInt = Annotated[int, Meta(gt=0)]
+# A head's compute buffer grows with its batch, and it has only one layer to run.
+_HEAD_BATCH = 256
 
 
 class ModelFiles(Struct, frozen=True):
-    """The local paths of a model and of its vision projector."""
+    """The local paths of a model, of its vision projector, and of a side file with its MTP head."""
 
     # The first part, if the model is split.
     model: str
     projector: str | None = None
+    head: str | None = None
 
 
 class Adapter(Struct, frozen=True):
@@ -94,10 +97,30 @@ class LoadOptions(LlamaOptions, frozen=True, kw_only=True):
     cpu_moe_layers: int = 0
     # Of the last such layer's three expert matrices, this many stay on the GPU after all.
     kept_expert_matrices: int = 0
+    # Where the multi-token-prediction head is loaded from, if it is loaded.
+    head: Literal["model_file", "side_file"] | None = None
+    # The context runs the head, and not the model's own layers.
+    runs_head: bool = False
+    # Further copies of each sequence's recurrent state. Each lets it take back one drafted token.
+    state_snapshots: int = 0
 
     def for_draft(self) -> "LoadOptions":
         """A draft model has no checkpoints, so it needs a full cache to undo rejected tokens."""
-        return structs.replace(self, task="generate", full_sliding_window=True)
+        return structs.replace(
+            self, task="generate", full_sliding_window=True, head=None, state_snapshots=0
+        )
+
+    def for_head(self) -> "LoadOptions":
+        """The head has as many cells and sequences as the model, and a row of logits for each."""
+        batch = max(min(self.micro_batch_size, _HEAD_BATCH), self.max_sequences)
+        return structs.replace(
+            self.for_draft(),
+            head="model_file",
+            runs_head=True,
+            batch_size=batch,
+            micro_batch_size=batch,
+            max_outputs=self.max_sequences,
+        )
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):

@@ -38,6 +38,7 @@ class CacheEntry(msgspec.Struct, frozen=True, kw_only=True):
     # Each file's size, by its path in the repository's folder. The model's first part comes first.
     files: dict[str, int]
     projector: str | None = None
+    head: str | None = None
     # The converter's version, or None if the files were downloaded as they are.
     converter: int | None = None
 
@@ -84,7 +85,8 @@ class RepoCache:
 
     def files(self, entry: CacheEntry) -> ModelFiles:
         projector = entry.projector and str(self.folder / entry.projector)
-        return ModelFiles(str(self.folder / next(iter(entry.files))), projector)
+        head = entry.head and str(self.folder / entry.head)
+        return ModelFiles(str(self.folder / next(iter(entry.files))), projector, head)
 
     def is_intact(self, entry: CacheEntry) -> bool:
         return all(size_of(self.folder / name) == size for name, size in entry.files.items())

@@ -14,8 +14,7 @@ def locate(source: HubSource | LocalSource, cache: Cache) -> ModelFiles | None:
     path = source.path
     if not path.is_dir():
         names = [path.name, *(other.name for other in path.parent.glob("[!.]*"))]
-        parts = selection.parts(path.name, names, str(path.parent))
-        return _files(path.parent, selection.GgufFiles(parts, selection.projector(parts[0], names)))
+        return _files(path.parent, selection.files_of(path.name, names, str(path.parent)))
     chosen = selection.choose(list_folder(path), source.selector, str(path))
     if chosen is not None:
         return _files(path, chosen)
@@ -31,4 +30,5 @@ def folder_state(folder: Path) -> str:
 
 def _files(folder: Path, chosen: selection.GgufFiles) -> ModelFiles:
     projector = chosen.projector and str(folder / chosen.projector)
-    return ModelFiles(str(folder / chosen.parts[0]), projector)
+    head = chosen.head and str(folder / chosen.head)
+    return ModelFiles(str(folder / chosen.parts[0]), projector, head)

@@ -67,7 +67,8 @@ class _Fetch:
             return self._download_and_convert(repository)
         model = self._targets(repository, chosen.parts)
         projector = self._targets(repository, [chosen.projector] if chosen.projector else [])
-        repository.download(model | projector, self._progress)
+        head = self._targets(repository, [chosen.head] if chosen.head else [])
+        repository.download(model | projector | head, self._progress)
 
         first, label = chosen.parts[0], selection.quantization(chosen.parts[0])
         by_label = label and selection.matching(list(repository.files), label) == [first]
@@ -77,6 +78,7 @@ class _Fetch:
             [label, first] if by_label else [first],
             list(model.values()),
             next(iter(projector.values()), None),
+            head=next(iter(head.values()), None),
         )
 
     def from_folder(self, folder: Path) -> CacheEntry:
@@ -157,9 +159,10 @@ class _Fetch:
         parts: Sequence[Path],
         projector: Path | None,
         converter: int | None = None,
+        head: Path | None = None,
     ) -> CacheEntry:
         source, folder = self.source, self.repo.folder
-        paths = [*parts, projector] if projector else parts
+        paths = [*parts, *filter(None, (projector, head))]
         return CacheEntry(
             origin=origin,
             variant=selectors[0],
@@ -168,6 +171,7 @@ class _Fetch:
             commit=commit,
             files={str(path.relative_to(folder)): path.stat().st_size for path in paths},
             projector=str(projector.relative_to(folder)) if projector else None,
+            head=str(head.relative_to(folder)) if head else None,
             converter=converter,
         )
 

@@ -17,18 +17,33 @@ _QUANTIZATION = re.compile(
 _WEIGHTS = re.compile(r"model((\.safetensors)?-\d{5}-of-\d{5})?\.safetensors")
 _MODEL_ORDER = ("Q4_K_M", "Q4_K_S", "Q4_0", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16", "F32")
 _PROJECTOR_ORDER = ("F16", "BF16", "Q8_0", "F32")
+# "MTP" later in a name marks a whole model that has a head in it.
+_HEAD_PREFIX = "mtp-"
+_DRAFTER_PREFIXES = (_HEAD_PREFIX, "eagle3-", "dflash-", "dspark-")
+_DRAFTER_WORD = re.compile(r"(?<![a-z0-9])(?:eagle3|dflash|dspark)(?![a-z0-9])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class GgufFiles:
-    """The names of a model's GGUF parts, in order, and of its projector if it has one."""
+    """The names of a model's GGUF parts, in order, and of any projector and MTP head."""
 
     parts: tuple[str, ...]
     projector: str | None
+    head: str | None = None
 
 
 def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
+
+
+def is_head(name: str) -> bool:
+    """Whether it is a side file with a model's multi-token-prediction head."""
+    return is_gguf(name) and stem(name).lower().startswith(_HEAD_PREFIX)
+
+
+def is_drafter(name: str) -> bool:
+    """Whether it is a side file of any kind that drafts for a model."""
+    return stem(name).lower().startswith(_DRAFTER_PREFIXES)
 
 
 def stem(name: str) -> str:
@@ -45,7 +60,9 @@ def quantization(name: str) -> str:
 def models(names: Sequence[str]) -> list[str]:
     """The GGUFs that can be served, each by its first part."""
     first_parts = {_numbered_parts(name)[0] for name in names if is_gguf(name)}
-    return sorted(name for name in first_parts if not _is_accessory(name))
+    found = sorted(name for name in first_parts if not _is_accessory(name))
+    # Beside another model, a name such as x-DFlash-BF16 is that of its drafter.
+    return [name for name in found if not _DRAFTER_WORD.search(stem(name))] or found
 
 
 def parts(name: str, names: Sequence[str], origin: str) -> tuple[str, ...]:
@@ -58,13 +75,22 @@ def parts(name: str, names: Sequence[str], origin: str) -> tuple[str, ...]:
 
 def projector(model: str, names: Sequence[str]) -> str | None:
     """Find a projector that is named after the model, or that has no other model to belong to."""
-    if _is_accessory(model):
-        return None
-    projectors = [name for name in names if _is_projector(name)]
-    families = {_family(name) for name in models(names)}
-    own = [name for name in projectors if _family(name) == _family(model)]
-    candidates = own or (projectors if len(families) == 1 else [])
+    candidates = _belonging_to(model, [name for name in names if _is_projector(name)], names)
     return min(candidates, key=lambda name: _rank(name, _PROJECTOR_ORDER), default=None)
+
+
+def head(model: str, names: Sequence[str]) -> str | None:
+    """Find an MTP head by the same rule, with the model's own quantisation if there is one."""
+    heads = sorted(name for name in names if is_head(name) and not _PART.search(name))
+    order = (quantization(model), *_MODEL_ORDER)
+    candidates = _belonging_to(model, heads, names)
+    return min(candidates, key=lambda name: _rank(name, order), default=None)
+
+
+def files_of(model: str, names: Sequence[str], origin: str) -> GgufFiles:
+    """Every part of a model, with the side files that belong to it."""
+    whole = parts(model, names, origin)
+    return GgufFiles(whole, projector(whole[0], names), head(whole[0], names))
 
 
 def choose(names: Sequence[str], selector: str, origin: str) -> GgufFiles | None:
@@ -77,7 +103,7 @@ def choose(names: Sequence[str], selector: str, origin: str) -> GgufFiles | None
             f"Name one, as in {origin}:{matches[0]}."
         )
     if matches:
-        return GgufFiles(parts(matches[0], names, origin), projector(matches[0], names))
+        return files_of(matches[0], names, origin)
     convertible = not is_gguf(selector) and any(map(_WEIGHTS.fullmatch, names))
     if convertible or not available:
         return None
@@ -122,6 +148,14 @@ def matching(names: Sequence[str], selector: str) -> list[str]:
     return next(filter(None, closest_first), [])
 
 
+def _belonging_to(model: str, side_files: list[str], names: Sequence[str]) -> list[str]:
+    if _is_accessory(model):
+        return []
+    families = {_family(name) for name in models(names)}
+    own = [name for name in side_files if _family(name) == _family(model)]
+    return own or (side_files if len(families) == 1 else [])
+
+
 def _preferred(available: Sequence[str]) -> list[str]:
     best = min((_rank(name, _MODEL_ORDER) for name in available), default=0)
     return [name for name in available if _rank(name, _MODEL_ORDER) == best]
@@ -146,12 +180,12 @@ def _is_projector(name: str) -> bool:
 
 def _is_accessory(name: str) -> bool:
     importance_matrix = "imatrix" in stem(name).lower() and not quantization(name)
-    return _is_projector(name) or importance_matrix
+    return _is_projector(name) or is_drafter(name) or importance_matrix
 
 
 def _family(name: str) -> str:
-    """Return the part of a name that a model's quantisations and its projector have in common."""
-    return re.sub(r"mmproj|[\W_]", "", _QUANTIZATION.sub("", stem(name)).casefold())
+    """Return the part of a name that a model's quantisations and its side files have in common."""
+    return re.sub(r"^mtp-|mmproj|[\W_]", "", _QUANTIZATION.sub("", stem(name)).casefold())
 
 
 def _listed(names: Sequence[str], most: int = 30) -> str:

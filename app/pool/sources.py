@@ -8,20 +8,24 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from app.config.model import ModelSettings
+from app.core.errors import SourceError
 from app.core.loading import ModelFiles
+from app.hub import selection
 from app.hub.store import Hub
 
 
 @dataclass(frozen=True, slots=True)
 class Sources:
-    """The local paths of a model, its projector and its draft model."""
+    """The local paths of a model, its projector, its MTP head and its draft model."""
 
     files: ModelFiles
     draft: str | None
 
     def exist(self) -> bool:
-        paths = (self.files.model, self.files.projector, self.draft)
+        paths = (self.files.model, self.files.projector, self.files.head, self.draft)
         return all(Path(path).exists() for path in paths if path)
 
     def model_bytes(self) -> int:
@@ -36,10 +40,22 @@ def fetch_sources(model: ModelSettings, fetch: Callable[[str], ModelFiles]) -> S
         return fetch(source).model if source else None
 
     files = fetch(model.source)
+    if selection.is_drafter(files.model):
+        raise SourceError(
+            f"{files.model} only drafts for another model, and cannot be served. Name that model."
+        )
     # An empty projector turns off the one that the source came with.
     if model.projector is not None:
-        files = ModelFiles(files.model, companion(model.projector))
-    return Sources(files, companion(model.draft_source))
+        files = replace(files, projector=companion(model.projector))
+    draft = companion(model.draft_source)
+    if draft and selection.is_head(draft):
+        return Sources(replace(files, head=draft), None)
+    if draft and selection.is_drafter(draft):
+        raise SourceError(
+            f"`draft_source` is {draft}, but Corral cannot run EAGLE-3, DFlash or DSpark drafters. "
+            "Remove it, or name an MTP head or a smaller model."
+        )
+    return Sources(files, draft)
 
 
 class Fetcher:

@@ -173,3 +173,12 @@ def test_an_unreachable_hub_is_named(get):
         pass
     with pytest.raises(SourceError, match=f"could not be fetched from {stopped.url}.*network"):
         get("Acme/M", endpoint=stopped.url)
+
+
+def test_an_mtp_head_is_downloaded_with_its_model(get, hub, remote):
+    names = ("h-Q8_0.gguf", "mtp-h-Q4_K_M.gguf", "dflash-h-Q4_K_M.gguf")
+    remote.publish("acme/h", {name: name.encode() for name in names})
+    files = get("acme/h")
+    assert (content(files), Path(files.head).read_text()) == (b"h-Q8_0.gguf", names[1])
+    assert sorted(name for name, _ in remote.downloads) == list(names[:2])
+    assert hub.fetch("acme/h") == files

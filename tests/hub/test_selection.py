@@ -1,7 +1,7 @@
 import pytest
 
 from app.core.errors import SourceError
-from app.hub.selection import choose, projector, quantization, safetensors
+from app.hub.selection import GgufFiles, choose, models, projector, quantization, safetensors
 
 NAMES = [
     "README.md",
@@ -89,3 +89,20 @@ def test_a_projector_goes_only_with_its_own_model():
 def test_shards_with_unusual_names_are_all_found(shards):
     names = [*shards, "model.safetensors.index.json", "original/model.safetensors"]
     assert safetensors(names, "acme/m") == tuple(shards)
+
+
+def test_drafters_are_never_models_and_a_head_goes_with_its_own():
+    drafters = [f"{kind}-x-Q4_K_M.gguf" for kind in ("eagle3", "dflash", "dspark")]
+    names = ["x-Q8_0.gguf", "x-Q6_K.gguf", "MTP/mtp-x-Q8_0.gguf", "mtp-x-Q4_0.gguf", *drafters]
+    names += ["x-DFlash-Q4_K_M.gguf", "mmproj-F16.gguf"]
+    assert models(names) == ["x-Q6_K.gguf", "x-Q8_0.gguf"]
+    assert choose(names, "Q8_0", "acme/x") == GgufFiles(
+        ("x-Q8_0.gguf",), "mmproj-F16.gguf", "MTP/mtp-x-Q8_0.gguf"
+    )
+    assert choose(names, "", "acme/x").head == "mtp-x-Q4_0.gguf"
+    assert choose([*names, "y-F16.gguf"], "F16", "acme/x").head is None
+
+
+def test_a_model_may_be_named_after_what_it_holds():
+    for name in ("x-MTP-Q4_0.gguf", "x-DSpark-Q4_0.gguf"):
+        assert choose([name], "", "acme/x") == GgufFiles((name,), None)
