@@ -166,6 +166,8 @@ class Finished(Struct, frozen=True, tag=True):
     usage: Usage = Usage()
     timings: Timings = Timings()
     resources: Resources | None = None
+    # The drafted and the accepted tokens, by the drafter's name.
+    drafts: dict[str, tuple[int, int]] = {}
     cancelled: bool = False
     # The front keeps it for the model's next worker.
     prompt_record: PromptRecord | None = None

@@ -28,6 +28,10 @@ class ModelTraits(Struct, frozen=True, kw_only=True, tag=True):
     window_bytes: int = 0
     # The tokens of an image that must share one micro-batch.
     image_tokens: int = 0
+    # The model's own file holds a multi-token-prediction head that can be run.
+    has_head: bool = False
+    # Its recurrent state can be rolled back, given `state_snapshots`.
+    rolls_back: bool = False
 
     @property
     def layers(self) -> int:

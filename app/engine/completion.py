@@ -68,8 +68,8 @@ class Completion:
             if tokens[start:] != draft[:written]:
                 break
             self._choose(logits[row + written])
-        self.usage.drafted_tokens += len(draft)
-        self.usage.accepted_draft_tokens += common_length(draft, tokens, start)
+        accepted = common_length(draft, tokens, start)
+        self.usage.record_draft(self.sequence.drafter, len(draft), accepted)
 
     def shift_context(self) -> None:
         """Go on as a new sequence, without the older half of what follows the kept tokens."""

@@ -67,7 +67,14 @@ class Request:
         if self.usage.scheduled is not None:
             timings = replace(timings, cache_miss=digest.miss)
         usage = self.usage.counts()
-        return Finished(self.id, usage, timings, cancelled=cancelled, prompt_record=digest.record)
+        return Finished(
+            self.id,
+            usage,
+            timings,
+            cancelled=cancelled,
+            prompt_record=digest.record,
+            drafts=self.usage.drafts,
+        )
 
     def score_prompt(self, rows: Logits) -> bool:
         """Score the prompt tokens that these rows predict. True once the prompt is finished."""

@@ -54,6 +54,17 @@ class Capacity:
     batch_tokens: int
     outputs: int
     memory: MemoryType
+    # Recurrent state is also kept as it was this many tokens before the end of a short entry.
+    snapshots: int = 0
+    micro_batch_tokens: int = 0
+
+    def can_roll_back(self, entries: int, width: int) -> bool:
+        """Whether snapshots cover all but the first token of so many equally long entries.
+
+        They must all be in one micro-batch. Between two, llama.cpp may move a state and leave its
+        snapshots behind.
+        """
+        return width <= self.snapshots + 1 and entries * width <= self.micro_batch_tokens
 
 
 class Runner(Protocol):
@@ -97,6 +108,13 @@ class Runner(Protocol):
 
     def restore_partial(self, slot: int, state: memoryview) -> bool:
         """Put that part back. The slot must then be rewound to where it was saved, or else to 0."""
+
+
+class DraftHead(Protocol):
+    """A part of a model that guesses its next tokens. Its runner keeps it up to date."""
+
+    def draft(self, entries: list[BatchEntry], count: int) -> list[list[int]]:
+        """Up to `count` tokens to follow each entry, which is a slot's one uncomputed token."""
 
 
 def position_of(tokens: list[int], count: int) -> int:

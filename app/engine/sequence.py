@@ -47,6 +47,8 @@ class Sequence:
     fork_at: int = field(default=0, init=False)
     # Lengths at which to keep the state of a memory that cannot be rewound.
     checkpoints: set[int] = field(default_factory=set, init=False)
+    # The name of the drafter that made its latest draft.
+    drafter: str = field(default="", init=False)
 
     @property
     def position(self) -> int:

@@ -33,14 +33,20 @@ class Batch:
 
     def decode(self, entries: list[BatchEntry], embeddings: Logits | None = None) -> None:
         """Run the entries. `embeddings`, one row for each token, stand in for the tokens."""
+        self._decode(entries, embeddings, has_tokens=embeddings is None)
+
+    def decode_with_hidden(self, entries: list[BatchEntry], hidden: Logits) -> None:
+        """Run the entries on an MTP head, which takes a hidden state beside each token."""
+        self._decode(entries, hidden, has_tokens=True)
+
+    def _decode(self, entries: list[BatchEntry], rows: Logits | None, *, has_tokens: bool) -> None:
         struct = self._struct
         struct.n_tokens = self._fill(entries)
-        if embeddings is not None:
-            rows = embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        if rows is not None:
             struct = llama_cpp.llama_batch(
                 struct.n_tokens,
-                None,
-                rows,
+                struct.token if has_tokens else None,
+                rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
                 struct.pos,
                 struct.n_seq_id,
                 struct.seq_id,

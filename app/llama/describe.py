@@ -7,11 +7,15 @@ import llama_cpp
 from app.core.devices import HOST, merge_memory
 from app.core.loading import LoadSpec, ModelInfo
 from app.llama import handles, library, memory
+from app.llama.head import hidden_state_memory
 from app.llama.loaded_model import LoadedModel
 
 
 def describe(
-    spec: LoadSpec, models: list[LoadedModel], lanes: Sequence[LoadedModel] = ()
+    spec: LoadSpec,
+    models: list[LoadedModel],
+    lanes: Sequence[LoadedModel] = (),
+    head: LoadedModel | None = None,
 ) -> ModelInfo:
     """`models` holds the served model, then its draft model if it has one."""
     model, options = models[0], spec.options
@@ -20,6 +24,10 @@ def describe(
     uses += memory.adapter_memory([adapter.path for adapter in spec.adapters], uses)
     for lane in lanes:
         uses += memory.without_weights(memory.breakdown(lane.context, options.devices))
+    if head:
+        added = memory.breakdown(head.context, options.devices)
+        uses += added if options.head == "side_file" else memory.without_weights(added)
+        uses.append(hidden_state_memory(handle, options))
     if spec.files.projector:
         uses += memory.projector_memory(spec.files.projector, options)
     layers = handles.block_count(handle) + 1

@@ -14,7 +14,8 @@ from app.core.devices import merge_memory
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse, ModelFiles
 from app.core.probing import ModelTraits, Project
-from app.llama import handles, library, log, memory
+from app.llama import handles, head_files, library, log, memory
+from app.llama.head import hidden_state_memory
 from app.llama.lanes import lane_options
 from app.llama.params import expert_pattern, model_params
 from app.llama.tensors import read_tensors
@@ -25,6 +26,11 @@ _BLOCK = re.compile(r"blk\.(\d+)\.")
 
 def inspect(files: ModelFiles) -> ModelTraits:
     tensors = _tensor_sizes(files.model)
+    if head_files.is_only_a_head(tensors):
+        raise ModelLoadError(
+            f"{files.model} is an MTP head, not a model. Serve the model that it was made for, "
+            "with this file beside it under a name that starts with mtp-."
+        )
     with _model(files.model, LoadOptions()) as model:
         architecture = handles.architecture(model)
         bidirectional = handles.metadata(model, f"{architecture}.attention.causal") == "false"
@@ -45,6 +51,8 @@ def inspect(files: ModelFiles) -> ModelTraits:
             state_bytes=state_bytes,
             window_bytes=_sequence_bytes(model, full_windows=False) - state_bytes,
             image_tokens=_image_tokens(files.projector) if files.projector else 0,
+            has_head=head_files.has_head(model, tensors),
+            rolls_back=architecture in head_files.ROLLS_BACK,
         )
 
 
@@ -56,6 +64,7 @@ def project(request: Project) -> tuple[MemoryUse, ...]:
             lanes = lane_options(context, options, request.adapters)
         for lane in lanes:
             uses += memory.without_weights(_breakdown(model, lane))
+        head = _head_memory(model, files, options) if options.head else ()
     for adapter in request.adapters:
         _tensor_sizes(adapter)
     uses += memory.adapter_memory(request.adapters, uses)
@@ -65,7 +74,20 @@ def project(request: Project) -> tuple[MemoryUse, ...]:
         _tensor_sizes(request.draft)
         with _model(request.draft, options.for_draft()) as draft:
             uses += _breakdown(draft, options.for_draft())
-    return merge_memory(uses)
+    return merge_memory(uses + head)
+
+
+def _head_memory(
+    model: llama_cpp.llama_model_p, files: ModelFiles, options: LoadOptions
+) -> tuple[MemoryUse, ...]:
+    hidden, own = hidden_state_memory(model, options), options.for_head()
+    if options.head == "model_file":
+        return (hidden, *memory.without_weights(_breakdown(model, own)))
+    assert files.head
+    tensors = _tensor_sizes(files.head)
+    with _model(files.head, own) as head:
+        head_files.check_match(model, head, tensors)
+        return (hidden, *_breakdown(head, own))
 
 
 @contextmanager

@@ -59,7 +59,8 @@ class LoadedModel:
         """The same weights with a context of its own. Only the original may be closed."""
         sibling = copy.copy(self)
         sibling.options = options
-        sibling.context = handles.open_context(self.handle, options)
+        with handles.allocating():
+            sibling.context = handles.open_context(self.handle, options)
         sibling.memory = llama_cpp.llama_get_memory(sibling.context)
         sibling.capacity = sibling._read_capacity()
         sibling.max_tokens = min(self.max_tokens, sibling.capacity.batch_tokens)
@@ -95,4 +96,6 @@ class LoadedModel:
             batch_tokens=batch,
             outputs=min(options.max_outputs, batch),
             memory=memory,
+            snapshots=llama_cpp.llama_n_rs_seq(context),
+            micro_batch_tokens=llama_cpp.llama_n_ubatch(context),
         )

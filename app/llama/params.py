@@ -37,6 +37,7 @@ def model_params(options: LoadOptions) -> llama_cpp.llama_model_params:
         load_mode=_load_mode(options),
         # Repacking for the CPU makes a copy, which could not be paged.
         use_extra_bufts=not options.page_weights,
+        load_mtp=options.head == "model_file",
     )
     return params
 
@@ -50,6 +51,8 @@ def context_params(options: LoadOptions) -> llama_cpp.llama_context_params:
         n_batch=options.batch_size,
         n_ubatch=options.micro_batch_size,
         n_seq_max=options.max_sequences,
+        n_rs_seq=options.state_snapshots,
+        ctx_type=llama_cpp.LLAMA_CONTEXT_TYPE_MTP if options.runs_head else None,
         n_outputs_max=options.max_outputs,
         n_outputs_max_per_seq=options.max_outputs,
         n_threads=options.threads,

@@ -1,6 +1,5 @@
 """The engine's `Runner`, on llama.cpp."""
 
-import ctypes
 from collections.abc import Sequence
 
 import llama_cpp
@@ -8,15 +7,14 @@ import numpy as np
 
 from app.core.loading import Adapter
 from app.engine.runner import BatchEntry, Logits, Media, NoRoomError, StepError
+from app.llama import states
 from app.llama.adapters import Adapters
 from app.llama.batch import Batch, floats_at
 from app.llama.loaded_model import LoadedModel
 from app.llama.vision import ImagePart
 from app.llama.windows import Windows
 
-_BYTES = ctypes.POINTER(ctypes.c_uint8)
 _TO_THE_END = -1
-_WHOLE, _PARTIAL = 0, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
 class LlamaRunner:
@@ -32,6 +30,8 @@ class LlamaRunner:
         self._window = llama_cpp.llama_model_n_swa(model.handle)
         self._batch = Batch(model.context, model.capacity.batch_tokens)
         self._rows = 0
+        # Slots whose recurrent state is in a snapshot until their next pass.
+        self._rolled_back: set[int] = set()
         self._short_windows = None
         if not model.options.full_sliding_window:
             self._short_windows = Windows.of(model.memory, self._window, model.capacity.slots)
@@ -46,6 +46,8 @@ class LlamaRunner:
             self._short_windows.trim()
             self._batch.decode(entries)
         self._rows = sum([entry.outputs for entry in entries])
+        if self._rolled_back:
+            self._rolled_back.difference_update(entry.slot for entry in entries)
 
     def collect(self) -> Logits:
         if self._rows:
@@ -73,40 +75,40 @@ class LlamaRunner:
         return oldest == 0 or 0 < oldest <= position - self._window
 
     def share(self, source: int, target: int, position: int) -> None:
+        if source in self._rolled_back:
+            self._finish_rollback(source)
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, position)
 
     def rewind(self, slot: int, position: int) -> None:
         if not llama_cpp.llama_memory_seq_rm(self._memory, slot, position, _TO_THE_END):
             raise StepError(f"llama.cpp refused to rewind a sequence to position {position}")
+        if position and self.capacity.snapshots:
+            self._rolled_back.add(slot)
+        else:
+            self._rolled_back.discard(slot)
 
     def save(self, slot: int) -> memoryview:
-        return self._save(slot, _WHOLE)
+        return states.save(self._context, slot)
 
     def restore(self, slot: int, state: memoryview) -> bool:
-        return self._restore(slot, state, _WHOLE)
+        return bool(self._restore(slot, state))
 
     def state_size(self, slot: int) -> int:
-        return int(llama_cpp.llama_state_seq_get_size(self._context, slot))
+        return states.size(self._context, slot)
 
     def save_partial(self, slot: int) -> memoryview:
-        return self._save(slot, _PARTIAL)
+        return states.save(self._context, slot, states.PARTIAL)
 
     def restore_partial(self, slot: int, state: memoryview) -> bool:
-        return self._restore(slot, state, _PARTIAL)
+        return bool(self._restore(slot, state, states.PARTIAL))
 
-    def _save(self, slot: int, flags: int) -> memoryview:
-        state = np.empty(
-            llama_cpp.llama_state_seq_get_size_ext(self._context, slot, flags), np.uint8
-        )
-        size = llama_cpp.llama_state_seq_get_data_ext(
-            self._context, state.ctypes.data_as(_BYTES), len(state), slot, flags
-        )
-        return state[:size].data
-
-    def _restore(self, slot: int, state: memoryview, flags: int) -> bool:
+    def _restore(self, slot: int, state: memoryview, part: int = states.WHOLE) -> int:
         if self._short_windows:
             self._short_windows.trim()
-        data = np.frombuffer(state, np.uint8).ctypes.data_as(_BYTES)
-        return bool(
-            llama_cpp.llama_state_seq_set_data_ext(self._context, data, len(state), slot, flags)
-        )
+        return states.restore(self._context, slot, state, part)
+
+    def _finish_rollback(self, slot: int) -> None:
+        """llama.cpp would share the state from before the rollback, but it saves the right one."""
+        if not self.restore_partial(slot, self.save_partial(slot)):
+            raise StepError("llama.cpp refused to restore a sequence's own state")
+        self._rolled_back.remove(slot)

@@ -60,6 +60,10 @@ _MODEL_BREAKDOWNS: tuple[tuple[str, str, str, Callable[[ModelMetrics], Counts]],
     ("model_evictions_total", "Times unloaded.", "reason", lambda m: m.evictions.items()),
     ("prompt_cache_missed_tokens_total", "Prompt tokens prefilled after a cache miss.", "cause",
      lambda m: m.missed_tokens.items()),
+    ("drafter_drafted_tokens_total", "Tokens proposed, by drafter.", "drafter",
+     lambda m: m.drafted_by.items()),
+    ("drafter_accepted_tokens_total", "Drafted tokens kept, by drafter.", "drafter",
+     lambda m: m.accepted_from.items()),
 )
 _MODEL_GAUGES: tuple[tuple[str, str, Callable[[ModelStatus], float]], ...] = (
     ("prefill_tokens_per_second", "Recent prompt speed.", lambda s: s.prefill_tokens_per_second),

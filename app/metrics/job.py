@@ -60,6 +60,9 @@ class JobMeter:
         model.accepted_draft_tokens += usage.accepted_draft_tokens
         if miss := timings.cache_miss:
             model.missed_tokens[miss.cause] += miss.tokens
+        for drafter, (drafted, accepted) in finished.drafts.items():
+            model.drafted_by[drafter] += drafted
+            model.accepted_from[drafter] += accepted
         if finished.cancelled:
             model.outcomes["cancelled"] += 1
             return

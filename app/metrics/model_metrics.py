@@ -1,5 +1,6 @@
 """The counters and histograms of one model."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -45,6 +46,8 @@ class ModelMetrics:
         self.forced_tokens = 0
         self.drafted_tokens = 0
         self.accepted_draft_tokens = 0
+        self.drafted_by: Counter[str] = Counter()
+        self.accepted_from: Counter[str] = Counter()
         self.prefill = Throughput()
         self.decode = Throughput()
         self.overhead_seconds = 0.0

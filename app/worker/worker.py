@@ -23,6 +23,8 @@ from app.llama import library
 from app.llama.attention import idle_cells_cost_time
 from app.llama.describe import describe
 from app.llama.encoder import LlamaEncoder
+from app.llama.head import MtpHead
+from app.llama.head_runner import RunnerWithHead
 from app.llama.lanes import LANES, lane_options, shares
 from app.llama.loaded_model import LoadedModel
 from app.llama.runner import LlamaRunner
@@ -55,6 +57,7 @@ class Worker:
         self._spec = spec
         self._model = model = LoadedModel(spec.files.model, options, progress)
         self._models = [model]
+        self._head = self._load_head() if options.head else None
         self._lanes: list[LoadedModel] = []
         self._store: DiskStore | None = None
         self._speculator: Speculator | None = None
@@ -74,7 +77,7 @@ class Worker:
             pair_template=model.template("rerank"),
         )
         self.engine = self._generator() if options.task == "generate" else self._encoder_engine()
-        self.info = describe(spec, self._models, self._lanes)
+        self.info = describe(spec, self._models, self._lanes, self._head)
 
     def preprocessor(self, wake: Callable[[], None]) -> Preprocessor:
         model = self._model
@@ -88,7 +91,7 @@ class Worker:
         )
 
     def limit_threads(self, most: int | None) -> None:
-        for model in self._models:
+        for model in filter(None, [*self._models, self._head]):
             model.limit_threads(most)
         if self._lanes and isinstance(self.engine, EncoderEngine):
             threads = most or self._spec.options.batch_threads
@@ -102,6 +105,13 @@ class Worker:
             self.engine.spill()
             self._store.close()
 
+    def _load_head(self) -> LoadedModel:
+        files, options = self._spec.files, self._spec.options
+        if options.head == "model_file":
+            return self._model.sibling(options.for_head())
+        assert files.head
+        return LoadedModel(files.head, options.for_head())
+
     def _encoder_engine(self) -> EncoderEngine:
         spec, model = self._spec, self._model
         encoder = LlamaEncoder(model, spec.adapters)
@@ -112,7 +122,9 @@ class Worker:
 
     def _generator(self) -> Generator:
         spec, model, engine = self._spec, self._model, self._spec.engine
-        runner = LlamaRunner(model, spec.adapters)
+        head = MtpHead(self._head) if self._head else None
+        adapters = spec.adapters
+        runner = RunnerWithHead(model, head, adapters) if head else LlamaRunner(model, adapters)
         # Building this holds the GIL for up to a second, which would later stop every stream.
         with suppress(InvalidRequestError):
             model.vocabulary.grammar_tokenizer()
@@ -126,8 +138,12 @@ class Worker:
         if budget is None:
             budget = _GPU_PREFILL_BUDGET if self._on_gpu else _CPU_PREFILL_BUDGET
         if engine.speculation:
+            resources = dataclasses.replace(self._draft_resources(), head=head)
             self._speculator = Speculator(
-                self._draft_resources(), rewinds=memory != "recurrent", stable_shapes=self._on_gpu
+                resources,
+                rewinds=memory != "recurrent",
+                stable_shapes=self._on_gpu,
+                snapshots=model.capacity.snapshots,
             )
         self._warm_up.decoder(runner, spec.options.micro_batch_size)
         scheduler = Scheduler(

@@ -68,12 +68,13 @@ class Rig:
         draft_runner=None,
         overlap=False,
         hold=0,
+        head=None,
         **cache,
     ):
         self.runner = runner = runner or FakeRunner()
         self.cache = KVCache(runner, **cache)
         rewinds = runner.capacity.memory != "recurrent"
-        resources = DraftResources(vocabulary, draft_runner, vocabulary.size)
+        resources = DraftResources(vocabulary, draft_runner, vocabulary.size, head)
         speculator = EagerSpeculator(resources, rewinds=rewinds) if drafts else None
         turns = AdapterRotation(3, itertools.count().__next__)
         self.scheduler = Scheduler(self.cache, FixedSizer(0), turns, speculator)

@@ -104,6 +104,10 @@ class KVCache:
             self._rewind(slot, tokens, length)
         return possible
 
+    def roll_back(self, slot: int, tokens: list[int], length: int) -> None:
+        """Cut recurrent state back to a snapshot from the pass that has just run."""
+        self._rewind(slot, tokens, length)
+
     def fork(self, slot: int, tokens: list[int]) -> int | None:
         """Hold a second slot with this one's present state, which is a prefix of `tokens`."""
         if len(self._held) == self.capacity.slots:

@@ -22,6 +22,7 @@ class UsageTracker:
     forced_tokens: int = 0
     drafted_tokens: int = 0
     accepted_draft_tokens: int = 0
+    drafts: dict[str, tuple[int, int]] = field(default_factory=dict)
     sampling_seconds: float = 0.0
     detokenize_seconds: float = 0.0
     gaps: "array[float]" = field(default_factory=lambda: array("f"))
@@ -34,6 +35,12 @@ class UsageTracker:
             self.first_token = now
         if previous is not None and count:
             self.gaps.extend([(now - previous) / count] * count)
+
+    def record_draft(self, drafter: str, drafted: int, accepted: int) -> None:
+        self.drafted_tokens += drafted
+        self.accepted_draft_tokens += accepted
+        drafted_before, accepted_before = self.drafts.get(drafter, (0, 0))
+        self.drafts[drafter] = (drafted_before + drafted, accepted_before + accepted)
 
     def counts(self) -> Usage:
         return Usage(

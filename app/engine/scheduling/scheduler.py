@@ -30,6 +30,8 @@ class ScheduledBatch:
     # The draft at the end of a sequence's entry, and the slot to return to if it is rejected.
     drafts: dict[Sequence, list[int]] = field(default_factory=dict)
     backups: dict[Sequence, int] = field(default_factory=dict)
+    # Recurrent state can return to a snapshot from this pass, so it needs no backups.
+    rolls_back: bool = False
 
     def add(self, sequence: Sequence, count: int, outputs: int) -> None:
         tokens = sequence.tokens[sequence.computed : sequence.computed + count]
@@ -93,7 +95,7 @@ class Scheduler:
         for sequence, entry in zip(batch.sequences, batch.entries, strict=True):
             self.cache.extend(entry.slot, entry.tokens)
             if sequence in batch.drafts:
-                self._settle_draft(sequence, entry, batch.backups.get(sequence))
+                self._settle_draft(sequence, entry, batch)
                 continue
             sequence.computed += len(entry.tokens)
             if sequence.computed in sequence.checkpoints:
@@ -170,13 +172,15 @@ class Scheduler:
             # Like a prompt, a long draft holds up everyone else.
             room = min(room, self._sizer.chunk_tokens(batch.entries[0].position))
         drafts = speculator.draft(batch.sequences, batch.entries, room)
+        if drafts and self._capacity.snapshots:
+            drafts = self._fit_to_snapshots(batch, drafts, room)
         if not drafts or not self.cache.make_room(batch.tokens + sum(map(len, drafts.values()))):
             return
         for sequence, entry in zip(batch.sequences, batch.entries, strict=True):
             draft = drafts.get(sequence)
             if not draft:
                 continue
-            if self._capacity.memory == "recurrent":
+            if self._capacity.memory == "recurrent" and not batch.rolls_back:
                 backup = self.cache.fork(sequence.slot, sequence.tokens)
                 if backup is None:
                     continue
@@ -186,12 +190,40 @@ class Scheduler:
             entry.outputs += len(draft)
             batch.tokens += len(draft)
 
-    def _settle_draft(self, sequence: Sequence, entry: BatchEntry, backup: int | None) -> None:
+    def _fit_to_snapshots(
+        self, batch: ScheduledBatch, drafts: dict[Sequence, list[int]], room: int
+    ) -> dict[Sequence, list[int]]:
+        """Pad the entries to one width, if they can then roll back. If not, keep the long drafts.
+
+        A short one is not worth a backup, which takes a copy of the state after a rollback.
+        """
+        pairs = list(zip(batch.sequences, batch.entries, strict=True))
+        width = max(len(entry.tokens) + len(drafts.get(each, ())) for each, entry in pairs)
+        batch.rolls_back = (
+            self._capacity.can_roll_back(len(pairs), width)
+            and len(pairs) * width - batch.tokens <= room
+            and all(entry.outputs for entry in batch.entries)
+        )
+        if not batch.rolls_back:
+            return {
+                s: draft for s, draft in drafts.items() if len(draft) > self._capacity.snapshots
+            }
+        padded = {}
+        for sequence, entry in pairs:
+            draft = drafts.get(sequence, [])
+            padded[sequence] = (draft + entry.tokens[-1:] * width)[: width - len(entry.tokens)]
+        return padded
+
+    def _settle_draft(self, sequence: Sequence, entry: BatchEntry, batch: ScheduledBatch) -> None:
         """Keep the drafted tokens that were accepted in the KV cache, and remove the rest."""
         right = common_length(entry.tokens, sequence.tokens, sequence.computed)
         # The last token stays uncomputed, since its logits come next.
         length = min(sequence.computed + right, len(sequence.tokens) - 1)
-        if self.cache.try_rewind(sequence.slot, sequence.tokens, length):
+        backup = batch.backups.get(sequence)
+        if batch.rolls_back and length > sequence.computed:
+            self.cache.roll_back(sequence.slot, sequence.tokens, length)
+            sequence.computed = length
+        elif self.cache.try_rewind(sequence.slot, sequence.tokens, length):
             sequence.computed = length
             if backup is not None:
                 self.cache.discard(backup)

@@ -26,6 +26,8 @@ class ModelDrafter(Drafter):
     It holds no slot between steps: its own prefix cache finds where each sequence left off.
     """
 
+    name = "draft_model"
+
     def __init__(self, runner: Runner, vocabulary_size: int) -> None:
         self._runner = runner
         self._cache = KVCache(runner)

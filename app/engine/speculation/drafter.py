@@ -6,7 +6,7 @@ from operator import mul
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from app.engine.runner import Runner
+from app.engine.runner import DraftHead, Runner
 from app.engine.sequence import Sequence
 from app.engine.speculation.lookahead import GrammarLookahead
 from app.engine.vocabulary import Vocabulary
@@ -20,6 +20,8 @@ class DraftResources:
     # A smaller model, if one is configured, and the number of token ids that the two share.
     draft_runner: Runner | None = None
     shared_tokens: int = 0
+    # The model's multi-token-prediction head, if one is loaded.
+    head: DraftHead | None = None
     # For each sequence that has a grammar. A drafter can ask it which guesses would be allowed.
     lookaheads: WeakKeyDictionary[Sequence, GrammarLookahead] = field(
         default_factory=WeakKeyDictionary
@@ -38,6 +40,8 @@ class Proposal:
     # The steps that each accepted token saves. None means one step each, and that the drafter
     # can propose whatever is left over again in the next step.
     savings: list[float] | None = None
+    # Its drafter's name, which the speculator fills in.
+    drafter: str = ""
 
     def steps_saved(self, length: int) -> float:
         """The number of steps that a draft of this length is expected to save."""
@@ -50,6 +54,9 @@ class Drafter(Protocol):
 
     Keep state for a sequence in a `WeakKeyDictionary`, so that it goes when the sequence does.
     """
+
+    # Its label in the metrics.
+    name: str
 
     def prepare(self, sequences: list[Sequence]) -> None:
         """Do any slow set-up for a new request's sequences. This may run on another thread."""

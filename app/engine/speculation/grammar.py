@@ -47,6 +47,8 @@ FIRST_RATES = (0.7, 0.9, 0.8, 0.99, 0.8)
 class GrammarDrafter(Drafter):
     """Proposes the bytes that lead into a value, the rest of a quoted value, and what ends it."""
 
+    name = "grammar"
+
     def __init__(self, resources: DraftResources) -> None:
         self._resources = resources
         self._shared_rates = list(FIRST_RATES)

@@ -21,6 +21,8 @@ class HistoryDrafter(Drafter):
     what another caller had been told.
     """
 
+    name = "history"
+
     def __init__(self, resources: DraftResources) -> None:
         self._lookaheads = resources.lookaheads
         self._shared_rates = list(FIRST_RATES)

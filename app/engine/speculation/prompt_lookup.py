@@ -13,6 +13,8 @@ NGRAM_SIZES = (3, 2, 1)
 class PromptLookupDrafter(Drafter):
     """Proposes what followed the same tokens earlier in the sequence itself."""
 
+    name = "prompt_lookup"
+
     def __init__(self, resources: DraftResources) -> None:
         self._lookaheads = resources.lookaheads
         self._shared_rates = list(FIRST_RATES)

@@ -17,6 +17,7 @@ from app.engine.speculation.drafter import Drafter, DraftResources, Proposal
 from app.engine.speculation.grammar import GrammarDrafter
 from app.engine.speculation.history import HistoryDrafter
 from app.engine.speculation.lookahead import GrammarLookahead
+from app.engine.speculation.mtp import MtpDrafter
 from app.engine.speculation.prompt_lookup import PromptLookupDrafter
 
 # Each makes a drafter, or None if the model lacks what that drafter needs.
@@ -25,6 +26,7 @@ DRAFTERS: tuple[Callable[[DraftResources], Drafter | None], ...] = (
     HistoryDrafter,
     GrammarDrafter,
     ModelDrafter.create,
+    MtpDrafter.create,
 )
 
 # A larger batch already fills the device, and looking for drafts would only slow it.
@@ -54,7 +56,12 @@ class Speculator:
     """Asks every drafter for a proposal, and drafts only where that should beat plain decoding."""
 
     def __init__(
-        self, resources: DraftResources, *, rewinds: bool, stable_shapes: bool = False
+        self,
+        resources: DraftResources,
+        *,
+        rewinds: bool,
+        stable_shapes: bool = False,
+        snapshots: int = 0,
     ) -> None:
         self._resources = resources
         self._drafters = [drafter for create in DRAFTERS if (drafter := create(resources))]
@@ -63,6 +70,8 @@ class Speculator:
         # A GPU reuses a graph only for a batch of the same shape, and attends per sequence only
         # if all entries are equally long. So there every entry is padded to one of `_WIDTHS`.
         self._stable_shapes = stable_shapes and rewinds
+        # A draft of up to this many tokens is rolled back at no cost even so.
+        self._snapshots = snapshots
         self._costs = DecodeCosts()
 
     def prepare(self, sequences: list[Sequence], grammar: Grammar | None) -> None:
@@ -111,6 +120,9 @@ class Speculator:
             return {}
         width = self._best_width(options, entries, curve, room)
         drafts = {o.sequence: o.proposal.draft(o.length(width)) for o in options if o.length(width)}
+        names = {o.sequence: o.proposal.drafter for o in options if drafts.get(o.sequence)}
+        for sequence in sequences:
+            sequence.drafter = names.get(sequence, "padding")
         if self._stable_shapes and width:
             return _padded(drafts, sequences, entries, width)
         for sequence, draft in drafts.items():
@@ -125,6 +137,9 @@ class Speculator:
         # The step yields one token beyond the draft, and all of them must be wanted.
         limit = min(_WIDTHS[-1], sequence.max_length - len(sequence.tokens)) - 1
         proposals = [each.propose(sequence, limit, min_acceptance) for each in self._drafters]
+        for drafter, proposal in zip(self._drafters, proposals, strict=True):
+            if proposal:
+                proposal.drafter = drafter.name
         return max(filter(None, proposals), key=lambda p: p.steps_saved(limit), default=None)
 
     def _cheapest_size(self, tokens: int, entries: list[BatchEntry], curve: CostCurve) -> int:
@@ -158,7 +173,7 @@ class Speculator:
                 continue
             size = self._cheapest_size(plain_tokens + drafted, entries, curve)
             seconds = curve.seconds(size) - forced_seconds
-            if not self._rewinds:
+            if not self._rewinds and width > self._snapshots + 1:
                 seconds *= 2 - min(each.acceptance[length - 1] for each, length in lengths)
             seconds += sum(each.seconds_per_token * length for each, length in lengths)
             # Both are measured in plain steps.

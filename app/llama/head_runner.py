@@ -1,0 +1,62 @@
+"""The `Runner` of a model that has a multi-token-prediction head."""
+
+from collections.abc import Sequence
+
+import llama_cpp
+
+from app.core.loading import Adapter
+from app.engine.runner import BatchEntry, Logits, Media
+from app.llama import states
+from app.llama.head import MtpHead, hidden_states
+from app.llama.loaded_model import LoadedModel
+from app.llama.runner import LlamaRunner
+
+
+class RunnerWithHead(LlamaRunner):
+    """Repeats every change to the model's slots on its head's, so the engine need not know of it.
+
+    The head's part of a saved state comes last, where a runner without a head does not read it.
+    """
+
+    def __init__(self, model: LoadedModel, head: MtpHead, adapters: Sequence[Adapter] = ()) -> None:
+        super().__init__(model, adapters)
+        self._head = head
+        self._launched: list[BatchEntry] = []
+        # For every token, and not only for those with logits.
+        llama_cpp.llama_set_embeddings_nextn(model.context, True, False)
+
+    def launch(self, entries: list[BatchEntry]) -> None:
+        super().launch(entries)
+        self._launched = entries
+
+    def launch_media(self, slot: int, position: int, media: Media) -> None:
+        super().launch_media(slot, position, media)
+        self._launched = []
+
+    def collect(self) -> Logits:
+        logits = super().collect()
+        if tokens := sum(len(entry.tokens) for entry in self._launched):
+            hidden = hidden_states(self._context, tokens, self._head.width)
+            for entry in self._launched:
+                self._head.follow(entry, hidden[: len(entry.tokens)])
+                hidden = hidden[len(entry.tokens) :]
+        return logits
+
+    def share(self, source: int, target: int, position: int) -> None:
+        super().share(source, target, position)
+        self._head.share(source, target, position)
+
+    def rewind(self, slot: int, position: int) -> None:
+        super().rewind(slot, position)
+        self._head.rewind(slot, position)
+
+    def state_size(self, slot: int) -> int:
+        return super().state_size(slot) + self._head.state_size(slot)
+
+    def save(self, slot: int) -> memoryview:
+        return states.save(self._context, slot, trailer=self._head.save(slot))
+
+    def restore(self, slot: int, state: memoryview) -> bool:
+        if size := self._restore(slot, state):
+            self._head.restore(slot, state[size:])
+        return bool(size)

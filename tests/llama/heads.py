@@ -1,0 +1,67 @@
+"""The real engine on a model with an MTP head, drafting at every step with the head alone."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import llama_cpp
+from msgspec.structs import replace
+
+from app.core.loading import LoadOptions
+from app.engine.speculation import speculator
+from app.engine.speculation.mtp import MtpDrafter
+from app.llama import library
+from app.llama.head import MtpHead
+from app.llama.head_runner import RunnerWithHead
+from app.llama.loaded_model import LoadedModel
+from app.llama.runner import LlamaRunner
+from tests.engine.rig import Rig
+
+# With an exact cache, a batch's shape changes the logits too little to change a token.
+OPTIONS = LoadOptions(
+    max_sequences=8, cache_type_k="f32", cache_type_v="f32", flash_attention=False
+)
+
+
+class RecordingHead(MtpHead):
+    def __init__(self, head):
+        super().__init__(head)
+        # Each draft, with the position of the token that it follows.
+        self.drafts = []
+        self.batch_sizes = set()
+
+    def draft(self, entries, count):
+        drafts = super().draft(entries, count)
+        self.drafts += [(e.position, list(d)) for e, d in zip(entries, drafts, strict=True)]
+        self.batch_sizes.add(len(entries))
+        return drafts
+
+
+@contextmanager
+def plain_rig(path, **options):
+    library.start()
+    model = LoadedModel(str(path), replace(OPTIONS, **options))
+    try:
+        yield Rig(LlamaRunner(model), model.vocabulary)
+    finally:
+        model.close()
+
+
+@contextmanager
+def head_rig(path, *, side_file=None, drafters=(MtpDrafter.create,), **options):
+    """Gives the rig and its head."""
+    library.start()
+    chosen = replace(OPTIONS, head="side_file" if side_file else "model_file", **options)
+    model = LoadedModel(str(path), chosen)
+    own = chosen.for_head()
+    loaded = LoadedModel(str(side_file), own) if side_file else model.sibling(own)
+    head = RecordingHead(loaded)
+    with patch.object(speculator, "DRAFTERS", drafters):
+        rig = Rig(RunnerWithHead(model, head), model.vocabulary, drafts=True, head=head)
+    try:
+        yield rig, head
+    finally:
+        if side_file:
+            loaded.close()
+        else:
+            llama_cpp.llama_free(loaded.context)
+        model.close()

@@ -1,0 +1,230 @@
+"""MTP heads on real llama.cpp: the output never changes, and the head follows every slot."""
+
+import random
+from functools import cache
+
+import pytest
+
+from app.core.sampling import Grammar, Sampling, Stopping
+from app.engine.runner import BatchEntry
+from app.engine.speculation.mtp import MtpDrafter
+from app.engine.speculation.prompt_lookup import PromptLookupDrafter
+from tests.engine.rig import job
+from tests.fakes.head_models import ARCHITECTURES, write_head_model
+from tests.llama.heads import head_rig, plain_rig
+
+# An attention model, a hybrid that drafts with backups, and hybrids that roll back.
+SETUPS = [("glm4moe", 0), ("qwen35", 0), ("qwen35", 1), ("qwen35", 3), ("qwen35moe", 3)]
+each_setup = pytest.mark.parametrize(("architecture", "snapshots"), SETUPS)
+RECORDS = Grammar(r'start: ("name = " /[a-z]{3,9}/ ", age = " /[0-9]{2}/ ";\n")+', "grammar")
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("heads")
+
+    @cache
+    def write(architecture, holds=("model", "head")):
+        path = folder / f"{architecture}-{'-'.join(holds)}.gguf"
+        return write_head_model(path, architecture, holds=holds)
+
+    return write
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(32, 127), k=length)
+
+
+def replies(rig, *requests):
+    """Runs them together. Gives each one's tokens, and their log-probabilities."""
+    ids = [rig.submit(list(tokens), spec) for tokens, spec in requests]
+    rig.drain()
+    chosen = [[each.chosen for each in rig.logprobs(job_id)] for job_id in ids]
+    tokens = [[each.id for each in reply] for reply in chosen]
+    return tokens, [each.logprob for reply in chosen for each in reply]
+
+
+def assert_same_output(scenario, path, snapshots, drafters=(MtpDrafter.create,), **options):
+    """Gives the rig that drafted, and its head."""
+    with plain_rig(path, **options) as rig:
+        expected = scenario(rig)
+    with head_rig(path, state_snapshots=snapshots, drafters=drafters, **options) as (rig, head):
+        assert rig.runner.capacity.snapshots == snapshots
+        tokens, logprobs = scenario(rig)
+    assert tokens == expected[0]
+    assert logprobs == pytest.approx(expected[1], abs=0.01)
+    counts = [rig.end(job_id).drafts.get("mtp", (0, 0)) for job_id in rig.events]
+    drafted, accepted = map(sum, zip(*counts, strict=True))
+    assert 0 < accepted < drafted
+    return rig, head
+
+
+def crowd(rig):
+    """Replies of every kind that end at different times."""
+    sampled = Sampling(seed=1, temperature=0.7)
+    return replies(
+        rig,
+        (prompt(70, 1), job(90, logprobs=0)),
+        (prompt(9, 2), job(37, logprobs=0, sampling=sampled)),
+        (prompt(40, 3), job(60, logprobs=0)),
+        (prompt(300, 4), job(75, logprobs=0, sampling=sampled)),
+    )
+
+
+@pytest.mark.parametrize(("architecture", "snapshots"), [*SETUPS, ("qwen3next", 0)])
+def test_a_batch_has_the_same_output(file, architecture, snapshots):
+    _, head = assert_same_output(crowd, file(architecture), snapshots)
+    assert max(head.batch_sizes) > 1
+
+
+@each_setup
+def test_long_drafts_of_another_drafter_mix_with_the_heads(file, architecture, snapshots):
+    def scenario(rig):
+        two_letters = Sampling(seed=1, logit_bias={ord("a"): 100, ord("b"): 92}, temperature=3)
+        return replies(
+            rig,
+            (b"abaabaaab" * 4, job(120, logprobs=0, sampling=two_letters)),
+            (prompt(20), job(150, logprobs=0)),
+        )
+
+    drafters = (PromptLookupDrafter, MtpDrafter.create)
+    rig, _ = assert_same_output(scenario, file(architecture), snapshots, drafters)
+    usage, drafts = rig.end(0).usage, rig.end(0).drafts
+    assert drafts["prompt_lookup"][1]
+    totals = tuple(map(sum, zip(*drafts.values(), strict=True)))
+    assert totals == (usage.drafted_tokens, usage.accepted_draft_tokens)
+
+
+@each_setup
+def test_a_grammars_forced_tokens_leave_the_output_the_same(file, architecture, snapshots):
+    def scenario(rig):
+        # Without log-probabilities, forced tokens are appended several at a time.
+        ids = [rig.submit(prompt(12, seed), job(90, grammar=RECORDS)) for seed in (1, 2)]
+        tokens, logprobs = replies(rig, (prompt(12), job(60, logprobs=0)))
+        assert all(rig.text(job_id).startswith("name = ") for job_id in ids)
+        return [*map(rig.text, ids), *tokens], logprobs
+
+    assert_same_output(scenario, file(architecture), snapshots)
+
+
+@each_setup
+def test_turns_that_share_a_reply_have_the_same_output(file, architecture, snapshots):
+    """A reply that stops inside a draft leaves a rolled-back state, which the next turns share."""
+    path = file(architecture)
+    with plain_rig(path) as rig:
+        (whole,), _ = replies(rig, (prompt(50), job(40, logprobs=0)))
+
+    def scenario(rig):
+        tokens, logprobs = [], []
+        for end in range(12, 20):
+            stopping = Stopping(max_tokens=40, token_ids=(whole[end],))
+            salt = {"logprobs": 0, "cache_salt": str(end)}
+            rig.run(prompt(50), job(stopping=stopping, **salt))
+            history = prompt(50) + whole[: whole.index(whole[end]) + 1]
+            turns = replies(rig, *[(history + prompt(3, n), job(6, **salt)) for n in (1, 2)])
+            assert rig.end(max(rig.events)).usage.cached_tokens >= 42
+            tokens += turns[0]
+            logprobs += turns[1]
+        return tokens, logprobs
+
+    assert_same_output(scenario, path, snapshots)
+
+
+@each_setup
+def test_preempted_replies_have_the_same_output(file, architecture, snapshots):
+    def scenario(rig):
+        return replies(rig, *[(prompt(10, seed), job(140, logprobs=0)) for seed in range(3)])
+
+    sizes = {"context": 256, "cache_tokens": 256, "batch_size": 64, "micro_batch_size": 64}
+    rig, _ = assert_same_output(scenario, file(architecture), snapshots, **sizes)
+    assert rig.scheduler.admission.preemptions
+
+
+def test_snapshots_spare_a_hybrid_from_computing_tokens_again(file):
+    passes = {}
+    for snapshots in (0, 3):
+        with head_rig(file("qwen35"), state_snapshots=snapshots) as (rig, _):
+            launch, batches = rig.runner.launch, []
+            rig.runner.launch = lambda e, launch=launch, to=batches: to.append(e) or launch(e)
+            usage = rig.end(rig.run(prompt(4), job(100))).usage
+        passes[snapshots] = len(batches)
+    assert passes[3] == 100 - usage.accepted_draft_tokens < passes[0]
+
+
+def feed(rig, slot, tokens, start=0):
+    rig.runner.launch([BatchEntry(slot, start, tokens[start:], 1)])
+    return rig.runner.collect()[0].copy()
+
+
+def guesses(head, slot, position):
+    """Drafts after many tokens, some of which change if anything that the head holds does."""
+    return [head.draft([BatchEntry(slot, position, [token], 1)], 3) for token in range(32, 127)]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_head_follows_a_slot_that_is_shared_saved_or_fed_in_pieces(file, architecture):
+    tokens = prompt(300)
+    with head_rig(file(architecture)) as (rig, head):
+        feed(rig, 0, tokens)
+        expected = guesses(head, 0, 300)
+        for start, end in [(0, 5), (5, 280), (280, 290)]:
+            feed(rig, 1, tokens[:end], start)
+        assert rig.runner.state_size(1) == len(rig.runner.save(1))
+        rig.runner.share(1, 2, 290)
+        assert rig.runner.restore(3, rig.runner.save(1))
+        for slot in (1, 2, 3):
+            feed(rig, slot, tokens, 290)
+            assert guesses(head, slot, 300) == expected
+
+
+def test_the_head_follows_a_rewind(file):
+    tokens = prompt(60)
+    with head_rig(file("glm4moe")) as (rig, head):
+        feed(rig, 0, tokens)
+        feed(rig, 1, tokens[:50])
+        rig.runner.launch([BatchEntry(1, 50, tokens[50:] + prompt(40, 1), 50)])
+        rig.runner.collect()
+        rig.runner.rewind(1, 60)
+        assert guesses(head, 1, 60) == guesses(head, 0, 60)
+
+
+@pytest.mark.parametrize("architecture", ["glm4moe", "qwen35"])
+def test_a_state_restores_with_or_without_a_head(file, architecture):
+    tokens, path = prompt(101), file(architecture)
+    with plain_rig(path) as plain, head_rig(path, state_snapshots=3) as (drafting, head):
+        for rig in (plain, drafting):
+            feed(rig, 0, tokens[:100])
+        assert plain.runner.restore(1, drafting.runner.save(0))
+        assert drafting.runner.restore(1, plain.runner.save(0))
+        assert drafting.runner.restore(2, drafting.runner.save(0)[:-100])
+        expected = feed(plain, 0, tokens, 100)
+        for rig, slot in [(plain, 1), (drafting, 1), (drafting, 2)]:
+            assert feed(rig, slot, tokens, 100) == pytest.approx(expected, abs=0.01)
+        drafts = head.draft([BatchEntry(slot, 101, [65], 1) for slot in (1, 2)], 3)
+        assert [len(draft) for draft in drafts] == [3, 3]
+
+
+def test_the_head_starts_again_after_what_it_did_not_see(file):
+    """As after an image, which goes to the model alone."""
+    tokens = prompt(90)
+    with head_rig(file("glm4moe")) as (rig, head):
+        feed(rig, 0, tokens[:40])
+        super(type(rig.runner), rig.runner).launch([BatchEntry(0, 40, tokens[40:80], 0)])
+        feed(rig, 0, tokens, 80)
+        assert len(head.draft([BatchEntry(0, 90, [65], 1)], 3)[0]) == 3
+
+
+def test_a_full_cache_cuts_a_draft_short(file):
+    with head_rig(file("glm4moe"), cache_tokens=256) as (rig, head):
+        feed(rig, 0, prompt(254))
+        assert len(head.draft([BatchEntry(0, 254, [65], 1)], 3)[0]) == 2
+
+
+def test_a_side_file_drafts_as_the_same_head_does_in_the_models_file(file):
+    drafts = []
+    apart = file("qwen35", ("model",)), file("qwen35", ("head",))
+    for path, side_file in [(file("qwen35"), None), apart]:
+        with head_rig(path, side_file=side_file, state_snapshots=3) as (rig, head):
+            rig.run(prompt(30), job(40))
+        drafts.append(head.drafts)
+    assert drafts[0] == drafts[1] != []
