@@ -5,7 +5,7 @@ MXFP4 for gpt-oss. There is no tokenizer, which takes no device memory and is sl
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import gguf
 import numpy as np
@@ -31,6 +31,7 @@ class Shape:
     window: int = 0
     vision: bool = False
     embeds: bool = False
+    mtp: bool = False
 
 
 SHAPES = {
@@ -56,8 +57,8 @@ SHAPES = {
 _KEY_HEADS, _VALUE_HEADS, _STATE, _KERNEL = 16, 32, 128, 4
 
 
-def write_shape(folder, name):
-    shape = SHAPES[name]
+def write_shape(folder, name, **changes):
+    shape = replace(SHAPES[name], **changes)
     stem = name.partition(" (")[0].replace(" ", "-")
     writer = gguf.GGUFWriter(folder / f"{stem}.gguf", shape.architecture)
     _describe(writer, shape)
@@ -87,9 +88,11 @@ def _describe(writer, shape):
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(shape.vocabulary)
     writer.add_context_length(shape.context)
-    writer.add_block_count(shape.layers)
+    writer.add_block_count(shape.layers + shape.mtp)
     writer.add_embedding_length(shape.width)
     writer.add_feed_forward_length(shape.feed_forward)
+    if shape.mtp:
+        writer.add_nextn_predict_layers(1)
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
     writer.add_key_length(shape.head)
@@ -121,13 +124,18 @@ def _tensors(shape):
     if not shape.tied:
         yield "output.weight", finer, shape.width, shape.vocabulary
     eighth = shape.layers // 8
-    for layer in range(shape.layers):
+    for layer in range(shape.layers + shape.mtp):
         is_finer = not eighth <= layer < 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
         types = usual, finer if is_finer else usual
-        is_linear = shape.architecture == "qwen35" and layer % 4 != 3
+        is_linear = shape.architecture == "qwen35" and layer % 4 != 3 and layer < shape.layers
         mixer = _linear_attention if is_linear else _attention
         for name, *rest in (*_norms(shape), *mixer(shape, *types), *_feed_forward(shape, *types)):
             yield f"blk.{layer}.{name}", *rest
+    if shape.mtp:
+        block = f"blk.{shape.layers}.nextn"
+        yield f"{block}.eh_proj.weight", Type.Q8_0, 2 * shape.width, shape.width
+        yield f"{block}.enorm.weight", Type.F32, shape.width
+        yield f"{block}.hnorm.weight", Type.F32, shape.width
 
 
 def _norms(shape):

@@ -27,6 +27,7 @@ from app.pool.placement.margins import Margins
 from app.pool.placement.packing import FitBeside, OtherModel, share_with
 from app.pool.placement.reasons import reasons, shortfalls
 from app.pool.placement.sizing import Sizing, task_of
+from app.pool.planning.head import HeadChoice, add_head
 from app.pool.planning.projections import Projections
 from app.pool.sources import Sources
 
@@ -42,7 +43,7 @@ class Placement:
     """How to load a model, what that would take, and why."""
 
     options: LoadOptions
-    # The projected memory, including the projector, the adapters and the draft model.
+    # The projected memory, including the projector, adapters, draft model and MTP head.
     memory: tuple[MemoryUse, ...]
     traits: ModelTraits
     warnings: tuple[str, ...] = ()
@@ -168,28 +169,37 @@ class Placer:
             fit_beside = await examine(Sources(files, draft), model)
             fit = fit_beside([])
             chosen = await fit.best()
+            head = await add_head(fit, chosen, files)
+            plain, chosen = chosen, head.candidate
             beside: tuple[str, ...] = ()
             held_back = None
             if any(freed.values()):
                 held_back = "No model is evicted for a longer one."
             elif not shortfalls(fit, chosen) and (can_grow(fit, chosen) or len(fit.gpus) > 1):
                 on_disk, unfetched = await _on_disk(others, examine)
-                shared, chosen, beside = await share_with(fit_beside, chosen, on_disk, places)
+                shared, plain, beside = await share_with(fit_beside, plain, on_disk, places)
+                if beside:
+                    head = await add_head(shared, plain, files)
                 left_out = [name for name in (*on_disk, *unfetched) if name not in beside]
                 held_back = _held_back(model, left_out, {name: others[name] for name in unfetched})
-                chosen = await (grow_modestly if held_back else grow)(shared, chosen)
+                chosen = await (grow_modestly if held_back else grow)(shared, head.candidate)
             if shrink:
-                chosen, held_back = await fit.smaller_than(chosen), "A larger allocation failed."
+                held_back = "A larger allocation failed."
+                if chosen.options.head:
+                    chosen, head = plain, HeadChoice(plain, "A load with the MTP head failed.")
+                else:
+                    chosen = await fit.smaller_than(chosen)
         lost = shortfalls(fit, chosen)
+        notes = (*fit.sizing.warnings(), *head.warnings, *self._missing_gpus(model, fit.gpus))
         return Placement(
             replace(chosen.options, rpc_servers=self._settings.rpc_servers),
             chosen.memory + _displaced(chosen.options, freed),
             traits,
-            warnings=(*lost, *fit.sizing.warnings(), *self._missing_gpus(model, fit.gpus)),
+            warnings=(*lost, *notes),
             degraded=bool(lost),
             borrowed=fit.borrowed(chosen),
             light=_is_light(fit, chosen),
-            reasons=reasons(fit, chosen, beside, held_back),
+            reasons=reasons(fit, chosen, beside, held_back) | head.reasons,
         )
 
     async def _survey(

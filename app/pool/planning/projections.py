@@ -48,10 +48,12 @@ class Projections:
         """
         files, draft = sources.files, sources.draft
         adapters = tuple(str(adapter.path) for adapter in model.adapters.values())
-        stamp = _stamp([files.model, files.projector, draft, *adapters])
+        paths = [files.model, files.projector, draft, *adapters]
+        plain_stamp = _stamp(paths)
 
         async def measure(options: LoadOptions) -> tuple[MemoryUse, ...]:
             options = replace(options, rpc_servers=self._rpc_servers)
+            stamp = _stamp([*paths, files.head]) if options.head == "side_file" else plain_stamp
             question = Project(files, options, adapters, draft)
             blocked = any(rpc_server_of(gpu) in busy_servers for gpu in options.devices)
             if not blocked or (question, stamp) in self._answers:
