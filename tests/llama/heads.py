@@ -38,7 +38,7 @@ class RecordingHead(MtpHead):
 
 @contextmanager
 def plain_rig(path, **options):
-    library.start()
+    library.start(options.get("rpc_servers", ()))
     model = LoadedModel(str(path), replace(OPTIONS, **options))
     try:
         yield Rig(LlamaRunner(model), model.vocabulary)
@@ -49,7 +49,7 @@ def plain_rig(path, **options):
 @contextmanager
 def head_rig(path, *, side_file=None, drafters=(MtpDrafter.create,), **options):
     """Gives the rig and its head."""
-    library.start()
+    library.start(options.get("rpc_servers", ()))
     chosen = replace(OPTIONS, head="side_file" if side_file else "model_file", **options)
     model = LoadedModel(str(path), chosen)
     own = chosen.for_head()

@@ -11,6 +11,7 @@ from app.engine.speculation.mtp import MtpDrafter
 from app.engine.speculation.prompt_lookup import PromptLookupDrafter
 from tests.engine.rig import job
 from tests.fakes.head_models import ARCHITECTURES, write_head_model
+from tests.fakes.rpc import RpcServer
 from tests.llama.heads import head_rig, plain_rig
 
 # An attention model, a hybrid that drafts with backups, and hybrids that roll back.
@@ -228,3 +229,9 @@ def test_a_side_file_drafts_as_the_same_head_does_in_the_models_file(file):
             rig.run(prompt(30), job(40))
         drafts.append(head.drafts)
     assert drafts[0] == drafts[1] != []
+
+
+def test_an_offloaded_model_has_the_same_output(file):
+    with RpcServer() as server:
+        options = {"rpc_servers": (server.address,), "devices": ("RPC0",)}
+        assert_same_output(crowd, file("qwen35"), 3, **options)

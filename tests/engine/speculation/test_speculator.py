@@ -202,6 +202,8 @@ def test_a_slow_spell_does_not_make_the_sizes_timed_in_it_look_dear():
 
 def test_a_new_drafter_needs_only_to_be_listed(monkeypatch):
     class Oracle(Drafter):
+        name = "oracle"
+
         def propose(self, sequence, limit, min_acceptance):
             def draft(count):
                 tokens = list(sequence.tokens)
