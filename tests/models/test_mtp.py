@@ -8,6 +8,7 @@ import httpx2
 import pytest
 
 from app.bench.servers import ServerProcess
+from app.engine.runner import BatchEntry
 from tests.engine.rig import job
 from tests.fakes.head_models import ARCHITECTURES, write_head_model
 from tests.llama.heads import head_rig
@@ -43,6 +44,17 @@ async def peer_drafts(model, side_file, log):
     return drafts
 
 
+def drafts_at_every_position(rig, head, reply):
+    slot, drafts = rig.runner.capacity.slots - 1, []
+    entry = BatchEntry(slot, 0, PROMPT, 0)
+    for position, token in enumerate(reply, len(PROMPT)):
+        rig.runner.launch([entry])
+        rig.runner.collect()
+        entry = BatchEntry(slot, position, [token], 1)
+        drafts += head.draft([entry], 3)
+    return drafts
+
+
 @pytest.mark.parametrize(
     ("architecture", "apart"), [*((each, False) for each in ARCHITECTURES), ("qwen35", True)]
 )
@@ -54,12 +66,15 @@ def test_the_drafts_are_llama_servers(tmp_path, architecture, apart):
     with head_rig(model, side_file=side_file, state_snapshots=3) as (rig, head):
         # Nothing is drafted until a plain step has been timed.
         rig.run([0], job(2, cache_salt="apart"))
-        rig.run(list(PROMPT), job(TOKENS))
-    ours = [draft for _, draft in head.drafts]
+        reply = [
+            each.chosen.id for each in rig.logprobs(rig.run([*PROMPT], job(TOKENS, logprobs=0)))
+        ]
+        ours = [draft for _, draft in head.drafts]
+        everywhere = drafts_at_every_position(rig, head, reply)
     assert TOKENS / 4 < len(ours) < TOKENS - 4, "some drafts must be right, and some wrong"
     if not rig.runner.capacity.snapshots and rig.runner.capacity.memory == "recurrent":
         # After a wrong draft each server computes tokens again, and then drafts at other places.
-        assert ours[0] == theirs[0] and sum(draft in theirs for draft in ours) > len(ours) / 4
+        assert len(theirs) > TOKENS / 4 and all(draft in everywhere for draft in theirs[:-3])
     else:
         # The last drafts are cut to the tokens that are still wanted.
         assert ours[:-3] == theirs[: len(ours) - 3]
