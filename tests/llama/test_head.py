@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 
 from app.core.sampling import Grammar, Sampling, Stopping
+from app.engine.kv.checkpoints import Checkpoints
 from app.engine.runner import BatchEntry
 from app.engine.speculation.mtp import MtpDrafter
 from app.engine.speculation.prompt_lookup import PromptLookupDrafter
@@ -129,6 +130,20 @@ def test_turns_that_share_a_reply_have_the_same_output(file, architecture, snaps
         return tokens, logprobs
 
     assert_same_output(scenario, path, snapshots)
+
+
+def test_a_branch_resumes_from_a_host_checkpoint_with_the_same_output(file):
+    def scenario(rig):
+        rig.cache.checkpoints = Checkpoints(2**24)
+        tokens, logprobs = [], []
+        for seed, shared in enumerate((600, 596, 400, 596)):
+            reply = replies(rig, (prompt(shared) + prompt(3, seed + 1), job(21, logprobs=0)))
+            tokens += reply[0]
+            logprobs += reply[1]
+        assert rig.cache.checkpoints.bytes and rig.end(1).usage.cached_tokens > 500
+        return tokens, logprobs
+
+    assert_same_output(scenario, file("qwen35"), 3)
 
 
 @each_setup

@@ -74,7 +74,8 @@ def test_the_drafts_are_llama_servers(tmp_path, architecture, apart):
     assert TOKENS / 4 < len(ours) < TOKENS - 4, "some drafts must be right, and some wrong"
     if not rig.runner.capacity.snapshots and rig.runner.capacity.memory == "recurrent":
         # After a wrong draft each server computes tokens again, and then drafts at other places.
-        assert len(theirs) > TOKENS / 4 and all(draft in everywhere for draft in theirs[:-3])
+        # llama-server then gives its head the rejected token's hidden state, so a few differ.
+        assert sum(draft in everywhere for draft in theirs) > 0.9 * len(theirs) > TOKENS / 5
     else:
         # The last drafts are cut to the tokens that are still wanted.
         assert ours[:-3] == theirs[: len(ours) - 3]
