@@ -13,6 +13,8 @@ from llguidance import LLTokenizer
 
 from app.core.errors import InvalidRequestError
 from app.core.loading import VocabularyInfo
+from app.core.text import any_of
+from app.llama.added_tokens import AddedTokens
 from app.llama.wordpiece import LONGEST_WORD, WordPiece
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -51,7 +53,7 @@ class LlamaVocabulary:
         self.control_tokens: dict[str, int] = {}
         self.marker_tokens: dict[str, int] = {}
         self._always_parsed: list[str] = []
-        added = self._find_added_tokens()
+        added = self._added_ids = self._find_added_tokens()
         self.special_ids = frozenset([*self.control_tokens.values(), *self.marker_tokens.values()])
         self._wordpiece = WordPiece(model, self.control_tokens) if self.is_wordpiece else None
         self.eos_id = _optional(llama_cpp.llama_vocab_eos(handle))
@@ -111,6 +113,8 @@ class LlamaVocabulary:
         if self._wordpiece:
             return self._wordpiece.encode(text, self.control_pattern if parse_control else None)
         cuts = [0, *self._long_run_cuts(text), len(text)]
+        if len(text) > _LONGEST_RUN:
+            cuts += (self._all_added if parse_control else self._user_defined).cuts(text)
         if not parse_control:
             # llama.cpp would read these whatever it is told, but not across two calls.
             for spelling in self._always_parsed:
@@ -145,8 +149,22 @@ class LlamaVocabulary:
 
     @cached_property
     def control_pattern(self) -> re.Pattern[str]:
-        longest_first = sorted(self.control_tokens, key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        return re.compile(any_of(self.control_tokens))
+
+    @cached_property
+    def _all_added(self) -> AddedTokens:
+        return self._added_tokens(_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED)
+
+    @cached_property
+    def _user_defined(self) -> AddedTokens:
+        """The added tokens that llama.cpp reads even in plain text."""
+        return self._added_tokens(llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED)
+
+    def _added_tokens(self, kinds: int) -> AddedTokens:
+        handle = self.handle
+        ids = (t for t in self._added_ids if llama_cpp.llama_vocab_get_attr(handle, t) & kinds)
+        texts = {t: llama_cpp.llama_vocab_get_text(handle, t).decode(errors="replace") for t in ids}
+        return AddedTokens({text: self.strips_space(t)[0] for t, text in texts.items() if text})
 
     def grammar_tokenizer(self) -> LLTokenizer:
         with self._grammar_lock:

@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 
 from app.core.errors import ContextOverflowError
@@ -5,6 +7,7 @@ from app.core.jobs import Truncation
 from app.core.loading import LoadOptions
 from app.core.prompt import Prompt, Text, Tokens
 from app.llama import library
+from app.llama.added_tokens import AddedTokens
 from app.llama.loaded_model import LoadedModel
 from app.worker.inputs import InputTokenizer
 from app.worker.prompts import PromptTokenizer
@@ -102,3 +105,22 @@ def test_a_pair_is_cut_inside_its_template(tokenizer, query, document, cut, expe
 
 def test_long_prose_is_never_cut(vocabulary):
     assert len(vocabulary.encode("AA " * 3000, parse_control=True)) == 6000
+
+
+@pytest.mark.parametrize("parse_control", [True, False])
+def test_many_added_tokens_are_cut_into_calls_without_changing_the_result(
+    vocabulary, parse_control, monkeypatch
+):
+    """llama.cpp's time for one call grows with the square of the added tokens in it."""
+    text = "<|im_start|>AA b <think> c\n" * 1500
+    whole = vocabulary._tokenize(text, parse_special=parse_control)
+    calls = Mock(wraps=vocabulary._tokenize)
+    monkeypatch.setattr(vocabulary, "_tokenize", calls)
+    assert vocabulary.encode(text, parse_control=parse_control) == whole
+    assert max(call.args[0].count("<think>") for call in calls.mock_calls) <= 256
+
+
+def test_a_cut_keeps_swallowed_space_with_its_token_and_avoids_overlaps():
+    assert next(AddedTokens({"<m>": True}).cuts("a <m>" * 300)) == 256 * 5 + 1
+    text = "ab " * 256 + "abcd ab"
+    assert list(AddedTokens({"ab": False, "bcd": False}).cuts(text)) == [len(text) - 2]
