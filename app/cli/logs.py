@@ -3,10 +3,13 @@
 import json
 import logging
 import re
-import sys
 from datetime import UTC, datetime
 from typing import Any
 
+from app.cli.log_writer import LogWriter
+
+# How long the last lines may wait for their reader when the process exits.
+_EXIT_SECONDS = 1.0
 _BARE = re.compile(r"[\w./:@+-]+", re.ASCII)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -46,22 +49,37 @@ class JsonFormatter(logging.Formatter):
 
 
 class _StderrHandler(logging.Handler):
-    """Looks up `sys.stderr` for each line, since progress bars replace it while they are shown."""
+    """Hands each line to a `LogWriter`, under the name of the API key that caused it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._writer = LogWriter(self._describe_loss)
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            sys.stderr.write(self.format(record) + "\n")
+            self._writer.write(self.format(record) + "\n", _fields(record).get("caller", ""))
         except Exception:
             self.handleError(record)
 
+    def flush(self) -> None:
+        self._writer.flush(_EXIT_SECONDS)
+
+    def _describe_loss(self, lines: int) -> str:
+        message = f"Dropped {lines:,} log lines, because standard error was not being read"
+        record = logging.LogRecord(__name__, logging.WARNING, "", 0, message, None, None)
+        return self.format(record) + "\n"
+
+
+# It outlives a change of settings, because it may hold lines that have not been written yet.
+_handler = _StderrHandler()
+
 
 def configure_logging(level: str = "info", log_format: str = "text") -> None:
-    handler = _StderrHandler()
-    handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())
+    _handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())
     # Libraries stay at warnings: their debug lines hold URLs and headers.
     logging.basicConfig(
         level=max(logging.WARNING, logging.getLevelNamesMapping()[level.upper()]),
-        handlers=[handler],
+        handlers=[_handler],
         force=True,
     )
     for name in ("app", "corral"):
