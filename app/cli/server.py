@@ -7,16 +7,20 @@ import resource
 import signal
 import socket
 import ssl
+import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 
+import psutil
 import uvicorn
 from fastapi import FastAPI
 
 from app.api.middleware.limiter import RequestLimiter
+from app.cli.acceptor import Acceptor
 from app.cli.connection import Connection, connection_middleware
 from app.config.settings import ServerSettings
 from app.core.errors import ConfigError
+from app.pool.pool import Pool
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +28,10 @@ logger = logging.getLogger(__name__)
 _KEEP_ALIVE_SECONDS = 75
 # At shutdown, the last replies get this long to reach their clients.
 _FLUSH_SECONDS = 1
+# A shutdown that takes longer than this says why.
+_QUIET_SECONDS = 1
+# The loop gives up the GIL at every read and write, and may then wait this long for a busy thread.
+_SWITCH_SECONDS = 0.001
 _BIND_FIXES: dict[int | None, str] = {
     errno.EADDRINUSE: "the port is in use. Stop what holds it, or choose another with --port",
     errno.EACCES: "the port needs privileges. Choose one above 1023 with --port",
@@ -96,6 +104,8 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self.gave_up = False
         self._traffic: RequestLimiter = app.state.limiter
+        self._pool: Pool = app.state.pool
+        self._acceptors: list[Acceptor] = []
         self._drain_timeout = settings.drain_timeout
         self._on_start = on_start
         self._stop = asyncio.Event()
@@ -114,6 +124,14 @@ class Server(uvicorn.Server):
         else:
             logger.info("Shutting down")
             self._stop.set()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        await super().startup([])
+        self._acceptors = [Acceptor(each, self._connect, self.config.ssl) for each in sockets or ()]
+
+    def _connect(self) -> Connection:
+        return Connection(self.config, self.lifespan.state, server_state=self.server_state)
 
     async def main_loop(self) -> None:
         """Sleep until it is time to stop. Uvicorn's version wakes ten times a second."""
@@ -137,8 +155,27 @@ class Server(uvicorn.Server):
         if late := self._traffic.open_requests:
             logger.warning("Ending the requests that are still open (%d)", late)
         # Workers stop before connections close, so that a late request ends in an error, not a cut.
-        await self.lifespan.shutdown()
+        await self._stop_workers()
+        for acceptor in self._acceptors:
+            acceptor.close()
         await super().shutdown(sockets)
+
+    async def _stop_workers(self) -> None:
+        """Workers may take a while to save their prefixes. A further signal kills them."""
+        pids = {status.pid for status in self._pool.statuses()}
+        workers = [child for child in psutil.Process().children() if child.pid in pids]
+        self._hurry.clear()
+        stopped = asyncio.ensure_future(self.lifespan.shutdown())
+        await _first_of(asyncio.shield(stopped), asyncio.sleep(_QUIET_SECONDS), self._hurry.wait())
+        if not stopped.done() and not self._hurry.is_set():
+            logger.info("Waiting for the models to save their caches. Another signal stops that.")
+            await _first_of(asyncio.shield(stopped), self._hurry.wait())
+        if not stopped.done():
+            logger.warning("Stopping the models at once")
+            for worker in workers:
+                with suppress(psutil.NoSuchProcess):
+                    worker.kill()
+        await stopped
 
 
 async def _first_of(*awaitables: Awaitable[object]) -> None:
