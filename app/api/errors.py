@@ -22,6 +22,7 @@ from app.core.errors import (
     UnavailableError,
     UploadTimeoutError,
 )
+from app.service.quota import QuotaError
 
 _STATUSES: dict[type, int] = {
     InvalidRequestError: 400,
@@ -116,7 +117,7 @@ def record_route_error(scope: Scope, error: CorralError) -> None:
     record_error(scope, error)
     record = scope["state"]["caller"].record
     # The pool counts its own refusals, and whatever happens once a job exists.
-    if record.usage is None and isinstance(error, (InvalidRequestError, NotFoundError)):
+    if record.usage is None and isinstance(error, (InvalidRequestError, NotFoundError, QuotaError)):
         scope["app"].state.metrics.rejected(record.model, error.code)
 
 

@@ -39,6 +39,11 @@ async def json_list(
     )
 
 
+async def convert(request: Request, work: Callable[[], T]) -> T:
+    """Turns a body into the service's request, in a thread if the body is large."""
+    return await in_thread_if(len(await request.body()) > _INLINE_BODY_BYTES, work)
+
+
 def json_router(**options: Any) -> APIRouter:
     """A router whose routes read JSON in this way, and document the error envelope."""
     errors = {

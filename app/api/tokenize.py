@@ -13,7 +13,7 @@ from app.api.openai.chat import ChatCompletionBody
 from app.api.openai.conversation import ConversationFields
 from app.api.openai.logprobs import spell
 from app.api.openai.messages import ChatMessage
-from app.api.routing import json_response, json_router
+from app.api.routing import convert, json_response, json_router
 from app.core.errors import InvalidRequestError
 from app.core.events import Tokenized
 from app.core.jobs import Tokenize
@@ -127,9 +127,8 @@ async def tokenize(
     if prompt := body.raw_prompt():
         work = service.tokenize(body.model, Tokenize(prompt, with_pieces), caller)
     else:
-        work = service.tokenize_chat(
-            body.to_chat(model=body.model), caller, with_pieces=with_pieces
-        )
+        chat = await convert(request, lambda: body.to_chat(model=body.model))
+        work = service.tokenize_chat(chat, caller, with_pieces=with_pieces)
     result, info = await while_connected(request.receive, work)
     is_large = len(result.pieces or ()) > _INLINE_PIECES
     return json_response(
@@ -171,7 +170,7 @@ async def apply_template(
     body: ChatCompletionBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> RenderedPrompt:
     """Gives the prompt that the same body would get at /v1/chat/completions."""
-    work = service.apply_template(body.to_request(), caller)
+    work = service.apply_template(await convert(request, body.to_request), caller)
     return {"prompt": await while_connected(request.receive, work)}
 
 

@@ -112,6 +112,7 @@ class Limits(Section):
     # Requests held for one model, running or not.
     queue_depth: PositiveInt = 2048
     requests_per_key: PositiveInt = 1024
+    sequences_per_key: PositiveInt = 32_768
     body_size_per_key: Size = ByteSize(256 * _MIB)
     reader_buffer: Size = ByteSize(16 * _MIB)
     stored_responses: Size = ByteSize(64 * _MIB)

@@ -22,6 +22,11 @@ class FrameDecoder(Generic[T]):
         self._decoder: msgpack.Decoder[T] = msgpack.Decoder(union)
         self._buffer = bytearray()
 
+    @property
+    def is_midway(self) -> bool:
+        """Whether only part of a message has arrived."""
+        return bool(self._buffer)
+
     def feed(self, data: bytes) -> list[T]:
         buffer = self._buffer
         buffer += data

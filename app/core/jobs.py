@@ -1,6 +1,6 @@
 """What the front sends to a worker. Each job ends in exactly one `Finished` or `Failed`."""
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from app.core.loading import LoadSpec
 from app.core.prompt import Prompt
@@ -14,6 +14,8 @@ class Generate(Struct, frozen=True, kw_only=True, tag=True):
     """Yields `Accepted`, `PromptLogprobs` if asked for, then `Delta`s for each choice."""
 
     prompt: Prompt
+    # The prompt's place in a request that has several, for an error to name.
+    prompt_index: int | None = None
     n: int = 1
     sampling: Sampling = Sampling()
     stopping: Stopping = Stopping()
@@ -32,6 +34,14 @@ class Generate(Struct, frozen=True, kw_only=True, tag=True):
     tenant: str = ""
     # Measure the worker's CPU time and memory around this job.
     profile: bool = False
+
+
+def for_each_prompt(job: Generate, prompts: list[Prompt]) -> list[Generate]:
+    """A copy of the job for each of a request's prompts."""
+    return [
+        structs.replace(job, prompt=prompt, prompt_index=index if len(prompts) > 1 else None)
+        for index, prompt in enumerate(prompts)
+    ]
 
 
 class Truncation(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -70,12 +80,14 @@ class Tokenize(Struct, frozen=True, tag=True):
 
     prompt: Prompt
     with_pieces: bool = False
+    tenant: str = ""
 
 
 class Detokenize(Struct, frozen=True, tag=True):
     """Yields `Detokenized`, with control tokens spelt out."""
 
     ids: list[int]
+    tenant: str = ""
 
 
 Job = Generate | Embed | Rerank | Tokenize | Detokenize
@@ -92,6 +104,8 @@ class Submit(Struct, frozen=True, tag=True):
 
     id: int
     job: Job
+    # The next command is another job of the same request. If one is refused, none of them runs.
+    more: bool = False
 
 
 class Cancel(Struct, frozen=True, tag=True):

@@ -20,8 +20,8 @@ from app.core.events import (
     Usage,
     Vectors,
 )
+from app.core.fair_queue import FairQueue
 from app.engine.runner import Capacity, Logits, NoRoomError, StepError
-from app.engine.scheduling.fair_queue import FairQueue
 
 _FILLERS_TRIED = 32
 

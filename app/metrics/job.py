@@ -2,21 +2,27 @@
 
 from app.core.events import Accepted, Delta, Failed, Finished, JobEvent
 from app.metrics.model_metrics import ModelMetrics, TokenCounts
+from app.metrics.request import RequestMeter
 
 
 class JobMeter:
-    """Follows one job, and records its tokens, latencies and outcome."""
+    """Follows one job. It records the job's tokens, and tells its request's meter how it ended."""
 
-    __slots__ = ("_admitted", "_counts", "_generated", "_last_token", "_model", "_prompt", "_wait")
+    __slots__ = ("_counts", "_generated", "_last_token", "_model", "_prompt", "_request")
 
-    def __init__(self, model: ModelMetrics, key: TokenCounts, admitted: float, now: float) -> None:
+    def __init__(self, model: ModelMetrics, key: TokenCounts, request: RequestMeter) -> None:
         self._model = model
         self._counts = (model.tokens, key)
-        self._admitted = admitted
-        self._wait = now - admitted
+        self._request = request
         self._prompt = 0
         self._generated = 0
         self._last_token: float | None = None
+
+    def for_jobs(self, count: int, *, is_last: bool = True) -> list["JobMeter"]:
+        """Meters for this job and the others of its request, which count as one request."""
+        self._request.expect(count, is_last=is_last)
+        others = (JobMeter(self._model, self._counts[1], self._request) for _ in range(count - 1))
+        return [self, *others]
 
     def record(self, event: JobEvent, now: float) -> None:
         if isinstance(event, Delta):
@@ -27,7 +33,7 @@ class JobMeter:
             self._record_finished(event, now)
         elif isinstance(event, Failed):
             is_ours = event.kind in ("worker", "shutdown")
-            self._model.outcomes["error" if is_ours else "invalid"] += 1
+            self._request.end("error" if is_ours else "invalid")
             if self._generated:
                 for counts in self._counts:
                     counts.prompt += self._prompt
@@ -44,13 +50,13 @@ class JobMeter:
         for counts in self._counts:
             counts.generated += delta.tokens
         if self._last_token is None:
-            model.first_token.observe(now - self._admitted)
+            self._request.note_token(now)
         elif now != self._last_token:  # Choices that share a frame are one output.
             model.inter_token.observe(now - self._last_token)
         self._last_token = now
 
     def _record_finished(self, finished: Finished, now: float) -> None:
-        model, usage, timings = self._model, finished.usage, finished.timings
+        model, usage = self._model, finished.usage
         for counts in self._counts:
             counts.prompt += usage.prompt_tokens
             counts.cached += usage.cached_tokens
@@ -58,19 +64,9 @@ class JobMeter:
         model.forced_tokens += usage.forced_tokens
         model.drafted_tokens += usage.drafted_tokens
         model.accepted_draft_tokens += usage.accepted_draft_tokens
-        if miss := timings.cache_miss:
+        if miss := finished.timings.cache_miss:
             model.missed_tokens[miss.cause] += miss.tokens
         for drafter, (drafted, accepted) in finished.drafts.items():
             model.drafted_by[drafter] += drafted
             model.accepted_from[drafter] += accepted
-        if finished.cancelled:
-            model.outcomes["cancelled"] += 1
-            return
-        model.outcomes["success"] += 1
-        model.total_time.observe(now - self._admitted)
-        model.queue_time.observe(self._wait + timings.queue)
-        model.prefill_time.observe(timings.prefill)
-        model.prompt_size.observe(usage.prompt_tokens)
-        if usage.generated_tokens:
-            model.decode_time.observe(timings.decode)
-            model.reply_size.observe(usage.generated_tokens)
+        self._request.note_finished(finished, now)

@@ -11,6 +11,7 @@ from app.metrics import families
 from app.metrics.job import JobMeter
 from app.metrics.model_metrics import ModelMetrics, TokenCounts
 from app.metrics.reloads import ReloadMetrics
+from app.metrics.request import RequestMeter
 
 _ANONYMOUS = "anonymous"
 _NO_MODEL = ""
@@ -77,7 +78,7 @@ class Metrics:
 
     def meter(self, model: str, key: str, admitted: float, now: float) -> JobMeter:
         counts = self._keys.get(key) or self._keys[_ANONYMOUS]
-        return JobMeter(self.models[model], counts, admitted, now)
+        return JobMeter(self.models[model], counts, RequestMeter(self.models[model], admitted, now))
 
     def rejected(self, model: str | None, reason: str | None) -> None:
         """Count a refusal by its reason or error code.

@@ -39,7 +39,7 @@ class Lease:
         self._release()
 
     @asynccontextmanager
-    async def run(self, *jobs: Job) -> AsyncIterator[Events]:
+    async def run(self, *jobs: Job, is_last: bool = True) -> AsyncIterator[Events]:
         """Submit jobs together, and cancel those still unfinished on leaving. One run at a time."""
         # The worker may have died, or the hold may have lapsed, since the lease began.
         instance = await self._acquire()
@@ -54,7 +54,7 @@ class Lease:
             unread = asyncio.get_running_loop().call_later(_UNREAD_SECONDS, self._release)
 
         events = Events(len(jobs), self._reader_buffer, on_settled)
-        ids = worker.submit(jobs, events, self._admitted)
+        ids = worker.submit(jobs, events, self._admitted, is_last=is_last)
         try:
             yield events
             if change and change.corrupts:

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from app.core.errors import InvalidRequestError
 from app.core.events import Delta, JobEvent, PromptLogprobs, Tokenized, TokenLogprob
-from app.core.jobs import Generate, Tokenize
+from app.core.jobs import Generate, Tokenize, for_each_prompt
 from app.core.prompt import Prompt, Text, Tokens
 from app.core.sampling import Sampling, Stopping
 from app.service.leased_model import BatchResult, LeasedModel, first
@@ -58,7 +58,7 @@ async def classify(
         tenant=leased.caller.name,
     )
     # This pass refuses an overlong prompt before it is copied for each label, and caches the rest.
-    predicted = await leased.gather([structs.replace(shared, prompt=each) for each in prompts])
+    predicted = await leased.gather(for_each_prompt(shared, prompts), is_last=not request.labels)
     scores = await _score_labels(leased, shared, prompts, request.labels)
     results = [
         Classification(_next_token(events), labels)

@@ -4,7 +4,7 @@ from msgspec import msgpack, structs
 
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError, TooLargeError
-from app.core.jobs import Generate
+from app.core.jobs import Generate, for_each_prompt
 from app.core.prompt import Prompt, Text, Tokens
 from app.core.requests import CompletionRequest, GenerationRequest
 from app.core.sampling import Grammar, Sampling, Stopping, ThinkingBudget
@@ -54,7 +54,7 @@ def completion_jobs(
             "every prompt. Send fewer prompts at once.",
             param="prompt",
         )
-    return [structs.replace(shared, prompt=_raw_prompt(p, request.suffix)) for p in request.prompts]
+    return for_each_prompt(shared, [_raw_prompt(each, request.suffix) for each in request.prompts])
 
 
 def _stopping(asked: Stopping, default: int | None) -> Stopping:

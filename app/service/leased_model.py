@@ -54,15 +54,20 @@ class LeasedModel:
         # The length prefix keeps a caller from choosing a salt that spells another key's.
         return f"{len(self.key_salt)}:{self.key_salt}{requested}"
 
-    def run(self, jobs: Sequence[Job]) -> AbstractAsyncContextManager[Events]:
+    def run(
+        self, jobs: Sequence[Job], *, is_last: bool = True
+    ) -> AbstractAsyncContextManager[Events]:
+        """A request that runs the model again afterwards says so, to be counted only once."""
         # A record with usage marks a request that reached a worker, and so was not rejected.
         self.caller.record.usage = self.usage
-        return self.lease.run(*jobs)
+        tenant = self.caller.name
+        owned = (j if j.tenant == tenant else structs.replace(j, tenant=tenant) for j in jobs)
+        return self.lease.run(*owned, is_last=is_last)
 
-    async def gather(self, jobs: Sequence[Job]) -> list[list[JobEvent]]:
+    async def gather(self, jobs: Sequence[Job], *, is_last: bool = True) -> list[list[JobEvent]]:
         """Runs the jobs together, and returns each one's events once all have finished."""
         results: list[list[JobEvent]] = [[] for _ in jobs]
-        async with self.run(jobs) as events:
+        async with self.run(jobs, is_last=is_last) as events:
             async for index, event in events:
                 results[index].append(event)
         used = (first(Finished, events).usage for events in results)

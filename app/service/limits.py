@@ -28,7 +28,8 @@ def check_completion(request: CompletionRequest, limits: Limits) -> None:
     check_batch(len(request.prompts), limits, param="prompt")
     _at_most(len(request.prompts) * request.n, limits, "batch_inputs", "choices in all", param="n")
     if [] in request.prompts:
-        raise InvalidRequestError("A token array in 'prompt' is empty.", param="prompt")
+        item = f"prompt[{request.prompts.index([])}]"
+        raise InvalidRequestError(f"The token array '{item}' is empty.", param="prompt")
     if request.echo and request.suffix is not None:
         raise InvalidRequestError("'echo' cannot be combined with 'suffix'.", param="echo")
 

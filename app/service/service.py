@@ -25,6 +25,7 @@ from app.service.classify import Classification, ClassifyRequest, classify
 from app.service.jobs import completion_jobs, make_job
 from app.service.leased_model import BatchResult, LeasedModel
 from app.service.preprocessor import ChatPreprocessor
+from app.service.quota import SequenceQuota
 from app.service.reply_processor import ReplyProcessor
 from app.service.threads import in_thread
 from app.service.vectors import Rank
@@ -50,6 +51,7 @@ class Service:
         """Adopts new settings. Chat templates are read and compiled again when next used."""
         self._limits = settings.limits
         self._share_cache = settings.server.share_cache_between_keys
+        self._quota = SequenceQuota()
         self._preprocessor = ChatPreprocessor(settings)
 
     async def chat(self, request: ChatRequest, caller: Caller) -> ReplyEvents:
@@ -63,14 +65,15 @@ class Service:
 
     async def complete(self, request: CompletionRequest, caller: Caller) -> ReplyEvents:
         limits.check_completion(request, self._limits)
-        async with self._lease(request.model, caller, "generate") as leased:
+        sequences = len(request.prompts) * request.n
+        async with self._lease(request.model, caller, "generate", sequences) as leased:
             grammar = None
             if output_format := request.output_format:
                 grammar = await in_thread(lambda: output_grammar(output_format, self._limits))
                 caller.caveats.add(Caveat.RELAXED_KEYWORDS, grammar.relaxed)
             jobs = completion_jobs(leased, request, grammar, self._limits)
             control_tokens = leased.info.vocabulary.control_tokens
-            choices = [CompletionProcessor(i, control_tokens) for i in range(len(jobs) * request.n)]
+            choices = [CompletionProcessor(i, control_tokens) for i in range(sequences)]
             async with aclosing(ReplyProcessor(leased, request, jobs, choices).run()) as events:
                 async for event in events:
                     yield event
@@ -79,19 +82,20 @@ class Service:
         self, model: str | None, job: Embed, dimensions: int | None, caller: Caller
     ) -> BatchResult[bytes]:
         limits.check_batch(len(job.inputs), self._limits, param="input")
-        async with self._lease(model, caller, "embed") as leased:
-            return await vectors.embed(leased, structs.replace(job, tenant=caller.name), dimensions)
+        async with self._lease(model, caller, "embed", len(job.inputs)) as leased:
+            return await vectors.embed(leased, job, dimensions)
 
     async def rerank(self, model: str | None, job: Rerank, caller: Caller) -> BatchResult[Rank]:
         limits.check_rerank(job, self._limits)
-        async with self._lease(model, caller, "rerank") as leased:
-            return await vectors.rerank(leased, structs.replace(job, tenant=caller.name))
+        async with self._lease(model, caller, "rerank", len(job.documents)) as leased:
+            return await vectors.rerank(leased, job)
 
     async def classify(
         self, request: ClassifyRequest, caller: Caller
     ) -> BatchResult[Classification]:
         limits.check_classify(request, self._limits)
-        async with self._lease(request.model, caller, "generate") as leased:
+        sequences = len(request.prompts) * max(len(request.labels), 1)
+        async with self._lease(request.model, caller, "generate", sequences) as leased:
             prompts = [
                 await self._classified_prompt(leased, text, request.apply_template)
                 for text in request.prompts
@@ -132,13 +136,14 @@ class Service:
 
     @asynccontextmanager
     async def _lease(
-        self, name: str | None, caller: Caller, task: Task | None = None
+        self, name: str | None, caller: Caller, task: Task | None = None, sequences: int = 0
     ) -> AsyncIterator[LeasedModel]:
         """Loads the model if need be, and keeps it loaded. With no task, any model will do."""
         arrived = time.perf_counter()
         target = await self._pool.choose(name or None, task or "generate")
         caller.record.model = target.id
-        async with self._pool.lease(target) as lease:
+        quota = self._quota.hold(caller.name, sequences, self._limits)
+        async with quota, self._pool.lease(target) as lease:
             caller.record.load = lease.load_seconds
             if task and task != lease.info.task:
                 raise InvalidRequestError(
@@ -154,7 +159,7 @@ class Service:
         self, request: ChatRequest, caller: Caller
     ) -> AsyncIterator[tuple[LeasedModel, PreparedChat]]:
         request = await self._preprocessor.validate(request, caller)
-        async with self._lease(request.model, caller, "generate") as leased:
+        async with self._lease(request.model, caller, "generate", request.n) as leased:
             yield leased, await self._preprocessor.prepare(leased, request)
 
     async def _classified_prompt(

@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from anyio import to_thread
+from app.core.fair_executor import FairExecutor
 
 T = TypeVar("T")
 
+# Most of this work holds the GIL, so more threads would only take time from the event loop.
+_threads = FairExecutor("front", shared=2, most=8)
+
 
 async def in_thread(work: Callable[[], T]) -> T:
-    # Not asyncio's executor: a few downloads can hold all of its threads for an hour.
-    return await to_thread.run_sync(work, abandon_on_cancel=True)
+    return await _threads.run(work)
 
 
 async def in_thread_if(is_slow: bool, work: Callable[[], T]) -> T:

@@ -51,6 +51,8 @@ def main() -> None:
     # A terminal or a supervisor may signal the whole group, but the front decides when we stop.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # A step gives up the GIL many times, and each time may wait this long for the preprocessor.
+    sys.setswitchinterval(0.001)
     logging.basicConfig(format="%(message)s")
     status = 0
     try:

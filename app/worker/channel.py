@@ -2,12 +2,18 @@
 
 import select
 import socket
+from time import monotonic
 
 from app.core.events import Report
 from app.core.framing import FrameDecoder, encode
 from app.core.jobs import Command
 
 _READ_BYTES = 2**18
+# The longest that taking in commands may delay the next step.
+_RECEIVE_SECONDS = 0.05
+# A large command comes a socket's buffer at a time. Taking only one between steps would hold up
+# every command behind it, so the front gets this long to send the next.
+_REFILL_MILLISECONDS = 5
 
 
 class FrontGoneError(Exception):
@@ -29,13 +35,14 @@ class Channel:
         """The commands that have arrived. With `wait`, first block until data or `wake`."""
         commands: list[Command] = []
         ready = self._poll.poll(None if wait else 0)
-        while ready:
+        deadline = monotonic() + _RECEIVE_SECONDS
+        while ready and monotonic() < deadline:
             for descriptor, _ in ready:
                 if descriptor == self._alarm.fileno():
                     self._alarm.recv(_READ_BYTES)
                 else:
                     commands += self._decoder.feed(self._read())
-            ready = self._poll.poll(0)
+            ready = self._poll.poll(_REFILL_MILLISECONDS if self._decoder.is_midway else 0)
         return commands
 
     def wake(self) -> None:

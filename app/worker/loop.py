@@ -5,13 +5,14 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from app.core.events import Failed, Finished, Frame, Step
-from app.core.jobs import Cancel, Command, Generate, ShareCpu, Shutdown, Submit
+from app.core.jobs import Cancel, Command, Generate, Job, ShareCpu, Shutdown, Submit
 from app.engine.encoder import EncoderEngine, EncoderRequest
 from app.engine.generator import Generator
 from app.engine.request import Request
 from app.worker.channel import Channel
 from app.worker.preprocessor import Prepared, Preprocessor
 from app.worker.resources import ResourceMeter
+from app.worker.submission import Submission
 
 
 class WorkerLoop:
@@ -29,6 +30,8 @@ class WorkerLoop:
         self._engine = engine
         self._limit_threads = limit_threads
         self._meter = ResourceMeter()
+        # The jobs of a request whose last `Submit` has yet to arrive.
+        self._arriving: dict[int, Job] = {}
 
     def run(self) -> None:
         """Returns at `Shutdown`."""
@@ -40,21 +43,25 @@ class WorkerLoop:
                 self._handle(command)
             for prepared in self._preprocessor.finished():
                 self._take(prepared)
+            self._preprocessor.release_backlog(engine.events)
             # Acceptances and refusals should not wait out a long step.
             if engine.events or not engine.is_busy:
                 self._send(None)
             if engine.is_busy:
                 step = engine.step()
+                self._preprocessor.release_backlog(engine.events)
                 if step or engine.events or not engine.is_busy:
                     self._send(step)
 
     def _handle(self, command: Command) -> None:
         match command:
-            case Submit(job_id, job):
+            case Submit(job_id, job, more):
                 if isinstance(job, Generate) and job.profile:
                     self._meter.watch(job_id)
-                if prepared := self._preprocessor.submit(job_id, job):
-                    self._take(prepared)
+                self._arriving[job_id] = job
+                if not more:
+                    self._preprocessor.submit(Submission(job.tenant, self._arriving))
+                    self._arriving = {}
             case Cancel(job_id) if self._preprocessor.cancel(job_id):
                 self._engine.events.append(Finished(job_id, cancelled=True))
             case Cancel(job_id):
@@ -70,7 +77,7 @@ class WorkerLoop:
         elif isinstance(prepared, EncoderRequest):
             assert isinstance(engine, EncoderEngine)
             engine.submit(prepared)
-        elif isinstance(prepared, Failed):
+        elif isinstance(prepared, Failed | Finished):
             engine.events.append(prepared)
         else:
             engine.events += [prepared, Finished(prepared.job)]

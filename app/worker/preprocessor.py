@@ -1,11 +1,13 @@
 """Turns jobs into what an engine takes. Slow ones are prepared off the loop's thread."""
 
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from time import perf_counter
 
-from app.core.errors import InvalidRequestError
-from app.core.events import Detokenized, Failed, Tokenized
+from app.core.errors import CorralError, InvalidRequestError
+from app.core.events import Detokenized, Failed, Finished, JobEvent, Tokenized
+from app.core.fair_executor import FairExecutor
 from app.core.jobs import (
     MOST_TOKENIZED_CHARACTERS,
     Detokenize,
@@ -16,19 +18,23 @@ from app.core.jobs import (
     Tokenize,
 )
 from app.core.loading import Task
-from app.core.prompt import Image, Prompt, Tokens
+from app.core.prompt import Image, Prompt
 from app.engine.encoder import EncoderRequest
 from app.engine.request import Request, RequestBuilder, as_failure
 from app.engine.vocabulary import check_ids
+from app.worker.backlog import Backlog
 from app.worker.boundaries import token_boundaries
 from app.worker.inputs import InputTokenizer
 from app.worker.prompts import PromptTokenizer, count_characters
+from app.worker.submission import Submission, size_of
 
-Prepared = Request | EncoderRequest | Tokenized | Detokenized | Failed
+Prepared = Request | EncoderRequest | Tokenized | Detokenized | Failed | Finished
 
 # Up to here preparing takes about a millisecond, and a thread would only add latency.
 _QUICK_CHARACTERS = 2048
-_THREADS = 2
+_CHARACTERS_PER_JOB = 128
+# A tenant's further requests between two steps go to a thread, however quick they are.
+_QUICK_REQUESTS = 64
 _TASKS: dict[type, Task] = {Generate: "generate", Embed: "embed", Rerank: "rerank"}
 
 
@@ -49,53 +55,94 @@ class Preprocessor:
         self._builder = builder
         self._decode = decode
         self._wake = wake
-        self._text_threads = ThreadPoolExecutor(_THREADS, "preprocessor")
+        self._text_threads = FairExecutor("preprocessor", shared=2, most=8)
         # Images take seconds, and must not queue ahead of a grammar or a long prompt.
-        self._image_thread = ThreadPoolExecutor(1, "images")
-        self._preparing: dict[int, Future[Prepared]] = {}
+        self._image_thread = FairExecutor("images", shared=1, most=1)
+        self._backlog = Backlog()
+        # By job id, until `finished` gives the job's outcome or it is cancelled.
+        self._pending: dict[int, Submission] = {}
+        self._futures: dict[Submission, Future[None]] = {}
+        self._done: deque[dict[int, Prepared]] = deque()
+        self._quick_requests: Counter[str] = Counter()
 
     def __len__(self) -> int:
-        return len(self._preparing)
+        return len(self._pending)
 
-    def submit(self, job_id: int, job: Job) -> Prepared | None:
-        """The outcome, if it is quick to get; otherwise `finished` gives it later."""
-        arrived = perf_counter()
-        if _is_quick(job):
-            return self._prepare(job_id, job, arrived)
-        threads = self._image_thread if _has_images(job) else self._text_threads
-        future: Future[Prepared] = Future()
-        self._preparing[job_id] = future
-        threads.submit(self._prepare_later, future, job_id, job, arrived)
-        return None
+    def submit(self, submission: Submission) -> None:
+        """Take a request's jobs. `finished` gives their outcomes, all together."""
+        self._pending |= dict.fromkeys(submission.jobs, submission)
+        if not self._backlog.holds_back(submission):
+            self._start(submission)
 
     def cancel(self, job_id: int) -> bool:
-        return self._preparing.pop(job_id, None) is not None
+        """Whether the job was still here."""
+        if not (submission := self._pending.pop(job_id, None)):
+            return False
+        del submission.jobs[job_id]
+        if not submission.jobs:
+            self._backlog.discard(submission)
+            if future := self._futures.pop(submission, None):
+                future.cancel()
+        return True
 
     def finished(self) -> Iterator[Prepared]:
-        for job_id in [each for each, future in self._preparing.items() if future.done()]:
-            yield self._preparing.pop(job_id).result()
+        """Call this once between steps."""
+        while self._done:
+            for job_id, prepared in self._done.popleft().items():
+                if submission := self._pending.pop(job_id, None):
+                    self._futures.pop(submission, None)
+                    yield prepared
+        self._quick_requests.clear()
 
-    def _prepare_later(
-        self, future: Future[Prepared], job_id: int, job: Job, arrived: float
-    ) -> None:
-        if job_id in self._preparing:
-            future.set_result(self._prepare(job_id, job, arrived))
+    def release_backlog(self, events: list[JobEvent]) -> None:
+        """Start on the requests for which there is room, now that these events have happened."""
+        self._backlog.note_ended(events)
+        for submission in self._backlog.released():
+            self._start_in_thread(submission)
+
+    def _start(self, submission: Submission) -> None:
+        self._quick_requests[submission.tenant] += 1
+        if self._quick_requests[submission.tenant] <= _QUICK_REQUESTS and _is_quick(submission):
+            self._done.append(self._prepare(submission.jobs, submission.arrived))
+        else:
+            self._start_in_thread(submission)
+
+    def _start_in_thread(self, submission: Submission) -> None:
+        jobs = submission.jobs.copy()
+
+        def prepare() -> None:
+            self._done.append(self._prepare(jobs, submission.arrived))
             self._wake()
 
-    def _prepare(self, job_id: int, job: Job, arrived: float) -> Prepared:
-        try:
-            return self._build(job_id, job, arrived)
-        except Exception as error:
-            return Failed.of(job_id, as_failure(error))
+        threads = self._image_thread if any(map(_has_images, jobs.values())) else self._text_threads
+        self._futures[submission] = threads.submit(submission.tenant, prepare)
+
+    def _prepare(self, jobs: dict[int, Job], arrived: float) -> dict[int, Prepared]:
+        prepared: dict[int, Prepared] = {}
+        for job_id, job in jobs.items():
+            if job_id not in self._pending:
+                continue
+            try:
+                prepared[job_id] = self._build(job_id, job, arrived)
+            except Exception as error:
+                # The request fails as a whole, so its other jobs must not run or be charged for.
+                failed = Failed.of(job_id, _blamed(as_failure(error), job))
+                others = {each: Finished(each, cancelled=True) for each in jobs if each != job_id}
+                return {job_id: failed, **others}
+        return prepared
 
     def _build(self, job_id: int, job: Job, arrived: float) -> Prepared:
+        # A job counts as accepted once its own work is done, so that every wait counts as queueing.
+        waited = perf_counter() - arrived
         task = _TASKS.get(type(job), self._task)
         if task != self._task:
             raise InvalidRequestError(f"This model cannot {task}.", param="model")
         tokenizer, vocabulary = self._tokenizer, self._builder.vocabulary
         match job:
             case Generate():
-                return self._build_request(job_id, job, arrived)
+                request = self._build_request(job_id, job, arrived)
+                request.usage.accepted = perf_counter() - waited
+                return request
             case Tokenize():
                 _check_tokenizable(job.prompt)
                 ids, _ = tokenizer.prompt(job.prompt)
@@ -110,8 +157,8 @@ class Preprocessor:
                 inputs = self._inputs.pairs(job.query, job.documents, job.truncation)
         if not inputs:
             raise InvalidRequestError("The request has no inputs.")
-        is_rerank = isinstance(job, Rerank)
-        return EncoderRequest(job_id, inputs, is_rerank, job.tenant, arrived, perf_counter())
+        is_rerank, accepted = isinstance(job, Rerank), perf_counter() - waited
+        return EncoderRequest(job_id, inputs, is_rerank, job.tenant, arrived, accepted)
 
     def _build_request(self, job_id: int, job: Generate, arrived: float) -> Request:
         self._tokenizer.refuse_if_huge(job.prompt)
@@ -119,13 +166,23 @@ class Preprocessor:
         boundaries = token_boundaries(job.prompt, tokens, self._tokenizer.vocabulary)
         request = self._builder.build(job_id, job, tokens, dict(parts), arrived, boundaries)
         for part in parts.values():
-            if job_id not in self._preparing:
+            if job_id not in self._pending:
                 break
             part.encode()
             # The loop sends a frame, which tells the front that this is progress and no hang.
             self._wake()
-        request.usage.accepted = perf_counter()
         return request
+
+
+def _blamed(error: CorralError, job: Job) -> CorralError:
+    """Say which of a request's several prompts is at fault."""
+    if (
+        isinstance(job, Generate)
+        and job.prompt_index is not None
+        and error.param == job.prompt.param
+    ):
+        error.message += f" The prompt at fault is '{error.param}[{job.prompt_index}]'."
+    return error
 
 
 def _check_tokenizable(prompt: Prompt) -> None:
@@ -143,19 +200,15 @@ def _has_images(job: Job) -> bool:
     )
 
 
-def _is_quick(job: Job) -> bool:
-    match job:
-        case Generate() | Tokenize():
-            size = count_characters(job.prompt)
-            size += sum(len(each.ids) for each in job.prompt.segments if isinstance(each, Tokens))
-            if isinstance(job, Generate):
-                if job.grammar or job.thinking or job.sampling.dry_multiplier:
-                    return False
-                size = size * job.n + len(job.sampling.logit_bias)
-        case Embed():
-            size = sum(map(len, job.inputs))
-        case Rerank():
-            size = sum(len(job.query) + len(document) for document in job.documents)
-        case Detokenize():
-            size = len(job.ids)
-    return size <= _QUICK_CHARACTERS and not _has_images(job)
+def _needs_compiling(job: Job) -> bool:
+    return isinstance(job, Generate) and bool(
+        job.grammar or job.thinking or job.sampling.dry_multiplier
+    )
+
+
+def _is_quick(submission: Submission) -> bool:
+    jobs = submission.jobs.values()
+    size = sum(map(size_of, jobs)) + _CHARACTERS_PER_JOB * (len(jobs) - 1)
+    return size <= _QUICK_CHARACTERS and not any(
+        _needs_compiling(job) or _has_images(job) for job in jobs
+    )

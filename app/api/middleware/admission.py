@@ -13,9 +13,11 @@ from app.api.middleware.json_body import read_json_body
 from app.api.middleware.keys import PROBES, Keyring
 from app.api.middleware.limiter import RequestLimiter
 from app.api.middleware.origins import OriginPolicy
+from app.api.middleware.pacing import Pacer
 from app.api.middleware.paths import route_path
 from app.config.settings import Settings
 from app.core.errors import CorralError
+from app.core.fair_executor import current_tenant
 from app.metrics.registry import Metrics
 
 
@@ -34,6 +36,7 @@ class AdmissionMiddleware:
         self._keyring = keyring
         self._limiter = limiter
         self._metrics = metrics
+        self._pacer = Pacer()
         self._origins = OriginPolicy(settings.server)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -55,7 +58,8 @@ class AdmissionMiddleware:
     async def _pass(self, scope: Scope, receive: Receive, send: Send) -> None:
         with ExitStack() as admission:
             try:
-                caller = self._identify(scope)
+                caller = await self._identify_in_turn(scope)
+                admission.callback(current_tenant.reset, current_tenant.set(caller))
                 # Only a POST makes a model work, so scrapes and listings outlast floods and drains.
                 if scope["method"] == "POST":
                     charge = admission.enter_context(self._limiter.admit(caller))
@@ -72,6 +76,21 @@ class AdmissionMiddleware:
         record_error(scope, error)
         self._metrics.rejected(None, error.code or "invalid")
         await error_response(error, route_path(scope))(scope, receive, send)
+
+    async def _identify_in_turn(self, scope: Scope) -> str:
+        """Refusals wait their turn as well, or clients that retry at once would fill the loop."""
+        try:
+            name = self._identify(scope)
+        except CorralError:
+            await self._pacer.wait("refused", 0)
+            raise
+        if scope["method"] == "POST":
+            await self._pacer.wait(
+                f"POST {name}", int(Headers(scope=scope).get("content-length", 0))
+            )
+        elif route_path(scope) not in PROBES:
+            await self._pacer.wait(f"GET {name}", 0)
+        return name
 
     def _identify(self, scope: Scope) -> str:
         path, headers = route_path(scope), Headers(scope=scope)

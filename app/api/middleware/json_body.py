@@ -25,6 +25,8 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 # Work on a body goes in slices, so that the thread that does it keeps giving up the GIL.
 _SCAN_BYTES = 2**16
+# Once parsed and validated, an object or an array takes as much memory as this much text does.
+_CONTAINER_BYTES = 192
 
 
 async def read_json_body(
@@ -35,7 +37,9 @@ async def read_json_body(
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise InvalidRequestError("Compressed bodies are not supported. Send no Content-Encoding.")
     raw = await _read(request, limits, charge)
-    body = await in_thread_if(len(raw) > _SCAN_BYTES, lambda: _vet(raw, request.headers, limits))
+    is_large = len(raw) > _SCAN_BYTES
+    body, containers = await in_thread_if(is_large, lambda: _vet(raw, request.headers, limits))
+    charge(containers * _CONTAINER_BYTES)
     # `curl -d` labels everything as a form. The origin policy has refused real forms by now.
     others = [header for header in scope["headers"] if header[0] != b"content-type"]
     scope["headers"] = [*others, (b"content-type", b"application/json")]
@@ -75,10 +79,9 @@ async def _next_chunk(chunks: AsyncIterator[bytes], patience: float) -> bytes:
         ) from None
 
 
-def _vet(raw: bytes, headers: Headers, limits: Limits) -> bytes:
+def _vet(raw: bytes, headers: Headers, limits: Limits) -> tuple[bytes, int]:
     body = _as_utf8(raw, headers)
-    check_shape(body, limits)
-    return body
+    return body, check_shape(body, limits)
 
 
 def _slices(body: bytes) -> Iterator[bytes]:
@@ -100,12 +103,12 @@ def _as_utf8(body: bytes, headers: Headers) -> bytes:
         ) from None
 
 
-def check_shape(body: bytes, limits: Limits) -> None:
-    """Limits depth and the number of values before parsing.
+def check_shape(body: bytes, limits: Limits) -> int:
+    """Limits depth and the number of values before parsing, and counts the objects and arrays.
 
     In a parser, depth costs stack, and two bytes of input can become a hundred in memory.
     """
-    depth = values = in_string = 0
+    depth = values = containers = in_string = 0
     for marks in _structure(body):
         parts = marks.split(b'"')
         outside = b"".join(parts[in_string::2])
@@ -117,6 +120,7 @@ def check_shape(body: bytes, limits: Limits) -> None:
                 code="invalid_json",
             )
         depth += sum(steps)
+        containers += steps.count(1)
         # Each value follows a comma or an opening bracket.
         values += outside.count(b",") + steps.count(1)
         if values > limits.json_values:
@@ -126,7 +130,8 @@ def check_shape(body: bytes, limits: Limits) -> None:
             )
         # The document has ended, and the parser refuses whatever follows it.
         if values and depth <= 0:
-            return
+            break
+    return containers
 
 
 def _structure(body: bytes) -> Iterator[bytes]:

@@ -14,7 +14,7 @@ from app.api.generation import GenerationFields, TopLogprobs
 from app.api.openai.conversation import ConversationFields
 from app.api.openai.logprobs import ChatLogprobs, chat_logprobs
 from app.api.openai.writer import STREAM_DOCS, ChoicesWriter, GeneratedReply
-from app.api.routing import json_router
+from app.api.routing import convert, json_router
 from app.core.errors import InvalidRequestError
 from app.core.replies import (
     ChoiceEnd,
@@ -119,7 +119,7 @@ async def create_chat_completion(
     body: ChatCompletionBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> Response:
     """Continues a conversation, with tools, reasoning, images and structured output."""
-    events = service.chat(body.to_request(), caller)
+    events = service.chat(await convert(request, body.to_request), caller)
     return await respond(request, events, ChatWriter(body), stream=body.stream)
 
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from app.chat.attachments.files import is_data_url, read_data_url
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
+from app.core.fair_executor import FairExecutor
 from app.core.prompt import Image
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
@@ -33,7 +34,7 @@ class _Cache:
 
     async def decode(self, data: bytes, max_pixels: int) -> Image:
         key = (hashlib.sha256(data).digest(), max_pixels)
-        image = self._images.get(key) or await asyncio.to_thread(_decode, data, max_pixels)
+        image = self._images.get(key) or await _threads.run(lambda: _decode(data, max_pixels))
         if key not in self._images:
             self._images[key] = image
             self._bytes += len(image.rgb)
@@ -44,6 +45,8 @@ class _Cache:
 
 
 _cache = _Cache()
+# A large image takes hundreds of megabytes while it is decoded.
+_threads = FairExecutor("images", shared=2, most=6)
 
 
 class ImageLoader:
@@ -87,7 +90,7 @@ class ImageLoader:
         self._images_left -= 1
         if url not in self.images:
             if is_data_url(url):
-                data = await asyncio.to_thread(_read_data_url, url, limits)
+                data = await _threads.run(lambda: _read_data_url(url, limits))
             else:
                 data = await _fetch(url, limits, self._allowed_hosts)
             self.images[url] = await _cache.decode(data, limits.image_pixels)

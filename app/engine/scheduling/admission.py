@@ -2,10 +2,10 @@
 
 from collections import Counter
 
+from app.core.fair_queue import FairQueue
 from app.engine.kv.cache import KVCache
 from app.engine.kv.prefix_tree import common_length
 from app.engine.scheduling.checkpoint_plan import plan_checkpoints
-from app.engine.scheduling.fair_queue import FairQueue
 from app.engine.sequence import NO_SLOT, Sequence
 
 # Waiting for another sequence to prefill a shorter prefix costs more than prefilling it.

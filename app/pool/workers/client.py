@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -36,6 +37,7 @@ from app.core.prompt_log import PromptLog
 from app.metrics.job import JobMeter
 from app.metrics.registry import Metrics
 from app.pool.workers.events import Events
+from app.pool.workers.outbox import Outbox
 from app.pool.workers.process import WorkerProcess
 
 _SPILL_SECONDS = 30.0
@@ -43,6 +45,9 @@ _SPILL_SECONDS = 30.0
 _EXIT_SECONDS = 5.0
 # Log lines older than this, at the worker's last report, say nothing about its death.
 _RELEVANT_LOG_SECONDS = 1.0
+# Each event becomes a write to a client. A worker can make them faster than the front can write,
+# so the loop polls its other sockets after about this many.
+_EVENTS_PER_ITERATION = 128
 
 
 @dataclass(slots=True)
@@ -51,6 +56,7 @@ class _Route:
 
     events: Events
     index: int
+    tenant: str
     meter: JobMeter | None
 
 
@@ -82,6 +88,8 @@ class WorkerClient(asyncio.Protocol):
         self.pid = self._process.pid
         self._decoder = FrameDecoder[Report](Report)
         self._transport: asyncio.Transport | None = None
+        self._outbox: Outbox | None = None
+        self._reports: deque[Report] = deque()
         self._ids = itertools.count()
         self._routes: dict[int, _Route] = {}
         self._thread_cap: int | None = None
@@ -124,32 +132,40 @@ class WorkerClient(asyncio.Protocol):
             raise (OutOfMemoryError if report.out_of_memory else ModelLoadError)(report.reason)
         return report.info
 
-    def submit(self, jobs: Sequence[Job], events: Events, admitted: float) -> list[int]:
-        """Send all of the jobs or none. Their events go to `events`."""
+    def submit(
+        self, jobs: Sequence[Job], events: Events, admitted: float, *, is_last: bool = True
+    ) -> list[int]:
+        """Send all of one request's jobs or none. Their events go to `events`.
+
+        Unless `is_last`, the request has more to run, and these jobs alone do not make it succeed.
+        """
         ids = [next(self._ids) for _ in jobs]
+        more = (job_id != ids[-1] for job_id in ids)
         try:
-            data = b"".join(map(encode, map(Submit, ids, jobs)))
+            data = b"".join(map(encode, map(Submit, ids, jobs, more)))
         except (OverflowError, UnicodeEncodeError) as error:
             raise InvalidRequestError(
                 "The request holds an integer beyond 64 bits, or text that is not valid Unicode."
             ) from error
-        was_idle = not self._routes
-        now = time.monotonic()
-        for index, (job_id, job) in enumerate(zip(ids, jobs, strict=True)):
-            meter = None
-            if not isinstance(job, Tokenize | Detokenize):
-                meter = self._metrics.meter(self.model, job.tenant, admitted, now)
-            self._routes[job_id] = _Route(events, index, meter)
+        was_idle, tenant = not self._routes, jobs[0].tenant
+        meters: Sequence[JobMeter | None] = [None] * len(jobs)
+        if not isinstance(jobs[0], Tokenize | Detokenize):
+            meter = self._metrics.meter(self.model, tenant, admitted, time.monotonic())
+            meters = meter.for_jobs(len(jobs), is_last=is_last)
+        for index, job_id in enumerate(ids):
+            self._routes[job_id] = _Route(events, index, tenant, meters[index])
         if was_idle:
             self._expect_reports()
             # This comes before the write, so that the first step has its share of the cores.
             self._on_busy_change()
-        self._write(data)
+        self._queue(tenant, data)
         return ids
 
     def cancel(self, ids: Iterable[int]) -> None:
         """The jobs stay routed until the worker ends them, so that their work is still counted."""
-        self._write(b"".join(encode(Cancel(job_id)) for job_id in ids if job_id in self._routes))
+        if unfinished := [job_id for job_id in ids if job_id in self._routes]:
+            data = b"".join(encode(Cancel(job_id)) for job_id in unfinished)
+            self._queue(self._routes[unfinished[0]].tenant, data)
 
     def cap_threads(self, threads: int | None) -> None:
         if threads != self._thread_cap:
@@ -185,19 +201,49 @@ class WorkerClient(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._outbox = Outbox(self._transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        while self._reports:
+            self._handle(self._reports.popleft(), time.monotonic())
         self._lose()
 
+    def pause_writing(self) -> None:
+        assert self._outbox
+        self._outbox.pause()
+
+    def resume_writing(self) -> None:
+        assert self._outbox
+        self._outbox.resume()
+
     def data_received(self, data: bytes) -> None:
-        now = self._last_heard = time.monotonic()
-        for report in self._decoder.feed(data):
-            if isinstance(report, Frame):
-                self._receive(report, now)
-            elif isinstance(report, LoadProgress):
-                self.progress, self._warming_up = report.fraction, report.warming_up
-            elif self._loaded:
-                self._loaded.set_result(report)
+        self._last_heard = time.monotonic()
+        is_behind = bool(self._reports)
+        self._reports += self._decoder.feed(data)
+        if not is_behind:
+            self._handle_some()
+
+    def _handle_some(self) -> None:
+        """Handle one iteration's share of the reports. The worker is not read until all are."""
+        now, room = time.monotonic(), _EVENTS_PER_ITERATION
+        while self._reports and room > 0:
+            report = self._reports.popleft()
+            room -= len(report.events) if isinstance(report, Frame) else 0
+            self._handle(report, now)
+        if self._transport and not self._transport.is_closing():
+            if self._reports:
+                self._transport.pause_reading()
+                self._loop.call_soon(self._handle_some)
+            else:
+                self._transport.resume_reading()
+
+    def _handle(self, report: Report, now: float) -> None:
+        if isinstance(report, Frame):
+            self._receive(report, now)
+        elif isinstance(report, LoadProgress):
+            self.progress, self._warming_up = report.fraction, report.warming_up
+        elif self._loaded:
+            self._loaded.set_result(report)
 
     def _receive(self, frame: Frame, now: float) -> None:
         self.occupancy = frame.occupancy
@@ -221,11 +267,13 @@ class WorkerClient(asyncio.Protocol):
         route.events.put(route.index, event, now)
 
     def _send(self, command: Command) -> None:
-        self._write(encode(command))
+        """Send a command ahead of the jobs that are queued."""
+        if self._transport and not self._transport.is_closing():
+            self._transport.write(encode(command))
 
-    def _write(self, data: bytes) -> None:
-        if data and self._transport and not self._transport.is_closing():
-            self._transport.write(data)
+    def _queue(self, tenant: str, data: bytes) -> None:
+        if self._outbox:
+            self._outbox.put(tenant, data)
 
     def _expect_reports(self) -> None:
         self._last_heard = time.monotonic()

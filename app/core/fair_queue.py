@@ -36,8 +36,9 @@ class FairQueue(Generic[T]):
         """Each tenant's first item."""
         return [line[0] for line in self._lines.values()]
 
-    def pop(self) -> T:
-        tenant = next(iter(self._lines))
+    def pop(self, tenant: str | None = None) -> T:
+        """Take the next item, or else this tenant's. Either way, that uses the tenant's turn."""
+        tenant = next(iter(self._lines)) if tenant is None else tenant
         line = self._lines.pop(tenant)
         item = line.popleft()
         if line:
