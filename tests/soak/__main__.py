@@ -1,15 +1,21 @@
-"""`make soak`: mixed traffic and faults against a real server on loopback, for a set time."""
+"""`make soak`: mixed traffic, faults and floods against real servers on loopback, for a set time."""
 
 import argparse
 import asyncio
+import math
 import sys
 import tempfile
 import time
+import traceback
+from contextlib import contextmanager
+from itertools import cycle, islice
 from pathlib import Path
 
 from tests.e2e.server import serve
 from tests.fakes.tiny_models import write_tiny_model
 from tests.soak.changes import hub_settings
+from tests.soak.flooder import FLOODS
+from tests.soak.floods import Floods, flooded_server
 from tests.soak.run import PINNED, Rest, Soak
 from tests.soak.traffic import CONTEXT
 
@@ -36,16 +42,44 @@ def _models(folder):
     }
 
 
-async def _run(soak, seconds):
-    await soak.record_answers_alone()
+async def _run(soak, floods, seconds):
+    """Alternates rounds with floods. Whatever goes wrong, the figures so far are still printed."""
     started = time.monotonic()
-    while time.monotonic() - started < seconds or len(soak.rests) < 2:
-        await soak.round(min(60, seconds / 2))
+    await soak.record_answers_alone()
+    names = cycle(FLOODS)
+    # A short run has fewer rounds than there are floods, and must still try each.
+    per_round = 1 if seconds >= 90 * len(FLOODS) else math.ceil(len(FLOODS) / 2)
+    round_seconds, flood_seconds = min(50, seconds / 4), min(15, seconds / 16)
+    longest = 0
+    while time.monotonic() - started + longest / 2 < seconds or len(soak.rests) < 2:
+        began = time.monotonic()
+        with _noting(soak, "a round") as failures:
+            await soak.round(round_seconds)
+        for name in islice(names, per_round):
+            with _noting(soak, f"the flood of {name}"):
+                floods.run(name, flood_seconds)
+        longest = max(longest, time.monotonic() - began)
+        if failures and (len(soak.rests) < 2 or soak.server.process.poll() is not None):
+            break
         rest = ", ".join(f"{name} {value:.0f}" for name, value in soak.rests[-1]._asdict().items())
         problems = soak.tally.violations.total()
         print(f"{time.monotonic() - started:5.0f} s: {rest}, violations {problems}", flush=True)
+    with _noting(soak, "stopping under a flood"):
+        floods.stop_under_flood()
     await soak.close()
     return time.monotonic() - started
+
+
+@contextmanager
+def _noting(soak, what):
+    """Counts an exception as a violation, and adds it to the list that it yields."""
+    failures = []
+    try:
+        yield failures
+    except Exception as error:
+        traceback.print_exc()
+        failures.append(error)
+        soak.tally.violations[f"{what} failed: {error!r}"[:300]] += 1
 
 
 def _settled(soak):
@@ -101,14 +135,21 @@ def main():
         ) as server,
     ):
         soak = Soak(server, arguments.clients, arguments.seed)
-        seconds = asyncio.run(_run(soak, 60 * arguments.minutes))
-        print("\n| Figure | Value |\n|---|---|")
-        for label, value in _summary(soak, seconds, arguments.clients):
-            print(f"| {label} | {value} |")
-        if problems := _problems(soak):
+        with flooded_server(folder) as flooded:
+            floods = Floods(flooded)
+            seconds = asyncio.run(_run(soak, floods, 60 * arguments.minutes))
+            problems, flooded_log = list(floods.problems()), flooded.log
+        print("", *floods.table(), "", "| Figure | Value |", "|---|---|", sep="\n")
+        if floods.exit_seconds:
+            print(f"| Exit after SIGTERM under the first flood | {floods.exit_seconds:.1f} s |")
+        with _noting(soak, "the summary") as failures:
+            for label, value in _summary(soak, seconds, arguments.clients):
+                print(f"| {label} | {value} |")
+        problems += map(str, soak.tally.violations) if failures else _problems(soak)
+        if problems:
             log = Path("build/soak.log")
             log.parent.mkdir(exist_ok=True)
-            log.write_text(server.log)
+            log.write_text(f"{server.log}\nThe flooded server:\n{flooded_log}")
             sys.exit("\n".join(["\nFAILED", *problems[:30], f"The server's log is in {log}."]))
     print("\nEvery check held.")
 
