@@ -75,9 +75,9 @@ def _cannot_block(line: str) -> bool:
 
 def _write(line: str) -> None:
     # Progress bars replace `sys.stderr` while they are shown, so it is looked up each time.
-    stream = sys.stderr
+    stream, is_the_real_one = sys.stderr, sys.stderr is sys.__stderr__
     with suppress(OSError, ValueError, AttributeError):
-        if stream is not sys.__stderr__:
+        if not is_the_real_one:
             stream.write(line)
             return
         # A blocked `stream.write` would hold a lock that Python needs in order to exit.

@@ -6,7 +6,7 @@ from app.cli.log_writer import LogWriter
 
 def test_an_unread_pipe_costs_a_flood_its_lines_and_nobody_else_theirs(monkeypatch):
     reading, writing = os.pipe()
-    with open(reading) as reader, open(writing, "w", buffering=1) as stream:
+    with os.fdopen(reading) as reader, os.fdopen(writing, "w", buffering=1) as stream:
         monkeypatch.setattr(sys, "stderr", stream)
         writer = LogWriter(lambda lines: f"lost {lines}\n")
         for _ in range(2000):

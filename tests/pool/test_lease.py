@@ -23,8 +23,10 @@ async def test_one_job_failing_cancels_the_others(tmp_path):
         with pytest.raises(ContextOverflowError):
             async with lease.run(generate("wait"), generate("x" * 99)) as events:
                 _ = [event async for event in events]
-        await until(lambda: h.metric("requests_total", outcome="cancelled") == 1)
+        await until(lambda: h.status("a").running + h.status("a").waiting == 0)
+        assert len(h.commands("a", Cancel)) == 1
         assert h.metric("requests_total", outcome="invalid") == 1
+        assert h.metric("requests_total", outcome="cancelled") == 0
 
 
 async def test_a_cancelled_request_stops_and_its_tokens_count(tmp_path):

@@ -1,4 +1,4 @@
-"""`make soak`: mixed traffic, faults and floods against real servers on loopback, for a set time."""
+"""`make soak`: mixed traffic, faults and floods against real servers on loopback."""
 
 import argparse
 import asyncio
