@@ -45,13 +45,13 @@ class Service:
 
     def __init__(self, pool: Pool, settings: Settings) -> None:
         self._pool = pool
+        self._quota = SequenceQuota()
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
         """Adopts new settings. Chat templates are read and compiled again when next used."""
         self._limits = settings.limits
         self._share_cache = settings.server.share_cache_between_keys
-        self._quota = SequenceQuota()
         self._preprocessor = ChatPreprocessor(settings)
 
     async def chat(self, request: ChatRequest, caller: Caller) -> ReplyEvents:
