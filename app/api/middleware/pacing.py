@@ -1,6 +1,7 @@
 """Starts requests a few at a time, so that a burst from one key cannot hold the event loop."""
 
 import asyncio
+from time import thread_time
 from typing import NamedTuple
 
 from app.core.fair_queue import FairQueue
@@ -13,6 +14,10 @@ _BYTES_PER_UNIT = 4096
 _MOST_UNITS = 8
 # Each iteration also takes this share of the queue, which therefore cannot grow without bound.
 _QUEUE_SHARE = 1 / 256
+# A body's size can hide its cost, as with 2,048 short prompts. After starts that took longer than
+# this, the queue rests for as long again, and the requests that are under way get the loop.
+_SLOW_SECONDS = 0.015
+_LONGEST_REST_SECONDS = 0.1
 
 
 class _Waiter(NamedTuple):
@@ -43,8 +48,16 @@ class Pacer:
             await waiter.turn
             return
         if not self._spent:
-            loop.call_soon(self._next_iteration)
+            loop.call_soon(self._end_iteration, thread_time())
         self._spent += cost
+
+    def _end_iteration(self, started: float) -> None:
+        seconds = thread_time() - started
+        if self._queue and seconds > _SLOW_SECONDS:
+            rest = min(seconds, _LONGEST_REST_SECONDS)
+            asyncio.get_running_loop().call_later(rest, self._next_iteration)
+        else:
+            self._next_iteration()
 
     def _next_iteration(self) -> None:
         self._spent = 0
@@ -56,4 +69,4 @@ class Pacer:
                 waiter.turn.set_result(None)
                 self._spent += waiter.cost
         if self._spent:
-            asyncio.get_running_loop().call_soon(self._next_iteration)
+            asyncio.get_running_loop().call_soon(self._end_iteration, thread_time())
