@@ -51,7 +51,7 @@ class Generator:
 
     def step(self) -> Step | None:
         """Finish one forward pass. Returns the work done since the last report, if one is due."""
-        if self._in_flight is None and (not self._held or self._scheduler.decodes_next):
+        if self._in_flight is None and (self._meter.is_empty or self._scheduler.decodes_next):
             self._launch_next()
         if self._in_flight is None:
             return self._flush()
@@ -223,9 +223,6 @@ class Generator:
 
     def _cancel(self, job_id: int) -> None:
         if request := self._requests.get(job_id):
-            for completion in request.completions:
-                if completion in self._held:
-                    self._emit(request, completion, perf_counter())
             self._end(request, cancelled=True)
 
     def _begin(self, request: Request, completions: list[Completion]) -> None:
@@ -249,12 +246,15 @@ class Generator:
         if self._owners.pop(completion.sequence, None):
             self._admission.remove(completion.sequence, keep_prefix=keep_prefix)
 
-    def _emit(self, request: Request, completion: Completion, now: float) -> None:
+    def _add_delta(self, request: Request, completion: Completion, now: float) -> None:
         self._held.pop(completion, None)
         delta = completion.output.take_delta(request.id, completion.index, now)
         self.events.append(delta)
         self._meter.new_tokens += delta.tokens
-        if delta.stop:
+
+    def _emit(self, request: Request, completion: Completion, now: float) -> None:
+        self._add_delta(request, completion, now)
+        if completion.output.stop:
             if self._scheduler.speculator:
                 self._scheduler.speculator.finish(completion.sequence)
             self._dequeue(completion)
@@ -299,9 +299,10 @@ class Generator:
     ) -> None:
         del self._requests[request.id]
         self._deadlines.pop(request, None)
-        for completion in request.unfinished:
+        for completion in request.completions:
             self._dequeue(completion)
-            self._held.pop(completion, None)
+            if completion in self._held:
+                self._add_delta(request, completion, perf_counter())
         if error:
             self.events.append(Failed.of(request.id, error))
             return

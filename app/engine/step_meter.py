@@ -19,8 +19,13 @@ class StepMeter:
         self._preemptions = 0
         self._step: Step | None = None
 
+    @property
+    def is_empty(self) -> bool:
+        return self._step is None
+
     def resume(self) -> None:
-        """The engine has been idle until now."""
+        """The engine has been idle until now. Passes that a cancel left unreported are dropped."""
+        self._step = None
         self._since, self.model_seconds, self.new_tokens = perf_counter(), 0.0, 0
 
     def add_pass(self, batch: ScheduledBatch, waited: float) -> None:
@@ -32,7 +37,7 @@ class StepMeter:
         self._step.passes += 1
 
     def report(self, preemptions: int) -> Step | None:
-        step, self._step = self._step, None
+        step = self._step
         if step is None:
             return None
         seconds = perf_counter() - self._since

@@ -1,9 +1,12 @@
 """The next pass is launched before the last one's output is sent, and short steps share deltas."""
 
+import numpy as np
 import pytest
 
+from app.core.events import Failed
 from app.core.sampling import Grammar, Sampling, Stopping
 from app.engine.pacing import Pacing
+from app.engine.runner import StepError
 from app.engine.sampling.constraint import Constraint
 from tests.engine.rig import Rig, job
 from tests.fakes.runner import FakeRunner
@@ -97,3 +100,37 @@ def test_deltas_are_held_only_while_the_next_step_would_end_in_time(step, stream
     pacing = Pacing()
     pacing.flushed(100)
     assert pacing.should_hold(100 + step, step, streams) == held
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("fault", ["launch", "logits"])
+def test_held_tokens_are_sent_before_a_failure(overlap, fault):
+    rig = Rig(overlap=overlap, hold=100)
+    job_id = rig.submit([1], job(50))
+    rig.step(5)
+
+    def fail(entries):
+        raise StepError("the device was lost")
+
+    if fault == "launch":
+        rig.runner.launch = fail
+    else:
+        rig.runner.collect = lambda collect=rig.runner.collect: collect() * np.nan
+    rig.drain()
+    assert isinstance(rig.end(job_id), Failed)
+    # A pass that was in flight before a failed launch still yields its token.
+    assert len(rig.text(job_id)) == 5 + (overlap and fault == "launch")
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_cancelled_replys_held_passes_are_not_reported_as_the_next_prefill(waits):
+    rig = Rig(hold=100)
+    gone = rig.submit([1], job(50))
+    rig.step(5)
+    if waits:
+        rig.submit([2] * 9, job(1))
+    rig.cancel(gone)
+    if not waits:
+        rig.submit([2] * 9, job(1))
+    rig.drain()
+    assert (rig.reports[-1].prefill_tokens, rig.reports[-1].passes) == (9, 1)
