@@ -69,7 +69,10 @@ class Completion:
                 break
             self._choose(logits[row + written])
         accepted = common_length(draft, tokens, start)
-        self.usage.record_draft(self.sequence.drafter, len(draft), accepted)
+        if guessed := min(self.sequence.drafted, len(draft)):
+            self.usage.record_draft(self.sequence.drafter, guessed, min(accepted, guessed))
+        if padding := len(draft) - guessed:
+            self.usage.record_draft("padding", padding, max(0, accepted - guessed))
 
     def shift_context(self) -> None:
         """Go on as a new sequence, without the older half of what follows the kept tokens."""

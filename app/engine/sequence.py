@@ -47,8 +47,9 @@ class Sequence:
     fork_at: int = field(default=0, init=False)
     # Lengths at which to keep the state of a memory that cannot be rewound.
     checkpoints: set[int] = field(default_factory=set, init=False)
-    # The name of the drafter that made its latest draft.
+    # The drafter of its latest draft, and how many tokens that one gave. The rest is padding.
     drafter: str = field(default="", init=False)
+    drafted: int = field(default=0, init=False)
 
     @property
     def position(self) -> int:

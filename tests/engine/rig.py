@@ -36,7 +36,7 @@ class EagerSpeculator(Speculator):
         return super()._best_proposal(sequence, 0)
 
     def _best_width(self, options, entries, curve, room):
-        return min(6, room // len(options) + 1)
+        return min(6, room // len(entries if self._stable_shapes else options) + 1)
 
 
 class FixedSizer(ChunkSizer):
@@ -69,13 +69,16 @@ class Rig:
         overlap=False,
         hold=0,
         head=None,
+        stable_shapes=False,
         **cache,
     ):
         self.runner = runner = runner or FakeRunner()
         self.cache = KVCache(runner, **cache)
         rewinds = runner.capacity.memory != "recurrent"
         resources = DraftResources(vocabulary, draft_runner, vocabulary.size, head)
-        speculator = EagerSpeculator(resources, rewinds=rewinds) if drafts else None
+        speculator = None
+        if drafts:
+            speculator = EagerSpeculator(resources, rewinds=rewinds, stable_shapes=stable_shapes)
         turns = AdapterRotation(3, itertools.count().__next__)
         self.scheduler = Scheduler(self.cache, FixedSizer(0), turns, speculator)
         self.engine = Generator(runner, self.scheduler, BatchSampler(), FixedPacing(overlap, hold))

@@ -82,6 +82,7 @@ def arrivals(draw):
     max_idle=st.sampled_from([None, None, 0, 1]),
     overlap=st.booleans(),
     hold=st.sampled_from([0, 3]),
+    stable_shapes=st.booleans(),
     # A checkpoint of the fake runner's takes 8 bytes.
     checkpoint_bytes=st.sampled_from([1000, 1000, 24, 8, 4, 0]),
     refusals=st.lists(st.booleans(), max_size=3),
@@ -98,6 +99,7 @@ def test_each_request_yields_what_it_yields_alone(
     refusals,
     overlap,
     hold,
+    stable_shapes,
 ):
     runner = FakeRunner(memory, cells=cells, slots=slots, batch_tokens=batch, outputs=max(slots, 6))
     runner.partial_refusals = iter(refusals)
@@ -117,6 +119,7 @@ def test_each_request_yields_what_it_yields_alone(
             store=store,
             overlap=overlap,
             hold=hold,
+            stable_shapes=stable_shapes,
             checkpoint_bytes=checkpoint_bytes,
         )
         submitted = play(rig, traffic, checkpoint_bytes)

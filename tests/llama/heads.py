@@ -47,16 +47,17 @@ def plain_rig(path, **options):
 
 
 @contextmanager
-def head_rig(path, *, side_file=None, drafters=(MtpDrafter.create,), **options):
-    """Gives the rig and its head."""
+def head_rig(path, *, side_file=None, drafters=(MtpDrafter.create,), as_gpu=False, **options):
+    """Gives the rig and its head. `as_gpu` overlaps passes, holds deltas and pads drafts."""
     library.start(options.get("rpc_servers", ()))
     chosen = replace(OPTIONS, head="side_file" if side_file else "model_file", **options)
     model = LoadedModel(str(path), chosen)
     own = chosen.for_head()
     loaded = LoadedModel(str(side_file), own) if side_file else model.sibling(own)
     head = RecordingHead(loaded)
+    loop = {"overlap": True, "hold": 3, "stable_shapes": True} if as_gpu else {}
     with patch.object(speculator, "DRAFTERS", drafters):
-        rig = Rig(RunnerWithHead(model, head), model.vocabulary, drafts=True, head=head)
+        rig = Rig(RunnerWithHead(model, head), model.vocabulary, drafts=True, head=head, **loop)
     try:
         yield rig, head
     finally:

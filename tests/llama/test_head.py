@@ -156,6 +156,40 @@ def test_preempted_replies_have_the_same_output(file, architecture, snapshots):
     assert rig.scheduler.admission.preemptions
 
 
+@pytest.mark.parametrize(("architecture", "snapshots"), SETUPS[:4])
+def test_overlapped_and_padded_passes_have_the_same_output(file, architecture, snapshots):
+    def scenario(rig):
+        rig.cache.checkpoints = Checkpoints(2**24)
+        nucleus = Sampling(seed=1, temperature=0.7, top_k=20, top_p=0.9)
+        ids = [
+            rig.submit(prompt(600), job(50)),
+            rig.submit(prompt(9, 2), job(70, sampling=nucleus)),
+            rig.submit(prompt(12, 3), job(90, grammar=RECORDS)),
+        ]
+        gone = rig.submit(prompt(5, 4), job(500))
+        while not rig.deltas(ids[0])[2:]:
+            rig.step()
+        rig.cancel(gone)
+        ids.append(rig.submit(prompt(596) + prompt(3, 1), job(30)))
+        rig.drain()
+        assert rig.end(gone).cancelled and rig.end(ids[-1]).usage.cached_tokens > 500
+        return list(map(rig.text, ids)), []
+
+    path = file(architecture)
+    with plain_rig(path) as rig:
+        expected = scenario(rig)
+    with head_rig(path, state_snapshots=snapshots, as_gpu=True) as (rig, _):
+        assert scenario(rig) == expected
+    assert all(rig.end(job_id).drafts["mtp"][1] for job_id in (0, 1))
+
+
+def test_padding_does_not_count_against_the_head(file):
+    with head_rig(file("glm4moe"), as_gpu=True) as (rig, head):
+        drafts = rig.end(rig.run(prompt(9), job(40))).drafts
+    assert drafts["mtp"][0] == sum(len(draft) for _, draft in head.drafts)
+    assert drafts["padding"][0]
+
+
 def test_snapshots_spare_a_hybrid_from_computing_tokens_again(file):
     passes = {}
     for snapshots in (0, 3):

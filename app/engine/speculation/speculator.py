@@ -122,7 +122,8 @@ class Speculator:
         drafts = {o.sequence: o.proposal.draft(o.length(width)) for o in options if o.length(width)}
         names = {o.sequence: o.proposal.drafter for o in options if drafts.get(o.sequence)}
         for sequence in sequences:
-            sequence.drafter = names.get(sequence, "padding")
+            sequence.drafter = names.get(sequence, "")
+            sequence.drafted = len(drafts.get(sequence, ()))
         if self._stable_shapes and width:
             return _padded(drafts, sequences, entries, width)
         for sequence, draft in drafts.items():
