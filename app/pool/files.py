@@ -38,15 +38,20 @@ class FileChange(NamedTuple):
 
 
 class FileStamps:
-    """The state, at one moment, of a model's parts, projector, draft model and adapters."""
+    """The state, at one moment, of a model's parts, projector, drafters and adapters."""
 
     def __init__(self, sources: Sources, settings: ModelSettings) -> None:
-        weights = [*_parts(sources.files.model), *_parts(sources.draft)]
+        self._head = _parts(sources.files.head)
+        weights = [*_parts(sources.files.model), *_parts(sources.draft), *self._head]
         adapters = (str(adapter.path) for adapter in settings.adapters.values())
         paths = (*weights, *_parts(sources.files.projector), *adapters)
         self._stamps = {path: _stamp(path) for path in paths}
         # llama.cpp copies projectors and adapters into memory.
         self._mapped = set(weights if settings.mmap else ())
+
+    def note_unused_head(self) -> None:
+        """The worker does not map the side file. It is still watched, since a new one may suit."""
+        self._mapped.difference_update(self._head)
 
     def touched(self) -> str | None:
         """A file to which anything at all has happened, even being moved away and back."""

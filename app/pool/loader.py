@@ -261,6 +261,8 @@ class Loader:
         """Have the worker load the model, and measure what that took."""
         for warning in placement.warnings:
             logger.warning("%s: %s", entry.id, warning)
+        if placement.options.head != "side_file":
+            files.note_unused_head()
         spec = LoadSpec(
             files=sources.files,
             options=placement.options,

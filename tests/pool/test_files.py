@@ -22,6 +22,7 @@ FILES = {
     "draft-00002-of-00002.gguf": True,
     "mmproj.gguf": False,
     "lora.gguf": False,
+    "mtp-m.gguf": True,
 }
 
 
@@ -37,7 +38,7 @@ def test_every_file_of_a_model_is_watched(tmp_path, name, is_mapped, mmap):
     for path in paths:
         overwrite(path)
     settings = ModelSettings(source=paths[0], adapters={"x": {"path": paths[5]}}, mmap=mmap)
-    stamps = FileStamps(Sources(ModelFiles(paths[0], paths[4]), paths[2]), settings)
+    stamps = FileStamps(Sources(ModelFiles(paths[0], paths[4], paths[6]), paths[2]), settings)
     path = tmp_path / name
     path.chmod(0o600)
     assert stamps.change() is None
@@ -101,3 +102,14 @@ async def test_a_repaired_file_does_not_wait_out_the_backoff(tmp_path, monkeypat
         assert len(h.commands("a", Load)) == 1
         h.rewrite("a")
         assert await h.ask("a") == HELLO
+
+
+async def test_writing_over_a_head_that_is_not_loaded_fails_no_request(tmp_path):
+    overwrite(head := tmp_path / "mtp-a.gguf")
+    async with running(tmp_path, {"a": {"draft_source": str(head)}}) as h:
+        stream = await h.occupy("a")
+        overwrite(head)
+        request = await h.enqueue("a")
+        h.open_gate("a")
+        assert [await stream, await request] == [HELLO, HELLO]
+        assert h.metric("model_evictions_total", model="a", reason="changed") == 1
