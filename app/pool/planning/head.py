@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from app.core.devices import format_size
 from app.core.errors import ModelLoadError
-from app.core.loading import ModelFiles
 from app.pool.placement.fit import Candidate, Fit
 from app.pool.placement.search import largest
+from app.pool.sources import Sources
 
 # One for each token of the head's longest draft.
 _MOST_SNAPSHOTS = 3
@@ -29,16 +29,18 @@ class HeadChoice:
         return {"drafts": self.reason} if self.reason else {}
 
 
-async def add_head(fit: Fit, plain: Candidate, files: ModelFiles) -> HeadChoice:
+async def add_head(fit: Fit, plain: Candidate, sources: Sources) -> HeadChoice:
     """`plain` was placed without the head, and gives up no layer, context or sequence for it."""
-    traits, options = fit.sizing.traits, plain.options
+    traits, options, files = fit.sizing.traits, plain.options, sources.files
     can_draft = options.task == "generate" and options.attention != "non_causal"
     if not (can_draft and (traits.has_head or files.head)):
         return HeadChoice(plain)
     if not fit.sizing.model.speculation:
         return HeadChoice(plain, "`speculation` is off, so the MTP head is not loaded.")
-    size = replace(options, head="model_file" if traits.has_head else "side_file")
-    path = files.model if traits.has_head else files.head
+    is_named = files.head and fit.sizing.model.draft_source and not sources.draft
+    uses_own = traits.has_head and not is_named
+    size = replace(options, head="model_file" if uses_own else "side_file")
+    path = files.model if uses_own else files.head
 
     async def attempt(snapshots: int) -> Candidate:
         return await fit.resized(plain, replace(size, state_snapshots=snapshots))

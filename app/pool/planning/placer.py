@@ -166,10 +166,11 @@ class Placer:
         async with self._planning, Probe() as probe:
             traits = await self._projections.traits(probe, files)
             examine = await self._survey(probe, held, freed, planned)
-            fit_beside = await examine(Sources(files, draft), model)
+            sources = Sources(files, draft)
+            fit_beside = await examine(sources, model)
             fit = fit_beside([])
             chosen = await fit.best()
-            head = await add_head(fit, chosen, files)
+            head = await add_head(fit, chosen, sources)
             plain, chosen = chosen, head.candidate
             beside: tuple[str, ...] = ()
             held_back = None
@@ -179,7 +180,7 @@ class Placer:
                 on_disk, unfetched = await _on_disk(others, examine)
                 shared, plain, beside = await share_with(fit_beside, plain, on_disk, places)
                 if beside:
-                    head = await add_head(shared, plain, files)
+                    head = await add_head(shared, plain, sources)
                 left_out = [name for name in (*on_disk, *unfetched) if name not in beside]
                 held_back = _held_back(model, left_out, {name: others[name] for name in unfetched})
                 chosen = await (grow_modestly if held_back else grow)(shared, head.candidate)

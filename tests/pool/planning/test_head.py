@@ -73,6 +73,13 @@ async def test_a_head_that_does_not_match_gives_a_warning(tmp_path, write, probl
     assert (placement.options.head, placement.degraded) == (None, False)
 
 
+@pytest.mark.parametrize(("is_named", "head"), [(True, "side_file"), (False, "model_file")])
+async def test_only_a_named_head_replaces_the_models_own(tmp_path, files, is_named, head):
+    path = str(write_head_model(tmp_path / "mtp-m.gguf", holds=["head"]))
+    named = {"draft_source": path} if is_named else {}
+    assert (await plan(ModelFiles(files.model, head=path), **named)).options.head == head
+
+
 async def test_a_head_under_another_name_is_not_served(tmp_path):
     with pytest.raises(ModelLoadError, match="is an MTP head, not a model"):
         await plan(ModelFiles(str(write_head_model(tmp_path / "m.gguf", holds=["head"]))))
