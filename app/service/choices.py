@@ -62,7 +62,8 @@ class ChatProcessor:
         parser = self._parser
         was_reasoning = parser.in_reasoning
         parsed = parser.feed(delta.pieces)
-        is_reasoning = was_reasoning or parser.in_reasoning
+        # A delta of several tokens may hold all of a short reasoning.
+        is_reasoning = was_reasoning or parser.in_reasoning or ReasoningDelta in map(type, parsed)
         if delta.stop:
             parsed = [*parsed, *parser.flush()]
         if is_reasoning:

@@ -1,6 +1,8 @@
 from app.core.events import Delta
 from app.core.replies import ReasoningDelta, TextDelta, ToolCallArguments, ToolCallStart
-from app.service.choices import ChunkBuffer
+from app.core.requests import ChatRequest
+from app.service.choices import ChatProcessor, ChunkBuffer
+from tests.chat.support import THINKER, Model
 
 
 def test_pacing_joins_neighbours_and_keeps_calls_apart():
@@ -17,3 +19,11 @@ def test_pacing_joins_neighbours_and_keeps_calls_apart():
         ReasoningDelta(0, "hm"), TextDelta(0, "ok", None, 4),
         first, ToolCallArguments(0, 0, "{}"), second, ToolCallArguments(0, 1, "{}"),
     ]  # fmt: skip
+
+
+def test_reasoning_that_begins_and_ends_in_one_delta_is_counted():
+    model = Model(THINKER, markers=())
+    processor = ChatProcessor(0, model.prepare(), ChatRequest(messages=()), ())
+    for text, tokens in [("<", 1), ("think>Hm.</think>", 6), ("Yes.", 2)]:
+        processor.process(Delta(1, 0, model.pieces(text), tokens), 0)
+    assert processor.reasoning_tokens == 6
