@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from app.core.errors import CorralError, WorkerError
-from app.core.events import Failed, JobEvent, Occupancy, PromptLogprobs, Step
+from app.core.events import Delta, Failed, JobEvent, Occupancy, PromptLogprobs, Step
 from app.engine.completion import Completion
 from app.engine.pacing import Pacing
 from app.engine.request import Request, as_failure
@@ -65,7 +65,9 @@ class Generator:
         if self._pacing.should_overlap(waited):
             self._launch_next()
             self._prepare_samplers()
-        return None if is_held and not self.events else self._flush()
+        # A job's last event comes with a report, so that the metrics are current when it arrives.
+        is_held = is_held and all(isinstance(event, Delta) for event in self.events)
+        return None if is_held else self._flush()
 
     @property
     def is_busy(self) -> bool:

@@ -134,3 +134,10 @@ def test_a_cancelled_replys_held_passes_are_not_reported_as_the_next_prefill(wai
         rig.submit([2] * 9, job(1))
     rig.drain()
     assert (rig.reports[-1].prefill_tokens, rig.reports[-1].passes) == (9, 1)
+
+
+def test_a_stream_that_cannot_be_held_does_not_hurry_the_others():
+    rig = Rig(hold=3)
+    scored, plain = rig.submit([1], job(9, logprobs=0)), rig.submit([2], job(9))
+    rig.drain()
+    assert [len(rig.deltas(each)) for each in (scored, plain)] == [9, 3]
