@@ -12,7 +12,7 @@ from app.core.loading import LlamaOptions, SplitMode
 # No worker is told these, so they can change while a model stays loaded.
 _FRONT_KEYS = {
     "aliases", "preload", "pinned", "idle_timeout", "chat_template", "chat_template_file",
-    "tool_format", "defaults", "native_token_ids",
+    "tool_format", "defaults", "native_token_ids", "prompts",
 }  # fmt: skip
 
 
@@ -42,6 +42,8 @@ class _CorralSettings(Section):
     defaults: SamplingDefaults = SamplingDefaults()
     # Embedding requests may send this model's own token ids.
     native_token_ids: bool = False
+    # Prefixes for embedding inputs, by name. They replace any that come with the model.
+    prompts: dict[str, str] | None = None
     adapters: dict[str, AdapterSettings] = {}
 
     speculation: bool = True

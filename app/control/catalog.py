@@ -9,6 +9,7 @@ from pathlib import Path
 from app.config.model import ModelSettings
 from app.config.settings import Settings
 from app.control.folders import ServedFolders
+from app.core.errors import ModelNotFoundError
 from app.hub.sources import HubSource
 from app.hub.store import Hub
 from app.pool.names import Names
@@ -76,9 +77,10 @@ class Catalog:
         await asyncio.shield(self._scan)
 
     def _is_in_place(self, name: str) -> bool:
-        if name not in self._pool.names():
+        try:
+            in_folder = self._folders.models.get(self._pool.resolve(name).id)
+        except ModelNotFoundError:
             return False
-        in_folder = self._folders.models.get(self._pool.resolve(name).id)
         return in_folder is None or Path(in_folder.source).exists()
 
     async def _scan_folders(self) -> None:

@@ -37,12 +37,15 @@ class ServedFolders:
         self._context = context
         # The files that are not whole, by source, as they were when that was found.
         self._refused: dict[str, FileStamps] = {}
+        # What was last logged about each source that lacks a file.
+        self._incomplete: dict[str, str] = {}
 
     async def scan(self, hub: Hub, inspect: Inspect) -> bool:
         """Update `models` and `dropped`, and say whether they changed."""
         found = await asyncio.to_thread(self._list)
         present = {source for _, source in found}
         self._refused = {source: at for source, at in self._refused.items() if source in present}
+        self._incomplete = {s: why for s, why in self._incomplete.items() if s in present}
         # A model keeps its id, even if a new file of the same name would now change it.
         models = {name: each for name, each in self.models.items() if each.source in present}
         known = {each.source for each in models.values()}
@@ -71,8 +74,11 @@ class ServedFolders:
             return False
         try:
             files = await asyncio.to_thread(hub.fetch, source)
-        except SourceError:
-            # A part of a split model has yet to arrive.
+        except SourceError as error:
+            # A part of a split model has yet to arrive, or one of Ollama's blobs is missing.
+            if self._incomplete.get(source) != error.message:
+                logger.warning("%s is not served yet: %s", source, error)
+            self._incomplete[source] = error.message
             return False
         stamps = FileStamps(Sources(files, None), settings)
         await asyncio.sleep(_QUIET_SECONDS - min(max(stamps.age(), 0), _QUIET_SECONDS))

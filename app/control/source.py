@@ -1,5 +1,6 @@
 """Where a server's settings come from, kept so that they can be read again."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,11 @@ from typing import Any
 from app.config.load import load_settings
 from app.config.settings import Settings
 from app.control.folders import ServedFolders
-from app.core.errors import ConfigError
+from app.core.errors import ConfigError, SourceError
+from app.hub.ollama import Manifest, is_manifest
 from app.hub.sources import LocalSource, expand, parse
+
+logger = logging.getLogger(__name__)
 
 
 class SettingsSource:
@@ -34,9 +38,11 @@ class SettingsSource:
             if (
                 isinstance(parsed := parse(typed), LocalSource)
                 and parsed.path.is_dir()
+                and not parsed.selector
                 and has_ggufs
             ):
                 folders[parsed.path] = found
+                _report_damage(found)
         # This comes first, so that a bad flag is reported as one.
         self.initial = load_settings(config, {**flags, "models": self._models})
         self.folders = ServedFolders(folders, context)
@@ -60,3 +66,13 @@ class SettingsSource:
         # A folder that has been emptied still counts as naming the models. The catalog drops them.
         flags = {**self._flags, "models": models or self._models}
         return load_settings(self._config, flags, running=running)
+
+
+def _report_damage(found: Mapping[str, str]) -> None:
+    """A damaged model of Ollama's stays listed, so that a request for it is told the same."""
+    for name, source in found.items():
+        try:
+            if is_manifest(Path(source)):
+                Manifest(Path(source)).files()
+        except SourceError as error:
+            logger.warning("%s cannot be served: %s", name, error)

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, structs
 
+from app.core.defaults import ModelDefaults
 from app.core.prompt_log import PromptRecord
 
 Task = Literal["generate", "embed", "rerank"]
@@ -22,12 +23,18 @@ _HEAD_BATCH = 256
 
 
 class ModelFiles(Struct, frozen=True):
-    """The local paths of a model, of its vision projector, and of a side file with its MTP head."""
+    """The local paths of a model, and of the files that come with it."""
 
     # The first part, if the model is split.
     model: str
     projector: str | None = None
+    # A side file with its MTP head.
     head: str | None = None
+    # JSON files with its defaults.
+    configs: tuple[str, ...] = ()
+    # Only in Ollama's store: the manifest that names these files, and adapters that always apply.
+    manifest: str | None = None
+    adapters: tuple[str, ...] = ()
 
 
 class Adapter(Struct, frozen=True):
@@ -203,3 +210,5 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     backend: str = "CPU"
     devices: tuple[str, ...] = ("CPU",)
     memory: tuple[MemoryUse, ...] = ()
+    # The pool adds these, since most come from files that the worker does not read.
+    defaults: ModelDefaults = ModelDefaults()

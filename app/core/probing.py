@@ -1,6 +1,6 @@
 """The messages between the front and the probe, a child that inspects devices and models for it."""
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from app.core.devices import BuildInfo, Device, GpuReading
 from app.core.loading import LoadOptions, MemoryUse, ModelFiles
@@ -32,6 +32,12 @@ class ModelTraits(Struct, frozen=True, kw_only=True, tag=True):
     has_head: bool = False
     # Its recurrent state can be rolled back, given `state_snapshots`.
     rolls_back: bool = False
+    name: str = ""
+    has_chat_template: bool = False
+    # The header's `general.sampling.*`, as fields of `Sampling` with their values in text.
+    sampling: tuple[tuple[str, str], ...] = ()
+    # Its projector has no vision encoder, so it is not loaded.
+    is_projector_blind: bool = False
 
     @property
     def layers(self) -> int:
@@ -40,6 +46,10 @@ class ModelTraits(Struct, frozen=True, kw_only=True, tag=True):
     @property
     def has_experts(self) -> bool:
         return bool(self.expert_bytes)
+
+    def usable(self, files: ModelFiles) -> ModelFiles:
+        """Those of the inspected files that a worker is to load."""
+        return structs.replace(files, projector=None) if self.is_projector_blind else files
 
 
 class ListDevices(Struct, frozen=True, tag=True):

@@ -39,6 +39,7 @@ class CacheEntry(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[str, int]
     projector: str | None = None
     head: str | None = None
+    configs: tuple[str, ...] = ()
     # The converter's version, or None if the files were downloaded as they are.
     converter: int | None = None
 
@@ -86,7 +87,8 @@ class RepoCache:
     def files(self, entry: CacheEntry) -> ModelFiles:
         projector = entry.projector and str(self.folder / entry.projector)
         head = entry.head and str(self.folder / entry.head)
-        return ModelFiles(str(self.folder / next(iter(entry.files))), projector, head)
+        configs = tuple(str(self.folder / name) for name in entry.configs)
+        return ModelFiles(str(self.folder / next(iter(entry.files))), projector, head, configs)
 
     def is_intact(self, entry: CacheEntry) -> bool:
         return all(size_of(self.folder / name) == size for name, size in entry.files.items())

@@ -21,6 +21,12 @@ class DownloadProgress(Struct, frozen=True, tag=True):
     total: int
 
 
+class Waiting(Struct, frozen=True, tag=True):
+    """The Hub has asked for a pause, after which the fetch goes on."""
+
+    seconds: float
+
+
 class Converting(Struct, frozen=True, tag=True):
     """The conversion to GGUF has begun."""
 
@@ -37,4 +43,4 @@ class FetchFailed(Struct, frozen=True, tag=True):
     message: str
 
 
-FetchEvent = DownloadProgress | Converting | Fetched | FetchFailed
+FetchEvent = DownloadProgress | Waiting | Converting | Fetched | FetchFailed

@@ -6,17 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from app.config.settings import HubSettings
 from app.core.errors import SourceError
 from app.core.loading import ModelFiles
 from app.hub import selection
 from app.hub.cache import CONVERTER_VERSION, Cache, CacheEntry, RepoCache, fingerprint
+from app.hub.configs import config_files
 from app.hub.convert.checkpoint import Checkpoint, is_metadata
 from app.hub.convert.conversion import Conversion
 from app.hub.convert.upstream.installation import Installation
 from app.hub.convert.upstream.staging import CARD
 from app.hub.local import folder_state, locate
-from app.hub.messages import Converting, DownloadProgress, FetchEvent
+from app.hub.messages import Converting, DownloadProgress, FetchEvent, Waiting
 from app.hub.remote import Repository
 from app.hub.sources import HubSource, LocalSource, list_folder, parse
 
@@ -36,11 +39,13 @@ def pull(text: str, settings: HubSettings, report: Reporter, *, refresh: bool) -
                 installation = Installation(cache.folder, offline=settings.offline)
                 job = _Fetch(source, repo, report, installation, scratch)
                 if isinstance(source, HubSource):
-                    entry = job.from_hub(Repository(source, settings))
+                    repository = Repository(source, settings, lambda wait: report(Waiting(wait)))
+                    entry = job.with_configs(job.from_hub(repository), repository)
                 else:
                     entry = job.from_folder(source.path)
                 repo.add(entry)
-            return repo.files(entry)
+            # A folder's configs are read where they are.
+            return locate(source, cache) or repo.files(entry)
     except OSError as error:
         # numpy reports a short write with no error number.
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, None)
@@ -80,6 +85,13 @@ class _Fetch:
             next(iter(projector.values()), None),
             head=next(iter(head.values()), None),
         )
+
+    def with_configs(self, entry: CacheEntry, repository: Repository) -> CacheEntry:
+        """They are kept apart from the weights, so that a change to one costs no conversion."""
+        targets = self._targets(repository, config_files(repository.files))
+        repository.download(targets)
+        sizes = {str(p.relative_to(self.repo.folder)): p.stat().st_size for p in targets.values()}
+        return replace(entry, files=entry.files | sizes, configs=tuple(sizes))
 
     def from_folder(self, folder: Path) -> CacheEntry:
         state = folder_state(folder)

@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
+from typing import TypeVar
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, errors, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
     get_session,
@@ -23,30 +24,45 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 from app.config.settings import HubSettings
 from app.core.errors import SourceError
 from app.hub.cache import partial_path, publish, require_space, size_of
+from app.hub.rate_limit import requested_wait
 from app.hub.sources import HubSource
+
+T = TypeVar("T")
 
 _TIMEOUT = 60.0
 # Pauses between attempts that bring no new bytes.
 _RETRY_DELAYS = (0.5, 2.0, 8.0)
+# The Hub counts requests in windows of five minutes, so a far longer wait is some other limit.
+_LONGEST_WAIT = 900
+_MOST_WAITS = 5
+# The Hub does not send its largest files in one response, so they come in this many ranges or more.
+_RANGES_PER_LIMIT = 10
 _TOKEN_HELP = "set HF_TOKEN or hub.token"
 
 
 class Repository:
     """Lists a repository's files at one commit when it is constructed, and downloads them."""
 
-    def __init__(self, source: HubSource, settings: HubSettings) -> None:
+    def __init__(
+        self, source: HubSource, settings: HubSettings, waiting: Callable[[float], None]
+    ) -> None:
+        """`waiting` is told the seconds of each wait that the Hub asks for."""
         self._source = source
+        self._waiting = waiting
         token = settings.token.get_secret_value() if settings.token else None
         endpoint = settings.endpoint.rstrip("/") if settings.endpoint else None
         self._api = HfApi(endpoint, token)
         # The client's default is to wait for ever, and a listing takes no timeout of its own.
         get_session().timeout = _TIMEOUT
         with self._explained():
-            info = self._api.model_info(
-                source.repository, revision=source.revision, timeout=_TIMEOUT
+            info = _patiently(
+                lambda: self._api.model_info(
+                    source.repository, revision=source.revision, timeout=_TIMEOUT
+                )
             )
             self.name = info.id
             self.commit = info.sha or source.revision
+            # Only this call of huggingface_hub's waits for the rate limit by itself.
             tree = self._api.list_repo_tree(self.name, recursive=True, revision=self.commit)
             self.files = {
                 item.path: item
@@ -97,7 +113,7 @@ class Repository:
         furthest = size_of(partial)
         while size_of(partial) < file.size:
             try:
-                self._append(file, partial, report)
+                _patiently(lambda: self._append(file, partial, report))
             except httpx2.HTTPError as error:
                 if not _is_transient(error):
                     raise
@@ -115,7 +131,11 @@ class Repository:
     def _append(self, file: RepoFile, partial: Path, report: Callable[[], None]) -> None:
         url = hf_hub_url(self.name, file.path, revision=self.commit, endpoint=self._api.endpoint)
         headers = build_hf_headers(token=self._api.token) | {"Accept-Encoding": "identity"}
-        if offset := size_of(partial):
+        offset, end, limit = size_of(partial), file.size, constants.MAX_HTTP_DOWNLOAD_SIZE
+        if file.size > limit:
+            end = min(offset + limit // _RANGES_PER_LIMIT, file.size)
+            headers["Range"] = f"bytes={offset}-{end - 1}"
+        elif offset:
             headers["Range"] = f"bytes={offset}-"
         with get_session().stream("GET", url, headers=headers, follow_redirects=True) as response:
             hf_raise_for_status(response)
@@ -126,15 +146,30 @@ class Repository:
                     output.write(chunk)
                     output.flush()
                     report()
-        if size_of(partial) < file.size:
+        if size_of(partial) < (end if resumed else file.size):
             raise httpx2.ReadError("the file ended early")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        # A hook also sees the responses that huggingface_hub retries by itself.
+        hooks = get_session().event_hooks["response"]
+        hooks.append(self._announce_wait)
         try:
             yield
         except (httpx2.HTTPError, httpx2.InvalidURL, errors.HFValidationError) as error:
             raise SourceError(self._explain(error)) from error
+        finally:
+            hooks.remove(self._announce_wait)
+
+    def _announce_wait(self, response: httpx2.Response) -> None:
+        if (seconds := requested_wait(response)) is None:
+            return
+        if seconds > _LONGEST_WAIT:
+            raise SourceError(
+                f"The Hub asks for a wait of {seconds / 60:,.0f} minutes before it sends "
+                f"{self._source.repository}. Try again then, or {_TOKEN_HELP} for a higher limit."
+            )
+        self._waiting(seconds)
 
     def _explain(self, error: Exception) -> str:
         name, endpoint = self._source.repository, self._api.endpoint
@@ -153,12 +188,30 @@ class Repository:
                 f"The Hub refused access to {name} ({_reason(error)}). Check its spelling, "
                 f"and {_TOKEN_HELP} to a token that may read it."
             )
+        if status == HTTPStatus.TOO_MANY_REQUESTS:
+            return (
+                f"The Hub's rate limit keeps refusing requests for {name}. "
+                f"Try again later, or {_TOKEN_HELP} for a higher limit."
+            )
         if isinstance(error, errors.HFValidationError):
             return f"{name} is not a valid repository name."
         return (
             f"{name} could not be fetched from {endpoint} ({_reason(error)}). "
             "Check the network, or give the path of a GGUF file."
         )
+
+
+def _patiently(request: Callable[[], T]) -> T:
+    """Make a request, and make it again after each wait that the Hub asks for."""
+    for _ in range(_MOST_WAITS):
+        try:
+            return request()
+        except errors.HfHubHTTPError as error:
+            if (seconds := requested_wait(error.response)) is None:
+                raise
+        # The Hub rounds its seconds down.
+        time.sleep(seconds + 1)
+    return request()
 
 
 def _stays_inside(name: str) -> bool:
@@ -170,6 +223,9 @@ def _status(error: Exception) -> int | None:
 
 
 def _is_transient(error: Exception) -> bool:
+    if isinstance(error, errors.HfHubHTTPError) and requested_wait(error.response) is not None:
+        # It has been waited for already.
+        return False
     status = _status(error)
     return status is None or status == HTTPStatus.TOO_MANY_REQUESTS or status >= 500
 

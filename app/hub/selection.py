@@ -10,12 +10,19 @@ from app.core.errors import SourceError
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.\w+$)")
 _QUANTIZATION = re.compile(
-    r"(?<![a-z0-9])(?:ud-)?(?:[it]?q\d(?:_[a-z0-9]{1,3}(?![a-z0-9]))*|bf16|fp?16|fp?32|(?:mx|nv)fp4)"
+    r"(?<![a-z0-9])(?:ud-|i1-)?"
+    r"(?:[it]?q\d(?:_[a-z0-9]{1,3}(?![a-z0-9]))*|bf16|fp?16|fp?32|(?:mx|nv)fp4(?:_moe)?)"
     r"(?![a-z0-9])",
     re.IGNORECASE,
 )
 _WEIGHTS = re.compile(r"model((\.safetensors)?-\d{5}-of-\d{5})?\.safetensors")
-_MODEL_ORDER = ("Q4_K_M", "Q4_K_S", "Q4_0", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16", "F32")
+# What publishers add to a quantisation's name to say how they made it.
+_RECIPE = re.compile(r"^(?:UD|i1)-|_MOE$")
+_FLOATS = ("F16", "BF16", "F32")
+_MODEL_ORDER = (
+    *("Q4_K_M", "Q4_K_XL", "Q4_K_L", "Q4_K_S", "Q4_K", "Q4_0", "MXFP4", "IQ4_XS", "IQ4_NL", "Q4_1"),
+    *("Q5_K_M", "Q5_K_XL", "Q5_K_S", "Q5_0", "Q6_K", "Q6_K_XL", "Q8_0", "Q8_K_XL", *_FLOATS),
+)
 _PROJECTOR_ORDER = ("F16", "BF16", "Q8_0", "F32")
 # "MTP" later in a name marks a whole model that has a head in it.
 _HEAD_PREFIX = "mtp-"
@@ -46,6 +53,13 @@ def is_drafter(name: str) -> bool:
     return stem(name).lower().startswith(_DRAFTER_PREFIXES)
 
 
+def is_importance_matrix(name: str) -> bool:
+    """A model that was quantised with one may say so too, as x-Q4_K_M-imatrix.gguf does."""
+    own = stem(name).lower()
+    is_quantized = quantization(name) not in ("", *_FLOATS)
+    return own.startswith("imatrix") or ("imatrix" in own and not is_quantized)
+
+
 def stem(name: str) -> str:
     """A file's name without its folder, part number or extension."""
     return PurePosixPath(_PART.sub("", name)).stem
@@ -54,15 +68,27 @@ def stem(name: str) -> str:
 def quantization(name: str) -> str:
     """The quantisation that a name mentions last, in its usual spelling; empty if none."""
     labels: list[str] = _QUANTIZATION.findall(name)
-    return re.sub(r"^FP", "F", labels[-1].upper()) if labels else ""
+    return re.sub(r"^FP", "F", labels[-1].upper()).replace("I1-", "i1-") if labels else ""
 
 
 def models(names: Sequence[str]) -> list[str]:
     """The GGUFs that can be served, each by its first part."""
     first_parts = {_numbered_parts(name)[0] for name in names if is_gguf(name)}
-    found = sorted(name for name in first_parts if not _is_accessory(name))
+    whole = {(PurePosixPath(n).parent, stem(n)) for n in first_parts if not _PART.search(n)}
+
+    def is_second_copy(name: str) -> bool:
+        """Some repositories have one file both whole and split, beside it or in a subfolder."""
+        folders = PurePosixPath(name).parents[: 2 if quantization(name.rpartition("/")[0]) else 1]
+        return bool(_PART.search(name)) and any((each, stem(name)) in whole for each in folders)
+
+    found = sorted(n for n in first_parts if not _is_accessory(n) and not is_second_copy(n))
     # Beside another model, a name such as x-DFlash-BF16 is that of its drafter.
     return [name for name in found if not _DRAFTER_WORD.search(stem(name))] or found
+
+
+def is_one_model(names: Sequence[str]) -> bool:
+    """Whether every GGUF that can be served is a quantisation of the same model."""
+    return len({_family(name) for name in models(names)}) == 1
 
 
 def parts(name: str, names: Sequence[str], origin: str) -> tuple[str, ...]:
@@ -143,7 +169,7 @@ def matching(names: Sequence[str], selector: str) -> list[str]:
         [name for name in files if PurePosixPath(name).name.casefold() == wanted],
         [name for name in available if stem(name).casefold() == wanted],
         [name for name in available if quantization(name) == label],
-        [name for name in available if quantization(name).removeprefix("UD-") == label],
+        [name for name in available if _RECIPE.sub("", quantization(name)) == label],
     )
     return next(filter(None, closest_first), [])
 
@@ -151,19 +177,20 @@ def matching(names: Sequence[str], selector: str) -> list[str]:
 def _belonging_to(model: str, side_files: list[str], names: Sequence[str]) -> list[str]:
     if _is_accessory(model):
         return []
-    families = {_family(name) for name in models(names)}
     own = [name for name in side_files if _family(name) == _family(model)]
-    return own or (side_files if len(families) == 1 else [])
+    return own or (side_files if is_one_model(names) else [])
 
 
 def _preferred(available: Sequence[str]) -> list[str]:
-    best = min((_rank(name, _MODEL_ORDER) for name in available), default=0)
+    best = min((_rank(name, _MODEL_ORDER) for name in available), default=None)
     return [name for name in available if _rank(name, _MODEL_ORDER) == best]
 
 
-def _rank(name: str, order: Sequence[str]) -> int:
+def _rank(name: str, order: Sequence[str]) -> tuple[int, bool]:
+    """A quantisation ranks just behind the plain one of its kind."""
     label = quantization(name)
-    return order.index(label) if label in order else len(order)
+    plain = label if label in order else _RECIPE.sub("", label)
+    return (order.index(plain), plain != label) if plain in order else (len(order), False)
 
 
 def _numbered_parts(name: str) -> tuple[str, ...]:
@@ -179,8 +206,7 @@ def _is_projector(name: str) -> bool:
 
 
 def _is_accessory(name: str) -> bool:
-    importance_matrix = "imatrix" in stem(name).lower() and not quantization(name)
-    return _is_projector(name) or is_drafter(name) or importance_matrix
+    return _is_projector(name) or is_drafter(name) or is_importance_matrix(name)
 
 
 def _family(name: str) -> str:

@@ -9,7 +9,7 @@ from typing import ClassVar
 from urllib.parse import unquote
 
 from app.core.errors import SourceError
-from app.hub import selection
+from app.hub import ollama, selection
 
 DEFAULT_REVISION = "main"
 
@@ -17,6 +17,10 @@ _NAME = r"\w[\w.-]*"
 _HUB = re.compile(rf"({_NAME}/{_NAME})/?(?::([^@]+))?(?:@(\S+))?", re.ASCII)
 _SITE = re.compile(r"(?:https?://)?(?:huggingface\.co|hf\.co)/|hf://")
 _PAGE = re.compile(rf"({_NAME}/{_NAME})/(?:blob|resolve|tree)/([^/?]+)/?([^?]+)?(?:\?.*)?")
+_OLLAMA_HINT = (
+    "Give the folder that OLLAMA_MODELS names, or /usr/share/ollama/.ollama if Ollama runs as a "
+    "Linux service."
+)
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,8 @@ def parse(source: str) -> LocalSource | HubSource:
     if found := on_disk or _on_hub(source):
         return found
     if source.startswith(("/", ".", "~")) or selection.is_gguf(source):
-        raise SourceError(f"There is no file or folder at {_absolute(source)}.")
+        hint = f" {_OLLAMA_HINT}" if ".ollama" in Path(source).parts else ""
+        raise SourceError(f"There is no file or folder at {_absolute(source)}.{hint}")
     raise SourceError(
         f"{source!r} is not a file, a folder or a Hub repository. Give a path, or "
         "owner/repo[:QUANT or FILE][@REVISION], such as HuggingFaceTB/SmolLM2-360M-Instruct."
@@ -75,18 +80,28 @@ def expand(source: str) -> dict[str, str]:
     if isinstance(parsed, HubSource):
         return {source: source}
     path = parsed.path
+    if ollama.is_manifest(path):
+        return {ollama.model_name(path): str(path)}
+    if store := ollama.find_store(path):
+        if not parsed.selector and (found := folder_models(store)):
+            return found
+        return expand(str(ollama.choose(store, parsed.selector)))
     if not path.is_dir():
         return {selection.stem(path.name): str(path)}
     if parsed.selector:
         return {f"{path.name}:{parsed.selector}": f"{path}:{parsed.selector}"}
     if found := folder_models(path):
         return found
+    if path.name == ".ollama":
+        raise SourceError(f"{path} holds none of Ollama's models that can be read. {_OLLAMA_HINT}")
     selection.safetensors(list_folder(path), str(path))
     return {path.name: str(path)}
 
 
 def folder_models(path: Path) -> dict[str, str]:
-    """Map the id of each GGUF model below a folder to its file."""
+    """Map the id of each GGUF model below a folder to its file, or to its Ollama manifest."""
+    if store := ollama.find_store(path):
+        return {name: str(manifest) for name, manifest in ollama.manifests(store).items()}
     models = selection.models(list_folder(path))
     uses = Counter(selection.stem(name) for name in models)
 
@@ -128,6 +143,10 @@ def _on_disk(source: str) -> LocalSource | None:
     folder, _, selector = source.rpartition(":")
     if folder and os.path.isdir(_absolute(folder)):  # noqa: PTH112
         return LocalSource(_absolute(folder), selector)
+    # One of Ollama's names has a colon of its own.
+    store, _, name = folder.rpartition(":")
+    if store and ollama.find_store(_absolute(store)):
+        return LocalSource(_absolute(store), f"{name}:{selector}")
     return None
 
 

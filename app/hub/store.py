@@ -31,6 +31,7 @@ from app.hub.messages import (
     FetchEvent,
     FetchFailed,
     FetchRequest,
+    Waiting,
 )
 from app.hub.pulled import PulledModels
 from app.hub.selection import suggest
@@ -168,6 +169,12 @@ def _fetch_in_child(
                 match msgspec.json.decode(line, type=FetchEvent):
                     case DownloadProgress(done, total) if progress:
                         progress(done, total)
+                    case Waiting(seconds):
+                        logger.warning(
+                            "The Hub asks for a wait of %.0f s. Fetching %s goes on after it.",
+                            seconds,
+                            request.source,
+                        )
                     case Converting() if converting:
                         converting()
                     case Fetched(files):

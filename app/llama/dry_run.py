@@ -1,5 +1,6 @@
 """Loads that read a model's header and allocate nothing."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from math import ceil
 from pathlib import Path
 
 import llama_cpp
+from llama_cpp import mtmd_cpp
 from msgspec.structs import replace
 
 from app.core.devices import merge_memory
@@ -21,6 +23,19 @@ from app.llama.params import expert_pattern, model_params
 from app.llama.tensors import read_tensors
 
 _POOLING = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
+# The keys under `general.sampling`, and the fields of `Sampling` that they set.
+_SAMPLING_KEYS = {
+    "sequence": "samplers",
+    "temp": "temperature",
+    "penalty_last_n": "repeat_last_n",
+    "penalty_repeat": "repeat_penalty",
+    **{key: key for key in ("top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold")},
+    **{key: key for key in ("mirostat", "mirostat_tau", "mirostat_eta")},
+}
+_OLLAMA_ADVICE = (
+    "Ollama stores some models in a layout that only its own engine reads. "
+    "Serve a GGUF build of this one: https://huggingface.co/models?library=gguf"
+)
 _BLOCK = re.compile(r"blk\.(\d+)\.")
 
 
@@ -31,7 +46,9 @@ def inspect(files: ModelFiles) -> ModelTraits:
             f"{files.model} is an MTP head, not a model. Serve the model that it was made for, "
             "with this file beside it under a name that starts with mtp-."
         )
-    with _model(files.model, LoadOptions()) as model:
+    is_blind = files.projector is not None and _hears_only(files.projector)
+    projector = None if is_blind else files.projector
+    with _model(files.model, LoadOptions(), _OLLAMA_ADVICE if files.manifest else "") as model:
         architecture = handles.architecture(model)
         bidirectional = handles.metadata(model, f"{architecture}.attention.causal") == "false"
         blocks = handles.block_count(model)
@@ -50,9 +67,13 @@ def inspect(files: ModelFiles) -> ModelTraits:
             learned_positions="position_embd.weight" in tensors,
             state_bytes=state_bytes,
             window_bytes=_sequence_bytes(model, full_windows=False) - state_bytes,
-            image_tokens=_image_tokens(files.projector) if files.projector else 0,
+            image_tokens=_image_tokens(projector) if projector else 0,
             has_head=head_files.has_head(model, tensors),
             rolls_back=architecture in head_files.ROLLS_BACK,
+            name=handles.metadata(model, "general.name"),
+            has_chat_template=bool(llama_cpp.llama_model_chat_template(model, None)),
+            sampling=_sampling(model),
+            is_projector_blind=is_blind,
         )
 
 
@@ -91,12 +112,17 @@ def _head_memory(
 
 
 @contextmanager
-def _model(path: str, options: LoadOptions) -> Iterator[llama_cpp.llama_model_p]:
+def _model(path: str, options: LoadOptions, advice: str = "") -> Iterator[llama_cpp.llama_model_p]:
     params = model_params(options)
     params.no_alloc = True
     # llama.cpp aborts if it is asked to map a file that it does not allocate.
     params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
-    model = handles.open_model(path, params)
+    try:
+        model = handles.open_model(path, params)
+    except ModelLoadError as error:
+        if not advice:
+            raise
+        raise ModelLoadError(f"{error.message.rstrip('.')}. {advice}") from None
     try:
         yield model
     finally:
@@ -137,8 +163,21 @@ def _sequence_bytes(model: llama_cpp.llama_model_p, *, full_windows: bool) -> in
     return (cache_bytes(1 + added) - cache_bytes(1)) // added
 
 
-def _image_tokens(projector: str) -> int:
+def _sampling(model: llama_cpp.llama_model_p) -> tuple[tuple[str, str], ...]:
+    return tuple(
+        (field, value.replace(";", ","))
+        for key, field in _SAMPLING_KEYS.items()
+        if (value := handles.metadata(model, f"general.sampling.{key}"))
+    )
+
+
+def _hears_only(projector: str) -> bool:
     _tensor_sizes(projector)
+    inputs = mtmd_cpp.mtmd_get_cap_from_file(os.fsencode(projector))
+    return bool(inputs.inp_audio and not inputs.inp_vision)
+
+
+def _image_tokens(projector: str) -> int:
     if not memory.projector_memory(projector, LoadOptions()):
         raise ModelLoadError(f"{projector} is not a usable projector: {log.last_errors()}")
     return memory.indivisible_image_tokens(projector)

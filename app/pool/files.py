@@ -45,6 +45,8 @@ class FileStamps:
         weights = [*_parts(sources.files.model), *_parts(sources.draft), *self._head]
         adapters = (str(adapter.path) for adapter in settings.adapters.values())
         paths = (*weights, *_parts(sources.files.projector), *adapters)
+        # Ollama never changes a blob. It writes a manifest that names others.
+        paths += tuple(filter(None, [sources.files.manifest]))
         self._stamps = {path: _stamp(path) for path in paths}
         # llama.cpp copies projectors and adapters into memory.
         self._mapped = set(weights if settings.mmap else ())

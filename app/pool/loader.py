@@ -17,6 +17,7 @@ from app.config.settings import PoolSettings
 from app.core.devices import HOST, Memory, is_remote, shortfall, total
 from app.core.errors import ModelLoadError, OutOfMemoryError
 from app.core.loading import Adapter, EngineOptions, LoadSpec, SpillStore
+from app.pool.defaults import model_defaults
 from app.pool.entry import ModelInstance, PoolEntry
 from app.pool.files import FileChangedError, FileStamps
 from app.pool.placement.eviction import Resident, choose_victims
@@ -263,13 +264,17 @@ class Loader:
             logger.warning("%s: %s", entry.id, warning)
         if placement.options.head != "side_file":
             files.note_unused_head()
+        defaults = model_defaults(sources.files, placement.traits)
         spec = LoadSpec(
-            files=sources.files,
+            files=placement.traits.usable(sources.files),
             options=placement.options,
             engine=msgspec.convert(entry.settings, EngineOptions, from_attributes=True),
-            adapters=tuple(
-                Adapter(name, str(adapter.path), adapter.scale, adapter.fixed)
-                for name, adapter in entry.settings.adapters.items()
+            adapters=(
+                *(Adapter(path, path, fixed=True) for path in sources.files.adapters),
+                *(
+                    Adapter(name, str(adapter.path), adapter.scale, adapter.fixed)
+                    for name, adapter in entry.settings.adapters.items()
+                ),
             ),
             draft_model=sources.draft,
             spill=self.spill,
@@ -280,7 +285,7 @@ class Loader:
         before = await self._placer.gpu_use()
         started = time.monotonic()
         try:
-            info = await worker.load(spec)
+            info = msgspec.structs.replace(await worker.load(spec), defaults=defaults)
         except ModelLoadError:
             files.require_untouched()
             raise

@@ -47,7 +47,8 @@ class Names:
         return list(self._targets)
 
     def find(self, name: str) -> Target:
-        if target := self._targets.get(name):
+        # As in Ollama, a name with no tag means the latest.
+        if target := self._targets.get(name) or self._targets.get(f"{name}:latest"):
             return target
         raise self._not_found(f"The model {name[:_QUOTED_CHARACTERS]!r} does not exist.")
 

@@ -3,17 +3,19 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
+from app.core.defaults import ModelDefaults
 from app.core.devices import Memory, total
 from app.core.errors import CorralError
 from app.core.loading import ModelFiles, Task
 from app.core.status import ModelStatus
 from app.hub.store import Hub
 from app.metrics.registry import Metrics
+from app.pool.defaults import model_defaults
 from app.pool.entry import ModelInstance, PoolEntry
 from app.pool.hardware.devices import Devices
 from app.pool.hardware.host import usable_cores
@@ -183,6 +185,17 @@ class Pool:
 
     def status(self, name: str) -> ModelStatus:
         return status_of(self._entry(name))
+
+    async def defaults(self, name: str) -> ModelDefaults:
+        """What the model's files ask for, as far as is known without loading or downloading it."""
+        entry = self._entry(name)
+        if entry.instance:
+            return entry.instance.info.defaults
+        # A request that is sent to a model whose files cannot be read will be told why.
+        with suppress(CorralError):
+            if files := await entry.fetcher.local_files():
+                return model_defaults(files, await self._placer.traits(files))
+        return ModelDefaults()
 
     def lease(self, target: Target) -> Lease:
         """Entering the lease loads the model if need be, and keeps it loaded."""

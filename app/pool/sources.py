@@ -26,7 +26,7 @@ class Sources:
 
     def exist(self) -> bool:
         paths = (self.files.model, self.files.projector, self.files.head, self.draft)
-        return all(Path(path).exists() for path in paths if path)
+        return all(Path(path).exists() for path in (*paths, *self.files.configs) if path)
 
     def model_bytes(self) -> int:
         """The size of the model's file, or of its first part."""
@@ -44,6 +44,8 @@ def fetch_sources(model: ModelSettings, fetch: Callable[[str], ModelFiles]) -> S
         raise SourceError(
             f"{files.model} only drafts for another model, and cannot be served. Name that model."
         )
+    if selection.is_importance_matrix(files.model):
+        raise SourceError(f"{files.model} is an importance matrix, not a model. Name the model.")
     # An empty projector turns off the one that the source came with.
     if model.projector is not None:
         files = replace(files, projector=companion(model.projector))
@@ -69,7 +71,8 @@ class Fetcher:
 
     async def fetch(self, on_download: Callable[[Callable[[], float]], None]) -> Sources:
         """If files are missing, `on_download` is given a function that reports the progress."""
-        if self._fetched and self._fetched.exist():
+        # An Ollama manifest may name other files by now, though the old ones remain.
+        if self._fetched and self._fetched.exist() and not self._fetched.files.manifest:
             return self._fetched
         fraction, cancelled = 0.0, threading.Event()
 

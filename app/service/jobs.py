@@ -22,13 +22,14 @@ def make_job(
     thinking: ThinkingBudget | None = None,
 ) -> Generate:
     """The job for one prompt. What the request leaves unset comes from the model's defaults."""
-    defaults = leased.target.settings.defaults
+    configured, own = leased.target.settings.defaults, leased.info.defaults
+    stopping = structs.replace(request.stopping, strings=request.stopping.strings or own.stop)
     fallback = _COMPLETION_TOKENS if isinstance(request, CompletionRequest) else None
     return Generate(
         prompt=prompt,
         n=request.n,
-        sampling=Sampling(**{**defaults.chosen_sampling(), **request.sampling}),
-        stopping=_stopping(request.stopping, defaults.max_tokens or fallback),
+        sampling=Sampling(**{**own.sampling, **configured.chosen_sampling(), **request.sampling}),
+        stopping=_stopping(stopping, configured.max_tokens or own.max_tokens or fallback),
         grammar=grammar,
         thinking=thinking,
         logprobs=request.logprobs,

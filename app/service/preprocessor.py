@@ -10,9 +10,12 @@ from app.config.model import ModelSettings
 from app.config.settings import Settings
 from app.core.caller import Caller
 from app.core.caveats import Caveat, Caveats
+from app.core.errors import InvalidRequestError
 from app.core.loading import ModelInfo
 from app.core.prompt import Image
 from app.core.requests import ChatRequest
+from app.pool.defaults import template_problem
+from app.service.defaults import with_opening
 from app.service.leased_model import LeasedModel
 from app.service.limits import check_chat
 from app.service.threads import in_thread
@@ -38,6 +41,10 @@ class ChatPreprocessor:
 
     async def prepare(self, leased: LeasedModel, request: ChatRequest) -> PreparedChat:
         """Loads images and renders. `request` must come from `validate`, or hold only text."""
+        defaults, has_template = leased.info.defaults, bool(leased.info.chat_template)
+        if problem := template_problem(leased.target.settings, defaults, has_template=has_template):
+            raise InvalidRequestError(problem, param="model")
+        request = with_opening(request, defaults)
         model, caveats = await self.model(leased), leased.caller.caveats
         request, images = await load_images(
             request, self._limits, self._image_hosts, caveats, vision=leased.info.vision

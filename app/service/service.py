@@ -22,6 +22,7 @@ from app.pool.pool import Pool
 from app.service import limits, vectors
 from app.service.choices import ChatProcessor, CompletionProcessor
 from app.service.classify import Classification, ClassifyRequest, classify
+from app.service.defaults import PromptChoice, with_prefix
 from app.service.jobs import completion_jobs, make_job
 from app.service.leased_model import BatchResult, LeasedModel
 from app.service.preprocessor import ChatPreprocessor
@@ -79,10 +80,19 @@ class Service:
                     yield event
 
     async def embed(
-        self, model: str | None, job: Embed, dimensions: int | None, caller: Caller
+        self,
+        model: str | None,
+        job: Embed,
+        dimensions: int | None,
+        caller: Caller,
+        prompt: PromptChoice | None = None,
     ) -> BatchResult[bytes]:
         limits.check_batch(len(job.inputs), self._limits, param="input")
         async with self._lease(model, caller, "embed", len(job.inputs)) as leased:
+            if prompt:
+                configured = leased.target.settings.prompts
+                prompts = leased.info.defaults.prompts if configured is None else configured
+                job = with_prefix(job, prompts, prompt)
             return await vectors.embed(leased, job, dimensions)
 
     async def rerank(self, model: str | None, job: Rerank, caller: Caller) -> BatchResult[Rank]:

@@ -24,6 +24,7 @@ async def render_to_fit(leased: LeasedModel, request: ChatRequest, render: Rende
     context, messages = leased.info.context, request.messages
     # A prompt that only just fitted would leave no room for the reply.
     reply = request.stopping.max_tokens or leased.target.settings.defaults.max_tokens
+    reply = reply or leased.info.defaults.max_tokens
     budget = context - min(reply or context // 8, context // 4)
 
     async def fitted(cut: int) -> PreparedChat | None:

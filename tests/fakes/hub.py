@@ -39,6 +39,10 @@ class MockHub:
         self.corrupts = False
         # Statuses to answer the next downloads with.
         self.failures = []
+        # Headers to answer a route's next requests with, under status 429.
+        self.rate_limits = {route: [] for route in _ROUTES}
+        # The most bytes that one response may hold.
+        self.largest_response = None
         self.repositories = {}
         self.closing = threading.Event()
 
@@ -63,6 +67,8 @@ class _Handler(BaseHTTPRequestHandler):
             for route, pattern in _ROUTES.items()
             if (match := re.fullmatch(pattern, path))
         )
+        if hub.rate_limits[route]:
+            return self._send(429, b"{}", hub.rate_limits[route].pop(0))
         repository = hub.repositories.get(match["repository"].lower())
         allowed = repository and (
             not repository.token or self.headers["Authorization"] == f"Bearer {repository.token}"
@@ -81,14 +87,18 @@ class _Handler(BaseHTTPRequestHandler):
         return self._send(200, json.dumps(reply).encode())
 
     def _send_file(self, hub, name, content):
-        wanted = re.fullmatch(r"bytes=(\d+)-", self.headers["Range"] or "")
-        start = int(wanted[1]) if wanted and hub.honours_ranges else 0
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
+        wanted = wanted if hub.honours_ranges else None
+        start = int(wanted[1]) if wanted else 0
+        end = int(wanted[2]) + 1 if wanted and wanted[2] else len(content)
         hub.downloads.append((name, start))
         if hub.failures:
             return self._fail(hub.failures.pop(0), "")
+        if hub.largest_response and end - start > hub.largest_response:
+            return self._fail(400, "")
         content = bytes(len(content)) if hub.corrupts else content
         stall = hub.stall
-        self._send(206 if start else 200, content[start:], cut_after=hub.cut_after)
+        self._send(206 if wanted else 200, content[start:end], cut_after=hub.cut_after)
         return stall and hub.closing.wait()
 
     def _fail(self, status, code):

@@ -66,6 +66,15 @@ class ScriptedPlacer:
     async def task(self, files, model):
         return self._script(files).task
 
+    async def traits(self, files):
+        return ModelTraits(
+            architecture="scripted",
+            parameters=1_000_000,
+            quantization="F16",
+            trained_context=self._script(files).context,
+            layer_bytes=(1, 1, 1),
+        )
+
     def _script(self, files):
         try:
             return read_script(files.model)
@@ -81,13 +90,7 @@ class ScriptedPlacer:
         return Placement(
             LoadOptions(task=script.task, context=context, cache_tokens=context, threads=threads),
             tuple(MemoryUse(name, "weights", size) for name, size in script.memory.items()),
-            ModelTraits(
-                architecture="scripted",
-                parameters=1_000_000,
-                quantization="F16",
-                trained_context=script.context,
-                layer_bytes=(1, 1, 1),
-            ),
+            await self.traits(files),
             degraded=shrink,
         )
 

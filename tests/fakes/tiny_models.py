@@ -77,12 +77,15 @@ def write_tiny_model(
     chat_template=CHATML,
     infill=False,
     tensors_per_part=0,
+    name=None,
+    describe=lambda writer: None,
 ):
     """Returns the file, or its first part if `tensors_per_part` splits it."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     architecture = ARCHITECTURES[kind]
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_part)
-    writer.add_name(f"tiny-{kind}")
+    writer.add_name(name or f"tiny-{kind}")
+    describe(writer)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_context_length(context)
     writer.add_embedding_length(width)

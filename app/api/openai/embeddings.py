@@ -13,6 +13,7 @@ from app.api.delivery import while_connected
 from app.api.routing import json_list, json_response, json_router
 from app.api.truncation import TruncationFields
 from app.core.jobs import Embed
+from app.service.defaults import PromptChoice
 from app.service.service import Service
 from app.service.vectors import INLINE_VECTOR_BYTES
 
@@ -33,6 +34,18 @@ class EmbeddingBody(TruncationFields):
     input: Inputs
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1, description="Keep this many, and normalise again.")
+    input_type: str | None = Field(
+        None,
+        description="Adds the model's prefix for `search_query`, `search_document` or the like.",
+    )
+    prompt_name: str | None = Field(
+        None, description="Adds the model's prefix of this name. It overrides `input_type`."
+    )
+
+    def to_prompt(self) -> PromptChoice | None:
+        if self.prompt_name:
+            return PromptChoice(self.prompt_name, "prompt_name")
+        return PromptChoice(self.input_type, "input_type") if self.input_type else None
 
 
 class Embedding(TypedDict):
@@ -69,7 +82,7 @@ async def create_embeddings(body: EmbeddingBody, request: Request) -> Response:
     # These come in bursts of tiny requests, where resolving dependencies is a fifth of our work.
     service: Service = request.app.state.service
     job = Embed(inputs=as_batch(body.input), truncation=body.to_truncation())
-    work = service.embed(body.model, job, body.dimensions, request.state.caller)
+    work = service.embed(body.model, job, body.dimensions, request.state.caller, body.to_prompt())
     result = await while_connected(request.receive, work)
     encode = _base64 if body.encoding_format == "base64" else _floats
 

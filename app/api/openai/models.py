@@ -1,8 +1,8 @@
-"""`GET /v1/models`. It answers from what the pool already knows, and never loads a model."""
+"""`GET /v1/models`. It never loads or downloads a model."""
 
 import time
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
@@ -32,6 +32,12 @@ class Model(TypedDict):
     max_model_len: int | None
 
 
+class ModelDetails(Model):
+    """A model, with the values that it uses for fields that a request leaves out."""
+
+    defaults: dict[str, Any]
+
+
 class ModelList(TypedDict):
     """Every model, alias and adapter."""
 
@@ -48,10 +54,15 @@ async def list_models(pool: PoolDep) -> ModelList:
 
 
 @router.get("/v1/models/{name:path}")
-async def retrieve_model(name: str, pool: PoolDep) -> Model:
+async def retrieve_model(name: str, pool: PoolDep) -> ModelDetails:
     """Describes one model. Its name may contain slashes."""
     await pool.refresh(name)
-    return next(_describe(pool, [name]))
+    own = await pool.defaults(name)
+    configured = pool.resolve(name).settings.defaults
+    stopping = {"max_tokens": configured.max_tokens or own.max_tokens, "stop": own.stop or None}
+    defaults = own.sampling | configured.chosen_sampling() | stopping
+    chosen = {field: value for field, value in defaults.items() if value is not None}
+    return {**next(_describe(pool, [name])), "defaults": chosen}
 
 
 def _describe(pool: Pool, names: list[str]) -> Iterator[Model]:

@@ -17,6 +17,7 @@ from app.core.devices import HOST, Memory, bytes_by_device, rpc_server_of, total
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse, ModelFiles, Task
 from app.core.probing import ModelTraits
+from app.pool.defaults import file_warnings, with_default_context
 from app.pool.hardware.devices import Devices
 from app.pool.hardware.host import mapped_weights, usable_cores
 from app.pool.hardware.probe import Probe
@@ -142,8 +143,11 @@ class Placer:
         return room
 
     async def task(self, files: ModelFiles, model: ModelSettings) -> Task:
+        return task_of(await self.traits(files), model)
+
+    async def traits(self, files: ModelFiles) -> ModelTraits:
         async with self._planning, Probe() as probe:
-            return task_of(await self._projections.traits(probe, files), model)
+            return await self._projections.traits(probe, files)
 
     async def plan(
         self,
@@ -196,7 +200,7 @@ class Placer:
             replace(chosen.options, rpc_servers=self._settings.rpc_servers),
             chosen.memory + _displaced(chosen.options, freed),
             traits,
-            warnings=(*lost, *notes),
+            warnings=(*lost, *notes, *file_warnings(model, files, traits)),
             degraded=bool(lost),
             borrowed=fit.borrowed(chosen),
             light=_is_light(fit, chosen),
@@ -217,6 +221,7 @@ class Placer:
 
         async def examine(sources: Sources, model: ModelSettings) -> FitBeside:
             traits = await self._projections.traits(probe, sources.files)
+            model = with_default_context(model, sources.files, traits)
             measure = self._projections.measure(probe, sources, model, traits, busy, full)
             sizing, gpus = Sizing(traits, model, cores), usable_gpus(self._devices.list(), model)
 

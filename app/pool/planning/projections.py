@@ -46,8 +46,8 @@ class Projections:
         The probe cannot open `busy_servers`, since an RPC server takes one client at a time.
         `full_gpus` may have no room for the probe's context until their models are evicted.
         """
-        files, draft = sources.files, sources.draft
-        adapters = tuple(str(adapter.path) for adapter in model.adapters.values())
+        files, draft = traits.usable(sources.files), sources.draft
+        adapters = (*files.adapters, *(str(each.path) for each in model.adapters.values()))
         paths = [files.model, files.projector, draft, *adapters]
         plain_stamp = _stamp(paths)
 

@@ -1,0 +1,68 @@
+"""Applies the texts that come with a model: its system prompt, and its embedding prefixes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from msgspec import structs
+
+from app.core.defaults import ModelDefaults
+from app.core.errors import InvalidRequestError
+from app.core.jobs import Embed
+from app.core.requests import ChatRequest, Message, count_instructions
+
+# Names that APIs and models use for the same purpose.
+_QUERY = ("query", "search_query", "retrieval.query")
+_DOCUMENT = ("document", "passage", "search_document", "retrieval.passage", "corpus")
+_PURPOSES = (_QUERY, _DOCUMENT, ("classification",), ("clustering",))
+_QUOTED_CHARACTERS = 100
+
+
+@dataclass(frozen=True, slots=True)
+class PromptChoice:
+    """The prefix that an embedding request asks for, and the field that it used."""
+
+    name: str
+    param: Literal["input_type", "prompt_name"]
+
+
+def with_opening(request: ChatRequest, defaults: ModelDefaults) -> ChatRequest:
+    """Add the model's system prompt, unless the chat has its own, and then its example turns."""
+    if not (defaults.system or defaults.messages):
+        return request
+    start = count_instructions(request.messages)
+    system = (Message("system", (defaults.system,)),) if defaults.system else ()
+    examples = (Message(role, (text,)) for role, text in defaults.messages)
+    messages = (*(request.messages[:start] or system), *examples, *request.messages[start:])
+    return replace(request, messages=messages)
+
+
+def with_prefix(job: Embed, prompts: Mapping[str, str], choice: PromptChoice) -> Embed:
+    prefix = _prefix(prompts, choice)
+    if not prefix:
+        return job
+    texts = [text for text in job.inputs if isinstance(text, str)]
+    if len(texts) < len(job.inputs):
+        raise InvalidRequestError(
+            f"'{choice.param}' adds a prefix, but token ids are embedded as they are. Send text.",
+            param=choice.param,
+        )
+    return structs.replace(job, inputs=[prefix + text for text in texts])
+
+
+def _prefix(prompts: Mapping[str, str], choice: PromptChoice) -> str:
+    if choice.name in prompts:
+        return prompts[choice.name]
+    by_folded = {name.casefold(): prefix for name, prefix in prompts.items()}
+    for names in _PURPOSES:
+        if choice.name.casefold() in names:
+            # Many models have a prefix for queries, and take documents as they are.
+            return next((by_folded[name] for name in names if name in by_folded), "")
+    # An input's type makes no difference to a model that has no prefixes.
+    if choice.param == "input_type" and not prompts:
+        return ""
+    raise InvalidRequestError(
+        f"This model has no prompt called {choice.name[:_QUOTED_CHARACTERS]!r}. "
+        f"Its prompts are: {', '.join(prompts) or 'none'}. Add one to `prompts` in its settings.",
+        param=choice.param,
+    )
