@@ -1,7 +1,7 @@
 """Notices when the files that a model was loaded from are replaced or written to."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -79,6 +79,11 @@ class FileStamps:
             now = _stamp(path)
             if now and then and now._replace(touched=then.touched) != then:
                 yield FileChange(path, now.inode == then.inode and path in self._mapped)
+
+
+def with_later_parts(paths: Iterable[str | None]) -> list[str]:
+    """These files, with every part of those that are split."""
+    return [part for path in paths for part in _parts(path)]
 
 
 def _parts(first: str | None) -> list[str]:

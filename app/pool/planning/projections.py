@@ -11,6 +11,7 @@ from app.core.devices import rpc_server_of
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse, ModelFiles
 from app.core.probing import Inspect, ModelTraits, Project, Projection
+from app.pool.files import with_later_parts
 from app.pool.hardware.probe import Probe
 from app.pool.placement.fit import Measure
 from app.pool.placement.layout import estimate_from_cpu
@@ -94,7 +95,7 @@ def _on_host(options: LoadOptions) -> LoadOptions:
 def _stamp(paths: Iterable[str | None]) -> Hashable:
     """A value that changes when any of the files is replaced."""
     try:
-        stats = [Path(path).stat() for path in paths if path]
+        stats = [Path(path).stat() for path in with_later_parts(paths)]
     except OSError as error:
         raise ModelLoadError(f"{error.filename} cannot be read: {error.strerror}.") from None
     return tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats)

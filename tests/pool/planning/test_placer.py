@@ -53,6 +53,16 @@ async def test_a_second_plan_needs_no_child_until_the_file_changes(files, monkey
         await placer.plan(files, MODEL, held={})
 
 
+async def test_a_change_to_a_later_part_is_noticed(tmp_path):
+    files = ModelFiles(str(write_tiny_model(tmp_path / "model.gguf", tensors_per_part=8)))
+    placer = placer_for()
+    await placer.plan(files, MODEL, held={})
+    last = max(tmp_path.glob("*.gguf"))
+    last.write_bytes(last.read_bytes()[:-100])
+    with pytest.raises(ModelLoadError, match=f"{last.name} is truncated"):
+        await placer.plan(files, MODEL, held={})
+
+
 async def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ModelLoadError, match=r"gone\.gguf cannot be read"):
         await placer_for().plan(ModelFiles(str(tmp_path / "gone.gguf")), MODEL, held={})
