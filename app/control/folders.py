@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from app.config.model import ModelSettings
 from app.core.errors import CorralError, SourceError
 from app.core.loading import ModelFiles
+from app.hub.selection import is_gguf
 from app.hub.sources import folder_models
 from app.hub.store import Hub
 from app.pool.files import FileStamps
@@ -17,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 # Some downloaders give a file its full length first, so it must also stay unchanged for this long.
 _QUIET_SECONDS = 0.25
+# Inspecting a file takes a process, so one that had lain this long before the start is trusted.
+_SETTLED_SECONDS = 600.0
 
 Inspect = Callable[[ModelFiles, ModelSettings], Awaitable[None]]
 
@@ -31,6 +36,14 @@ class ServedFolders:
             name: ModelSettings(source=source, context=context)
             for found in folders.values()
             for name, source in found.items()
+        }
+        self._started = time.monotonic()
+        # The first scan checks these. A folder's only model is preloaded, which reports its fault.
+        self._unchecked = {
+            name
+            for found in folders.values()
+            for name, source in found.items()
+            if len(found) > 1 and is_gguf(source)
         }
         # The id and source of each model that a folder once held, and holds no more.
         self.dropped: set[tuple[str, str]] = set()
@@ -49,6 +62,10 @@ class ServedFolders:
         # A model keeps its id, even if a new file of the same name would now change it.
         models = {name: each for name, each in self.models.items() if each.source in present}
         known = {each.source for each in models.values()}
+        for name in self._unchecked & models.keys():
+            if not await self._was_whole(models[name], hub, inspect):
+                del models[name]
+        self._unchecked.clear()
         for name, source in found:
             if source not in known and name not in models:
                 settings = ModelSettings(source=source, context=self._context)
@@ -57,6 +74,15 @@ class ServedFolders:
         self.dropped = (self.dropped | _identities(self.models)) - _identities(models)
         self.models, before = models, self.models
         return models != before
+
+    async def _was_whole(self, settings: ModelSettings, hub: Hub, inspect: Inspect) -> bool:
+        """The same as `_is_whole`, for a model that was there at start-up."""
+        with suppress(SourceError):
+            files = await asyncio.to_thread(hub.fetch, settings.source)
+            age = FileStamps(Sources(files, None), settings).age()
+            if age > time.monotonic() - self._started + _SETTLED_SECONDS:
+                return True
+        return await self._is_whole(settings, hub, inspect)
 
     def _list(self) -> list[tuple[str, str]]:
         found: list[tuple[str, str]] = []
