@@ -22,7 +22,7 @@ class SequenceQuota:
     async def hold(self, key: str, sequences: int, limits: Limits) -> AsyncIterator[None]:
         held, limit = self._open[key], limits.sequences_per_key
         # A key's only request is limited by `batch_inputs` alone, since retrying cannot help it.
-        if held and held + sequences > limit:
+        if held and sequences and held + sequences > limit:
             raise QuotaError(
                 f"This key's open requests have {held:,} choices or inputs, and {sequences:,} more "
                 f"would exceed {limit:,} (limits.sequences_per_key). "
