@@ -11,7 +11,6 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 
-import psutil
 import uvicorn
 from fastapi import FastAPI
 
@@ -162,8 +161,6 @@ class Server(uvicorn.Server):
 
     async def _stop_workers(self) -> None:
         """Workers may take a while to save their prefixes. A further signal kills them."""
-        pids = {status.pid for status in self._pool.statuses()}
-        workers = [child for child in psutil.Process().children() if child.pid in pids]
         self._hurry.clear()
         stopped = asyncio.ensure_future(self.lifespan.shutdown())
         await _first_of(asyncio.shield(stopped), asyncio.sleep(_QUIET_SECONDS), self._hurry.wait())
@@ -172,9 +169,7 @@ class Server(uvicorn.Server):
             await _first_of(asyncio.shield(stopped), self._hurry.wait())
         if not stopped.done():
             logger.warning("Stopping the models at once")
-            for worker in workers:
-                with suppress(psutil.NoSuchProcess):
-                    worker.kill()
+            self._pool.kill_workers()
         await stopped
 
 

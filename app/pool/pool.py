@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from weakref import WeakSet
 
 from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
@@ -64,7 +65,13 @@ class Pool:
         # The tasks of models that have never loaded, read from their files. None if unreadable.
         self._tasks: dict[str, Task | None] = {}
         command = worker_command or WORKER_COMMAND
-        spawn = partial(WorkerClient, command, metrics, settings.hang_timeout, self._share_cpu)
+        self._workers: WeakSet[WorkerClient] = WeakSet()
+
+        def spawn(model: str) -> WorkerClient:
+            worker = WorkerClient(command, metrics, settings.hang_timeout, self._share_cpu, model)
+            self._workers.add(worker)
+            return worker
+
         self._loader = Loader(self._entries, self._placer, spawn, settings)
         self._startup: asyncio.Task[None] | None = None
         # Brings the models up to date before a name is looked up, or with None before a listing.
@@ -88,6 +95,11 @@ class Pool:
                 self._startup.cancel()
                 await asyncio.wait([self._startup])
             await asyncio.gather(*(entry.close(spill=spill) for entry in self._entries.values()))
+
+    def kill_workers(self) -> None:
+        """Cut a shutdown short. Evicted and removed models' workers may still be spilling too."""
+        for worker in self._workers:
+            worker.kill()
 
     def configure(
         self,

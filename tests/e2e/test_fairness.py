@@ -10,6 +10,7 @@ import httpx2
 import psutil
 import pytest
 
+from app.pool.workers.client import _SPILL_SECONDS
 from tests.e2e.server import PATIENCE, ROOT, SCRIPTED_CORRAL, serve, serve_scripted
 from tests.fakes.pool import Reply, write_script
 from tests.fakes.tiny_models import write_tiny_model
@@ -68,6 +69,7 @@ def test_a_keys_sequences_are_limited_unless_it_has_one_request(tmp_path):
             assert (refused.status_code, complete("kb").status_code) == (429, 200)
             assert "limits.sequences_per_key" in refused.text
             assert server.metric("corral_requests_rejected_total", reason="overloaded") == 1
+            assert server.http.post("/tokenize", json={"prompt": "a"}).is_success
         server.wait_until(lambda: complete("ka").is_success)
 
 
@@ -80,6 +82,22 @@ def test_a_slow_spill_is_announced_and_another_signal_ends_it(tmp_path):
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(PATIENCE) == 0
         assert "Stopping the models at once" in server.log
+
+
+def test_another_signal_also_ends_the_spill_of_a_model_that_was_removed(tmp_path):
+    script = write_script(tmp_path / "m")
+    models = {"gone": {"source": script, "preload": True}, "m": script}
+    with serve_scripted(models, pool={"spill_dir": tmp_path / "spill"}) as server:
+        worker = psutil.Process(server.model("gone")["pid"])
+        worker.suspend()
+        server.config_path.write_text(f'[models.m]\nsource = "{script}"\n')
+        assert server.http.post("/admin/reload").json()["models"]["removed"] == ["gone"]
+        server.process.send_signal(signal.SIGTERM)
+        server.wait_for_log("Waiting for the models to save")
+        server.process.send_signal(signal.SIGTERM)
+        # Left alone, the worker would be killed only when its time to spill ran out.
+        assert server.process.wait(_SPILL_SECONDS / 2) == 0
+        assert not worker.is_running()
 
 
 def test_a_log_that_nobody_reads_stops_neither_requests_nor_the_exit(tmp_path):
