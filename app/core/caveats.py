@@ -16,10 +16,6 @@ class Caveat(Enum):
     """A kind of warning: its response header, and the log message that precedes the same names."""
 
     SKIPPED_TOOLS = "x-skipped-tools", "Skipping tools that only their vendor can run"
-    UNENFORCED_GRAMMARS = (
-        "x-unenforced-grammars",
-        "The Lark grammars of these custom tools are shown to the model but not enforced",
-    )
     RELAXED_KEYWORDS = "x-relaxed-keywords", "These schema keywords are not enforced"
     REPLACED_PARTS = "x-replaced-parts", "The model sees notes in place of parts of these kinds"
     SKIPPED_HISTORY = "x-skipped-history", "Skipping history that only another server can read"

@@ -118,6 +118,8 @@ class Tool:
     added_at: int | None = None
     # The model is not shown it until a message adds it.
     is_deferred: bool = False
+    # A Lark grammar for the string parameter `input`, which a JSON schema cannot hold.
+    input_grammar: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -58,6 +58,8 @@ def _raw_string(json: JsonGrammar, text: TextGrammar, shape: Shape, closing: str
     """A string without escapes, and `closing`, which `Specials` has spelt."""
     if shape.is_any_string:
         return text.through(closing.lstrip())
+    if shape.is_recursive_string:
+        return f"{json.unescaped.of(shape)} {text.by_character(closing)}"
     return text.matching(json.unescaped.of(shape), closing)
 
 
@@ -124,7 +126,8 @@ class _PythonicGrammar(JsonGrammar):
         if shape.is_any_string:
             return self.lark.terminal(_PYTHON_STRING)
         texts = {q: Strings(self.lark, partial(as_python, quote=q)).of(shape) for q in "'\""}
-        return self.lark.terminal(either(f"{quote(q)} {t} {quote(q)}" for q, t in texts.items()))
+        quoted = either(f"{quote(q)} {text} {quote(q)}" for q, text in texts.items())
+        return quoted if shape.is_recursive_string else self.lark.terminal(quoted)
 
     def scalar(self, value: Scalar) -> str:
         written = super().scalar(value)

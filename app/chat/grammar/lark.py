@@ -122,6 +122,10 @@ class TextGrammar:
         text = self._lark.terminal(f"{characters} {quote(lead)}")
         return f"{text} {literal(self._specials, ''.join(rest))}"
 
+    def by_character(self, spelt: str) -> str:
+        """`spelt` with a lexeme for each character, to follow a rule that is written that way."""
+        return " ".join(literal(self._specials, character) for character in spelt)
+
     def _markers(self, without: str) -> frozenset[int]:
         barred = map(self._specials.id, STAND_IN.findall(self._barred + without))
         return self._specials.marker_ids.difference(barred)

@@ -274,7 +274,8 @@ class _ReplyGrammar:
                 return _arguments(self._lark, tool, self._spec)
             except GrammarError as error:
                 if tool.strict:
-                    subject = f"The schema of tool `{tool.name}`"
+                    kind = "schema" if tool.input_grammar is None else "Lark grammar"
+                    subject = f"The {kind} of tool `{tool.name}`"
                     raise cannot_enforce(subject, error, "tools") from None
         self._lark.relaxed.append(f"{tool.name}.parameters")
         return _arguments(self._lark, replace(tool, parameters={"type": "object"}), self._spec)

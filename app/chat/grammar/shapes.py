@@ -29,6 +29,7 @@ class Shape:
         self.nodes = nodes
         self.required = dict.fromkeys(name for node in nodes for name in node.required)
         self.patterns = [pattern for node in nodes for pattern in node.patterns]
+        self.grammar = next((node.grammar for node in nodes if node.grammar), None)
         # A format only describes a string, so it gives way where the other keywords rule it out.
         formats = [node.format for node in nodes if node.format]
         if formats and some_string_fits([*self.patterns, *formats], *self.lengths("string")):
@@ -122,8 +123,13 @@ class Shape:
 
     @property
     def is_any_string(self) -> bool:
-        is_free = self.values is None and not self.patterns
+        is_free = self.values is None and not self.patterns and not self.grammar
         return "string" in self.types and is_free and self.lengths("string") == (0, UNLIMITED)
+
+    @property
+    def is_recursive_string(self) -> bool:
+        """Whether its characters need a rule, as they cannot be one terminal."""
+        return bool(self.grammar and self.grammar.is_recursive)
 
     def admits(self, value: Scalar) -> bool:
         if self.values is not None:

@@ -25,6 +25,9 @@ class Strings:
         return _spelt(text, self._spell)
 
     def of(self, shape: Shape) -> str:
+        """The body of a terminal, or the name of a rule if the shape `is_recursive_string`."""
+        if shape.grammar:
+            return shape.grammar.expression(self._lark, partial(self._one_of, spell=self._spell))
         if shape.values is not None:
             return either(self.literal(each) for each in shape.values if isinstance(each, str))
         conditions = [self._matching(pattern, self._spell) for pattern in shape.patterns]

@@ -111,7 +111,8 @@ class JsonGrammar:
             yield self._bracketed("{", self._object(shape), "}")
 
     def string(self, shape: Shape) -> str:
-        return self._quoted(self.escaped.of(shape))
+        text = self.escaped.of(shape)
+        return f"{_QUOTE} {text} {_QUOTE}" if shape.is_recursive_string else self._quoted(text)
 
     def scalar(self, value: Scalar) -> str:
         """The spellings of a constant that is not a string."""

@@ -17,7 +17,8 @@ from app.api.openai.responses.store import ResponseStore
 from app.api.openai.responses.tools import ToolRegistry
 from app.api.openai.responses.writer import ResponseWriter
 from app.api.routing import json_response, json_router
-from app.core.caveats import Caveat, Caveats
+from app.core.caller import Caller
+from app.core.caveats import Caveats
 from app.core.errors import ContextOverflowError, InvalidRequestError
 from app.core.replies import ReplyEvents, Started
 from app.core.requests import ChatRequest
@@ -56,12 +57,16 @@ def _prepare(
     tools = body.all_tools(items)
     registry = ToolRegistry(tools)
     warn_of_skipped(tools, caveats)
-    caveats.add(Caveat.UNENFORCED_GRAMMARS, registry.unenforced)
     return items, registry, body.to_request(items, registry)
 
 
+def to_chat(body: ResponsesBody, store: ResponseStore, caller: Caller) -> ChatRequest:
+    """The request that this body would make, for the routes that only look at its prompt."""
+    return _prepare(body, ConversationHistory(store, caller.name), caller.caveats)[-1]
+
+
 @contextmanager
-def _messages_as_input() -> Iterator[None]:
+def messages_as_input() -> Iterator[None]:
     """Makes errors name `input`, this API's word for what the layers below call `messages`."""
     try:
         yield
@@ -73,7 +78,7 @@ def _messages_as_input() -> Iterator[None]:
 
 async def _adapt_errors(events: ReplyEvents, model: str, *, is_codex: bool) -> ReplyEvents:
     try:
-        with _messages_as_input():
+        with messages_as_input():
             async with aclosing(events):
                 async for event in events:
                     yield event
@@ -89,10 +94,8 @@ async def count_input_tokens(
     body: ResponsesBody, request: Request, service: ServiceDep, caller: CallerDep, store: StoreDep
 ) -> Response:
     """Counts the prompt that this body would make, with its template, tools and images."""
-    *_, chat = await in_thread(
-        lambda: _prepare(body, ConversationHistory(store, caller.name), caller.caveats)
-    )
-    with _messages_as_input():
+    chat = await in_thread(lambda: to_chat(body, store, caller))
+    with messages_as_input():
         tokens = await while_connected(request.receive, service.count_tokens(chat, caller))
     return json_response({"object": "response.input_tokens", "input_tokens": tokens})
 

@@ -34,7 +34,7 @@ class TextFormat(Body):
 
 
 class GrammarFormat(Body):
-    """A grammar for a custom tool's input. A regex is enforced; Lark is only shown to the model."""
+    """A grammar for a custom tool's input. It is shown to the model, and enforced or refused."""
 
     type: Literal["grammar"]
     syntax: Literal["lark", "regex"]
@@ -50,25 +50,21 @@ class CustomTool(Body):
     format: TextFormat | GrammarFormat = Field(TextFormat(), discriminator="type")
 
     def to_tool(self, name: str) -> Tool:
-        text = {"type": "string"}
+        text, lark = {"type": "string"}, None
         if isinstance(self.format, GrammarFormat):
             if self.format.syntax == "regex":
                 text["pattern"] = f"^(?:{self.format.definition})$"
             else:
-                # JSON Schema cannot hold a grammar, so the model can only be shown it.
-                text["description"] = f"Text in this Lark grammar:\n{self.format.definition}"
+                lark = self.format.definition
+                text["description"] = f"Text in this Lark grammar:\n{lark}"
         schema = {
             "type": "object",
             "properties": {"input": text},
             "required": ["input"],
             "additionalProperties": False,
         }
-        # Strict, so that a pattern which cannot be enforced is refused instead of dropped.
-        return Tool(name, self.description, schema, strict=True)
-
-    @property
-    def has_lark_grammar(self) -> bool:
-        return isinstance(self.format, GrammarFormat) and self.format.syntax == "lark"
+        # Strict, so that a grammar which cannot be enforced is refused instead of dropped.
+        return Tool(name, self.description, schema, strict=True, input_grammar=lark)
 
 
 class Namespace(Body):
@@ -154,8 +150,6 @@ class ToolRegistry:
     def __init__(self, tools: Iterable[AnyTool]) -> None:
         self._functions: dict[str, Tool] = {}
         self._declared: dict[str, DeclaredTool] = {}
-        # The tools whose grammars are only shown to the model.
-        self.unenforced: list[str] = []
         for tool, namespace in _flatten(tools):
             name = flat_name(tool.name, namespace)
             if name in self._functions:
@@ -164,8 +158,6 @@ class ToolRegistry:
                 )
             self._functions[name] = tool.to_tool(name)
             self._declared[name] = DeclaredTool(tool.name, namespace, isinstance(tool, CustomTool))
-            if isinstance(tool, CustomTool) and tool.has_lark_grammar:
-                self.unenforced.append(name)
 
     def declared(self, name: str) -> DeclaredTool:
         return self._declared.get(name) or DeclaredTool(name)

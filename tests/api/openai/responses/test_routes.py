@@ -1,3 +1,5 @@
+import re
+
 import openai
 import pytest
 
@@ -187,11 +189,19 @@ def test_codex_hears_of_an_overflow_in_the_stream(server):
     assert last["response"]["error"]["code"] == "context_length_exceeded"
 
 
-def test_a_lark_grammar_comes_with_a_warning(server):
-    tools = [custom("lark", 'start: "a"') | {"name": "päch"}, custom("regex", "a")]
-    reply = server.http.post("/v1/responses", json={"input": "Hi", "tools": tools})
-    assert reply.headers["x-unenforced-grammars"] == "p%C3%A4ch"
-    server.wait_for_log("not enforced: p%C3%A4ch")
+@pytest.mark.parametrize("definition", ['start: "x" ("ab" | "c")~3', 'start: "x" start? "y"'])
+def test_a_lark_grammar_binds_even_a_random_model(tiny_server, definition):
+    tool = custom("lark", definition)
+    body = {"input": "Hi", "tools": [tool], "tool_choice": {"type": "custom", "name": tool["name"]}}
+    reply = tiny_server.http.post("/v1/responses", json={**body, "seed": 1}).json()
+    assert re.fullmatch("x(ab|c){3}|x+y+", reply["output"][-1]["input"])
+
+
+def test_a_lark_grammar_that_cannot_be_enforced_is_refused(server):
+    tools = [custom("lark", "start: /(?=a)/") | {"name": "päch"}]
+    error = server.http.post("/v1/responses", json={"input": "Hi", "tools": tools}).json()["error"]
+    assert error["param"] == "tools"
+    assert error["message"].startswith("The Lark grammar of tool `päch` cannot be enforced: `(?=`")
 
 
 def test_a_failure_mid_stream_is_an_error_and_a_failed_response(server, responses):
