@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import ValidationError
+from pydantic import GetCoreSchemaHandler, ValidationError
+from pydantic_core import CoreSchema, core_schema
 
 from app.api.bodies import Body
 from app.api.error_handlers import explain
@@ -53,24 +55,43 @@ def json_router(**options: Any) -> APIRouter:
     return APIRouter(route_class=_JsonRoute, **{"responses": errors, **options})
 
 
+@dataclass(frozen=True, slots=True)
+class BodyChooser:
+    """Annotates a union of bodies with the function that picks one for a request's JSON."""
+
+    choose: Callable[[Request, dict[str, Any]], type[Body]]
+
+    def __get_pydantic_core_schema__(self, union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        # FastAPI validates the chosen body again, and would try to read it as each of the others.
+        return core_schema.no_info_wrap_validator_function(
+            lambda value, check: value if isinstance(value, Body) else check(value), handler(union)
+        )
+
+
 class _JsonRequest(Request):
     """Decodes its body with msgspec, and validates a large one in a thread."""
 
-    def __init__(self, request: Request, body_type: type[Body]) -> None:
+    def __init__(self, request: Request, body_type: type[Body] | BodyChooser) -> None:
         super().__init__(request.scope, request.receive)
         self._body_type = body_type
 
     async def json(self) -> Any:
         data = await self.body()
         value = _decode(data)
-        if len(data) <= _INLINE_BODY_BYTES or not isinstance(value, dict):
+        if not isinstance(value, dict):
             return value
+        if len(data) <= _INLINE_BODY_BYTES:
+            return self._validated(value) if isinstance(self._body_type, BodyChooser) else value
         # Too many messages or tools are refused before the cost of validating them.
         for field in ("messages", "tools"):
             if isinstance(items := value.get(field), list):
                 check_count(field, len(items), self.app.state.settings.limits)
         # FastAPI would validate it on the event loop. It takes a finished model as it is.
-        return await in_thread(lambda: _validate(self._body_type, value))
+        return await in_thread(lambda: self._validated(value))
+
+    def _validated(self, value: dict[str, Any]) -> Body:
+        kind = self._body_type
+        return _validate(kind.choose(self, value) if isinstance(kind, BodyChooser) else kind, value)
 
 
 class _JsonRoute(APIRoute):
@@ -78,7 +99,9 @@ class _JsonRoute(APIRoute):
         handle = super().get_route_handler()
         if self.body_field is None:
             return handle
-        body_type = cast(type[Body], self.body_field.field_info.annotation)
+        field = self.body_field.field_info
+        choosers = (each for each in field.metadata if isinstance(each, BodyChooser))
+        body_type = next(choosers, None) or cast(type[Body], field.annotation)
 
         async def handle_json(request: Request) -> Response:
             return await handle(_JsonRequest(request, body_type))

@@ -1,24 +1,34 @@
 """The tokenizer and the chat template, under both vLLM's and llama-server's field names."""
 
-from typing import Annotated, NotRequired
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Annotated, Any, NotRequired
 
-from fastapi import Query, Request, Response
+from fastapi import Depends, Query, Request, Response
 from pydantic import AliasChoices, Field
 from typing_extensions import TypedDict
 
+from app.api.anthropic import routes as anthropic
+from app.api.anthropic.request import MessagesBody
 from app.api.bodies import Body, TokenIds, Unsupported, example
 from app.api.delivery import while_connected
 from app.api.deps import CallerDep, ServiceDep
+from app.api.dialects import Dialect, dialect_of
 from app.api.openai.chat import ChatCompletionBody
 from app.api.openai.conversation import ConversationFields
 from app.api.openai.logprobs import spell
 from app.api.openai.messages import ChatMessage
-from app.api.routing import convert, json_response, json_router
+from app.api.openai.responses import routes as responses
+from app.api.openai.responses.request import ResponsesBody
+from app.api.openai.responses.store import ResponseStore
+from app.api.routing import BodyChooser, convert, json_response, json_router
+from app.core.caller import Caller
 from app.core.errors import InvalidRequestError
 from app.core.events import Tokenized
 from app.core.jobs import Tokenize
 from app.core.prompt import Prompt, Text
-from app.service.threads import in_thread_if
+from app.core.requests import ChatRequest
+from app.service.threads import in_thread, in_thread_if
 
 router = json_router(tags=["Tokenizer"])
 
@@ -26,7 +36,27 @@ router = json_router(tags=["Tokenizer"])
 _INLINE_PIECES = 4096
 
 
-class TokenizeBody(ConversationFields):
+class TokenOptions(Body):
+    """How to tokenise, and what to give for each token."""
+
+    add_special_tokens: bool | None = Field(
+        None, validation_alias=AliasChoices("add_special_tokens", "add_special")
+    )
+    parse_special: bool = Field(True, description="Read control tokens in the text as such.")
+    return_token_strs: bool = Field(False, description="Add `token_strs`.")
+    with_pieces: bool = Field(False, description="Give each token as `{id, piece}`.")
+
+    def refuse_text_options(self) -> None:
+        if self.add_special_tokens or not self.parse_special:
+            param = "add_special_tokens" if self.add_special_tokens else "parse_special"
+            raise InvalidRequestError(
+                f"'{param}' applies to a text. Messages are tokenised exactly as in a chat.",
+                param=param,
+                code="unsupported_parameter",
+            )
+
+
+class TokenizeBody(ConversationFields, TokenOptions):
     """A text or a conversation to tokenise. Send one of `prompt`, `content` and `messages`."""
 
     model_config = example(prompt="Hello, world.")
@@ -36,12 +66,6 @@ class TokenizeBody(ConversationFields):
     prompt: str | None = Field(None, description="vLLM's name. Special tokens are added.")
     content: str | None = Field(None, description="llama-server's name. They are not added.")
     messages: list[ChatMessage] = Field([], fail_fast=True)
-    add_special_tokens: bool | None = Field(
-        None, validation_alias=AliasChoices("add_special_tokens", "add_special")
-    )
-    parse_special: bool = Field(True, description="Read control tokens in the text as such.")
-    return_token_strs: bool = Field(False, description="Add `token_strs`.")
-    with_pieces: bool = Field(False, description="Give each token as `{id, piece}`.")
 
     def raw_prompt(self) -> Prompt | None:
         """The text as a prompt, or None if the body has messages instead."""
@@ -54,19 +78,34 @@ class TokenizeBody(ConversationFields):
             )
         (param,) = given
         if param == "messages":
-            self._refuse_text_options()
             return None
         add = param == "prompt" if self.add_special_tokens is None else self.add_special_tokens
         return Prompt([Text(getattr(self, param), self.parse_special)], add, param=param)
 
-    def _refuse_text_options(self) -> None:
-        if self.add_special_tokens or not self.parse_special:
-            param = "add_special_tokens" if self.add_special_tokens else "parse_special"
-            raise InvalidRequestError(
-                f"'{param}' applies to a text. Messages are tokenised exactly as in a chat.",
-                param=param,
-                code="unsupported_parameter",
-            )
+
+class ResponsesTokenizeBody(ResponsesBody, TokenOptions):
+    """A body for `/v1/responses`, to tokenise."""
+
+
+class MessagesTokenizeBody(MessagesBody, TokenOptions):
+    """A body for `/v1/messages`, to tokenise."""
+
+
+def _by_dialect(**bodies: type[Body]) -> BodyChooser:
+    def choose(request: Request, value: dict[str, Any]) -> type[Body]:
+        return bodies[dialect_of(request, value)]
+
+    return BodyChooser(choose)
+
+
+AnyTokenizeBody = Annotated[
+    TokenizeBody | ResponsesTokenizeBody | MessagesTokenizeBody,
+    _by_dialect(chat=TokenizeBody, responses=ResponsesTokenizeBody, anthropic=MessagesTokenizeBody),
+]
+AnyChatBody = Annotated[
+    ChatCompletionBody | ResponsesBody | MessagesBody,
+    _by_dialect(chat=ChatCompletionBody, responses=ResponsesBody, anthropic=MessagesBody),
+]
 
 
 class DetokenizeBody(Body):
@@ -118,18 +157,32 @@ class RenderedPrompt(TypedDict):
     prompt: str
 
 
-@router.post("/tokenize", response_model=TokenizeReply)
+async def _declare_dialect(
+    dialect: Annotated[
+        Dialect | None, Query(description="The body's API. By default its fields decide.")
+    ] = None,
+) -> None:
+    """Documents the parameter that `dialect_of` reads."""
+
+
+@router.post("/tokenize", response_model=TokenizeReply, dependencies=[Depends(_declare_dialect)])
 async def tokenize(
-    body: TokenizeBody, request: Request, service: ServiceDep, caller: CallerDep
+    body: AnyTokenizeBody,
+    request: Request,
+    service: ServiceDep,
+    caller: CallerDep,
+    store: responses.StoreDep,
 ) -> Response:
     """Gives the token ids of a text, or of a conversation as the model would read it."""
     with_pieces = body.with_pieces or body.return_token_strs
-    if prompt := body.raw_prompt():
+    if isinstance(body, TokenizeBody) and (prompt := body.raw_prompt()):
         work = service.tokenize(body.model, Tokenize(prompt, with_pieces), caller)
     else:
-        chat = await convert(request, lambda: body.to_chat(model=body.model))
+        body.refuse_text_options()
+        chat = await _to_chat(request, body, store, caller)
         work = service.tokenize_chat(chat, caller, with_pieces=with_pieces)
-    result, info = await while_connected(request.receive, work)
+    with _own_field_names(body):
+        result, info = await while_connected(request.receive, work)
     is_large = len(result.pieces or ()) > _INLINE_PIECES
     return json_response(
         await in_thread_if(is_large, lambda: _describe(result, info.context, body))
@@ -165,16 +218,39 @@ async def tokenizer_info(
     }
 
 
-@router.post("/apply-template")
+@router.post("/apply-template", dependencies=[Depends(_declare_dialect)])
 async def apply_template(
-    body: ChatCompletionBody, request: Request, service: ServiceDep, caller: CallerDep
+    body: AnyChatBody,
+    request: Request,
+    service: ServiceDep,
+    caller: CallerDep,
+    store: responses.StoreDep,
 ) -> RenderedPrompt:
-    """Gives the prompt that the same body would get at /v1/chat/completions."""
-    work = service.apply_template(await convert(request, body.to_request), caller)
-    return {"prompt": await while_connected(request.receive, work)}
+    """Gives the prompt that the same body would get as a chat, a response or a message."""
+    work = service.apply_template(await _to_chat(request, body, store, caller), caller)
+    with _own_field_names(body):
+        return {"prompt": await while_connected(request.receive, work)}
 
 
-def _describe(result: Tokenized, context: int, body: TokenizeBody) -> TokenizeReply:
+async def _to_chat(
+    request: Request, body: AnyChatBody | TokenizeBody, store: ResponseStore, caller: Caller
+) -> ChatRequest:
+    match body:
+        case ResponsesBody():
+            # Even a short body can name a long history.
+            return await in_thread(partial(responses.to_chat, body, store, caller))
+        case MessagesBody():
+            return await convert(request, partial(anthropic.prepare, body, caller))
+        case TokenizeBody():
+            return await convert(request, partial(body.to_chat, model=body.model))
+    return await convert(request, body.to_request)
+
+
+def _own_field_names(body: Body) -> AbstractContextManager[None]:
+    return responses.messages_as_input() if isinstance(body, ResponsesBody) else nullcontext()
+
+
+def _describe(result: Tokenized, context: int, body: TokenOptions) -> TokenizeReply:
     ids, pieces = result.ids, result.pieces or []
     reply: TokenizeReply = {"tokens": ids, "count": len(ids), "max_model_len": context}
     if body.return_token_strs:

@@ -47,7 +47,8 @@ def test_each_example_works_and_its_reply_matches_its_schema(scripted, openapi, 
     from jsonschema import Draft202012Validator
 
     operation = openapi["paths"][path]["post"]
-    name = operation["requestBody"]["content"]["application/json"]["schema"]["$ref"].split("/")[-1]
+    body = operation["requestBody"]["content"]["application/json"]["schema"]
+    name = body.get("anyOf", [body])[0]["$ref"].split("/")[-1]
     [example] = openapi["components"]["schemas"][name]["examples"]
     schema = operation["responses"]["200"]["content"]["application/json"]["schema"]
     validator = Draft202012Validator({**schema, "components": openapi["components"]})

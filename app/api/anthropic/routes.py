@@ -22,7 +22,7 @@ async def create_message(
     body: MessagesBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> Response:
     """Continues a conversation. A last turn by the assistant is a prefix of the reply."""
-    events = service.chat(await in_thread(lambda: _prepare(body, caller)), caller)
+    events = service.chat(await in_thread(lambda: prepare(body, caller)), caller)
     return await respond(request, events, MessageWriter(), stream=body.stream)
 
 
@@ -31,10 +31,10 @@ async def count_message_tokens(
     body: MessagesBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> Response:
     """Counts the prompt that this body would make, with its template, tools and images."""
-    counting = service.count_tokens(await in_thread(lambda: _prepare(body, caller)), caller)
+    counting = service.count_tokens(await in_thread(lambda: prepare(body, caller)), caller)
     return json_response({"input_tokens": await while_connected(request.receive, counting)})
 
 
-def _prepare(body: MessagesBody, caller: Caller) -> ChatRequest:
+def prepare(body: MessagesBody, caller: Caller) -> ChatRequest:
     warn_of_skipped(body.all_tools(), caller.caveats)
     return body.to_request()
