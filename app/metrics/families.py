@@ -118,6 +118,12 @@ def key_counters(keys: Mapping[str, TokenCounts]) -> Iterator[Metric]:
         yield _family(name, help_text, ["key"], (([key], read(keys[key])) for key in keys))
 
 
+def key_model_counters(pairs: Mapping[tuple[str, str], TokenCounts]) -> Iterator[Metric]:
+    for name, help_text, read in _KEY_COUNTERS:
+        name, help_text = name.replace("key_", "key_model_"), help_text.replace(".", " and model.")
+        yield _family(name, help_text, ["key", "model"], ((p, read(pairs[p])) for p in pairs))
+
+
 def rejections(counts: Mapping[tuple[str, str], int]) -> Metric:
     help_text = "Requests refused before they reached a worker."
     return _family("requests_rejected_total", help_text, ["model", "reason"], counts.items())

@@ -9,6 +9,7 @@ from app.core.devices import BuildInfo, GpuReading
 from app.core.status import ModelStatus
 from app.metrics import families
 from app.metrics.job import JobMeter
+from app.metrics.key_usage import KeyUsage
 from app.metrics.model_metrics import ModelMetrics, TokenCounts
 from app.metrics.reloads import ReloadMetrics
 from app.metrics.request import RequestMeter
@@ -46,6 +47,7 @@ class Metrics:
     def __init__(self, model_ids: Iterable[str], key_names: Iterable[str] = ()) -> None:
         self.models: dict[str, ModelMetrics] = {}
         self._keys: dict[str, TokenCounts] = {}
+        self._key_usage = KeyUsage()
         self._rejections = {(_NO_MODEL, reason): 0 for reason in _REASONS}
         self.set_keys(key_names)
         for model in model_ids:
@@ -77,7 +79,8 @@ class Metrics:
         self._hardware = hardware
 
     def meter(self, model: str, key: str, admitted: float, now: float) -> JobMeter:
-        counts = self._keys.get(key) or self._keys[_ANONYMOUS]
+        key = key if key in self._keys else _ANONYMOUS
+        counts = self._keys[key], self._key_usage.counts(key, model)
         return JobMeter(self.models[model], counts, RequestMeter(self.models[model], admitted, now))
 
     def rejected(self, model: str | None, reason: str | None) -> None:
@@ -96,6 +99,7 @@ class Metrics:
         statuses = self._statuses()
         yield from families.model_counters(list(self.models.values()))
         yield from families.key_counters(self._keys)
+        yield from families.key_model_counters(self._key_usage.among(self._keys, self.models))
         yield families.rejections(self._rejections)
         yield from families.model_gauges(statuses)
         yield from families.worker_usage(statuses)
