@@ -19,6 +19,7 @@ from app.api.middleware.keys import Keyring
 from app.api.middleware.limiter import RequestLimiter
 from app.api.middleware.paths import OptionalVersion, PathPrefix
 from app.api.openai.responses.store import ResponseStore
+from app.api.request_list import RequestList
 from app.api.routes import ROUTERS
 from app.config.origins import origins_pattern
 from app.config.settings import Limits, Settings
@@ -84,6 +85,7 @@ def create_app(
     app.state.devices = devices
     app.state.pool = pool
     app.state.responses = ResponseStore(settings.limits.stored_responses)
+    app.state.requests = RequestList()
     app.state.service = Service(pool, settings)
     app.state.pulls = Pulls(catalog, pool, hub)
     read = source.reread if source else lambda running: running

@@ -1,8 +1,9 @@
-"""`corral ps`: prints a running server's /admin/models as a table."""
+"""`corral ps`: prints a running server's models, or its requests, as a table."""
 
 from collections import Counter
 from contextlib import closing
-from typing import Any
+from datetime import datetime
+from typing import Annotated, Any
 
 import typer
 
@@ -14,15 +15,33 @@ _HEADINGS = (
     "MODEL", "STATE", "ARCH", "PARAMS", "QUANT", "CONTEXT", "GPU LAYERS", "MEMORY", "RUNNING",
     "WAITING",
 )  # fmt: skip
+_PHASES = ("prepare", "load", "queue", "prefill", "decode", "total")
+_REQUEST_HEADINGS = (
+    "ARRIVED", "KEY", "MODEL", "OUTCOME", "PROMPT", "CACHED", "REPLY", "DRAFTS",
+    *map(str.upper, _PHASES), "MISS",
+)  # fmt: skip
 
 
-def ps(url: ServerUrlOption = DEFAULT_URL, api_key: ApiKeyOption = None) -> None:
-    """Show a running server's models."""
+def ps(
+    url: ServerUrlOption = DEFAULT_URL,
+    api_key: ApiKeyOption = None,
+    requests: Annotated[
+        bool, typer.Option("--requests", help="Show running and recent requests, newest first.")
+    ] = False,
+) -> None:
+    """Show a running server's models, or where its requests spent their time."""
     from app.cli.remote import ServerClient
 
     with closing(ServerClient(url, api_key)) as server:
-        models = server.get("/admin/models")["data"]
-    print_table(_HEADINGS, map(_row, models))
+        entries = server.get("/admin/requests" if requests else "/admin/models")["data"]
+    if requests:
+        print_table(_REQUEST_HEADINGS, map(_request_row, entries))
+    else:
+        _print_models(entries)
+
+
+def _print_models(models: list[dict[str, Any]]) -> None:
+    print_table(_HEADINGS, map(_model_row, models))
     for model in models:
         if model["error"]:
             typer.echo(model["error"])
@@ -30,7 +49,7 @@ def ps(url: ServerUrlOption = DEFAULT_URL, api_key: ApiKeyOption = None) -> None
             typer.echo(f"{model['id']}: {warning}")
 
 
-def _row(model: dict[str, Any]) -> tuple[object, ...]:
+def _model_row(model: dict[str, Any]) -> tuple[object, ...]:
     state = model["state"]
     if model["progress"] is not None:
         state += f" {model['progress']:.0%}"
@@ -49,6 +68,28 @@ def _row(model: dict[str, Any]) -> tuple[object, ...]:
         model["running"],
         model["waiting"],
     )
+
+
+def _request_row(request: dict[str, Any]) -> tuple[object, ...]:
+    drafted, detail = request["drafted_tokens"], request["phase"] or request["error"]
+    return (
+        f"{datetime.fromtimestamp(request['created']):%H:%M:%S}",
+        request["key"],
+        request["model"],
+        f"{request['outcome']} ({detail})" if detail else request["outcome"],
+        request["prompt_tokens"],
+        request["cached_tokens"],
+        request["generated_tokens"],
+        f"{request['accepted_draft_tokens'] / drafted:.0%}" if drafted else None,
+        *(f"{request[f'{phase}_ms'] / 1000:.2f}s" for phase in _PHASES),
+        request["cache_miss"] and _describe_miss(**request["cache_miss"]),
+    )
+
+
+def _describe_miss(cause: str, position: int, message: int | None) -> str:
+    if cause != "changed":
+        return cause
+    return f"changed at {position}" + ("" if message is None else f" in message {message}")
 
 
 def _count(parameters: int) -> str:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from app.core.caveats import Caveats
-from app.core.events import Timings, Usage
+from app.core.events import CacheMiss, Scheduled, Timings, Usage
+from app.core.timeline import Timeline
 
 
 @dataclass(slots=True)
@@ -16,12 +17,20 @@ class RequestRecord:
     model: str | None = None
     usage: Usage | None = None
     timings: Timings | None = None
-    # Seconds: waiting for the model, and from arrival to the first token.
-    load: float | None = None
+    cache_miss: CacheMiss | None = None
+    timeline: Timeline = field(default_factory=Timeline)
+    # Seconds from asking for the model to the first token.
     first_token: float | None = None
     finish_reason: str | None = None
     # An error's code. Its message may quote the request, so it is not kept.
     error: str | None = None
+
+    def note_scheduled(self, event: Scheduled) -> None:
+        """The first of a request's jobs to be scheduled ends its time in the queue."""
+        if self.timeline.phase == "queue":
+            self.cache_miss = event.cache_miss
+            self.timeline.enter("prefill", event.at)
+            self.timeline.reassign(event.tokenize_seconds, "queue", "prepare")
 
 
 @dataclass(frozen=True, slots=True)

@@ -108,6 +108,18 @@ class Accepted(Struct, frozen=True, tag=True):
     pieces: list[bytes] | None = None
 
 
+class Scheduled(Struct, frozen=True, tag=True):
+    """The job has left the queue: its first step has run."""
+
+    job: int
+    # When that step began, by `perf_counter`.
+    at: float
+    # The part of the wait before it that went on tokenising and on encoding images.
+    tokenize_seconds: float
+    cached_tokens: int = 0
+    cache_miss: CacheMiss | None = None
+
+
 class PromptLogprobs(Struct, frozen=True, tag=True):
     """Scores from token `max(score_from, 1)` on: nothing predicts the first token."""
 
@@ -203,6 +215,7 @@ _ERRORS: dict[str, type[CorralError]] = {
 
 JobEvent = (
     Accepted
+    | Scheduled
     | PromptLogprobs
     | Delta
     | Vectors

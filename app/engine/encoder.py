@@ -15,6 +15,7 @@ from app.core.events import (
     JobEvent,
     Occupancy,
     Ranks,
+    Scheduled,
     Step,
     Timings,
     Usage,
@@ -188,7 +189,9 @@ class EncoderEngine:
             work.owners.append(request)
             work.inputs.append(request.inputs[request.taken])
             request.taken += 1
-            request.scheduled = request.scheduled or now
+            if request.scheduled is None:
+                request.scheduled = now
+                self.events.append(Scheduled(request.id, now, request.accepted - request.arrived))
             if request.taken < len(request.inputs):
                 self._queue.append(request)
         return work

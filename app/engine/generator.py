@@ -150,6 +150,7 @@ class Generator:
             if request.usage.scheduled is None:
                 request.usage.scheduled = started
                 request.usage.cached_tokens = sequence.computed
+                self.events.append(request.scheduled())
             try:
                 if entry.outputs and sequence.unscored is None:
                     if isinstance(token := sampled.get(row), Exception):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from app.core.errors import ContextOverflowError, CorralError, InvalidRequestError, WorkerError
-from app.core.events import Accepted, Finished, TokenLogprob
+from app.core.events import Accepted, Finished, Scheduled, TokenLogprob
 from app.core.jobs import Generate
 from app.core.prompt import Boundary
 from app.engine.completion import Completion
@@ -60,6 +60,12 @@ class Request:
     def is_scoring(self) -> bool:
         """The first completion scores the prompt, and the others start only once it has."""
         return self.completions[0].sequence.unscored is not None
+
+    def scheduled(self) -> Scheduled:
+        digest, usage = self.completions[0].sequence.digest, self.usage
+        assert digest and usage.scheduled is not None
+        tokenize, cached = usage.accepted - usage.arrived, usage.counts().cached_tokens
+        return Scheduled(self.id, usage.scheduled, tokenize, cached, digest.miss)
 
     def finished(self, now: float, *, cancelled: bool) -> Finished:
         digest, timings = self.completions[0].sequence.digest, self.usage.timings(now)

@@ -1,6 +1,6 @@
 """Turns a job's events into the metrics of its model and of its API key."""
 
-from app.core.events import Accepted, Delta, Failed, Finished, JobEvent
+from app.core.events import Accepted, Delta, Failed, Finished, JobEvent, Scheduled
 from app.metrics.model_metrics import ModelMetrics, TokenCounts
 from app.metrics.request import RequestMeter
 
@@ -10,9 +10,11 @@ class JobMeter:
 
     __slots__ = ("_counts", "_generated", "_last_token", "_model", "_prompt", "_request")
 
-    def __init__(self, model: ModelMetrics, key: TokenCounts, request: RequestMeter) -> None:
+    def __init__(
+        self, model: ModelMetrics, keys: tuple[TokenCounts, ...], request: RequestMeter
+    ) -> None:
         self._model = model
-        self._counts = (model.tokens, key)
+        self._counts = (model.tokens, *keys)
         self._request = request
         self._prompt = 0
         self._generated = 0
@@ -21,7 +23,7 @@ class JobMeter:
     def for_jobs(self, count: int, *, is_last: bool = True) -> list["JobMeter"]:
         """Meters for this job and the others of its request, which count as one request."""
         self._request.expect(count, is_last=is_last)
-        others = (JobMeter(self._model, self._counts[1], self._request) for _ in range(count - 1))
+        others = (JobMeter(self._model, self._counts[1:], self._request) for _ in range(count - 1))
         return [self, *others]
 
     def record(self, event: JobEvent, now: float) -> None:
@@ -29,6 +31,8 @@ class JobMeter:
             self._record_delta(event, now)
         elif isinstance(event, Accepted):
             self._prompt = event.prompt_tokens
+        elif isinstance(event, Scheduled):
+            self._request.note_scheduled(event.at)
         elif isinstance(event, Finished):
             self._record_finished(event, now)
         elif isinstance(event, Failed):

@@ -22,6 +22,11 @@ class RequestMeter:
         """Unless `is_last`, the request's later jobs report its success."""
         self._unfinished, self._is_last = jobs, is_last
 
+    def note_scheduled(self, at: float) -> None:
+        """The worker's own figure leaves out the time that a job lay unread behind a long step."""
+        if not self._prompt:
+            self._queue = max(self._queue, at - self._admitted - self._wait)
+
     def note_token(self, now: float) -> None:
         if not self._has_token:
             self._has_token = True

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from msgspec import structs
 
 from app.core.caller import Caller
-from app.core.events import Finished, JobEvent, Usage
+from app.core.events import Finished, JobEvent, Scheduled, Usage
 from app.core.jobs import Job
 from app.core.loading import ModelInfo
 from app.pool.lease import Lease
@@ -60,6 +60,7 @@ class LeasedModel:
         """A request that runs the model again afterwards says so, to be counted only once."""
         # A record with usage marks a request that reached a worker, and so was not rejected.
         self.caller.record.usage = self.usage
+        self.caller.record.timeline.enter("queue")
         tenant = self.caller.name
         owned = (j if j.tenant == tenant else structs.replace(j, tenant=tenant) for j in jobs)
         return self.lease.run(*owned, is_last=is_last)
@@ -70,6 +71,9 @@ class LeasedModel:
         async with self.run(jobs, is_last=is_last) as events:
             async for index, event in events:
                 results[index].append(event)
+                if isinstance(event, Scheduled):
+                    self.caller.record.note_scheduled(event)
+        self.caller.record.timeline.enter("prepare")
         used = (first(Finished, events).usage for events in results)
         self.caller.record.usage = total_usage([self.usage, *used])
         return results

@@ -10,6 +10,7 @@ from app.core.events import (
     Finished,
     JobEvent,
     PromptLogprobs,
+    Scheduled,
     StopReason,
     Timings,
     TokenLogprob,
@@ -54,6 +55,7 @@ class ReplyProcessor:
         choices: Sequence[ChoiceProcessor],
     ) -> None:
         self._leased = leased
+        self._record = leased.caller.record
         self._jobs = jobs
         self._n = request.n
         self._choices = choices
@@ -63,7 +65,8 @@ class ReplyProcessor:
         self._finished: list[Finished] = []
         self._ends: list[ChoiceEnd] = []
         self._awaiting_echo = set(range(len(choices))) if jobs[0].echo else set()
-        self._first_token: float | None = None
+        self._prompt_tokens = 0
+        self._cached_tokens = 0
         self._tokens = 0
         self._characters = 0
 
@@ -76,19 +79,13 @@ class ReplyProcessor:
                 early += self._translate(index, event)
                 if len(self._accepted) == len(self._jobs):
                     break
-            prompt_tokens = sum(accepted.prompt_tokens for accepted in self._accepted.values())
             if (job := self._jobs[0]).score_from is not None:
-                check_held_logprobs(prompt_tokens * job.n * (1 + (job.logprobs or 0)))
-            try:
-                for reply in (Started(self._leased.name, prompt_tokens), *early):
+                check_held_logprobs(self._prompt_tokens * job.n * (1 + (job.logprobs or 0)))
+            for reply in (Started(self._leased.name, self._prompt_tokens), *early):
+                yield reply
+            async for index, event in events:
+                for reply in self._translate(index, event):
                     yield reply
-                async for index, event in events:
-                    for reply in self._translate(index, event):
-                        yield reply
-            finally:
-                # The log needs these counts even if the request is cut short.
-                used = Usage(prompt_tokens=prompt_tokens, generated_tokens=self._tokens)
-                self._leased.caller.record.usage = used
             end = self._end(events.delivery_seconds)
         yield end
 
@@ -98,16 +95,32 @@ class ReplyProcessor:
                 return self._on_delta(index, event)
             case Accepted():
                 self._accepted[index] = event
+                self._prompt_tokens += event.prompt_tokens
+                self._record_usage()
+            case Scheduled():
+                self._record.note_scheduled(event)
+                self._cached_tokens += event.cached_tokens
+                self._record_usage()
             case PromptLogprobs():
                 self._prompt_logprobs[index] += event.logprobs
             case Finished():
                 self._finished.append(event)
         return []
 
+    def _record_usage(self) -> None:
+        """Keeps the counts current, for a request that is listed as it runs or is cut short."""
+        self._record.usage = Usage(
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            generated_tokens=self._tokens,
+        )
+
     def _on_delta(self, index: int, delta: Delta) -> list[ReplyEvent]:
-        if self._first_token is None:
-            self._first_token = time.perf_counter() - self._leased.arrived
+        if self._record.first_token is None:
+            self._record.first_token = time.perf_counter() - self._leased.arrived
+            self._record.timeline.enter("decode")
         self._tokens += delta.tokens
+        self._record_usage()
         choice = index * self._n + delta.choice
         processor = self._choices[choice]
         replies = self._buffers[choice].add(processor.process(delta, self._tokens), delta)
@@ -119,7 +132,7 @@ class ReplyProcessor:
             replies.insert(0, self._echo(index, choice))
         if delta.stop:
             reason = _finish_reason(delta.stop, processor.made_whole_calls)
-            self._leased.caller.record.finish_reason = reason
+            self._record.finish_reason = reason
             self._ends.append(ChoiceEnd(choice, reason, delta.stop, delta.stop_string))
             replies.append(self._ends[-1])
         return replies
@@ -133,10 +146,10 @@ class ReplyProcessor:
         return Echo(choice, text, pieces, logprobs)
 
     def _end(self, delivery: float) -> ReplyEnd:
-        record = self._leased.caller.record
+        record = self._record
         record.usage = usage = total_usage(finished.usage for finished in self._finished)
         record.timings = _combine([finished.timings for finished in self._finished])
-        record.first_token = self._first_token
+        record.cache_miss = record.timings.cache_miss
         ends = sorted(self._ends, key=lambda end: end.choice)
         measured: dict[str, object] = {"timings": reply_timings(usage, record.timings, len(ends))}
         if self._jobs[0].profile:

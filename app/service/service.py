@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 
 from msgspec import structs
 
@@ -149,12 +149,16 @@ class Service:
         self, name: str | None, caller: Caller, task: Task | None = None, sequences: int = 0
     ) -> AsyncIterator[LeasedModel]:
         """Loads the model if need be, and keeps it loaded. With no task, any model will do."""
-        arrived = time.perf_counter()
+        arrived, timeline = time.perf_counter(), caller.record.timeline
+        timeline.enter("load")
         target = await self._pool.choose(name or None, task or "generate")
         caller.record.model = target.id
-        quota = self._quota.hold(caller.name, sequences, self._limits)
-        async with quota, self._pool.lease(target) as lease:
-            caller.record.load = lease.load_seconds
+        async with AsyncExitStack() as held:
+            timeline.enter("queue")
+            await held.enter_async_context(self._quota.hold(caller.name, sequences, self._limits))
+            timeline.enter("load")
+            lease = await held.enter_async_context(self._pool.lease(target))
+            timeline.enter("prepare")
             if task and task != lease.info.task:
                 raise InvalidRequestError(
                     f"The model '{target.id}' is for {_ABILITIES[lease.info.task]}, "

@@ -111,7 +111,7 @@ def reply_profile(
     worker = record.timings or Timings()
     rates = reply_timings(usage, worker, len(ends))
     return {
-        "queue_ms": _ms(worker.queue),
+        "queue_ms": _ms(record.timeline.seconds()["queue"]),
         "load_ms": _ms(leased.lease.load_seconds),
         "tokenize_ms": _ms(worker.tokenize),
         "prefill_ms": _ms(worker.prefill),

@@ -78,7 +78,7 @@ def test_a_cancelled_request_is_charged_for_what_ran():
     submit(engine, 0, *[[1] * 10] * 9)
     engine.step()
     engine.cancel(0)
-    (end,) = engine.events
+    _scheduled, end = engine.events
     assert isinstance(end, Finished)
     assert (end.cancelled, end.usage.prompt_tokens, engine.step()) == (True, 20, None)
 

@@ -3,7 +3,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from app.core.devices import GpuReading
-from app.core.events import Accepted, Delta, Failed, Finished, Step, Timings, Usage
+from app.core.events import Accepted, Delta, Failed, Finished, Scheduled, Step, Timings, Usage
 from app.metrics.histogram import Histogram
 from app.metrics.registry import Metrics
 from app.metrics.throughput import Throughput
@@ -76,6 +76,14 @@ def test_a_requests_tokens_and_times():
     assert metric(metrics, "finish_reasons_total", reason="end_token") == 2
     assert metric(metrics, "key_generated_tokens_total", key="alice") == 8
     assert metric(metrics, "key_generated_tokens_total", key="anonymous") == 0
+
+
+def test_the_queue_includes_the_wait_for_a_busy_worker_to_read_the_job():
+    metrics = Metrics(["m"])
+    meter = metrics.meter("m", "", admitted=0, now=1)
+    meter.record(Scheduled(0, at=22, tokenize_seconds=0), now=23)
+    meter.record(Finished(0, timings=Timings(queue=0.001)), now=24)
+    assert metric(metrics, "request_queue_seconds_sum") == 22
 
 
 def test_a_failed_request_counts_the_work_that_was_seen_and_no_duration():

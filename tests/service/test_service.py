@@ -45,7 +45,7 @@ async def test_the_log_record_is_filled_in(make_service):
     reply = await collect(make_service().chat(HELLO, caller))
     record = caller.record
     assert (record.model, record.finish_reason, record.usage) == ("chat", "stop", reply.end.usage)
-    assert 0 < record.load < record.first_token
+    assert 0 < record.timeline.seconds()["load"] < record.first_token
 
 
 @pytest.mark.parametrize("slow_step", ["template", "schema"])

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import time
 import uuid
 from typing import Any
 
@@ -11,13 +10,22 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api.errors import CLIENT_CLOSED
 from app.api.middleware.paths import route_path
+from app.api.request_list import RequestList, phase_milliseconds
 from app.core.caller import Caller, RequestRecord
 
 logger = logging.getLogger("corral.access")
 
 # A client's own id is kept, so that a proxy's log and ours can be joined.
 _CLIENT_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-_POLLED = ("/health", "/ready", "/metrics", "/admin/models", "/admin/devices", "/static/")
+_POLLED = (
+    "/health",
+    "/ready",
+    "/metrics",
+    "/admin/models",
+    "/admin/devices",
+    "/admin/requests",
+    "/static/",
+)
 _LONGEST_PATH = 200
 
 
@@ -34,23 +42,29 @@ class AccessLog:
         offered = Headers(scope=scope).get("x-request-id", "")
         request_id = offered if _CLIENT_ID.fullmatch(offered) else f"req_{uuid.uuid4().hex}"
         caller = scope.setdefault("state", {})["caller"] = Caller(request_id=request_id)
-        started = time.perf_counter()
+        requests: RequestList = scope["app"].state.requests
+        is_delivered = False
 
         async def send_with_headers(message: Message) -> None:
+            nonlocal is_delivered
             if message["type"] == "http.response.start":
                 caller.record.status = message["status"]
                 added = {"x-request-id": request_id, **caller.caveats.headers()}
                 encoded = ((name.encode(), value.encode()) for name, value in added.items())
                 message["headers"] = [*message.get("headers", ()), *encoded]
+            elif not message.get("more_body"):
+                is_delivered = True
             await send(message)
 
+        requests.begin(scope)
         try:
             await self._app(scope, receive, send_with_headers)
         finally:
-            _log(scope, caller.record.status or CLIENT_CLOSED, time.perf_counter() - started)
+            requests.end(scope, is_delivered=is_delivered)
+            _log(scope, caller.record.status or CLIENT_CLOSED)
 
 
-def _log(scope: Scope, status: int, seconds: float) -> None:
+def _log(scope: Scope, status: int) -> None:
     path = route_path(scope)
     is_poll = scope["method"] == "GET" and path.startswith(_POLLED)
     level = logging.DEBUG if is_poll and status in (200, 304, 503) else logging.INFO
@@ -66,15 +80,15 @@ def _log(scope: Scope, status: int, seconds: float) -> None:
         "client": scope["client"][0] if scope.get("client") else None,
         "caller": caller.name,
         **_describe(caller.record),
-        "total_ms": _milliseconds(seconds),
     }
     known = {name: value for name, value in fields.items() if value is not None}
     logger.log(level, "request", extra={"fields": known})
 
 
 def _describe(record: RequestRecord) -> dict[str, Any]:
-    usage, timings = record.usage, record.timings
-    miss = timings.cache_miss if timings else None
+    usage, times = record.usage, phase_milliseconds(record)
+    total = times.pop("total_ms")
+    miss = record.cache_miss
     return {
         "model": record.model,
         "error": record.error,
@@ -85,11 +99,9 @@ def _describe(record: RequestRecord) -> dict[str, Any]:
         "cache_miss_position": miss and miss.position,
         "cache_miss_message": miss and miss.message,
         "generated_tokens": usage and usage.generated_tokens,
-        "load_ms": _milliseconds(record.load),
-        "queue_ms": timings and _milliseconds(timings.queue),
-        "prefill_ms": timings and _milliseconds(timings.prefill),
-        "decode_ms": timings and _milliseconds(timings.decode),
+        **(times if record.model else {}),
         "first_token_ms": _milliseconds(record.first_token),
+        "total_ms": total,
     }
 
 

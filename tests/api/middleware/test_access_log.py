@@ -2,7 +2,9 @@ import logging
 
 import pytest
 
+from app.api.request_list import RECENT_REQUESTS
 from app.cli.logs import TextFormatter
+from tests.api.wire import CHAT
 
 
 @pytest.fixture
@@ -43,3 +45,26 @@ async def test_a_path_stays_on_its_line_and_a_query_stays_out(connect, lines):
     text = TextFormatter().format(lines()[0])
     assert 'path="/a\\nb\\u001b" status=404' in text
     assert "secret" not in text
+
+
+async def keys_seen(client, key):
+    reply = await client.get("/admin/requests", headers={"x-api-key": key})
+    return [request["key"] for request in reply.json()["data"]]
+
+
+@pytest.mark.parametrize(
+    ("admin_key", "reader", "seen"), [(None, "a", ["alice"]), ("root", "root", ["bob", "alice"])]
+)
+async def test_only_the_admin_sees_other_keys(connect, admin_key, reader, seen):
+    client = connect(api_keys={"alice": "a", "bob": "b"}, admin_key=admin_key)
+    for key in ("a", "b", "wrong"):
+        await client.post(CHAT, json={}, headers={"x-api-key": key})
+    assert await keys_seen(client, reader) == seen
+
+
+async def test_the_list_keeps_the_newest(connect):
+    client = connect()
+    for number in range(RECENT_REQUESTS + 2):
+        await client.post(CHAT, json={}, headers={"x-request-id": str(number)})
+    ids = [request["id"] for request in (await client.get("/admin/requests")).json()["data"]]
+    assert ids == [str(number) for number in range(RECENT_REQUESTS + 1, 1, -1)]

@@ -204,7 +204,7 @@ def test_timings_and_profile(scripted):
     expected = {"cache_n": 2, "prompt_n": prompt_tokens - 2, "prompt_ms": prompt_tokens}
     expected |= {"predicted_n": 3, "predicted_ms": 30, "predicted_per_token_ms": 15}
     assert expected.items() <= reply["timings"].items()
-    expected = {"prompt_characters": prompt_tokens, "output_characters": 12, "queue_ms": 1}
+    expected = {"prompt_characters": prompt_tokens, "output_characters": 12}
     expected |= {"stop_reasons": ["end_token"], "architecture": "scripted", "devices": ["CPU"]}
     assert expected.items() <= reply["profile"].items()
     assert "profile" in chunks(scripted, CHAT, messages=user("Hi"), profile=True)[-1]

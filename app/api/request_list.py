@@ -1,0 +1,137 @@
+"""The running and recent requests that `GET /admin/requests` lists. It holds no text of theirs."""
+
+import time
+from collections import deque
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Literal
+from urllib.parse import quote
+
+from fastapi import Request
+from pydantic import BaseModel
+from starlette.types import Scope
+
+from app.api.deps import CallerDep
+from app.api.errors import CLIENT_CLOSED
+from app.api.middleware.paths import route_path
+from app.api.routing import json_router
+from app.config.keys import ADMIN
+from app.core.caller import Caller, RequestRecord
+from app.core.events import Usage
+from app.core.timeline import Phase
+from app.service.telemetry import ReplyCacheMiss, reply_cache_miss
+
+router = json_router(prefix="/admin", tags=["Admin"])
+
+Outcome = Literal["running", "success", "cancelled", "error"]
+
+RECENT_REQUESTS = 256
+_LONGEST_PATH = 200
+# Requests without a valid key are left out, or anyone could push the others off the list.
+_STRANGERS = (401, 403)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RequestSummary:
+    """One request as it stands. The five phases add up to `total_ms`."""
+
+    id: str
+    # When it arrived, in seconds since the epoch.
+    created: float
+    path: str
+    # The name of its API key.
+    key: str
+    model: str | None
+    outcome: Outcome
+    # What a running request is doing now.
+    phase: Phase | None
+    status: int | None
+    error: str | None
+    finish_reason: str | None
+    prompt_tokens: int
+    cached_tokens: int
+    cache_miss: ReplyCacheMiss | None
+    generated_tokens: int
+    drafted_tokens: int
+    accepted_draft_tokens: int
+    prepare_ms: float
+    load_ms: float
+    queue_ms: float
+    prefill_ms: float
+    decode_ms: float
+    total_ms: float
+
+
+class RequestList:
+    """Follows the requests that ask a model for work, and keeps the last ones that ended."""
+
+    def __init__(self) -> None:
+        # Scopes and not callers, because admission replaces the caller once it knows the key.
+        self._running: dict[int, tuple[Scope, float]] = {}
+        self._recent: deque[RequestSummary] = deque(maxlen=RECENT_REQUESTS)
+
+    def begin(self, scope: Scope) -> None:
+        if scope["method"] == "POST" and not route_path(scope).startswith("/admin/"):
+            self._running[id(scope)] = scope, time.time()
+
+    def end(self, scope: Scope, *, is_delivered: bool) -> None:
+        entry, record = self._running.pop(id(scope), None), scope["state"]["caller"].record
+        if entry and record.status not in _STRANGERS:
+            self._recent.append(_summarise(*entry, _outcome(record, is_delivered)))
+
+    def newest_first(self) -> list[RequestSummary]:
+        running = (_summarise(*entry, "running") for entry in self._running.values())
+        return sorted([*self._recent, *running], key=attrgetter("created"), reverse=True)
+
+
+def phase_milliseconds(record: RequestRecord) -> dict[str, float]:
+    """Each phase's time and `total_ms`, which is their sum even after rounding."""
+    phases = {f"{name}_ms": round(1000 * s, 1) for name, s in record.timeline.seconds().items()}
+    return {**phases, "total_ms": round(sum(phases.values()), 1)}
+
+
+def _outcome(record: RequestRecord, is_delivered: bool) -> Outcome:
+    if record.status in (None, CLIENT_CLOSED):
+        return "cancelled"
+    if record.error or (record.status or 0) >= 400:
+        return "error"
+    # An agent hangs up as soon as it has read the last event, which may be before the stream ends.
+    return "success" if is_delivered or record.timings else "cancelled"
+
+
+def _summarise(scope: Scope, created: float, outcome: Outcome) -> RequestSummary:
+    caller: Caller = scope["state"]["caller"]
+    record = caller.record
+    usage = record.usage or Usage()
+    return RequestSummary(
+        id=caller.request_id,
+        created=created,
+        path=quote(route_path(scope)[:_LONGEST_PATH]),
+        key=caller.name,
+        model=record.model,
+        outcome=outcome,
+        phase=record.timeline.phase if outcome == "running" else None,
+        status=record.status,
+        error=record.error,
+        finish_reason=record.finish_reason,
+        prompt_tokens=usage.prompt_tokens,
+        cached_tokens=usage.cached_tokens,
+        cache_miss=reply_cache_miss(record.cache_miss),
+        generated_tokens=usage.generated_tokens,
+        drafted_tokens=usage.drafted_tokens,
+        accepted_draft_tokens=usage.accepted_draft_tokens,
+        **phase_milliseconds(record),
+    )
+
+
+class Requests(BaseModel):
+    """Running and recent requests, newest first."""
+
+    data: list[RequestSummary]
+
+
+@router.get("/requests")
+async def list_requests(request: Request, caller: CallerDep) -> Requests:
+    """Lists running and recent requests. Only the admin key sees those of other keys."""
+    requests: RequestList = request.app.state.requests
+    return Requests(data=[r for r in requests.newest_first() if caller.name in (ADMIN, r.key)])
