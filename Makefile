@@ -20,6 +20,7 @@ VULKAN_VENV ?= .venv-vulkan
 .PHONY: test-vision test-fuzz test-templates test-page test-clients test-eval
 .PHONY: test-deploy test-image test-ray test-cards test-vulkan
 .PHONY: bundle test-bundle test-selftest test-models test-convert
+.PHONY: test-agents
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -74,6 +75,9 @@ test-page: install-dev ## Drive the web page in Chromium, which must be on PATH
 test-clients: install-dev $(CLIENTS_VENV) tests/clients/node/node_modules ## Run real client libraries against a server
 	$(SLOW_TESTS) tests/clients/test_clients.py
 
+test-agents: install-dev tests/agents/node/node_modules ## Run Codex, Claude Code and opencode, cut off from the network (Linux)
+	$(SLOW_TESTS) tests/agents
+
 test-eval: install-dev $(CLIENTS_VENV) ## Compare lm-evaluation-harness on Corral and on PyTorch
 	$(SLOW_TESTS) tests/clients/test_lm_eval.py
 
@@ -120,6 +124,11 @@ test-vulkan: python ## Run the GPU tests on a software Vulkan device (needs micr
 tests/clients/node/node_modules: tests/clients/node/package-lock.json
 	@command -v npm >/dev/null || { echo "error: npm was not found. Install Node.js." >&2; exit 1; }
 	npm ci --prefix $(@D)
+
+# An install script would run an agent while it can still reach the network.
+tests/agents/node/node_modules: tests/agents/node/package-lock.json
+	@command -v npm >/dev/null || { echo "error: npm was not found. Install Node.js." >&2; exit 1; }
+	npm ci --ignore-scripts --prefix $(@D)
 
 # Converting Granite takes the `convert` extra. If that fails, its workloads are skipped.
 bench: GRANITE := ibm-granite/granite-4.0-350m

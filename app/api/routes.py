@@ -1,6 +1,6 @@
 """Every router, in the order that the interactive docs list them."""
 
-from app.api import admin, classify, health, pulls, rerank, tokenize
+from app.api import admin, classify, codex, health, pulls, request_list, rerank, tokenize
 from app.api.anthropic import routes as anthropic
 from app.api.openai import chat, completions, embeddings, models
 from app.api.openai.responses import routes as responses
@@ -17,7 +17,9 @@ ROUTERS = (
     rerank.router,
     classify.router,
     tokenize.router,
+    codex.router,
     admin.router,
     pulls.router,
+    request_list.router,
     web.router,
 )

@@ -8,6 +8,7 @@ import typer
 from app import __version__
 from app.cli.bench import bench
 from app.cli.chat import chat
+from app.cli.connect import connect
 from app.cli.devices import devices
 from app.cli.models import list_models, pull, remove
 from app.cli.plan import plan
@@ -27,6 +28,7 @@ app.command("list")(list_models)
 app.command("rm")(remove)
 app.command()(ps)
 app.command()(chat)
+app.command()(connect)
 app.command()(devices)
 app.command()(plan)
 app.command()(selftest)

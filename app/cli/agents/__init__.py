@@ -1,0 +1,1 @@
+"""The coding agents that `corral connect` writes settings for."""
