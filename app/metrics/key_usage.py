@@ -18,7 +18,7 @@ class KeyUsage:
         self._pairs: dict[tuple[str, str], TokenCounts] = {}
 
     def counts(self, key: str, model: str) -> TokenCounts:
-        counts = self._pairs[key, model] = self._pairs.pop((key, model), None) or TokenCounts()
+        counts = self._pairs[key, model] = self._pairs.pop((key, model), TokenCounts())
         if len(self._pairs) > MOST_PAIRS:
             del self._pairs[next(iter(self._pairs))]
         return counts
