@@ -10,6 +10,7 @@ _log = logging.getLogger(__name__)
 # Proxies refuse replies with long headers.
 _MOST_NAMED = 16
 _LONGEST_NAME = 64
+_LONGEST_REASON = 400
 
 
 class Caveat(Enum):
@@ -17,6 +18,7 @@ class Caveat(Enum):
 
     SKIPPED_TOOLS = "x-skipped-tools", "Skipping tools that only their vendor can run"
     RELAXED_KEYWORDS = "x-relaxed-keywords", "These schema keywords are not enforced"
+    UNENFORCED_GRAMMARS = "x-unenforced-grammars", "This tool's Lark grammar is shown, not enforced"
     REPLACED_PARTS = "x-replaced-parts", "The model sees notes in place of parts of these kinds"
     SKIPPED_HISTORY = "x-skipped-history", "Skipping history that only another server can read"
 
@@ -31,10 +33,13 @@ class Caveats:
     def __init__(self) -> None:
         self._names: dict[Caveat, set[str]] = {}
 
-    def add(self, caveat: Caveat, names: Iterable[str]) -> None:
+    def add(self, caveat: Caveat, names: Iterable[str], reason: str = "") -> None:
+        """The reason goes only to the log."""
         if added := set(names):
             self._names.setdefault(caveat, set()).update(added)
-            _log_once(caveat.problem, _listed(added))
+            # Quoted, since it can repeat the client's text.
+            why = f" ({reason[:_LONGEST_REASON]!r})" if reason else ""
+            _log_once(caveat.problem, _listed(added) + why)
 
     def headers(self) -> dict[str, str]:
         return {caveat.header: _listed(names) for caveat, names in self._names.items()}

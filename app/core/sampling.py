@@ -85,6 +85,8 @@ class Grammar(Struct, frozen=True):
     param: str
     # Schema keywords that it does not enforce, which a response header names.
     relaxed: tuple[str, ...] = ()
+    # Tools whose Lark grammars it does not enforce, each with the reason.
+    unenforced: tuple[tuple[str, str], ...] = ()
 
 
 class ThinkingBudget(Struct, frozen=True):

@@ -58,6 +58,8 @@ class ChatPreprocessor:
         )
         if chat.grammar:
             caveats.add(Caveat.RELAXED_KEYWORDS, chat.grammar.relaxed)
+            for tool, reason in chat.grammar.unenforced:
+                caveats.add(Caveat.UNENFORCED_GRAMMARS, [tool], reason)
         return chat
 
     async def model(self, leased: LeasedModel) -> ChatModel:

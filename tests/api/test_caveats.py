@@ -61,3 +61,10 @@ def test_a_header_stays_short_and_on_one_line():
     [listed] = caveats.headers().values()
     assert listed.split(", ")[:3] == ["a%0D%0Ab", "c" * 64, "d0"]
     assert len(listed.split(", ")) == 16
+
+
+def test_a_reason_goes_only_to_the_log(caplog):
+    caveats = Caveats()
+    caveats.add(Caveat.UNENFORCED_GRAMMARS, ["edit"], "it never\nends")
+    assert caveats.headers() == {"x-unenforced-grammars": "edit"}
+    assert r"edit ('it never\nends')" in caplog.text

@@ -1,9 +1,13 @@
 """One grammar for a whole reply: reasoning, then content or tool calls."""
 
 import re
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+
+import msgspec
 
 from app.chat.formats.reasoning import ReasoningFormat
 from app.chat.formats.spec import ReplySpec
@@ -11,7 +15,8 @@ from app.chat.formats.specials import STAND_IN
 from app.chat.formats.syntax import ID, named
 from app.chat.grammar.arguments import argument_grammar
 from app.chat.grammar.constraints import output_expression
-from app.chat.grammar.errors import GrammarError, bounded_nesting, cannot_enforce
+from app.chat.grammar.errors import CPU_SECONDS, GrammarError, bounded_nesting, cannot_enforce
+from app.chat.grammar.input_grammar import input_grammar
 from app.chat.grammar.lark import ANY_TEXT, Lark, TextGrammar, either, literal, quote, tokens
 from app.chat.grammar.schema import parameters_of
 from app.chat.grammar.shapes import Shapes
@@ -21,6 +26,7 @@ from app.core.sampling import Grammar
 # Models put a line break or two round their reasoning and their calls.
 _GAP = r"/\n{1,2}/?"
 _JSON_LEXEME = re.compile(r'"[^"]*"|[:,] ?|.')
+_TOO_COMPLEX_TOGETHER = "the request's tools are too complex together"
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,20 +48,51 @@ def _build(key: _CacheKey) -> Grammar:
     spec, output = key.spec, key.spec.output_format
     param = output.param if output and not spec.tools else "tools"
 
-    try:
+    with suppress(GrammarError):
         return _ReplyGrammar(spec).grammar(param)
-    except GrammarError:
-        # The compiler does not say which tool was too much, and trying each could take as long.
-        loose = frozenset(tool.name for tool in spec.tools if not tool.strict)
+    faults = dict(_input_faults(spec))
+    if faults:
+        with suppress(GrammarError):
+            return _without_inputs(spec, faults, param)
+    # The compiler does not say which schema was too much, and trying each could take as long.
+    loose = frozenset(tool.name for tool in spec.tools if not tool.strict)
+    inputs = {t.name: _TOO_COMPLEX_TOGETHER for t in spec.tools if t.input_grammar is not None}
+    if loose and inputs.keys() - faults.keys():
+        with suppress(GrammarError):
+            return _without_inputs(spec, faults, param, loose)
     try:
-        return _ReplyGrammar(spec, unchecked=loose).grammar(param)
+        return _without_inputs(spec, inputs | faults, param, loose)
     except GrammarError as error:
         raise cannot_enforce(f"'{param}'", error, param) from None
+
+
+def _input_faults(spec: ReplySpec) -> Iterator[tuple[str, str]]:
+    """Names each tool whose Lark grammar cannot be enforced even alone, with the reason."""
+    # Elapsed time, because a large grammar is compiled in a child process.
+    end = time.monotonic() + 3 * CPU_SECONDS
+    for tool in spec.tools:
+        if tool.input_grammar is not None and time.monotonic() < end:
+            lark = Lark()
+            try:
+                lark.grammar(_arguments(lark, tool, spec), "tools")
+            except GrammarError as error:
+                yield tool.name, str(error)
+
+
+def _without_inputs(
+    spec: ReplySpec, faults: dict[str, str], param: str, unchecked: frozenset[str] = frozenset()
+) -> Grammar:
+    """The grammar in which the tools that `faults` names take any text as their input."""
+    tools = tuple(replace(t, input_grammar=None) if t.name in faults else t for t in spec.tools)
+    grammar = _ReplyGrammar(replace(spec, tools=tools), unchecked).grammar(param)
+    return msgspec.structs.replace(grammar, unenforced=tuple(faults.items()))
 
 
 @bounded_nesting()
 def _arguments(lark: Lark, tool: Tool, spec: ReplySpec) -> str:
     schema = parameters_of(tool, lark.deadline)
+    if tool.input_grammar is not None:
+        schema.root.properties["input"].grammar = input_grammar(tool.input_grammar)
     expression = argument_grammar(lark, spec.specials, schema, spec.format.arguments)
     lark.relaxed += schema.relaxed
     if spec.format.blank and any(not each.required for each in Shapes(schema).of((schema.root,))):
@@ -273,9 +310,10 @@ class _ReplyGrammar:
             try:
                 return _arguments(self._lark, tool, self._spec)
             except GrammarError as error:
+                if tool.input_grammar is not None:
+                    raise
                 if tool.strict:
-                    kind = "schema" if tool.input_grammar is None else "Lark grammar"
-                    subject = f"The {kind} of tool `{tool.name}`"
+                    subject = f"The schema of tool `{tool.name}`"
                     raise cannot_enforce(subject, error, "tools") from None
         self._lark.relaxed.append(f"{tool.name}.parameters")
         return _arguments(self._lark, replace(tool, parameters={"type": "object"}), self._spec)

@@ -17,7 +17,7 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from app.chat.grammar.errors import Deadline, GrammarError
-from app.chat.grammar.input_grammar import InputGrammar, input_grammar
+from app.chat.grammar.input_grammar import InputGrammar
 from app.chat.grammar.lark import UNLIMITED
 from app.chat.grammar.numbers import Range
 from app.chat.grammar.patterns import Pattern
@@ -356,6 +356,4 @@ def parameters_of(tool: Tool, deadline: Deadline) -> Schema:
     wants_more = root.required or root.least or APPLICATORS & contents.keys()
     if contents.get("properties") in ({}, []) and not wants_more:
         root.other_properties = root.other_properties or NOTHING
-    if tool.input_grammar is not None:
-        root.properties["input"].grammar = input_grammar(tool.input_grammar)
     return schema

@@ -7,7 +7,6 @@ from llguidance import LLMatcher, LLTokenizer
 
 from app.api.openai.responses.tools import CustomTool
 from app.chat.formats.tools import FORMATS
-from app.core.errors import InvalidRequestError
 from tests.chat.parsers.test_tools import calls_of, model_of, one
 from tests.chat.support import STOCK, parse
 
@@ -24,9 +23,13 @@ NESTED = r"""
 """
 
 
-def prepare(definition, name="hermes", tokens=True, **fields):
+def custom(name, definition):
     grammar = {"type": "grammar", "syntax": "lark", "definition": definition}
-    tool = CustomTool(type="custom", name="edit", format=grammar).to_tool("edit")
+    return CustomTool(type="custom", name=name, format=grammar).to_tool(name)
+
+
+def prepare(definition, name="hermes", tokens=True, **fields):
+    tool = custom("edit", definition)
     model = model_of(name, tokens)
     return model, model.prepare(**{"tools": (tool, STOCK), **fields})
 
@@ -127,6 +130,25 @@ def test_whatever_a_model_can_write_is_in_the_grammar(name, definition):
     ],
     ids=lambda value: value[:24],
 )
-def test_a_grammar_that_cannot_be_enforced_is_refused_with_the_cause(definition, cause):
-    with pytest.raises(InvalidRequestError, match=f"Lark grammar of tool `edit`.*({cause})"):
-        prepare(definition)
+def test_a_grammar_that_cannot_be_enforced_is_named_with_the_cause(definition, cause):
+    [(tool, reason)] = prepare(definition)[1].grammar.unenforced
+    assert tool == "edit"
+    assert re.search(cause, reason)
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml"])
+@pytest.mark.parametrize("definition", ["start: /(?=a)/", 'start: "a"~4321'])
+def test_only_that_tool_takes_any_text(name, definition, monkeypatch):
+    monkeypatch.setattr(
+        "app.chat.grammar.lark.find_fault", lambda source: "too big" * ("{4321" in source)
+    )
+    model = model_of(name, True)
+    chat = model.prepare(tools=(custom("free", definition), custom("edit", NESTED), STOCK))
+    assert [tool for tool, _ in chat.grammar.unenforced] == ["free"]
+    assert not chat.grammar.relaxed
+    assert "Text in this Lark grammar" in chat.text
+    call = one(name, "free", input="12")
+    assert model.allows(chat.grammar, call)
+    assert calls_of(parse(chat, model.pieces(call))) == [("free", {"input": "12"})]
+    assert model.allows(chat.grammar, one(name, "edit", input="()"))
+    assert not model.allows(chat.grammar, one(name, "edit", input="12"))

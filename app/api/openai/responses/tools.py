@@ -34,7 +34,7 @@ class TextFormat(Body):
 
 
 class GrammarFormat(Body):
-    """A grammar for a custom tool's input. It is shown to the model, and enforced or refused."""
+    """A grammar for a custom tool's input. The model sees it, and it is enforced if it can be."""
 
     type: Literal["grammar"]
     syntax: Literal["lark", "regex"]
@@ -63,7 +63,7 @@ class CustomTool(Body):
             "required": ["input"],
             "additionalProperties": False,
         }
-        # Strict, so that a grammar which cannot be enforced is refused instead of dropped.
+        # Strict, so that a regex which cannot be enforced is refused instead of dropped.
         return Tool(name, self.description, schema, strict=True, input_grammar=lark)
 
 

@@ -197,11 +197,12 @@ def test_a_lark_grammar_binds_even_a_random_model(tiny_server, definition):
     assert re.fullmatch("x(ab|c){3}|x+y+", reply["output"][-1]["input"])
 
 
-def test_a_lark_grammar_that_cannot_be_enforced_is_refused(server):
-    tools = [custom("lark", "start: /(?=a)/") | {"name": "päch"}]
-    error = server.http.post("/v1/responses", json={"input": "Hi", "tools": tools}).json()["error"]
-    assert error["param"] == "tools"
-    assert error["message"].startswith("The Lark grammar of tool `päch` cannot be enforced: `(?=`")
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_lark_grammar_that_cannot_be_enforced_is_named_in_a_header(server, stream):
+    tools = [custom("lark", "start: /(?=a)/") | {"name": "päch"}, custom("lark", 'start: "a"')]
+    body = {"input": "Hi", "tools": tools, "stream": stream}
+    reply = server.http.post("/v1/responses", json=body)
+    assert (reply.status_code, reply.headers["x-unenforced-grammars"]) == (200, "p%C3%A4ch")
 
 
 def test_a_failure_mid_stream_is_an_error_and_a_failed_response(server, responses):
