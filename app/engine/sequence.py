@@ -41,7 +41,7 @@ class Sequence:
     # Tokens up to here are prefilled in chunks, and later ones are decoded.
     prefill_end: int = field(default=0, init=False)
     # Prompts are prefilled in the order of this value.
-    deadline: int = field(default=0, init=False)
+    prefill_order: int = field(default=0, init=False)
     # While set, this sequence waits for the leader to prefill the first `fork_at` tokens.
     leader: "Sequence | None" = field(default=None, init=False)
     fork_at: int = field(default=0, init=False)

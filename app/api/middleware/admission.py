@@ -13,8 +13,8 @@ from app.api.middleware.json_body import read_json_body
 from app.api.middleware.keys import PROBES, Keyring
 from app.api.middleware.limiter import RequestLimiter
 from app.api.middleware.origins import OriginPolicy
-from app.api.middleware.pacing import Pacer
 from app.api.middleware.paths import route_path
+from app.api.middleware.start_queue import Pacer
 from app.config.settings import Settings
 from app.core.errors import CorralError
 from app.core.fair_executor import current_tenant

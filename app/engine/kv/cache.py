@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from app.core.prompt_log import PromptRecord
 from app.engine.kv.checkpoints import Checkpoints
-from app.engine.kv.history import PromptHistory
+from app.engine.kv.misses import PromptHistory
 from app.engine.kv.prefix_tree import PrefixTree
 from app.engine.kv.store import PrefixStore, SavedPrefix
 from app.engine.runner import Runner, position_of

@@ -129,7 +129,7 @@ class Admission:
             return False
         # Short prompts are prefilled first. So that a long one is not starved, it moves to the
         # front once it has waited for as many tokens as it has itself.
-        sequence.deadline = self.prefilled_tokens + len(sequence.tokens) - sequence.computed
+        sequence.prefill_order = self.prefilled_tokens + len(sequence.tokens) - sequence.computed
         self._explain(sequence, matched)
         return True
 

@@ -140,7 +140,7 @@ class Scheduler:
         return batch
 
     def _prefill_batch(self, sequences: list[Sequence], *, streams_wait: bool) -> ScheduledBatch:
-        sequences.sort(key=lambda sequence: sequence.deadline)
+        sequences.sort(key=lambda sequence: sequence.prefill_order)
         batch = ScheduledBatch(is_prefill=True)
         first = sequences[0]
         if first.computed in first.media:

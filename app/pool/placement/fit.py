@@ -40,7 +40,7 @@ class DoesNotFitError(ModelLoadError):
 
 
 @dataclass(frozen=True)
-class Candidate:
+class PlacementOption:
     """Load options with the memory that they would take. `group` is None on the CPU alone."""
 
     options: LoadOptions
@@ -53,7 +53,7 @@ class Candidate:
         return self.options.gpu_layers == -1 and self.options.offload_kv
 
 
-_Place = Callable[[LoadOptions], Awaitable[Candidate | None]]
+_Place = Callable[[LoadOptions], Awaitable[PlacementOption | None]]
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Fit:
     # For each integrated GPU, the free memory that is its own. Any more comes out of the host's.
     carve_outs: Mapping[str, int] = field(default_factory=dict)
 
-    async def best(self) -> Candidate:
+    async def best(self) -> PlacementOption:
         """The default sizes on the best devices, or as much of that as fits."""
         for place, size in self._attempts():
             if candidate := await place(size):
@@ -75,13 +75,13 @@ class Fit:
                 return await self.lengthened(candidate, default.context)
         raise await self._failure()
 
-    async def at_default_size(self) -> Candidate | None:
+    async def at_default_size(self) -> PlacementOption | None:
         """The default sizes on the best devices, or None if anything would have to be given up."""
         size = self.sizing.sizes_to_try(gpu=bool(self.gpus))[0]
         candidate = await (self._whole if self.gpus else self._on_cpu)(size)
         return candidate if candidate and self.demand(candidate)[HOST] <= self.room[HOST] else None
 
-    async def smaller_than(self, failed: Candidate) -> Candidate:
+    async def smaller_than(self, failed: PlacementOption) -> PlacementOption:
         """A smaller placement, to retry with after one that should have fitted failed to load."""
         used = bytes_by_device(failed.memory)
         weights = bytes_by_device(use for use in failed.memory if use.kind == "weights")
@@ -94,13 +94,13 @@ class Fit:
                 room[device] = (used[device] + weights[device]) // 2 - paged
         return await replace(self, room=room).best()
 
-    async def lengthened(self, candidate: Candidate, longest: int) -> Candidate:
+    async def lengthened(self, candidate: PlacementOption, longest: int) -> PlacementOption:
         """The candidate with the longest context, up to `longest`, that moves no weights."""
         start = candidate.options.context
         if start >= longest:
             return candidate
 
-        async def attempt(context: int) -> Candidate:
+        async def attempt(context: int) -> PlacementOption:
             if context <= start:
                 return candidate
             size = self.sizing.with_context(candidate.options, min(context, longest))
@@ -109,24 +109,24 @@ class Fit:
         contexts = range(start - start % _CONTEXT_STEP, longest + _CONTEXT_STEP, _CONTEXT_STEP)
         return await largest(contexts, attempt, self.slack) or candidate
 
-    async def resized(self, candidate: Candidate, size: LoadOptions) -> Candidate:
+    async def resized(self, candidate: PlacementOption, size: LoadOptions) -> PlacementOption:
         """The same layers on the same devices, with other sizes. It may not fit."""
         if candidate.group is None:
-            return Candidate(size, await self.measure(size))
+            return PlacementOption(size, await self.measure(size))
         layers = candidate.options.gpu_layers
         return await self._spread(size, candidate.group, self._layers if layers < 0 else layers)
 
-    def demand(self, candidate: Candidate) -> Counter[str]:
+    def demand(self, candidate: PlacementOption) -> Counter[str]:
         """The room that it takes on each device."""
         return bytes_by_device(candidate.memory) + Counter({HOST: self.borrowed(candidate)})
 
-    def slack(self, candidate: Candidate) -> Slack:
+    def slack(self, candidate: PlacementOption) -> Slack:
         """The room that it leaves on each device, which is negative where it does not fit."""
         used = self.demand(candidate)
         used[HOST] -= self.pageable(candidate)
         return {device: self.room.get(device, 0) - size for device, size in used.items()}
 
-    def pageable(self, candidate: Candidate) -> int:
+    def pageable(self, candidate: PlacementOption) -> int:
         """The weights on the host that need no room, since they can be read again from disk."""
         if not candidate.options.page_weights:
             return 0
@@ -134,7 +134,7 @@ class Fit:
         # A projector's and an adapter's weights do not count, as they are copied from their files.
         return min(weights[HOST], sum(self.sizing.traits.layer_bytes))
 
-    def borrowed(self, candidate: Candidate) -> int:
+    def borrowed(self, candidate: PlacementOption) -> int:
         """The host memory that integrated GPUs take."""
         used = bytes_by_device(candidate.memory)
         return sum(max(used[gpu] - own, 0) for gpu, own in self.carve_outs.items())
@@ -185,7 +185,7 @@ class Fit:
                 yield from ((self._partial, size) for size in gpu_sizes[-1:])
             yield from ((self._on_cpu, size) for size in cpu_sizes)
 
-    async def _whole(self, size: LoadOptions) -> Candidate | None:
+    async def _whole(self, size: LoadOptions) -> PlacementOption | None:
         """Place every wanted layer on the fewest GPUs."""
         weights = sum(offloaded_bytes(self.sizing.traits, size, self.wanted_layers))
         batches = self.sizing.for_host_experts(size) if size.cpu_moe_layers else [size]
@@ -197,10 +197,10 @@ class Fit:
                         return candidate
         return None
 
-    async def _without_experts(self, size: LoadOptions) -> Candidate | None:
+    async def _without_experts(self, size: LoadOptions) -> PlacementOption | None:
         """Every layer on the GPUs, and as few of the experts' matrices as possible on the CPU."""
 
-        async def attempt(batch: LoadOptions, matrices: int) -> Candidate:
+        async def attempt(batch: LoadOptions, matrices: int) -> PlacementOption:
             layers = ceil(matrices / EXPERT_MATRICES)
             kept = layers * EXPERT_MATRICES - matrices
             size = structs.replace(batch, cpu_moe_layers=layers, kept_expert_matrices=kept)
@@ -212,10 +212,10 @@ class Fit:
                 return candidate
         return None
 
-    async def _partial(self, size: LoadOptions) -> Candidate | None:
+    async def _partial(self, size: LoadOptions) -> PlacementOption | None:
         """The most layers that the GPUs can take."""
 
-        async def most_layers(size: LoadOptions) -> Candidate | None:
+        async def most_layers(size: LoadOptions) -> PlacementOption | None:
             counts = range(1, self.wanted_layers)
             return await self._fullest(counts, lambda n: self._spread(size, self.groups[-1], n))
 
@@ -225,22 +225,22 @@ class Fit:
             await most_layers(size)
         )
 
-    async def _on_cpu(self, size: LoadOptions) -> Candidate | None:
-        candidate = Candidate(size, await self.measure(size))
+    async def _on_cpu(self, size: LoadOptions) -> PlacementOption | None:
+        candidate = PlacementOption(size, await self.measure(size))
         return candidate if fits(self.slack(candidate)) else None
 
     async def _fullest(
-        self, sizes: range, attempt: Callable[[int], Awaitable[Candidate]]
-    ) -> Candidate | None:
+        self, sizes: range, attempt: Callable[[int], Awaitable[PlacementOption]]
+    ) -> PlacementOption | None:
         """The attempt that fills the GPUs best, if the host has room for the rest."""
 
-        def on_gpus(candidate: Candidate) -> Slack:
+        def on_gpus(candidate: PlacementOption) -> Slack:
             return {name: left for name, left in self.slack(candidate).items() if name != HOST}
 
         candidate = await largest(sizes, attempt, on_gpus)
         return candidate if candidate and fits(self.slack(candidate)) else None
 
-    async def _spread(self, size: LoadOptions, group: GpuGroup, layers: int) -> Candidate:
+    async def _spread(self, size: LoadOptions, group: GpuGroup, layers: int) -> PlacementOption:
         """Split the last `layers` layers among these GPUs. The result may not fit."""
         rooms = [self.room[gpu] for gpu in group.gpus]
         size = structs.replace(size, split_mode=self.sizing.model.split_mode or size.split_mode)
@@ -262,7 +262,7 @@ class Fit:
             moved = min(ceil(-slack[fullest] / layer), max(counts[fullest] - 1, 1))
             counts[fullest] -= moved
             counts[emptiest] += moved
-        return Candidate(options, memory, group)
+        return PlacementOption(options, memory, group)
 
     async def _failure(self) -> DoesNotFitError:
         smallest = self.sizing.sizes_to_try(gpu=False)[-1]

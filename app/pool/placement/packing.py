@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from app.core.devices import Memory
 from app.core.errors import ModelLoadError
-from app.pool.placement.fit import Candidate, Fit
+from app.pool.placement.fit import Fit, PlacementOption
 from app.pool.placement.growth import growth_demand
 
 # Gives a model's `Fit` in the room that is left once other models have taken this memory.
@@ -28,7 +28,7 @@ class OtherModel:
 @dataclass(frozen=True)
 class _Placed:
     fit: Fit
-    candidate: Candidate
+    candidate: PlacementOption
 
     @property
     def memory(self) -> Counter[str]:
@@ -36,8 +36,8 @@ class _Placed:
 
 
 async def share_with(
-    own: FitBeside, alone: Candidate, others: Mapping[str, OtherModel], places: int | None
-) -> tuple[Fit, Candidate, tuple[str, ...]]:
+    own: FitBeside, alone: PlacementOption, others: Mapping[str, OtherModel], places: int | None
+) -> tuple[Fit, PlacementOption, tuple[str, ...]]:
     """Keep room for each of `others` in turn, up to `places`, if no model then loses anything.
 
     Returns a `Fit` without that room, the model's placement, and the models that room is kept for.

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from app.core.devices import HOST, format_size
-from app.pool.placement.fit import Candidate, Fit
+from app.pool.placement.fit import Fit, PlacementOption
 
 
-def shortfalls(fit: Fit, candidate: Candidate) -> list[str]:
+def shortfalls(fit: Fit, candidate: PlacementOption) -> list[str]:
     """What the model lost for lack of memory. Each warning says how to change the trade-off."""
     options, sizing = candidate.options, fit.sizing
     lost = []
@@ -38,7 +38,7 @@ def shortfalls(fit: Fit, candidate: Candidate) -> list[str]:
 
 
 def reasons(
-    fit: Fit, candidate: Candidate, beside: Sequence[str], held_back: str | None
+    fit: Fit, candidate: PlacementOption, beside: Sequence[str], held_back: str | None
 ) -> dict[str, str]:
     """A sentence for each choice. `held_back` says why the model was not let into spare room."""
     return {
@@ -50,15 +50,15 @@ def reasons(
     }
 
 
-def _lost_layers(fit: Fit, candidate: Candidate) -> bool:
+def _lost_layers(fit: Fit, candidate: PlacementOption) -> bool:
     return bool(fit.gpus) and candidate.options.gpu_layers not in (-1, fit.wanted_layers)
 
 
-def _lost_experts(fit: Fit, candidate: Candidate) -> bool:
+def _lost_experts(fit: Fit, candidate: PlacementOption) -> bool:
     return bool(candidate.options.cpu_moe_layers) and not fit.sizing.model.cpu_moe_layers
 
 
-def _ways_to_context(fit: Fit, candidate: Candidate) -> str:
+def _ways_to_context(fit: Fit, candidate: PlacementOption) -> str:
     options = candidate.options
     ways = []
     if options.task == "generate" and options.cache_type_k == options.cache_type_v == "f16":
@@ -68,7 +68,7 @@ def _ways_to_context(fit: Fit, candidate: Candidate) -> str:
     return f" For more, {', or '.join(ways)}." if ways else ""
 
 
-def _layers(fit: Fit, candidate: Candidate) -> str:
+def _layers(fit: Fit, candidate: PlacementOption) -> str:
     options, model = candidate.options, fit.sizing.model
     gpus = " and ".join(options.devices)
     if model.gpu_layers is not None and fit.gpus:
@@ -90,7 +90,9 @@ def _layers(fit: Fit, candidate: Candidate) -> str:
     return f"Every layer fits on {gpus}."
 
 
-def _context(fit: Fit, candidate: Candidate, beside: Sequence[str], held_back: str | None) -> str:
+def _context(
+    fit: Fit, candidate: PlacementOption, beside: Sequence[str], held_back: str | None
+) -> str:
     sizing, context = fit.sizing, candidate.options.context
     if sizing.model.context:
         return "`context` is set."
@@ -107,7 +109,7 @@ def _context(fit: Fit, candidate: Candidate, beside: Sequence[str], held_back: s
     return f"It is the longest that fits{where}{sharing}."
 
 
-def _cache(fit: Fit, candidate: Candidate) -> str:
+def _cache(fit: Fit, candidate: PlacementOption) -> str:
     options = candidate.options
     if fit.sizing.model.cache_tokens:
         reason = "`cache_tokens` is set."
@@ -130,7 +132,7 @@ def _sequences(fit: Fit) -> str:
     return "They take no memory of their own."
 
 
-def _batch(fit: Fit, candidate: Candidate) -> str:
+def _batch(fit: Fit, candidate: PlacementOption) -> str:
     options, model = candidate.options, fit.sizing.model
     if model.micro_batch_size or model.batch_size:
         return "`batch_size` or `micro_batch_size` is set."

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from app.core.devices import format_size
 from app.core.errors import ModelLoadError
-from app.pool.placement.fit import Candidate, Fit
+from app.pool.placement.fit import Fit, PlacementOption
 from app.pool.placement.search import largest
 from app.pool.sources import Sources
 
@@ -20,7 +20,7 @@ _SNAPSHOT_ALLOWANCE = 2**31
 class HeadChoice:
     """A placement with or without the head, and why. A model that has no head has no reason."""
 
-    candidate: Candidate
+    candidate: PlacementOption
     reason: str | None = None
     warnings: tuple[str, ...] = ()
 
@@ -29,7 +29,7 @@ class HeadChoice:
         return {"drafts": self.reason} if self.reason else {}
 
 
-async def add_head(fit: Fit, plain: Candidate, sources: Sources) -> HeadChoice:
+async def add_head(fit: Fit, plain: PlacementOption, sources: Sources) -> HeadChoice:
     """`plain` was placed without the head, and gives up no layer, context or sequence for it."""
     traits, options, files = fit.sizing.traits, plain.options, sources.files
     can_draft = options.task == "generate" and options.attention != "non_causal"
@@ -42,7 +42,7 @@ async def add_head(fit: Fit, plain: Candidate, sources: Sources) -> HeadChoice:
     size = replace(options, head="model_file" if uses_own else "side_file")
     path = files.model if uses_own else files.head
 
-    async def attempt(snapshots: int) -> Candidate:
+    async def attempt(snapshots: int) -> PlacementOption:
         return await fit.resized(plain, replace(size, state_snapshots=snapshots))
 
     try:
@@ -63,7 +63,7 @@ async def add_head(fit: Fit, plain: Candidate, sources: Sources) -> HeadChoice:
     return HeadChoice(found, f"{reason}.")
 
 
-def _most_snapshots(fit: Fit, candidate: Candidate) -> int:
+def _most_snapshots(fit: Fit, candidate: PlacementOption) -> int:
     traits = fit.sizing.traits
     if not traits.rolls_back:
         return 0

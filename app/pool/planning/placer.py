@@ -21,7 +21,7 @@ from app.pool.defaults import file_warnings, with_default_context
 from app.pool.hardware.devices import Devices
 from app.pool.hardware.host import mapped_weights, usable_cores
 from app.pool.hardware.probe import Probe
-from app.pool.placement.fit import Candidate, Fit
+from app.pool.placement.fit import Fit, PlacementOption
 from app.pool.placement.growth import can_grow, grow, grow_modestly
 from app.pool.placement.layout import usable_gpus
 from app.pool.placement.margins import Margins
@@ -274,7 +274,7 @@ def _held_back(
     return None
 
 
-def _is_light(fit: Fit, candidate: Candidate) -> bool:
+def _is_light(fit: Fit, candidate: PlacementOption) -> bool:
     options, sizing = candidate.options, fit.sizing
     is_small = options.task != "generate" and sum(sizing.traits.layer_bytes) <= _LIGHT_ENCODER
     return (

@@ -5,7 +5,7 @@ import pytest
 from app.core.events import CacheMiss
 from app.core.prompt import Boundary
 from app.core.prompt_log import PromptLog, PromptRecord
-from app.engine.kv.history import PromptHistory
+from app.engine.kv.misses import PromptHistory
 from app.engine.prompt_digest import PromptDigest
 from tests.engine.rig import Rig, job
 from tests.fakes.runner import FakeRunner
@@ -123,7 +123,7 @@ def test_a_prompt_that_was_cancelled_half_way_was_not_evicted():
 
 
 def test_old_prompts_are_forgotten(monkeypatch):
-    monkeypatch.setattr("app.engine.kv.history._GENERATION", 200)
+    monkeypatch.setattr("app.engine.kv.misses._GENERATION", 200)
     history = PromptHistory()
 
     def cause(seed):
