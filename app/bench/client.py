@@ -1,6 +1,7 @@
 """Timed requests to an OpenAI-compatible server."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -54,6 +55,14 @@ class _Chunk(Struct):
     error: Any = None
 
 
+class _OllamaLine(Struct):
+    message: _Delta | None = None
+    done: bool = False
+    prompt_eval_count: int = 0
+    eval_count: int = 0
+    error: str | None = None
+
+
 class _Embeddings(Struct):
     # The vectors are not parsed, to save the client's CPU time.
     data: list[msgspec.Raw]
@@ -61,6 +70,7 @@ class _Embeddings(Struct):
 
 
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
+_decode_ollama_line = msgspec.json.Decoder(_OllamaLine).decode
 _decode_embeddings = msgspec.json.Decoder(_Embeddings).decode
 
 
@@ -91,6 +101,15 @@ class Reply:
         for line in lines:
             if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
                 self._take(_decode_chunk(line[5:]), now)
+
+    def feed_ollama(self, data: bytes) -> None:
+        """The same for Ollama's lines of JSON."""
+        now = perf_counter()
+        *lines, self._partial_line = (self._partial_line + data).split(b"\n")
+        for line in map(_decode_ollama_line, lines):
+            usage = _Usage(line.prompt_eval_count, line.eval_count) if line.done else None
+            choice = _Choice(line.message, "stop" if line.done else None)
+            self._take(_Chunk([choice], usage, line.error), now)
 
     def tool_calls(self) -> list[tuple[str, str]]:
         """Return each call's name and arguments, leaving out one that was cut short."""
@@ -150,8 +169,22 @@ class Client:
             "stream_options": {"include_usage": True},
             **fields,
         }
+        return await self._stream("/v1/chat/completions", body, reply, reply.feed)
+
+    async def ollama_chat(
+        self, messages: list[Message], max_tokens: int, **options: object
+    ) -> Reply:
+        """Like `chat`, through Ollama's API."""
+        reply = Reply(messages)
+        options = {"num_predict": max_tokens, **options}
+        body = {"model": self.model, "messages": messages, "options": options}
+        return await self._stream("/api/chat", body, reply, reply.feed_ollama)
+
+    async def _stream(
+        self, path: str, body: dict[str, Any], reply: Reply, feed: Callable[[bytes], None]
+    ) -> Reply:
         try:
-            await self.http.stream("/v1/chat/completions", body, reply.feed)
+            await self.http.stream(path, body, feed)
         except BenchError as error:
             reply.error = error.message
         if not reply.finished:

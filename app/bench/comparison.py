@@ -75,7 +75,7 @@ class Comparison:
         self._replies: Sequence[Reply] = []
 
     def order(self, workload: str, repetition: int) -> list[str]:
-        if workload in ("revive", FOOTPRINT):
+        if workload in ("revive", "ollama", FOOTPRINT):
             return [CORRAL]
         if workload == "swap":
             return in_turn([CORRAL, NO_LINGER], repetition)

@@ -46,6 +46,7 @@ FIGURES = {
     "revival": Figure("sooner than cold", "x", True),
     "tool_calls": Figure("tool calls", "", True),
     "prefilled_per_new": Figure("prefilled over new", "x"),
+    "ollama_cost": Figure("time per token, Ollama's API over OpenAI's", "x"),
     "loads": Figure("loads", ""),
     "outside_llama_cpp": Figure("outside llama.cpp", "%"),
     "memory": Figure("memory", "MB"),

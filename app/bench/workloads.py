@@ -175,6 +175,32 @@ async def many(client: Client, texts: Texts, scale: int) -> RunResult:
     return RunResult(await asyncio.gather(*(client.chat(p, 200, **_SAMPLED) for p in prompts)))
 
 
+async def ollama(client: Client, texts: Texts, scale: int) -> RunResult:
+    """Send the same kind of traffic through Ollama's API and OpenAI's, on one server.
+
+    The rounds are mirrored, so that a drift in the machine's speed costs both alike.
+    """
+    # Ollama's API cannot ignore the end token, so times are divided by the tokens that came.
+    options = {name: value for name, value in _SAMPLED.items() if name != "ignore_eos"}
+    chats = {"ollama": client.ollama_chat, "openai": client.chat}
+    rounds = [
+        (dialect, [[user(texts.essay_request())] for _ in range(32 * scale)])
+        for dialect in 2 * ("ollama", "openai", "openai", "ollama")
+    ]
+    replies: list[Reply] = []
+    seconds, tokens = dict.fromkeys(chats, 0.0), dict.fromkeys(chats, 0)
+    for dialect, prompts in rounds:
+        started = perf_counter()
+        done = await asyncio.gather(*(chats[dialect](p, 200, **options) for p in prompts))
+        seconds[dialect] += perf_counter() - started
+        tokens[dialect] += sum(reply.generated_tokens for reply in done)
+        replies += done
+    if not all(tokens.values()):
+        return RunResult(replies)
+    cost = {dialect: seconds[dialect] / tokens[dialect] for dialect in chats}
+    return RunResult(replies, {"ollama_cost": cost["ollama"] / cost["openai"]})
+
+
 async def prime_deep(client: Client, texts: Texts) -> Reply:
     return await client.chat(_summary_request(texts, 3600), 1)
 
@@ -273,6 +299,7 @@ WORKLOADS = {
         Workload("full", full, (Goal("seconds"),)),
         Workload("lone", lone, (Goal("tokens_per_second", 1.1),), model="fast"),
         Workload("many", many, (Goal("tokens_per_second", None, 2),), "-np 32 -c 32768", "fast"),
+        Workload("ollama", ollama, (Goal("ollama_cost", bound=1.03),), model="fast"),
         Workload("granite", single, (Goal("tokens_per_second", 0.97),), model="granite"),
         Workload(
             "agent", agent, (Goal("seconds", None, 2.7),), "--spec-default -c 16384", "granite"

@@ -103,3 +103,15 @@ async def test_a_failure_never_passes_for_a_reply(response, error):
 def test_a_bad_url_is_refused(url):
     with pytest.raises(ConfigError, match="not a URL"):
         Http(url)
+
+
+def test_ollamas_lines_may_be_cut_anywhere():
+    stream = (
+        b'{"message": {"content": "Hi"}, "done": false}\n'
+        b'{"message": {"content": ""}, "done": true, "prompt_eval_count": 5, "eval_count": 2}\n'
+    )
+    reply = Reply()
+    for byte in stream:
+        reply.feed_ollama(bytes([byte]))
+    assert (reply.text, len(reply.arrivals), reply.finished) == ("Hi", 1, True)
+    assert (reply.prompt_tokens, reply.generated_tokens) == (5, 2)

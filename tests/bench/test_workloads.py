@@ -20,6 +20,8 @@ class Recorder:
     async def chat(self, messages, max_tokens, **fields):
         return await self.fill(Reply(messages), max_tokens, **fields)
 
+    ollama_chat = chat
+
     async def fill(self, reply, max_tokens, **fields):
         self.sent.append(json.dumps([reply.messages, fields]))
         reply.prompt_tokens = 1
