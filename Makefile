@@ -73,7 +73,7 @@ test-page: install-dev ## Drive the web page in Chromium, which must be on PATH
 	$(SLOW_TESTS) tests/api/web/test_browser.py
 
 test-clients: install-dev $(CLIENTS_VENV) tests/clients/node/node_modules ## Run real client libraries against a server
-	$(SLOW_TESTS) tests/clients/test_clients.py
+	$(SLOW_TESTS) tests/clients/test_clients.py tests/clients/test_ollama.py
 
 test-agents: install-dev tests/agents/node/node_modules ## Run Codex, Claude Code and opencode, cut off from the network (Linux)
 	$(SLOW_TESTS) tests/agents

@@ -15,6 +15,7 @@ from app.api.errors import (
     internal_error,
     record_route_error,
 )
+from app.api.middleware.paths import route_path
 from app.core.errors import CorralError, InvalidRequestError, NotFoundError
 
 _Path = tuple[str | int, ...]
@@ -28,7 +29,7 @@ def install(app: FastAPI) -> None:
 
 def _respond(request: Request, error: CorralError, status: int | None = None) -> Response:
     record_route_error(request.scope, error)
-    return error_response(error, request.scope["path"], status)
+    return error_response(error, route_path(request.scope), status)
 
 
 async def _on_expected(request: Request, error: Exception) -> Response:
@@ -56,7 +57,7 @@ def _on_wrong_route(request: Request, refusal: HTTPException) -> Response:
 
 async def _on_bug(request: Request, _error: Exception) -> Response:
     # Starlette raises the error again afterwards, which logs its traceback.
-    return error_response(internal_error(), request.scope["path"])
+    return error_response(internal_error(), route_path(request.scope))
 
 
 def explain(errors: Sequence[Mapping[str, Any]], body: Any) -> InvalidRequestError:

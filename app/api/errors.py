@@ -82,8 +82,14 @@ def anthropic_envelope(error: CorralError, status: int) -> dict[str, Any]:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
+def ollama_envelope(error: CorralError) -> dict[str, str]:
+    return {"error": error.message}
+
+
 def error_response(error: CorralError, path: str, status: int | None = None) -> Response:
     status = status or status_of(error)
+    if path.startswith("/api/"):
+        return JSONResponse(ollama_envelope(error), status, _headers(error))
     wrap = anthropic_envelope if "/v1/messages" in path else openai_envelope
     return JSONResponse(wrap(error, status), status, _headers(error))
 

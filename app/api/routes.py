@@ -1,7 +1,8 @@
 """Every router, in the order that the interactive docs list them."""
 
-from app.api import admin, classify, codex, health, pulls, request_list, rerank, tokenize
+from app.api import admin, classify, codex, health, infill, pulls, request_list, rerank, tokenize
 from app.api.anthropic import routes as anthropic
+from app.api.ollama import routes as ollama
 from app.api.openai import chat, completions, embeddings, models
 from app.api.openai.responses import routes as responses
 from app.api.web import routes as web
@@ -14,6 +15,8 @@ ROUTERS = (
     models.router,
     responses.router,
     anthropic.router,
+    *ollama.ROUTERS,
+    infill.router,
     rerank.router,
     classify.router,
     tokenize.router,

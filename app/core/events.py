@@ -16,7 +16,7 @@ from app.core.prompt_log import PromptRecord
 
 StopReason = Literal[
     "end_token", "stop_token", "stop_string", "token_limit", "context", "time_limit",
-    "no_tokens_requested",
+    "no_tokens_requested", "indent",
 ]  # fmt: skip
 MissCause = Literal["new", "changed", "evicted", "unloaded", "no_checkpoint"]
 

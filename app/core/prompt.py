@@ -27,6 +27,13 @@ class Image(Struct, frozen=True, tag=True):
     digest: str
 
 
+class Snippet(Struct, frozen=True):
+    """A piece of a source file, which an editor sends as context for a gap."""
+
+    filename: str
+    text: str
+
+
 Segment = Text | Tokens | Image
 
 
@@ -52,3 +59,5 @@ class Prompt(Struct, frozen=True):
     # The request field to name in an error about this prompt.
     param: str = "prompt"
     boundaries: list[Boundary] = []
+    # Set by editors, even if empty. Their prompts are cut to fit, rather than refused.
+    snippets: list[Snippet] | None = None

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from app.core.prompt import Prompt
 from app.core.sampling import Stopping
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -155,6 +156,8 @@ class GenerationRequest:
     n: int = 1
     # The fields of `Sampling` that the caller set; the model's defaults fill in the rest.
     sampling: Mapping[str, Any] = field(default_factory=dict)
+    # The dialect's own defaults, for what neither the caller nor the model has set.
+    fallback_sampling: Mapping[str, Any] = field(default_factory=dict)
     stopping: Stopping = field(default_factory=Stopping)
     output_format: OutputFormat | None = None
     # The number of alternatives for each token. None reports no log-probabilities.
@@ -184,6 +187,8 @@ class ChatRequest(GenerationRequest):
     add_generation_prompt: bool = True
     # Drop the oldest turns of a conversation that is too long, instead of refusing it.
     truncate: bool = False
+    # The context that the caller counts on. Nothing is dropped to fit a smaller one.
+    expected_context: int = 0
     # The kinds of history that the dialect left out, as only another server could read them.
     skipped_history: frozenset[str] = frozenset()
 
@@ -196,6 +201,8 @@ class CompletionRequest(GenerationRequest):
     """Raw prompts to continue or to score. No chat template is applied."""
 
     # Choice `i` of prompt `p` has the index `p * n + i`.
-    prompts: Sequence[str | list[int]]
+    prompts: Sequence[str | list[int] | Prompt]
     suffix: str | None = None
     echo: bool = False
+    # With no limit from the caller or the model, run to the context's end, and not to OpenAI's.
+    is_open_ended: bool = False

@@ -73,6 +73,10 @@ class Stopping(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ignore_eos: bool = False
     # Wall-clock seconds from the job's arrival at the worker.
     max_seconds: float | None = None
+    # The reply ends at a new line with less indentation than this.
+    min_indent: int = 0
+    # It also ends with the first line that ends this many seconds after its first token.
+    line_seconds: float | None = None
     # When set, a full context drops its older half after this many tokens (-1: the whole prompt).
     shift_keep: int | None = None
 

@@ -144,6 +144,8 @@ class PoolEntry:
         self._count_rejection = metrics.rejected
         self._queue_depth = queue_depth
         self._idle_timeout = idle_timeout
+        # A request's wish, which replaces the configured timeout until the model is unloaded.
+        self._keep_alive: float | None = None
         self._holders: set[object] = set()
         self._waiters: dict[object, _Waiter] = {}
         # Each has its explanation for the log.
@@ -162,6 +164,12 @@ class PoolEntry:
     @property
     def busy(self) -> bool:
         return bool(self._holders)
+
+    @property
+    def idle_timeout(self) -> float:
+        """How long the model may stay idle. It is infinite if only a lack of room evicts it."""
+        timeout = self._idle_timeout if self._keep_alive is None else self._keep_alive
+        return math.inf if timeout is None or self.settings.pinned else timeout
 
     @property
     def has_waiters(self) -> bool:
@@ -207,12 +215,12 @@ class PoolEntry:
             self.evict(reason, self._drain_reasons[reason])
         elif self._on_gone and not self._waiters:
             self.evict("removed", "it is no longer served")
-        elif self._idle_timeout is not None and not self._idle_timer and not self.settings.pinned:
-            remaining = self.last_used + self._idle_timeout - time.monotonic()
+        elif self.idle_timeout < math.inf and not self._idle_timer:
+            remaining = self.last_used + self.idle_timeout - time.monotonic()
             if remaining > 0:
                 self._idle_timer = asyncio.get_running_loop().call_later(remaining, self._idle_due)
             else:
-                self.evict("idle", f"it has not been used for {self._idle_timeout:g} s")
+                self.evict("idle", f"it has not been used for {self.idle_timeout:g} s")
 
     def _leave(self, on_gone: Callable[[], None]) -> None:
         if self._loading:
@@ -304,7 +312,7 @@ class PoolEntry:
         self.exiting = asyncio.create_task(see_out())
         for timer in filter(None, (self._idle_timer, self._file_timer)):
             timer.cancel()
-        self.instance = self._idle_timer = self._file_timer = None
+        self.instance = self._idle_timer = self._file_timer = self._keep_alive = None
         self._holders.clear()
         self._drain_reasons.clear()
         self._unloaded.set()
@@ -501,6 +509,15 @@ class PoolEntry:
         except asyncio.CancelledError:
             self.metrics.outcomes["cancelled"] += 1
             raise
+
+    def keep_alive(self, seconds: float) -> None:
+        """Replace the idle timeout of a loaded model. It never interrupts a request."""
+        if not self.instance:
+            return
+        self._keep_alive = seconds
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        self._idle_due()
 
     def release(self, holder: object) -> None:
         self._waiters.pop(holder, None)

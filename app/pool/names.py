@@ -48,8 +48,9 @@ class Names:
 
     def find(self, name: str) -> Target:
         # As in Ollama, a name with no tag means the latest.
-        if target := self._targets.get(name) or self._targets.get(f"{name}:latest"):
-            return target
+        for spelling in (name, f"{name}:latest", name.removesuffix(":latest")):
+            if target := self._targets.get(spelling):
+                return target
         raise self._not_found(f"The model {name[:_QUOTED_CHARACTERS]!r} does not exist.")
 
     def by_preference(self) -> list[str]:

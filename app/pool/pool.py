@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -221,6 +222,21 @@ class Pool:
 
     async def unload(self, name: str) -> None:
         await self._entry(name).unload()
+
+    def keep_alive(self, model: str, seconds: float | None) -> None:
+        """Keep a loaded model for this long once it is idle. None changes nothing."""
+        if seconds is not None and (entry := self._entries.get(model)):
+            entry.keep_alive(seconds)
+
+    def seconds_until_idle(self, name: str) -> float:
+        """How long until a loaded model is unloaded for being idle, if no more requests come."""
+        entry = self._entry(name)
+        return entry.idle_timeout - (0 if entry.busy else time.monotonic() - entry.last_used)
+
+    async def local_files(self, name: str) -> ModelFiles | None:
+        """The model's files, or None if any has yet to be downloaded."""
+        sources = await self._entry(name).fetcher.local_sources()
+        return sources.files if sources else None
 
     def _entry(self, name: str) -> PoolEntry:
         return self._entries[self._names.find(name).id]

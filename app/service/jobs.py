@@ -24,11 +24,13 @@ def make_job(
     """The job for one prompt. What the request leaves unset comes from the model's defaults."""
     configured, own = leased.target.settings.defaults, leased.info.defaults
     stopping = structs.replace(request.stopping, strings=request.stopping.strings or own.stop)
-    fallback = _COMPLETION_TOKENS if isinstance(request, CompletionRequest) else None
+    is_short = isinstance(request, CompletionRequest) and not request.is_open_ended
+    fallback = _COMPLETION_TOKENS if is_short else None
+    defaults = {**request.fallback_sampling, **own.sampling, **configured.chosen_sampling()}
     return Generate(
         prompt=prompt,
         n=request.n,
-        sampling=Sampling(**{**own.sampling, **configured.chosen_sampling(), **request.sampling}),
+        sampling=Sampling(**{**defaults, **request.sampling}),
         stopping=_stopping(stopping, configured.max_tokens or own.max_tokens or fallback),
         grammar=grammar,
         thinking=thinking,

@@ -7,6 +7,7 @@ from app.chat.chat_model import PreparedChat
 from app.core.errors import ContextOverflowError
 from app.core.events import Tokenized
 from app.core.jobs import MOST_TOKENIZED_CHARACTERS, Tokenize
+from app.core.prompt import Text
 from app.core.requests import ChatRequest, Message, count_instructions, newest_user_index
 from app.service.leased_model import LeasedModel
 
@@ -22,6 +23,8 @@ async def render_to_fit(leased: LeasedModel, request: ChatRequest, render: Rende
     If none does, it returns the shortest prompt, which the worker then accepts or refuses.
     """
     context, messages = leased.info.context, request.messages
+    if request.expected_context > context:
+        return await render(request)
     # A prompt that only just fitted would leave no room for the reply.
     reply = request.stopping.max_tokens or leased.target.settings.defaults.max_tokens
     reply = reply or leased.info.defaults.max_tokens
@@ -32,6 +35,8 @@ async def render_to_fit(leased: LeasedModel, request: ChatRequest, render: Rende
             chat = await render(replace(request, messages=from_cut(messages, cut)))
             if len(chat.text) > MOST_TOKENIZED_CHARACTERS:
                 return None
+            if _surely_fits(chat, budget):
+                return chat
             tokenized = await leased.ask(Tokenize(chat.prompt), Tokenized)
         except ContextOverflowError:
             return None
@@ -79,6 +84,12 @@ def from_cut(messages: tuple[Message, ...], cut: int) -> tuple[Message, ...]:
     start, newest = count_instructions(messages), newest_user_index(messages)
     question = messages[newest : newest + 1] if start <= newest < cut else ()
     return (*messages[:start], *question, *messages[max(cut, start) :])
+
+
+def _surely_fits(chat: PreparedChat, tokens: int) -> bool:
+    """A token is at least one byte, so a short text need not be counted by the worker."""
+    is_text = all(isinstance(segment, Text) for segment in chat.prompt.segments)
+    return is_text and len(chat.text.encode()) <= tokens
 
 
 def _size(message: Message, image_size: int) -> int:

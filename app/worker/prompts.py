@@ -3,10 +3,11 @@
 from itertools import groupby
 
 from app.core.errors import ContextOverflowError, InvalidRequestError
-from app.core.prompt import Image, Prompt, Text, Tokens
+from app.core.prompt import Image, Prompt, Snippet, Text, Tokens
 from app.engine.vocabulary import check_ids
 from app.llama.vision import ImagePart, Projector
 from app.llama.vocabulary import LlamaVocabulary
+from app.worker.infill import fit_round_cursor, snippet_tokens
 
 _ASCII_SPACE = " \t\n\v\f\r"
 
@@ -55,7 +56,7 @@ class PromptTokenizer:
         if tokens[: len(opening)] == opening and prompt.suffix is None:
             opening = []
         if prompt.suffix is not None:
-            tokens = self._infill(tokens, prompt.suffix)
+            tokens = self._infill(tokens, prompt.suffix, prompt.snippets)
         if prompt.add_special and self.closing and tokens[-1:] != self.closing[-1:]:
             tokens += self.closing
         return opening + tokens, {len(opening) + at: part for at, part in parts.items()}
@@ -97,7 +98,7 @@ class PromptTokenizer:
                 parts[len(tokens)] = part
             tokens += part.ids if isinstance(part, ImagePart) else part
 
-    def _infill(self, before: list[int], suffix: str) -> list[int]:
+    def _infill(self, before: list[int], suffix: str, snippets: list[Snippet] | None) -> list[int]:
         if self.vocabulary.infill_ids is None:
             raise InvalidRequestError(
                 "'suffix' needs a model with fill-in-the-middle tokens, and this one has none.",
@@ -105,9 +106,14 @@ class PromptTokenizer:
             )
         prefix_id, suffix_id, middle_id = self.vocabulary.infill_ids
         after = self.vocabulary.encode(suffix, parse_control=False)
-        return [prefix_id, *before, suffix_id, *after, middle_id]
+        extra = []
+        if snippets is not None:
+            before, after = fit_round_cursor(before, after, self.context)
+            extra = snippet_tokens(snippets, self.vocabulary, self.context)
+        return [*extra, prefix_id, *before, suffix_id, *after, middle_id]
 
 
 def count_characters(prompt: Prompt) -> int:
     texts = (each.text for each in prompt.segments if isinstance(each, Text))
-    return sum(map(len, texts)) + len(prompt.suffix or "")
+    snippets = (len(each.filename) + len(each.text) for each in prompt.snippets or ())
+    return sum(map(len, texts)) + len(prompt.suffix or "") + sum(snippets)

@@ -48,12 +48,14 @@ def run(tmp_path_factory):
     return run
 
 
-def snippet(heading, server):
+def snippet(heading, server, page="clients.md", url="http://127.0.0.1:8000"):
     """The code under a heading, aimed at the test's server."""
-    page = (ROOT / "docs" / "clients.md").read_text(encoding="utf-8")
-    code = re.search(rf"^## {heading}\n.*?^```\w+\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1]
-    assert "http://127.0.0.1:8000" in code
-    return code.replace("http://127.0.0.1:8000", server.url)
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    code = re.search(
+        rf"^#{{2,3}} {heading}\n.*?^```\w+\n(.*?)^```", text, re.DOTALL | re.MULTILINE
+    )[1]
+    assert url in code
+    return code.replace(url, server.url)
 
 
 @pytest.fixture(scope="session")

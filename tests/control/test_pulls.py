@@ -127,3 +127,18 @@ async def test_a_model_that_the_disk_cannot_hold_adds_nothing(live, remote, mode
     assert "The disk is too full" in (await live.post(PULL, model="o/r", stream=True)).text
     assert await live.listed() == ["own"]
     assert Hub(HubSettings(**live.hub)).cache.entries() == []
+
+
+async def test_ollamas_routes_pull_and_delete(live, remote, models, tmp_path):
+    await live.start(models=models)
+    reply = await live.post("/api/pull", model="hf.co/o/r:latest")
+    *_, downloaded, last = map(json.loads, reply.text.splitlines())
+    assert last == {"status": "success"}
+    assert downloaded["completed"] == downloaded["total"] == cached(tmp_path)[0].stat().st_size
+    reply = await live.post("/api/generate", model="hf.co/o/r", prompt="Hi", stream=False)
+    assert reply.json()["response"] == "First"
+    reply = await live.post("/api/pull", model="hf.co/o/absent")
+    assert list(json.loads(reply.text.splitlines()[-1])) == ["error"]
+
+    deleted = await live.http.request("DELETE", "/api/delete", json={"model": "hf.co/o/r"})
+    assert (deleted.status_code, await live.listed(), cached(tmp_path)) == (200, ["own"], [])

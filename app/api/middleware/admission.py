@@ -61,7 +61,7 @@ class AdmissionMiddleware:
                 caller = await self._identify_in_turn(scope)
                 admission.callback(current_tenant.reset, current_tenant.set(caller))
                 # Only a POST makes a model work, so scrapes and listings outlast floods and drains.
-                if scope["method"] == "POST":
+                if scope["method"] == "POST" or route_path(scope) == "/api/delete":
                     charge = admission.enter_context(self._limiter.admit(caller))
                     receive = await read_json_body(scope, receive, self._limiter.limits, charge)
             except ClientDisconnect:

@@ -12,6 +12,7 @@ from app.core.caller import Caller
 from app.core.errors import ConfigError, ForbiddenError, UnauthorizedError
 
 PROBES = ("/health", "/ready")
+_ADMIN_PATHS = ("/admin/", "/api/pull", "/api/delete")
 ANONYMOUS = Caller().name
 
 
@@ -70,7 +71,7 @@ class Keyring:
         """Returns the caller's name, or raises if the request may not use this path."""
         offered = _offered_keys(headers)
         name = self._identify(offered)
-        if ADMIN in self._digests and path.startswith("/admin/") and name != ADMIN:
+        if ADMIN in self._digests and path.startswith(_ADMIN_PATHS) and name != ADMIN:
             error = ForbiddenError if name else UnauthorizedError
             raise error("This route needs the admin key, sent as 'Authorization: Bearer KEY'.")
         is_public = only_reads and (path in self._public or path.startswith("/static/"))

@@ -34,6 +34,8 @@ _HEADERS = {
 router = APIRouter(include_in_schema=False)
 
 
+# Ollama's command line checks for a server with HEAD.
+@router.head("/")
 @router.get("/")
 async def page() -> FileResponse:
     return await asset("index.html")

@@ -5,6 +5,7 @@ from time import perf_counter
 from app.core.events import Delta, Piece, StopReason, TokenLogprob
 from app.core.jobs import Generate
 from app.engine.output.detokenizer import Detokenizer
+from app.engine.output.line_limits import LineLimits
 from app.engine.output.stop_strings import StopStrings
 from app.engine.output.usage import UsageTracker
 from app.engine.vocabulary import Vocabulary
@@ -22,8 +23,9 @@ class OutputProcessor:
         self._stopping = job.stopping
         self._vocabulary = vocabulary
         self._usage = usage
+        self._lines = LineLimits.of(job.stopping)
         # Text that can end or steer the reply is needed at once. Other text waits for its delta.
-        self._is_eager = bool(stops or job.thinking)
+        self._is_eager = bool(stops or job.thinking or self._lines)
         self._undecoded: list[int] = []
         # The front counts a whole delta as reasoning or not, so one ends at each marker. So does
         # the first, which is never delayed.
@@ -56,6 +58,8 @@ class OutputProcessor:
         """Finish if a stop condition holds. Of several, the first here is the one reported."""
         if self.detokenizer.stop_string is not None:
             self.finish("stop_string")
+        elif self._lines and self._lines.stop:
+            self.finish(self._lines.stop)
         elif grammar_is_complete:
             self.finish("end_token")
         elif self.generated == self._stopping.max_tokens:
@@ -86,6 +90,8 @@ class OutputProcessor:
 
     def _add_text(self, data: bytes, *, special: bool) -> None:
         started = perf_counter()
+        if self._lines:
+            data = self._lines.keep(data, started)
         may_stop = self.generated >= self._stopping.min_tokens
         self._pieces += self.detokenizer.add(data, special=special, may_stop=may_stop)
         self._usage.detokenize_seconds += perf_counter() - started

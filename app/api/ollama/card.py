@@ -1,0 +1,180 @@
+"""Describes a model in Ollama's terms, from its files and settings. It never loads one."""
+
+import asyncio
+import hashlib
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from app.api.delivery import Json
+from app.chat.formats.reasoning import format_in_template
+from app.config.files import read_text
+from app.config.model import ModelSettings
+from app.core.errors import CorralError
+from app.core.loading import ModelFiles
+from app.core.status import ModelStatus
+from app.hub.gguf_header import GgufHeader, read_header
+from app.pool.names import Target
+from app.pool.pool import Pool
+
+_TEMPLATE = "tokenizer.chat_template"
+_FIRST_PART = re.compile(r"-00001-of-(\d{5})\.gguf$")
+# llama.cpp knows the token that opens a gap by one of these keys, or else by its spelling.
+_INFILL_KEYS = ("tokenizer.ggml.fim_pre_token_id", "tokenizer.ggml.prefix_token_id")
+_INFILL_TOKEN = re.compile(r"fim.(prefix|begin)|code_prefix|<PRE>")
+_RANK_POOLING = 4
+_OPTION_NAMES = {"max_tokens": "num_predict"}
+_NO_HEADER = GgufHeader({}, 0, frozenset())
+_STARTED = datetime.now(UTC)
+
+
+@dataclass(frozen=True, slots=True)
+class _Files:
+    """What a model's files say. The defaults stand for files that are absent or unreadable."""
+
+    header: GgufHeader = _NO_HEADER
+    parameters: int = 0
+    quantization: str = ""
+    size: int = 0
+    modified: datetime = _STARTED
+    has_projector: bool = False
+
+
+class ModelCard:
+    """One model, as `tags`, `ps` and `show` present it."""
+
+    def __init__(self, settings: ModelSettings, status: ModelStatus, files: _Files) -> None:
+        self._settings = settings
+        self._status = status
+        self._files = files
+        self._metadata = files.header.metadata
+        self._family = self._metadata.get("general.architecture") or status.architecture or ""
+
+    @classmethod
+    async def read(cls, pool: Pool, target: Target) -> "ModelCard":
+        """A model whose files cannot be read is still described. Its first request says why."""
+        status, files = pool.status(target.id), _Files()
+        with suppress(CorralError, OSError):
+            if paths := await pool.local_files(target.id):
+                files = await asyncio.to_thread(_read_files, paths)
+        return cls(target.settings, status, files)
+
+    def summary(self, name: str) -> Json:
+        files = self._files
+        # Hashing the weights would take minutes, and clients only compare and shorten a digest.
+        identity = f"{self._settings.source} {files.size} {files.modified}"
+        return {
+            "name": name,
+            "model": name,
+            "modified_at": files.modified,
+            "size": files.size,
+            "digest": hashlib.sha256(identity.encode(errors="replace")).hexdigest(),
+            "details": self._details(),
+        }
+
+    def in_full(self, name: str) -> Json:
+        template, options = self._template(), self._options()
+        modelfile = [f"FROM {name}", *(f"PARAMETER {key} {value}" for key, value in options)]
+        return {
+            "modelfile": "\n".join(modelfile) + "\n",
+            "parameters": "\n".join(f"{key:<30} {value}" for key, value in options),
+            "template": template,
+            "details": self._details(),
+            "model_info": self._model_info(),
+            "capabilities": self._capabilities(template),
+            "modified_at": self._files.modified,
+        }
+
+    @property
+    def _parameters(self) -> int:
+        return self._files.parameters or self._status.parameters or 0
+
+    def _details(self) -> Json:
+        return {
+            "parent_model": "",
+            "format": "gguf",
+            "family": self._family,
+            "families": [self._family] if self._family else [],
+            "parameter_size": _shortened(self._parameters),
+            "quantization_level": self._files.quantization or self._status.quantization or "",
+        }
+
+    def _model_info(self) -> Json:
+        info = {key: value for key, value in self._metadata.items() if _TEMPLATE not in key}
+        info |= {"general.architecture": self._family, "general.parameter_count": self._parameters}
+        # Clients size their prompts by this, so it is the context that is served, once known.
+        if context := self._status.context:
+            info[f"{self._family}.context_length"] = context
+        return info
+
+    def _template(self) -> str:
+        settings = self._settings
+        if settings.chat_template_file:
+            return read_text(settings.chat_template_file)
+        return settings.chat_template or str(self._metadata.get(_TEMPLATE, ""))
+
+    def _options(self) -> list[tuple[str, str]]:
+        chosen: dict[str, Any] = self._settings.defaults.model_dump(exclude_defaults=True)
+        if self._settings.context:
+            chosen["num_ctx"] = self._settings.context
+        return [
+            (_OPTION_NAMES.get(key, key), json.dumps(each, ensure_ascii=False))
+            for key, value in chosen.items()
+            for each in (value if isinstance(value, tuple) else [value])
+        ]
+
+    def _capabilities(self, template: str) -> list[str]:
+        if (task := self._status.task or self._likely_task()) != "generate":
+            return ["embedding"] if task == "embed" else []
+        has_infill = any(key in self._metadata for key in _INFILL_KEYS) or any(
+            map(_INFILL_TOKEN.search, self._files.header.tags)
+        )
+        optional = {
+            "insert": has_infill,
+            "vision": self._status.vision or self._files.has_projector,
+            "thinking": format_in_template(template),
+        }
+        # A template that knows no tools is given a generic format, so every model takes them.
+        return ["completion", "tools", *(name for name, present in optional.items() if present)]
+
+    def _likely_task(self) -> str:
+        pooling = self._settings.pooling or self._metadata.get(f"{self._family}.pooling_type")
+        if pooling in ("rank", _RANK_POOLING):
+            return "rerank"
+        is_causal = self._metadata.get(f"{self._family}.attention.causal", True)
+        return "generate" if is_causal and not pooling else "embed"
+
+
+def _read_files(files: ModelFiles) -> _Files:
+    # It brings numpy, which a server that is never asked for this list does not need.
+    from gguf import LlamaFileType
+
+    parts = _parts(files.model)
+    headers = [read_header(part) for part in parts]
+    stats = [Path(path).stat() for path in (*parts, files.projector) if path]
+    types = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
+    return _Files(
+        header=headers[0],
+        parameters=sum(header.parameters for header in headers),
+        quantization=types.get(headers[0].metadata.get("general.file_type", -1), ""),
+        size=sum(stat.st_size for stat in stats),
+        modified=datetime.fromtimestamp(stats[0].st_mtime, UTC),
+        has_projector=files.projector is not None,
+    )
+
+
+def _parts(first: str) -> list[str]:
+    if not (match := _FIRST_PART.search(first)):
+        return [first]
+    stem, count = first[: match.start()], match[1]
+    return [f"{stem}-{part:05}-of-{count}.gguf" for part in range(1, int(count) + 1)]
+
+
+def _shortened(count: int) -> str:
+    if count >= 10**9:
+        return f"{count / 10**9:.1f}B"
+    return f"{count / 10**6:.2f}M" if count else ""

@@ -1,0 +1,85 @@
+"""`POST /api/chat` and `POST /api/generate`."""
+
+from contextlib import aclosing
+
+from fastapi import Request, Response
+
+from app.api.delivery import respond, while_connected
+from app.api.ollama.names import find_model, listed_name
+from app.api.ollama.request import OllamaChatBody, OllamaGenerateBody, ReplyFields
+from app.api.ollama.router import ollama_router
+from app.api.ollama.writer import (
+    STREAM_DOCS,
+    ChatWriter,
+    GenerateWriter,
+    NdjsonStream,
+    OllamaWriter,
+)
+from app.api.routing import json_response
+from app.core.caller import Caller
+from app.core.errors import ContextOverflowError
+from app.core.replies import ReplyEvents
+from app.core.requests import ChatRequest
+from app.pool.names import Target
+from app.pool.pool import Pool
+from app.service.service import Service
+
+router = ollama_router()
+
+
+@router.post("/chat", responses=STREAM_DOCS)
+async def ollama_chat(body: OllamaChatBody, request: Request) -> Response:
+    """Continues a conversation. With no messages, it loads the model or unloads it."""
+    return await _answer(body, request, ChatWriter)
+
+
+@router.post("/generate", responses=STREAM_DOCS)
+async def ollama_generate(body: OllamaGenerateBody, request: Request) -> Response:
+    """Answers one prompt. With none, it loads the model or unloads it."""
+    return await _answer(body, request, GenerateWriter)
+
+
+async def _answer(body: ReplyFields, request: Request, kind: type[OllamaWriter]) -> Response:
+    state = request.app.state
+    pool: Pool = state.pool
+    service: Service = state.service
+    caller: Caller = request.state.caller
+    writer = kind(body.model, caller.record)
+    target = await find_model(pool, body.model)
+    body.options.warn_of_skipped(caller.caveats)
+
+    if body.is_empty:
+        unloads = body.idle_seconds == 0
+        if not unloads:
+            await while_connected(request.receive, service.describe(target.id, caller))
+        pool.keep_alive(target.id, body.idle_seconds)
+        return json_response(writer.only_done("unload" if unloads else "load"))
+
+    asked = body.to_request(listed_name(target))
+    if isinstance(asked, ChatRequest):
+        events = service.chat(asked, caller)
+    else:
+        events = service.complete(asked, caller)
+    events = _with_options(events, pool, target, body.idle_seconds, body.options.num_ctx)
+    if body.stream:
+        return NdjsonStream(events, writer, state.settings.server.heartbeat)
+    return await respond(request, events, writer, stream=False)
+
+
+async def _with_options(
+    events: ReplyEvents, pool: Pool, target: Target, idle_seconds: float | None, num_ctx: int
+) -> ReplyEvents:
+    """Applies the two options that depend on the loaded model."""
+    async with aclosing(events):
+        try:
+            started = await anext(events)
+        except ContextOverflowError as error:
+            if num_ctx <= (pool.status(target.id).context or 0):
+                raise
+            advice = "'num_ctx' cannot enlarge it. Raise `context` in the model's configuration."
+            raise ContextOverflowError(f"{error.message} {advice}", param=error.param) from None
+        # The request holds the model by now, so a timeout of zero waits for its end.
+        pool.keep_alive(target.id, idle_seconds)
+        yield started
+        async for event in events:
+            yield event

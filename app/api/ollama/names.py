@@ -1,0 +1,44 @@
+"""Model names as Ollama spells them: with a tag, in any letter case, and with the Hub's host."""
+
+from app.core.errors import ModelNotFoundError
+from app.pool.names import Target
+from app.pool.pool import Pool
+
+_DEFAULT_TAG = ":latest"
+_HOSTS = ("registry.ollama.ai/library/", "library/", "hf.co/", "huggingface.co/")
+
+
+def tagged(name: str) -> str:
+    return name if ":" in name else name + _DEFAULT_TAG
+
+
+def listed_name(target: Target) -> str:
+    """The name under which the pool knows a model together with its adapter."""
+    return f"{target.id}:{target.adapter}" if target.adapter else target.id
+
+
+async def find_model(pool: Pool, name: str) -> Target:
+    try:
+        return await pool.choose(_respelt(pool, name), "generate")
+    except ModelNotFoundError as error:
+        # The pool has looked through its folders meanwhile, and may have found the model.
+        if (respelt := _respelt(pool, name)) != name:
+            return pool.resolve(respelt)
+        # Ollama's errors have no code, so its clients look for this phrase.
+        raise ModelNotFoundError(f"model not found. {error.message}", param="model") from None
+
+
+def _respelt(pool: Pool, name: str) -> str:
+    """The pool's spelling of a name, or the name itself if the pool has none."""
+    names = pool.names()
+    if name in names:
+        return name
+    wanted = _canonical(name)
+    return next((each for each in names if _canonical(each) == wanted), name)
+
+
+def _canonical(name: str) -> str:
+    name = name.lower().removesuffix(_DEFAULT_TAG)
+    for host in _HOSTS:
+        name = name.removeprefix(host)
+    return name

@@ -1,0 +1,98 @@
+"""`POST /api/pull` and `DELETE /api/delete`. Their rules are in `app.control.pulls`."""
+
+import hashlib
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+
+from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from app.api.delivery import Json, while_connected
+from app.api.deps import PoolDep
+from app.api.errors import ollama_envelope, record_route_error
+from app.api.ollama.names import find_model
+from app.api.ollama.options import NamedModel
+from app.api.ollama.router import ollama_router
+from app.api.ollama.writer import NDJSON, STREAM_DOCS, line
+from app.api.routing import json_response
+from app.control.pulls import PullProgress, Pulls
+from app.core.errors import CorralError, InvalidRequestError, ModelNotFoundError
+
+router = ollama_router()
+
+_SUCCESS = {"status": "success"}
+
+
+class OllamaPullBody(NamedModel):
+    """The model to download, as `hf.co/owner/repo[:QUANT]`."""
+
+    stream: bool = True
+
+
+@router.post("/pull", responses=STREAM_DOCS)
+async def ollama_pull(body: OllamaPullBody, request: Request, pool: PoolDep) -> Response:
+    """Downloads a model from the Hub and serves it. Closing the connection cancels the pull."""
+    if "/" not in body.model:
+        # Scripts pull a model only to make sure that it is there.
+        with suppress(ModelNotFoundError):
+            await find_model(pool, body.model)
+            return Response(line(_SUCCESS), media_type="application/json")
+        raise InvalidRequestError(
+            "Corral pulls from the Hugging Face Hub, and not from Ollama's library. Name a "
+            "repository as hf.co/OWNER/REPO:QUANT, or pull with Ollama and serve its store.",
+            param="model",
+        )
+    pulls: Pulls = request.app.state.pulls
+    progress = pulls.pull(body.model.removesuffix(":latest"))
+    if body.stream:
+        return _ProgressLines(progress, request.scope)
+    await while_connected(request.receive, _finish(progress))
+    return json_response(_SUCCESS)
+
+
+@router.delete("/delete")
+async def ollama_delete(body: NamedModel, request: Request, pool: PoolDep) -> Response:
+    """Stops serving a pulled model, and deletes its files once its requests have finished."""
+    pulls: Pulls = request.app.state.pulls
+    await pulls.delete((await find_model(pool, body.model)).id)
+    return Response()
+
+
+async def _finish(progress: AsyncGenerator[PullProgress, None]) -> None:
+    async with aclosing(progress):
+        async for _ in progress:
+            pass
+
+
+def _describe(progress: PullProgress) -> Json:
+    if progress.status != "downloading" or not progress.total:
+        return {"status": progress.status}
+    # Clients draw one bar for each digest.
+    digest = hashlib.sha256(progress.model.encode()).hexdigest()
+    return {
+        "status": f"pulling {digest[:12]}",
+        "digest": f"sha256:{digest}",
+        "total": progress.total,
+        "completed": progress.completed,
+    }
+
+
+class _ProgressLines(StreamingResponse):
+    """Sends a pull's progress, and cancels the pull as soon as the client leaves."""
+
+    def __init__(self, progress: AsyncGenerator[PullProgress, None], scope: Scope) -> None:
+        self._progress = progress
+        super().__init__(self._lines(scope), media_type=NDJSON)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._progress):
+            await while_connected(receive, self.stream_response(send))
+
+    async def _lines(self, scope: Scope) -> AsyncGenerator[bytes, None]:
+        try:
+            async for progress in self._progress:
+                yield line(_describe(progress))
+        except CorralError as error:
+            record_route_error(scope, error)
+            yield line(ollama_envelope(error))

@@ -1,0 +1,5 @@
+"""This dialect's routers, in the order that the interactive docs list them."""
+
+from app.api.ollama import embeddings, generation, models, pulls, refused
+
+ROUTERS = (generation.router, embeddings.router, models.router, pulls.router, refused.router)

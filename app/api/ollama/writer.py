@@ -1,0 +1,158 @@
+"""Writes a reply in Ollama's shape: one JSON object, or one on each line of a stream."""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from app.api.delivery import Json, ReplyStream, ReplyWriter
+from app.api.errors import ollama_envelope
+from app.api.openai.logprobs import content_logprob, top_logprob
+from app.core.caller import RequestRecord
+from app.core.errors import CorralError
+from app.core.events import Timings, TokenLogprob
+from app.core.replies import (
+    ReasoningDelta,
+    ReplyEnd,
+    ReplyEvent,
+    ReplyEvents,
+    TextDelta,
+    ToolCallArguments,
+    ToolCallStart,
+)
+from app.core.requests import ToolCall
+from app.service.collect import Choice, collect
+
+NDJSON = "application/x-ndjson"
+STREAM_DOCS: dict[int | str, Any] = {200: {"content": {NDJSON: {}}}}
+
+_encode = msgspec.json.Encoder().encode
+
+
+def line(data: Any) -> bytes:
+    return _encode(data) + b"\n"
+
+
+def nanoseconds(seconds: float | None) -> int:
+    """Never zero, because clients divide by a duration."""
+    return max(round((seconds or 0) * 1e9), 1)
+
+
+class NdjsonStream(ReplyStream):
+    """A `ReplyStream` whose frames are lines of JSON."""
+
+    def __init__(self, events: ReplyEvents, writer: ReplyWriter, heartbeat: float) -> None:
+        super().__init__(events, writer, heartbeat)
+        self.headers["content-type"] = NDJSON
+
+
+class OllamaWriter:
+    """The base of both `ReplyWriter`s, which differ only in where they put the text."""
+
+    def __init__(self, model: str, record: RequestRecord) -> None:
+        # Clients expect the name back as they spelt it.
+        self._model = model
+        self._record = record
+        self._arrived = time.perf_counter()
+        # Ollama sends a call whole, so its pieces gather here until the next call or the end.
+        self._calls = Choice()
+        self._sent_calls = 0
+
+    def reply(self, text: str = "", thinking: str = "", calls: list[Json] | None = None) -> Json:
+        raise NotImplementedError
+
+    def only_done(self, reason: str) -> Json:
+        return self.reply() | {"done": True, "done_reason": reason}
+
+    async def whole(self, events: ReplyEvents) -> Json:
+        whole = await collect(events)
+        (choice,) = whole.choices
+        reply = self.reply(choice.text, choice.reasoning, _describe_calls(choice.tool_calls))
+        if choice.logprobs:
+            reply["logprobs"] = _describe_logprobs(choice.logprobs)
+        return reply | self._totals(whole.end)
+
+    def render(self, event: ReplyEvent) -> bytes:
+        match event:
+            case TextDelta():
+                reply = self.reply(event.text)
+                if event.logprobs:
+                    reply["logprobs"] = _describe_logprobs(event.logprobs)
+                return line(reply)
+            case ReasoningDelta():
+                return line(self.reply(thinking=event.text))
+            case ToolCallStart():
+                finished = self._unsent_calls()
+                self._calls.add(event)
+                return finished
+            case ToolCallArguments():
+                self._calls.add(event)
+            case ReplyEnd():
+                return self._unsent_calls() + line(self.reply() | self._totals(event))
+        return b""
+
+    def heartbeat(self) -> bytes:
+        return line(self.reply())
+
+    def error(self, error: CorralError) -> bytes:
+        return line(ollama_envelope(error))
+
+    def _unsent_calls(self) -> bytes:
+        first, calls = self._sent_calls, self._calls.tool_calls
+        self._sent_calls = len(calls)
+        described = _describe_calls(calls[first:], first)
+        return line(self.reply(calls=described)) if described else b""
+
+    def _totals(self, end: ReplyEnd) -> Json:
+        timings = self._record.timings or Timings()
+        return {
+            "done": True,
+            "done_reason": "length" if end.choices[0].finish_reason == "length" else "stop",
+            "total_duration": nanoseconds(time.perf_counter() - self._arrived),
+            "load_duration": nanoseconds(self._record.load),
+            "prompt_eval_count": end.usage.prompt_tokens,
+            "prompt_eval_cached_count": end.usage.cached_tokens,
+            "prompt_eval_duration": nanoseconds(timings.prefill),
+            "eval_count": end.usage.generated_tokens,
+            "eval_duration": nanoseconds(timings.decode),
+        }
+
+
+class ChatWriter(OllamaWriter):
+    """The `ReplyWriter` of `/api/chat`."""
+
+    def reply(self, text: str = "", thinking: str = "", calls: list[Json] | None = None) -> Json:
+        message: Json = {"role": "assistant", "content": text}
+        if thinking:
+            message["thinking"] = thinking
+        if calls:
+            message["tool_calls"] = calls
+        now = datetime.now(UTC)
+        return {"model": self._model, "created_at": now, "message": message, "done": False}
+
+
+class GenerateWriter(OllamaWriter):
+    """The `ReplyWriter` of `/api/generate`, which has no tools."""
+
+    def reply(self, text: str = "", thinking: str = "", calls: list[Json] | None = None) -> Json:
+        now = datetime.now(UTC)
+        reply = {"model": self._model, "created_at": now, "response": text, "done": False}
+        return reply | {"thinking": thinking} if thinking else reply
+
+
+def _describe_calls(calls: Iterable[ToolCall], first: int = 0) -> list[Json]:
+    """Arguments go out as an object, so a call that was cut short is left out."""
+    described = []
+    for index, call in enumerate(calls, first):
+        with suppress(msgspec.DecodeError):
+            arguments = msgspec.json.decode(call.arguments, type=dict)
+            function = {"index": index, "name": call.name, "arguments": arguments}
+            described.append({"id": call.id, "function": function})
+    return described
+
+
+def _describe_logprobs(entries: Iterable[TokenLogprob]) -> list[Any]:
+    return [content_logprob(each) if each.top else top_logprob(each.chosen) for each in entries]
