@@ -14,9 +14,11 @@ from app.api.delivery import Json
 from app.chat.formats.reasoning import format_in_template
 from app.config.files import read_text
 from app.config.model import ModelSettings
+from app.core.defaults import ModelDefaults
 from app.core.errors import CorralError
 from app.core.loading import ModelFiles
 from app.core.status import ModelStatus
+from app.hub.configs import read_defaults
 from app.hub.gguf_header import GgufHeader, read_header
 from app.pool.names import Target
 from app.pool.pool import Pool
@@ -29,6 +31,7 @@ _INFILL_TOKEN = re.compile(r"fim.(prefix|begin)|code_prefix|<PRE>")
 _RANK_POOLING = 4
 _OPTION_NAMES = {"max_tokens": "num_predict"}
 _NO_HEADER = GgufHeader({}, 0, frozenset())
+_NO_DEFAULTS = ModelDefaults()
 _STARTED = datetime.now(UTC)
 
 
@@ -42,6 +45,7 @@ class _Files:
     size: int = 0
     modified: datetime = _STARTED
     has_projector: bool = False
+    defaults: ModelDefaults = _NO_DEFAULTS
 
 
 class ModelCard:
@@ -79,7 +83,12 @@ class ModelCard:
     def in_full(self, name: str) -> Json:
         template, options = self._template(), self._options()
         modelfile = [f"FROM {name}", *(f"PARAMETER {key} {value}" for key, value in options)]
+        own = self._files.defaults
+        if own.system:
+            modelfile.append(f'SYSTEM """{own.system}"""')
         return {
+            "system": own.system,
+            "messages": [{"role": role, "content": text} for role, text in own.messages],
             "modelfile": "\n".join(modelfile) + "\n",
             "parameters": "\n".join(f"{key:<30} {value}" for key, value in options),
             "template": template,
@@ -107,8 +116,9 @@ class ModelCard:
         info = {key: value for key, value in self._metadata.items() if _TEMPLATE not in key}
         info |= {"general.architecture": self._family, "general.parameter_count": self._parameters}
         # Clients size their prompts by this, so it is the context that is served, once known.
-        if context := self._status.context:
-            info[f"{self._family}.context_length"] = context
+        key, wanted = f"{self._family}.context_length", self._files.defaults.context
+        if context := self._status.context or (wanted and min(wanted, info.get(key, wanted))):
+            info[key] = context
         return info
 
     def _template(self) -> str:
@@ -118,12 +128,18 @@ class ModelCard:
         return settings.chat_template or str(self._metadata.get(_TEMPLATE, ""))
 
     def _options(self) -> list[tuple[str, str]]:
-        chosen: dict[str, Any] = self._settings.defaults.model_dump(exclude_defaults=True)
-        if self._settings.context:
-            chosen["num_ctx"] = self._settings.context
+        own = self._files.defaults
+        chosen: dict[str, Any] = {
+            **own.sampling,
+            "max_tokens": own.max_tokens,
+            "stop": own.stop,
+            **self._settings.defaults.model_dump(exclude_defaults=True),
+            "num_ctx": self._settings.context or own.context,
+        }
         return [
             (_OPTION_NAMES.get(key, key), json.dumps(each, ensure_ascii=False))
             for key, value in chosen.items()
+            if value is not None
             for each in (value if isinstance(value, tuple) else [value])
         ]
 
@@ -164,6 +180,7 @@ def _read_files(files: ModelFiles) -> _Files:
         size=sum(stat.st_size for stat in stats),
         modified=datetime.fromtimestamp(stats[0].st_mtime, UTC),
         has_projector=files.projector is not None,
+        defaults=read_defaults(files),
     )
 
 

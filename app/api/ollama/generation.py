@@ -15,7 +15,7 @@ from app.api.ollama.writer import (
     NdjsonStream,
     OllamaWriter,
 )
-from app.api.routing import json_response
+from app.api.routing import convert, json_response
 from app.core.caller import Caller
 from app.core.errors import ContextOverflowError
 from app.core.replies import ReplyEvents
@@ -55,7 +55,7 @@ async def _answer(body: ReplyFields, request: Request, kind: type[OllamaWriter])
         pool.keep_alive(target.id, body.idle_seconds)
         return json_response(writer.only_done("unload" if unloads else "load"))
 
-    asked = body.to_request(listed_name(target))
+    asked = await convert(request, lambda: body.to_request(listed_name(target)))
     if isinstance(asked, ChatRequest):
         events = service.chat(asked, caller)
     else:

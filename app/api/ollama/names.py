@@ -5,7 +5,8 @@ from app.pool.names import Target
 from app.pool.pool import Pool
 
 _DEFAULT_TAG = ":latest"
-_HOSTS = ("registry.ollama.ai/library/", "library/", "hf.co/", "huggingface.co/")
+HUB_HOSTS = ("hf.co/", "huggingface.co/")
+_HOSTS = ("registry.ollama.ai/", "library/", *HUB_HOSTS)
 
 
 def tagged(name: str) -> str:

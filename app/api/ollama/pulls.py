@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from app.api.delivery import Json, while_connected
 from app.api.deps import PoolDep
 from app.api.errors import ollama_envelope, record_route_error
-from app.api.ollama.names import find_model
+from app.api.ollama.names import HUB_HOSTS, find_model
 from app.api.ollama.options import NamedModel
 from app.api.ollama.router import ollama_router
 from app.api.ollama.writer import NDJSON, STREAM_DOCS, line
@@ -33,7 +33,8 @@ class OllamaPullBody(NamedModel):
 @router.post("/pull", responses=STREAM_DOCS)
 async def ollama_pull(body: OllamaPullBody, request: Request, pool: PoolDep) -> Response:
     """Downloads a model from the Hub and serves it. Closing the connection cancels the pull."""
-    if "/" not in body.model:
+    # Any other OWNER/NAME is in Ollama's library, and a stranger may own that name on the Hub.
+    if not body.model.lower().removeprefix("https://").startswith(HUB_HOSTS):
         # Scripts pull a model only to make sure that it is there.
         with suppress(ModelNotFoundError):
             await find_model(pool, body.model)

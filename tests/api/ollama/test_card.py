@@ -6,7 +6,8 @@ import pytest
 from app.core.errors import SourceError
 from app.hub.gguf_header import read_header
 from tests.api.wire import post
-from tests.e2e.server import serve_scripted
+from tests.e2e.server import SCRIPTED_CORRAL, launch, serve_scripted
+from tests.fakes.ollama import add_model
 from tests.fakes.tiny_models import write_tiny_model
 
 
@@ -43,3 +44,12 @@ def test_models_are_described_from_their_files_alone(tmp_path):
     assert shown["plain"]["model_info"]["llama.context_length"] == 777
     assert [each["size"] for each in listed] == [Path(p).stat().st_size for p in models.values()]
     assert len({each["digest"] for each in listed}) == 3
+
+
+def test_a_model_in_ollamas_store_shows_its_own_settings(tiny_model, tmp_path):
+    params = {"num_ctx": 512, "stop": ["a", "b"]}
+    add_model(tmp_path, "terse:latest", Path(tiny_model), system="Be terse.", params=params)
+    with launch(tmp_path, command=SCRIPTED_CORRAL) as server:
+        shown = post(server, "/api/show", model="terse")
+    assert (shown["system"], shown["model_info"]["llama.context_length"]) == ("Be terse.", 512)
+    assert shown["parameters"].split()[-6:] == ["stop", '"a"', "stop", '"b"', "num_ctx", "512"]

@@ -136,7 +136,7 @@ def test_old_turns_are_dropped_only_from_a_context_that_is_as_large_as_was_asked
         ("generate", {"prompt": "a", "raw": True, "system": "b"}, 400, "'system'"),
         ("create", {}, 400, "'create'"),
         ("push", {}, 400, "'push'"),
-        ("pull", {"model": "llama3"}, 400, "hf.co/OWNER"),
+        ("pull", {"model": "someone/llama3"}, 400, "hf.co/OWNER"),
         ("other", {}, 404, "/api/other"),
     ],
 )
