@@ -68,7 +68,9 @@ def _stopping(asked: Stopping, default: int | None) -> Stopping:
     return asked
 
 
-def _raw_prompt(prompt: str | list[int], suffix: str | None) -> Prompt:
+def _raw_prompt(prompt: str | list[int] | Prompt, suffix: str | None) -> Prompt:
+    if isinstance(prompt, Prompt):
+        return prompt
     if isinstance(prompt, str):
         return Prompt([Text(prompt)], suffix=suffix)
     # Evaluation harnesses index the scores by their own ids, so nothing is added to those.

@@ -7,7 +7,7 @@ from app.core.errors import SourceError
 from app.hub.gguf_header import read_header
 from tests.api.wire import post
 from tests.e2e.server import SCRIPTED_CORRAL, launch, serve_scripted
-from tests.fakes.ollama import add_model
+from tests.fakes.ollama_store import add_model
 from tests.fakes.tiny_models import write_tiny_model
 
 
