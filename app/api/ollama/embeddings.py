@@ -54,7 +54,7 @@ async def ollama_embed(body: OllamaEmbedBody, request: Request) -> Response:
     }
     if vectors:
         reply["total_duration"] = nanoseconds(time.perf_counter() - arrived)
-        reply["load_duration"] = nanoseconds(record.load)
+        reply["load_duration"] = nanoseconds(record.timeline.seconds()["load"])
         reply["prompt_eval_count"] = record.usage.prompt_tokens
     return json_response(reply)
 

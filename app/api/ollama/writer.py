@@ -36,9 +36,9 @@ def line(data: Any) -> bytes:
     return _encode(data) + b"\n"
 
 
-def nanoseconds(seconds: float | None) -> int:
+def nanoseconds(seconds: float) -> int:
     """Never zero, because clients divide by a duration."""
-    return max(round((seconds or 0) * 1e9), 1)
+    return max(round(seconds * 1e9), 1)
 
 
 class NdjsonStream(ReplyStream):
@@ -112,7 +112,7 @@ class OllamaWriter:
             "done": True,
             "done_reason": "length" if end.choices[0].finish_reason == "length" else "stop",
             "total_duration": nanoseconds(time.perf_counter() - self._arrived),
-            "load_duration": nanoseconds(self._record.load),
+            "load_duration": nanoseconds(self._record.timeline.seconds()["load"]),
             "prompt_eval_count": end.usage.prompt_tokens,
             "prompt_eval_cached_count": end.usage.cached_tokens,
             "prompt_eval_duration": nanoseconds(timings.prefill),
