@@ -46,6 +46,8 @@ class Boundary(Struct, frozen=True, array_like=True):
     message: int | None = None
     # Later prompts are likely to part from this one here.
     is_anchor: bool = False
+    # It follows the instructions, in a conversation that has had no reply yet.
+    is_first_turn: bool = False
 
 
 class Prompt(Struct, frozen=True):

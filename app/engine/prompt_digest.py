@@ -24,8 +24,8 @@ class PromptDigest:
 
     # The hash of the first `i` tokens is at index `i`.
     prefixes: Hashes
-    # Hashes of a few passages. They match wherever the passage stands in a prompt.
-    passages: list[int]
+    # A few passages' hashes, which match wherever a passage stands, and where each one starts.
+    passages: dict[int, int]
     boundaries: list[Boundary]
     # The length without the template's opening of the reply, which the next turn may not repeat.
     end: int
@@ -43,7 +43,7 @@ class PromptDigest:
         start, end = (
             (boundaries[0].offset, boundaries[-1].offset) if boundaries else (0, len(tokens))
         )
-        return cls(prefixes, _sample_passages(mixed[start + 1 : end + 1]), boundaries, end)
+        return cls(prefixes, _sample_passages(mixed[1 : end + 1], start), boundaries, end)
 
     @property
     def length(self) -> int:
@@ -69,11 +69,12 @@ def _mix(values: Hashes) -> Hashes:
     return (values ^ (values >> np.uint64(29))) * _ODD
 
 
-def _sample_passages(hashes: Hashes) -> list[int]:
+def _sample_passages(hashes: Hashes, start: int) -> dict[int, int]:
     """The smallest hashes of all runs of 32 tokens, so that similar texts choose the same runs."""
+    hashes = hashes[start:]
     if len(hashes) < BLOCK:
-        return []
+        return {}
     for width in (1, 2, 4, 8, 16):
         hashes = _mix(hashes[:-width]) + hashes[width:]
-    smallest: list[int] = np.unique(hashes)[:_PASSAGES].tolist()
-    return smallest
+    smallest, offsets = (each[:_PASSAGES] for each in np.unique(hashes, return_index=True))
+    return dict(zip(smallest.tolist(), (start + offsets).tolist(), strict=True))

@@ -173,3 +173,19 @@ def test_an_unload_with_no_spill_store_is_named_everywhere(models):
             name = "corral_prompt_cache_missed_tokens_total"
             assert server.metric(name, model="hybrid", cause=cause) == first["prompt_n"]
         server.wait_for_log("cache_miss=unloaded cache_miss_position=0")
+
+
+@pytest.mark.parametrize("dialect", ROUTES)
+def test_a_chat_that_shares_only_its_opening_with_another_is_new(server, dialect):
+    def ask(*texts, system="A"):
+        messages = [say("system", system + prose(600, 0)), *(say("user", each) for each in texts)]
+        body = {"input" if dialect == "responses" else "messages": messages}
+        miss = timings(server, dialect, **body, cache_salt=salt)["cache_miss"]
+        return miss["cause"], miss["message"]
+
+    salt, project, document = uuid4().hex, prose(200, 10), prose(600, 20)
+    assert ask("Hello") == ask("Good morning") == ("new", None)
+    assert ask(project, prose(80, 30)) == ask(project, prose(80, 40)) == ("new", None)
+    assert ask("9:00 " + document) == ("new", None)
+    assert ask("9:01 " + document) == ("changed", 1)
+    assert ask("Hello", system="B") == ("changed", 0)

@@ -81,8 +81,11 @@ class BoundaryFinder:
         starts = list(self._starts(prompt, [each for each in labels if each.offset <= len(prompt)]))
         # Other conversations share the instructions. Templates rewrite what follows the newest user
         # message, without its reasoning, when the next one comes.
-        indexes = (count_instructions(messages), newest_user_index(messages) + 1)
+        opening = count_instructions(messages)
+        indexes = (opening, newest_user_index(messages) + 1)
         anchors = {_reported(messages[at].source) for at in indexes if 0 < at < len(messages)}
+        instructions = {None, *(_reported(message.source) for message in messages[:opening])}
+        has_reply = any(message.role == "assistant" for message in messages)
         boundaries: list[Boundary] = []
         done = offset = 0
         for start, message in starts:
@@ -90,7 +93,8 @@ class BoundaryFinder:
             done = start
             follows_tools = bool(boundaries) and boundaries[-1].message is None
             is_anchor = message is not None and (message in anchors or follows_tools)
-            boundaries.append(Boundary(offset, message, is_anchor))
+            is_first_turn = not has_reply and message not in instructions
+            boundaries.append(Boundary(offset, message, is_anchor, is_first_turn))
         return boundaries
 
     def _starts(self, prompt: str, labels: Sequence[Label]) -> Iterator[Label]:

@@ -84,6 +84,9 @@ class PromptHistory:
             return CacheMiss(cause, cached, None, missed)
         if has_grown:
             return None
+        # Chats open with the same instructions, so sharing those makes no known conversation.
+        if boundary and boundary.is_first_turn and not self._is_familiar(prompt, position):
+            return new
         return CacheMiss("changed", position, boundary.message if boundary else None, missed)
 
     def _longest_known(self, prompt: PromptDigest) -> tuple[int, _Seen]:
@@ -100,10 +103,12 @@ class PromptHistory:
         starts = [each.offset for each in prompt.boundaries] or [0, prompt.end]
         shares_first_message = len(starts) > 2 and position >= starts[1]
         shares_half = position - starts[0] >= max(_SLACK, prompt.end - position)
-        familiar = sum(self._find(passage) is not None for passage in prompt.passages)
-        return (
-            shares_first_message or shares_half or familiar > _KNOWN_PASSAGES * len(prompt.passages)
-        )
+        return shares_first_message or shares_half or self._is_familiar(prompt, 0)
+
+    def _is_familiar(self, prompt: PromptDigest, start: int) -> bool:
+        """Whether the text from `start` on has been seen, at any position."""
+        seen = [bool(self._find(each)) for each, at in prompt.passages.items() if at >= start]
+        return sum(seen) > _KNOWN_PASSAGES * len(seen)
 
     def _find(self, key: int) -> _Seen | None:
         return self._recent.get(key) or self._older.get(key)
