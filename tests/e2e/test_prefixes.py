@@ -189,3 +189,11 @@ def test_a_chat_that_shares_only_its_opening_with_another_is_new(server, dialect
     assert ask("9:00 " + document) == ("new", None)
     assert ask("9:01 " + document) == ("changed", 1)
     assert ask("Hello", system="B") == ("changed", 0)
+
+
+def test_a_tool_that_is_added_twice_stays_where_it_first_joined(server):
+    a, b = ({"type": "function", "name": name} for name in "ab")
+    found = [say("assistant", "Hm."), {"type": "additional_tools", "tools": [b]}]
+    items = [say("user", prose(400, "twice")), *found, say("user", prose(100, 1))]
+    timings(server, "responses", input=items, tools=[a])
+    assert timings(server, "responses", input=items + found, tools=[a])["cache_miss"] is None

@@ -1,6 +1,6 @@
 """The body of `/v1/responses`, and its conversion to a `ChatRequest`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -61,13 +61,24 @@ def _as_items(value: object) -> object:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-def _with_additions(tools: Sequence[Tool], items: Sequence[Item], stored: int) -> tuple[Tool, ...]:
+def _additions(declared: Sequence[AnyTool], items: Sequence[Item]) -> Iterator[tuple[int, AnyTool]]:
+    """Each tool that an item adds, with that item's index. A search may find a tool twice."""
+    known = {tool.model_dump_json() for tool in declared}
+    for index, item in enumerate(items):
+        for tool in item.tools if isinstance(item, AdditionalTools) else ():
+            if (definition := tool.model_dump_json()) not in known:
+                known.add(definition)
+                yield index, tool
+
+
+def _with_additions(
+    tools: Sequence[Tool], additions: Iterable[tuple[int, AnyTool]], stored: int
+) -> tuple[Tool, ...]:
     """Marks each tool that an item added with that item's index in `input`."""
     added_at = {
-        tool.name: index
-        for index, item in enumerate(items, -stored)
-        if isinstance(item, AdditionalTools)
-        for tool in ToolRegistry(item.tools).offer("auto")[0]
+        tool.name: index - stored
+        for index, added in additions
+        for tool in ToolRegistry([added]).offer("auto")[0]
     }
     return tuple(replace(tool, added_at=added_at.get(tool.name)) for tool in tools)
 
@@ -110,13 +121,13 @@ class ResponsesBody(GenerationFields, ThinkingFields):
         return self
 
     def all_tools(self, items: Sequence[Item]) -> list[AnyTool]:
-        added = (item.tools for item in items if isinstance(item, AdditionalTools))
-        return [*self.tools, *(tool for tools in added for tool in tools)]
+        return [*self.tools, *(tool for _, tool in _additions(self.tools, items))]
 
     def to_request(self, items: Sequence[Item], registry: ToolRegistry) -> ChatRequest:
         """`items` is the whole conversation: what was stored, then `input`."""
         system = [Message("system", (self.instructions,))] if self.instructions else []
-        messages = (*system, *to_messages(items, stored=len(items) - len(self.input)))
+        stored = len(items) - len(self.input)
+        messages = (*system, *to_messages(items, stored))
         if not messages:
             raise InvalidRequestError(
                 "'input' holds no message. Send text or items.", param="input"
@@ -128,7 +139,7 @@ class ResponsesBody(GenerationFields, ThinkingFields):
             messages=messages,
             skipped_history=frozenset(skipped_items(items)),
             truncate=self.truncation == "auto",
-            tools=_with_additions(tools, items, stored=len(items) - len(self.input)),
+            tools=_with_additions(tools, _additions(self.tools, items), stored),
             tool_choice=tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             enable_thinking=self.enable_thinking,
