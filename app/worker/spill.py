@@ -82,6 +82,9 @@ class DiskStore:
         entry, _ = self._best(namespace, tokens)
         return entry is None or self._start_reading(entry).done()
 
+    def cancel_prefetch(self) -> None:
+        self._reading = None
+
     def take(self, namespace: str, tokens: list[int]) -> SavedPrefix | None:
         entry, _ = self._best(namespace, tokens)
         prefix = self._start_reading(entry).result() if entry else None

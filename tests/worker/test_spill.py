@@ -3,6 +3,7 @@ import shutil
 import stat
 import threading
 import time
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -217,3 +218,27 @@ def test_the_key_follows_everything_that_a_state_depends_on(tmp_path):
     assert key(options=LoadOptions(threads=8)) == keys[0]
     path.write_bytes(b"b" * 10_000)
     assert len({*keys, key()}) == 8
+
+
+def test_a_prefix_that_was_read_for_a_cancelled_request_is_let_go(tmp_path, monkeypatch):
+    store = open_store(tmp_path)
+    rig = Rig(FakeRunner(cells=600), store=store, max_idle=0)
+    rig.run([5] * 200, job(1))
+    store._writer.submit(int).result()
+    released, states = threading.Event(), []
+
+    def read(path):
+        released.wait(60)
+        state = memoryview(STATE)
+        states.append(weakref.ref(state))
+        return SavedPrefix([5] * 200, state, {})
+
+    monkeypatch.setattr(spill_file, "read", read)
+    rig.submit([1], job(100))
+    rig.step()
+    returning = rig.submit([5] * 210, job(1))
+    rig.step(2)
+    rig.cancel(returning)
+    released.set()
+    store.close()
+    assert [state() for state in states] == [None]

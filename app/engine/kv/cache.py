@@ -145,6 +145,10 @@ class KVCache:
         return not is_wanted or self._store.prefetch(namespace, tokens)
 
     def make_room(self, cells: int) -> bool:
+    def cancel_prefetch(self) -> None:
+        if self._store:
+            self._store.cancel_prefetch()
+
         while self._tree.cells + cells > self.capacity.cells:
             if not self.evict():
                 return False

@@ -24,6 +24,9 @@ class PrefixStore(Protocol):
     def prefetch(self, namespace: str, tokens: list[int]) -> bool:
         """Start reading the best entry. True once `take` would not have to wait."""
 
+    def cancel_prefetch(self) -> None:
+        """Let go of whatever `prefetch` has read."""
+
     def take(self, namespace: str, tokens: list[int]) -> SavedPrefix | None:
         """The best entry, unless it turns out to be gone or damaged."""
 

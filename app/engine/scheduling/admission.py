@@ -52,6 +52,9 @@ class Admission:
             ):
                 self._cache.history.abandon(sequence.digest, sequence.computed)
             self._stop(sequence, keep_prefix=keep_prefix)
+        if not self.waiting:
+            # A prefix that was read for a cancelled request can hold gigabytes.
+            self._cache.cancel_prefetch()
         self._cache.limit_idle()
         self._worth_admitting = True
 
