@@ -152,7 +152,8 @@ class Worker:
                 max_idle,
                 self._store,
                 limits_idle_cells=limits_cells,
-                checkpoint_bytes=checkpoint_budget(engine.checkpoint_memory, host_memory().free),
+                checkpoint_bytes=checkpoint_budget(engine.checkpoint_memory, _free_host_bytes()),
+                free_host_bytes=_free_host_bytes if engine.checkpoint_memory is None else None,
                 earlier_prompts=spec.earlier_prompts,
             ),
             ChunkSizer(budget, self._warm_up.fixed_cost(runner)),
@@ -184,3 +185,7 @@ class Worker:
         warm_up = dataclasses.replace(self._warm_up, vocabulary_size=common)
         warm_up.decoder(runner, draft.options.micro_batch_size)
         return DraftResources(ours, runner, common)
+
+
+def _free_host_bytes() -> int:
+    return host_memory().free

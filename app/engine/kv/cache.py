@@ -1,7 +1,7 @@
 """The KV cache manager: prefix reuse, eviction of idle prefixes, and spilling to disk."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from app.core.prompt_log import PromptRecord
 from app.engine.kv.checkpoints import Checkpoints
@@ -37,6 +37,7 @@ class KVCache:
         *,
         limits_idle_cells: bool = False,
         checkpoint_bytes: int = 0,
+        free_host_bytes: Callable[[], int] | None = None,
         earlier_prompts: Iterable[PromptRecord] = (),
     ) -> None:
         self._runner = runner
@@ -50,7 +51,7 @@ class KVCache:
         self._held: set[int] = set()
         # The time of each one's last use, least recent first.
         self._idle: dict[int, int] = {}
-        self.checkpoints = Checkpoints(checkpoint_bytes)
+        self.checkpoints = Checkpoints(checkpoint_bytes, free_host_bytes)
         self.history = PromptHistory(earlier_prompts)
         self.extend = self._tree.extend
 
@@ -144,11 +145,11 @@ class KVCache:
         is_wanted = self._store_beats(namespace, tokens, resident)
         return not is_wanted or self._store.prefetch(namespace, tokens)
 
-    def make_room(self, cells: int) -> bool:
     def cancel_prefetch(self) -> None:
         if self._store:
             self._store.cancel_prefetch()
 
+    def make_room(self, cells: int) -> bool:
         while self._tree.cells + cells > self.capacity.cells:
             if not self.evict():
                 return False

@@ -5,7 +5,7 @@ cells before that length stay in the KV cache, so it is usable for as long as a 
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 _MIN_SPACING = 64
@@ -32,10 +32,14 @@ class _SlotCheckpoints:
 
 
 class Checkpoints:
-    """Each slot's checkpoints. Beyond `max_bytes`, those that would save the least are dropped."""
+    """Each slot's checkpoints. Beyond `max_bytes`, those that would save the least are dropped.
 
-    def __init__(self, max_bytes: int) -> None:
+    With `free_host_bytes`, they also give way to whatever takes the host's memory later.
+    """
+
+    def __init__(self, max_bytes: int, free_host_bytes: Callable[[], int] | None = None) -> None:
         self._max_bytes = max_bytes
+        self._free_host_bytes = free_host_bytes
         self._slots: dict[int, _SlotCheckpoints] = {}
         self._largest = 0
         self._uses = 0
@@ -75,7 +79,11 @@ class Checkpoints:
         if not 0 < len(state) <= self._max_bytes:
             return False
         self._own(slot).states[length] = state
-        while self.bytes > self._max_bytes:
+        limit = self._max_bytes
+        if self._free_host_bytes:
+            share = checkpoint_budget(None, self._free_host_bytes() + self.bytes)
+            limit = min(limit, max(share, len(state)))
+        while self.bytes > limit:
             self._drop_least_useful()
         return True
 

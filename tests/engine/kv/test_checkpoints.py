@@ -37,6 +37,15 @@ def test_a_shared_state_counts_once_and_goes_with_its_last_slot():
     assert sizes == [20, 10, 0]
 
 
+def test_checkpoints_give_way_when_the_hosts_memory_is_taken():
+    checkpoints, held = Checkpoints(60, lambda: room - checkpoints.bytes), []
+    for room in (1000, 120, 20):  # noqa: B007
+        for _ in range(10):
+            checkpoints.add(0, checkpoints.before(0, 10**6) + 100, state())
+        held.append(checkpoints.bytes)
+    assert held == [60, 30, 10]
+
+
 def test_checkpoints_take_no_slots():
     rig, messages = make_rig("recurrent"), [text(seed) for seed in range(15)]
     chat(rig, messages)
