@@ -48,9 +48,10 @@ def test_a_timeline_gives_every_instant_to_one_phase(monkeypatch):
 
 
 def test_a_real_request_is_listed_with_its_counts_and_phases_but_no_text(tiny_server):
-    body = {"messages": user("A secret recipe. " * 60), "max_tokens": 8}
+    later = [{"role": "assistant", "content": "Noted."}, *user("Go on.")]
+    body = {"messages": [*user("A secret recipe. " * 60), *later], "max_tokens": 8}
     post(tiny_server, CHAT, **body)
-    body["messages"] = user("A secret recipe. " * 60 + "Again. " * 60)
+    body["messages"] = [*user("A secret recipe. " * 60 + "Again. " * 60), *later]
     reply = post(tiny_server, CHAT, **body)
     request = newest(tiny_server, outcome="success", model="chat", key="anonymous", path=CHAT)
     timings = reply["timings"]
