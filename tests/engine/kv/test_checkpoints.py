@@ -1,5 +1,5 @@
 from app.engine.kv.checkpoints import Checkpoints
-from tests.engine.kv.test_history import chat, edited, make_rig, text
+from tests.engine.kv.test_misses import chat, edited, make_rig, text
 
 
 def state(size=10):
