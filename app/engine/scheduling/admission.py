@@ -106,7 +106,9 @@ class Admission:
 
     def _claim_share(self, sequence: Sequence) -> None:
         """Preempt a tenant that runs more, since its replies could hold their room for minutes."""
-        admitted = self._is_owed_room(sequence) and self._try_admit(sequence)
+        if not (self._is_owed_room(sequence) and self._is_fetched(sequence)):
+            return
+        admitted = self._try_admit(sequence)
         while not admitted and self._is_owed_room(sequence):
             self.preempt_newest()
             admitted = self._try_admit(sequence)
