@@ -216,6 +216,8 @@ def test_no_option_is_left_untested():
         "kept_expert_matrices",
         "page_weights",
     }
+    # The tests of MTP heads load real ones with these.
+    singly |= {"head", "runs_head", "state_snapshots"}
     # The scheduler enforces `context`; llama.cpp never sees it.
     assert set(LoadOptions.__struct_fields__) - tabled - singly == {"context"}
 
