@@ -12,6 +12,9 @@ from app.metrics.throughput import Throughput
 Outcome = Literal["success", "cancelled", "invalid", "error"]
 EvictionReason = Literal["room", "idle", "admin", "changed", "removed"]
 
+# Their series start at 0, so that `increase` sees a first draft. Any other's starts when it drafts.
+_DRAFTERS = ("mtp", "prompt_lookup", "history", "grammar", "draft_model", "padding")
+
 # vLLM's buckets, so that its dashboards and alert thresholds carry over.
 _FIRST_TOKEN = (
     0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40,
@@ -46,8 +49,8 @@ class ModelMetrics:
         self.forced_tokens = 0
         self.drafted_tokens = 0
         self.accepted_draft_tokens = 0
-        self.drafted_by: Counter[str] = Counter()
-        self.accepted_from: Counter[str] = Counter()
+        self.drafted_by = Counter(dict.fromkeys(_DRAFTERS, 0))
+        self.accepted_from = Counter(dict.fromkeys(_DRAFTERS, 0))
         self.prefill = Throughput()
         self.decode = Throughput()
         self.overhead_seconds = 0.0

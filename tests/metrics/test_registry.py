@@ -4,6 +4,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from app.core.devices import GpuReading
 from app.core.events import Accepted, Delta, Failed, Finished, Scheduled, Step, Timings, Usage
+from app.engine.speculation import draft_model, grammar, history, mtp, prompt_lookup
 from app.metrics.histogram import Histogram
 from app.metrics.registry import Metrics
 from app.metrics.throughput import Throughput
@@ -76,6 +77,25 @@ def test_a_requests_tokens_and_times():
     assert metric(metrics, "finish_reasons_total", reason="end_token") == 2
     assert metric(metrics, "key_generated_tokens_total", key="alice") == 8
     assert metric(metrics, "key_generated_tokens_total", key="anonymous") == 0
+
+
+def test_a_drafters_series_exist_before_its_first_draft():
+    drafters = (
+        draft_model.ModelDrafter, grammar.GrammarDrafter, history.HistoryDrafter, mtp.MtpDrafter,
+        prompt_lookup.PromptLookupDrafter,
+    )  # fmt: skip
+    metrics = Metrics(["m"])
+    before = series(metrics)
+    drafts = dict.fromkeys(["padding", *(each.name for each in drafters)], (5, 2))
+    metrics.meter("m", "", admitted=0, now=0).record(Finished(0, drafts=drafts), now=1)
+    assert series(metrics) == before
+    assert metric(metrics, "drafter_accepted_tokens_total", drafter="history") == 2
+
+
+def test_a_new_drafter_is_counted_without_being_listed():
+    metrics = Metrics(["m"])
+    metrics.meter("m", "", admitted=0, now=0).record(Finished(0, drafts={"runs": (5, 2)}), now=1)
+    assert metric(metrics, "drafter_drafted_tokens_total", drafter="runs") == 5
 
 
 def test_the_queue_includes_the_wait_for_a_busy_worker_to_read_the_job():
