@@ -123,7 +123,7 @@ tests:
           - exp_labels: {severity: warning, model: a}
             exp_annotations:
               summary: a is slow to start its replies.
-              action: The dashboard shows whether the time goes on waiting or on reading prompts.
+              action: The dashboard shows whether the time goes on waiting or on prefill.
 
   - interval: 1m
     input_series:
@@ -156,6 +156,73 @@ tests:
             exp_annotations:
               summary: a keeps being evicted and reloaded.
               action: Raise pool.max_models, pin the model, or use smaller ones.
+
+  # Neither of a's models passes the threshold alone. b takes turns, and c has one slow swap.
+  - interval: 1m
+    input_series:
+      - series: corral_model_swap_seconds_total{instance="a", model="x"}
+        values: 0+6x40
+      - series: corral_model_swap_seconds_total{instance="a", model="y"}
+        values: 0+6x40
+      - series: corral_model_swap_seconds_total{instance="b", model="x"}
+        values: 0+3x40
+      - series: corral_model_swap_seconds_total{instance="b", model="y"}
+        values: 0+3x40
+      - series: corral_model_swap_seconds_total{instance="c", model="x"}
+        values: 0x22 300x18
+    alert_rule_test:
+      - alertname: CorralSwapsCostly
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: a spends 20% of its time on swaps.
+              action: Use models that fit together, or raise pool.swap_linger for longer turns.
+
+  # Only a loses much time: fast prefills the same tokens quickly, client's misses are not the
+  # server's doing, and once has a single slow prompt.
+  - interval: 1m
+    input_series:
+      - series: corral_prompt_cache_missed_tokens_total{model="a", cause="evicted"}
+        values: 0+4000x40
+      - series: corral_prompt_cache_missed_tokens_total{model="a", cause="unloaded"}
+        values: 0+4000x40
+      - series: corral_prompt_cache_missed_tokens_total{model="a", cause="no_checkpoint"}
+        values: 0+4000x40
+      - series: corral_prefill_tokens_total{model="a"}
+        values: 0+24000x40
+      - series: corral_prefill_seconds_total{model="a"}
+        values: 0+24x40
+      - series: corral_prompt_cache_missed_tokens_total{model="fast", cause="evicted"}
+        values: 0+12000x40
+      - series: corral_prefill_tokens_total{model="fast"}
+        values: 0+24000x40
+      - series: corral_prefill_seconds_total{model="fast"}
+        values: 0+3x40
+      - series: corral_prompt_cache_missed_tokens_total{model="client", cause="new"}
+        values: 0+12000x40
+      - series: corral_prompt_cache_missed_tokens_total{model="client", cause="changed"}
+        values: 0+12000x40
+      - series: corral_prompt_cache_missed_tokens_total{model="client", cause="evicted"}
+        values: 0x40
+      - series: corral_prefill_tokens_total{model="client"}
+        values: 0+24000x40
+      - series: corral_prefill_seconds_total{model="client"}
+        values: 0+24x40
+      - series: corral_prompt_cache_missed_tokens_total{model="once", cause="evicted"}
+        values: 0x22 20000x18
+      - series: corral_prefill_tokens_total{model="once"}
+        values: 0x22 20000x18
+      - series: corral_prefill_seconds_total{model="once"}
+        values: 0x22 400x18
+    alert_rule_test:
+      - alertname: CorralLosingConversations
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: a}
+            exp_annotations:
+              summary: a spends 20% of its time prefilling lost conversations.
+              action: The dashboard's panel of cache misses gives the cause, and the setting to raise.
 
   - interval: 1m
     input_series:
@@ -215,3 +282,39 @@ tests:
             exp_annotations:
               summary: nvidia0 is at 92 degrees.
               action: Check its cooling, since it slows itself down when hot.
+
+  # b was fixed, and c is still being edited.
+  - interval: 1m
+    input_series:
+      - series: corral_config_last_reload_successful{instance="a"}
+        values: 1x5 0x15
+      - series: corral_config_last_reload_successful{instance="b"}
+        values: 0x10 1x10
+      - series: corral_config_last_reload_successful{instance="c"}
+        values: 1x13 0x7
+    alert_rule_test:
+      - alertname: CorralReloadRefused
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: a refused a reload, and keeps its old config and keys.
+              action: The log has the cause. Fix the file and reload, since a restart may fail on it.
+
+  # b was restarted, and c was changed a short while ago.
+  - interval: 1m
+    input_series:
+      - series: corral_config_needs_restart{instance="a", setting="server.port"}
+        values: 1x70
+      - series: corral_config_needs_restart{instance="b", setting="server.port"}
+        values: 1x62 stale
+      - series: corral_config_needs_restart{instance="c", setting="server.port"}
+        values: _x40 1x30
+    alert_rule_test:
+      - alertname: CorralRestartNeeded
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: {severity: info, instance: a, setting: server.port}
+            exp_annotations:
+              summary: a still uses the old value of server.port.
+              action: Restart it, or undo the change and reload.

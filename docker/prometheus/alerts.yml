@@ -57,7 +57,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.model }} is slow to start its replies."
-          action: The dashboard shows whether the time goes on waiting or on reading prompts.
+          action: The dashboard shows whether the time goes on waiting or on prefill.
 
       - alert: CorralCacheTooSmall
         expr: rate(corral_preemptions_total[5m]) * 60 > 1
@@ -73,6 +73,28 @@ groups:
         annotations:
           summary: "{{ $labels.model }} keeps being evicted and reloaded."
           action: Raise pool.max_models, pin the model, or use smaller ones.
+
+      - alert: CorralSwapsCostly
+        # The share of time spent on swaps. Taking turns costs about 0.1, unless loads are slow.
+        expr: sum without (model) (rate(corral_model_swap_seconds_total[15m])) > 0.15
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} spends {{ $value | humanizePercentage }} of its time on swaps."
+          action: Use models that fit together, or raise pool.swap_linger for longer turns.
+
+      - alert: CorralLosingConversations
+        # The share of time spent prefilling what the server once had. New and changed prompts are
+        # the client's doing. `for` outlasts the window, so that one long prompt cannot raise it.
+        expr: |
+          sum without (cause) (
+            rate(corral_prompt_cache_missed_tokens_total{cause!~"new|changed"}[15m])
+          ) * rate(corral_prefill_seconds_total[15m]) / rate(corral_prefill_tokens_total[15m]) > 0.1
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} spends {{ $value | humanizePercentage }} of its time prefilling lost conversations."
+          action: The dashboard's panel of cache misses gives the cause, and the setting to raise.
 
       - alert: CorralModelDegraded
         expr: corral_model_degraded > 0
@@ -101,3 +123,19 @@ groups:
         annotations:
           summary: "{{ $labels.gpu }} is at {{ $value }} degrees."
           action: Check its cooling, since it slows itself down when hot.
+
+      - alert: CorralReloadRefused
+        expr: 1 - corral_config_last_reload_successful > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused a reload, and keeps its old config and keys."
+          action: The log has the cause. Fix the file and reload, since a restart may fail on it.
+
+      - alert: CorralRestartNeeded
+        expr: corral_config_needs_restart > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.instance }} still uses the old value of {{ $labels.setting }}."
+          action: Restart it, or undo the change and reload.

@@ -13,6 +13,7 @@ from tests.deploy.tools import (
     image_environment,
     instructions,
     panel_queries,
+    panels,
     read_yaml,
     rules,
 )
@@ -52,7 +53,20 @@ def test_panels_do_not_overlap():
 
     for one, other in combinations(dashboard()["panels"], 2):
         assert one["id"] != other["id"]
+        assert one["title"] != other["title"]
         assert not cells(one) & cells(other)
+
+
+def test_every_panel_has_a_description_and_a_unit():
+    for title, panel in panels().items():
+        assert panel["description"].endswith("."), title
+        assert panel["fieldConfig"]["defaults"]["unit"], title
+
+
+def test_every_selector_follows_the_chosen_server():
+    for title, query in panel_queries():
+        assert not re.search(r'corral_\w+\b(?![{|"])', query), title
+        assert all("$instance" in labels for labels in re.findall(r"\{.*?\}", query)), title
 
 
 def test_the_dashboard_starts_on_the_provisioned_data_source():

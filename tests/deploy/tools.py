@@ -33,11 +33,14 @@ def dashboard():
     return json.loads((DOCKER / "grafana/dashboards/corral.json").read_text())
 
 
+def panels():
+    """The panels by title, without the rows that head them."""
+    return {panel["title"]: panel for panel in dashboard()["panels"] if panel["type"] != "row"}
+
+
 def panel_queries():
     return [
-        (panel["title"], target["expr"])
-        for panel in dashboard()["panels"]
-        for target in panel.get("targets", [])
+        (title, target["expr"]) for title, panel in panels().items() for target in panel["targets"]
     ]
 
 
