@@ -8,6 +8,7 @@ import shlex
 import signal
 import socket
 import sys
+from dataclasses import replace
 
 from fastapi import FastAPI
 
@@ -19,6 +20,7 @@ from app.control.source import SettingsSource
 from app.core.loading import Task
 from app.core.status import ModelStatus
 from app.main import create_app
+from app.pool.pool import Pool
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +64,7 @@ async def _report_startup(app: FastAPI, hub: ProgressHub, listener: socket.socke
     if app.state.pool.is_unusable or (not usable and not hub.found_any):
         return False
     if usable and settings.server.log_format == "text":
-        command = curl_line(url, usable, requires_key)
+        command = curl_line(url, await with_tasks(app.state.pool, usable), requires_key)
         print(f"\nReady. Open {url} in a browser, or try:\n\n  {command}\n", flush=True)
     return True
 
@@ -92,6 +94,18 @@ def announce(scheme: str, host: str, port: int, requires_key: bool) -> str:
             port,
         )
     return f"{scheme}://localhost:{port}" if address.is_unspecified else url
+
+
+async def with_tasks(pool: Pool, models: list[ModelStatus]) -> list[ModelStatus]:
+    """Find out what unloaded models do, until one that generates is known."""
+    models = list(models)
+    for index, model in enumerate(models):
+        if any(each.task == "generate" for each in models):
+            break
+        # A reload may remove a model while another's file is being read.
+        if model.task is None and model.id in pool.names():
+            models[index] = replace(model, task=await pool.task(model.id))
+    return models
 
 
 def curl_line(url: str, models: list[ModelStatus], requires_key: bool) -> str:

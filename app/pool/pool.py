@@ -238,11 +238,14 @@ class Pool:
         sources = await self._entry(name).fetcher.local_sources()
         return sources.files if sources else None
 
+    async def task(self, name: str) -> Task | None:
+        """What the model does, if that can be told without loading or downloading it."""
+        return await self._task_of(self._entry(name))
+
     def _entry(self, name: str) -> PoolEntry:
         return self._entries[self._names.find(name).id]
 
     async def _task_of(self, entry: PoolEntry) -> Task | None:
-        """What the model does, if that can be told without loading or downloading it."""
         if entry.info:
             return entry.info.task
         if entry.id not in self._tasks:

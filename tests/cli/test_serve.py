@@ -25,6 +25,7 @@ from tests.e2e.server import (
     serve_scripted,
 )
 from tests.fakes.pool import write_script
+from tests.fakes.tiny_models import write_tiny_model
 
 
 @pytest.fixture
@@ -67,6 +68,20 @@ def test_the_printed_curl_line_gets_a_reply(started):
     reply = json.loads(output)
     assert (reply["model"], reply["object"]) == ("tiny", "chat.completion")
     assert "WARNING No API key" not in started.log
+
+
+@pytest.mark.parametrize(
+    ("kinds", "path"), [(["bert", "plain"], "chat/completions"), (["bert"] * 2, "embeddings")]
+)
+def test_the_curl_line_suits_models_that_are_not_loaded(tmp_path, kinds, path):
+    for index, kind in enumerate(kinds):
+        write_tiny_model(tmp_path / f"{kind}{index}.gguf", kind)
+    with launch(tmp_path) as server:
+        server.wait_for_log("curl ")
+        _, url, _, body = shlex.split(re.search("curl .*", server.log)[0])
+        assert server.model("bert0")["state"] == "unloaded"
+    assert url == f"{server.url}/v1/{path}"
+    assert json.loads(body)["model"].startswith(kinds[-1])
 
 
 def test_the_front_is_small_and_never_loads_the_engine(started):
