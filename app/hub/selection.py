@@ -20,7 +20,7 @@ _WEIGHTS = re.compile(r"model((\.safetensors)?-\d{5}-of-\d{5})?\.safetensors")
 _RECIPE = re.compile(r"^(?:UD|i1)-|_MOE$")
 _FLOATS = ("F16", "BF16", "F32")
 _MODEL_ORDER = (
-    *("Q4_K_M", "Q4_K_XL", "Q4_K_L", "Q4_K_S", "Q4_K", "Q4_0", "MXFP4", "IQ4_XS", "IQ4_NL", "Q4_1"),
+    *("Q4_K_M", "Q4_K_S", "Q4_0", "MXFP4", "Q4_K_XL", "Q4_K_L", "Q4_K", "IQ4_XS", "IQ4_NL", "Q4_1"),
     *("Q5_K_M", "Q5_K_XL", "Q5_K_S", "Q5_0", "Q6_K", "Q6_K_XL", "Q8_0", "Q8_K_XL", *_FLOATS),
 )
 _PROJECTOR_ORDER = ("F16", "BF16", "Q8_0", "F32")

@@ -106,3 +106,10 @@ def test_drafters_are_never_models_and_a_head_goes_with_its_own():
 def test_a_model_may_be_named_after_what_it_holds():
     for name in ("x-MTP-Q4_0.gguf", "x-DSpark-Q4_0.gguf"):
         assert choose([name], "", "acme/x") == GgufFiles((name,), None)
+
+
+@pytest.mark.parametrize("plain", ["Q4_K_S", "Q4_0", "MXFP4"])
+@pytest.mark.parametrize("other", ["UD-Q4_K_XL", "Q4_K_L", "Q4_K", "IQ4_XS"])
+def test_a_released_four_bit_default_stays_the_default(plain, other):
+    names = [f"x-{other}.gguf", f"x-{plain}.gguf"]
+    assert choose(names, "", "o/r").parts == (names[1],)
