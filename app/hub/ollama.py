@@ -191,7 +191,8 @@ class Manifest:
     def _fault(self, path: Path, problem: str) -> SourceError:
         return SourceError(
             f"{path} {problem}, and Ollama's model {self._name} needs it. "
-            f"Restore it with `ollama pull {self._name}`, or create the model again."
+            f"Run `ollama pull {self._name}` against Ollama's own server, or create the model "
+            "again."
         )
 
 

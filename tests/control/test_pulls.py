@@ -8,6 +8,7 @@ import pytest
 from app.config.settings import HubSettings
 from app.hub.store import Hub
 from tests.fakes.hub import mock_hub
+from tests.fakes.ollama_store import add_model, blob_of
 from tests.fakes.pool import Reply, write_script
 from tests.pool.harness import until
 
@@ -142,3 +143,22 @@ async def test_ollamas_routes_pull_and_delete(live, remote, models, tmp_path):
 
     deleted = await live.http.request("DELETE", "/api/delete", json={"model": "hf.co/o/r"})
     assert (deleted.status_code, await live.listed(), cached(tmp_path)) == (200, ["own"], [])
+
+
+async def test_ollamas_pull_updates_a_model_in_any_letter_case(live, remote, models):
+    await live.start(models=models)
+    await live.post("/api/pull", model="hf.co/o/r:Q4_0")
+    remote.say("Second")
+    await live.post("/api/pull", model="hf.co/O/R:q4_0")
+    assert await live.listed() == ["own", "o/r:Q4_0"]
+    assert (await live.complete("o/r:Q4_0")).json()["choices"][0]["text"] == "Second"
+
+
+@pytest.mark.parametrize("name", ["llama3:8b", "hf.co/o/r:Q4_0"])
+async def test_ollamas_pull_only_checks_a_stored_model(live, remote, models, tmp_path, name):
+    add_model(store := tmp_path / "store", name, Path(models["own"]["source"]), system="Hi.")
+    await live.start(store)
+    assert (await live.post("/api/pull", model=name)).json() == {"status": "success"}
+    (blob := blob_of(store, "Hi.")).unlink()
+    assert str(blob) in (await live.post("/api/pull", model=name)).json()["error"]
+    assert (remote.requests, await live.listed()) == (0, [name])

@@ -20,16 +20,16 @@ def listed_name(target: Target) -> str:
 
 async def find_model(pool: Pool, name: str) -> Target:
     try:
-        return await pool.choose(_respelt(pool, name), "generate")
+        return await pool.choose(respelt(pool, name), "generate")
     except ModelNotFoundError as error:
         # The pool has looked through its folders meanwhile, and may have found the model.
-        if (respelt := _respelt(pool, name)) != name:
-            return pool.resolve(respelt)
+        if (found := respelt(pool, name)) != name:
+            return pool.resolve(found)
         # Ollama's errors have no code, so its clients look for this phrase.
         raise ModelNotFoundError(f"model not found. {error.message}", param="model") from None
 
 
-def _respelt(pool: Pool, name: str) -> str:
+def respelt(pool: Pool, name: str) -> str:
     """The pool's spelling of a name, or the name itself if the pool has none."""
     names = pool.names()
     if name in names:

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from app.api.delivery import Json, while_connected
 from app.api.deps import PoolDep
 from app.api.errors import ollama_envelope, record_route_error
-from app.api.ollama.names import HUB_HOSTS, find_model
+from app.api.ollama.names import HUB_HOSTS, find_model, respelt
 from app.api.ollama.options import NamedModel
 from app.api.ollama.router import ollama_router
 from app.api.ollama.writer import NDJSON, STREAM_DOCS, line
@@ -34,18 +34,22 @@ class OllamaPullBody(NamedModel):
 async def ollama_pull(body: OllamaPullBody, request: Request, pool: PoolDep) -> Response:
     """Downloads a model from the Hub and serves it. Closing the connection cancels the pull."""
     # Any other OWNER/NAME is in Ollama's library, and a stranger may own that name on the Hub.
-    if not body.model.lower().removeprefix("https://").startswith(HUB_HOSTS):
-        # Scripts pull a model only to make sure that it is there.
-        with suppress(ModelNotFoundError):
-            await find_model(pool, body.model)
+    is_on_hub = body.model.lower().removeprefix("https://").startswith(HUB_HOSTS)
+    with suppress(ModelNotFoundError):
+        # This raises for a model whose files are damaged, which only Ollama can restore.
+        files = await pool.local_files((await find_model(pool, body.model)).id)
+        # Scripts pull a model only to make sure that it is there. A stored model keeps its name,
+        # so a download under that name would never be used.
+        if not is_on_hub or (files and files.manifest):
             return Response(line(_SUCCESS), media_type="application/json")
+    if not is_on_hub:
         raise InvalidRequestError(
             "Corral pulls from the Hugging Face Hub, and not from Ollama's library. Name a "
             "repository as hf.co/OWNER/REPO:QUANT, or pull with Ollama and serve its store.",
             param="model",
         )
     pulls: Pulls = request.app.state.pulls
-    progress = pulls.pull(body.model.removesuffix(":latest"))
+    progress = pulls.pull(respelt(pool, body.model).removesuffix(":latest"))
     if body.stream:
         return _ProgressLines(progress, request.scope)
     await while_connected(request.receive, _finish(progress))
