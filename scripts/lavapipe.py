@@ -3,12 +3,12 @@
 import argparse
 import hashlib
 import os
-import shutil
 import sys
 from pathlib import Path
 
-from scripts.native import cache_dir, cached, run
-from scripts.toolchain import SetupError, say
+from scripts import conda
+from scripts.native import cached
+from scripts.toolchain import SetupError
 
 # Beside lavapipe, shaderc would get a spirv-tools that cannot optimise one of ggml's shaders.
 _PREFIXES = {
@@ -33,17 +33,7 @@ def environment() -> dict[str, str]:
 
 
 def _fetch(output: Path, scratch: Path) -> None:
-    if not shutil.which("micromamba"):
-        raise SetupError(
-            "micromamba was not found. It fetches lavapipe and the Vulkan build tools from "
-            "conda-forge. Install it, put it on PATH, and try again."
-        )
-    say("Fetching lavapipe and the Vulkan build tools, once per machine.")
-    create = ["micromamba", "create", "-qy", "--override-channels", "--channel", "conda-forge"]
-    for name, packages in _PREFIXES.items():
-        # Packages hold their own path, and the folder moves once it is whole.
-        final = cache_dir() / _FOLDER / name
-        run(*create, "--prefix", output / name, "--relocate-prefix", final, *packages)
+    conda.fetch("lavapipe and the Vulkan build tools", _FOLDER, output, _PREFIXES)
     (output / "sdk/bin/glslc").symlink_to("../../shaderc/bin/glslc")
 
 

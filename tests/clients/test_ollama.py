@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import sys
 
@@ -9,6 +8,7 @@ from tests.clients.conftest import HERE, snippet
 from tests.clients.test_clients import ANSWER, assert_prints
 from tests.e2e.server import ROOT, serve_scripted
 from tests.fakes.pool import Reply, jobs_of, write_script
+from tests.real_ollama import ollama_binary
 
 pytestmark = pytest.mark.slow
 
@@ -76,8 +76,7 @@ def test_a_tool_loop(run, tmp_path, client):
 
 def test_the_command_line(tmp_path):
     """It may look for updates or accounts, so it runs with only loopback and an empty home."""
-    if not (ollama := shutil.which("ollama")):
-        pytest.skip("Ollama's command line is not on the PATH.")
+    ollama = ollama_binary()
     from tests import real_models
 
     isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]

@@ -1,6 +1,5 @@
-"""Serves a store that the real Ollama wrote. Set OLLAMA_BINARY, and run it with `-m slow`."""
+"""Serves a store that the real Ollama wrote. `make test-clients` runs it."""
 
-import os
 import subprocess
 
 import pytest
@@ -9,9 +8,9 @@ from tests.api.wire import post, user
 from tests.e2e.server import PATIENCE, launch, serve
 from tests.fakes.ollama_store import snapshot
 from tests.fakes.tiny_models import write_lora, write_tiny_model
+from tests.real_ollama import ollama_binary
 
-BINARY = os.environ.get("OLLAMA_BINARY")
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not BINARY, reason="OLLAMA_BINARY is not set")]
+pytestmark = pytest.mark.slow
 
 MODELFILE = """
 FROM ./base.gguf
@@ -46,7 +45,7 @@ def write_store(folder):
     (folder / "Plain").write_text("FROM ./base.gguf")
     isolated = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child"]
     subprocess.run(
-        [*isolated, "sh", "-ec", SCRIPT, BINARY], cwd=folder, timeout=PATIENCE, check=True
+        [*isolated, "sh", "-ec", SCRIPT, ollama_binary()], cwd=folder, timeout=PATIENCE, check=True
     )
     return {line.split()[0] for line in (folder / "listed").read_text().splitlines()[1:]}
 
