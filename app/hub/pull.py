@@ -67,7 +67,9 @@ class _Fetch:
     scratch: Path
 
     def from_hub(self, repository: Repository) -> CacheEntry:
-        chosen = selection.choose(list(repository.files), self.source.selector, repository.name)
+        names = list(repository.files)
+        selector = self.source.selector or self._cached_default(names)
+        chosen = selection.choose(names, selector, repository.name)
         if chosen is None:
             return self._download_and_convert(repository)
         model = self._targets(repository, chosen.parts)
@@ -76,7 +78,7 @@ class _Fetch:
         repository.download(model | projector | head, self._progress)
 
         first, label = chosen.parts[0], selection.quantization(chosen.parts[0])
-        by_label = label and selection.matching(list(repository.files), label) == [first]
+        by_label = label and selection.matching(names, label) == [first]
         return self._entry(
             repository.name,
             repository.commit,
@@ -98,6 +100,16 @@ class _Fetch:
         weights = selection.safetensors(list_folder(folder), str(folder))
         conversion = self._plan(Checkpoint(folder, weights), str(folder))
         return self._convert(conversion, str(folder), state, content=state)
+
+    def _cached_default(self, names: Sequence[str]) -> str:
+        """An update keeps the quantisation in use, even if another would be the default now."""
+        cached = {
+            Path(next(iter(entry.files))).name
+            for entry in self.repo.entries()
+            if entry.matches("", self.source.revision)
+        }
+        same = [name for name in selection.models(names) if Path(name).name in cached]
+        return same[0] if len(same) == 1 else ""
 
     def _download_and_convert(self, repository: Repository) -> CacheEntry:
         weights = selection.safetensors(list(repository.files), repository.name)

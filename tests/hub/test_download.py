@@ -71,6 +71,17 @@ def test_a_refresh_downloads_only_what_changed_and_drops_the_old_copy(get, hub, 
     assert not Path(old.model).exists()
 
 
+@pytest.mark.parametrize(
+    ("first", "kept"), [("m-Q8_0.gguf", True), ("gone-Q8_0.gguf", False), ("m-DFlash.gguf", False)]
+)
+def test_a_refresh_keeps_the_default_file_while_it_is_a_model(get, remote, first, kept):
+    remote.publish("acme/n", {first: b"first"})
+    get("acme/n")
+    remote.publish("acme/n", {FILE: b"new", "m-Q8_0.gguf": b"first", "m-DFlash.gguf": b"first"})
+    assert content(get("acme/n", refresh=True)) == (b"first" if kept else b"new")
+    assert len(remote.downloads) == (1 if kept else 2)
+
+
 def test_a_copy_in_hugging_faces_cache_is_reused(get, remote, commit, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     snapshot = tmp_path / "models--Acme--M" / "snapshots" / commit
