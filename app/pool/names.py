@@ -47,8 +47,9 @@ class Names:
         return list(self._targets)
 
     def find(self, name: str) -> Target:
-        # As in Ollama, a name with no tag means the latest.
-        for spelling in (name, f"{name}:latest", name.removesuffix(":latest")):
+        # As in Ollama, a name with no tag means the latest, and hf.co/ marks a Hub repository.
+        untagged = name.removesuffix(":latest")
+        for spelling in (name, f"{name}:latest", untagged, untagged.removeprefix("hf.co/")):
             if target := self._targets.get(spelling):
                 return target
         raise self._not_found(f"The model {name[:_QUOTED_CHARACTERS]!r} does not exist.")

@@ -138,6 +138,9 @@ async def test_ollamas_routes_pull_and_delete(live, remote, models, tmp_path):
     assert downloaded["completed"] == downloaded["total"] == cached(tmp_path)[0].stat().st_size
     reply = await live.post("/api/generate", model="hf.co/o/r", prompt="Hi", stream=False)
     assert reply.json()["response"] == "First"
+    for route in ("/api/tags", "/api/ps"):
+        assert (await live.http.get(route)).json()["models"][-1]["name"] == "hf.co/o/r:latest"
+    assert (await live.complete("hf.co/o/r:latest")).is_success
     reply = await live.post("/api/pull", model="hf.co/o/absent")
     assert list(json.loads(reply.text.splitlines()[-1])) == ["error"]
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from app.api.bodies import Count, Strings, example
 from app.api.delivery import Json, while_connected
-from app.api.ollama.names import find_model, listed_name
+from app.api.ollama.names import find_model, pool_name
 from app.api.ollama.options import ModelFields
 from app.api.ollama.router import ollama_router
 from app.api.ollama.writer import nanoseconds
@@ -76,7 +76,7 @@ async def _embed(
     body.options.warn_of_skipped(caller.caveats)
     vectors: list[bytes] = []
     if job.inputs:
-        work = service.embed(listed_name(target), job, dimensions, caller)
+        work = service.embed(pool_name(target), job, dimensions, caller)
         vectors = (await while_connected(request.receive, work)).items
     elif body.idle_seconds != 0:
         await while_connected(request.receive, service.describe(target.id, caller))

@@ -5,7 +5,7 @@ from contextlib import aclosing
 from fastapi import Request, Response
 
 from app.api.delivery import respond, while_connected
-from app.api.ollama.names import find_model, listed_name
+from app.api.ollama.names import find_model, pool_name
 from app.api.ollama.request import OllamaChatBody, OllamaGenerateBody, ReplyFields
 from app.api.ollama.router import ollama_router
 from app.api.ollama.writer import (
@@ -55,7 +55,7 @@ async def _answer(body: ReplyFields, request: Request, kind: type[OllamaWriter])
         pool.keep_alive(target.id, body.idle_seconds)
         return json_response(writer.only_done("unload" if unloads else "load"))
 
-    asked = await convert(request, lambda: body.to_request(listed_name(target)))
+    asked = await convert(request, lambda: body.to_request(pool_name(target)))
     if isinstance(asked, ChatRequest):
         events = service.chat(asked, caller)
     else:

@@ -6,7 +6,7 @@ from fastapi import Response
 
 from app.api.deps import PoolDep
 from app.api.ollama.card import ModelCard
-from app.api.ollama.names import find_model, tagged
+from app.api.ollama.names import as_listed, find_model
 from app.api.ollama.options import NamedModel
 from app.api.ollama.router import ollama_router
 from app.api.routing import json_response
@@ -32,7 +32,7 @@ async def ollama_version() -> dict[str, str]:
 async def ollama_tags(pool: PoolDep) -> Response:
     """Lists every name that a request can use: models, loaded or not, aliases and adapters."""
     await pool.refresh(None)
-    targets = {tagged(name): pool.resolve(name) for name in pool.names()}
+    targets = {as_listed(pool, name): pool.resolve(name) for name in pool.names()}
     models = []
     for name, target in targets.items():
         # A reload may remove a model while another's files are being read.
@@ -49,7 +49,8 @@ async def ollama_ps(pool: PoolDep) -> Response:
         if status.state != "ready" or status.id not in pool.names():
             continue
         remaining = timedelta(seconds=min(pool.seconds_until_idle(status.id), _FOREVER_SECONDS))
-        summary = (await ModelCard.read(pool, pool.resolve(status.id))).summary(tagged(status.id))
+        name = as_listed(pool, status.id)
+        summary = (await ModelCard.read(pool, pool.resolve(status.id))).summary(name)
         del summary["modified_at"]
         loaded = {
             "size": sum(use.bytes for use in status.memory),

@@ -1,6 +1,7 @@
 """Model names as Ollama spells them: with a tag, in any letter case, and with the Hub's host."""
 
 from app.core.errors import ModelNotFoundError
+from app.hub.sources import parse_hub
 from app.pool.names import Target
 from app.pool.pool import Pool
 
@@ -9,11 +10,14 @@ HUB_HOSTS = ("hf.co/", "huggingface.co/")
 _HOSTS = ("registry.ollama.ai/", "library/", *HUB_HOSTS)
 
 
-def tagged(name: str) -> str:
+def as_listed(pool: Pool, name: str) -> str:
+    """Clients look in the list for the name that they pulled, which has the Hub's host."""
+    if (source := parse_hub(name)) and source.uri == pool.resolve(name).settings.source:
+        name = HUB_HOSTS[0] + name
     return name if ":" in name else name + _DEFAULT_TAG
 
 
-def listed_name(target: Target) -> str:
+def pool_name(target: Target) -> str:
     """The name under which the pool knows a model together with its adapter."""
     return f"{target.id}:{target.adapter}" if target.adapter else target.id
 
