@@ -79,7 +79,7 @@ class Pulls:
         if not (source := self._catalog.pulled(model)):
             raise _refusal(
                 f"The model {model!r} was not pulled, so it is never deleted. "
-                "Remove it from the configuration or its folder instead."
+                "Remove it from the configuration or its folder, or with Ollama's own server."
             )
         self._require_idle(model, self._pulling[model] > 0)
         self._deleting.add(model)

@@ -3,11 +3,13 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.e2e.server import serve
 
 
 def main(program, model, home):
+    (modelfile := Path(home, "Modelfile")).write_text(f"FROM {model}")
     with serve({"chat": {"source": model, "defaults": {"temperature": 0}}}) as server:
 
         def ollama(*arguments):
@@ -28,6 +30,9 @@ def main(program, model, home):
             (["stop", "chat"], "^$"),
             (["ps"], r"UNTIL *\n$"),
             (["cp", "chat", "other"], "does not support 'copy'"),
+            (["create", "other", "-f", modelfile], "`ollama create` needs them"),
+            (["push", "chat"], "`ollama push`"),
+            (["rm", "chat"], "never deleted"),
             (["run", "absent", "Hi"], "not from Ollama's library"),
         ):
             output = ollama(*arguments)

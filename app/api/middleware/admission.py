@@ -60,8 +60,7 @@ class AdmissionMiddleware:
             try:
                 caller = await self._identify_in_turn(scope)
                 admission.callback(current_tenant.reset, current_tenant.set(caller))
-                # Only a POST makes a model work, so scrapes and listings outlast floods and drains.
-                if scope["method"] == "POST" or route_path(scope) == "/api/delete":
+                if _brings_work(scope):
                     charge = admission.enter_context(self._limiter.admit(caller))
                     receive = await read_json_body(scope, receive, self._limiter.limits, charge)
             except ClientDisconnect:
@@ -102,3 +101,12 @@ class AdmissionMiddleware:
         owner = self._keyring.cache_owner(name)
         scope["state"]["caller"] = replace(scope["state"]["caller"], name=name, cache_owner=owner)
         return name
+
+
+def _brings_work(scope: Scope) -> bool:
+    """Only these have their bodies read and limited, so scrapes outlast floods and drains."""
+    path = route_path(scope)
+    # `ollama create` begins by uploading weights. It is refused by name, and not for their size.
+    if path.startswith("/api/blobs/"):
+        return False
+    return scope["method"] == "POST" or path == "/api/delete"

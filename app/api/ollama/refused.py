@@ -11,10 +11,11 @@ _CONFIGURE = "Add a [models.NAME] table to the configuration, or create the mode
 _LOCAL = "It runs local models only, and has no account at ollama.com."
 _ADVICE = {
     "create": _CONFIGURE,
-    "blobs/{digest}": _CONFIGURE,
+    "blobs/{digest}": f"`ollama create` needs them. {_CONFIGURE}",
     "copy": "Give the model `aliases` in its configuration.",
     "push": "Upload the model with Ollama, or to the Hugging Face Hub.",
-    **dict.fromkeys(("me", "signout", "web_search", "web_fetch"), _LOCAL),
+    "me": f"`ollama push` and `ollama signin` need it. {_LOCAL}",
+    **dict.fromkeys(("signout", "web_search", "web_fetch"), _LOCAL),
 }
 
 

@@ -222,3 +222,4 @@ def test_keys_and_limits_apply(tmp_path):
             assert [status("POST", path, key) for key in "xua"] == [401, 403, 200]
         assert [status("DELETE", "/api/delete", key) for key in "xua"] == [401, 403, 400]
         assert status("DELETE", "/api/delete", "a", "m" * 4096) == 413
+        assert [status("POST", "/api/blobs/x", key, "m" * 4096) for key in "xu"] == [401, 400]
