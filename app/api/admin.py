@@ -10,7 +10,7 @@ from app.api.bodies import Body, Unsupported
 from app.api.deps import PoolDep
 from app.api.routing import json_router
 from app.config.model import ModelSettings
-from app.control.reload import Reloaded, Reloader
+from app.control.reload import Reloaded, Reloader, ReloadStatus
 from app.core.status import ModelStatus
 from app.pool.hardware.devices import Devices
 
@@ -59,6 +59,13 @@ async def reload(request: Request) -> Reloaded:
     """Rereads the config and the key file. If either is wrong, nothing changes."""
     reloader: Reloader = request.app.state.reloader
     return await reloader.reload()
+
+
+@router.get("/reload")
+async def reload_status(request: Request) -> ReloadStatus:
+    """Says what the last reload left undone, whether this API or SIGHUP asked for it."""
+    reloader: Reloader = request.app.state.reloader
+    return reloader.status
 
 
 @router.get("/devices")

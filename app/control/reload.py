@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from app.config.changes import without_restart
 from app.config.files import read_text
@@ -28,6 +28,15 @@ class Reloaded:
     needs_restart: list[str]
 
 
+@dataclass(frozen=True, slots=True)
+class ReloadStatus:
+    """How the running settings differ from the file, as of the last reload."""
+
+    # Why the last reload changed nothing, if it was refused.
+    error: str | None = None
+    needs_restart: tuple[str, ...] = ()
+
+
 class Reloader:
     """Runs one reload at a time, for SIGHUP and `POST /admin/reload` alike."""
 
@@ -43,6 +52,7 @@ class Reloader:
 
         `adopt` hands them to everything but the pool. It may raise, if it has changed nothing.
         """
+        self.status = ReloadStatus()
         self._read = read
         self._adopt = adopt
         self._catalog = catalog
@@ -63,10 +73,12 @@ class Reloader:
                 code = error.code or "invalid_config"
                 logger.error("%s", message)
                 self._metrics.refused(code)
+                self.status = replace(self.status, error=message)
                 raise InvalidRequestError(message, code=code) from None
             self._catalog.set_pulled(self._hub.pulled.sources())
             changes = self._catalog.configure(settings)
         self._metrics.applied(needs_restart)
+        self.status = ReloadStatus(needs_restart=tuple(needs_restart))
         logger.info("Reloaded the configuration")
         if needs_restart:
             logger.warning("These take effect only after a restart: %s", ", ".join(needs_restart))

@@ -48,6 +48,10 @@ class ModelStatus:
     backend: str | None
     devices: tuple[str, ...]
     gpu_layers: int
+    # The layers whose experts are on the CPU, or -1 for all.
+    cpu_moe_layers: int
+    # A sentence for each choice of its placement, as `corral plan` gives them.
+    reasons: dict[str, str]
     # It offloads less, or has a smaller context, than it would with more room.
     degraded: bool
     # llama.cpp's buffers: as allocated, and as the plan projected them.
@@ -64,3 +68,6 @@ class ModelStatus:
     waiting: int
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
+    # Counted since the model was added to the pool.
+    prefilled_tokens: int
+    generated_tokens: int

@@ -38,6 +38,8 @@ def status_of(entry: PoolEntry) -> ModelStatus:
         backend=instance.info.backend if instance else None,
         devices=instance.info.devices if instance else (),
         gpu_layers=instance.info.gpu_layers if instance else 0,
+        cpu_moe_layers=instance.placement.options.cpu_moe_layers if instance else 0,
+        reasons=dict(instance.placement.reasons) if instance else {},
         degraded=instance.placement.degraded if instance else False,
         memory=_listed(instance.info.memory if instance else ()),
         projected_memory=_listed(instance.placement.memory if instance else ()),
@@ -48,6 +50,8 @@ def status_of(entry: PoolEntry) -> ModelStatus:
         waiting=jobs - running + entry.waiting_requests,
         prefill_tokens_per_second=entry.metrics.prefill.rate(now),
         decode_tokens_per_second=entry.metrics.decode.rate(now),
+        prefilled_tokens=entry.metrics.prefill.total_tokens,
+        generated_tokens=entry.metrics.tokens.generated,
     )
 
 

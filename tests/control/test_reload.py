@@ -139,3 +139,18 @@ def test_sighup_reloads(model):
             server.process.send_signal(signal.SIGHUP)
             server.wait_for_log(line)
         assert server.model("next")["state"] == "unloaded"
+
+
+async def test_the_status_says_what_the_last_reload_left_undone(live, model):
+    async def status():
+        return (await live.http.get("/admin/reload")).json()
+
+    models = {"a": model}
+    await live.start(models=models)
+    assert await status() == {"error": None, "needs_restart": []}
+    await live.reload(models=models, server={"port": 1})
+    refusal = await live.reload(models=models, limits={"nonsense": 1})
+    message = refusal.json()["error"]["message"]
+    assert await status() == {"error": message, "needs_restart": ["server.port"]}
+    await live.reload(models=models)
+    assert await status() == {"error": None, "needs_restart": []}
