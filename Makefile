@@ -70,7 +70,7 @@ test-convert: install-dev $(CONVERT_VENV) ## Convert trained models with llama.c
 	$(SLOW_TESTS) tests/hub/test_real_converter.py
 
 test-page: install-dev ## Drive the web page in Chromium, which must be on PATH
-	$(SLOW_TESTS) tests/api/web/test_browser.py
+	$(SLOW_TESTS) tests/api/web/browser
 
 test-clients: install-dev $(CLIENTS_VENV) tests/clients/node/node_modules ## Run real client libraries and Ollama (needs micromamba)
 	ollama="$(or $(OLLAMA_BINARY),$$($(PYTHON) -m scripts.ollama))" && OLLAMA_BINARY="$$ollama" \

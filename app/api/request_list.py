@@ -2,7 +2,9 @@
 
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from operator import attrgetter
 from typing import Literal
 from urllib.parse import quote
@@ -71,7 +73,7 @@ class RequestList:
         self._recent: deque[RequestSummary] = deque(maxlen=RECENT_REQUESTS)
 
     def begin(self, scope: Scope) -> None:
-        if scope["method"] == "POST" and not route_path(scope).startswith("/admin/"):
+        if scope["method"] == "POST" and not route_path(scope).startswith(("/admin/", "/page/")):
             self._running[id(scope)] = scope, time.time()
 
     def end(self, scope: Scope, *, is_delivered: bool) -> None:
@@ -79,9 +81,28 @@ class RequestList:
         if entry and record.status not in _STRANGERS:
             self._recent.append(_summarise(*entry, _outcome(record, is_delivered)))
 
-    def newest_first(self) -> list[RequestSummary]:
-        running = (_summarise(*entry, "running") for entry in self._running.values())
-        return sorted([*self._recent, *running], key=attrgetter("created"), reverse=True)
+    def newest_first(self, viewer: str, limit: int | None = None) -> list[RequestSummary]:
+        """What the key named `viewer` may see. `limit` applies to running and to ended requests."""
+        running = (_summarise(*entry, "running") for entry in self._running_for(viewer))
+        ended = (each for each in reversed(self._recent) if _may_see(viewer, each.key))
+        listed = [*islice(running, limit), *islice(ended, limit)]
+        return sorted(listed, key=attrgetter("created"), reverse=True)
+
+    def find_running(self, viewer: str, request_id: str) -> RequestSummary | None:
+        for scope, created in self._running_for(viewer):
+            if scope["state"]["caller"].request_id == request_id:
+                return _summarise(scope, created, "running")
+        return None
+
+    def _running_for(self, viewer: str) -> Iterator[tuple[Scope, float]]:
+        """The oldest come first, since those are the ones that a model is working on."""
+        for scope, created in self._running.values():
+            if _may_see(viewer, scope["state"]["caller"].name):
+                yield scope, created
+
+
+def _may_see(viewer: str, owner: str) -> bool:
+    return viewer in (ADMIN, owner)
 
 
 def phase_milliseconds(record: RequestRecord) -> dict[str, float]:
@@ -134,4 +155,4 @@ class Requests(BaseModel):
 async def list_requests(request: Request, caller: CallerDep) -> Requests:
     """Lists running and recent requests. Only the admin key sees those of other keys."""
     requests: RequestList = request.app.state.requests
-    return Requests(data=[r for r in requests.newest_first() if caller.name in (ADMIN, r.key)])
+    return Requests(data=requests.newest_first(caller.name))

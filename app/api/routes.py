@@ -24,5 +24,5 @@ ROUTERS = (
     admin.router,
     pulls.router,
     request_list.router,
-    web.router,
+    *web.ROUTERS,
 )

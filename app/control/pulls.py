@@ -92,13 +92,18 @@ class Pulls:
         finally:
             self._deleting.remove(model)
 
-    def _require_enabled(self) -> None:
+    def why_disabled(self) -> str | None:
         server = self._catalog.settings.server
-        if not server.admin_key and not _is_loopback(server.host):
-            raise ForbiddenError(
-                f"Models cannot be pulled or deleted, because the server listens on {server.host} "
-                "and has no admin key. Set server.admin_key."
-            )
+        if server.admin_key or _is_loopback(server.host):
+            return None
+        return (
+            f"Models cannot be pulled or deleted, because the server listens on {server.host} "
+            "and has no admin key. Set server.admin_key."
+        )
+
+    def _require_enabled(self) -> None:
+        if reason := self.why_disabled():
+            raise ForbiddenError(reason)
 
     def _require_idle(self, model: str, is_busy: bool = False) -> None:
         if is_busy or model in self._deleting:

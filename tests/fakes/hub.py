@@ -35,6 +35,8 @@ class MockHub:
         # Each reply is cut after this many bytes: dropped, or left hanging if `stall` is set.
         self.cut_after = None
         self.stall = False
+        # While this is set, what follows the cut comes a byte at a time. Then the rest comes.
+        self.trickles = False
         self.honours_ranges = True
         self.corrupts = False
         # Statuses to answer the next downloads with.
@@ -97,9 +99,18 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.largest_response and end - start > hub.largest_response:
             return self._fail(400, "")
         content = bytes(len(content)) if hub.corrupts else content
-        stall = hub.stall
-        self._send(206 if wanted else 200, content[start:end], cut_after=hub.cut_after)
+        stall, trickles, sent = hub.stall, hub.trickles, hub.cut_after
+        self._send(206 if wanted else 200, content[start:end], cut_after=sent)
+        if trickles:
+            self._trickle(hub, content[start + sent : end])
         return stall and hub.closing.wait()
+
+    def _trickle(self, hub, rest):
+        with suppress(ConnectionError):
+            while hub.trickles and not hub.closing.wait(0.05):
+                self.wfile.write(rest[:1])
+                rest = rest[1:]
+            self.wfile.write(rest)
 
     def _fail(self, status, code):
         self._send(status, b"{}", {"X-Error-Code": code})

@@ -23,6 +23,7 @@ _POLLED = (
     "/metrics",
     "/admin/models",
     "/admin/devices",
+    "/admin/reload",
     "/admin/requests",
     "/static/",
 )
@@ -66,7 +67,7 @@ class AccessLog:
 
 def _log(scope: Scope, status: int) -> None:
     path = route_path(scope)
-    is_poll = scope["method"] == "GET" and path.startswith(_POLLED)
+    is_poll = path.startswith("/page/") or (scope["method"] == "GET" and path.startswith(_POLLED))
     level = logging.DEBUG if is_poll and status in (200, 304, 503) else logging.INFO
     if not logger.isEnabledFor(level):
         return

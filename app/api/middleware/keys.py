@@ -67,11 +67,15 @@ class Keyring:
         digest = self._digests.get(name)
         return digest.hex() if digest and self._given_names.get(digest) == name else name
 
+    def may_administer(self, name: str | None) -> bool:
+        """Whether a caller that may use the server may use the admin routes too."""
+        return ADMIN not in self._digests or name == ADMIN
+
     def authorize(self, path: str, headers: Headers, *, only_reads: bool) -> str:
         """Returns the caller's name, or raises if the request may not use this path."""
         offered = _offered_keys(headers)
         name = self._identify(offered)
-        if ADMIN in self._digests and path.startswith(_ADMIN_PATHS) and name != ADMIN:
+        if path.startswith(_ADMIN_PATHS) and not self.may_administer(name):
             error = ForbiddenError if name else UnauthorizedError
             raise error("This route needs the admin key, sent as 'Authorization: Bearer KEY'.")
         is_public = only_reads and (path in self._public or path.startswith("/static/"))

@@ -1,49 +1,5 @@
-"""Serves the page's files."""
+"""The page's routers. Those under `/page` need a key, and change whenever the page does."""
 
-from pathlib import Path
+from app.api.web import files, markdown, status
 
-from fastapi import APIRouter
-from fastapi.responses import FileResponse
-
-from app.core.errors import NotFoundError
-
-# Named here because `mimetypes` follows the host's tables, and browsers refuse a mistyped module.
-_MEDIA_TYPES = {
-    ".html": "text/html",
-    ".css": "text/css",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}
-_FILES = {
-    path.name: path
-    for path in (Path(__file__).parent / "static").iterdir()
-    if path.suffix in _MEDIA_TYPES
-}
-_HEADERS = {
-    # The browser itself then refuses outside requests, inline scripts and markup from strings.
-    "Content-Security-Policy": (
-        "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; "
-        "frame-ancestors 'none'; require-trusted-types-for 'script'"
-    ),
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
-    # Otherwise an upgrade could mix old scripts with new ones.
-    "Cache-Control": "no-cache",
-}
-
-router = APIRouter(include_in_schema=False)
-
-
-# Ollama's command line checks for a server with HEAD.
-@router.head("/")
-@router.get("/")
-async def page() -> FileResponse:
-    return await asset("index.html")
-
-
-@router.get("/static/{name}")
-async def asset(name: str) -> FileResponse:
-    path = _FILES.get(name)
-    if path is None:
-        raise NotFoundError("The page has no such file.")
-    return FileResponse(path, media_type=_MEDIA_TYPES[path.suffix], headers=_HEADERS)
+ROUTERS = (files.router, markdown.router, status.router)

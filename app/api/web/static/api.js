@@ -1,46 +1,54 @@
-import { askForKey, currentKey } from "./key.js";
+// Requests to the server. An error without a `status` means that no answer came.
 
-async function send(path, body, signal) {
+import { currentKey } from "./key.js";
+
+const PATIENCE_MS = 30_000;
+
+async function send(path, body, signal, headers = {}) {
   const key = currentKey();
   const response = await fetch(path, {
     method: body ? "POST" : "GET",
     headers: {
+      ...headers,
       ...(key && { authorization: `Bearer ${key}` }),
       ...(body && { "content-type": "application/json" }),
     },
     body: body && JSON.stringify(body),
     signal,
-  }).catch(explain);
+  }).catch(explain("The server cannot be reached."));
   if (response.ok) return response;
-  if (response.status === 401) {
-    const reason = key ? "The server refused that key. Enter another." : "This server needs a key.";
-    if (key !== currentKey() || (await askForKey(reason))) return send(path, body, signal);
-  }
   const problem = await response.json().catch(() => null);
-  const message = problem?.error?.message ?? `The server answered with status ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
+  throw refusal(problem?.error ?? { message: `The server answered with status ${response.status}.` }, response.status);
 }
 
-function explain(error) {
-  throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
-}
+const refusal = ({ message, code }, status) => Object.assign(new Error(message), { code, status });
 
-export const call = async (path, body) => (await send(path, body)).json();
+export const wasStopped = (error) => error?.name === "AbortError";
+
+const explain = (message) => (error) => {
+  throw wasStopped(error) ? error : new Error(message);
+};
+
+const lost = explain("The connection to the server was lost.");
+
+export const get = (path, patience = PATIENCE_MS) => post(path, undefined, AbortSignal.timeout(patience));
+
+export const post = async (path, body, signal) => (await send(path, body, signal)).json().catch(lost);
 
 /** Yields the chunks of a stream of server-sent events. */
-export async function* stream(path, body, signal) {
-  const response = await send(path, body, signal);
+export async function* stream(path, body, signal, headers) {
+  const response = await send(path, { ...body, stream: true }, signal, headers);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (;;) {
-    const { value, done } = await reader.read().catch(explain);
-    if (done) throw new Error("The connection closed before the reply ended.");
+    const { value, done } = await reader.read().catch(lost);
+    if (done) lost();
     const lines = (unfinished + value).split("\n");
     unfinished = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw refusal(chunk.error, response.status);
       yield chunk;
     }
   }

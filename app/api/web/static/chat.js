@@ -1,59 +1,44 @@
-import { call, stream } from "./api.js";
-import { attachImage, attachedImages, clearImages } from "./attachments.js";
-import { byId, el, setNotice } from "./dom.js";
-import { Reply } from "./reply.js";
+// The conversation. `exchanges` is both what the screen shows and what the next request sends.
 
-const picker = byId("model");
+import { stream, wasStopped } from "./api.js";
+import { attachImage, attachedImages, clearImages } from "./attachments.js";
+import { button, byId, setNotice } from "./dom.js";
+import { chosenModel, wantModel, wantedModel } from "./picker.js";
+import { Question, sendOnEnter } from "./question.js";
+import { CONTEXT_ADVICE, Reply } from "./reply.js";
+import { saveChat, savedChat } from "./saved.js";
+import { scrollToEnd } from "./scroll.js";
+import { checkSettings, restoreSettings, settingValues, withSettings } from "./settings.js";
+import { follow, isCurrent, onStatus, showFailure } from "./status.js";
+
 const prompt = byId("prompt");
-const settings = byId("settings");
-const scroller = byId("scroller");
 const turns = byId("turns");
 const notice = byId("chat-notice");
 
-let history = [];
+// Each is `{question, reply}`.
+let exchanges = [];
 let running = null;
 
-export async function showChat() {
-  try {
-    const { data } = await call("v1/models");
-    // A model that has never been loaded may not have a known task yet.
-    const models = data.filter((model) => (model.task ?? "generate") === "generate");
-    const chosen = picker.value || models.find((model) => model.state === "ready")?.id;
-    picker.replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === chosen)));
-    setNotice(notice, models.length ? null : "This server has no model that generates text.");
-  } catch (error) {
-    setNotice(notice, error.message);
-  }
+function show(list) {
+  exchanges = list;
+  const nodes = list.flatMap(({ question, reply }) => [question.node, reply.node]);
+  for (const node of [...turns.children]) if (!nodes.includes(node)) node.remove();
+  turns.append(...nodes.slice(turns.children.length));
+  scrollToEnd();
 }
 
-function requestBody(messages) {
-  const { system, enable_thinking, ...numbers } = Object.fromEntries(new FormData(settings));
-  const chosen = Object.entries(numbers).filter(([, value]) => value !== "");
-  return {
-    model: picker.value,
-    messages: system.trim() ? [{ role: "system", content: system }, ...messages] : messages,
-    stream: true,
-    stream_options: { include_usage: true },
-    ...Object.fromEntries(chosen.map(([name, value]) => [name, Number(value)])),
-    ...(enable_thinking && { enable_thinking: enable_thinking === "true" }),
-  };
+function makeExchange(questionRecord, replyRecord) {
+  const reply = new Reply(replyRecord);
+  reply.tools.append(button("Regenerate", regenerate, { class: "quiet last-only" }));
+  return { question: new Question(questionRecord, resend), reply };
 }
 
-function userMessage(text, images) {
-  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
-  return { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
-}
-
-function userTurn(text, images) {
-  const pictures = images.map((src) => el("img", { src, alt: "Your image" }));
-  return el("article", { class: "turn user", "aria-label": "You" }, ...pictures, el("p", {}, text));
-}
-
-/** Keeps the end in view through a change, unless the reader has scrolled away from it. */
-function following(change) {
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-  change();
-  if (atEnd) scroller.scrollTop = scroller.scrollHeight;
+function messages() {
+  return exchanges.flatMap(({ question, reply }) => {
+    const { content, reasoning } = reply.record;
+    const answer = { role: "assistant", content, reasoning_content: reasoning || null };
+    return reply.isEmpty ? [question.message] : [question.message, answer];
+  });
 }
 
 function setRunning(controller) {
@@ -62,82 +47,113 @@ function setRunning(controller) {
   if (document.activeElement === byId(gone)) prompt.focus();
   byId(shown).hidden = false;
   byId(gone).hidden = true;
+  turns.classList.toggle("running", Boolean(controller));
 }
 
-/** Streams into `reply`, drawing once a frame at most. Resolves to the error that ended it, if any. */
-async function receive(reply, body, signal) {
-  let frame = null;
+/** Streams into `reply`. Resolves to the error that ended it, if any. */
+async function receive(reply, signal) {
+  const id = `page-${crypto.getRandomValues(new BigUint64Array(1))[0].toString(36)}`;
+  // The profile tells a full context from a token limit, which share one `finish_reason`.
+  const body = { model: reply.record.model, ...withSettings(messages()), profile: true };
+  follow(id);
   try {
-    for await (const chunk of stream("v1/chat/completions", body, signal)) {
-      reply.add(chunk);
-      frame ??= requestAnimationFrame(() => {
-        frame = null;
-        following(() => reply.draw());
-      });
-    }
+    for await (const chunk of stream("v1/chat/completions", body, signal, { "x-request-id": id })) reply.add(chunk);
     return null;
   } catch (error) {
+    const isFull = error.code === "context_length_exceeded";
+    if (isFull) error.message = `The context is full. ${CONTEXT_ADVICE} ${error.message}`;
     return error;
   } finally {
-    cancelAnimationFrame(frame);
+    follow("");
   }
 }
 
-async function exchange(text, images) {
-  // "New chat" swaps `history`, so that a reply which ends after it joins the old conversation.
-  const conversation = history;
-  const question = userMessage(text, images);
-  const asked = userTurn(text, images);
-  const reply = new Reply(picker.value);
-  turns.append(asked, reply.node);
-  scroller.scrollTop = scroller.scrollHeight;
+function mayAsk() {
+  if (running) return false;
+  if (chosenModel()) return checkSettings();
+  if (isCurrent()) setNotice(notice, "There is no model to send it to yet. The Pool view lists the models.");
+  else showFailure(notice, new Error("It was not sent, because the server cannot be reached."));
+  return false;
+}
 
+/** Asks a question after the `earlier` exchanges. If it is refused, all is as before, and this is false. */
+async function ask(earlier, questionRecord) {
+  const before = exchanges;
+  const exchange = makeExchange(questionRecord, { model: chosenModel() });
+  wantModel(chosenModel());
+  showFailure(notice, null);
+  before.at(-1)?.question.closeEditor();
+  if (turns.contains(document.activeElement)) prompt.focus();
+  show([...earlier, exchange]);
   setRunning(new AbortController());
-  const error = await receive(reply, requestBody([...conversation, question]), running.signal);
+  const error = await receive(exchange.reply, running.signal);
   setRunning(null);
-  following(() => reply.finish(error));
-
-  const { content, reasoning } = reply;
-  if (!error || content || reasoning) {
-    conversation.push(question, { role: "assistant", content, reasoning_content: reasoning || null });
-  } else if (conversation === history && !prompt.value) {
-    // Nothing came of it, so the message goes back to the composer, to be fixed and sent again.
-    asked.remove();
-    reply.node.remove();
-    prompt.value = text;
-    images.forEach(attachImage);
-    setNotice(notice, error.name === "AbortError" ? null : error.message);
+  exchange.reply.finish(error);
+  const isRefused = Boolean(error) && !wasStopped(error) && exchange.reply.isEmpty;
+  if (isRefused) {
+    show(before);
+    showFailure(notice, error);
   }
+  save();
+  return !isRefused;
 }
 
-byId("composer").onsubmit = (event) => {
+function regenerate() {
+  if (mayAsk()) ask(exchanges.slice(0, -1), exchanges.at(-1).question.record);
+}
+
+async function resend(text) {
+  const { question } = exchanges.at(-1);
+  if (mayAsk() && !(await ask(exchanges.slice(0, -1), { ...question.record, text }))) question.edit(text);
+}
+
+const draft = () => ({ text: prompt.value.trim(), images: attachedImages() });
+
+/** Puts a message back into the composer, before whatever has been typed since. */
+function handBack({ text, images }) {
+  prompt.value = [text, prompt.value].filter(Boolean).join("\n\n");
+  images.forEach(attachImage);
+}
+
+function save() {
+  const records = exchanges.map(({ question, reply }) => ({ question: question.record, reply: reply.record }));
+  saveChat({ exchanges: records, draft: draft(), settings: settingValues(), model: wantedModel() });
+}
+
+function restore(chat) {
+  show(chat.exchanges.map(({ question, reply }) => makeExchange(question, reply)));
+  for (const { reply } of exchanges) reply.finish(null);
+  handBack(chat.draft);
+  restoreSettings(chat.settings);
+  wantModel(chat.model);
+}
+
+byId("composer").onsubmit = async (event) => {
   event.preventDefault();
-  const text = prompt.value.trim();
-  const images = attachedImages();
-  if (running || !picker.value || !(text || images.length)) return;
-  if (!settings.checkValidity()) {
-    settings.showPopover();
-    settings.reportValidity();
-    return;
-  }
+  const message = draft();
+  if (!(message.text || message.images.length) || !mayAsk()) return;
   prompt.value = "";
   clearImages();
-  setNotice(notice, null);
-  exchange(text, images);
+  if (!(await ask(exchanges, message))) handBack(message);
 };
-prompt.onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  prompt.form.requestSubmit();
-};
+prompt.onkeydown = sendOnEnter;
 byId("chat").onkeydown = (event) => {
-  if (event.key === "Escape" && !settings.matches(":popover-open")) running?.abort();
+  if (event.key === "Escape" && !byId("settings").matches(":popover-open")) running?.abort();
 };
 byId("stop").onclick = () => running?.abort();
 byId("clear").onclick = () => {
   running?.abort();
-  history = [];
-  turns.replaceChildren();
-  setNotice(notice, null);
+  show([]);
+  showFailure(notice, null);
+  save();
   prompt.focus();
 };
+onStatus((status) => running && exchanges.at(-1)?.reply.showStatus(status));
+// A phone may discard a hidden tab without any further event.
+document.addEventListener("visibilitychange", save);
+addEventListener("pagehide", save);
+// Otherwise a reload would break the stream first, and the reply would be saved as a failure.
+addEventListener("beforeunload", () => running?.abort());
+
+const saved = savedChat();
+if (saved) restore(saved);

@@ -1,6 +1,6 @@
 // Each device's memory: what the pool's models hold, by kind, and what everything else does.
 
-import { byId, el, patch } from "./dom.js";
+import { byId, el, meter, patch, setNotice } from "./dom.js";
 import { bytes, sum } from "./format.js";
 
 const KINDS = { weights: "Weights", kv_cache: "KV cache", compute: "Compute" };
@@ -16,11 +16,6 @@ function card(device, uses) {
   const other = Math.max(device.total_bytes - device.free_bytes - ours, 0);
   shares.push({ kind: "other", label: "Other", size: other });
 
-  const bars = shares.map(({ kind, size }) => {
-    const bar = el("span", { class: kind });
-    bar.style.width = `${((100 * size) / device.total_bytes).toFixed(2)}%`;
-    return bar;
-  });
   const legend = shares.map(({ kind, label, size }) => el("span", { class: kind }, `${label} ${bytes(size)}`));
   return el(
     "article",
@@ -32,12 +27,13 @@ function card(device, uses) {
       el("span", { class: "muted" }, device.description),
       el("span", { class: "muted" }, `${bytes(ours + other)} of ${bytes(device.total_bytes)}`),
     ),
-    el("div", { class: "meter", "aria-hidden": true }, ...bars),
+    meter(shares.map(({ kind, size }) => ({ kind, share: size / device.total_bytes }))),
     el("p", { class: "legend muted" }, ...legend),
   );
 }
 
-export function showDevices(devices, models) {
+export function showDevices({ data: devices, warnings }, models) {
+  setNotice(byId("devices-notice"), warnings.join(" "));
   const uses = models.flatMap((model) => model.memory);
   const withMemory = devices.filter((device) => device.total_bytes > 0);
   patch(byId("devices"), withMemory.map((device) => card(device, uses)));

@@ -24,12 +24,34 @@ export function setNotice(node, message) {
   node.hidden = !message;
 }
 
-/** Like `replaceChildren`, but keeps the nodes that have not changed. */
-export function patch(parent, children) {
+/** Replaces the children from `start` on, but keeps those that have not changed. */
+export function patch(parent, children, start = 0) {
   children.forEach((child, index) => {
-    const old = parent.children[index];
+    const old = parent.children[start + index];
     if (!old) parent.append(child);
     else if (!old.isEqualNode(child)) old.replaceWith(child);
   });
-  while (parent.children.length > children.length) parent.lastElementChild.remove();
+  while (parent.children.length > start + children.length) parent.lastElementChild.remove();
 }
+
+export function button(label, onclick, attributes = { class: "quiet" }) {
+  return Object.assign(el("button", { type: "button", ...attributes }, label), { onclick });
+}
+
+/** Shows a fraction, or with null that something is under way. */
+export function setProgress(bar, fraction) {
+  if (fraction) bar.value = fraction;
+  else bar.removeAttribute("value");
+}
+
+/** A bar of `{kind, share}` parts, in which the kind gives the colour. */
+export function meter(parts) {
+  const bars = parts.map(({ kind, share }) => {
+    const bar = el("span", { class: kind });
+    bar.style.width = `${(100 * share).toFixed(2)}%`;
+    return bar;
+  });
+  return el("div", { class: "meter", "aria-hidden": true }, ...bars);
+}
+
+export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));

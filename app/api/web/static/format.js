@@ -13,3 +13,10 @@ export function bytes(value) {
 }
 
 export const sum = (items, pick) => items.reduce((total, item) => total + pick(item), 0);
+
+export const clock = (seconds) => new Date(1000 * seconds).toLocaleTimeString([], { hourCycle: "h23" });
+
+/** With a space before it, or empty if it is unknown. */
+export const percent = (fraction) => (fraction ? ` ${Math.floor(100 * fraction)}%` : "");
+
+export const joined = (...facts) => facts.filter(Boolean).join(" · ");

@@ -1,7 +1,7 @@
-import { showChat } from "./chat.js";
+import "./chat.js";
+import "./pool.js";
 import { byId } from "./dom.js";
-import { askForKey } from "./key.js";
-import { watchPool } from "./pool.js";
+import { watchServer } from "./status.js";
 
 function route() {
   const view = location.hash === "#chat" ? "chat" : "pool";
@@ -11,12 +11,17 @@ function route() {
     byId(link.hash.slice(1)).hidden = !current;
     if (current) document.title = `${link.textContent} · Corral`;
   }
-  if (view === "chat") showChat();
 }
 
-byId("key-open").onclick = async () => {
-  if (await askForKey("The key is sent only to this server.")) route();
-};
+/** A button often gives way to its opposite, which a double click or a held key would press too. */
+function ignoreRepeat(event) {
+  const isRepeat = event.detail > 1 || (event.repeat && event.key === "Enter");
+  if (!isRepeat || !event.target.closest("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+for (const type of ["mousedown", "click", "keydown"]) addEventListener(type, ignoreRepeat, { capture: true });
 addEventListener("hashchange", route);
 route();
-watchPool();
+watchServer();

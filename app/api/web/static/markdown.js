@@ -1,46 +1,88 @@
-// The little Markdown that replies lean on. Links, images and HTML deliberately stay as typed.
+// Shows a growing text as Markdown. The server parses it, and is sent only the blocks that can
+// still change. Text that it has yet to see is shown as it came, so a reply never waits for it.
 
-import { el } from "./dom.js";
+import { post } from "./api.js";
+import { copyButton } from "./copy.js";
+import { el, patch, sleep } from "./dom.js";
 
-const FENCE = /^\s*```/;
-const HEADING = /^#{1,6} +(.*)/;
-const ITEM = /^(?:[-*]|(\d+)\.) +(.*)/;
-const SPAN = /(`[^`\n]+`|\*\*[^*\n]+\*\*)/;
+// The server's LONGEST_PIECE, in whole characters.
+const PIECE = /^.{0,16384}/su;
+const PAUSE_MS = 80;
+const RETRY_MS = 2000;
+// A long block is parsed again only once it has grown by this share, which keeps the cost linear.
+const GROWTH = 1 / 32;
+const HOLDS_TEXT = "p, ul, ol, li, blockquote, .code, pre, .lines";
+// Code is split into blocks of lines, so that the browser lays out only the last one as it grows.
+const LINES = /(?:[^\n]*\n){0,49}[^\n]*\n?/g;
 
-function spans(text) {
-  return text.split(SPAN).map((part, index) => {
-    if (index % 2 === 0) return part;
-    return part[0] === "`" ? el("code", {}, part.slice(1, -1)) : el("strong", {}, part.slice(2, -2));
-  });
+function build(node) {
+  if (typeof node === "string") return node;
+  const [tag, attributes, children] = node;
+  if (tag === "pre") return code(children[0]);
+  const element = el(tag, attributes);
+  for (const child of children) element.append(build(child));
+  if (tag === "a") return Object.assign(element, { target: "_blank", rel: "noopener noreferrer" });
+  return tag === "table" ? el("div", { class: "table", tabindex: 0 }, element) : element;
 }
 
-export function renderMarkdown(text) {
-  const blocks = [];
-  let open = null;
-  const start = (tag, attributes = {}) => blocks.push((open = el(tag, attributes)));
-  const addLine = (...parts) => open.append(open.hasChildNodes() ? "\n" : "", ...parts);
+function code(text) {
+  const blocks = text.match(LINES).filter(Boolean).map((lines) => el("span", { class: "lines" }, lines));
+  const pre = el("pre", { tabindex: 0 }, ...blocks);
+  return el("div", { class: "code" }, copyButton("Copy code", () => pre.textContent), pre);
+}
 
-  for (const line of text.split("\n")) {
-    const heading = HEADING.exec(line);
-    const item = ITEM.exec(line);
-    if (open?.localName === "pre") {
-      if (FENCE.test(line)) open = null;
-      else addLine(line);
-    } else if (FENCE.test(line)) {
-      start("pre", { tabindex: 0 });
-    } else if (!line.trim()) {
-      open = null;
-    } else if (heading) {
-      start("h3");
-      addLine(...spans(heading[1]));
-    } else if (item) {
-      const tag = item[1] ? "ol" : "ul";
-      if (open?.localName !== tag) start(tag);
-      open.append(el("li", item[1] ? { value: item[1] } : {}, ...spans(item[2])));
-    } else {
-      if (open?.localName !== "p") start("p");
-      addLine(...spans(line));
-    }
+/** The element in which the text goes on. */
+function end(node) {
+  const last = node.lastChild;
+  return last?.matches?.(HOLDS_TEXT) ? end(last) : node;
+}
+
+export class Markdown {
+  node = el("div", { class: "answer" });
+  #settled = 0;
+  // The source of the blocks after the settled ones, and the text that has come since.
+  #rest = "";
+  #fresh = "";
+  #unparsed = this.node.appendChild(el("span", { class: "unparsed" }));
+  #isWhole = false;
+  #isParsing = false;
+
+  append(text) {
+    this.#fresh += text;
+    this.#unparsed.append(text);
+    this.#catchUp();
   }
-  return blocks;
+
+  finish() {
+    this.#isWhole = true;
+    this.#catchUp();
+  }
+
+  async #catchUp() {
+    if (this.#isParsing) return;
+    this.#isParsing = true;
+    while (this.#fresh.trim() && (this.#isWhole || this.#fresh.length > GROWTH * this.#rest.length)) {
+      const parsed = await this.#parse();
+      await sleep(parsed ? PAUSE_MS : RETRY_MS);
+      if (!this.node.isConnected) break;
+    }
+    if (this.#isWhole && !this.#fresh.trim()) this.#unparsed.remove();
+    this.#isParsing = false;
+  }
+
+  async #parse() {
+    // The parser would drop a space at the end, which the next word needs.
+    const [most] = this.#fresh.match(PIECE);
+    const piece = most.trimEnd() || most;
+    const parsed = await post("page/markdown", { text: this.#rest + piece }).catch(() => null);
+    if (!parsed) return false;
+    this.#rest = parsed.rest;
+    this.#fresh = this.#fresh.slice(piece.length);
+    this.#unparsed.remove();
+    patch(this.node, [...parsed.settled, ...parsed.open].map(build), this.#settled);
+    this.#settled += parsed.settled.length;
+    this.#unparsed.textContent = this.#fresh;
+    end(this.node).append(this.#unparsed);
+    return true;
+  }
 }

@@ -1,60 +1,97 @@
-import { el, patch, setText } from "./dom.js";
-import { count, duration } from "./format.js";
-import { renderMarkdown } from "./markdown.js";
+import { wasStopped } from "./api.js";
+import { copyButton } from "./copy.js";
+import { el, setNotice, setProgress, setText } from "./dom.js";
+import { count, duration, percent } from "./format.js";
+import { Markdown } from "./markdown.js";
 
-/** An assistant's turn, built up from the chunks of a chat completion. */
+export const CONTEXT_ADVICE = "Start a new chat, shorten the last message, or raise the model's “context” setting.";
+
+function waitingFor(request, model) {
+  if (request?.phase === "queue") return "Queued behind other requests…";
+  if (request?.phase === "prefill") return `Reading the prompt (${count(request.prompt_tokens)} tokens)…`;
+  if (request?.phase !== "load") return "Waiting for the model…";
+  if (model?.state === "downloading") return `Downloading the model…${percent(model.progress)}`;
+  return model?.progress ? `Loading the model…${percent(model.progress)}` : "Waiting for the model to load…";
+}
+
+/** An assistant's turn, built up from the chunks of a chat completion or from its saved `record`. */
 export class Reply {
-  content = "";
-  reasoning = "";
   #sent = performance.now();
   #firstToken = null;
-  #timings = null;
-  #finishReason = null;
-  #thought = el("p", {});
-  #fold = el("details", { hidden: "" }, el("summary", {}, "Reasoning"), this.#thought);
-  #answer = el("div", { class: "answer" });
-  #footer = el("footer", { class: "muted" }, "Waiting for the model…");
+  #thought = new Text();
+  #fold = el("details", { hidden: "" }, el("summary", {}, "Reasoning"), el("p", {}, this.#thought));
+  #answer = new Markdown();
+  #notice = el("p", { class: "notice", hidden: "" });
+  #progress = el("progress", { "aria-label": "Progress of the model", hidden: "" });
+  #footer = el("footer", { class: "muted" }, waitingFor());
+  tools = el("div", { class: "tools" });
 
-  constructor(model) {
+  constructor({ model, content = "", reasoning = "", facts = ["Stopped"], problem = null }) {
+    // Until the reply ends, its record describes it as a reload would leave it.
+    this.record = { model, content: "", reasoning: "", facts, problem };
+    const parts = [this.#fold, this.#answer.node, this.#notice, this.#progress, this.#footer, this.tools];
     // While it is busy, a screen reader waits, and then reads the reply once.
-    const attributes = { class: "turn assistant", "aria-busy": true };
-    this.node = el("article", attributes, el("h2", {}, model), this.#fold, this.#answer, this.#footer);
+    this.node = el("article", { class: "turn assistant", "aria-busy": true }, el("h2", {}, model), ...parts);
+    this.#write(content, reasoning);
   }
 
-  add(chunk) {
-    const [choice] = chunk.choices;
-    this.content += choice?.delta.content ?? "";
-    this.reasoning += choice?.delta.reasoning_content ?? "";
-    this.#finishReason ??= choice?.finish_reason;
-    this.#timings = chunk.timings ?? this.#timings;
-    if (this.content || this.reasoning) this.#firstToken ??= performance.now() - this.#sent;
+  get isEmpty() {
+    return !this.record.content && !this.record.reasoning;
   }
 
-  draw() {
-    this.#fold.hidden = !this.reasoning;
-    setText(this.#thought, this.reasoning.trim());
-    patch(this.#answer, renderMarkdown(this.content));
-    if (this.#firstToken !== null) setText(this.#footer, this.content ? "Writing…" : "Thinking…");
+  /** Says what the reply is waiting for, given the server's status or null. */
+  showStatus(status) {
+    const model = status?.models.find(({ id }) => id === status.followed?.model);
+    this.#progress.hidden = !(status?.followed?.phase === "load" && this.isEmpty);
+    setProgress(this.#progress, model?.progress);
+    if (!status) setText(this.#footer, "Waiting for the server…");
+    else setText(this.#footer, this.isEmpty ? waitingFor(status.followed, model) : this.#activity);
+  }
+
+  add({ choices: [choice], timings, profile }) {
+    this.#write(choice?.delta.content ?? "", choice?.delta.reasoning_content ?? "");
+    if (timings) this.#conclude(timings, profile.stop_reasons[0]);
+    if (this.isEmpty) return;
+    this.#firstToken ??= performance.now() - this.#sent;
+    this.#progress.hidden = true;
+    setText(this.#footer, this.#activity);
   }
 
   finish(error) {
-    this.draw();
-    const stopped = error?.name === "AbortError";
-    if (error && !stopped) this.#footer.before(el("p", { class: "notice" }, error.message));
-    const facts = [stopped && "Stopped", ...this.#facts()].filter(Boolean);
-    this.#footer.replaceChildren(...facts.map((fact) => el("span", {}, fact)));
+    const { record } = this;
+    if (error && !wasStopped(error)) Object.assign(record, { facts: [], problem: error.message });
+    this.#answer.finish();
+    setNotice(this.#notice, record.problem);
+    this.#progress.hidden = true;
+    this.#footer.replaceChildren(...record.facts.map((fact) => el("span", {}, fact)));
+    if (record.content) this.tools.prepend(copyButton("Copy reply", () => record.content));
     this.node.ariaBusy = false;
   }
 
-  #facts() {
-    if (!this.#timings) return [];
-    const { predicted_n, predicted_per_second, prompt_n, cache_n } = this.#timings;
-    return [
-      this.#finishReason === "length" && "Cut off at the token limit",
+  get #activity() {
+    return this.record.content ? "Writing…" : "Thinking…";
+  }
+
+  #write(content, reasoning) {
+    if (content) this.#answer.append(content);
+    if (reasoning) this.#thought.appendData(this.record.reasoning ? reasoning : reasoning.trimStart());
+    this.record.content += content;
+    this.record.reasoning += reasoning;
+    this.#fold.hidden = !this.record.reasoning;
+  }
+
+  #conclude({ predicted_n, predicted_per_second, prompt_n, cache_n }, stopReason) {
+    const prompt = prompt_n + cache_n;
+    if (stopReason === "context") {
+      this.record.problem = `The context is full, at ${count(prompt + predicted_n)} tokens. ${CONTEXT_ADVICE}`;
+    }
+    this.record.facts = [
+      stopReason === "token_limit" && "Cut off at “Max tokens”, which Settings can raise",
+      stopReason === "time_limit" && "Cut off at the model's time limit",
       `${count(predicted_n)} tokens`,
       predicted_per_second && `${count(predicted_per_second)} tokens/s`,
       this.#firstToken && `first token in ${duration(this.#firstToken)}`,
-      `prompt ${count(prompt_n + cache_n)} (${count(cache_n)} cached)`,
-    ];
+      `prompt ${count(prompt)} (${count(cache_n)} cached)`,
+    ].filter(Boolean);
   }
 }

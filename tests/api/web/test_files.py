@@ -17,7 +17,7 @@ def test_everything_that_the_page_names_is_served_from_here(client):
         seen.add(path := waiting.pop())
         assert path.startswith("static/")
         text = client.get(path).raise_for_status().text
-        waiting |= {f"static/{name}" for name in re.findall(r'from "\./(.+)"', text)} - seen
+        waiting |= {f"static/{name}" for name in re.findall(r'"\./(.+)";', text)} - seen
     assert client.get("static/pool.js").headers["content-type"].startswith("text/javascript")
     assert "static/pool.js" in seen
 

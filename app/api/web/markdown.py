@@ -1,0 +1,166 @@
+"""Parses a reply's Markdown for the page, a piece at a time as it streams.
+
+The answer is a tree and not HTML, because the page's policy forbids making markup from strings.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fastapi import Response
+from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
+from markdown_it.token import Token
+from pydantic import Field
+
+from app.api.bodies import Body
+from app.api.routing import json_response, json_router
+from app.service.threads import in_thread
+
+router = json_router(prefix="/page", include_in_schema=False)
+
+# In characters. The page sends the last answer's `rest`, and at most one piece of new text.
+LONGEST_REST = 49_152
+LONGEST_PIECE = 16_384
+# A short text can make a great many tokens, since a table's missing cells are filled in.
+_MOST_TOKENS = 30_000
+_DEEPEST = 32
+_SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
+# The page's own headings take the first two levels.
+_HEADINGS = {"h1": "h3", "h2": "h4", "h3": "h5", "h4": "h6", "h5": "h6"}
+
+Element = tuple[str, dict[str, str], list["Element | str"]]
+Node = Element | str
+
+
+class MarkdownBody(Body):
+    """A reply's text, from the start of a block."""
+
+    text: str = Field(max_length=LONGEST_REST + LONGEST_PIECE)
+
+
+@dataclass(frozen=True, slots=True)
+class Parsed:
+    """The blocks that no further text can change, and the others with their source."""
+
+    settled: list[Node]
+    open: list[Node]
+    rest: str
+
+
+@router.post("/markdown")
+async def parse_markdown(body: MarkdownBody) -> Response:
+    return await in_thread(lambda: json_response(parse(body.text)))
+
+
+def parse(text: str) -> Parsed:
+    """The next call takes `rest` and whatever text has followed, so settled text is parsed once."""
+    text = text.replace("\r", "")
+    try:
+        return _settle(text)
+    except _TooManyTokensError:
+        return Parsed([("p", {}, [text])], [], "")
+
+
+def _settle(text: str) -> Parsed:
+    tokens, lines = _PARSER.parse(text), text.split("\n")
+    index, line = _last_certain_start(tokens, len(lines) - 1)
+    rest = "\n".join(lines[line:])
+    if len(rest) > LONGEST_REST:
+        return _cut(text)
+    return Parsed(_tree(tokens[:index]), _tree(tokens[index:]), rest)
+
+
+def _last_certain_start(tokens: Sequence[Token], whole_lines: int) -> tuple[int, int]:
+    """The token and line of the last block that is sure to start there. A table takes two lines."""
+    for index, token in reversed(list(enumerate(tokens))):
+        if token.level == 0 and token.map and token.map[0] + 2 <= whole_lines:
+            return index, token.map[0]
+    return 0, 0
+
+
+def _cut(text: str) -> Parsed:
+    """Cuts a block that outgrows the limit, after a line if it can. Code goes on as code."""
+    end = text.rfind("\n", -LONGEST_PIECE) + 1 or len(text)
+    tokens, rest = _PARSER.parse(text[:end]), text[end:]
+    if tokens and (last := tokens[-1]).type == "fence" and last.map:
+        has_no_end = (
+            len(last.content.removesuffix("\n").split("\n")) == last.map[1] - last.map[0] - 1
+        )
+        rest = f"{last.markup[:80]}\n{rest}" if has_no_end else rest
+    return Parsed(_tree(tokens), _tree(_PARSER.parse(rest)), rest)
+
+
+def _tree(tokens: Sequence[Token]) -> list[Node]:
+    root: list[Node] = []
+    stack = [root]
+    for token in (each for block in tokens for each in _flattened(block)):
+        if token.nesting < 0:
+            stack.pop()
+        elif token.nesting == 0:
+            stack[-1].extend(filter(None, [_leaf(token)]))
+        elif token.hidden or len(stack) > _DEEPEST:
+            stack.append(stack[-1])
+        else:
+            children: list[Node] = []
+            stack[-1].append((_HEADINGS.get(token.tag, token.tag), _attributes(token), children))
+            stack.append(children)
+    return root
+
+
+def _flattened(token: Token) -> Sequence[Token]:
+    return (token.children or ()) if token.type == "inline" else (token,)
+
+
+def _attributes(token: Token) -> dict[str, str]:
+    attributes = {name: str(value) for name, value in token.attrs.items()}
+    # The page's policy forbids inline styles, which is how a column's alignment comes.
+    if style := attributes.pop("style", None):
+        attributes["class"] = style.removeprefix("text-align:")
+    return attributes
+
+
+def _leaf(token: Token) -> Node:
+    match token.type:
+        case "fence" | "code_block":
+            return "pre", {}, [token.content.removesuffix("\n")]
+        case "code_inline":
+            return "code", {}, [token.content]
+        case "hr":
+            return "hr", {}, []
+        case "softbreak" | "hardbreak":
+            return "\n"
+        case "image":
+            # Fetching it would tell its host of the reader, and of anything put into its address.
+            return "a", {"href": str(token.attrs["src"])}, [f"Image: {token.content or 'untitled'}"]
+    return token.content
+
+
+class _TooManyTokensError(Exception):
+    """Ends a parse that would take too long."""
+
+
+def _count_tokens(state: StateBlock, _start: int, _end: int, _silent: bool) -> bool:
+    if len(state.tokens) > _MOST_TOKENS:
+        raise _TooManyTokensError
+    return False
+
+
+class _Parser(MarkdownIt):
+    """CommonMark with tables and strikethrough. HTML and links to anything but the web are text."""
+
+    def __init__(self) -> None:
+        super().__init__("commonmark", {"html": False})
+        self.enable(["table", "strikethrough"])
+        # A link's definition could change a block that has settled.
+        self.disable("reference")
+        # A table tries the rules that can end a quotation before each of its rows.
+        self.block.ruler.before("table", "count_tokens", _count_tokens, {"alt": ["blockquote"]})
+        # The rules are compiled at their first use, which must not happen on two threads at once.
+        self.parse("a")
+
+    def validateLink(self, url: str) -> bool:  # noqa: N802
+        return bool(_SAFE_LINK.match(url))
+
+
+_PARSER = _Parser()

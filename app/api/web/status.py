@@ -1,0 +1,87 @@
+"""What the page may know with any key: that key's rights and requests, and the models' states."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from fastapi import Request
+
+from app.api.deps import CallerDep, PoolDep
+from app.api.middleware.keys import ANONYMOUS
+from app.api.request_list import RequestList, RequestSummary
+from app.api.routing import json_router
+from app.core.errors import ModelNotFoundError
+from app.core.loading import Task
+from app.core.status import State
+
+router = json_router(prefix="/page", include_in_schema=False)
+
+_LISTED_REQUESTS = 20
+
+
+@dataclass(frozen=True, slots=True)
+class ModelState:
+    """The part of a `ModelStatus` that tells of no paths, and of no other key's use."""
+
+    id: str
+    state: State
+    progress: float | None
+    task: Task | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PageStatus:
+    """What the page polls."""
+
+    # The name of the caller's key, if it sent one that the server knows.
+    key: str | None
+    may_administer: bool
+    why_no_pulls: str | None
+    models: list[ModelState]
+    # None if the caller may list none.
+    requests: list[RequestSummary] | None
+    # The request whose id was given as `follow`, while it runs.
+    followed: RequestSummary | None
+
+
+@dataclass(frozen=True, slots=True)
+class ChatModel:
+    """A name that a chat can be sent to."""
+
+    id: str
+    state: State
+    # False if its task is unknown, because its files are not here or cannot be read.
+    is_certain: bool
+
+
+@router.get("/status")
+async def status(
+    request: Request, pool: PoolDep, caller: CallerDep, follow: str = ""
+) -> PageStatus:
+    """It waits for nothing, so that the page can take silence for an outage."""
+    state = request.app.state
+    requests: RequestList = state.requests
+    key = None if caller.name == ANONYMOUS else caller.name
+    may_administer = state.keyring.may_administer(caller.name)
+    # Callers without a key share one name, so its requests are not this caller's own.
+    may_list = key or may_administer
+    return PageStatus(
+        key=key,
+        may_administer=may_administer,
+        why_no_pulls=state.pulls.why_disabled(),
+        models=[ModelState(m.id, m.state, m.progress, m.task) for m in pool.statuses()],
+        requests=requests.newest_first(caller.name, _LISTED_REQUESTS) if may_list else None,
+        followed=requests.find_running(caller.name, follow) if follow else None,
+    )
+
+
+@router.get("/chat-models")
+async def chat_models(pool: PoolDep) -> list[ChatModel]:
+    """The first call may be slow, since it reads the files of the models that have never loaded."""
+    await pool.refresh(None)
+    models = []
+    for name in dict.fromkeys(pool.names()):
+        # A reload may remove a model meanwhile.
+        with suppress(ModelNotFoundError):
+            if (task := await pool.task(name)) in ("generate", None):
+                models.append(ChatModel(name, pool.status(name).state, task is not None))
+    return models

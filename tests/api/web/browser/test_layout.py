@@ -1,0 +1,42 @@
+"""Screenshots are left in build/screenshots."""
+
+import pytest
+
+from tests.api.web.browser.steps import ask, button, expect, go
+from tests.e2e.server import ROOT
+
+pytestmark = pytest.mark.slow
+
+# Code and tables scroll by themselves. Everything else must lie within the screen.
+STICKING_OUT = """() => [...document.querySelectorAll("body *:not(pre *, .table *, svg *)")]
+    .filter((node) => {
+        const box = node.getBoundingClientRect();
+        return box.width && (box.left < 0 || box.right > innerWidth);
+    }).map((node) => node.cloneNode().outerHTML)"""
+SCROLLING = "nodes => nodes.filter(node => node.scrollWidth > node.clientWidth).length"
+
+
+@pytest.mark.parametrize("width", [1200, 320])
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_everything_fits_and_follows_the_theme(visit, server, theme, width):
+    def check(name):
+        page.screenshot(path=ROOT / "build" / "screenshots" / f"{name}-{theme}-{width}.png")
+        assert page.evaluate(STICKING_OUT) == []
+        assert page.eval_on_selector_all("html, #pool, #scroller", SCROLLING) == 0
+
+    page = visit(server, "chat")
+    page.set_viewport_size({"width": width, "height": 900})
+    page.emulate_media(color_scheme=theme)
+    expect(ask(page, "Format " + "w" * 90).get_by_role("cell", name="Q8_0")).to_be_visible()
+    red = page.evaluate("getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0]")
+    assert (int(red) < 128) == (theme == "dark")
+    assert page.locator(".bar").bounding_box()["height"] < 64
+    check("chat")
+    for name in ("Edit", "Settings", "API key"):
+        button(page, name).click()
+        check(name.lower().replace(" ", "-"))
+        page.keyboard.press("Escape")
+    go(page, "Pool")
+    for content in (".device", ".request"):
+        expect(page.locator(content).first).to_be_visible()
+    check("pool")

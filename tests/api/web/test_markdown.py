@@ -1,0 +1,122 @@
+import threading
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from app.api.web import markdown
+from app.api.web.markdown import LONGEST_PIECE, LONGEST_REST, parse
+
+FRAGMENTS = (
+    "\n", "\n", "\n\n", "\r\n", " ", "  ", "    ", "word", "- ", "1. ", "2", ".", "> ", "# ", "#",
+    "```", "~~~", "*", "**", "`", "| a | b |\n", "|---|--:|", "|", "---", "===", "[a]", "<b>",
+    "(https://a.example)", ": https://a.example", "é😀",
+)  # fmt: skip
+
+
+def html(nodes):
+    """Text is quoted, so that it cannot pass for a tag."""
+    return "".join(
+        repr(node) if isinstance(node, str) else f"<{node[0]}{node[1] or ''}>{html(node[2])}</>"
+        for node in nodes
+    )
+
+
+def whole(text):
+    parsed = parse(text)
+    return parsed.settled + parsed.open
+
+
+def streamed(pieces):
+    """The blocks as the page would have them, and the length of each text that it sent."""
+    settled, rest, sent = [], "", []
+    for piece in pieces:
+        sent.append(len(rest + piece))
+        parsed = parse(rest + piece)
+        settled, rest = settled + parsed.settled, parsed.rest
+    return settled + parsed.open, sent
+
+
+def cut(text, size):
+    return [text[start : start + size] for start in range(0, len(text), size)]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("*a* ~~b~~\n`c`", "<p><em>'a'</>' '<s>'b'</>'\\n'<code>'c'</></>"),
+        ("# a\n> b", "<h3>'a'</><blockquote><p>'b'</></>"),
+        (
+            "3. a\n   - b\n     ```py\n     c\n     ```",
+            "<ol{'start': '3'}><li>'a'<ul><li>'b'<pre>'c'</></></></></>",
+        ),
+        ("| a |\n|--:|", "<table><thead><tr><th{'class': 'right'}>'a'</></></></>"),
+        ("[a](https://a.example)", "<p><a{'href': 'https://a.example'}>'a'</></>"),
+        ("![a](https://a.example)", "<p><a{'href': 'https://a.example'}>'Image: a'</></>"),
+    ],
+)
+def test_it_reads_markdown(text, expected):
+    assert html(whole(text)) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<script>alert(1)</script>",
+        "a <img src=x onerror=alert(1)>",
+        "[a](javascript:alert(1))",
+        "[a](JaVaScRiPt:alert(1))",
+        "<javascript:alert(1)>",
+        "![a](data:image/png;base64,AAAA)",
+        "[a](/admin/models)",
+        "[a](//a.example)",
+        "[1]: https://a.example",
+    ],
+)
+def test_html_and_other_links_stay_text(text):
+    assert whole(text) == [("p", {}, [text])]
+
+
+@settings(max_examples=500, deadline=None)
+@given(st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=40), st.integers(1, 9))
+def test_any_split_gives_what_the_whole_text_gives(fragments, size):
+    text = "".join(fragments)
+    assert streamed(cut(text, size))[0] == whole(text)
+
+
+def test_settled_text_is_not_sent_again():
+    blocks, sent = streamed(cut("Some *words* here.\n\n- one\n- two\n\n" * 300, 20))
+    assert len(blocks) == 600
+    assert max(sent) < 100
+
+
+def test_code_that_outgrows_the_limit_goes_on_as_code():
+    code = "# not a heading\n" * 8000
+    blocks, sent = streamed(cut(f"```py\n{code}```\n*after*", LONGEST_PIECE))
+    assert max(sent) <= LONGEST_REST + LONGEST_PIECE
+    assert [tag for tag, *_ in blocks] == ["pre", "pre", "pre", "p"]
+    assert "\n".join(text for _, _, [text] in blocks[:3]) == code.removesuffix("\n")
+
+
+def test_a_table_of_missing_cells_is_given_up_as_text():
+    text = "|a" * 250 + "\n" + "|-" * 250 + "\n" + "b\n" * 250
+    assert whole(text) == [("p", {}, [text])]
+
+
+@pytest.mark.parametrize("text", ["*" * 5000 + "a" + "*" * 5000, ">" * 5000 + "a", "- " * 5000])
+def test_nesting_is_bounded(scripted, text):
+    reply = scripted.http.post("/page/markdown", json={"text": text}).raise_for_status()
+    assert reply.text.count("[") < 100
+
+
+def test_a_long_text_is_refused(scripted):
+    text = "a" * (LONGEST_REST + LONGEST_PIECE)
+    assert scripted.http.post("/page/markdown", json={"text": text}).is_success
+    refusal = scripted.http.post("/page/markdown", json={"text": text + "a"})
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "text")
+
+
+async def test_it_parses_off_the_event_loop(monkeypatch):
+    monkeypatch.setattr(markdown, "parse", lambda _: threading.get_ident())
+    response = await markdown.parse_markdown(markdown.MarkdownBody(text="a"))
+    assert int(response.body) != threading.get_ident()
