@@ -72,7 +72,7 @@ function mayAsk() {
   if (running) return false;
   if (chosenModel()) return checkSettings();
   if (isCurrent()) setNotice(notice, "There is no model to send it to yet. The Pool view lists the models.");
-  else showFailure(notice, new Error("It was not sent, because the server cannot be reached."));
+  else showFailure(notice, new Error("It was not sent, because the page is not connected to the server."));
   return false;
 }
 

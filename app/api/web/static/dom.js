@@ -26,12 +26,14 @@ export function setNotice(node, message) {
 
 /** Replaces the children from `start` on, but keeps those that have not changed. */
 export function patch(parent, children, start = 0) {
+  const olds = [];
+  for (let old = parent.children[start]; old; old = old.nextElementSibling) olds.push(old);
   children.forEach((child, index) => {
-    const old = parent.children[start + index];
+    const old = olds[index];
     if (!old) parent.append(child);
     else if (!old.isEqualNode(child)) old.replaceWith(child);
   });
-  while (parent.children.length > start + children.length) parent.lastElementChild.remove();
+  for (const old of olds.slice(children.length)) old.remove();
 }
 
 export function button(label, onclick, attributes = { class: "quiet" }) {

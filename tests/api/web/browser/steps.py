@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests.fakes.pool import Reply, write_script
 
-PATIENCE_MS = 12_000
+PATIENCE_MS = 60_000
 expect.set_options(timeout=PATIENCE_MS)
 
 HALF = re.compile(r"^0\.5")

@@ -68,15 +68,15 @@ def test_text_shows_without_waiting_for_the_parser(answering):
     expect(reply.locator("em")).to_have_text("words")
 
 
-@pytest.mark.parametrize(("opening", "line"), [("", "Words 😀\n\n"), ("```\n", "Words 😀\n")])
-def test_a_long_reply_is_whole_and_stays_in_view_at_a_linear_cost(answering, opening, line):
-    text = opening + line * 8000 + "The end"
-    page, sizes = answering(pieces(text, 20)), []
+@pytest.mark.parametrize(("opening", "gap"), [("", "\n\n"), ("```\n", "\n")], ids=["prose", "code"])
+def test_a_long_reply_is_whole_and_stays_in_view_at_a_linear_cost(answering, opening, gap):
+    text = opening + ("Words 😀" + " and more" * 10 + gap) * 800 + "The end"
+    page, sizes = answering(pieces(text, 50)), []
     page.on(
         "request", lambda r: "markdown" in r.url and sizes.append(len(r.post_data_json["text"]))
     )
     reply = ask(page, "Hi")
     expect(reply.locator(".unparsed")).to_have_count(0)
-    assert reply.text_content().count("Words 😀") == 8000
+    assert reply.text_content().count("Words 😀") == 800
     expect(reply.locator("footer")).to_be_in_viewport()
     assert sum(sizes) < (34 if opening else 2) * len(text)

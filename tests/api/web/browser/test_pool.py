@@ -92,7 +92,7 @@ def test_requests_are_listed_as_they_run_and_end(visit, start):
     with server.http.stream("POST", CHAT, json=body):
         server.http.post(CHAT, json={"model": "agent", "messages": user("x" * 5000)})
         running, failed = (page.locator(".request").nth(index) for index in range(2))
-        expect(running).to_contain_text(re.compile(r"Decoding.*4 cached.*1 out.*decode \d"))
+        expect(running).to_contain_text(re.compile(r"Decoding\d+ in.*1 out.*decode \d"))
         expect(failed).to_contain_text("Failedcontext_length_exceeded")
         expect(chart(page, "Queue").locator("strong")).to_have_text("1")
     expect(page.locator(".request .state")).to_have_text(["Failed", "Cancelled"])

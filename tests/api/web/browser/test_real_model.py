@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.api.web.browser.steps import ask, button, expect, go, row
-from tests.api.wire import post
+from tests.api.web.browser.steps import ask, expect, row
+from tests.api.wire import CHAT, post, user
 from tests.e2e.server import serve
 from tests.fakes.rpc import RpcServer
 
@@ -33,16 +33,19 @@ def test_a_gpu_has_a_card_and_a_model_says_why_it_is_there(visit, server):
     expect(page.get_by_text("context is set.")).to_be_visible()
 
 
-def test_a_full_context_and_a_cache_miss_are_explained(visit, server):
+def test_a_full_context_is_explained(visit, server):
     page = visit(server, "chat")
     page.route("**/chat/completions", endless)
     reply = ask(page, "A long question. " * 20)
     expect(reply).to_contain_text("The context is full, at 512 tokens. Start a new chat")
     expect(reply).not_to_contain_text("Cut off")
-    button(page, "Edit").click()
-    page.get_by_label("Edited text").fill("A long question. " * 15 + "Another ending. " * 5)
-    button(page, "Resend").click()
-    go(page, "Pool")
+
+
+def test_a_cache_miss_has_its_cause(visit, server):
+    later = [{"role": "assistant", "content": "Noted."}, *user("Go on.")]
+    for ending in ("One. ", "Two. "):
+        post(server, CHAT, messages=[*user("A recipe. " * 25 + ending * 20), *later], max_tokens=1)
+    page = visit(server, "pool")
     first, second = (page.locator(".request").nth(index) for index in (1, 0))
     expect(first).to_contain_text("Cache miss: a new conversation")
     expect(second).to_contain_text(re.compile(r"Cache miss: changed at token \d+, in message 0"))
