@@ -17,7 +17,7 @@ const STATES = {
 const TASKS = { generate: "Text", embed: "Embeddings", rerank: "Reranking" };
 
 const isBusy = (model) => ["downloading", "loading"].includes(model.state);
-const plain = (sentence) => sentence.replaceAll("`", "");
+const plain = (sentence) => sentence.replace(/`(.*?)`/g, "“$1”");
 
 function describe(model) {
   if (!model.architecture) return TASKS[model.task] ?? "Not loaded yet";

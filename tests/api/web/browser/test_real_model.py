@@ -30,7 +30,7 @@ def test_a_gpu_has_a_card_and_a_model_says_why_it_is_there(visit, server):
     placement = row(page, "tiny").locator("summary")
     expect(placement).to_have_text("3 of 3 layers on RPC0. Every layer fits on RPC0.")
     placement.click()
-    expect(page.get_by_text("context is set.")).to_be_visible()
+    expect(page.get_by_text("“context” is set.")).to_be_visible()
 
 
 def test_a_full_context_is_explained(visit, server):
