@@ -54,7 +54,7 @@ class HistoryDrafter(Drafter):
         owner = sequence.tenant, sequence.namespace
         history = self._histories.pop(owner, None) or NgramIndex([], (_NGRAM_SIZE,))
         self._tokens -= len(history.tokens)
-        history.tokens += [*reply, _END_OF_REPLY]
+        history.append([*reply, _END_OF_REPLY])
         if len(history.tokens) > _TOKENS_PER_HISTORY:
             history = NgramIndex(history.tokens[-_TOKENS_PER_HISTORY // 2 :], (_NGRAM_SIZE,))
         self._histories[owner] = history

@@ -12,9 +12,9 @@ from app.engine.speculation.lookahead import GrammarLookahead
 # Longer matches are no more telling.
 _MAX_MATCH = 24
 _GRADE_OF_MATCH = [0, 0, 1, 2, 3, 3, *[4] * 4, *[5] * (_MAX_MATCH - 10), 6]
-# The acceptance rate of each grade before anything has been seen, and then that of a fork.
-FIRST_RATES = (0.2, 0.35, 0.5, 0.6, 0.75, 0.88, 0.95, 0.5)
-_FORK = len(FIRST_RATES) - 1
+# The acceptance rate of each grade before anything has been seen, then a fork's and a variable's.
+FIRST_RATES = (0.2, 0.35, 0.5, 0.6, 0.75, 0.88, 0.95, 0.5, 0.15)
+_FORK, _VARIABLE = len(FIRST_RATES) - 2, len(FIRST_RATES) - 1
 _NEGLIGIBLE = 0.005
 # A match this long is followed without looking for a better one.
 _TRUSTED_MATCH = 3
@@ -34,6 +34,18 @@ class NgramIndex:
         # The index of the token that last followed each n-gram.
         self._followers: dict[tuple[int, ...], int] = {}
         self._indexed = 0
+        # The places at which an appended text went another way than the text before it.
+        self.variables: set[int] = set()
+
+    def append(self, text: list[int]) -> None:
+        """Add a whole text. Texts of one form, such as tool calls, vary only in their values."""
+        self.catch_up()
+        start, size = len(self.tokens), self._sizes[0]
+        for place in range(size, len(text)):
+            earlier = self._followers.get(tuple(text[place - size : place]))
+            if earlier is not None and self.tokens[earlier] != text[place]:
+                self.variables.add(start + place)
+        self.tokens += text
 
     def catch_up(self) -> None:
         tokens, end = self.tokens, len(self.tokens)
@@ -148,6 +160,8 @@ class Match:
 
         Where similar passages part, though, even a long match is often wrong.
         """
+        if self._cursor + ahead in self._index.variables:
+            return _VARIABLE
         length = self.length + ahead
         if length >= _TRUSTED_MATCH and self._index.forks_at(self._cursor + ahead):
             return _FORK

@@ -96,6 +96,19 @@ def test_earlier_replies_are_drafted_only_for_their_own_key(other):
     assert (proposal and proposal.draft(20)) == (None if other else PASSAGE[:6])
 
 
+@pytest.mark.parametrize(("values", "is_sure"), [((1, 1, 1), True), ((1, 2, 3), False)])
+def test_a_value_that_varies_between_replies_is_not_expected_again(values, is_sure):
+    drafter = HistoryDrafter(DraftResources(VOCABULARY))
+    for value in values:
+        sequence = Sequence([7, 8, 9], 1000)
+        drafter.prepare([sequence])
+        sequence.tokens += [*PASSAGE[:30], value, *PASSAGE[30:40]]
+        drafter.finish(sequence)
+    *_, key, value = drafter.propose(Sequence([7, 8, 9, *PASSAGE[:26]], 1000), 5, 0).acceptance
+    assert key > 0.8
+    assert value > 0.8 if is_sure else value < 0.2
+
+
 def test_a_repeated_reply_takes_fewer_passes_the_second_time():
     rig, spec = Rig(drafts=True), job(40, sampling=Sampling(seed=3))
     first = rig.run([5, 6, 7], spec)
