@@ -18,7 +18,7 @@ VULKAN_VENV ?= .venv-vulkan
 .NOTPARALLEL:
 .PHONY: help python install install-dev serve lint format test bench bench-step soak lock
 .PHONY: test-vision test-fuzz test-templates test-page test-clients test-eval
-.PHONY: test-deploy test-image test-ray test-cards test-vulkan
+.PHONY: test-deploy test-image test-image-vulkan test-ray test-cards test-vulkan
 .PHONY: bundle test-bundle test-selftest test-models test-convert
 .PHONY: test-agents
 
@@ -89,8 +89,11 @@ test-deploy: install-dev $(DEPLOY_VENV) ## Check docker/ with its own tools and 
 	$(SLOW_TESTS) tests/deploy/test_validators.py tests/deploy/test_dashboard_schema.py \
 		tests/deploy/test_prometheus.py
 
-test-image: install-dev ## Run the CPU image's commands in a clean folder, without Docker
-	$(SLOW_TESTS) tests/deploy/test_image.py
+test-image: install-dev ## Build the CPU image with buildah, and run it (needs root)
+	$(SLOW_TESTS) --capture=no -k '[cpu]' tests/deploy/test_image.py
+
+test-image-vulkan: install-dev ## The same for the Vulkan image, on a software device
+	$(SLOW_TESTS) --capture=no -k '[vulkan]' tests/deploy/test_image.py
 
 test-ray: install-dev $(RAY_VENV) ## Run a Ray cluster of two replicas on loopback
 	$(SLOW_TESTS) tests/cluster/test_ray.py

@@ -10,6 +10,7 @@ import yaml
 
 from tests.e2e.server import PATIENCE, ROOT
 
+HOURS = 2 * 3600
 DOCKER = ROOT / "docker"
 DOCKERFILES = [
     DOCKER / "Dockerfile",
