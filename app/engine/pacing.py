@@ -4,9 +4,9 @@
 # computes by itself, which shows as time spent waiting in `collect`.
 _LEAST_WAIT_SECONDS = 0.0002
 # The front and the client each spend tens of microseconds on a delta, whatever its size. So when
-# steps are short, deltas are held for up to this long, or for this long for each stream.
-_HOLD_SECONDS = 0.010
-_HOLD_SECONDS_PER_STREAM = 0.0005
+# steps are short, deltas are held, and for longer with more streams. 20 a second still read well.
+_HOLD_SECONDS_PER_STREAM = 0.0015
+_SHORTEST_HOLD, _LONGEST_HOLD = 0.010, 0.050
 
 
 class Pacing:
@@ -20,8 +20,8 @@ class Pacing:
 
     def should_hold(self, now: float, step_seconds: float, streams: int) -> bool:
         """Whether another step like this one would end before the held deltas are due."""
-        due = self._flushed + max(_HOLD_SECONDS, _HOLD_SECONDS_PER_STREAM * streams)
-        return now + step_seconds < due
+        hold = min(max(_SHORTEST_HOLD, _HOLD_SECONDS_PER_STREAM * streams), _LONGEST_HOLD)
+        return now + step_seconds < self._flushed + hold
 
     def flushed(self, now: float) -> None:
         self._flushed = now

@@ -94,7 +94,8 @@ def test_nothing_is_held_behind_a_prompt():
 
 
 @pytest.mark.parametrize(
-    ("step", "streams", "held"), [(0.001, 1, True), (0.006, 1, False), (0.006, 32, True)]
+    ("step", "streams", "held"),
+    [(0.001, 1, True), (0.006, 1, False), (0.015, 32, True), (0.03, 256, False)],
 )
 def test_deltas_are_held_only_while_the_next_step_would_end_in_time(step, streams, held):
     pacing = Pacing()
