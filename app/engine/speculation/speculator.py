@@ -35,6 +35,8 @@ _MAX_STREAMS = 8
 # on multiples of four, and attention on whole tiles.
 _WIDTHS = (2, 3, 4, 8, 12, 16, 24, 32, 64, 128)
 _REQUIRED_GAIN = 1.05
+# Proposals compete on their first tokens, or a long, unlikely one would beat a short, sure one.
+_COMPARED_TOKENS = 8
 # A guess this likely is weighed even if every size tried so far was slow: another may not be.
 _ALWAYS_WEIGHED = 0.6
 # Past this size, compiling a grammar a second time costs more than its drafts save.
@@ -141,7 +143,8 @@ class Speculator:
         for drafter, proposal in zip(self._drafters, proposals, strict=True):
             if proposal:
                 proposal.drafter = drafter.name
-        return max(filter(None, proposals), key=lambda p: p.steps_saved(limit), default=None)
+        compared = min(limit, _COMPARED_TOKENS)
+        return max(filter(None, proposals), key=lambda p: p.steps_saved(compared), default=None)
 
     def _cheapest_size(self, tokens: int, entries: list[BatchEntry], curve: CostCurve) -> int:
         """A batch that ends in part of a kernel's tile can take longer than the whole tile."""

@@ -204,6 +204,21 @@ def test_a_draft_is_padded_to_a_cheaper_size_within_the_replys_length():
     assert lone_draft(costs, tokens, end_ids=ends, max_length=len(tokens) + 7) == PASSAGE[30:36]
 
 
+def test_a_short_sure_proposal_beats_a_long_unlikely_one(monkeypatch):
+    class Fixed(Drafter):
+        name = "fixed"
+
+        def __init__(self, token, acceptance):
+            self._proposal = Proposal(acceptance, lambda count: [token] * count)
+
+        def propose(self, sequence, limit, min_acceptance):
+            return self._proposal
+
+    drafters = (lambda _: Fixed(1, [0.15] * 100), lambda _: Fixed(2, [0.9] * 3))
+    monkeypatch.setattr("app.engine.speculation.speculator.DRAFTERS", drafters)
+    assert lone_draft({1: 1, 4: 2, 128: 40}, [5, 6, 7]) == [2, 2, 2]
+
+
 def test_a_slow_spell_does_not_make_the_sizes_timed_in_it_look_dear():
     costs, plain = DecodeCosts(), [BatchEntry(0, 0, [0], 1)]
     costs.record(plain, 2.0)
