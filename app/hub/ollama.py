@@ -21,7 +21,7 @@ T = TypeVar("T")
 _MEDIA_TYPE = "application/vnd.ollama.image."
 _HOST, _NAMESPACE, _TAG = "registry.ollama.ai", "library", "latest"
 # What Ollama samples with unless a model says otherwise. Its models were tried with these.
-_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
+DEFAULT_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 # Corral's placement decides these, and none changes what a model writes.
 _PLACEMENT = frozenset({
     "num_gpu", "main_gpu", "num_thread", "num_batch", "use_mmap", "use_mlock", "low_vram",
@@ -144,7 +144,7 @@ class Manifest:
         messages = self._json("messages", list[_Message]) or []
         template = (self._text("template") or self._text("prompt")).strip()
         return ModelDefaults(
-            sampling=_SAMPLING | sampling,
+            sampling=DEFAULT_SAMPLING | sampling,
             # Zero and less mean no limit.
             max_tokens=known.num_predict if known.num_predict > 0 else None,
             stop=tuple(filter(None, known.stop or ())),

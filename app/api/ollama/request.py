@@ -10,8 +10,7 @@ from app.api.ollama.messages import OllamaMessage, OllamaTool, to_content, to_me
 from app.api.ollama.options import ModelFields
 from app.core.errors import InvalidRequestError
 from app.core.requests import ChatRequest, CompletionRequest, Message, OutputFormat
-
-_DEFAULT_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
+from app.hub.ollama import DEFAULT_SAMPLING
 
 
 class ReplyFields(ModelFields):
@@ -45,7 +44,7 @@ class ReplyFields(ModelFields):
         return {
             "model": model,
             "sampling": self.options.chosen_sampling(),
-            "fallback_sampling": _DEFAULT_SAMPLING,
+            "fallback_sampling": DEFAULT_SAMPLING,
             "stopping": self.options.stopping(shift=self.shift),
             "output_format": OutputFormat("json_schema", schema, "format") if schema else None,
             "logprobs": self.top_logprobs if self.logprobs else None,
