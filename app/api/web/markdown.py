@@ -6,24 +6,33 @@ The answer is a tree and not HTML, because the page's policy forbids making mark
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from time import thread_time
 
 from fastapi import Response
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
+from markdown_it.utils import EnvType
 from pydantic import Field
 
 from app.api.bodies import Body
 from app.api.routing import json_response, json_router
-from app.service.threads import in_thread
+from app.core.fair_executor import FairExecutor
 
 router = json_router(prefix="/page", include_in_schema=False)
+
+# Parsing holds the GIL, and the page shows text without it. So keys take turns on one thread, which
+# no request to a model waits for.
+_thread = FairExecutor("markdown", shared=1, most=1)
 
 # In characters. The page sends the last answer's `rest`, and at most one piece of new text.
 LONGEST_REST = 49_152
 LONGEST_PIECE = 16_384
 # A short text can make a great many tokens, since a table's missing cells are filled in.
 _MOST_TOKENS = 30_000
+# Some texts cost the parser quadratic time, and make few tokens.
+_MOST_CPU_SECONDS = 0.5
 _DEEPEST = 32
 _SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 # The page's own headings take the first two levels.
@@ -50,24 +59,24 @@ class Parsed:
 
 @router.post("/markdown")
 async def parse_markdown(body: MarkdownBody) -> Response:
-    return await in_thread(lambda: json_response(parse(body.text)))
+    return await _thread.run(lambda: json_response(parse(body.text)))
 
 
 def parse(text: str) -> Parsed:
     """The next call takes `rest` and whatever text has followed, so settled text is parsed once."""
     text = text.replace("\r", "")
     try:
-        return _settle(text)
-    except _TooManyTokensError:
+        return _settle(text, {"deadline": thread_time() + _MOST_CPU_SECONDS})
+    except _TooCostlyError:
         return Parsed([("p", {}, [text])], [], "")
 
 
-def _settle(text: str) -> Parsed:
-    tokens, lines = _PARSER.parse(text), text.split("\n")
+def _settle(text: str, env: EnvType) -> Parsed:
+    tokens, lines = _PARSER.parse(text, env), text.split("\n")
     index, line = _last_certain_start(tokens, len(lines) - 1)
     rest = "\n".join(lines[line:])
     if len(rest) > LONGEST_REST:
-        return _cut(text)
+        return _cut(text, env)
     return Parsed(_tree(tokens[:index]), _tree(tokens[index:]), rest)
 
 
@@ -79,16 +88,16 @@ def _last_certain_start(tokens: Sequence[Token], whole_lines: int) -> tuple[int,
     return 0, 0
 
 
-def _cut(text: str) -> Parsed:
+def _cut(text: str, env: EnvType) -> Parsed:
     """Cuts a block that outgrows the limit, after a line if it can. Code goes on as code."""
     end = text.rfind("\n", -LONGEST_PIECE) + 1 or len(text)
-    tokens, rest = _PARSER.parse(text[:end]), text[end:]
+    tokens, rest = _PARSER.parse(text[:end], env), text[end:]
     if tokens and (last := tokens[-1]).type == "fence" and last.map:
         has_no_end = (
             len(last.content.removesuffix("\n").split("\n")) == last.map[1] - last.map[0] - 1
         )
         rest = f"{last.markup[:80]}\n{rest}" if has_no_end else rest
-    return Parsed(_tree(tokens), _tree(_PARSER.parse(rest)), rest)
+    return Parsed(_tree(tokens), _tree(_PARSER.parse(rest, env)), rest)
 
 
 def _tree(tokens: Sequence[Token]) -> list[Node]:
@@ -136,13 +145,14 @@ def _leaf(token: Token) -> Node:
     return token.content
 
 
-class _TooManyTokensError(Exception):
+class _TooCostlyError(Exception):
     """Ends a parse that would take too long."""
 
 
-def _count_tokens(state: StateBlock, _start: int, _end: int, _silent: bool) -> bool:
-    if len(state.tokens) > _MOST_TOKENS:
-        raise _TooManyTokensError
+def _check_cost(state: StateBlock | StateInline, *_: object) -> bool:
+    """A rule that is tried before all others, and never matches."""
+    if len(state.tokens) > _MOST_TOKENS or thread_time() > state.env["deadline"]:
+        raise _TooCostlyError
     return False
 
 
@@ -154,10 +164,11 @@ class _Parser(MarkdownIt):
         self.enable(["table", "strikethrough"])
         # A link's definition could change a block that has settled.
         self.disable("reference")
-        # A table tries the rules that can end a quotation before each of its rows.
-        self.block.ruler.before("table", "count_tokens", _count_tokens, {"alt": ["blockquote"]})
+        # Within these blocks, and tables, only the rules that can end them are tried at each line.
+        self.block.ruler.before("table", "cost", _check_cost, {"alt": ["paragraph", "blockquote"]})
+        self.inline.ruler.before("text", "cost", _check_cost)
         # The rules are compiled at their first use, which must not happen on two threads at once.
-        self.parse("a")
+        self.parse("a", {"deadline": float("inf")})
 
     def validateLink(self, url: str) -> bool:  # noqa: N802
         return bool(_SAFE_LINK.match(url))

@@ -1,17 +1,27 @@
+import asyncio
 import threading
+from itertools import count
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from app.api.web import markdown
-from app.api.web.markdown import LONGEST_PIECE, LONGEST_REST, parse
+from app.api.web.markdown import LONGEST_PIECE, LONGEST_REST, Parsed, parse
+from app.core.fair_executor import current_tenant
+from app.service.threads import in_thread
+from tests.e2e.server import PATIENCE
 
 FRAGMENTS = (
     "\n", "\n", "\n\n", "\r\n", " ", "  ", "    ", "word", "- ", "1. ", "2", ".", "> ", "# ", "#",
     "```", "~~~", "*", "**", "`", "| a | b |\n", "|---|--:|", "|", "---", "===", "[a]", "<b>",
     "(https://a.example)", ": https://a.example", "é😀",
 )  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def stopped_clock(monkeypatch):
+    monkeypatch.setattr(markdown, "thread_time", lambda: 0)
 
 
 def html(nodes):
@@ -103,6 +113,13 @@ def test_a_table_of_missing_cells_is_given_up_as_text():
     assert whole(text) == [("p", {}, [text])]
 
 
+@pytest.mark.parametrize("unit", ["![", "> # a\nb\n", "a\n"])
+def test_a_parse_that_takes_too_long_is_given_up_as_text(monkeypatch, unit):
+    monkeypatch.setattr(markdown, "thread_time", count(step=0.001).__next__)
+    assert parse(unit * 2).rest
+    assert parse(unit * 600) == Parsed([("p", {}, [unit * 600])], [], "")
+
+
 @pytest.mark.parametrize("text", ["*" * 5000 + "a" + "*" * 5000, ">" * 5000 + "a", "- " * 5000])
 def test_nesting_is_bounded(scripted, text):
     reply = scripted.http.post("/page/markdown", json={"text": text}).raise_for_status()
@@ -116,7 +133,16 @@ def test_a_long_text_is_refused(scripted):
     assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "text")
 
 
-async def test_it_parses_off_the_event_loop(monkeypatch):
-    monkeypatch.setattr(markdown, "parse", lambda _: threading.get_ident())
-    response = await markdown.parse_markdown(markdown.MarkdownBody(text="a"))
-    assert int(response.body) != threading.get_ident()
+async def test_keys_take_turns_on_a_thread_that_no_chat_waits_for(monkeypatch):
+    released, parsed = threading.Event(), []
+
+    async def send(key):
+        current_tenant.set(key)
+        await markdown.parse_markdown(markdown.MarkdownBody(text=key))
+
+    monkeypatch.setattr(markdown, "parse", lambda key: released.wait(PATIENCE) and parsed.append(key))
+    sending = asyncio.gather(*map(send, ["", "", "", "", "bob"]))
+    await asyncio.sleep(0)
+    await in_thread(released.set)
+    await sending
+    assert parsed == ["", "", "bob", "", ""]
