@@ -1,1 +1,1 @@
-"""The built-in page: static files that use only the public API."""
+"""The built-in page: its files, and the routes that only it uses."""

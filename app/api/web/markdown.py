@@ -10,7 +10,7 @@ from time import thread_time
 
 from fastapi import Response
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock
+from markdown_it.rules_block import StateBlock, paragraph
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from markdown_it.utils import EnvType
@@ -108,7 +108,7 @@ def _tree(tokens: Sequence[Token]) -> list[Node]:
             stack.pop()
         elif token.nesting == 0:
             stack[-1].extend(filter(None, [_leaf(token)]))
-        elif token.hidden or len(stack) > _DEEPEST:
+        elif token.hidden or len(stack) > _DEEPEST or token.attrs.get("href") == "":
             stack.append(stack[-1])
         else:
             children: list[Node] = []
@@ -139,7 +139,7 @@ def _leaf(token: Token) -> Node:
             return "hr", {}, []
         case "softbreak" | "hardbreak":
             return "\n"
-        case "image":
+        case "image" if token.attrs["src"]:
             # Fetching it would tell its host of the reader, and of anything put into its address.
             return "a", {"href": str(token.attrs["src"])}, [f"Image: {token.content or 'untitled'}"]
     return token.content
@@ -156,6 +156,11 @@ def _check_cost(state: StateBlock | StateInline, *_: object) -> bool:
     return False
 
 
+def _flatten_deep_block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """At its deepest level, the parser drops the rest of the text. A list takes two levels."""
+    return state.level + 2 >= state.md.options.maxNesting and paragraph(state, start, end, silent)
+
+
 class _Parser(MarkdownIt):
     """CommonMark with tables and strikethrough. HTML and links to anything but the web are text."""
 
@@ -166,6 +171,7 @@ class _Parser(MarkdownIt):
         self.disable("reference")
         # Within these blocks, and tables, only the rules that can end them are tried at each line.
         self.block.ruler.before("table", "cost", _check_cost, {"alt": ["paragraph", "blockquote"]})
+        self.block.ruler.after("cost", "flatten", _flatten_deep_block)
         self.inline.ruler.before("text", "cost", _check_cost)
         # The rules are compiled at their first use, which must not happen on two threads at once.
         self.parse("a", {"deadline": float("inf")})

@@ -61,6 +61,7 @@ def cut(text, size):
             "<ol{'start': '3'}><li>'a'<ul><li>'b'<pre>'c'</></></></></>",
         ),
         ("| a |\n|--:|", "<table><thead><tr><th{'class': 'right'}>'a'</></></></>"),
+        ("[a]() ![b]()", "<p>'a'' ''b'</>"),
         ("[a](https://a.example)", "<p><a{'href': 'https://a.example'}>'a'</></>"),
         ("![a](https://a.example)", "<p><a{'href': 'https://a.example'}>'Image: a'</></>"),
     ],
@@ -124,6 +125,13 @@ def test_a_parse_that_takes_too_long_is_given_up_as_text(monkeypatch, unit):
 def test_nesting_is_bounded(scripted, text):
     reply = scripted.http.post("/page/markdown", json={"text": text}).raise_for_status()
     assert reply.text.count("[") < 100
+
+
+@pytest.mark.parametrize("mark", ["- ", "> ", "> - "])
+def test_deep_nesting_loses_no_text(mark):
+    shown = html(whole(f"{mark * 20}deep\n\nafter"))
+    assert "deep" in shown
+    assert shown.endswith("<p>'after'</>")
 
 
 def test_a_long_text_is_refused(scripted):
