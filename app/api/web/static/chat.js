@@ -124,6 +124,7 @@ function restore(chat) {
   show(chat.exchanges.map(({ question, reply }) => makeExchange(question, reply)));
   for (const { reply } of exchanges) reply.finish(null);
   handBack(chat.draft);
+  if (chat.draft.lostImages) setNotice(notice, "The images that you had not sent were too large to keep.");
   restoreSettings(chat.settings);
   wantModel(chat.model);
 }

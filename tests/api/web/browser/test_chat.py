@@ -96,12 +96,16 @@ def test_a_reload_keeps_the_conversation_its_settings_and_the_draft(visit, start
 
 
 def test_an_image_too_large_to_keep_costs_only_itself(page, server):
-    attach(page, png() + bytes(6 * 2**20))
-    ask(page, "Look")
+    large = png() + bytes(6 * 2**20)
+    for text, image in (("Small", png()), ("Large", large)):
+        attach(page, image)
+        ask(page, text)
+    attach(page, large)
     page.reload()
-    expect(page.locator(".user")).to_contain_text("too large to keep")
+    expect(page.locator(".user").last).to_contain_text("too large to keep")
+    expect(page.get_by_role("alert")).to_contain_text("had not sent were too large to keep")
     ask(page, "Next")
-    assert sent(server) == ["Look", "Hello there.", "Next"]
+    assert sent(server) == ["[image]Small", "Hello there.", "Large", "Hello there.", "Next"]
 
 
 def test_a_double_click_sends_once_and_stops_once(page, server):
