@@ -4,6 +4,7 @@
 import { post } from "./api.js";
 import { copyButton } from "./copy.js";
 import { el, patch, sleep } from "./dom.js";
+import { isCurrent } from "./status.js";
 
 // The server's LONGEST_PIECE, in whole characters.
 const PIECE = /^.{0,16384}/su;
@@ -62,7 +63,7 @@ export class Markdown {
     if (this.#isParsing) return;
     this.#isParsing = true;
     while (this.#fresh.trim() && (this.#isWhole || this.#fresh.length > GROWTH * this.#rest.length)) {
-      const parsed = await this.#parse();
+      const parsed = isCurrent() && (await this.#parse());
       await sleep(parsed ? PAUSE_MS : RETRY_MS);
       if (!this.node.isConnected) break;
     }

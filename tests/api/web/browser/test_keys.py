@@ -22,6 +22,23 @@ def test_it_asks_again_for_a_wrong_key_and_can_be_dismissed(visit, start):
     expect(page.get_by_role("alert")).to_have_count(0)
 
 
+def test_replies_are_not_sent_for_parsing_while_the_key_is_refused(visit, start):
+    page = visit(start(key="secret", server={"api_keys": ["secret"]}), "chat")
+    enter_key(page, "secret")
+    reply = ask(page, "Hi")
+    use_key(page, "wrong")
+    page.clock.install()
+    with page.expect_response("**/page/markdown"):
+        page.reload()
+    expect(page.get_by_role("dialog")).to_contain_text("refused that key")
+    keys = []
+    page.on("request", lambda r: "markdown" in r.url and keys.append(r.headers["authorization"]))
+    page.clock.run_for(10_000)
+    enter_key(page, "secret")
+    expect(reply.locator(".answer p")).to_have_text("Hello there.")
+    assert keys == ["Bearer secret"]
+
+
 def test_a_users_key_is_told_what_it_can_do_and_sees_only_its_own(visit, start):
     keys = {"api_keys": {"ann": "ann-key", "bob": "bob-key"}, "admin_key": "admin-key"}
     server = start(key="bob-key", server=keys)
