@@ -32,7 +32,7 @@ LONGEST_PIECE = 16_384
 # A short text can make a great many tokens, since a table's missing cells are filled in.
 _MOST_TOKENS = 30_000
 # Some texts cost the parser quadratic time, and make few tokens.
-_MOST_CPU_SECONDS = 0.5
+_MOST_CPU_SECONDS = 1
 _DEEPEST = 32
 _SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 # The page's own headings take the first two levels.

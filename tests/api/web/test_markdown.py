@@ -116,7 +116,7 @@ def test_a_table_of_missing_cells_is_given_up_as_text():
 
 @pytest.mark.parametrize("unit", ["![", "> # a\nb\n", "a\n"])
 def test_a_parse_that_takes_too_long_is_given_up_as_text(monkeypatch, unit):
-    monkeypatch.setattr(markdown, "thread_time", count(step=0.001).__next__)
+    monkeypatch.setattr(markdown, "thread_time", count(step=0.01).__next__)
     assert parse(unit * 2).rest
     assert parse(unit * 600) == Parsed([("p", {}, [unit * 600])], [], "")
 
@@ -148,7 +148,9 @@ async def test_keys_take_turns_on_a_thread_that_no_chat_waits_for(monkeypatch):
         current_tenant.set(key)
         await markdown.parse_markdown(markdown.MarkdownBody(text=key))
 
-    monkeypatch.setattr(markdown, "parse", lambda key: released.wait(PATIENCE) and parsed.append(key))
+    monkeypatch.setattr(
+        markdown, "parse", lambda key: released.wait(PATIENCE) and parsed.append(key)
+    )
     sending = asyncio.gather(*map(send, ["", "", "", "", "bob"]))
     await asyncio.sleep(0)
     await in_thread(released.set)
