@@ -17,15 +17,17 @@ from app.chat.templates.escaping import IMAGE, unescape
 from app.chat.templates.rendering import PromptRenderer, Rendered, wants_thinking
 from app.chat.templates.sandbox import RenderError, RenderTimeoutError
 from app.chat.templates.template import ChatTemplate
-from app.chat.thinking_budget import thinking_budget
+from app.chat.thinking import describe_thinking
 from app.config.files import read_text
 from app.config.model import ModelSettings
 from app.config.settings import Limits
+from app.config.tool_format import read_format
+from app.core.call_syntax import ToolFormat
 from app.core.errors import ConfigError, ContextOverflowError, InvalidRequestError, ModelLoadError
 from app.core.loading import ModelInfo
 from app.core.prompt import Image, Prompt
 from app.core.requests import ChatRequest, ImageUrl, NamedTool, Tool
-from app.core.sampling import Grammar, ThinkingBudget
+from app.core.sampling import Grammar, Thinking
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +55,7 @@ class PreparedChat:
     # The prompt as text, with `<image>` for each image.
     text: str
     grammar: Grammar | None
-    thinking: ThinkingBudget | None
+    thinking: Thinking | None
     spec: ReplySpec
 
     def parser(self, choice: int) -> ReplyParser:
@@ -72,10 +74,19 @@ class ChatModel:
         if not override and not info.chat_template:
             logger.warning("%s has no chat template, so ChatML is used.", settings.source)
         self.template_source = override or info.chat_template or _CHATML
-        self.template = self._compile(self.template_source, settings.tool_format)
+        tool_format = _chosen_format(settings)
+        self.template = self._compile(self.template_source, tool_format)
         self._tool_template = self.template
         if info.tool_template and not override:
-            self._tool_template = self._compile(info.tool_template, settings.tool_format)
+            self._tool_template = self._compile(info.tool_template, tool_format)
+        if sample := self._tool_template.tools.unknown_call:
+            logger.warning(
+                "The chat template of %s writes tool calls in a form that Corral does not know, so "
+                "the model is asked for another, and will call tools less well. Describe the form "
+                "in a `tool_format` table, as docs/chat.md shows. A call looks like this: %r",
+                settings.source,
+                sample,
+            )
 
     def prepare(self, request: ChatRequest, images: Mapping[str, Image]) -> PreparedChat:
         self._check_length(request)
@@ -91,6 +102,8 @@ class ChatModel:
                 reasoning=template.reasoning,
                 phase=rendered.phase,
                 continues=rendered.continues,
+                is_padded=rendered.is_padded,
+                ends_with_break=template.ends_with_break,
                 format=template.format,
                 tools=tools,
                 tool_choice=request.tool_choice,
@@ -107,17 +120,11 @@ class ChatModel:
             prompt=Prompt(segments, param="messages", boundaries=boundaries),
             text=unescape(rendered.text.replace(IMAGE, "<image>")),
             grammar=grammar,
-            thinking=thinking_budget(template, spec, request),
+            thinking=describe_thinking(template, spec, request),
             spec=spec,
         )
 
-    def _compile(self, source: str, tool_format: str | None) -> ChatTemplate:
-        tool_format = tool_format and tool_format.lower()
-        if tool_format not in (None, GENERIC, *FORMATS):
-            raise ModelLoadError(
-                f"`tool_format` is {tool_format!r}, and must be one of: "
-                f"{', '.join([*FORMATS, GENERIC])}."
-            )
+    def _compile(self, source: str, tool_format: str | ToolFormat | None) -> ChatTemplate:
         advice = "Give the model another with `chat_template` or `chat_template_file`."
         try:
             time_limit = self._limits.template_time
@@ -184,7 +191,8 @@ class ChatModel:
         if spec.phase == "before" and not (template.expects_reasoning or wants_thinking(request)):
             is_free = not output and request.tool_choice == "auto"
             spec = spec if is_free else replace(spec, reasoning=None)
-        if spec.tools or (output and spec.reasoning):
+        has_extras = self._info.vocabulary.marker_tokens or spec.is_padded or spec.ends_with_break
+        if spec.tools or (output and spec.reasoning) or (spec.answers_in_json and has_extras):
             return reply_grammar(spec)
         return bare
 
@@ -204,6 +212,18 @@ class ChatModel:
                 param="messages",
             )
         return placed
+
+
+def _chosen_format(settings: ModelSettings) -> str | ToolFormat | None:
+    if isinstance(settings.tool_format, dict):
+        return read_format(settings.tool_format)
+    name = settings.tool_format and settings.tool_format.lower()
+    if name not in (None, GENERIC, *FORMATS):
+        raise ModelLoadError(
+            f"`tool_format` is {name!r}, and must be a table or one of: "
+            f"{', '.join([*FORMATS, GENERIC])}."
+        )
+    return name
 
 
 def _override(settings: ModelSettings) -> str | None:

@@ -6,6 +6,7 @@ from msgspec import structs
 from pydantic import Field, PositiveInt, create_model
 
 from app.config.sampling import SamplingDefaults
+from app.config.tool_format import ToolFormatSetting
 from app.config.types import Seconds, Section, Size, Source, UserPath
 from app.core.loading import LlamaOptions, SplitMode
 
@@ -38,7 +39,7 @@ class _CorralSettings(Section):
 
     chat_template: str | None = None
     chat_template_file: UserPath | None = None
-    tool_format: str | None = None
+    tool_format: ToolFormatSetting | None = None
     defaults: SamplingDefaults = SamplingDefaults()
     # Embedding requests may send this model's own token ids.
     native_token_ids: bool = False

@@ -4,7 +4,7 @@ from msgspec import Struct, structs
 
 from app.core.loading import LoadSpec
 from app.core.prompt import Prompt
-from app.core.sampling import Grammar, Sampling, Stopping, ThinkingBudget
+from app.core.sampling import Grammar, Sampling, Stopping, Thinking
 
 # Tokenising takes about a hundred bytes for each character, and no context limits `Tokenize`.
 MOST_TOKENIZED_CHARACTERS = 2**22
@@ -20,7 +20,7 @@ class Generate(Struct, frozen=True, kw_only=True, tag=True):
     sampling: Sampling = Sampling()
     stopping: Stopping = Stopping()
     grammar: Grammar | None = None
-    thinking: ThinkingBudget | None = None
+    thinking: Thinking | None = None
     # Report each token's log-probability with this many alternatives.
     logprobs: int | None = None
     # Also score the prompt's tokens from this index on.

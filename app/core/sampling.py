@@ -93,13 +93,17 @@ class Grammar(Struct, frozen=True):
     unenforced: tuple[tuple[str, str], ...] = ()
 
 
-class ThinkingBudget(Struct, frozen=True):
-    """After `tokens` tokens of reasoning, `close` is written for the model."""
+class Thinking(Struct, frozen=True, kw_only=True):
+    """How a reply sets its reasoning apart. Stop strings apply only to the rest."""
 
-    open: str
-    close: str
-    # The prompt already ends inside the reasoning.
-    is_open: bool
-    tokens: int
-    # Texts with which the model ends its reasoning itself, besides `close`.
-    ends: tuple[str, ...] = ()
+    # Where the prompt leaves the reply. "between" is before any reasoning, or after it.
+    start: Literal["between", "reasoning", "answer"] = "between"
+    opens: tuple[str, ...] = ()
+    closes: tuple[str, ...] = ()
+    # The starts of tool calls, which end reasoning too.
+    calls: tuple[str, ...] = ()
+    # The headers and tags round an answer, which are no part of it.
+    frames: tuple[str, ...] = ()
+    # After this many tokens of reasoning, `closing` is written for the model.
+    budget: int | None = None
+    closing: str = ""

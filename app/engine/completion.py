@@ -114,8 +114,6 @@ class Completion:
         if not self.output.add(token):
             return
         self.sampler.accept(token)
-        if self.forced and self.forced.thinking:
-            self.forced.thinking.count(self.vocabulary.piece(token))
         constraint = self.sampler.constraint
         self.output.check_stop(
             grammar_is_complete=constraint is not None and constraint.is_complete,

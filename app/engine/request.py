@@ -143,7 +143,7 @@ class RequestBuilder:
     ) -> list[Completion]:
         vocabulary, context = self.vocabulary, self.context
         compiled = job.grammar and Constraint.compile(job.grammar, vocabulary.grammar_tokenizer())
-        close = vocabulary.encode_fragment(job.thinking.close) if job.thinking else []
+        close = vocabulary.encode_fragment(job.thinking.closing) if job.thinking else []
         bias = LogitBias(job.sampling, job.stopping, vocabulary)
         stops = StopStrings(job.stopping.strings)
 
@@ -153,7 +153,7 @@ class RequestBuilder:
             chain = SamplerChain(job.sampling, index, tokens, vocabulary, self.native)
             sequence, sampler = self._sequence(job, tokens, media), Sampler(chain, bias, constraint)
             forced = ForcedTokens(constraint, thinking) if constraint or thinking else None
-            output = OutputProcessor(job, vocabulary, stops, usage)
+            output = OutputProcessor(job, vocabulary, stops, usage, thinking)
             return Completion(
                 index, job, sequence, sampler, forced, output, usage, vocabulary, context
             )

@@ -7,7 +7,7 @@ from app.core.errors import InvalidRequestError, TooLargeError
 from app.core.jobs import Generate, for_each_prompt
 from app.core.prompt import Prompt, Text, Tokens
 from app.core.requests import CompletionRequest, GenerationRequest
-from app.core.sampling import Grammar, Sampling, Stopping, ThinkingBudget
+from app.core.sampling import Grammar, Sampling, Stopping, Thinking
 from app.service.leased_model import LeasedModel
 
 # OpenAI's default, for a completion with no limit from the caller or the operator.
@@ -19,7 +19,7 @@ def make_job(
     request: GenerationRequest,
     prompt: Prompt,
     grammar: Grammar | None,
-    thinking: ThinkingBudget | None = None,
+    thinking: Thinking | None = None,
 ) -> Generate:
     """The job for one prompt. What the request leaves unset comes from the model's defaults."""
     configured, own = leased.target.settings.defaults, leased.info.defaults
@@ -33,7 +33,10 @@ def make_job(
         sampling=Sampling(**{**defaults, **request.sampling}),
         stopping=_stopping(stopping, configured.max_tokens or own.max_tokens or fallback),
         grammar=grammar,
-        thinking=thinking,
+        # Following the reasoning makes the worker decode every token at once.
+        thinking=thinking
+        if stopping.strings or (thinking and thinking.budget is not None)
+        else None,
         logprobs=request.logprobs,
         adapter=leased.target.adapter,
         cache_salt=leased.cache_salt(request.cache_salt),

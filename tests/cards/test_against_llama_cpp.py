@@ -1,7 +1,6 @@
 """Corral's plans against llama.cpp's own fit, on the same cards and with the same margin."""
 
 import ctypes
-import os
 import subprocess
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from app.llama.params import context_params, model_params
 from tests.cards.machine import CARDS, GIB, machine
 from tests.cards.shapes import SHAPES, write_shape
 from tests.cards.table import cell, published
+from tests.llama_source import SOURCE
 
 pytestmark = pytest.mark.slow
 # llama-server's defaults.
@@ -32,7 +32,7 @@ ALIGNMENT = 2**22
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
     source, libraries = (
-        Path(os.environ["LLAMA_CPP_SOURCE"]),
+        SOURCE,
         Path(llama_cpp.__file__).with_name("lib"),
     )
     output = tmp_path_factory.mktemp("fit") / "libfit.so"

@@ -108,6 +108,10 @@ class Model:
         ids = self._ids(text)
         return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
+    def can_start(self, grammar, text):
+        ids = self._ids(text)
+        return self._matcher(grammar).try_consume_tokens(ids) == len(ids)
+
     def can_write(self, grammar, text):
         """As `allows`, but through the masks and forced tokens that the engine asks for."""
         matcher = self._matcher(grammar)
@@ -181,9 +185,16 @@ class Reply:
 
 
 def parse(prepared, *batches):
-    parser, reply = prepared.parser(0), Reply()
+    parser = prepared.parser(0)
     events = [event for batch in batches for event in parser.feed(batch)]
-    for event in events + parser.flush():
+    reply = collect(events + parser.flush())
+    assert parser.called_tools == bool(reply.calls)
+    return reply
+
+
+def collect(events):
+    reply = Reply()
+    for event in events:
         match event:
             case TextDelta(text=text):
                 reply.content += text
@@ -195,7 +206,6 @@ def parse(prepared, *batches):
             case ToolCallArguments(index=index, text=text):
                 assert index == len(reply.calls) - 1
                 reply.calls[index] = (reply.calls[index][0], reply.calls[index][1] + text)
-    assert parser.called_tools == bool(reply.calls)
     return reply
 
 

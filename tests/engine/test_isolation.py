@@ -12,11 +12,12 @@ from app.core.events import Finished
 from app.core.jobs import Generate
 from app.core.loading import SpillStore
 from app.core.prompt import Boundary
-from app.core.sampling import Grammar, Sampling, Stopping, ThinkingBudget
+from app.core.sampling import Grammar, Sampling, Stopping, Thinking
 from app.worker.spill import DiskStore
 from tests.engine.rig import GREEDY, Rig, job
 from tests.fakes.runner import END, FakeRunner, fake_image
 
+BUDGET = Thinking(opens=("b",), closes=("hgfe",), closing="hgfe", budget=3)
 CONTEXT = 80
 STEMS = [[], [0, 1, 2, 3] * 3, [0, 1, 2, 3] * 3 + [7, 6, 5] * 6, [5] * 25]
 NUCLEUS = Sampling(temperature=0.6, top_k=5, top_p=0.9, seed=7)
@@ -58,7 +59,7 @@ def arrivals(draw):
         n=draw(st.sampled_from([1, 1, 1, 3])),
         sampling=draw(st.sampled_from([GREEDY, Sampling(temperature=0.4, seed=7), NUCLEUS])),
         grammar=draw(st.sampled_from([None, None, GRAMMAR])),
-        thinking=draw(st.sampled_from([None, None, ThinkingBudget("b", "hgfe", False, 3)])),
+        thinking=draw(st.sampled_from([None, None, BUDGET])),
         logprobs=1 if scored else None,
         score_from=draw(st.integers(0, len(tokens))) if scored else None,
         adapter=draw(st.sampled_from([None, None, None, "x", "y"])),

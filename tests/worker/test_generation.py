@@ -11,7 +11,7 @@ from app.core.events import Failed, LoadFailed, PromptLogprobs, Tokenized
 from app.core.jobs import Cancel, Tokenize
 from app.core.loading import Adapter, EngineOptions
 from app.core.prompt import Prompt, Text
-from app.core.sampling import Grammar, Sampling, Stopping, ThinkingBudget
+from app.core.sampling import Grammar, Sampling, Stopping, Thinking
 from tests.fakes.tiny_models import TOKEN_IDS, write_lora, write_tiny_model
 from tests.worker.harness import assert_is_the_models_own, generate, worker
 
@@ -95,7 +95,7 @@ def test_a_cached_prompt_is_scored_in_full(plain):
 
 @pytest.mark.parametrize("logprobs", [None, 0])
 def test_a_spent_thinking_budget_closes_the_reasoning(plain, logprobs):
-    budget = ThinkingBudget("<think>", "</think>", is_open=True, tokens=5)
+    budget = Thinking(start="reasoning", closes=("</think>",), closing="</think>", budget=5)
     sampling = Sampling(temperature=0, logit_bias={ord("a"): 100})
     job = generate("<think>", 8, thinking=budget, sampling=sampling, logprobs=logprobs)
     assert plain.run(job).text == "aaaaa</think>aa"
@@ -168,7 +168,7 @@ def test_a_grammar_may_force_part_of_a_character(plain):
 
 
 def test_a_spent_thinking_budget_lets_a_character_end(plain):
-    budget = ThinkingBudget("<think>", "</think>", is_open=True, tokens=1)
+    budget = Thinking(start="reasoning", closes=("</think>",), closing="</think>", budget=1)
     # The penalty makes the second byte follow the first.
     bias = dict(zip("é".encode(), (100, 70), strict=True))
     sampling = Sampling(temperature=0, logit_bias=bias, repeat_penalty=100)

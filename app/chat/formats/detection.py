@@ -1,12 +1,11 @@
 """Recognises a template's tool format, from how it writes example calls or how it asks for them."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from app.chat.formats.syntax import ID, ID_PATTERN, Call, Pythonic, Tagged, ToolFormat
-from app.chat.formats.tools import FORMATS, HERMES
+from app.core.call_syntax import ID, ID_PATTERN, Call, Pythonic, Tagged, ToolFormat
 
 # With two arguments, the whitespace after each can be told from that before the call's end.
 SAMPLE_CALLS: tuple[Call, ...] = (
@@ -19,36 +18,36 @@ _ANNOUNCEMENTS = {
     '<tool_call>\n{"name": ': "hermes",
     "<|tool_call|>": "granite3",
     "List of tools: ": "lfm2",
+    "\uff5cDSML\uff5c calls>": "deepseek-v4.1",
+    "[func_name1(": "llama4",
 }
-# With no call to learn from, the line breaks are left to the model.
-_LOOSE_HERMES = replace(
-    HERMES, other_openings=('<tool_call>{"name": "',), other_closes=("}</tool_call>",)
-)
 
 
-def detect(rendered: str, names: Collection[str]) -> tuple[str, ToolFormat] | None:
-    """The first of the named formats in which `rendered` holds `SAMPLE_CALLS`."""
-    for name in names:
-        if fitted := _fit(FORMATS[name], rendered):
+def detect(rendered: str, formats: Mapping[str, ToolFormat]) -> tuple[str, ToolFormat] | None:
+    """The first of the formats in which `rendered` holds `SAMPLE_CALLS`."""
+    for name, form in formats.items():
+        if fitted := _fit(form, rendered):
             return name, fitted
     return None
 
 
-def announced(prompt: str, names: Collection[str]) -> tuple[str, ToolFormat] | None:
-    """The one of the named formats that a prompt with tools asks for."""
+def announced(prompt: str, formats: Mapping[str, ToolFormat]) -> tuple[str, ToolFormat] | None:
+    """The one of the formats that a prompt with tools asks for."""
     for sign, name in _ANNOUNCEMENTS.items():
-        if sign in prompt and name in names:
-            return name, _LOOSE_HERMES if name == "hermes" else FORMATS[name]
+        if sign in prompt and name in formats:
+            return name, formats[name]
     return None
 
 
 def _fit(form: ToolFormat, rendered: str) -> ToolFormat | None:
     """The format with the template's own whitespace, or None if `rendered` does not use it.
 
-    The grammar dictates this whitespace, so it has to be what the model was trained on.
+    Earlier calls are shown with this whitespace, and round a bare value the grammar dictates it.
     """
     if form.alone or form.single:
-        return form if _holds_exactly(form, rendered) else None
+        # Of the templates with Harmony's headers, some write several calls.
+        several = [replace(form, single=False)] if form.between else []
+        return next((each for each in [*several, form] if _holds_exactly(each, rendered)), None)
     # Some templates write only a message's first call.
     has_both = "other_value" in rendered
     match = re.search(_sample_pattern(form, has_both=has_both), rendered)

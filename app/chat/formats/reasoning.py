@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from app.chat.formats.syntax import ID
+from app.core.call_syntax import ID
 from app.core.loading import VocabularyInfo
 
 # Where a prompt leaves the model: free to start reasoning, in the middle of it, or past it.
@@ -151,6 +151,12 @@ _APRIEL = ReasoningFormat(
     Spacing("\n", "\n", "\n"),
     wrappers=(("", "[END FINAL RESPONSE]"),),
 )
+# It may end its answer with an empty thought, or with the end of one.
+_GEMMA = ReasoningFormat(
+    "<|channel>thought",
+    "<channel|>",
+    wrappers=(("", "<|channel>thought\n<channel|>"), ("", "<channel|>")),
+)
 _THINK = ReasoningFormat("<think>", "</think>", Spacing("\n", "\n", "\n\n"))
 
 # The first format whose sign is in the template wins. None means that either tag is the sign.
@@ -161,7 +167,7 @@ _FORMATS: tuple[tuple[str | None, ReasoningFormat], ...] = (
     (_INKLING.open, _INKLING),
     (">>>all", ReasoningFormat("", ">>>", answer="all\n", remark="all\n")),
     ("<|open|>message", _KIMI_K3),
-    (None, ReasoningFormat("<|channel>thought", "<channel|>")),
+    (None, _GEMMA),
     (None, ReasoningFormat("[THINK]", "[/THINK]")),
     (None, ReasoningFormat("<seed:think>", "</seed:think>")),
     (None, _K2_HORIZON),

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from app.chat.formats.reasoning import Phase, ReasoningFormat
 from app.chat.formats.specials import STAND_IN, Specials
-from app.chat.formats.syntax import ToolFormat
+from app.core.call_syntax import ID, Head, ToolFormat, is_untagged
 from app.core.requests import OutputFormat, Tool, ToolChoice
 
-_FIRST_TAG = re.compile(r".{3,}?[>=\]]|.+", re.DOTALL)
+_FIRST_TAG = re.compile(r".{3,}?[>=\[\]]|.*\S", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -20,6 +20,9 @@ class ReplySpec:
     phase: Phase
     # The prompt ends in the middle of a message, so the reply has no header of its own.
     continues: bool
+    # The template may put whitespace between this prompt and the answer, and a line break after it.
+    is_padded: bool = False
+    ends_with_break: bool = False
     format: ToolFormat
     # The tools that may be called, which is none under `tool_choice: "none"`.
     tools: tuple[Tool, ...]
@@ -32,16 +35,25 @@ class ReplySpec:
         return bool(self.tools) and not self.format.alone
 
     @property
-    def heads_in_reasoning(self) -> list[str]:
-        """The texts that end reasoning by opening a call.
+    def answers_in_json(self) -> bool:
+        return self.output_format is not None and self.output_format.kind == "json_schema"
 
-        Each includes a tool's name, because reasoning may merely mention the opening tag.
-        """
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        """The tags that open calls after text, spelt."""
         openings = self.format.openings if self.calls_follow_text else ()
-        return [opening + tool.name for opening in openings for tool in self.tools]
+        return tuple(dict.fromkeys(self.trigger(o) for o in openings if not is_untagged(o)))
+
+    @property
+    def heads_in_text(self) -> tuple[Head, ...]:
+        """The heads with which a call may follow the text of an answer."""
+        bare = (head for head in self.format.bare_heads if not is_untagged(head[0]))
+        return (*self.format.heads, *bare) if self.calls_follow_text else ()
 
     def trigger(self, opening: str) -> str:
-        """The spelt start of `opening` that marks a call: up to its first special token or tag."""
-        spelt = self.specials.spell(opening)
+        """The spelt start of `opening` that marks a call: its first token, tag or bracket."""
+        if is_untagged(opening):
+            return opening.lstrip()[:1]
+        spelt = self.specials.spell(opening).partition(ID)[0]
         end = STAND_IN.search(spelt) or _FIRST_TAG.match(spelt)
         return spelt[: end.end()] if end else spelt

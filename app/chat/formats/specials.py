@@ -27,7 +27,9 @@ class Specials:
         self._stand_ins = {token: chr(_FIRST_STAND_IN + n) for n, token in enumerate(used)}
         self._ids = {self._stand_ins[token]: ids[token] for token in used}
         self._texts = {ord(self._stand_ins[token]): self._as_text(token) for token in used}
-        self.marker_ids = frozenset(vocabulary.marker_tokens.values())
+        markers = frozenset(vocabulary.marker_tokens.values())
+        self.used_marker_ids = markers.intersection(self._ids.values())
+        self.spare_marker_ids = markers - self.used_marker_ids
         self.spell = lru_cache(maxsize=256)(self._spell)
 
     def _spell(self, literal: str) -> str:
@@ -51,6 +53,10 @@ class Specials:
 
     def is_token_first(self, literal: str) -> bool:
         return STAND_IN.match(self.spell(literal)) is not None
+
+    def is_text(self, spelt: str) -> bool:
+        """Whether it has no control token, and so could be a part of what a reply says."""
+        return all(self._texts[ord(each)] for each in STAND_IN.findall(spelt))
 
     def id(self, stand_in: str) -> int:
         return self._ids[stand_in]

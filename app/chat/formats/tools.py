@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from app.chat.formats.syntax import ID, NAME, Braced, Elements, Json, Pythonic, Tagged, ToolFormat
+from app.core.call_syntax import ID, NAME, Braced, Elements, Json, Pythonic, Tagged, ToolFormat
 
 # The name for a model with no known format. Its system prompt asks for calls in Hermes's format.
 GENERIC = "generic"
@@ -33,23 +33,24 @@ def _deepseek_call(open: str, middle: str, close: str) -> ToolFormat:
         middle=_bars(middle),
         close=_bars(close + "<|tool▁call▁end|>"),
         after=_bars("<|tool▁calls▁end|>"),
+        other_afters=("",),
     )
 
 
-def _dsml_call(section: str) -> ToolFormat:
+def _dsml_call(section: str, prefix: str = "|DSML|") -> ToolFormat:
     return ToolFormat(
-        before=_bars(f"<|DSML|{section}>\n"),
-        open=_bars('<|DSML|invoke name="'),
+        before=_bars(f"<{prefix}{section}>\n"),
+        open=_bars(f'<{prefix}invoke name="'),
         middle='">\n',
         arguments=Tagged(
-            _bars('<|DSML|parameter name="'),
+            _bars(f'<{prefix}parameter name="'),
             '" string="true">',
-            _bars("</|DSML|parameter>\n"),
+            _bars(f"</{prefix}parameter>\n"),
             json_middle='" string="false">',
         ),
-        close=_bars("</|DSML|invoke>"),
+        close=_bars(f"</{prefix}invoke>"),
         between="\n",
-        after=_bars(f"\n</|DSML|{section}>"),
+        after=_bars(f"\n</{prefix}{section}>"),
     )
 
 
@@ -77,7 +78,11 @@ def _bars(text: str) -> str:
 _MINIMAX = "]<]minimax[>["
 
 HERMES = ToolFormat(
-    open='<tool_call>\n{"name": "', middle='", "arguments": ', close="}\n</tool_call>", between="\n"
+    open='<tool_call>\n{"name": "',
+    middle='", "arguments": ',
+    close="}\n</tool_call>",
+    between="\n",
+    bare=('{"name": "', "}"),
 )
 
 # Detection takes the first that fits.
@@ -91,21 +96,24 @@ FORMATS = {
         close="}",
         alone=True,
         single=True,
-        other_heads=tuple(
-            (start, '", "parameters": ')
-            for start in (
-                '<|python_tag|>{"name": "',
-                '{"type": "function", "name": "',
-                '<|python_tag|>{"type": "function", "name": "',
-            )
+        other_openings=(
+            '{"type": "function", "name": "',
+            '<|python_tag|>{"name": "',
+            '<|python_tag|>{"type": "function", "name": "',
         ),
+        other_middles=('", "arguments": ',),
     ),
     "mistral": ToolFormat(open="[TOOL_CALLS]", middle="[ARGS]"),
-    "mistral-v11": ToolFormat(open="[TOOL_CALLS]", middle=f"[CALL_ID]{ID}[ARGS]"),
-    "mistral-nemo": replace(_json_call("[TOOL_CALLS][", ", ", "]"), close=f', "id": "{ID}"}}'),
+    "mistral-v11": ToolFormat(
+        open="[TOOL_CALLS]", middle=f"[CALL_ID]{ID}[ARGS]", other_middles=("[ARGS]",)
+    ),
+    "mistral-nemo": replace(
+        _json_call("[TOOL_CALLS][", ", ", "]"), close=f', "id": "{ID}"}}', other_closes=("}",)
+    ),
     "harmony": ToolFormat(
         open=" to=functions.",
         middle="<|channel|>commentary json<|message|>",
+        between="<|end|><|start|>assistant",
         alone=True,
         single=True,
         other_heads=tuple(
@@ -125,12 +133,17 @@ FORMATS = {
         ),
     ),
     "gemma": ToolFormat(
-        open="<|tool_call>call:", middle="", arguments=Braced('<|"|>'), close="<tool_call|>"
+        open="<|tool_call>call:",
+        middle="",
+        arguments=Braced('<|"|>'),
+        close="<tool_call|>",
+        text_after=True,
     ),
     "deepseek": _deepseek_call("", "<|tool▁sep|>", ""),
     "deepseek-r1": _deepseek_call("function<|tool▁sep|>", "\n```json\n", "\n```"),
     "deepseek-v3.2": _dsml_call("function_calls"),
-    "deepseek-v4": replace(_dsml_call("tool_calls"), blank="\n"),
+    "deepseek-v4": _dsml_call("tool_calls"),
+    "deepseek-v4.1": _dsml_call("calls", prefix="|DSML| "),
     "glm": ToolFormat(
         open="<tool_call>",
         middle="\n",
@@ -144,6 +157,8 @@ FORMATS = {
         middle=f":{ID}<|tool_call_argument_begin|>",
         close="<|tool_call_end|>",
         after="<|tool_calls_section_end|>",
+        other_openings=("<|tool_call_begin|>functions.",),
+        other_afters=("",),
     ),
     "minimax": ToolFormat(
         before="<minimax:tool_call>\n",
@@ -167,6 +182,18 @@ FORMATS = {
         close=")",
         between=", ",
         after="]<|tool_call_end|>",
+        text_after=True,
+    ),
+    "llama4": ToolFormat(
+        before="[",
+        open="",
+        middle="(",
+        arguments=Pythonic(),
+        close=")",
+        between=", ",
+        after="]",
+        other_openings=("<|python_start|>[",),
+        other_afters=("]<|python_end|>",),
     ),
     "command-r7b": ToolFormat(
         before="<|START_ACTION|>[\n    ",
@@ -197,7 +224,9 @@ FORMATS = {
         after="]<|tools_suffix|>",
     ),
     "gigachat3": replace(
-        _json_call("<|message_sep|>\n\nfunction call<|role_sep|>\n", "", ""), single=True
+        _json_call("<|message_sep|>\n\nfunction call<|role_sep|>\n", "", ""),
+        single=True,
+        end="<|message_sep|>\n\n",
     ),
     "gigachat3.1": replace(_json_call("<|function_call|>", "", ""), single=True),
     "minimax-m1": _json_call("<tool_calls>\n", "\n", "\n</tool_calls>"),
@@ -228,6 +257,7 @@ FORMATS = {
             '" type="string"<|sep|>',
             "<|close|>argument<|sep|>",
             json_middle=f'" type="{ID}"<|sep|>',
+            escapes_keys=True,
         ),
         close="<|close|>call<|sep|>",
         after="<|close|>tools<|sep|>",

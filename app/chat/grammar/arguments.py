@@ -5,28 +5,30 @@ from collections.abc import Callable
 from functools import partial
 
 from app.chat.formats.specials import STAND_IN, Specials
-from app.chat.formats.syntax import Braced, Elements, Pythonic, Syntax, Tagged
-from app.chat.grammar.characters import as_python
+from app.chat.grammar.characters import as_attribute, as_python
 from app.chat.grammar.errors import GrammarError
-from app.chat.grammar.lark import AFTER_NUMBER, ANY_TEXT, Lark, TextGrammar, either, literal, quote
+from app.chat.grammar.lark import AFTER_NUMBER, ANY_TEXT, Lark, either, quote
 from app.chat.grammar.schema import Scalar, Schema
 from app.chat.grammar.shapes import Nodes, Shape
 from app.chat.grammar.strings import Strings
+from app.chat.grammar.text import ANY_SPACE, SPACE, TextGrammar
 from app.chat.grammar.values import JsonGrammar
+from app.core.call_syntax import ENTITIES, Braced, Elements, Pythonic, Tagged, ToolFormat
 
 # The names that each syntax can hold without quotes, and that its reader can find the end of.
 _TAG_NAME = r'[^<>"\n]+'
 _BRACED_NAME = r'[^:{}\[\]"<,\s]([^:{}"<\n]*[^:{}"<\s])?'
+_ESCAPED = str.maketrans(ENTITIES)
 _KEYWORD = r"[^=,()\s]+"
 _ELEMENT_NAME = r"[^\x2f<>\n][^<>\n]*"
-_PYTHON_STRING = r"""/"(?:[^"\\]|\\(?s:.))*"|'(?:[^'\\]|\\(?s:.))*'/"""
 
 
-def argument_grammar(lark: Lark, specials: Specials, schema: Schema, syntax: Syntax) -> str:
+def argument_grammar(lark: Lark, specials: Specials, schema: Schema, form: ToolFormat) -> str:
     arguments = (schema.root,)
-    match syntax:
-        case Tagged():
-            return _TaggedGrammar(JsonGrammar(lark, schema), specials, syntax).expression(arguments)
+    match form.arguments:
+        case Tagged() as tags:
+            json = (_PythonicGrammar if tags.python_values else JsonGrammar)(lark, schema)
+            return _TaggedGrammar(json, specials, tags, form.close).expression(arguments)
         case Braced(mark):
             return _BracedGrammar(lark, schema, specials, mark).value(arguments)
         case Pythonic():
@@ -43,14 +45,16 @@ def _parameters(
     *,
     names: str,
     separator: str = "",
+    spelling: Strings | None = None,
 ) -> str:
     """Arguments with bare names and no brackets. `names` are those that the syntax can hold."""
     options = []
     for shape in json.possible(arguments):
         for name in shape.keys:
-            if not re.fullmatch(names, name):
+            if not re.fullmatch(names, name.translate(_ESCAPED) if spelling else name):
                 raise GrammarError(f"this model's calls cannot hold the name {name!r}")
-        options.append(json.members(shape, json.unescaped, write, separator, f"/{names}/") or '""')
+        members = json.members(shape, spelling or json.unescaped, write, separator, f"/{names}/")
+        options.append(members or '""')
     return either(options)
 
 
@@ -64,35 +68,80 @@ def _raw_string(json: JsonGrammar, text: TextGrammar, shape: Shape, closing: str
 
 
 class _TaggedGrammar:
-    def __init__(self, json: JsonGrammar, specials: Specials, tags: Tagged) -> None:
+    def __init__(self, json: JsonGrammar, specials: Specials, tags: Tagged, close: str) -> None:
+        """`close` ends the call."""
         self._json = json
-        self._specials = specials
+        self._spell = specials.spell
         self._text = TextGrammar(json.lark, specials)
         self._tags = tags
+        self._any_text = ""
+        self._following = [self._spell(tags.open), self._spell(close.split()[0])]
 
     def expression(self, arguments: Nodes) -> str:
-        return _parameters(self._json, arguments, self._parameter, names=_TAG_NAME)
+        if not self._tags.escapes_keys:
+            return _parameters(self._json, arguments, self._parameter, names=_TAG_NAME)
+        spelling = Strings(self._json.lark, as_attribute)
+        return _parameters(
+            self._json, arguments, self._parameter, names=_TAG_NAME, spelling=spelling
+        )
 
     def _parameter(self, name: str, value: Nodes) -> str:
-        json, tags, write = self._json, self._tags, self._text.literal
+        json, tags = self._json, self._tags
         shapes = json.shapes.of(value)
         strings = [shape for shape in shapes if "string" in shape.types]
         # Any text includes the JSON of other values, unless a tag says which kind follows.
         free = [shape for shape in strings if shape.is_any_string]
-        options = [f"{write(tags.middle)} {self._string(each)}" for each in free[:1] or strings]
+        options = [f"{self._middle(tags.middle)} {self._string(s)}" for s in free[:1] or strings]
         if any(shape.types - {"string"} for shape in shapes) and (tags.json_middle or not free):
             words = [repr(v) for v in (True, False, None) if any(s.admits(v) for s in shapes)]
             other = either([json.union(shapes, without="string"), *map(quote, words)])
-            other += f" {AFTER_NUMBER}" if self._specials.is_token_first(tags.close) else ""
-            options.append(f"{write(tags.json_middle or tags.middle)} {other} {write(tags.close)}")
+            middle, close = tags.json_middle or tags.middle, self._text.literal(tags.close.strip())
+            options.append(f"{self._middle(middle)} {other} {SPACE}? {close}")
         rest = json.lark.rule(" | ".join(options))
-        return f"{write(tags.open)} {json.lark.terminal(name)} {rest}"
+        return f"{SPACE}? {self._text.literal(tags.open)} {json.lark.terminal(name)} {rest}"
+
+    def _middle(self, middle: str) -> str:
+        """Whitespace at its end is exact, since any more would be a part of the value."""
+        tags = middle.rstrip()
+        return f"{self._text.loose(self._spell(tags))} {self._text.exact(middle[len(tags) :])}"
 
     def _string(self, shape: Shape) -> str:
-        closing = self._specials.spell(self._tags.close)
-        tag = closing.rstrip()
-        string = _raw_string(self._json, self._text, shape, tag)
-        return f"{string} {literal(self._specials, closing[len(tag) :])}"
+        closing = self._spell(self._tags.close)
+        if shape.is_any_string and closing != closing.strip() and not STAND_IN.search(closing):
+            self._any_text = self._any_text or self._text_with_tags(closing)
+            return self._any_text
+        return _raw_string(self._json, self._text, shape, closing.rstrip())
+
+    def _text_with_tags(self, closing: str) -> str:
+        """A text that may hold its own closing tag, as XML does.
+
+        The tag closes it with the template's whitespace, or before more of the call's markup.
+        """
+        lark, tag = self._json.lark, closing.strip()
+        lead, _, trail = closing.partition(tag)
+        markup = [quote(each) for each in self._following if not STAND_IN.search(each)]
+        guard = f"~({either([SPACE, *markup])} {ANY_TEXT})"
+        space = lark.terminal(ANY_SPACE + (f" & ~({quote(trail)} {ANY_TEXT})" * (not lead)))
+        markers, goes_on = self._text.markers(), lark.name()
+
+        def part(start: str) -> str:
+            """Text through the next tag or marker, which the terminal `start` admits."""
+            through = f"{start} & ({ANY_TEXT} {quote(tag)})"
+            options = [f"{lark.lazy(through)} ({space}? {goes_on})?"]
+            if lead:
+                closed = f"({ANY_TEXT} {quote(lead + tag)})"
+                options = [
+                    lark.lazy(f"{through} & {closed}"),
+                    f"{lark.lazy(f'{through} & ~{closed}')} ({space}? {goes_on})?",
+                ]
+            if markers:
+                options.append(f"{lark.terminal(f'{start} & {ANY_TEXT}')} {markers} {whole}")
+            return " | ".join(options)
+
+        whole = lark.name()
+        lark.define(whole, part(ANY_TEXT))
+        lark.define(goes_on, part(guard))
+        return whole
 
 
 class _BracedGrammar(JsonGrammar):
@@ -124,7 +173,7 @@ class _PythonicGrammar(JsonGrammar):
 
     def string(self, shape: Shape) -> str:
         if shape.is_any_string:
-            return self.lark.terminal(_PYTHON_STRING)
+            return either(self.any_string(q, rf"/(?:[^{q}\\]|\\(?s:.))*/") for q in "'\"")
         texts = {q: Strings(self.lark, partial(as_python, quote=q)).of(shape) for q in "'\""}
         quoted = either(f"{quote(q)} {text} {quote(q)}" for q, text in texts.items())
         return quoted if shape.is_recursive_string else self.lark.terminal(quoted)
@@ -145,7 +194,7 @@ class _ElementGrammar(JsonGrammar):
         super().__init__(lark, schema)
         self._text = TextGrammar(lark, specials)
         self._spelt_tag = specials.spell(prefix) + "<"
-        self._tag = literal(specials, self._spelt_tag)
+        self._tag = self._text.exact(self._spelt_tag)
 
     def expression(self, arguments: Nodes) -> str:
         return _parameters(self, arguments, self._element, names=_ELEMENT_NAME)
@@ -154,8 +203,7 @@ class _ElementGrammar(JsonGrammar):
         if not shape.is_any_string or STAND_IN.search(self._spelt_tag):
             return _raw_string(self, self._text, shape, self._spelt_tag)
         # Were an empty text to end at the first tag, that tag could never open a child.
-        tag = self._tag
-        return either([self.lark.lazy(f"({ANY_TEXT} {tag}) & ~({tag} {ANY_TEXT})"), tag])
+        return either([self._text.through(self._spelt_tag, unless=self._tag), self._tag])
 
     def after(self, mark: str) -> str:
         return ""

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 
+from app.core.call_syntax import ENTITIES
+
 # Sorted, inclusive ranges of code points. None is a surrogate.
 Characters = tuple[tuple[int, int], ...]
 
@@ -40,6 +42,12 @@ def as_python(characters: Characters, quote: str) -> str:
     mark = ord(quote)
     unescaped = ((0, mark - 1), (mark + 1, 0x5B), (0x5D, LAST))
     return _spellings(characters, unescaped, {**_SHORT_ESCAPES, "'": "'"})
+
+
+def as_attribute(characters: Characters) -> str:
+    """The same in an XML attribute, where a model may also leave a character unescaped."""
+    entities = (text for each, text in ENTITIES.items() if common(characters, single(each)))
+    return "(" + "|".join([as_text(characters), *entities]) + ")"
 
 
 def _spellings(characters: Characters, unescaped: Characters, escapes: Mapping[str, str]) -> str:

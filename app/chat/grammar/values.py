@@ -112,7 +112,18 @@ class JsonGrammar:
 
     def string(self, shape: Shape) -> str:
         text = self.escaped.of(shape)
+        if shape.is_any_string:
+            return self.any_string('"', text)
         return f"{_QUOTE} {text} {_QUOTE}" if shape.is_recursive_string else self._quoted(text)
+
+    def any_string(self, mark: str, text: str) -> str:
+        """A free string in these quotes. A marker token in it counts as its text."""
+        mark, marker = quote(mark), self.lark.markers
+        whole = self.lark.terminal(f"{mark} {text} {mark}")
+        if not marker:
+            return whole
+        first, middle, last = map(self.lark.terminal, (f"{mark} {text}", text, f"{text} {mark}"))
+        return self.lark.rule(f"{whole} | {first} {marker} ({middle} {marker})* {last}")
 
     def scalar(self, value: Scalar) -> str:
         """The spellings of a constant that is not a string."""

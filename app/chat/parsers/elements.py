@@ -3,11 +3,11 @@
 from itertools import count
 
 from app.chat.formats.specials import Specials
-from app.chat.formats.syntax import dump
 from app.chat.grammar.schema import TYPES
 from app.chat.parsers.arguments import ArgumentParser
 from app.chat.parsers.expected import ExpectedValue
 from app.chat.parsers.reader import Reader, Reading, Sink
+from app.core.call_syntax import dump
 
 # Each level is a generator inside the last, and a model can nest without end.
 _MAX_DEPTH = 64

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from app.chat.formats.syntax import PYTHON_WORDS, dump
 from app.chat.grammar.errors import Deadline, GrammarError, bounded_nesting
 from app.chat.grammar.schema import TYPES, parameters_of
 from app.chat.grammar.shapes import Nodes, Shape, Shapes
+from app.core.call_syntax import PYTHON_WORDS, dump
 from app.core.requests import Tool
 
 

@@ -3,12 +3,23 @@
 import string
 import sys
 
-from app.chat.formats.syntax import PYTHON_WORDS, dump
+from app.chat.formats.specials import Specials
 from app.chat.parsers.arguments import ArgumentParser
-from app.chat.parsers.reader import Reading
+from app.chat.parsers.reader import Reader, Reading
+from app.core.call_syntax import PYTHON_WORDS, dump
 
 _ESCAPES = dict(zip("bfnrt\\/'\"", "\b\f\n\r\t\\/'\"", strict=True))
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
+
+
+def python_as_json(text: str, specials: Specials) -> str:
+    """One whole literal, such as `{'a': True}`."""
+    reader, parts = Reader(), list[str]()
+    reader.append(text)
+    reader.ended = True
+    next(PythonicParser(reader, specials, parts.append).value(), None)
+    next(reader.until((), parts.append), None)
+    return "".join(parts)
 
 
 class PythonicParser(ArgumentParser):
@@ -30,9 +41,9 @@ class PythonicParser(ArgumentParser):
             reader.position += len(found)
             self._sink(f"{separator}{dump(self._plain(key.strip()))}: ")
             separator = ", "
-            yield from self._value()
+            yield from self.value()
 
-    def _value(self) -> Reading[None]:
+    def value(self) -> Reading[None]:
         reader, depth = self._reader, 0
         while (character := (yield from reader.peek())) and (depth or character not in ",)"):
             if character.isalpha():

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TypeVar
 
-from app.chat.formats.syntax import ID
+from app.core.call_syntax import ID
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -24,6 +24,8 @@ class Reader:
         # A parser may move this back to where it has been since the last `until`.
         self.position = 0
         self.ended = False
+        # Set when a read fails only because the input has ended. The parser clears it.
+        self.ran_out = False
 
     def append(self, text: str) -> None:
         self._text += text
@@ -32,6 +34,7 @@ class Reader:
         """The next character, or nothing at the end of the input."""
         while self.position == len(self._text) and not self.ended:
             yield
+        self.ran_out |= self.position == len(self._text)
         return self._text[self.position : self.position + 1]
 
     def take(self, wanted: Callable[[str], bool]) -> Reading[str]:
@@ -45,7 +48,10 @@ class Reader:
         """Reads `literal` if it comes next, and otherwise reads nothing."""
         end = self.position + len(literal)
         while not self._text.startswith(literal, self.position):
-            if self.ended or not literal.startswith(self._text[self.position : end]):
+            if not literal.startswith(self._text[self.position : end]):
+                return False
+            if self.ended:
+                self.ran_out = True
                 return False
             yield
         self.position = end

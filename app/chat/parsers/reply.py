@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 
 from app.chat.formats.reasoning import Headers, ReasoningFormat
 from app.chat.formats.spec import ReplySpec
-from app.chat.formats.syntax import ID, Braced, Elements, Json, Pythonic, Tagged, named
-from app.chat.parsers.arguments import JsonParser, TaggedParser
+from app.chat.parsers.arguments import JsonParser
 from app.chat.parsers.elements import ElementParser
 from app.chat.parsers.expected import ExpectedValue
 from app.chat.parsers.pythonic import PythonicParser
 from app.chat.parsers.reader import Reader, Reading
+from app.chat.parsers.tagged import TaggedParser
+from app.core.call_syntax import Braced, Elements, Head, Json, Pythonic, Tagged, is_untagged, named
 from app.core.events import Piece
 from app.core.replies import ReasoningDelta, ReplyEvent, TextDelta, ToolCallArguments, ToolCallStart
 from app.core.requests import Tool
@@ -40,6 +41,10 @@ class ReplyParser:
     def called_tools(self) -> bool:
         return self._calls > 0
 
+    @property
+    def _has_headers(self) -> bool:
+        return bool(self._spec.reasoning and self._spec.reasoning.answer)
+
     def feed(self, pieces: list[Piece]) -> list[ReplyEvent]:
         self._reader.append("".join(map(self._spec.specials.read, pieces)))
         return self._advance()
@@ -59,14 +64,19 @@ class ReplyParser:
             yield from self._reasoning(reasoning, trim_start=not spec.continues)
         elif spec.continues:
             yield from self._content()
-        elif reasoning and spec.phase == "before" and not reasoning.answer:
-            yield from self._optional_reasoning(reasoning)
+        else:
+            # Only a pattern or a grammar can make a line break the start of an answer.
+            if spec.answers_in_json or ((reasoning or spec.is_padded) and not spec.output_format):
+                yield from self._reader.exactly(" " * spec.is_padded)
+                yield from self._reader.take("\n".__eq__)
+            if reasoning and spec.phase == "before" and not reasoning.answer:
+                yield from self._optional_reasoning(reasoning)
         while (yield from self._reader.peek()):
             yield from self._message()
 
     def _message(self) -> Reading[None]:
-        reasoning = self._spec.reasoning
-        if self._spec.format.alone and (yield from self._tool_calls()):
+        reasoning, form = self._spec.reasoning, self._spec.format
+        if (yield from self._tool_calls(form.heads if form.alone else form.bare_heads)):
             return
         if reasoning and reasoning.answer:
             if (yield from self._optional_reasoning(reasoning)):
@@ -100,10 +110,10 @@ class ReplyParser:
         self.in_reasoning = self._has_reasoned = True
         if trim_start:
             yield from reader.take(str.isspace)
-        heads = [self._spell(head).partition(ID)[0] for head in spec.heads_in_reasoning]
-        stops = self._stops(reasoning.closes, spec.format.openings if heads else ())
+        heads = [head for head in spec.format.heads if spec.triggers and not is_untagged(head[0])]
+        stops = self._stops(reasoning.closes, heads)
         while stop := (yield from reader.until(stops, self._emit_trimmed)):
-            if (yield from self._is_at(heads)) and (yield from self._tool_calls()):
+            if (yield from self._tool_calls(heads)):
                 yield from self._closing(reasoning.close)
             elif not (yield from self._one_of(reasoning.closes, or_its_start=True)):
                 reader.position += len(stop)
@@ -116,13 +126,13 @@ class ReplyParser:
 
     def _content(self) -> Reading[None]:
         """Reads to the end of the message, with the calls in it."""
-        spec, reader, form = self._spec, self._reader, self._spec.format
+        spec, reader = self._spec, self._reader
         ends, dropped = self._message_ends(), (yield from self._enclosing_markup())
-        openings = [*form.openings, *(form.bare or ())[:1]] if spec.calls_follow_text else []
-        stops = self._stops([*ends, *dropped], openings)
-        emit = self._emit_trimmed if openings or dropped else self._emit
+        heads = spec.heads_in_text
+        stops = self._stops([*ends, *dropped], heads)
+        emit = self._emit_trimmed if heads or dropped else self._emit
         while stop := (yield from reader.until(stops, emit)):
-            if openings and (yield from self._tool_calls()):
+            if (yield from self._tool_calls(heads)):
                 continue
             markup = yield from self._one_of([*ends, *dropped], or_its_start=True)
             if markup in ends:
@@ -158,13 +168,13 @@ class ReplyParser:
                 markup.append(closing)
         return markup
 
-    def _stops(self, markup: Iterable[str], openings: Iterable[str]) -> tuple[str, ...]:
+    def _stops(self, markup: Iterable[str], heads: Iterable[Head]) -> tuple[str, ...]:
         """The texts at which to look for markup.
 
         Each is only the markup's first token, so that markup which is cut short does not leak.
         """
         starts = (self._spell(self._spec.specials.first_token(each)) for each in markup)
-        triggers = (self._spec.trigger(opening).partition(ID)[0] for opening in openings)
+        triggers = (self._spec.trigger(opening) for opening, _ in heads)
         return tuple(dict.fromkeys([*starts, *triggers]))
 
     def _one_of(
@@ -175,29 +185,22 @@ class ReplyParser:
                 return each
         return None
 
-    def _is_at(self, spelt: Iterable[str]) -> Reading[bool]:
-        start = self._reader.position
-        for each in spelt:
-            if (yield from self._reader.exactly(each)):
-                self._reader.position = start
-                return True
-        return False
-
-    def _tool_calls(self) -> Reading[bool]:
+    def _tool_calls(self, heads: Sequence[Head]) -> Reading[bool]:
+        """Reads calls if one of `heads` comes next."""
         reader, form = self._reader, self._spec.format
-        if not self._spec.tools:
+        if not (self._spec.tools and heads):
             return False
-        bare = [(form.bare[0], form.middle)] if form.bare else []
-        tool = yield from self._head([*form.heads, *bare])
-        if not tool and not (yield from self._no_call()):
+        start = reader.position
+        tool = yield from self._head(heads)
+        if reader.position == start and not (yield from self._no_call()):
             return False
         self._held, self.in_reasoning = "", False
-        later = [*((opening, form.middle) for opening in form.continuations), *bare]
+        later = [(form.between + o, middle) for o, middle in (*form.later_heads, *form.bare_heads)]
         while tool:
             yield from self._call(tool)
             yield from self._one_of([*form.closes, *(form.bare or ())[1:]], or_its_start=True)
             tool = None if form.single else (yield from self._head(later))
-        yield from self._closing(form.after)
+        yield from self._one_of(sorted(form.afters, key=len, reverse=True), or_its_start=True)
         yield from reader.take(str.isspace)
         return True
 
@@ -211,29 +214,43 @@ class ReplyParser:
         """Reads closing markup, even if the end of the reply cut it short."""
         yield from self._reader.accept(self._spell(markup), or_its_start=True)
 
-    def _head(self, heads: Sequence[tuple[str, str]]) -> Reading[Tool | None]:
-        """Reads up to the arguments of a call to a known tool, or reads nothing."""
-        reader = self._reader
+    def _head(self, heads: Sequence[Head]) -> Reading[Tool | None]:
+        """Reads up to the arguments of a call to a known tool, or reads nothing.
+
+        If the reply ends in what can only be a head, that is dropped.
+        """
+        reader, is_cut = self._reader, False
         start = reader.position
         for opening, middle in heads:
+            # Without a tag or an earlier call, the text could be an answer until it names a tool.
+            is_certain = self._calls > 0 and bool((yield from self._next_character()))
+            if not is_untagged(opening) and not self._spec.format.alone:
+                is_certain |= yield from reader.accept(self._spec.trigger(opening))
+            reader.position, reader.ran_out = start, False
             if (yield from reader.accept(self._spell(opening))):
                 yield from reader.take(str.isspace)
                 name_start = reader.position
                 for tool in sorted(self._spec.tools, key=lambda tool: -len(tool.name)):
-                    if (yield from reader.exactly(tool.name)) and (
-                        yield from self._middle(named(self._spell(middle), tool.name))
-                    ):
-                        return tool
+                    if (yield from reader.exactly(tool.name)):
+                        if (yield from self._middle(named(self._spell(middle), tool.name))):
+                            return tool
+                        is_cut |= reader.ran_out and (bool(opening) or self._has_headers)
                     reader.position = name_start
+            is_cut |= reader.ran_out and is_certain
             reader.position = start
+        if is_cut:
+            yield from reader.take(bool)
         return None
+
+    def _next_character(self) -> Reading[str]:
+        yield from self._reader.take(str.isspace)
+        return (yield from self._reader.peek())
 
     def _middle(self, spelt: str) -> Reading[bool]:
         reader, form = self._reader, self._spec.format
         if not (yield from reader.accept(spelt)):
             return False
-        yield from reader.take(str.isspace)
-        following = yield from reader.peek()
+        following = yield from self._next_character()
         match form.arguments:
             case Json() | Braced():
                 return following == "{"
@@ -253,14 +270,15 @@ class ReplyParser:
             elif text:
                 self._events.append(ToolCallArguments(self._choice, index, text))
 
-        reader, specials = self._reader, self._spec.specials
-        match self._spec.format.arguments:
+        reader, specials, form = self._reader, self._spec.specials, self._spec.format
+        match form.arguments:
             case Json():
                 yield from JsonParser(reader, specials, emit).read(None)
             case Braced(quote):
                 yield from JsonParser(reader, specials, emit).read(self._spell(quote))
             case Tagged() as tags:
-                yield from TaggedParser(reader, specials, emit).read(tags, ExpectedValue.of(tool))
+                expected = ExpectedValue.of(tool)
+                yield from TaggedParser(reader, specials, emit).read(tags, form.close, expected)
             case Pythonic():
                 yield from PythonicParser(reader, specials, emit).read()
             case Elements(tag):

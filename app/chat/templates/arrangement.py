@@ -22,8 +22,6 @@ class Turn:
     text: str
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
-    # Of the call that a result answers.
-    call_id: str = ""
     fields: dict[str, str] = field(default_factory=dict)
 
 
@@ -96,14 +94,10 @@ def _one_call_each(turns: list[Turn]) -> Iterator[Turn]:
             continue
         results = list(takewhile(lambda each: each.role == "tool", turns[index:]))
         index += len(results)
-        ids = {call.id for call in turn.calls}
         for position, call in enumerate(turn.calls):
             yield replace(Turn("assistant", "") if position else turn, calls=(call,))
-            # Results whose ids name no call are taken in order.
-            own = [n for n, r in enumerate(results) if r.call_id == call.id or r.call_id not in ids]
-            if own:
-                yield results.pop(own[0])
-        yield from results
+            yield from results[position : position + 1]
+        yield from results[len(turn.calls) :]
 
 
 def _padded(turns: list[Turn], template: ChatTemplate) -> Iterator[Turn]:

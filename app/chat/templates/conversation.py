@@ -7,15 +7,16 @@ from collections.abc import Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
-from app.chat.formats.syntax import dump
 from app.chat.templates.arrangement import RESULT, Turn, arranged
 from app.chat.templates.boundaries import label, labelled
 from app.chat.templates.escaping import BRIDGE, IMAGE, SPLICE
 from app.chat.templates.late_tools import place_tools
 from app.chat.templates.reasoning_support import FIELDS
+from app.chat.templates.results import in_call_order
 from app.chat.templates.template import ChatTemplate
 from app.chat.templates.trial import TurnDict
-from app.core.requests import Message, Tool, ToolCall, newest_user_index
+from app.core.call_syntax import dump
+from app.core.requests import Message, OutputFormat, Tool, ToolCall, newest_user_index
 
 _TOOL_INSTRUCTIONS = """You can call these functions, described in JSON:
 {tools}
@@ -25,6 +26,14 @@ To call one, write this, with its name and arguments:
 
 {results}If you need no function, just answer."""
 _RESULT_INSTRUCTIONS = "Its result comes back between <tool_response> and </tool_response>. "
+_OUTPUT_INSTRUCTIONS = {
+    kind: f"When you need no more tool calls, give your final answer as {form}:\n"
+    for kind, form in {
+        "json_schema": "JSON that matches this schema",
+        "regex": "text that matches this regular expression",
+        "gbnf": "text that matches this grammar",
+    }.items()
+}
 
 
 class Conversation:
@@ -38,6 +47,7 @@ class Conversation:
         self,
         template: ChatTemplate,
         tools: Sequence[Tool],
+        output: OutputFormat | None,
         *,
         thinks: bool,
         describes_tools: bool,
@@ -47,6 +57,7 @@ class Conversation:
         self._support = template.tools
         self._escape = template.escaper.escape
         self._tools = tools
+        self._output = output
         self._thinks = thinks
         self._describes_tools = describes_tools
         self._labels = labels
@@ -58,9 +69,9 @@ class Conversation:
         messages, tools = place_tools(
             messages, self._tools, lambda tool: dump(_describe(tool)), is_last_open=bool(end)
         )
-        names = {call.id: call.name for message in messages for call in message.tool_calls}
+        messages = list(in_call_order(messages))
         loop_start = newest_user_index(messages)
-        turns = [self._turn(m, names, in_loop=n > loop_start) for n, m in enumerate(messages)]
+        turns = [self._turn(m, in_loop=n > loop_start) for n, m in enumerate(messages)]
         if end:
             turns[-1].text += end
         described = [self._escape(_describe(tool)) for tool in tools]
@@ -72,10 +83,15 @@ class Conversation:
         elif described:
             listed = [{"type": "function", "function": tool} for tool in described]
             variables = {**variables, self._support.variable: listed}
+        if described and (output := self._output):
+            # The grammar would mask an answer in prose, and leave the model only more calls.
+            value = output.value if isinstance(output.value, str) else dump(output.value)
+            instruction = _OUTPUT_INSTRUCTIONS[output.kind] + self._escape(value)
+            _instruct(turns, labelled(instruction, None) if self._labels else instruction)
         written = [self._as_dict(turn) for turn in arranged(turns, self._template)]
         return self._finished(self._template.render(written, variables))
 
-    def _turn(self, message: Message, tool_names: dict[str, str], *, in_loop: bool) -> Turn:
+    def _turn(self, message: Message, *, in_loop: bool) -> Turn:
         template = self._template
         turn = Turn(message.role, message_text(message, template, labels=self._labels))
         if message.role == "developer" and not template.has_developer:
@@ -95,9 +111,8 @@ class Conversation:
             return turn
         if not self._support.writes_results:
             return Turn(RESULT, f"<tool_response>\n{turn.text}\n</tool_response>")
-        turn.call_id = message.tool_call_id or ""
-        turn.fields["tool_call_id"] = self._id(turn.call_id)
-        turn.fields.setdefault("name", self._escape(tool_names.get(turn.call_id, "tool")))
+        turn.fields["tool_call_id"] = self._id(message.tool_call_id or "")
+        turn.fields.setdefault("name", "tool")
         return turn
 
     def _add_tool_instructions(self, turns: list[Turn], described: list[TurnDict]) -> None:
@@ -106,10 +121,7 @@ class Conversation:
             example=self._template.format.write([("NAME", {"PARAMETER": "VALUE"})]),
             results="" if self._support.writes_results else _RESULT_INSTRUCTIONS,
         )
-        if turns and turns[0].role in ("system", "developer"):
-            turns[0].text += "\n\n" + instructions
-        else:
-            turns.insert(0, Turn("system", instructions))
+        _instruct(turns, instructions)
 
     def _as_dict(self, turn: Turn) -> TurnDict:
         template, thinking = self._template, self._template.thinking
@@ -186,12 +198,39 @@ def message_text(message: Message, template: ChatTemplate, *, labels: bool = Fal
     return "".join(text)
 
 
+def _instruct(turns: list[Turn], instructions: str) -> None:
+    if turns and turns[0].role in ("system", "developer"):
+        turns[0].text += "\n\n" + instructions
+    else:
+        turns.insert(0, Turn("system", instructions))
+
+
 def _describe(tool: Tool) -> dict[str, Any]:
     # Many templates walk `properties` without checking that it is there.
     parameters = tool.parameters or {"type": "object"}
     if "properties" not in parameters:
         parameters = {**parameters, "properties": {}}
-    return {"name": tool.name, "description": tool.description, "parameters": parameters}
+    described = _required_first(parameters)
+    return {"name": tool.name, "description": tool.description, "parameters": described}
+
+
+def _required_first(part: Any) -> Any:
+    """A schema in the order of a function's signature, which is what models are trained on.
+
+    In alphabetical order, a small model invents values for the optional properties that lead.
+    """
+    if isinstance(part, list):
+        return [_required_first(each) for each in part]
+    if not isinstance(part, Mapping):
+        return part
+    ordered = {key: _required_first(value) for key, value in part.items()}
+    listed, required = ordered.get("properties"), ordered.get("required")
+    if isinstance(listed, dict) and isinstance(required, list):
+        first = {
+            name: listed[name] for name in required if isinstance(name, str) and name in listed
+        }
+        ordered["properties"] = first | listed
+    return ordered
 
 
 def _arguments(call: ToolCall) -> dict[str, Any]:

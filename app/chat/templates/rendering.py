@@ -25,6 +25,8 @@ class Rendered:
     text: str
     phase: Phase
     continues: bool = False
+    # It ends with a colon or with the end of reasoning, which whitespace may still follow.
+    is_padded: bool = False
 
 
 def wants_thinking(request: ChatRequest) -> bool | None:
@@ -84,17 +86,21 @@ class PromptRenderer:
         text = self._render(messages, prompt=True)
         reasoning = self._template.reasoning
         if reasoning is None:
-            return Rendered(text, "after")
+            return Rendered(text, "after", is_padded=text.endswith(":"))
         text += reasoning.message_start(text)
         phase = reasoning.phase_after(text)
         # Templates without a switch, or that ignore it, have the reasoning closed for them.
         if thinking is False and phase == "inside":
-            return Rendered(text + reasoning.closing, "after")
-        if thinking is False and phase == "before" and self._template.expects_reasoning:
+            text, phase = text + reasoning.closing, "after"
+        elif thinking is False and phase == "before" and self._template.expects_reasoning:
             empty = reasoning.opening + reasoning.closing
-            is_off = self._template.thinking.has_switch or text.endswith(empty)
-            return Rendered(text + ("" if is_off else empty), "after")
-        return Rendered(text, phase)
+            # Under a switch, a model may still open its reasoning. A budget of 0 then closes it.
+            if text.endswith(empty):
+                phase = "after"
+            elif not self._template.thinking.has_switch:
+                text, phase = text + empty, "after"
+        closes = () if reasoning.answer else reasoning.closes
+        return Rendered(text, phase, is_padded=text.endswith((":", *closes)))
 
     def _continuation(self, history: Sequence[Message], last: Message) -> Rendered:
         text, reasoning = message_text(last, self._template), self._template.reasoning
@@ -135,7 +141,12 @@ class PromptRenderer:
 
         def render(*, labels: bool = False) -> str:
             conversation = Conversation(
-                template, self._tools, thinks=thinks, describes_tools=describes_tools, labels=labels
+                template,
+                self._tools,
+                self._request.output_format,
+                thinks=thinks,
+                describes_tools=describes_tools,
+                labels=labels,
             )
             text = conversation.render(messages, variables, end)
             # The worker writes the model's own tokens round each image.

@@ -5,6 +5,7 @@ from app.chat.templates.escaping import Escaper
 from app.chat.templates.reasoning_support import ReasoningSupport
 from app.chat.templates.tool_support import ToolSupport
 from app.chat.templates.trial import TrialRenderer, TurnDict
+from app.core.call_syntax import ToolFormat
 from app.core.loading import VocabularyInfo
 
 # A placeholder can repeat a token hundreds of times, and its start is enough to know it by.
@@ -15,7 +16,11 @@ class ChatTemplate:
     """A compiled template, with the roles that it takes and its tool and reasoning formats."""
 
     def __init__(
-        self, source: str, vocabulary: VocabularyInfo, time_limit: float, tool_format: str | None
+        self,
+        source: str,
+        vocabulary: VocabularyInfo,
+        time_limit: float,
+        tool_format: str | ToolFormat | None,
     ) -> None:
         trial = TrialRenderer(source, vocabulary, time_limit)
         self.render, self.turn = trial.render, trial.turn
@@ -32,6 +37,8 @@ class ChatTemplate:
         self.takes_empty_reply = bool(
             trial.prompt(trial.question, trial.turn("assistant", ""), trial.question)
         )
+        answered = trial.history(trial.question, trial.turn("assistant", "sample-text"))
+        self.ends_with_break = "sample-text\n" in answered
         self.image_placeholder = _image_placeholder(trial)
 
         self.tools = ToolSupport(trial, tool_format)

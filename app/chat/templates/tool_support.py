@@ -1,14 +1,15 @@
 """What a template does with tools, calls and their results."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
 from app.chat.formats.detection import SAMPLE_CALLS, announced, detect
-from app.chat.formats.syntax import Call, dump
 from app.chat.formats.tools import FORMATS, GENERIC, HERMES
 from app.chat.templates.escaping import BRIDGE
 from app.chat.templates.trial import TrialRenderer, TurnDict
+from app.core.call_syntax import Call, Tagged, ToolFormat, dump
 
 _TOOL_VARIABLES = ("tools", "xml_tools")
 _LONG_ID = "call_0123456789abcdef"
@@ -36,14 +37,19 @@ class ToolSupport:
     `chosen` is the operator's `tool_format`, or None to detect it.
     """
 
-    def __init__(self, trial: TrialRenderer, chosen: str | None) -> None:
+    def __init__(self, trial: TrialRenderer, chosen: str | ToolFormat | None) -> None:
         self._trial = trial
-        self.format_name, self.format = chosen or GENERIC, FORMATS.get(chosen or "", HERMES)
+        if isinstance(chosen, ToolFormat):
+            self.format_name, self.format = "configured", chosen
+        else:
+            self.format_name, self.format = chosen or GENERIC, FORMATS.get(chosen or "", HERMES)
+        # How the template writes a call, if that is in no known format.
+        self.unknown_call = ""
         self.needs_json_arguments = False
         # The variable under which the template lists tools, if it is to list them.
         self.variable = ""
         if chosen != GENERIC:
-            self._choose_format(chosen)
+            self._choose_format(is_chosen=chosen is not None)
 
         question, call, result = self.loop()
         one_call = self._history(question, call, result)
@@ -63,6 +69,7 @@ class ToolSupport:
         # Gemma 4 takes text beside a call for the answer to its result, and ends the turn there.
         answers_with_text = "sample-text" in with_text.partition("sample-result")[2]
         hides_call = "first_value" not in with_text
+        self._learn_spellings(with_text)
         self.misplaces_text = self.writes_calls and (answers_with_text or hides_call)
 
         # Whether an assistant's turn must come between a result and the user's next words.
@@ -102,24 +109,43 @@ class ToolSupport:
         ]
         return self._trial.turn("assistant", text, tool_calls=written)
 
-    def _choose_format(self, chosen: str | None) -> None:
-        trial, names = self._trial, [chosen] if chosen else list(FORMATS)
+    def _learn_spellings(self, call_with_text: str) -> None:
+        """Adds to the format what only some of its family's templates write."""
+        form = self.format
+        if "sample-text" in call_with_text.partition("second_value")[2] and not form.alone:
+            form = replace(form, text_after=True)
+        if isinstance(tags := form.arguments, Tagged):
+            call = self._history(self._trial.question, self._call([("first_tool", {"a&b": ["c"]})]))
+            tags = replace(
+                tags,
+                escapes_keys=tags.escapes_keys or "a&amp;b" in call,
+                python_values=tags.python_values or "['c']" in call,
+            )
+            form = replace(form, arguments=tags)
+        self.format = form
+
+    def _choose_format(self, *, is_chosen: bool) -> None:
+        trial = self._trial
+        formats = {self.format_name: self.format} if is_chosen else FORMATS
         prompts = {v: trial.history(trial.question, **{v: _SAMPLE_TOOLS}) for v in _TOOL_VARIABLES}
         variable = next((v for v in prompts if "sample-description" in prompts[v]), "")
-        found, shows_calls = None, False
+        found, shown = None, ""
         # DeepSeek R1 writes calls only in a turn whose content is null.
         contents: tuple[TurnDict, ...] = ({}, {"content": None})
         for content, as_json, count in product(contents, (False, True), (2, 1)):
             self.needs_json_arguments = as_json
             rendered = self._history(trial.question, self._call(SAMPLE_CALLS[:count]) | content)
-            shows_calls |= "first_value" in rendered
-            if found := detect(rendered, names):
+            turn = rendered.rpartition("sample-question")[2]
+            shown = shown or (turn if "first_tool" in turn else "")
+            if found := detect(rendered, formats):
                 break
         else:
             self.needs_json_arguments = False
-            if variable and not shows_calls:
-                found = announced(prompts[variable], names)
+            if "first_value" not in shown:
+                found = announced(prompts.get(variable, "") + shown, formats)
         if found:
             self.format_name, self.format = found
-        if found or chosen:
+        if found or is_chosen:
             self.variable = variable
+        else:
+            self.unknown_call = shown

@@ -4,12 +4,14 @@ from codecs import utf_8_decode
 
 from app.core.events import Piece
 from app.engine.output.stop_strings import StopStrings
+from app.engine.output.thinking import ThinkingTracker
 
 
 class Detokenizer:
     """Holds back the start of a character, and any text that could become a stop string."""
 
-    def __init__(self, stops: StopStrings) -> None:
+    def __init__(self, stops: StopStrings, thinking: ThinkingTracker | None = None) -> None:
+        self._thinking = thinking
         self._stops = stops or None
         self._partial = b""
         self._held: list[Piece] = []
@@ -27,17 +29,31 @@ class Detokenizer:
             text, used = utf_8_decode(data, "replace", False)
             self._partial = data[used:]
             pieces = [Piece(text)] if text else []
+        thinking, was_answering = self._thinking, True
+        if thinking:
+            was_answering = thinking.is_answering
+            for piece in pieces:
+                thinking.read(piece)
         if self._stops is None or not may_stop:
             return pieces
         held = "".join([piece.text for piece in self._held])
         text = held + "".join([piece.text for piece in pieces])
         self._held += pieces
-        if found := self._stops.find(text, len(held)):
+        start, checked = 0, len(held)
+        if thinking and not (was_answering and thinking.is_answering):
+            start, checked = max(0, len(text) - thinking.unsettled), 0
+            # A stop that is one token marks the end of a turn, wherever it comes.
+            token = pieces[-1].text if special else ""
+            if token in self._stops and not thinking.is_markup(token):
+                start = min(start, len(text) - len(token))
+            elif not thinking.is_answering:
+                return self._release(start, cut_special=False)
+        if found := self._stops.find(text[start:], checked):
             length, self.stop_string = found
-            pieces = self._release(length, cut_special=True)
+            pieces = self._release(start + length, cut_special=True)
             self._held, self._partial = [], b""
             return pieces
-        return self._release(self._stops.safe_length(text), cut_special=False)
+        return self._release(start + self._stops.safe_length(text[start:]), cut_special=False)
 
     def flush(self) -> list[Piece]:
         pieces, self._held = [*self._held, *self._flush_partial()], []

@@ -7,6 +7,7 @@ from app.core.jobs import Generate
 from app.engine.output.detokenizer import Detokenizer
 from app.engine.output.line_limits import LineLimits
 from app.engine.output.stop_strings import StopStrings
+from app.engine.output.thinking import ThinkingTracker
 from app.engine.output.usage import UsageTracker
 from app.engine.vocabulary import Vocabulary
 
@@ -15,22 +16,28 @@ class OutputProcessor:
     """Detokenises a reply, checks its stop conditions, and buffers its next delta."""
 
     def __init__(
-        self, job: Generate, vocabulary: Vocabulary, stops: StopStrings, usage: UsageTracker
+        self,
+        job: Generate,
+        vocabulary: Vocabulary,
+        stops: StopStrings,
+        usage: UsageTracker,
+        thinking: ThinkingTracker | None,
     ) -> None:
         self.stop: StopReason | None = None
         self.generated = 0
-        self.detokenizer = Detokenizer(stops)
+        self.detokenizer = Detokenizer(stops, thinking)
+        self._thinking = thinking
         self._stopping = job.stopping
         self._vocabulary = vocabulary
         self._usage = usage
         self._lines = LineLimits.of(job.stopping)
         # Text that can end or steer the reply is needed at once. Other text waits for its delta.
-        self._is_eager = bool(stops or job.thinking or self._lines)
+        self._is_eager = bool(stops or thinking or self._lines)
         self._undecoded: list[int] = []
         # The front counts a whole delta as reasoning or not, so one ends at each marker. So does
         # the first, which is never delayed.
         self.is_urgent = True
-        self._is_always_urgent = job.thinking is not None or job.logprobs is not None
+        self._has_budget = job.thinking is not None and job.thinking.budget is not None
         # What the next delta will carry.
         self.logprobs: list[TokenLogprob] | None = None if job.logprobs is None else []
         self._pieces: list[Piece] = []
@@ -44,6 +51,8 @@ class OutputProcessor:
         if token in vocabulary.end_ids or token in self._stopping.token_ids:
             self.finish("end_token" if token in vocabulary.end_ids else "stop_token")
             return False
+        if self._thinking:
+            self._thinking.count_token()
         if token in vocabulary.special_ids:
             self._detokenize()
             self._add_text(vocabulary.piece(token), special=True)
@@ -74,7 +83,8 @@ class OutputProcessor:
 
     def take_delta(self, job_id: int, index: int, now: float) -> Delta:
         self._detokenize()
-        self.is_urgent = self._is_always_urgent
+        is_budgeted = self._has_budget and not (self._thinking and self._thinking.is_answering)
+        self.is_urgent = is_budgeted or self.logprobs is not None
         count = self.generated - self._reported
         self._usage.record_tokens(count, self._reported_at, now)
         self._reported, self._reported_at = self.generated, now

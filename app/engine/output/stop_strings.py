@@ -12,6 +12,9 @@ class StopStrings:
     def __bool__(self) -> bool:
         return bool(self._strings)
 
+    def __contains__(self, text: str) -> bool:
+        return text in self._strings
+
     def find(self, text: str, checked: int) -> tuple[int, str] | None:
         """The start of the first stop to be complete after `checked` characters, and that stop."""
         for end in range(checked + 1, len(text) + 1):

@@ -9,7 +9,7 @@ class ForcedTokens:
 
     def __init__(self, constraint: Constraint | None, thinking: ThinkingTracker | None) -> None:
         self._constraint = constraint
-        self.thinking = thinking
+        self._thinking = thinking
         # The next token is the last of this list.
         self.pending: list[int] = []
         self._just_closed_reasoning = False
@@ -18,7 +18,7 @@ class ForcedTokens:
         self.pending = self.pending or self._next(is_mid_character)[::-1]
 
     def _next(self, is_mid_character: bool) -> list[int]:
-        thinking, constraint = self.thinking, self._constraint
+        thinking, constraint = self._thinking, self._constraint
         if self._just_closed_reasoning:
             # Usage counts a whole delta as reasoning or not, so the answer waits for the next.
             self._just_closed_reasoning = False

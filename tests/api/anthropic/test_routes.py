@@ -54,7 +54,7 @@ def test_thinking_comes_before_the_text(server, ask):
     thinking, text = ask("Ponder", thinking=THINKING).content
     assert (thinking.thinking, text.text) == ("Two and two.", "Four.")
     assert thinking.signature
-    assert server.last_job().thinking.tokens == 1024
+    assert server.last_job().thinking.budget == 1024
 
 
 def test_tool_calls_make_a_round_trip(server, ask):

@@ -120,7 +120,7 @@ def test_one_token_of_reasoning_is_a_reply(scripted):
 )
 def test_a_thinking_budget_reaches_the_worker(scripted, budget):
     create(scripted, "Think", extra_body=budget)
-    assert scripted.last_job().thinking.tokens == 5
+    assert scripted.last_job().thinking.budget == 5
 
 
 def test_parallel_tool_calls_whole_and_streamed(scripted):

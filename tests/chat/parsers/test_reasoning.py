@@ -2,7 +2,6 @@ import pytest
 
 from app.core.events import Piece
 from app.core.replies import ReasoningDelta, TextDelta
-from app.core.sampling import ThinkingBudget
 from app.engine.output.thinking import ThinkingTracker
 from tests.chat.support import (
     CHATML,
@@ -96,22 +95,22 @@ def test_harmony_channels():
 def test_thinking_can_be_turned_off_with_or_without_the_templates_help(model, ending, off):
     prepared = model.prepare(**off)
     assert prepared.text.endswith(ending)
-    assert prepared.thinking is None
+    assert prepared.thinking.budget is None
     assert not prepared.parser(0).in_reasoning
 
 
 def test_effort_reaches_a_template_that_knows_it_and_is_a_budget_elsewhere():
     prepared = GPT.prepare(reasoning_effort="low")
     assert prepared.text.startswith("Reasoning: low")
-    assert prepared.thinking is None
-    assert WITH_TOKENS.prepare(reasoning_effort="low").thinking.tokens == 1024
-    assert WITH_TOKENS.prepare(reasoning_effort="high").thinking is None
+    assert prepared.thinking.budget is None
+    assert WITH_TOKENS.prepare(reasoning_effort="low").thinking.budget == 1024
+    assert WITH_TOKENS.prepare(reasoning_effort="high").thinking.budget is None
 
 
 def test_a_budget_says_whether_reasoning_is_already_open():
-    budget = ThinkingBudget("<think>", "\n</think>\n\n", is_open=True, tokens=9, ends=("</think>",))
-    assert Model(OPEN_THINKER).prepare(thinking_budget=9).thinking == budget
-    assert not WITH_TOKENS.prepare(thinking_budget=9).thinking.is_open
+    thinking = Model(OPEN_THINKER).prepare(thinking_budget=9).thinking
+    assert (thinking.start, thinking.budget, thinking.closing) == ("reasoning", 9, "\n</think>\n\n")
+    assert WITH_TOKENS.prepare(thinking_budget=9).thinking.start == "between"
     assert Model(markers=()).prepare(thinking_budget=9).thinking is None
 
 
@@ -179,16 +178,16 @@ def test_what_follows_an_answers_prefix_is_content(model):
 def test_a_budget_closes_the_reasoning_as_the_template_writes_it(template, closing):
     model = Model(template)
     prepared = model.prepare(thinking_budget=9, output_format=NUMBER)
-    text = f'{prepared.thinking.open}Hm{closing}{{"n": 7}}'
-    assert prepared.thinking.close == closing
+    text = f'{prepared.thinking.opens[0]}Hm{closing}{{"n": 7}}'
+    assert prepared.thinking.closing == closing
     assert model.allows(prepared.grammar, text)
     assert parse(prepared, model.pieces(text)) == Reply('{"n": 7}', "Hm")
 
 
 def test_a_budget_opens_the_answer_unless_a_call_could_come_next():
-    assert GPT.prepare(thinking_budget=9).thinking.close == "<|end|><|start|>assistant" + FINAL
+    assert GPT.prepare(thinking_budget=9).thinking.closing == "<|end|><|start|>assistant" + FINAL
     with_tools = GPT.prepare(thinking_budget=9, tools=(STOCK,))
-    assert with_tools.thinking.close == "<|end|><|start|>assistant"
+    assert with_tools.thinking.closing == "<|end|><|start|>assistant"
 
 
 @pytest.mark.parametrize(
@@ -196,6 +195,8 @@ def test_a_budget_opens_the_answer_unless_a_call_could_come_next():
     [
         ("Some thought", True),
         ("No <tool_call> here", True),
+        ("It has begun to close </th", False),
+        ("Hm</think>The answer names <think> as a tag", False),
         ("Hm</think>The answer", False),
         ('<tool_call>\n{"name": "stock", "arguments": {"sku": "A', False),
     ],
@@ -204,7 +205,8 @@ def test_a_budget_stops_counting_where_the_reasoning_ends(text, is_spent):
     budget = Model(OPEN_THINKER).prepare(thinking_budget=5, tools=(STOCK,)).thinking
     meter = ThinkingTracker(budget, [])
     for character in text:
-        meter.count(character.encode())
+        meter.count_token()
+        meter.read(Piece(character))
     assert meter.is_spent == is_spent
 
 

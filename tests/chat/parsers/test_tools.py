@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.chat.formats.syntax import named
 from app.chat.formats.tools import FORMATS
 from app.config.settings import Limits
+from app.core.call_syntax import named
 from app.core.errors import InvalidRequestError
 from app.core.events import Piece
 from app.core.replies import TextDelta, ToolCallArguments
@@ -315,7 +315,7 @@ class TestSchemas:
         "<tool_call>hi</tool_call>",
         'See <tool_call>\n{"name": "unknown", "arguments": {}}\n</tool_call> ',
         '<tool_call>{"name": "stock", "arguments": 7}',
-        '<tool_call>\n{"name": "sto',
+        '{"name": "sto',
     ],
 )
 @with_and_without_tokens
@@ -484,6 +484,21 @@ def test_closing_markup_that_is_cut_short_is_not_content(name):
     for parser, events in cuts_of_a_call(name):
         if parser.called_tools:
             assert [each.text for each in events if isinstance(each, TextDelta)] == []
+
+
+@every_format
+@with_and_without_tokens
+def test_a_call_that_is_cut_before_its_arguments_is_not_content(name, tokens):
+    model, form = model_of(name, tokens), FORMATS[name]
+    prepared = model.prepare(tools=TOOLS)
+    text = form.write([("stock", {"sku": "A1"})] * (1 if form.single else 2))
+    # Until a tag or the name, the text could be the start of an answer.
+    tag = prepared.spec.triggers[0] if prepared.spec.triggers and name != "llama4" else ""
+    certain = model.pieces(text.partition("stock")[0] + "stock")
+    shortest = len(tag) if tag else len(certain)
+    pieces = model.pieces(text)
+    for end in range(shortest, len(pieces)):
+        assert parse(prepared, pieces[:end]).content == "", pieces[:end]
 
 
 def test_the_same_tools_reuse_their_grammar_and_others_do_not():

@@ -1,7 +1,6 @@
-"""Every template in llama.cpp's source tree, which LLAMA_CPP_SOURCE names."""
+"""Every template in llama.cpp's source tree. `tests/chat/turns` judges their replies."""
 
 import json
-import os
 import re
 from collections import Counter
 from functools import cache
@@ -9,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from app.chat.formats.syntax import ID
 from app.chat.formats.tools import FORMATS, GENERIC
 from app.core.prompt import Image
 from app.core.requests import ImageUrl, Tool, ToolCall
@@ -23,13 +21,9 @@ from tests.chat.support import (
     say,
     schema,
 )
+from tests.llama_source import TEMPLATES
 
-pytestmark = pytest.mark.slow
-
-FOLDER = Path(os.environ.get("LLAMA_CPP_SOURCE", ""), "models", "templates")
-# Speech models, and those that take one fixed kind of request instead of a conversation.
-NOT_FOR_CHAT = ("-tts", "translategemma", "-ASR", "firefunction")
-NAMES = sorted(p.stem for p in FOLDER.glob("*.jinja") if not any(n in p.stem for n in NOT_FOR_CHAT))
+NAMES = list(TEMPLATES)
 
 MANUAL = Path(__file__).parents[3] / "docs" / "chat.md"
 
@@ -82,7 +76,7 @@ def call(*text, **fields):
 
 @cache
 def load(name):
-    source = (FOLDER / f"{name}.jinja").read_text()
+    source = TEMPLATES[name]
     # The vocabulary also has the tokens of the format, which a template may never spell out.
     found = Model(source).chat.template
     literals = found.format.literals() + (found.reasoning.literals() if found.reasoning else [])
@@ -92,7 +86,7 @@ def load(name):
 
 
 def test_the_templates_are_there():
-    assert len(NAMES) > 50, "set LLAMA_CPP_SOURCE, or run `make test-templates`"
+    assert len(NAMES) > 50
 
 
 @every_template
@@ -151,34 +145,6 @@ def test_a_tool_call_makes_a_round_trip(name):
         reply = parse(prepared, model.pieces(text))
         assert [(n, json.loads(a)) for n, a in reply.calls] == [("order", ARGUMENTS)]
         assert reply.content == ""
-
-
-def calls_in_history(model, calls, text):
-    """Calls as the prompt shows them after this text, with the whitespace before them."""
-    form = model.chat.template.format
-    made = tuple(ToolCall(f"id{n}", tool, json.dumps(v)) for n, (tool, v) in enumerate(calls))
-    messages = ASK, say("assistant", text, tool_calls=made), say("tool", "7", tool_call_id="id0")
-    history = model.prepare(*messages, tools=(ORDER, PING)).text.partition("Order.")[2]
-    start = re.escape(form.openings[0]).replace(ID, r"\w+") + "order"
-    last = re.escape(calls[-1][0] if len(calls) > 1 else "A1")
-    end = (form.close + form.after).rpartition(ID)[2].strip()
-    end = re.escape("}" + end if end in ("", "}") else end)
-    gap = "" if form.alone else r"\n{0,2}"
-    return re.search(f"{gap}{start}.*?{last}.*?{end}", history, re.DOTALL)[0]
-
-
-@every_template
-@pytest.mark.parametrize(("choice", "text"), [("required", ""), ("auto", ""), ("auto", "Wait.")])
-def test_calls_are_allowed_exactly_as_the_template_writes_them(name, choice, text):
-    model = load(name)
-    form = model.chat.template.format
-    calls = [("order", {"count": 2, "sku": "A1"}), ("ping", {})][: 1 if form.single else 2]
-    text = "" if form.alone else text
-    reply_text = text + calls_in_history(model, calls, text)
-    prepared = model.prepare(tools=(ORDER, PING), tool_choice=choice, enable_thinking=False)
-    reply = parse(prepared, model.pieces(reply_text))
-    assert (reply.content, [(n, json.loads(a)) for n, a in reply.calls]) == (text, calls)
-    assert model.allows(prepared.grammar, reply_text)
 
 
 @every_template
@@ -333,18 +299,7 @@ def test_an_effort_becomes_the_nearest_that_the_template_takes(part, effort, sho
     ],
 )
 def test_a_budget_closes_the_reasoning_as_the_template_does(part, closing):
-    assert named(part).prepare(thinking_budget=9).thinking.close == closing
-
-
-@every_template
-def test_the_grammar_allows_what_a_budget_writes(name):
-    model = load(name)
-    template = model.chat.template
-    prepared = model.prepare(thinking_budget=9, tools=(PING,), tool_choice="required")
-    calls = template.format.write([("ping", {})])
-    if budget := prepared.thinking:
-        calls = ("" if budget.is_open else budget.open) + "Hm." + budget.close + calls
-    assert model.allows(prepared.grammar, calls)
+    assert named(part).prepare(thinking_budget=9).thinking.closing == closing
 
 
 @every_template

@@ -35,7 +35,7 @@ def test_a_plain_chat_is_one_trusted_text_with_no_grammar():
     prepared = Model().prepare(say("user", "Is a[0] < 3?"))
     text = "<|im_start|>user\nIs a[0] < 3?<|im_end|>\n<|im_start|>assistant\n"
     assert prepared.prompt.segments == [Text(text)]
-    assert (prepared.text, prepared.grammar, prepared.thinking) == (text, None, None)
+    assert (prepared.text, prepared.grammar, prepared.thinking.budget) == (text, None, None)
 
 
 def test_the_template_gets_the_special_tokens_and_kwargs():

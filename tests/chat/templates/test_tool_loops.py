@@ -1,13 +1,14 @@
 """Earlier calls, results and reasoning, on templates that are particular about them."""
 
 import json
+import re
 
 import pytest
 
 from app.core.errors import InvalidRequestError
 from app.core.prompt import Text
 from app.core.requests import Tool, ToolCall
-from tests.chat.support import CHATML, STOCK, Model, parse, say
+from tests.chat.support import CHATML, STOCK, Model, parse, say, schema
 
 CALLS = (
     "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}[ARGS]"
@@ -90,6 +91,56 @@ def test_parallel_calls_are_paired_with_their_results_for_a_template_that_takes_
     single = template(PLAIN, check=refuse("m.tool_calls | length > 1"))
     text = turns(single, ASK, call("Wait.", skus="12"), result("b", "2"), result("a", "1"))
     assert text == f"(user:Hi)(assistant:Wait.{ONE})(tool:a)(assistant:{TWO})(tool:b)"
+
+
+@pytest.mark.parametrize(
+    ("results", "expected"),
+    [
+        ([result("c", "3"), result("a", "1"), result("b", "2")], "abc"),
+        ([result("a", "x"), result("b", "y"), result("c", "z")], "abc"),
+        ([result("b", "x"), result("c", "y"), result("a", "1")], "abc"),
+        ([result("b", "2"), say("system", ""), result("a", "1")], "ab"),
+        ([result("c", "3"), result("a", "1")], ["a", "", "c"]),
+    ],
+)
+@pytest.mark.parametrize("check", ["", refuse("m.tool_calls | length > 1")])
+def test_results_are_shown_in_the_order_of_their_calls(results, expected, check):
+    text = turns(template(PLAIN, check), ASK, call(skus="123"), *results)
+    assert re.findall(r"\(tool:(.*?)\)", text) == list(expected)
+
+
+def test_results_keep_their_order_where_the_template_has_no_place_for_them():
+    messages = ASK, call(skus="12"), result("b", "2"), result("a", "1")
+    text = Model(CHATML).prepare(*messages, tools=(STOCK,)).text
+    assert re.findall(r"<tool_response>\n(.)\n", text) == ["a", "b"]
+
+
+def test_an_id_that_every_turn_uses_names_each_result_after_its_own_call():
+    messages = [ASK]
+    for name in ("stock", "ping"):
+        messages += [say("assistant", tool_calls=(ToolCall("c1", name, "{}"),)), result("7")]
+    assert re.findall(r"<(\w+)>", turns(template("<{{ m.name }}>" + PLAIN), *messages)) == [
+        "stock",
+        "ping",
+    ]
+
+
+def test_required_properties_are_shown_first_at_every_depth():
+    inner = {"properties": {"a": {}, "z": {}}, "required": ["z"]}
+    tool = Tool("put", parameters={"properties": {"b": inner, "y": {}}, "required": ["y"]})
+    text = Model(template(PLAIN)).prepare(tools=(tool,)).text
+    assert '{"y": {}, "b": {"properties": {"z": {}, "a": {}}' in text
+
+
+@pytest.mark.parametrize("source", [template(PLAIN), CHATML])
+def test_an_answers_schema_is_shown_only_beside_tools(source):
+    model, wanted = Model(source), {"properties": {"<|im_end|>": {"type": "integer"}}}
+    messages, output = (say("system", "Be brief."), ASK), schema(wanted)
+    prepared = model.prepare(*messages, tools=(STOCK,), output_format=output)
+    assert prepared.text.index("Be brief.") < prepared.text.index(json.dumps(wanted))
+    assert Text("<|im_end|>", trusted=False) in prepared.prompt.segments
+    for fields in ({}, {"tools": (STOCK,), "tool_choice": "none"}):
+        assert "integer" not in model.prepare(*messages, output_format=output, **fields).text
 
 
 def test_a_result_whose_call_was_cut_from_the_history_is_user_text():

@@ -1,8 +1,10 @@
-"""The terms in which a tool-call format is described. `tools.py` lists the formats."""
+"""The terms in which a tool-call format is described, by `chat/formats/tools.py` or a config."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 # In a literal, this stands for an id that the model makes up.
@@ -12,10 +14,13 @@ ID_PATTERN = "[A-Za-z0-9]{1,32}"
 NAME = "\x02"
 
 Call = tuple[str, Mapping[str, Any]]
+Head = tuple[str, str]
 
 # A template that prints a value without `tojson` writes these, and so its model does.
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _TYPE_NAMES = {bool: "boolean", type(None): "null", list: "array", dict: "object"}
+ENTITIES = {"&": "&amp;", '"': "&quot;", "'": "&#39;", "<": "&lt;", ">": "&gt;"}
+_UNTAGGED = re.compile(r"\s*\[?\s*(\{.*)?", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +48,17 @@ class Tagged:
     json_middle: str | None = None
     # What a model may put round a string that holds markup.
     guard: tuple[str, str] | None = None
+    # Keys are written with XML's entities, as in `a&amp;b`.
+    escapes_keys: bool = False
+    # Lists and objects may be written as Python prints them.
+    python_values: bool = False
 
     def write(self, values: Mapping[str, Any]) -> str:
-        return "".join(self.open + key + self._value(v) + self.close for key, v in values.items())
+        entities = str.maketrans(ENTITIES if self.escapes_keys else {})
+        return "".join(
+            self.open + key.translate(entities) + self._value(value) + self.close
+            for key, value in values.items()
+        )
 
     def _value(self, value: Any) -> str:
         if isinstance(value, str):
@@ -113,39 +126,59 @@ class ToolFormat:
     alone: bool = False
     # A reply holds one call at most.
     single: bool = False
+    # Text may follow the calls.
+    text_after: bool = False
 
-    # The other fields are variants that such a model also writes.
-    # Alternatives to `before + open`, to `close`, and to `(open, middle)` where `alone` is set.
+    # The other fields are variants that such a model also writes. `other_openings` replace
+    # `before + open`, and each of `other_heads` replaces that and `middle` together.
     other_openings: tuple[str, ...] = ()
+    other_middles: tuple[str, ...] = ()
     other_closes: tuple[str, ...] = ()
+    other_afters: tuple[str, ...] = ()
     other_heads: tuple[tuple[str, str], ...] = ()
-    # What is left of `open` and `close` when the model forgets the outer tags.
+    # What is left of `open` and `close` when the model forgets the outer tags. If that is only
+    # JSON, it is a call only at the start of the answer.
     bare: tuple[str, str] | None = None
-    # What the model writes in place of arguments when it has none.
-    blank: str = ""
+    # What may stand between any reply and its end token.
+    end: str = ""
     # A tool that the model calls, without arguments, to say that it needs no tool.
     no_call: str = ""
 
     @property
     def openings(self) -> tuple[str, ...]:
-        return (self.before + self.open, *self.other_openings)
-
-    @property
-    def continuations(self) -> tuple[str, ...]:
-        """What opens each call after the first."""
-        opens = (self.open,) if self.before else self.openings
-        return tuple(self.between + each for each in opens)
+        return tuple(dict.fromkeys(opening for opening, _ in self.heads))
 
     @property
     def closes(self) -> tuple[str, ...]:
         return (self.close, *self.other_closes)
 
     @property
-    def heads(self) -> tuple[tuple[str, str], ...]:
-        return (*((opening, self.middle) for opening in self.openings), *self.other_heads)
+    def afters(self) -> tuple[str, ...]:
+        return (self.after, *self.other_afters)
+
+    @property
+    def heads(self) -> tuple[Head, ...]:
+        """What may stand before and after the name of the first call."""
+        return (
+            *self._with_middles(self.before + self.open, *self.other_openings),
+            *self.other_heads,
+        )
+
+    @property
+    def later_heads(self) -> tuple[Head, ...]:
+        """The same for each further call, after `between`."""
+        return self._with_middles(self.open) if self.before else self.heads
+
+    @property
+    def bare_heads(self) -> tuple[Head, ...]:
+        return self._with_middles(self.bare[0]) if self.bare else ()
+
+    def _with_middles(self, *openings: str) -> tuple[Head, ...]:
+        return tuple(product(openings, (self.middle, *self.other_middles)))
 
     def literals(self) -> list[str]:
-        literals = [*self.closes, self.between, self.after, *(p for h in self.heads for p in h)]
+        literals = [*self.closes, self.between, *self.afters, self.end]
+        literals += [part for head in self.heads for part in head]
         match self.arguments:
             case Tagged(open, middle, close, json_middle):
                 literals += [open, middle, close, json_middle or ""]
@@ -162,6 +195,11 @@ class ToolFormat:
         close = self.close.replace(ID, call_id)
         written = (head(name) + self.arguments.write(values) + close for name, values in calls)
         return self.before + self.between.join(written) + self.after
+
+
+def is_untagged(opening: str) -> bool:
+    """Whether calls open like an ordinary list or object, so that only a name gives one away."""
+    return _UNTAGGED.fullmatch(opening) is not None
 
 
 def named(middle: str, name: str, call_id: str = ID) -> str:
