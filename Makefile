@@ -17,7 +17,7 @@ VULKAN_VENV ?= .venv-vulkan
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help python install install-dev serve lint format test bench bench-step soak lock
-.PHONY: test-vision test-fuzz test-templates test-page test-clients test-eval
+.PHONY: test-vision test-fuzz search-turns test-page test-clients test-eval
 .PHONY: test-deploy test-image test-image-vulkan test-ray test-cards test-vulkan
 .PHONY: bundle test-bundle test-selftest test-models test-convert
 .PHONY: test-agents
@@ -52,13 +52,11 @@ format: install-dev ## Fix what ruff can
 test: lint ## Lint, then run the tests (ARGS go to pytest)
 	$(BIN)/pytest $(ARGS)
 
-test-templates: install-dev ## Render and parse with every chat template that llama.cpp ships
-	source="$$($(INSTALL) --path source)" && \
-		LLAMA_CPP_SOURCE="$$source" $(SLOW_TESTS) tests/chat/templates/test_real_templates.py
+search-turns: install-dev ## Judge the grammar and the parser on fresh turns (MINUTES=20)
+	$(BIN)/python -m tests.chat.turns --minutes $(MINUTES) $(ARGS)
 
 test-cards: install-dev ## Plan real shapes on six cards, against llama.cpp's own fit
-	source="$$($(INSTALL) --path source)" && \
-		LLAMA_CPP_SOURCE="$$source" $(SLOW_TESTS) tests/cards
+	$(SLOW_TESTS) tests/cards
 
 test-vision: install-dev ## Ask a trained vision model about drawn images
 	$(SLOW_TESTS) tests/e2e/test_reference.py
