@@ -24,14 +24,25 @@ Json = dict[str, Any]
 # How long a stream that is cut at shutdown may take to deliver its last event.
 _LAST_EVENT_SECONDS = 1.0
 _encode = msgspec.json.Encoder().encode
+# Unicode's line breaks that JSON lets a string hold unescaped.
+_LINE_BREAKS = [(chr(code).encode(), rb"\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
 
 # Otherwise sse-starlette cuts every open stream on SIGTERM, instead of letting it drain.
 AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
 
 
+def json_line(data: Any) -> bytes:
+    """JSON that is one line even to `str.splitlines`, by which httpx and others read a stream."""
+    line = _encode(data)
+    if not line.isascii():
+        for raw, escaped in _LINE_BREAKS:
+            line = line.replace(raw, escaped)
+    return line
+
+
 def frame(data: Any, event: str | None = None) -> bytes:
     """Encodes one server-sent event."""
-    line = b"data: %b\n\n" % _encode(data)
+    line = b"data: %b\n\n" % json_line(data)
     return line if event is None else b"event: %b\n%b" % (event.encode(), line)
 
 

@@ -9,7 +9,9 @@ def call(sku):
     return ["<tool_call>", head, '{"sku": ', f'"{sku}"', "}", "}\n", "</tool_call>"]
 
 
+LINE_BREAKS = "é\u2028b\u2029c\x85d"
 REPLIES = [
+    Reply(when="Line breaks", pieces=[LINE_BREAKS]),
     Reply(when="Think", pieces=["<think>", "Let me", " see.", "</think>", "It is", " 4."]),
     Reply(when="Check stock", pieces=[*call("A1"), "\n", *call("B2")]),
     Reply(when="Control", pieces=["a", "<|im_start|>", "<think>", "b"]),

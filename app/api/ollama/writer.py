@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from app.api.delivery import Json, ReplyStream, ReplyWriter
+from app.api.delivery import Json, ReplyStream, ReplyWriter, json_line
 from app.api.errors import ollama_envelope
 from app.api.openai.logprobs import content_logprob, top_logprob
 from app.core.caller import RequestRecord
@@ -29,11 +29,9 @@ from app.service.collect import Choice, collect
 NDJSON = "application/x-ndjson"
 STREAM_DOCS: dict[int | str, Any] = {200: {"content": {NDJSON: {}}}}
 
-_encode = msgspec.json.Encoder().encode
-
 
 def line(data: Any) -> bytes:
-    return _encode(data) + b"\n"
+    return json_line(data) + b"\n"
 
 
 def nanoseconds(seconds: float) -> int:
