@@ -21,6 +21,7 @@ from pydantic_core import CoreSchema
 from app.core.errors import InvalidRequestError
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
+TokenLimit = Annotated[int, Field(ge=-1)]
 TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 # Without fail_fast, each wrong item of a huge list would cost an error object.
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
@@ -81,6 +82,11 @@ class ByType:
 
         tagged = reduce(or_, (Annotated[kind, Tag(kind.__name__)] for kind in types))
         return handler.generate_schema(Annotated[tagged, Discriminator(choose)])
+
+
+def token_limit(tokens: int | None) -> int | None:
+    """Clients say "no limit" with -1, or with a number that is too large for the worker."""
+    return None if tokens is None or tokens < 0 else min(tokens, 2**31 - 1)
 
 
 def example(**fields: Any) -> ConfigDict:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from app.api.bodies import Body, Count, Strings, TokenIds, Unsupported
+from app.api.bodies import Body, Count, Strings, TokenIds, TokenLimit, Unsupported, token_limit
 from app.config.sampling import SamplingFields
 from app.core.errors import InvalidRequestError
 from app.core.requests import JsonSchema, OutputFormat
@@ -107,8 +107,8 @@ class GenerationFields(Body, SamplingFields):
         {}, fail_fast=True, description="Token id to bias; -100 bans the token."
     )
 
-    max_tokens: int | None = Field(None, ge=-1, description="-1 is the same as leaving it out.")
-    max_completion_tokens: int | None = Field(None, ge=0, description="Overrides `max_tokens`.")
+    max_tokens: TokenLimit | None = Field(None, description="-1 sets no limit.")
+    max_completion_tokens: TokenLimit | None = Field(None, description="Overrides `max_tokens`.")
     min_tokens: Count = Field(0, description="The reply cannot end before this many tokens.")
     stop: str | Strings = []
     stop_token_ids: TokenIds = []
@@ -144,12 +144,6 @@ class GenerationFields(Body, SamplingFields):
             return biases
         return {token: -100 if bias is False else bias for token, bias in biases.items()}
 
-    @field_validator("max_tokens", "max_completion_tokens")
-    @classmethod
-    def _fit_native_integer(cls, tokens: int) -> int | None:
-        # Clients send huge numbers to mean "no limit", and the context ends a reply anyway.
-        return None if tokens < 0 else min(tokens, 2**31 - 1)
-
     def generation(self) -> dict[str, Any]:
         """Keyword arguments of `GenerationRequest`."""
         return {
@@ -166,9 +160,8 @@ class GenerationFields(Body, SamplingFields):
     def _stopping(self) -> Stopping:
         if self.n_keep and not self.context_shift:
             raise InvalidRequestError("'n_keep' needs 'context_shift': true.", param="n_keep")
-        limit = self.max_completion_tokens
         return Stopping(
-            max_tokens=self.max_tokens if limit is None else limit,
+            max_tokens=token_limit(self._max_tokens()),
             min_tokens=self.min_tokens,
             strings=tuple(filter(None, self._stop_strings())),
             token_ids=tuple(self.stop_token_ids),
@@ -176,6 +169,9 @@ class GenerationFields(Body, SamplingFields):
             max_seconds=self.max_duration_secs,
             shift_keep=self.n_keep if self.context_shift else None,
         )
+
+    def _max_tokens(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     def _stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop

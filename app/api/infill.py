@@ -7,7 +7,7 @@ from fastapi import Request, Response
 from msgspec import structs
 from pydantic import AliasChoices, Field, model_validator
 
-from app.api.bodies import Body, Count, Strings, example
+from app.api.bodies import Body, Count, Strings, TokenLimit, example
 from app.api.delivery import Json, frame, respond, while_connected
 from app.api.deps import CallerDep, ServiceDep
 from app.api.errors import openai_envelope, status_of
@@ -50,8 +50,8 @@ class InfillBody(GenerationFields):
     prompt: str = Field("", description="The cursor's line, up to the cursor.")
     input_suffix: str = Field(description="The text after the cursor.")
     input_extra: list[ExtraChunk] = Field([], fail_fast=True, description="The oldest first.")
-    max_tokens: int | None = Field(
-        None, ge=-1, validation_alias=AliasChoices("n_predict", "max_tokens")
+    max_tokens: TokenLimit | None = Field(
+        None, validation_alias=AliasChoices("n_predict", "max_tokens")
     )
     n: int = Field(1, ge=1, validation_alias=AliasChoices("n_cmpl", "n"))
     n_indent: Count = Field(0, description="Stop at a line that is indented by less than this.")

@@ -17,7 +17,7 @@ from app.api.anthropic.turns import (
     skipped_blocks,
     to_messages,
 )
-from app.api.bodies import Body, Count, Strings, Unsupported, example
+from app.api.bodies import Body, Strings, TokenLimit, Unsupported, example, token_limit
 from app.api.generation import GenerationFields
 from app.api.hosted_tools import HostedTool
 from app.api.parts import Parts
@@ -53,7 +53,7 @@ class Thinking(Body):
     """Whether the model reasons first, for how long, and whether the reply shows it."""
 
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
-    budget_tokens: Count | None = None
+    budget_tokens: TokenLimit | None = None
     # The last two ask for short remarks in place of the reasoning, and models here write none.
     display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
@@ -105,7 +105,7 @@ class MessagesBody(GenerationFields):
             tool_choice=self.tool_choice.choice(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             enable_thinking=thinks,
-            thinking_budget=self.thinking.budget_tokens if thinks else None,
+            thinking_budget=token_limit(self.thinking.budget_tokens) if thinks else None,
             include_reasoning=thinks and self.thinking.display == "summarized",
             reasoning_effort=self._effort() if thinks else None,
         )

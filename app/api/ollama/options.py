@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from app.api.bodies import Body, Strings
+from app.api.bodies import Body, Strings, token_limit
 from app.config.sampling import SamplingFields
 from app.config.types import Seconds
 from app.core.caveats import Caveat, Caveats
@@ -53,7 +53,7 @@ class Options(Body, SamplingFields):
     def stopping(self, *, shift: bool) -> Stopping:
         strings = [self.stop] if isinstance(self.stop, str) else self.stop
         return Stopping(
-            max_tokens=min(self.num_predict, 2**31 - 1) if self.num_predict > 0 else None,
+            max_tokens=token_limit(self.num_predict or None),
             strings=tuple(filter(None, strings)),
             shift_keep=self.num_keep if shift else None,
         )

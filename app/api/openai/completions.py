@@ -49,6 +49,7 @@ class CompletionBody(GenerationFields):
             suffix=self.suffix or None,
             echo=self.echo,
             logprobs=None if self.logprobs is False else self.logprobs,
+            is_open_ended=self._max_tokens() == -1,
         )
 
 

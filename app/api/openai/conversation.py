@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from app.api.bodies import Body, Parameters
+from app.api.bodies import Body, Parameters, TokenLimit, token_limit
 from app.api.openai.messages import ChatMessage, to_messages
 from app.core.errors import InvalidRequestError
 from app.core.requests import ChatRequest, NamedTool, Tool, ToolChoice
@@ -63,7 +63,7 @@ class ReasoningOptions(Body):
 
     enabled: bool | None = None
     effort: ReasoningEffort | None = None
-    max_tokens: int | None = Field(default=None, ge=0, lt=2**31)
+    max_tokens: TokenLimit | None = None
     exclude: bool = False
 
 
@@ -72,10 +72,8 @@ class ThinkingFields(Body):
 
     enable_thinking: bool | None = None
     reasoning_effort: ReasoningEffort | None = None
-    thinking_budget: int | None = Field(
+    thinking_budget: TokenLimit | None = Field(
         None,
-        ge=-1,
-        lt=2**31,
         validation_alias=AliasChoices(
             "thinking_budget", "thinking_token_budget", "thinking_budget_tokens"
         ),
@@ -127,7 +125,7 @@ class ConversationFields(ThinkingFields):
             continue_final_message=self.continue_final_message,
             enable_thinking=_first_set(self.enable_thinking, options.enabled),
             reasoning_effort=self.reasoning_effort or options.effort,
-            thinking_budget=None if budget == -1 else budget,
+            thinking_budget=token_limit(budget),
             include_reasoning=self.include_reasoning and not options.exclude,
             **others,
         )

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, FailFast, Field, model_validator
+from pydantic import BeforeValidator, FailFast, Field, field_validator
 
-from app.api.bodies import Body, Strings, Unsupported, example
+from app.api.bodies import Body, Strings, TokenLimit, Unsupported, example, token_limit
 from app.api.generation import GenerationFields, TopLogprobs
 from app.api.hosted_tools import HostedTool
 from app.api.openai.conversation import ReasoningEffort, ThinkingFields, Verbosity, with_verbosity
@@ -104,7 +104,7 @@ class ResponsesBody(GenerationFields, ThinkingFields):
     store: bool = True
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: Annotated[dict[str, str], FailFast()] = {}
-    max_output_tokens: int | None = Field(None, ge=1)
+    max_output_tokens: TokenLimit | None = Field(None, description="-1 sets no limit.")
     tools: list[AnyTool] = Field([], fail_fast=True)
     tool_choice: AnyToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -114,11 +114,12 @@ class ResponsesBody(GenerationFields, ThinkingFields):
     top_logprobs: TopLogprobs = 0
     chat_template_kwargs: dict[str, Any] = {}
 
-    @model_validator(mode="after")
-    def _apply_token_limit(self) -> "ResponsesBody":
-        if self.max_output_tokens:
-            self.max_completion_tokens = self._fit_native_integer(self.max_output_tokens)
-        return self
+    @field_validator("max_output_tokens")
+    @classmethod
+    def _refuse_zero(cls, tokens: int) -> int:
+        if not tokens:
+            raise ValueError("it must be at least 1, or -1 for no limit")
+        return tokens
 
     def all_tools(self, items: Sequence[Item]) -> list[AnyTool]:
         return [*self.tools, *(tool for _, tool in _additions(self.tools, items))]
@@ -144,7 +145,7 @@ class ResponsesBody(GenerationFields, ThinkingFields):
             parallel_tool_calls=self.parallel_tool_calls,
             enable_thinking=self.enable_thinking,
             reasoning_effort=self.reasoning.effort or self.reasoning_effort,
-            thinking_budget=None if self.thinking_budget == -1 else self.thinking_budget,
+            thinking_budget=token_limit(self.thinking_budget),
             template_kwargs=with_verbosity(self.chat_template_kwargs, self.text.verbosity),
             logprobs=self.top_logprobs if wants_logprobs else None,
             continue_final_message=False,
@@ -161,6 +162,9 @@ class ResponsesBody(GenerationFields, ThinkingFields):
             else choice.model_dump(exclude_none=True),
             "background": False,
         }
+
+    def _max_tokens(self) -> int | None:
+        return self.max_output_tokens or super()._max_tokens()
 
     def _formats(self) -> list[OutputFormat]:
         wanted = self.text.format
