@@ -48,6 +48,10 @@ async def _on_expected(request: Request, error: Exception) -> Response:
 
 
 def _on_wrong_route(request: Request, refusal: HTTPException) -> Response:
+    route = request.scope.get("route")
+    # A route that ends in a parameter matches any name, so it does not show that this path exists.
+    if refusal.status_code == 405 and route and route.path.endswith("}"):
+        refusal = HTTPException(404)
     message = f"{refusal.detail}: {request.method} {request.scope['path']}. See /docs for routes."
     kind = NotFoundError if refusal.status_code == 404 else InvalidRequestError
     response = _respond(request, kind(message), refusal.status_code)

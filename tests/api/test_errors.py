@@ -68,6 +68,14 @@ def test_wrong_routes_and_methods_get_the_envelope(scripted):
     assert CHAT in response.json()["error"]["message"]
 
 
+@pytest.mark.parametrize(
+    "path", ["/v1/responses/compact", "/responses/compact", "/v1/models/chat/load", "/static/x"]
+)
+def test_an_unknown_route_is_not_taken_for_a_name_under_another(scripted, path):
+    error = refusal(scripted, path, 404)
+    assert (error["code"], path in error["message"]) == ("not_found", True)
+
+
 def test_each_refusal_is_counted_once(scripted):
     def rejected():
         return scripted.metric("corral_requests_rejected_total")
