@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Json = dict[str, Any]
 
+DONE = b"data: [DONE]\n\n"
 # How long a stream that is cut at shutdown may take to deliver its last event.
 _LAST_EVENT_SECONDS = 1.0
 _encode = msgspec.json.Encoder().encode

@@ -9,7 +9,7 @@ from sse_starlette.sse import EventSourceResponse
 from starlette.types import Receive, Scope, Send
 
 from app.api.bodies import Body, Unsupported, example
-from app.api.delivery import frame, while_connected
+from app.api.delivery import DONE, frame, while_connected
 from app.api.errors import openai_envelope, record_route_error, status_of
 from app.api.routing import json_response, json_router
 from app.config.model import ModelSettings
@@ -84,7 +84,7 @@ class _ProgressStream(EventSourceResponse):
         try:
             async for event in self._progress:
                 yield frame(event)
-            yield b"data: [DONE]\n\n"
+            yield DONE
         except CorralError as error:
             record_route_error(scope, error)
             yield frame(openai_envelope(error, status_of(error)))

@@ -13,6 +13,7 @@ from typing import Literal
 from msgspec import Struct
 
 from app.core.events import StopReason, TokenLogprob, Usage
+from app.core.sampling import Sampling
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -22,6 +23,9 @@ class Started(Struct):
 
     model: str
     prompt_tokens: int
+    # As the worker got them, with the model's defaults filled in.
+    sampling: Sampling | None = None
+    max_tokens: int | None = None
 
 
 class Echo(Struct):

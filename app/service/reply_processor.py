@@ -81,7 +81,8 @@ class ReplyProcessor:
                     break
             if (job := self._jobs[0]).score_from is not None:
                 check_held_logprobs(self._prompt_tokens * job.n * (1 + (job.logprobs or 0)))
-            for reply in (Started(self._leased.name, self._prompt_tokens), *early):
+            name, limit = self._leased.name, job.stopping.max_tokens
+            for reply in (Started(name, self._prompt_tokens, job.sampling, limit), *early):
                 yield reply
             async for index, event in events:
                 for reply in self._translate(index, event):

@@ -93,7 +93,7 @@ def named_events(lines):
     for line in lines:
         if line.startswith("event: "):
             name = line.removeprefix("event: ")
-        elif line.startswith("data: "):
+        elif line.startswith("data: {"):
             data = json.loads(line.removeprefix("data: "))
             assert data["type"] == name
             yield data

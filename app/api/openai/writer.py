@@ -8,7 +8,7 @@ from typing import Any, NotRequired
 
 from typing_extensions import TypedDict
 
-from app.api.delivery import Json, frame
+from app.api.delivery import DONE, Json, frame
 from app.api.errors import openai_envelope, status_of
 from app.api.generation import GenerationFields
 from app.api.routing import json_list
@@ -18,7 +18,6 @@ from app.core.replies import ChoiceEnd, ReplyEnd, ReplyEvent, ReplyEvents, Start
 from app.service.collect import Choice, collect
 from app.service.telemetry import ReplyProfile, ReplyTimings
 
-_DONE = b"data: [DONE]\n\n"
 # Rendering more log-probabilities than this would hold up other streams for milliseconds.
 _INLINE_LOGPROBS = 256
 
@@ -146,7 +145,7 @@ class ChoicesWriter(ABC):
         return self.opening() or self.chunk(self.empty_choice(next(unfinished, self._choices - 1)))
 
     def error(self, error: CorralError) -> bytes:
-        return frame(openai_envelope(error, status_of(error))) + _DONE
+        return frame(openai_envelope(error, status_of(error))) + DONE
 
     def chunk(self, choice: Mapping[str, Any], **extra: Any) -> bytes:
         if self._options.continuous_usage_stats:
@@ -158,10 +157,10 @@ class ChoicesWriter(ABC):
     def _closing(self, end: ReplyEnd) -> bytes:
         self._generated_tokens = end.usage.generated_tokens
         if not self._options.include_usage:
-            return self.chunk(self._last_choice, **end.measurements) + _DONE
+            return self.chunk(self._last_choice, **end.measurements) + DONE
         usage = token_usage(end.usage, end.reasoning_tokens)
         last = frame({**self._heading, "choices": [], "usage": usage, **end.measurements})
-        return self.chunk(self._last_choice) + last + _DONE
+        return self.chunk(self._last_choice) + last + DONE
 
 
 def _scored_tokens(choice: Choice) -> int:

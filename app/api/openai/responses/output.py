@@ -38,9 +38,13 @@ class OutputItem(ABC):
 
 
 class _Prose(OutputItem):
-    """An item with one content part."""
+    """An item that streams one part of text."""
 
     part_type: ClassVar[str]
+    # The names of the part's events, of its text's events, and of the field that numbers it.
+    part_event: ClassVar[str] = "content_part"
+    text_event: ClassVar[str]
+    index_field: ClassVar[str] = "content_index"
 
     def _part(self) -> Json:
         return {"type": self.part_type, "text": self.text}
@@ -49,19 +53,19 @@ class _Prose(OutputItem):
         return [self._part()] if self._pieces else []
 
     def _event(self, kind: str, **fields: object) -> Json:
-        return {"type": f"response.{kind}", "content_index": 0, **fields}
+        return {"type": f"response.{kind}", self.index_field: 0, **fields}
 
     def opening(self) -> list[Json]:
-        return [self._event("content_part.added", part=self._part())]
+        return [self._event(f"{self.part_event}.added", part=self._part())]
 
     def add(self, text: str) -> list[Json]:
         self._pieces.append(text)
-        return [self._event(f"{self.part_type}.delta", delta=text)]
+        return [self._event(f"{self.text_event}.delta", delta=text)]
 
     def closing(self) -> list[Json]:
         return [
-            self._event(f"{self.part_type}.done", text=self.text),
-            self._event("content_part.done", part=self._part()),
+            self._event(f"{self.text_event}.done", text=self.text),
+            self._event(f"{self.part_event}.done", part=self._part()),
         ]
 
 
@@ -69,17 +73,32 @@ class Reasoning(_Prose):
     """The model's reasoning."""
 
     id_prefix = "rs"
-    part_type = "reasoning_text"
+    part_type = text_event = "reasoning_text"
 
     def fields(self) -> Json:
         return {"type": "reasoning", "summary": [], "content": self._content()}
+
+
+class SummarizedReasoning(_Prose):
+    """Reasoning that is its own summary. Only that is streamed, or a client could show both."""
+
+    id_prefix = "rs"
+    part_type = "summary_text"
+    part_event = "reasoning_summary_part"
+    text_event = "reasoning_summary_text"
+    index_field = "summary_index"
+
+    def fields(self) -> Json:
+        summary = self._content()
+        content = [part | {"type": "reasoning_text"} for part in summary]
+        return {"type": "reasoning", "summary": summary, "content": content}
 
 
 class Answer(_Prose):
     """The assistant's message, with its log-probabilities."""
 
     id_prefix = "msg"
-    part_type = "output_text"
+    part_type = text_event = "output_text"
 
     def __init__(self) -> None:
         super().__init__()

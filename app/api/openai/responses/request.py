@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, FailFast, Field, field_validator
+from pydantic import AliasChoices, BeforeValidator, FailFast, Field, field_validator
 
 from app.api.bodies import Body, Strings, TokenLimit, Unsupported, example, token_limit
 from app.api.generation import GenerationFields, TopLogprobs
@@ -20,10 +20,11 @@ from app.api.openai.responses.items import (
 from app.api.openai.responses.tools import AnyTool, AnyToolChoice, ToolRegistry
 from app.core.errors import InvalidRequestError
 from app.core.requests import ChatRequest, Message, OutputFormat, Tool
+from app.core.sampling import Sampling
 
 _ECHOED = {
-    "instructions", "previous_response_id", "store", "metadata", "max_output_tokens", "text",
-    "parallel_tool_calls", "reasoning", "temperature", "top_p", "top_logprobs", "truncation",
+    "instructions", "previous_response_id", "store", "metadata", "parallel_tool_calls",
+    "top_logprobs", "truncation", "max_tool_calls", "safety_identifier", "prompt_cache_key",
 }  # fmt: skip
 
 
@@ -38,6 +39,7 @@ class SchemaFormat(Body):
 
     type: Literal["json_schema"]
     name: str = "response"
+    description: str = ""
     schema_: dict[str, Any] = Field(alias="schema")
     strict: bool | None = None
 
@@ -50,11 +52,29 @@ class TextOptions(Body):
     )
     verbosity: Verbosity | None = None
 
+    def echo(self) -> dict[str, Any]:
+        shape = self.format.model_dump(by_alias=True)
+        if isinstance(self.format, SchemaFormat):
+            shape["strict"] = bool(self.format.strict)
+        # "medium" is the API's name for a reply whose length is left to the model.
+        return {"format": shape, "verbosity": self.verbosity or "medium"}
+
 
 class Reasoning(Body):
     """How much the model should reason."""
 
     effort: ReasoningEffort | None = None
+    summary: Literal["auto", "concise", "detailed", "none"] = Field(
+        default="none",
+        validation_alias=AliasChoices("summary", "generate_summary"),
+        description="Any but `none` repeats the reasoning as its own summary.",
+    )
+
+
+def echo_sampling(sampling: Sampling, max_tokens: int | None) -> dict[str, Any]:
+    """The settings of a response that a model's defaults can change."""
+    names = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
+    return {name: getattr(sampling, name) for name in names} | {"max_output_tokens": max_tokens}
 
 
 def _as_items(value: object) -> object:
@@ -113,6 +133,9 @@ class ResponsesBody(GenerationFields, ThinkingFields):
     include: Strings = []
     top_logprobs: TopLogprobs = 0
     chat_template_kwargs: dict[str, Any] = {}
+    max_tool_calls: int | None = Field(None, description="Limits hosted tools, which never run.")
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
 
     @field_validator("max_output_tokens")
     @classmethod
@@ -144,7 +167,7 @@ class ResponsesBody(GenerationFields, ThinkingFields):
             tool_choice=tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             enable_thinking=self.enable_thinking,
-            reasoning_effort=self.reasoning.effort or self.reasoning_effort,
+            reasoning_effort=self._effort(),
             thinking_budget=token_limit(self.thinking_budget),
             template_kwargs=with_verbosity(self.chat_template_kwargs, self.text.verbosity),
             logprobs=self.top_logprobs if wants_logprobs else None,
@@ -153,15 +176,25 @@ class ResponsesBody(GenerationFields, ThinkingFields):
 
     def echo(self) -> dict[str, Any]:
         """The settings that a response repeats. Hosted tools are left out, as they were skipped."""
-        choice = self.tool_choice
+        choice, summary = self.tool_choice, self.reasoning.summary
         return {
-            **self.model_dump(include=_ECHOED, by_alias=True),
+            **self.model_dump(include=_ECHOED),
+            **echo_sampling(Sampling(**self.chosen_sampling()), token_limit(self._max_tokens())),
+            "text": self.text.echo(),
+            "reasoning": {
+                "effort": "none" if self.enable_thinking is False else self._effort(),
+                "summary": None if summary == "none" else summary,
+            },
             "tools": [tool.model_dump() for tool in self.tools if not isinstance(tool, HostedTool)],
             "tool_choice": choice
             if isinstance(choice, str)
             else choice.model_dump(exclude_none=True),
             "background": False,
+            "service_tier": "default",
         }
+
+    def _effort(self) -> ReasoningEffort | None:
+        return self.reasoning.effort or self.reasoning_effort
 
     def _max_tokens(self) -> int | None:
         return self.max_output_tokens or super()._max_tokens()

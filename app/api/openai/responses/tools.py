@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Discriminator, Field, Tag, field_validator
 
 from app.api.bodies import Body, Parameters, Unsupported
 from app.api.hosted_tools import HostedTool
@@ -97,7 +97,7 @@ class ToolName(Body):
 
     type: str
     # Hosted tools have none.
-    name: str | None = None
+    name: str = ""
     namespace: str | None = None
 
 
@@ -114,6 +114,11 @@ class AllowedTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
     tools: list[ToolName] = Field(fail_fast=True)
+
+    @field_validator("tools")
+    @classmethod
+    def _skip_hosted(cls, tools: list[ToolName]) -> list[ToolName]:
+        return [tool for tool in tools if tool.name]
 
 
 def _choice_kind(choice: object) -> object:
@@ -165,7 +170,7 @@ class ToolRegistry:
     def offer(self, choice: AnyToolChoice) -> tuple[tuple[Tool, ...], ToolChoice]:
         """The tools that the model is shown, and what it must do with them."""
         if isinstance(choice, AllowedTools):
-            allowed = {self._find(tool.name, tool.namespace) for tool in choice.tools if tool.name}
+            allowed = {self._find(tool.name, tool.namespace) for tool in choice.tools}
             return tuple(f for f in self._functions.values() if f.name in allowed), choice.mode
         functions = tuple(self._functions.values())
         if isinstance(choice, ForcedTool):

@@ -5,14 +5,23 @@ import time
 from collections.abc import Callable
 from contextlib import aclosing
 
-from app.api.delivery import Json, frame
+from app.api.delivery import DONE, Json, frame
 from app.api.errors import openai_envelope, status_of
 from app.api.openai.logprobs import content_logprob
 from app.api.openai.responses.history import item_id, new_response_id
-from app.api.openai.responses.output import Answer, CustomCall, FunctionCall, OutputItem, Reasoning
-from app.api.openai.responses.request import ResponsesBody
+from app.api.openai.responses.output import (
+    Answer,
+    CustomCall,
+    FunctionCall,
+    OutputItem,
+    Reasoning,
+    SummarizedReasoning,
+)
+from app.api.openai.responses.request import ResponsesBody, echo_sampling
 from app.api.openai.responses.tools import ToolRegistry
+from app.core.caller import RequestRecord
 from app.core.errors import ContextOverflowError, CorralError
+from app.core.events import Usage
 from app.core.replies import (
     ChoiceEnd,
     ReasoningDelta,
@@ -36,10 +45,17 @@ class ResponseWriter:
     """
 
     def __init__(
-        self, body: ResponsesBody, registry: ToolRegistry, save: Callable[[Json], bool]
+        self,
+        body: ResponsesBody,
+        registry: ToolRegistry,
+        record: RequestRecord,
+        save: Callable[[Json], bool],
     ) -> None:
         self._registry = registry
+        self._record = record
         self._save = save
+        self._reasoning = Reasoning if body.reasoning.summary == "none" else SummarizedReasoning
+        self._reasoning_tokens = 0
         self._open: OutputItem | None = None
         self._place: Json = {}
         self._numbers = itertools.count()
@@ -54,6 +70,8 @@ class ResponseWriter:
             "error": None,
             "incomplete_details": None,
             "output": [],
+            # Only the last event counts tokens, because Pydantic AI adds up every event's usage.
+            "usage": _usage(Usage(), 0),
             **body.echo(),
         }
 
@@ -65,7 +83,9 @@ class ResponseWriter:
 
     def render(self, event: ReplyEvent) -> bytes:
         events = self._feed(event)
-        return self.heartbeat() if isinstance(event, Started) else self._frames(events)
+        if isinstance(event, Started):
+            return self.heartbeat()
+        return self._frames(events) + (DONE if isinstance(event, ReplyEnd) else b"")
 
     def heartbeat(self) -> bytes:
         kinds = ["in_progress"] if self._created else ["created", "in_progress"]
@@ -73,7 +93,7 @@ class ResponseWriter:
         return self._frames([self._snapshot(kind) for kind in kinds])
 
     def error(self, error: CorralError) -> bytes:
-        return self._frames(self._fail(error))
+        return self._frames(self._fail(error)) + DONE
 
     def _frames(self, events: list[Json]) -> bytes:
         return b"".join(
@@ -86,7 +106,9 @@ class ResponseWriter:
             case TextDelta():
                 return self._write(event)
             case ReasoningDelta(text=text) if text:
-                opening = [] if isinstance(self._open, Reasoning) else self._start(Reasoning())
+                self._reasoning_tokens = event.generated_tokens
+                kind = self._reasoning
+                opening = [] if isinstance(self._open, kind) else self._start(kind())
                 return opening + self._add(text)
             case ToolCallStart():
                 tool = self._registry.declared(event.name)
@@ -95,6 +117,8 @@ class ResponseWriter:
                 return self._add(event.text)
             case Started():
                 self._response["model"] = event.model
+                if event.sampling:
+                    self._response |= echo_sampling(event.sampling, event.max_tokens)
             case ChoiceEnd():
                 return self._close("incomplete" if event.finish_reason == "length" else "completed")
             case ReplyEnd():
@@ -108,7 +132,8 @@ class ResponseWriter:
             # Outside that list, but it is what OpenAI sends and what Codex looks for.
             code = error.default_code
         self._close("incomplete")
-        self._response |= {"status": "failed", "store": False}
+        usage = _usage(self._record.usage or Usage(), self._reasoning_tokens)
+        self._response |= {"status": "failed", "store": False, "usage": usage}
         self._response["error"] = {"code": code, "message": error.message}
         # The specification has these fields flat; the SDKs raise only for a nested `error`.
         flat = {"code": error.code, "message": error.message, "param": error.param}
@@ -167,7 +192,7 @@ class ResponseWriter:
 
     def _finish(self, end: ReplyEnd) -> list[Json]:
         response = self._response
-        response |= {"usage": _usage(end), **end.measurements}
+        response |= {"usage": _usage(end.usage, end.reasoning_tokens), **end.measurements}
         if end.choices[0].finish_reason == "length":
             response["status"] = "incomplete"
             response["incomplete_details"] = {"reason": "max_output_tokens"}
@@ -177,12 +202,11 @@ class ResponseWriter:
         return [self._snapshot(response["status"])]
 
 
-def _usage(end: ReplyEnd) -> Json:
-    usage = end.usage
+def _usage(usage: Usage, reasoning_tokens: int) -> Json:
     return {
         "input_tokens": usage.prompt_tokens,
         "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
         "output_tokens": usage.generated_tokens,
-        "output_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
+        "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
         "total_tokens": usage.prompt_tokens + usage.generated_tokens,
     }

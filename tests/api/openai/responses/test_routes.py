@@ -23,9 +23,13 @@ def gate(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(gate):
     slow = {"slow": write_agent(gate.with_name("slow.json"), load="gate", gate=str(gate))}
+    defaults = {"temperature": 0.25, "top_p": 0.5, "frequency_penalty": 0.75, "max_tokens": 9}
+    tuned = {"tuned": {"source": write_agent(gate.with_name("tuned.json")), "defaults": defaults}}
     settings = {"api_keys": ["mine", "theirs"], "heartbeat": 1}
     limits = {"stored_responses": STORE_BYTES}
-    with serve_agent(gate.parent, slow, key="mine", server=settings, limits=limits) as server:
+    with serve_agent(
+        gate.parent, slow | tuned, key="mine", server=settings, limits=limits
+    ) as server:
         yield server
 
 
@@ -42,7 +46,7 @@ def ask(request, responses):
         return last.response
 
     send = streamed if request.param == "streamed" else responses.create
-    return lambda items, **fields: send(model="agent", input=items, **fields)
+    return lambda items, **fields: send(**{"model": "agent", "input": items, **fields})
 
 
 def events_of(server, text, **fields):
@@ -63,8 +67,91 @@ def test_text_and_usage(server, ask):
     assert usage.input_tokens_details.cached_tokens == CACHED_TOKENS
 
 
-def test_reasoning_is_an_item_of_its_own(ask):
-    response = ask("Ponder")
+@pytest.mark.parametrize(
+    ("fields", "used"),
+    [
+        ({}, (1, 1, 0, 0, None)),
+        ({"max_output_tokens": -1}, (1, 1, 0, 0, None)),
+        ({"model": "tuned"}, (0.25, 0.5, 0, 0.75, 9)),
+        (
+            {"model": "tuned", "top_p": 1, "extra_body": {"presence_penalty": 2, "max_tokens": 5}},
+            (0.25, 1, 2, 0.75, 5),
+        ),
+    ],
+)
+def test_a_response_has_the_sampling_that_was_used(ask, fields, used):
+    r = ask("Hi", **fields)
+    penalties = r.presence_penalty, r.frequency_penalty
+    assert (r.temperature, r.top_p, *penalties, r.max_output_tokens) == used
+
+
+def test_so_has_the_first_event_of_a_stream(server):
+    events = events_of(server, "Hi", model="tuned")
+    assert {e["response"]["temperature"] for e in events if "response" in e} == {0.25}
+
+
+def test_a_response_repeats_its_labels_and_names_the_tier_that_it_got(ask):
+    labels = {"safety_identifier": "ann", "prompt_cache_key": "k", "max_tool_calls": 2}
+    response = ask("Hi", service_tier="priority", **labels).to_dict(warnings=False)
+    assert response.items() >= {"service_tier": "default", **labels}.items()
+
+
+@pytest.mark.parametrize(
+    ("fields", "effort"),
+    [
+        ({}, None),
+        ({"reasoning": {"effort": "minimal"}}, "minimal"),
+        ({"extra_body": {"reasoning_effort": "high"}}, "high"),
+        ({"reasoning": {"effort": "low"}, "extra_body": {"enable_thinking": False}}, "none"),
+    ],
+)
+def test_a_response_has_the_effort_however_it_was_given(ask, fields, effort):
+    assert ask("Hi", **fields).reasoning.effort == effort
+
+
+@pytest.mark.parametrize("strict", [None, True])
+def test_a_response_repeats_its_format(responses, strict):
+    shape = {"type": "json_schema", "name": "sku", "description": "A code.", "schema": SKU}
+    response = responses.create(input="Hi", text={"format": {**shape, "strict": strict}})
+    wanted = {"format": {**shape, "strict": bool(strict)}, "verbosity": "medium"}
+    assert response.text.to_dict() == wanted
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {"type": "function", "name": "stock"},
+        {"type": "custom", "name": "patch"},
+        {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "stock"}]},
+    ],
+)
+def test_a_response_repeats_its_tool_choice(responses, choice):
+    response = responses.create(input="Hi", tools=[STOCK, PATCH], tool_choice=choice)
+    assert response.tool_choice.to_dict() == choice
+
+
+@pytest.mark.parametrize("text", ["Hi", "Break"])
+def test_a_stream_counts_its_tokens_once_even_if_it_fails(server, text):
+    *earlier, last = (e["response"]["usage"] for e in events_of(server, text) if "response" in e)
+    assert {usage["total_tokens"] for usage in earlier} == {0}
+    counts = last["input_tokens"], last["output_tokens"]
+    assert counts == (len(server.last_prompt()), {"Hi": 3, "Break": 1}[text])
+
+
+@pytest.mark.parametrize("field", ["summary", "generate_summary"])
+def test_reasoning_is_its_own_summary_if_one_is_asked_for(server, ask, field):
+    response = ask("Ponder", reasoning={field: "concise"})
+    item = response.output[0]
+    assert [part.text for part in (*item.summary, *item.content)] == ["Two and two."] * 2
+    assert response.reasoning.summary == "concise"
+    ask("And?", previous_response_id=response.id)
+    assert server.last_prompt().count("Two and two.") == 1
+
+
+@pytest.mark.parametrize("reasoning", [None, {"summary": "none"}])
+def test_reasoning_is_an_item_of_its_own(ask, reasoning):
+    response = ask("Ponder", reasoning=reasoning)
+    assert (response.output[0].summary, response.reasoning.summary) == ([], None)
     assert (response.output[0].content[0].text, response.output_text) == ("Two and two.", "Four.")
     assert response.usage.output_tokens_details.reasoning_tokens == 4
 
@@ -132,25 +219,33 @@ def test_input_tokens_agrees_with_a_real_request(server, responses):
     assert responses.input_tokens.count(**fields).input_tokens == used
 
 
-def test_the_order_of_events(server):
-    events = events_of(server, "Ponder")
+@pytest.mark.parametrize(
+    ("summary", "reasoning"),
+    [
+        (None, ("content_part", "reasoning_text")),
+        ("auto", ("reasoning_summary_part", "reasoning_summary_text")),
+    ],
+)
+def test_the_order_of_events(server, summary, reasoning):
+    events = events_of(server, "Ponder", reasoning={"summary": summary})
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     kinds = [event["type"].removeprefix("response.") for event in events]
     assert kinds[:2] == ["created", "in_progress"]
 
-    def item(text):
+    def item(part, text):
         deltas = [f"{text}.delta"] * 2
         return [
             "output_item.added",
-            "content_part.added",
+            f"{part}.added",
             *deltas,
             f"{text}.done",
-            "content_part.done",
+            f"{part}.done",
             "output_item.done",
         ]
 
-    expected = ["created", *item("reasoning_text"), *item("output_text"), "completed"]
+    expected = ["created", *item(*reasoning), *item("content_part", "output_text"), "completed"]
     assert [kind for kind in kinds if kind != "in_progress"] == expected
+    assert "".join(event.get("delta", "") for event in events) == "Two and two.Four."
     done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
     assert done == events[-1]["response"]["output"]
     assert events[-1]["response"]["timings"]["predicted_n"] == 6
@@ -218,10 +313,12 @@ def test_a_failure_mid_stream_is_an_error_and_a_failed_response(server, response
 
 def test_hosted_tools_are_skipped_with_a_warning(server):
     tools = [{"type": "web_search"}, STOCK, {"type": "code_interpreter", "container": "x"}]
-    reply = server.http.post("/v1/responses", json={"input": "Hi", "tools": tools, "stream": True})
+    fields = {"tools": tools, "tool_choice": {"type": "allowed_tools", "tools": tools}}
+    reply = server.http.post("/v1/responses", json={"input": "Hi", "stream": True, **fields})
     assert reply.headers["x-skipped-tools"] == "code_interpreter, web_search"
     *_, completed = named_events(reply.iter_lines())
     assert [tool["name"] for tool in completed["response"]["tools"]] == ["stock"]
+    assert completed["response"]["tool_choice"]["tools"] == [{"type": "function", "name": "stock"}]
 
 
 def test_a_chain_outlives_its_start_and_drops_old_instructions(server, responses):
