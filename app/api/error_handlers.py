@@ -11,11 +11,10 @@ from starlette.requests import ClientDisconnect
 from app.api.errors import (
     CLIENT_CLOSED,
     drop_tracebacks,
-    error_response,
+    error_response_to,
     internal_error,
     record_route_error,
 )
-from app.api.middleware.paths import route_path
 from app.core.errors import CorralError, InvalidRequestError, NotFoundError
 
 _Path = tuple[str | int, ...]
@@ -29,7 +28,7 @@ def install(app: FastAPI) -> None:
 
 def _respond(request: Request, error: CorralError, status: int | None = None) -> Response:
     record_route_error(request.scope, error)
-    return error_response(error, route_path(request.scope), status)
+    return error_response_to(request.scope, error, status)
 
 
 async def _on_expected(request: Request, error: Exception) -> Response:
@@ -61,7 +60,7 @@ def _on_wrong_route(request: Request, refusal: HTTPException) -> Response:
 
 async def _on_bug(request: Request, _error: Exception) -> Response:
     # Starlette raises the error again afterwards, which logs its traceback.
-    return error_response(internal_error(), route_path(request.scope))
+    return error_response_to(request.scope, internal_error())
 
 
 def explain(errors: Sequence[Mapping[str, Any]], body: Any) -> InvalidRequestError:

@@ -8,6 +8,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Scope
 from typing_extensions import TypedDict
 
+from app.api.middleware.paths import route_path
 from app.core.errors import (
     ContextOverflowError,
     CorralError,
@@ -73,25 +74,32 @@ def openai_envelope(error: CorralError, status: int) -> ErrorEnvelope:
     }
 
 
-def anthropic_envelope(error: CorralError, status: int) -> dict[str, Any]:
+def anthropic_envelope(error: CorralError, status: int, request_id: str | None) -> dict[str, Any]:
     message = error.message
     if isinstance(error, ContextOverflowError):
         # Anthropic's errors have no code, so its clients look for this phrase.
         message = f"prompt is too long. {message}"
     kind = _ANTHROPIC_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    return {"type": "error", "error": {"type": kind, "message": message}, "request_id": request_id}
 
 
 def ollama_envelope(error: CorralError) -> dict[str, str]:
     return {"error": error.message}
 
 
-def error_response(error: CorralError, path: str, status: int | None = None) -> Response:
+def error_response(
+    error: CorralError, path: str, status: int | None = None, request_id: str | None = None
+) -> Response:
     status = status or status_of(error)
     if path.startswith("/api/"):
         return JSONResponse(ollama_envelope(error), status, _headers(error))
-    wrap = anthropic_envelope if "/v1/messages" in path else openai_envelope
-    return JSONResponse(wrap(error, status), status, _headers(error))
+    if "/v1/messages" in path:
+        return JSONResponse(anthropic_envelope(error, status, request_id), status, _headers(error))
+    return JSONResponse(openai_envelope(error, status), status, _headers(error))
+
+
+def error_response_to(scope: Scope, error: CorralError, status: int | None = None) -> Response:
+    return error_response(error, route_path(scope), status, scope["state"]["caller"].request_id)
 
 
 def _headers(error: CorralError) -> Mapping[str, str]:

@@ -23,7 +23,7 @@ async def create_message(
 ) -> Response:
     """Continues a conversation. A last turn by the assistant is a prefix of the reply."""
     events = service.chat(await in_thread(lambda: prepare(body, caller)), caller)
-    return await respond(request, events, MessageWriter(), stream=body.stream)
+    return await respond(request, events, MessageWriter(caller.request_id), stream=body.stream)
 
 
 @router.post("/v1/messages/count_tokens")
@@ -32,7 +32,8 @@ async def count_message_tokens(
 ) -> Response:
     """Counts the prompt that this body would make, with its template, tools and images."""
     counting = service.count_tokens(await in_thread(lambda: prepare(body, caller)), caller)
-    return json_response({"input_tokens": await while_connected(request.receive, counting)})
+    tokens = await while_connected(request.receive, counting)
+    return json_response({"input_tokens": tokens, "context_management": None})
 
 
 def prepare(body: MessagesBody, caller: Caller) -> ChatRequest:

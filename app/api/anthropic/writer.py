@@ -7,6 +7,7 @@ from pydantic_core import from_json
 from app.api.delivery import Json, frame
 from app.api.errors import anthropic_envelope, status_of
 from app.core.errors import CorralError
+from app.core.events import Usage
 from app.core.replies import (
     ChoiceEnd,
     ReasoningDelta,
@@ -22,12 +23,22 @@ from app.service.collect import collect
 
 # Some clients drop a thinking block that has no signature. None is ever checked.
 _SIGNATURE = "unsigned"
+# Anthropic's schemas, plain and beta, require these keys even where nothing of the kind happened.
+_NO_STOP = dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "container"))
+_NO_USAGE = dict.fromkeys(("server_tool_use", "fallback_credit", "iterations"))
+_HOSTING = {
+    "cache_creation": None,
+    "inference_geo": None,
+    "service_tier": "standard",
+    "speed": None,
+}
 
 
 class MessageWriter:
     """The `ReplyWriter` of `/v1/messages`. It tracks the one content block that is open."""
 
-    def __init__(self) -> None:
+    def __init__(self, request_id: str) -> None:
+        self._request_id = request_id
         self._index = -1
         self._open_type: str | None = None
 
@@ -40,35 +51,39 @@ class MessageWriter:
                 {"type": "thinking", "thinking": choice.reasoning, "signature": _SIGNATURE}
             )
         if choice.text:
-            content.append({"type": "text", "text": choice.text})
+            content.append(_text(choice.text))
         content += [
             _tool_use(call.id, call.name, _input(call.arguments)) for call in choice.tool_calls
         ]
-        message = _message(reply.model, content, _usage(reply.end))
+        message = _message(
+            reply.model, content, _usage(reply.end.usage, reply.end.reasoning_tokens)
+        )
         return message | _stop(choice.end) | reply.end.measurements
 
     def render(self, event: ReplyEvent) -> bytes:
         match event:
             case TextDelta(text=text) if text:
-                start = self._continue({"type": "text", "text": ""})
+                start = self._continue(_text(""))
                 return start + self._delta("text_delta", text=text)
             case ReasoningDelta(text=text) if text:
                 start = self._continue({"type": "thinking", "thinking": "", "signature": ""})
-                return start + self._delta("thinking_delta", thinking=text)
+                return start + self._delta("thinking_delta", thinking=text, estimated_tokens=None)
             case ToolCallStart():
                 return self._start(_tool_use(event.id, event.name, {}))
             case ToolCallArguments():
                 return self._delta("input_json_delta", partial_json=event.text)
             case Started():
                 # How much was cached is known only at the end, where these figures are replaced.
-                usage = {"input_tokens": event.prompt_tokens, "output_tokens": 0}
+                usage = _usage(Usage(prompt_tokens=event.prompt_tokens), 0)
+                usage["cache_read_input_tokens"] = None
                 return _event("message_start", message=_message(event.model, [], usage))
             case ChoiceEnd():
                 return self._close()
             case ReplyEnd():
                 totals = {
-                    "delta": _stop(event.choices[0]),
-                    "usage": _usage(event),
+                    "delta": _NO_STOP | _stop(event.choices[0]),
+                    "usage": _usage(event.usage, event.reasoning_tokens),
+                    "context_management": None,
                     **event.measurements,
                 }
                 return _event("message_delta", **totals) + _event("message_stop")
@@ -78,7 +93,7 @@ class MessageWriter:
         return _event("ping")
 
     def error(self, error: CorralError) -> bytes:
-        return frame(anthropic_envelope(error, status_of(error)), "error")
+        return frame(anthropic_envelope(error, status_of(error), self._request_id), "error")
 
     def _continue(self, block: Json) -> bytes:
         return b"" if block["type"] == self._open_type else self._start(block)
@@ -89,7 +104,7 @@ class MessageWriter:
         self._open_type = block["type"]
         return closing + _event("content_block_start", index=self._index, content_block=block)
 
-    def _delta(self, kind: str, **fields: str) -> bytes:
+    def _delta(self, kind: str, **fields: str | None) -> bytes:
         return _event("content_block_delta", index=self._index, delta={"type": kind, **fields})
 
     def _close(self) -> bytes:
@@ -113,14 +128,21 @@ def _message(model: str, content: list[Json], usage: Json) -> Json:
         "role": "assistant",
         "model": model,
         "content": content,
-        "stop_reason": None,
-        "stop_sequence": None,
-        "usage": usage,
+        **_NO_STOP,
+        "usage": usage | _HOSTING,
+        "context_management": None,
+        "diagnostics": None,
     }
 
 
+def _text(text: str) -> Json:
+    # The schema also allows null, but Vercel's AI SDK does not.
+    return {"type": "text", "text": text, "citations": []}
+
+
 def _tool_use(call_id: str, name: str, arguments: Json) -> Json:
-    return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
+    caller = {"type": "direct"}
+    return {"type": "tool_use", "id": call_id, "name": name, "input": arguments, "caller": caller}
 
 
 def _input(arguments: str) -> Json:
@@ -141,15 +163,16 @@ def _stop(end: ChoiceEnd) -> Json:
         return {"stop_reason": "stop_sequence", "stop_sequence": end.stop_string}
     else:
         reason = "end_turn"
-    return {"stop_reason": reason, "stop_sequence": None}
+    return {"stop_reason": reason}
 
 
-def _usage(end: ReplyEnd) -> Json:
+def _usage(usage: Usage, reasoning_tokens: int) -> Json:
     return {
         # Unlike OpenAI's, this count leaves out what was read from the cache.
-        "input_tokens": end.usage.prompt_tokens - end.usage.cached_tokens,
-        "cache_read_input_tokens": end.usage.cached_tokens,
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
         "cache_creation_input_tokens": 0,
-        "output_tokens": end.usage.generated_tokens,
-        "output_tokens_details": {"thinking_tokens": end.reasoning_tokens},
+        "output_tokens": usage.generated_tokens,
+        "output_tokens_details": {"thinking_tokens": reasoning_tokens},
+        **_NO_USAGE,
     }

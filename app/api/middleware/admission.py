@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from app.api.errors import drop_tracebacks, error_response, record_error, shutdown_error
+from app.api.errors import drop_tracebacks, error_response_to, record_error, shutdown_error
 from app.api.middleware.json_body import read_json_body
 from app.api.middleware.keys import PROBES, Keyring
 from app.api.middleware.limiter import RequestLimiter
@@ -74,7 +74,7 @@ class AdmissionMiddleware:
         drop_tracebacks(error)
         record_error(scope, error)
         self._metrics.rejected(None, error.code or "invalid")
-        await error_response(error, route_path(scope))(scope, receive, send)
+        await error_response_to(scope, error)(scope, receive, send)
 
     async def _identify_in_turn(self, scope: Scope) -> str:
         """Refusals wait their turn as well, or clients that retry at once would fill the loop."""

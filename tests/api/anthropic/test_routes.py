@@ -48,6 +48,7 @@ def test_text_and_usage(server, ask):
     usage = message.usage
     assert (usage.cache_read_input_tokens, usage.output_tokens) == (CACHED_TOKENS, 3)
     assert usage.input_tokens + CACHED_TOKENS == len(server.last_prompt())
+    assert (usage.service_tier, message.content[0].citations) == ("standard", [])
 
 
 def test_thinking_comes_before_the_text(server, ask):
@@ -141,6 +142,7 @@ def test_a_failure_mid_reply_raises(ask):
     with pytest.raises(anthropic.APIStatusError, match="The step failed") as raised:
         ask("Break")
     assert raised.value.body["error"]["type"] == "api_error"
+    assert raised.value.body["request_id"] == raised.value.response.headers["x-request-id"]
 
 
 PDF = {
@@ -173,3 +175,4 @@ def test_a_wrong_key_uses_it_too(server):
     with pytest.raises(anthropic.AuthenticationError) as raised:
         server.anthropic.with_options(api_key="wrong").messages.create(**body("Hi"))
     assert raised.value.body["error"]["type"] == "authentication_error"
+    assert raised.value.body["request_id"] == raised.value.response.headers["x-request-id"]
