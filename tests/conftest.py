@@ -1,8 +1,29 @@
 """Models and servers that the whole suite shares. A test must leave a shared server as it was."""
 
 import pytest
+from fastapi import FastAPI
 
+from tests.api.conformance import Judge
+from tests.e2e import recorder
 from tests.e2e.server import serve
+
+
+@pytest.fixture(scope="session", autouse=True)
+def judge(tmp_path_factory):
+    """Records the replies of every app, whether it is in this process or is started by `launch`."""
+    path = tmp_path_factory.mktemp("replies") / "replies.jsonl"
+    path.touch()
+    with pytest.MonkeyPatch.context() as patch, path.open("rb") as file:
+        patch.setenv(recorder.VARIABLE, str(path))
+        patch.setattr(FastAPI, "__call__", recorder.recording_call)
+        yield Judge(file)
+
+
+@pytest.fixture(autouse=True)
+def replies_follow_their_schemas(judge):
+    yield
+    if faults := judge.new_faults():
+        pytest.fail("\n".join(["A reply broke its API's schema:", *faults]), pytrace=False)
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,8 @@ import httpx2
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.e2e import recorder
+
 ROOT = Path(__file__).parents[2]
 # Generous, because it only bounds a failure, and a shared machine can be very slow.
 PATIENCE = 180
@@ -124,6 +126,9 @@ class Server:
 @contextmanager
 def launch(*arguments, command=CORRAL, key=None, env=None):
     """Runs `corral serve ARGUMENTS`, and yields as soon as it listens."""
+    if recorder.VARIABLE in os.environ:
+        python, option, module = command
+        command = (python, option, recorder.__name__, module)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         log_path = Path(folder, "server.log")
         with log_path.open("w") as log:

@@ -3,6 +3,7 @@ import pytest
 from app.api.anthropic.writer import MessageWriter
 from app.core.events import Usage
 from app.core.replies import ChoiceEnd, ReplyEnd, Started
+from tests.api.conformance import anthropic_event_faults
 from tests.fakes.agent import named_events
 
 
@@ -17,7 +18,8 @@ from tests.fakes.agent import named_events
     ],
 )
 def test_an_empty_reply_has_no_blocks_and_says_why_it_ended(end, reason, sequence):
-    stream = MessageWriter()
+    stream = MessageWriter("req_1")
     frames = b"".join(map(stream.render, [Started("m", 1), end, ReplyEnd(Usage(), [end])]))
     _start, delta, _stop = named_events(frames.decode().split("\n"))
-    assert delta["delta"] == {"stop_reason": reason, "stop_sequence": sequence}
+    assert (delta["delta"]["stop_reason"], delta["delta"]["stop_sequence"]) == (reason, sequence)
+    assert anthropic_event_faults(delta) == []
