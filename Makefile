@@ -73,7 +73,7 @@ test-page: install-dev ## Drive the web page in Chromium, which must be on PATH
 test-clients: install-dev $(CLIENTS_VENV) tests/clients/node/node_modules ## Run real client libraries and Ollama (needs micromamba)
 	ollama="$(or $(OLLAMA_BINARY),$$($(PYTHON) -m scripts.ollama))" && OLLAMA_BINARY="$$ollama" \
 		$(SLOW_TESTS) tests/clients/test_clients.py tests/clients/test_schemas.py \
-		tests/clients/test_ollama.py tests/e2e/test_ollama_store.py
+		tests/clients/test_llm_comply.py tests/clients/test_ollama.py tests/e2e/test_ollama_store.py
 
 test-agents: install-dev tests/agents/node/node_modules ## Run Codex, Claude Code and opencode, cut off from the network (Linux)
 	$(SLOW_TESTS) tests/agents

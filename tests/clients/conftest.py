@@ -37,11 +37,11 @@ def run(tmp_path_factory):
         "OMP_NUM_THREADS": "1",
     }
 
-    def run(*command, cwd=home):
+    def run(*command, cwd=home, statuses=(0,)):
         done = subprocess.run(
             command, cwd=cwd, env=env, capture_output=True, text=True, timeout=1200
         )
-        assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+        assert done.returncode in statuses, done.stdout[-4000:] + done.stderr[-4000:]
         assert "OUTSIDE CONNECTION" not in done.stderr
         return done.stdout
 
