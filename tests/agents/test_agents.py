@@ -1,19 +1,16 @@
 """Real coding agents read a file, open an image, edit the file, and answer a follow-up."""
 
 import json
-import os
 import platform
 import re
 import shutil
-import subprocess
-import sys
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
 from tests.agents.model import write_model
-from tests.e2e.server import ROOT
+from tests.agents.namespace import call_isolated
 from tests.fakes.agent import call, png
 
 pytestmark = pytest.mark.slow
@@ -26,8 +23,6 @@ PROGRAMS = {
     "claude": MODULES / f"@anthropic-ai/claude-code-{PLATFORM}/claude",
     "opencode": MODULES / f"opencode-{PLATFORM}/bin/opencode",
 }
-# Its own process namespace ends whatever an agent leaves running.
-ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
 TASK = "Read notes.txt, look at swatch.png, and correct the colour in the notes."
 FOLLOW_UP = "Is that all?"
 PATCH = """\
@@ -82,17 +77,9 @@ def run_isolated(agent, folder, **task):
     (folder / "bin" / agent).symlink_to(program)
     (folder / "bin" / "node").symlink_to(node)
     task |= {"agent": agent, "folder": str(folder), "path": f"{folder / 'bin'}:/usr/bin:/bin"}
-    done = subprocess.run(
-        [*ISOLATE, sys.executable, "-m", "tests.agents.isolated"],
-        input=json.dumps(task),
-        cwd=ROOT,
-        env={**os.environ, "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    (folder / "report.json").write_text(done.stdout)
-    return json.loads(done.stdout)
+    report = call_isolated("tests.agents.isolated", **task)
+    (folder / "report.json").write_text(json.dumps(report))
+    return report
 
 
 @pytest.mark.parametrize("with_key", [False, True], ids=["open", "key"])
@@ -104,7 +91,8 @@ def test_an_agent_does_a_task_and_never_prefills_twice(plan, with_key, model, tm
     notes.write_text('The colour is "red".\n')
     image.write_bytes(png())
     calls, runs = plan(str(notes), str(image))
-    script = [*map("".join, calls), "It is teal now.", "That is all."]
+    answers = ["It is teal now.", "That is all."]
+    script = [f"<think>Next.</think>{reply}" for reply in (*map("".join, calls), *answers)]
 
     report = run_isolated(
         plan.__name__, tmp_path, model=model, script=script, runs=runs, with_key=with_key
@@ -112,7 +100,7 @@ def test_an_agent_does_a_task_and_never_prefills_twice(plan, with_key, model, tm
 
     turns, output = report["turns"], report["output"]
     assert notes.read_text() == 'The colour is "teal".\n', output
-    assert script[-2] in output and script[-1] in output
+    assert all(answer in output for answer in answers)
     assert "The colour is" in turns[1]["results"][0]
     assert [turn["images"] for turn in turns] == [0, 0, 1, 1, 1]
     assert all(turn["reply_is_allowed"] for turn in turns)

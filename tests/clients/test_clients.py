@@ -43,13 +43,15 @@ def test_python_library(run, real_server, client):
     assert_prints(run("python", "-c", snippet(client, real_server)), PRINTS[client])
 
 
-def test_openai_for_node_survives_heartbeats_inside_an_item(run, tmp_path):
+@pytest.mark.parametrize("summary", ["none", "auto"])
+def test_openai_for_node_survives_heartbeats_inside_an_item(run, tmp_path, summary):
     slow = {"slow": write_agent(tmp_path / "slow.json", step_seconds=0.4)}
     with serve_agent(tmp_path, slow, server={"heartbeat": 0.2}) as server:
         code = f"""
             import OpenAI from "openai";
             const client = new OpenAI({{ baseURL: "{server.url}/v1", apiKey: "none" }});
-            const stream = client.responses.stream({{ model: "slow", input: "Ponder" }});
+            const reasoning = {{ summary: "{summary}" }};
+            const stream = client.responses.stream({{ model: "slow", input: "Ponder", reasoning }});
             stream.on("response.output_text.delta", (event) => console.log(event.snapshot));
             await stream.finalResponse();
         """
