@@ -70,10 +70,11 @@ test-convert: install-dev $(CONVERT_VENV) ## Convert trained models with llama.c
 test-page: install-dev ## Drive the web page in Chromium, which must be on PATH
 	$(SLOW_TESTS) tests/api/web/browser
 
-test-clients: install-dev $(CLIENTS_VENV) tests/clients/node/node_modules ## Run real client libraries and Ollama (needs micromamba)
+test-clients: install-dev $(CLIENTS_VENV) $(CONVERT_VENV) tests/clients/node/node_modules ## Run real client libraries and Ollama (needs micromamba)
 	ollama="$(or $(OLLAMA_BINARY),$$($(PYTHON) -m scripts.ollama))" && OLLAMA_BINARY="$$ollama" \
 		$(SLOW_TESTS) tests/clients/test_clients.py tests/clients/test_schemas.py \
-		tests/clients/test_llm_comply.py tests/clients/test_ollama.py tests/e2e/test_ollama_store.py
+		tests/clients/test_llm_comply.py tests/clients/test_openai_agents.py \
+		tests/clients/test_ollama.py tests/e2e/test_ollama_store.py
 
 test-agents: install-dev tests/agents/node/node_modules ## Run Codex, Claude Code and opencode, cut off from the network (Linux)
 	$(SLOW_TESTS) tests/agents
