@@ -32,8 +32,8 @@ class Judge:
     def _faults(self, id, path, status, is_stream, text, is_last):
         is_anthropic = path.startswith("/v1/messages")
         if not is_stream:
-            # There is no body for a client that has left.
-            if status != 499:
+            # A redirect has no body, and nor has the reply to a client that has left.
+            if status not in (307, 499):
                 yield from body_faults(path, status, json.loads(text))
             return
         ending = self._endings.pop(id, [])
