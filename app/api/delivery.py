@@ -14,7 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 from app.api.errors import drop_tracebacks, internal_error, record_route_error, shutdown_error
 from app.api.routing import json_response
 from app.core.errors import CorralError
-from app.core.replies import ReplyEvent, ReplyEvents
+from app.core.replies import ReplyEnd, ReplyEvent, ReplyEvents
 
 logger = logging.getLogger(__name__)
 
@@ -123,6 +123,8 @@ class ReplyStream(EventSourceResponse):
             async for event in self._events:
                 if frames := render(event):
                     self._sent_data = True
+                    # Nothing may follow the last event, however long its cleanup takes.
+                    self._ended = isinstance(event, ReplyEnd)
                     yield frames
             self._ended = True
         except Exception as error:

@@ -11,8 +11,9 @@ import pytest
 from app.api.delivery import ReplyStream
 from app.api.openai.chat import ChatCompletionBody, ChatWriter
 from app.core.caller import Caller
+from app.core.events import Usage
 from app.core.jobs import Cancel, Submit
-from app.core.replies import Started, TextDelta
+from app.core.replies import ReplyEnd, Started, TextDelta
 from tests.api.wire import CHAT, COMPLETIONS, deltas, pending, user
 from tests.e2e.server import serve_scripted
 from tests.fakes.pool import Reply, commands_of, write_script
@@ -97,6 +98,7 @@ class Exchange:
         self.writer = weakref.ref(writer)
         scope = {"type": "http", "method": "POST", "state": {"caller": Caller()}}
         stream = ReplyStream(events, writer, heartbeat=60)
+        self.stream = weakref.ref(stream)
         self.task = asyncio.create_task(stream(scope, asyncio.Event().wait, self.sent.put))
 
     async def until(self, text):
@@ -125,6 +127,20 @@ async def test_a_stream_cut_at_shutdown_says_so_and_frees_its_work():
     assert b'"code":"unavailable"' in last["body"]
     assert not last.get("more_body")
     assert freed.is_set()
+
+
+async def test_no_heartbeat_follows_the_last_event():
+    beats = []
+
+    async def events():
+        yield Started("chat", 1)
+        yield ReplyEnd(Usage(), [])
+        # The timer can fire while the request's lease is being released.
+        beats.extend(exchange.stream().ping_message_factory() for _ in range(2))
+
+    exchange = Exchange(events())
+    await exchange.task
+    assert beats == [b"", b""]
 
 
 async def test_a_bug_ends_the_stream_with_an_error_that_reveals_nothing(caplog):
