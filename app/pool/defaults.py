@@ -1,7 +1,7 @@
 """Combines the defaults in a model's GGUF header with those in the files beside it."""
 
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 from pydantic import ValidationError
@@ -13,6 +13,8 @@ from app.core.loading import ModelFiles
 from app.core.probing import ModelTraits
 from app.core.sampling import DEFAULT_SAMPLERS
 from app.hub.configs import read_defaults
+
+T = TypeVar("T")
 
 # These families state their prefixes only in their model cards, so they are known by name.
 _PROMPTS_BY_NAME = {
@@ -27,13 +29,15 @@ _PROMPTS_BY_NAME = {
         for task in ("search_query", "search_document", "classification", "clustering")
     },
 }
+# The built-in default model has these only in its card's example. At temperature 1 it rambles.
+_SAMPLING_BY_NAME = {r"^smollm2 360m instruct$": {"temperature": 0.2, "top_p": 0.9}}
 _SHORTEST_CONTEXT = 8
 
 
 def model_defaults(files: ModelFiles, traits: ModelTraits) -> ModelDefaults:
     """A value that Corral cannot use is left out with a warning, since the model runs without."""
     defaults = read_defaults(files)
-    sampling: dict[str, Any] = {}
+    sampling: dict[str, Any] = _by_name(_SAMPLING_BY_NAME, traits.name)
     warnings = list(defaults.warnings)
     for name, value in (*traits.sampling, *defaults.sampling.items()):
         try:
@@ -48,7 +52,7 @@ def model_defaults(files: ModelFiles, traits: ModelTraits) -> ModelDefaults:
             *(s for s in DEFAULT_SAMPLERS if s not in order),
             *dict.fromkeys(order),
         )
-    prompts = defaults.prompts or _known_prompts(traits.name)
+    prompts = defaults.prompts or _by_name(_PROMPTS_BY_NAME, traits.name)
     return replace(defaults, sampling=sampling, prompts=prompts, warnings=tuple(warnings))
 
 
@@ -90,6 +94,6 @@ def template_problem(model: ModelSettings, defaults: ModelDefaults, *, has_templ
     )
 
 
-def _known_prompts(name: str) -> dict[str, str]:
+def _by_name(table: dict[str, dict[str, T]], name: str) -> dict[str, T]:
     words = re.sub(r"[\W_]+", " ", name).lower()
-    return next((p for pattern, p in _PROMPTS_BY_NAME.items() if re.search(pattern, words)), {})
+    return next((dict(row) for pattern, row in table.items() if re.search(pattern, words)), {})

@@ -1,8 +1,11 @@
 """What a model's own files say, with real workers."""
 
+from pathlib import Path
+
 import gguf
 import pytest
 
+from app.config.load import DEFAULT_SOURCES
 from tests.api.wire import CHAT, post, refusal, user
 from tests.e2e.server import serve
 from tests.fakes.ollama_store import add_model
@@ -42,8 +45,11 @@ def server(tmp_path_factory):
     add_model(store, "go:1", bare, template="{{ .System }}", adapter=lora, params={"num_ctx": 256})
     add_model(store, "own:1", write_header(folder / "own.gguf", "ollama-only"))
     e5 = write_tiny_model(folder / "e5.gguf", "bert", name="Multilingual E5 Small")
+    default = write_tiny_model(folder / "default.gguf", name=Path(DEFAULT_SOURCES[0]).name)
     models = {
         "tuned": tuned,
+        "default": default,
+        "warmer": {"source": default, "defaults": {"temperature": 0.9}},
         "go": f"{store}:go:1",
         "own": f"{store}:own:1",
         "e5": {"source": e5, "native_token_ids": True},
@@ -69,6 +75,17 @@ def test_the_files_sampling_is_shown_before_a_load_and_used(server):
     assert text(server, "tuned", seed=1) == greedy
     assert text(server, "tuned", seed=1, top_k=0, temperature=50) != greedy
     assert "default top_p = 7" in server.log
+
+
+def test_the_default_model_samples_as_its_card_says_unless_told_otherwise(server):
+    shown = {
+        m: server.http.get(f"/v1/models/{m}").json()["defaults"] for m in ("default", "warmer")
+    }
+    assert shown["default"] == {"temperature": 0.2, "top_p": 0.9}
+    assert shown["warmer"] == {"temperature": 0.9, "top_p": 0.9}
+    unset = text(server, "default", seed=1)
+    assert unset == text(server, "default", seed=1, temperature=0.2, top_p=0.9)
+    assert unset != text(server, "default", seed=1, temperature=1, top_p=1)
 
 
 def test_a_model_whose_projector_only_hears_takes_text(server):
