@@ -17,7 +17,7 @@ VULKAN_VENV ?= .venv-vulkan
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help python install install-dev serve lint format test bench bench-step soak lock
-.PHONY: test-vision test-fuzz search-turns test-page test-clients test-eval
+.PHONY: test-vision test-fuzz test-templates search-turns test-page test-clients test-eval
 .PHONY: test-deploy test-image test-image-vulkan test-ray test-cards test-vulkan
 .PHONY: bundle test-bundle test-selftest test-models test-convert
 .PHONY: test-agents
@@ -51,6 +51,9 @@ format: install-dev ## Fix what ruff can
 
 test: lint ## Lint, then run the tests (ARGS go to pytest)
 	$(BIN)/pytest $(ARGS)
+
+test-templates: install-dev ## Run only the tests on llama.cpp's chat templates
+	$(BIN)/pytest tests/chat/templates tests/chat/turns $(ARGS)
 
 search-turns: install-dev ## Judge the grammar and the parser on fresh turns (MINUTES=20)
 	$(BIN)/python -m tests.chat.turns --minutes $(MINUTES) $(ARGS)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from jinja2 import TemplateSyntaxError
 
+from app.chat.end_tokens import end_ids
 from app.chat.formats.spec import ReplySpec
 from app.chat.formats.tools import FORMATS, GENERIC
 from app.chat.grammar.constraints import check_size, output_grammar
@@ -87,6 +88,9 @@ class ChatModel:
                 settings.source,
                 sample,
             )
+        # The end tokens that the worker does not know of, without tools and with them.
+        self.end_ids = end_ids(self.template, info, has_tools=False)
+        self.tool_end_ids = end_ids(self._tool_template, info, has_tools=True)
 
     def prepare(self, request: ChatRequest, images: Mapping[str, Image]) -> PreparedChat:
         self._check_length(request)

@@ -1,9 +1,9 @@
 """Sampling parameters as validated fields, shared by request bodies and a model's defaults."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import structs
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, create_model
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, create_model, field_validator
 
 from app.config.types import Section
 from app.core.sampling import Sampling
@@ -41,4 +41,15 @@ class SamplingDefaults(SamplingFields, Section):
     """A model's `defaults` table, which fills in what a request leaves out."""
 
     max_tokens: int | None = Field(default=None, ge=1)
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] | None = None
     continue_final_message: bool = True
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_string(cls, value: Any) -> Any:
+        """Other lists are split at commas and trimmed, which would change a stop string."""
+        return [value] if isinstance(value, str) else value
+
+    def stop_over(self, own: tuple[str, ...]) -> tuple[str, ...]:
+        """The default stop strings, given the model's own. An empty list turns those off."""
+        return own if self.stop is None else self.stop

@@ -12,6 +12,8 @@ class ModelDefaults(Struct, frozen=True, kw_only=True):
     sampling: dict[str, Any] = {}
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
+    # `eos_token_id` in generation_config.json.
+    end_ids: tuple[int, ...] = ()
     context: int | None = None
     system: str = ""
     # Example turns that open every chat, each as a role and a text.

@@ -33,6 +33,7 @@ class ModelTraits(Struct, frozen=True, kw_only=True, tag=True):
     # Its recurrent state can be rolled back, given `state_snapshots`.
     rolls_back: bool = False
     name: str = ""
+    vocabulary_size: int = 0
     has_chat_template: bool = False
     # The header's `general.sampling.*`, as fields of `Sampling` with their values in text.
     sampling: tuple[tuple[str, str], ...] = ()

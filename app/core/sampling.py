@@ -69,6 +69,8 @@ class Stopping(Struct, frozen=True, kw_only=True, omit_defaults=True):
     min_tokens: int = 0
     strings: tuple[str, ...] = ()
     token_ids: tuple[int, ...] = ()
+    # End tokens besides the vocabulary's own, from the model's template and its publisher's files.
+    end_ids: frozenset[int] = frozenset()
     # End tokens are never sampled.
     ignore_eos: bool = False
     # Wall-clock seconds from the job's arrival at the worker.

@@ -25,7 +25,7 @@ from app.engine.sampling.sampler import Sampler, SamplerChain
 from app.engine.sampling.stages import NativeSamplers
 from app.engine.sequence import Sequence
 from app.engine.speculation.speculator import Speculator
-from app.engine.vocabulary import Vocabulary, check_ids
+from app.engine.vocabulary import Vocabulary, check_ids, ending_at
 
 _log = logging.getLogger(__name__)
 
@@ -141,8 +141,11 @@ class RequestBuilder:
     def _completions(
         self, job: Generate, tokens: list[int], media: dict[int, Media], usage: UsageTracker
     ) -> list[Completion]:
-        vocabulary, context = self.vocabulary, self.context
-        compiled = job.grammar and Constraint.compile(job.grammar, vocabulary.grammar_tokenizer())
+        end_ids, context = job.stopping.end_ids, self.context
+        vocabulary = ending_at(self.vocabulary, end_ids)
+        compiled = job.grammar and Constraint.compile(
+            job.grammar, self.vocabulary.grammar_tokenizer(), end_ids
+        )
         close = vocabulary.encode_fragment(job.thinking.closing) if job.thinking else []
         bias = LogitBias(job.sampling, job.stopping, vocabulary)
         stops = StopStrings(job.stopping.strings)
@@ -162,6 +165,7 @@ class RequestBuilder:
 
     def _sequence(self, job: Generate, tokens: list[int], media: dict[int, Media]) -> Sequence:
         wanted = self.context if job.stopping.max_tokens is None else job.stopping.max_tokens
+        ends = self.vocabulary.end_ids | job.stopping.end_ids
         return Sequence(
             list(tokens),
             max_length=min(self.context, len(tokens) + wanted),
@@ -169,7 +173,7 @@ class RequestBuilder:
             adapter=job.adapter,
             tenant=job.tenant,
             media=media,
-            end_ids=frozenset() if job.stopping.ignore_eos else self.vocabulary.end_ids,
+            end_ids=frozenset() if job.stopping.ignore_eos else ends,
         )
 
     def _check_prompt(self, job: Generate, tokens: list[int], has_images: bool) -> None:

@@ -1,5 +1,6 @@
 """The interface through which the engine uses a tokenizer."""
 
+import copy
 from typing import Protocol
 
 from llguidance import LLTokenizer
@@ -24,6 +25,14 @@ class Vocabulary(Protocol):
         """Tokens that spell exactly this text in the middle of a reply, control tokens included."""
 
     def grammar_tokenizer(self) -> LLTokenizer: ...
+
+
+def ending_at(vocabulary: Vocabulary, end_ids: frozenset[int]) -> Vocabulary:
+    """One job's view of a vocabulary, in which these are end tokens too."""
+    if end_ids:
+        vocabulary = copy.copy(vocabulary)
+        vocabulary.end_ids |= end_ids
+    return vocabulary
 
 
 def check_ids(ids: list[int] | tuple[int, ...], size: int, param: str) -> None:

@@ -54,6 +54,8 @@ def inspect(files: ModelFiles) -> ModelTraits:
         blocks = handles.block_count(model)
         experts = {name: size for name, size in tensors.items() if re.match(expert_pattern(), name)}
         state_bytes = _sequence_bytes(model, full_windows=True)
+        vocabulary = llama_cpp.llama_model_get_vocab(model)
+        assert vocabulary
         return ModelTraits(
             architecture=architecture,
             parameters=llama_cpp.llama_model_n_params(model),
@@ -71,6 +73,7 @@ def inspect(files: ModelFiles) -> ModelTraits:
             has_head=head_files.has_head(model, tensors),
             rolls_back=architecture in head_files.ROLLS_BACK,
             name=handles.metadata(model, "general.name"),
+            vocabulary_size=llama_cpp.llama_vocab_n_tokens(vocabulary),
             has_chat_template=bool(llama_cpp.llama_model_chat_template(model, None)),
             sampling=_sampling(model),
             is_projector_blind=is_blind,

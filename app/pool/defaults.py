@@ -52,8 +52,18 @@ def model_defaults(files: ModelFiles, traits: ModelTraits) -> ModelDefaults:
             *(s for s in DEFAULT_SAMPLERS if s not in order),
             *dict.fromkeys(order),
         )
+    end_ids = defaults.end_ids
+    if not all(0 <= token < traits.vocabulary_size for token in end_ids):
+        # The other ids are then likely to stand for ordinary words here.
+        warnings.append(
+            f"eos_token_id = {list(end_ids)} in generation_config.json is ignored, because this "
+            f"model's ids are 0 to {traits.vocabulary_size - 1}. Is the file another model's?"
+        )
+        end_ids = ()
     prompts = defaults.prompts or _by_name(_PROMPTS_BY_NAME, traits.name)
-    return replace(defaults, sampling=sampling, prompts=prompts, warnings=tuple(warnings))
+    return replace(
+        defaults, sampling=sampling, end_ids=end_ids, prompts=prompts, warnings=tuple(warnings)
+    )
 
 
 def with_default_context(

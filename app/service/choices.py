@@ -41,7 +41,7 @@ class ChatProcessor:
         self, choice: int, chat: PreparedChat, request: ChatRequest, end_tokens: Container[str]
     ) -> None:
         reasoning_place = request.reasoning_place if request.include_reasoning else None
-        self._end_tokens = end_tokens
+        self._end_tokens, self._end_ids = end_tokens, request.stopping.end_ids
         self.reasoning_tokens = 0
         self._choice = choice
         self._parser = chat.parser(choice)
@@ -100,7 +100,8 @@ class ChatProcessor:
     ) -> list[TokenLogprob]:
         # A complete grammar also stops with `end_token`, but with no such token.
         last = scored[-1].chosen.piece.decode(errors="replace")
-        return scored[:-1] if stop == "stop_token" or last in self._end_tokens else scored
+        is_end = last in self._end_tokens or scored[-1].chosen.id in self._end_ids
+        return scored[:-1] if stop == "stop_token" or is_end else scored
 
     def _keep_only_content(self, parsed: list[ReplyEvent], is_reasoning: bool) -> None:
         texts = [event.text for event in parsed if isinstance(event, TextDelta)]

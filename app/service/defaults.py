@@ -1,15 +1,17 @@
-"""Applies the texts that come with a model: its system prompt, and its embedding prefixes."""
+"""Applies what comes with a model: its system prompt, end tokens and embedding prefixes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 from msgspec import structs
 
 from app.core.defaults import ModelDefaults
 from app.core.errors import InvalidRequestError
 from app.core.jobs import Embed
-from app.core.requests import ChatRequest, Message, count_instructions
+from app.core.requests import ChatRequest, GenerationRequest, Message, count_instructions
+
+R = TypeVar("R", bound=GenerationRequest)
 
 # Names that APIs and models use for the same purpose.
 _QUERY = ("query", "search_query", "retrieval.query")
@@ -35,6 +37,10 @@ def with_opening(request: ChatRequest, defaults: ModelDefaults) -> ChatRequest:
     examples = (Message(role, (text,)) for role, text in defaults.messages)
     messages = (*(request.messages[:start] or system), *examples, *request.messages[start:])
     return replace(request, messages=messages)
+
+
+def with_end_ids(request: R, end_ids: frozenset[int]) -> R:
+    return replace(request, stopping=structs.replace(request.stopping, end_ids=end_ids))
 
 
 def with_prefix(job: Embed, prompts: Mapping[str, str], choice: PromptChoice) -> Embed:

@@ -23,7 +23,8 @@ def make_job(
 ) -> Generate:
     """The job for one prompt. What the request leaves unset comes from the model's defaults."""
     configured, own = leased.target.settings.defaults, leased.info.defaults
-    stopping = structs.replace(request.stopping, strings=request.stopping.strings or own.stop)
+    strings = request.stopping.strings or configured.stop_over(own.stop)
+    stopping = structs.replace(request.stopping, strings=strings)
     is_short = isinstance(request, CompletionRequest) and not request.is_open_ended
     fallback = _COMPLETION_TOKENS if is_short else None
     defaults = {**request.fallback_sampling, **own.sampling, **configured.chosen_sampling()}

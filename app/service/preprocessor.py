@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 
 from app.chat.attachments.resolve import load_images, read_files, with_fewer_images
 from app.chat.chat_model import ChatModel, PreparedChat, UnplacedImageError
@@ -10,7 +11,7 @@ from app.config.model import ModelSettings
 from app.config.settings import Settings
 from app.core.caller import Caller
 from app.core.caveats import Caveat, Caveats
-from app.core.errors import InvalidRequestError
+from app.core.errors import InvalidRequestError, ModelLoadError
 from app.core.loading import ModelInfo
 from app.core.prompt import Image
 from app.core.requests import ChatRequest
@@ -61,6 +62,15 @@ class ChatPreprocessor:
             for tool, reason in chat.grammar.unenforced:
                 caveats.add(Caveat.UNENFORCED_GRAMMARS, [tool], reason)
         return chat
+
+    async def completion_end_ids(self, leased: LeasedModel) -> frozenset[int]:
+        """A raw prompt may be a chat that the caller has rendered, with tools or without."""
+        info, settings = leased.info, leased.target.settings
+        if info.chat_template or settings.chat_template or settings.chat_template_file:
+            # A broken template must fail only chats.
+            with suppress(ModelLoadError):
+                return (await self.model(leased)).tool_end_ids.union(info.defaults.end_ids)
+        return frozenset(info.defaults.end_ids)
 
     async def model(self, leased: LeasedModel) -> ChatModel:
         target, info = leased.target, leased.info

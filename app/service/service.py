@@ -22,7 +22,7 @@ from app.pool.pool import Pool
 from app.service import limits, vectors
 from app.service.choices import ChatProcessor, CompletionProcessor
 from app.service.classify import Classification, ClassifyRequest, classify
-from app.service.defaults import PromptChoice, with_prefix
+from app.service.defaults import PromptChoice, with_end_ids, with_prefix
 from app.service.jobs import completion_jobs, make_job
 from app.service.leased_model import BatchResult, LeasedModel
 from app.service.preprocessor import ChatPreprocessor
@@ -57,6 +57,10 @@ class Service:
 
     async def chat(self, request: ChatRequest, caller: Caller) -> ReplyEvents:
         async with self._lease_for_chat(request, caller) as (leased, chat):
+            model = await self._preprocessor.model(leased)
+            request = with_end_ids(
+                request, model.tool_end_ids if chat.spec.tools else model.end_ids
+            )
             job = make_job(leased, request, chat.prompt, chat.grammar, chat.thinking)
             end_tokens = leased.info.vocabulary.end_tokens
             choices = [ChatProcessor(i, chat, request, end_tokens) for i in range(request.n)]
@@ -72,6 +76,7 @@ class Service:
             if output_format := request.output_format:
                 grammar = await in_thread(lambda: output_grammar(output_format, self._limits))
                 caller.caveats.add(Caveat.RELAXED_KEYWORDS, grammar.relaxed)
+            request = with_end_ids(request, await self._preprocessor.completion_end_ids(leased))
             jobs = completion_jobs(leased, request, grammar, self._limits)
             control_tokens = leased.info.vocabulary.control_tokens
             choices = [CompletionProcessor(i, control_tokens) for i in range(sequences)]

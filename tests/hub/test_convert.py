@@ -10,6 +10,7 @@ import pytest
 
 from app.bench.random_vocabulary import CHATML
 from app.core.errors import SourceError
+from app.hub.configs import read_defaults
 from app.hub.store import Hub
 from tests.fakes.checkpoints import write_bert, write_llama
 
@@ -130,6 +131,26 @@ def test_the_template_and_every_end_token_are_kept(get, tmp_path):
     assert fields["tokenizer.chat_template"].contents() == CHATML
     assert fields["tokenizer.ggml.eos_token_id"].contents() == 258
     assert fields["tokenizer.ggml.eot_token_id"].contents() == 257
+
+
+@pytest.mark.parametrize(
+    ("config", "end_ids", "warning"),
+    [
+        (b'{"eos_token_id": [1, 2, 3, 257]}', (1, 2, 3, 257), ""),
+        ('{"eos_token_id": 257}'.encode("utf-16"), (257,), ""),
+        (b'{"eos_token_id": ["</s>"]}', (), "must be a token's id"),
+        (b'{"eos_token_id": [257],}', (), "line 1 column"),
+        (b"[257]", (), "Expected `object`"),
+    ],
+)
+def test_a_converted_model_has_its_generation_config_s_end_tokens(
+    get, tmp_path, config, end_ids, warning
+):
+    folder = write_llama(tmp_path / "m")
+    (folder / "generation_config.json").write_bytes(config)
+    defaults = read_defaults(get(str(folder)))
+    assert defaults.end_ids == end_ids
+    assert [warning in each for each in defaults.warnings] == [True] * bool(warning)
 
 
 def test_an_unknown_quantisation_gets_a_suggestion(get, tmp_path):

@@ -59,7 +59,8 @@ async def retrieve_model(name: str, pool: PoolDep) -> ModelDetails:
     await pool.refresh(name)
     own = await pool.defaults(name)
     configured = pool.resolve(name).settings.defaults
-    stopping = {"max_tokens": configured.max_tokens or own.max_tokens, "stop": own.stop or None}
+    stop = configured.stop_over(own.stop)
+    stopping = {"max_tokens": configured.max_tokens or own.max_tokens, "stop": stop or None}
     defaults = own.sampling | configured.chosen_sampling() | stopping
     chosen = {field: value for field, value in defaults.items() if value is not None}
     return {**next(_describe(pool, [name])), "defaults": chosen}

@@ -1,5 +1,7 @@
 """Holds a reply to a grammar."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
@@ -22,17 +24,23 @@ def new_matcher(grammar: Grammar, tokenizer: LLTokenizer) -> LLMatcher:
 class Constraint:
     """One completion's place in its grammar, which llguidance tracks token by token."""
 
-    def __init__(self, matcher: LLMatcher, param: str, forced: list[int] | None = None) -> None:
+    def __init__(
+        self, matcher: LLMatcher, param: str, end_ids: list[int], forced: list[int] | None = None
+    ) -> None:
         self._matcher = matcher
         self._param = param
+        # End tokens that the matcher does not know. They may come wherever the reply may end.
+        self._end_ids = end_ids
         # Known for the first position, so that a request's completions need not each work it out.
         self._forced = forced
         self._forbidden: NDArray[np.bool_] | None = None
         self._unmasked = 0
 
     @classmethod
-    def compile(cls, grammar: Grammar, tokenizer: LLTokenizer) -> "Constraint":
-        constraint = cls(new_matcher(grammar, tokenizer), grammar.param)
+    def compile(
+        cls, grammar: Grammar, tokenizer: LLTokenizer, end_ids: Iterable[int] = ()
+    ) -> "Constraint":
+        constraint = cls(new_matcher(grammar, tokenizer), grammar.param, list(end_ids))
         # The first mask builds most of the lexer, and finds grammars that nothing satisfies.
         constraint._matcher.compute_bitmask()
         constraint._forced = constraint.forced_tokens()
@@ -40,7 +48,7 @@ class Constraint:
         return constraint
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self._param, self._forced)
+        return Constraint(self._matcher.deep_copy(), self._param, self._end_ids, self._forced)
 
     @property
     def is_complete(self) -> bool:
@@ -48,12 +56,16 @@ class Constraint:
         return self._matcher.is_stopped()
 
     def allows(self, tokens: list[int]) -> bool:
+        if any(token in self._end_ids for token in tokens):
+            return len(tokens) == 1 and self._matcher.is_accepting()
         return self._matcher.validate_tokens(tokens) == len(tokens)
 
     def prepare_mask(self) -> NDArray[np.bool_]:
         """Which tokens may not come next. It is kept until one is accepted."""
         if self._forbidden is None:
             self._forbidden = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) == 0
+            if self._end_ids:
+                self._forbidden[self._end_ids] = not self._matcher.is_accepting()
             self._unmasked = 0
         return self._forbidden
 
@@ -72,7 +84,14 @@ class Constraint:
         self._check()
 
     def forced_tokens(self) -> list[int]:
-        return self._matcher.compute_ff_tokens() if self._forced is None else self._forced
+        forced = self._matcher.compute_ff_tokens() if self._forced is None else self._forced
+        if needed := [token for token in self._end_ids if token in forced]:
+            raise InvalidRequestError(
+                f"'{self._param}' needs the token {needed[0]}, which would end the reply. "
+                "Take it out of eos_token_id in the model's generation_config.json.",
+                param=self._param,
+            )
+        return forced
 
     def _check(self) -> None:
         if self._matcher.is_error():

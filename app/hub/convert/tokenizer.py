@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 import gguf
 
+from app.core.loading import ModelFiles
+from app.hub.configs import GENERATION, read_defaults
 from app.hub.convert.checkpoint import (
     Checkpoint,
     Json,
@@ -50,6 +52,7 @@ class BytePairs:
         tokenizer = checkpoint.read("tokenizer.json")
         self._pipeline = _pipeline_name(tokenizer)
         self._tokens = _Tokens(tokenizer, size, spell=str)
+        self._ids = range(size)
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
         writer.add_tokenizer_model("gpt2")
@@ -61,9 +64,11 @@ class BytePairs:
         special.add_special_token.setdefault("bos", False)
         special.add_to_gguf(writer, quiet=True)
 
-        ends = self._checkpoint.read("generation_config.json", {}).get("eos_token_id")
+        # A mistake in the file stops no conversion. Loading the model warns of it.
+        config = str(self._checkpoint.folder / GENERATION)
+        ends = read_defaults(ModelFiles("", configs=(config,))).end_ids
         eos = special.special_token_ids.get("eos")
-        others = [end for end in ends if end != eos] if isinstance(ends, list) else []
+        others = [end for end in ends if end != eos] if all(e in self._ids for e in ends) else []
         for add, end in zip(
             (writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False
         ):
