@@ -152,8 +152,7 @@ class _ReplyGrammar:
     def _rest_of_reasoning(self, reasoning: ReasoningFormat, then: str) -> str:
         """Reasoning ends with its closing tag and `then`, or with calls."""
         spec, lark, then = self._spec, self._lark, self._lark.rule(then)
-        openings = "".join(self._format.openings) if spec.triggers else ""
-        text = TextGrammar(lark, spec.specials, "".join(reasoning.closes) + openings)
+        text = TextGrammar(lark, spec.specials, "".join([*reasoning.closes, *spec.triggers]))
         after_calls = f"({self._one_of([reasoning.close])} {_GAP})?"
         after = {trigger: lark.name() for trigger in spec.triggers}
 

@@ -65,7 +65,9 @@ class Author:
         # Where that tag starts every message, it closes reasoning only after the opening one.
         closed = re.escape(opening * self._starts_messages + closing)
         if match := re.search(rf"(?:{closed}(\s*)|(<\|open\|>response<\|sep\|>))\Z", prompt):
-            return _without(match[1] or match[2] or "", answer), replace(turn, thought="")
+            return _without(match[1] or "", answer.removeprefix(match[2] or "")), replace(
+                turn, thought=""
+            )
         is_open = prompt.rstrip().endswith(opening)
         if turn.thought not in reasoning or (is_open and not reasoning):
             # The template drops reasoning from the history, so these are the usual line breaks.

@@ -10,6 +10,7 @@ from app.config.settings import Limits
 from app.core.loading import ModelInfo
 from app.core.requests import ChatRequest, NamedTool, Tool, ToolCall
 from app.core.sampling import Stopping
+from app.service.defaults import with_end_ids
 from tests.chat.support import say, schema
 from tests.chat.turns import vocabularies
 from tests.chat.turns.author import Author, Turn
@@ -160,6 +161,8 @@ class Judge:
         """Returns the turn that was judged: as much of the case's as the template could write."""
         request = _request(case)
         prepared = self._chat.prepare(request, {})
+        end_ids = self._chat.tool_end_ids if prepared.spec.tools else self._chat.end_ids
+        request = with_end_ids(request, end_ids)
         text, turn = self._author.write(
             case.turn,
             prepared.text,

@@ -57,7 +57,8 @@ def speak(vocabulary, prepared, request, text, *, thought="", temperature=0):
         if not output.stop:
             events += processor.process(output.take_delta(0, 0, 0), output.generated)
     # A complete grammar ends the reply without the line break that some templates put last.
-    if output.stop != "stop_string" and script.left_after(b"".join(pieces)).strip():
+    left, ends = script.left_after(b"".join(pieces)), map(vocabulary.piece, job.stopping.end_ids)
+    if output.stop != "stop_string" and left.strip() not in (b"", *ends):
         raise BarredError(f"The reply was ended after {b''.join(pieces)}")
     events += processor.process(output.take_delta(0, 0, 0), output.generated)
     return Spoken(collect(events), output.stop, pieces)

@@ -14,7 +14,7 @@ AGENT = Case(Turn("Easy one.", "Let me look.", CALLS), thinking="on")
 ANSWER = replace(AGENT, turn=Turn("Okay, easy.", "Hello."), after_results=True, stops=("Okay",))
 
 
-@pytest.mark.parametrize(("name", "vocabulary"), subjects())
+@pytest.mark.parametrize(("name", "vocabulary"), list(subjects()))
 def test_a_turn_is_allowed_ends_and_is_read_back(name, vocabulary):
     judge = Judge(name, vocabulary)
     # The template must have written what the case asked for, or the judge saw nothing.

@@ -4,6 +4,7 @@ import json
 import re
 import struct
 import tempfile
+import weakref
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -167,13 +168,6 @@ def _load(path):
     params.vocab_only = True
     model = llama_cpp.llama_model_load_from_file(path.encode(), params)
     assert model, f"llama.cpp cannot load {path}"
-    return _Vocabulary(model)
-
-
-class _Vocabulary(LlamaVocabulary):
-    def __init__(self, model):
-        super().__init__(model)
-        self._model = model
-
-    def __del__(self, free=llama_cpp.llama_model_free):
-        free(self._model)
+    vocabulary = LlamaVocabulary(model)
+    weakref.finalize(vocabulary, llama_cpp.llama_model_free, model)
+    return vocabulary
