@@ -55,5 +55,5 @@ class ReplySpec:
         if is_untagged(opening):
             return opening.lstrip()[:1]
         spelt = self.specials.spell(opening).partition(ID)[0]
-        end = STAND_IN.search(spelt) or _FIRST_TAG.match(spelt)
-        return spelt[: end.end()] if end else spelt
+        ends = filter(None, (STAND_IN.search(spelt), _FIRST_TAG.match(spelt)))
+        return spelt[: min((each.end() for each in ends), default=None)]
