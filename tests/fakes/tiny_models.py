@@ -31,6 +31,7 @@ ARCHITECTURES = {
     "sliding_window": "gemma3",
     "recurrent": "mamba",
     "hybrid": "jamba",
+    "hybrid_window": "lfm2",
     "bert": "bert",
     "bert_no_pooling": "bert",
     "reranker": "bert",
@@ -78,6 +79,7 @@ def write_tiny_model(
     infill=False,
     tensors_per_part=0,
     name=None,
+    window=SLIDING_WINDOW,
     describe=lambda writer: None,
 ):
     """Returns the file, or its first part if `tensors_per_part` splits it."""
@@ -91,6 +93,8 @@ def write_tiny_model(
     writer.add_embedding_length(width)
     writer.add_feed_forward_length(2 * width)
     writer.add_block_count(layers)
+    if kind.endswith("_window"):
+        writer.add_sliding_window(window)
     if kind in _POOLING:
         writer.add_pooling_type(_POOLING[kind])
 
@@ -118,6 +122,38 @@ def write_lora(path, base_kind="plain", *, seed=0, layers=2, width=64, rank=4):
         weights.matrix(f"blk.{layer}.{name}.weight.lora_a", rank, inputs)
         weights.matrix(f"blk.{layer}.{name}.weight.lora_b", width, rank)
     return weights.write()
+
+
+def write_projector(path, *, width=64):
+    """Gemma 3's kind of vision encoder. An image takes 64 cells, which attend to each other."""
+    side, patch = 64, 2
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_clip_has_vision_encoder(True)
+    writer.add_clip_projector_type("gemma3")
+    writer.add_vision_use_gelu(True)
+    writer.add_vision_block_count(0)
+    writer.add_vision_embedding_length(width)
+    writer.add_vision_feed_forward_length(width)
+    writer.add_vision_head_count(_HEADS)
+    writer.add_vision_attention_layernorm_eps(1e-6)
+    writer.add_vision_projection_dim(width)
+    writer.add_vision_image_size(side)
+    writer.add_vision_patch_size(patch)
+    writer.add_vision_image_mean([0.5] * 3)
+    writer.add_vision_image_std([0.5] * 3)
+    weights = FloatWeights(writer, 0, width)
+    weights.matrix("v.patch_embd.weight", width, 3, patch, patch)
+    weights.table("v.position_embd.weight", (side // patch) ** 2)
+    weights.norm("mm.soft_emb_norm")
+    weights.matrix("mm.input_projection.weight", width, width)
+    return weights.write()
+
+
+def poison(path, token):
+    """Makes the model compute NaN from this token on, as an overflow would."""
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path, "r+").tensors}
+    tensors["token_embd.weight"].data[token] = np.nan
+    return path
 
 
 def _add_bpe(writer, vocab_size, add_bos, infill):
@@ -177,20 +213,21 @@ def _add_encoder(weights, kind, layers, context, vocab_size):
 
 
 def _is_recurrent(kind, layer):
-    return kind == "recurrent" or (kind == "hybrid" and layer % 2 == 0)
+    return kind == "recurrent" or (kind.startswith("hybrid") and layer % 2 == 0)
 
 
 def _add_decoder(weights, kind, layers, token_types):
     _describe_decoder(weights.writer, kind, layers, weights.width)
     weights.table("token_embd.weight", len(token_types))
-    weights.norm("output_norm")
+    weights.norm("token_embd_norm" if kind == "hybrid_window" else "output_norm")
     output = weights.random.normal(0, 3 / np.sqrt(weights.width), (len(token_types), weights.width))
     output[np.array(token_types) != gguf.TokenType.NORMAL] = 0
     weights.add("output.weight", output)
     for layer in range(layers):
         block = f"blk.{layer}"
         weights.norm(f"{block}.attn_norm")
-        add_mixer = _add_state_space if _is_recurrent(kind, layer) else _add_attention
+        add_recurrent = _add_convolution if kind == "hybrid_window" else _add_state_space
+        add_mixer = add_recurrent if _is_recurrent(kind, layer) else _add_attention
         add_mixer(weights, kind, block)
         if kind != "recurrent":
             _add_feed_forward(weights, kind, block)
@@ -200,15 +237,16 @@ def _describe_decoder(writer, kind, layers, width):
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_head_count(0 if kind == "recurrent" else _HEADS)
     kv_heads = [0 if _is_recurrent(kind, layer) else 1 for layer in range(layers)]
-    writer.add_head_count_kv(kv_heads if kind == "hybrid" else kv_heads[0])
+    writer.add_head_count_kv(kv_heads if kind.startswith("hybrid") else kv_heads[0])
     if kind in ("recurrent", "hybrid"):
         writer.add_ssm_conv_kernel(_SSM_KERNEL)
         writer.add_ssm_inner_size(2 * width)
         writer.add_ssm_state_size(_SSM_STATE)
         writer.add_ssm_time_step_rank(_SSM_RANK)
     if kind == "sliding_window":
-        writer.add_sliding_window(SLIDING_WINDOW)
         writer.add_sliding_window_pattern(2)
+    if kind == "hybrid_window":
+        writer.add_shortconv_l_cache(_SSM_KERNEL)
     if kind == "moe":
         writer.add_expert_count(_EXPERTS)
         writer.add_expert_used_count(2)
@@ -221,12 +259,20 @@ def _add_attention(weights, kind, block):
     weights.matrix(f"{block}.attn_v.weight", head, width)
     # Attention averages many values into a small one; the gain makes it count again.
     weights.matrix(f"{block}.attn_output.weight", width, width, gain=3)
-    if kind == "sliding_window":
+    if kind.endswith("_window"):
         weights.norm(f"{block}.attn_q_norm", head)
         weights.norm(f"{block}.attn_k_norm", head)
+    if kind == "sliding_window":
         # Gemma scales embeddings up by the root of the width, which would drown the context.
         for name in ("post_attention_norm", "post_ffw_norm"):
             weights.add(f"{block}.{name}.weight", np.full(width, np.sqrt(width)))
+
+
+def _add_convolution(weights, kind, block):
+    width = weights.width
+    weights.matrix(f"{block}.shortconv.in_proj.weight", 3 * width, width)
+    weights.matrix(f"{block}.shortconv.conv.weight", width, _SSM_KERNEL)
+    weights.matrix(f"{block}.shortconv.out_proj.weight", width, width)
 
 
 def _add_state_space(weights, kind, block):

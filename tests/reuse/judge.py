@@ -1,0 +1,202 @@
+"""Reuse changes no logit: serves drawn traffic, and compares each row with an uncached pass."""
+
+import tempfile
+from collections import Counter, defaultdict
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+
+import llama_cpp
+import numpy as np
+
+from app.core.events import Delta, Failed, Finished
+from app.engine.request import RequestBuilder
+from app.llama.samplers import LlamaSamplers
+from app.worker.worker import Worker
+from tests.reuse.probes import seeded_timings, watching
+from tests.reuse.reference import Reference
+from tests.reuse.traffic import Traffic
+
+# The most that any logit may differ, by the least precision on its way. Their deviation is 3.
+TOLERANCES = {"f32": 0.0002, "f16": 0.02, "gpu": 0.1}
+_REQUESTS = 16
+_MOST_STEPS = 20_000
+
+
+@dataclass
+class Verdict:
+    """What went wrong, how often each thing happened, and the largest error that was allowed."""
+
+    faults: list = field(default_factory=list)
+    counts: Counter = field(default_factory=Counter)
+    rounding: float = 0.0
+    precision: str = ""
+
+
+def judge(scenario, models, device=None):
+    with tempfile.TemporaryDirectory() as spill:
+        spec = scenario.spec(models, Path(spill), device)
+        # The CPU looks up Gemma's activation function in a table of half precision.
+        precision = "f16" if scenario.model.startswith("window") else spec.options.cache_type_k
+        run = _Run(spec, Verdict(precision="gpu" if device else precision))
+        with seeded_timings(Random(f"{scenario} timings")), watching(run.counts, run.see_pass):
+            run.play(Random(f"{scenario} traffic"))
+    options, adapter = spec.options, next((each.path for each in spec.adapters), None)
+    reference = Reference(spec.files.model, options.context, options.cache_type_k, adapter)
+    with closing(reference):
+        run.compare(reference, TOLERANCES[run.verdict.precision])
+    return run.verdict
+
+
+class _Run:
+    """A real worker's engine in this process, stepped by hand."""
+
+    def __init__(self, spec, verdict):
+        self._spec = spec
+        self.verdict = verdict
+        self.counts = self.verdict.counts
+        # By job: what was asked, the prompt's tokens and images, and each choice's sequence.
+        self._jobs = []
+        self._ends = {}
+        # By sequence: each row's index, the pass's tokens up to there, and the row.
+        self._rows = defaultdict(list)
+
+    def play(self, random):
+        traffic = Traffic(random, self._spec)
+        self._start()
+        try:
+            for _ in range(_REQUESTS):
+                self._submit(traffic.draw())
+                self._step(random.choice([0, 0, 1, 3, 10, 40, _MOST_STEPS]))
+                if random.random() < 0.15:
+                    self._worker.engine.cancel(max(0, len(self._jobs) - random.randint(1, 2)))
+                if random.random() < 0.08:
+                    self._stop()
+                    self._start()
+                    self.counts["restarts"] += 1
+            self._step(_MOST_STEPS)
+        finally:
+            self._stop()
+
+    def see_pass(self, batch, logits):
+        rows = iter(logits.copy())
+        for sequence, entry in zip(batch.sequences, batch.entries, strict=True):
+            for end in range(len(entry.tokens) - entry.outputs + 1, len(entry.tokens) + 1):
+                self._rows[sequence].append((sequence.computed, entry.tokens[:end], next(rows)))
+        self.counts["ragged_passes"] += len({len(entry.tokens) for entry in batch.entries}) > 1
+        self.counts["rollbacks"] += batch.rolls_back and bool(batch.drafts)
+        self.counts["backups"] += len(batch.backups)
+
+    def compare(self, reference, tolerance):
+        for job_id, (asked, prompt, images, sequences) in enumerate(self._jobs):
+            if not isinstance(end := self._ends.get(job_id), Finished):
+                self.verdict.faults.append(f"Request {job_id} ended with {end}.")
+            for choice, sequence in enumerate(sequences):
+                tokens = prompt + asked.replies.get(choice, [])
+                # A row that follows a rejected draft is never used.
+                rows = [
+                    (start + len(fed) - 1, row)
+                    for start, fed, row in self._rows[sequence]
+                    if tokens[start : start + len(fed)] == fed
+                ]
+                if not rows:
+                    continue
+                wanted = {index for index, _ in rows}
+                expected = reference.rows(
+                    tokens[: max(wanted) + 1],
+                    wanted,
+                    {at: each for at, each in images.items() if at < max(wanted)},
+                    adapted=bool(asked.job.adapter),
+                )
+                self._compare_rows(f"Request {job_id}, choice {choice}", rows, expected, tolerance)
+                self._check_reply(job_id, asked.job, tokens, len(prompt), expected, tolerance)
+
+    def _compare_rows(self, name, rows, expected, tolerance):
+        errors = np.array([np.abs(row - expected[index]).max() for index, row in rows])
+        wrong = ~(errors <= tolerance)
+        self.counts.update(rows=len(rows), wrong_rows=int(wrong.sum()), replies=1)
+        if wrong.any():
+            self.counts["wrong_replies"] += 1
+            self.verdict.faults.append(
+                f"{name}: {wrong.sum()} of {len(rows)} rows differ by up to {errors.max():.3g}, "
+                f"from token {rows[wrong.argmax()][0]} on."
+            )
+        else:
+            self.verdict.rounding = max(self.verdict.rounding, float(errors.max()))
+
+    def _check_reply(self, job_id, job, tokens, start, expected, tolerance):
+        """Right rows are not enough: each token must have come from its own."""
+        if job.sampling.temperature or job.grammar:
+            return
+        bias = np.zeros(len(next(iter(expected.values()))))
+        bias[list(job.sampling.logit_bias)] = list(job.sampling.logit_bias.values())
+        for index in range(start, len(tokens)):
+            row = expected[index - 1] + bias
+            if row[tokens[index]] < row.max() - 2 * tolerance:
+                self.verdict.faults.append(f"Request {job_id}: token {index} is not the best.")
+                return
+
+    def _start(self):
+        self._worker = worker = Worker(self._spec, lambda _: None, lambda: None)
+        vocabulary, context = worker._model.vocabulary, worker._model.max_tokens
+        samplers = LlamaSamplers(vocabulary, context)
+        self._builder = RequestBuilder(vocabulary, samplers, context, {"x"}, worker._speculator)
+
+    def _stop(self):
+        worker = self._worker
+        worker.shut_down()
+        self._take_events()
+        self.counts["preemptions"] += worker.engine._admission.preemptions
+        if worker._head:
+            llama_cpp.llama_free(worker._head.context)
+        if projector := worker._tokenizer._projector:
+            llama_cpp.mtmd_cpp.mtmd_free(projector.handle)
+        for model in worker._models:
+            model.close()
+
+    def _submit(self, asked):
+        tokens, parts = self._worker._tokenizer.prompt(asked.job.prompt)
+        for part in parts.values():
+            part.encode()
+        request = self._builder.build(
+            len(self._jobs), asked.job, tokens, parts, 0.0, asked.boundaries
+        )
+        images = {at: part.embeddings for at, part in parts.items()}
+        self._jobs.append((asked, tokens, images, [each.sequence for each in request.completions]))
+        self._worker.engine.submit(request)
+
+    def _step(self, most):
+        for _ in range(most):
+            if not self._worker.engine.is_busy:
+                return
+            self._worker.engine.step()
+            self._take_events()
+        assert most < _MOST_STEPS, "The engine makes no progress."
+
+    def _take_events(self):
+        events = self._worker.engine.events
+        for event in events:
+            if isinstance(event, Delta):
+                text = "".join(piece.text for piece in event.pieces)
+                replies = self._jobs[event.job][0].replies
+                replies.setdefault(event.choice, []).extend(text.encode())
+            elif isinstance(event, Finished | Failed):
+                self._ends[event.job] = event
+            if isinstance(event, Finished):
+                self._count(event)
+        events.clear()
+
+    def _count(self, end):
+        usage = end.usage
+        self.counts.update(
+            cancels=int(end.cancelled),
+            cached_tokens=usage.cached_tokens,
+            forced_tokens=usage.forced_tokens,
+            accepted_drafts=usage.accepted_draft_tokens,
+            rejected_drafts=usage.drafted_tokens - usage.accepted_draft_tokens,
+            long_prompts=int(
+                usage.prompt_tokens - usage.cached_tokens > 2 * self._spec.options.micro_batch_size
+            ),
+        )
+        self.counts.update(f"drafts_of_{name}" for name in end.drafts)
