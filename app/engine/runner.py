@@ -19,6 +19,9 @@ UNPOSITIONED = -1
 class NoRoomError(Exception):
     """The batch was refused and memory is unchanged."""
 
+    def __init__(self) -> None:
+        super().__init__("there is no room in the KV cache")
+
 
 class StepError(Exception):
     """The batch failed part-way, so its sequences' memory cannot be trusted."""
@@ -57,6 +60,8 @@ class Capacity:
     # Recurrent state is also kept as it was this many tokens before the end of a short entry.
     snapshots: int = 0
     micro_batch_tokens: int = 0
+    # Whether the entries of one batch may differ in length.
+    takes_ragged: bool = True
 
     def can_roll_back(self, entries: int, width: int) -> bool:
         """Whether snapshots cover all but the first token of so many equally long entries.

@@ -8,6 +8,7 @@ import numpy as np
 
 from app.engine.runner import BatchEntry, Logits, NoRoomError, StepError
 from app.llama import log
+from app.llama.loaded_model import LoadedModel
 
 _INTS = ctypes.POINTER(ctypes.c_int32)
 _NO_ROOM = 1
@@ -16,8 +17,9 @@ _NO_ROOM = 1
 class Batch:
     """Fills the arrays from batch entries, and calls `llama_decode` on them."""
 
-    def __init__(self, context: llama_cpp.llama_context_p, size: int) -> None:
-        self._context = context
+    def __init__(self, model: LoadedModel) -> None:
+        self._context, self._windows = model.context, model.windows
+        size = model.capacity.batch_tokens
         self._tokens, self._positions, self._slots = np.zeros((3, size), np.int32)
         self._outputs = np.zeros(size, np.int8)
         # Each token belongs to one sequence, so its list of sequences is its own entry of `_slots`.
@@ -42,6 +44,8 @@ class Batch:
     def _decode(self, entries: list[BatchEntry], rows: Logits | None, *, has_tokens: bool) -> None:
         struct = self._struct
         struct.n_tokens = self._fill(entries)
+        if self._windows and not self._windows.make_room(struct.n_tokens):
+            raise NoRoomError
         if rows is not None:
             struct = llama_cpp.llama_batch(
                 struct.n_tokens,
@@ -77,7 +81,7 @@ class Batch:
 
 def check_decoded(status: int) -> None:
     if status == _NO_ROOM:
-        raise NoRoomError("there is no room in the KV cache")
+        raise NoRoomError
     if status:
         raise StepError(log.last_errors() or f"llama_decode returned {status}")
 

@@ -29,7 +29,7 @@ class LlamaEncoder:
         self.capacity = model.capacity
         self._model = model
         self._adapters = Adapters(model, adapters)
-        self._batch = Batch(model.context, model.capacity.batch_tokens)
+        self._batch = Batch(model)
         is_rerank = model.options.task == "rerank"
         self.width = 1 if is_rerank else llama_cpp.llama_model_n_embd_out(model.handle)
         self._gives_probabilities = is_rerank and model.architecture in ("qwen3", "qwen3vl")
@@ -39,7 +39,7 @@ class LlamaEncoder:
         """The same encoder on another context of its model, without adapters."""
         encoder = copy.copy(self)
         encoder.capacity, encoder._model = sibling.capacity, sibling
-        encoder._batch = Batch(sibling.context, sibling.capacity.batch_tokens)
+        encoder._batch = Batch(sibling)
         return encoder
 
     def encode(self, inputs: list[EncoderInput]) -> list[Logits]:

@@ -59,7 +59,7 @@ class MtpHead:
         self._context = head.context
         self._memory = head.memory
         self._batch_tokens = head.capacity.batch_tokens
-        self._batch = Batch(head.context, self._batch_tokens)
+        self._batch = Batch(head)
         self._vocabulary_size = head.vocabulary.size
         self._is_cropped = head.architecture in CROPPED_STATES
         llama_cpp.llama_set_embeddings_nextn(head.context, True, self._is_cropped)

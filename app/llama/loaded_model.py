@@ -12,6 +12,7 @@ from app.llama.mapping import release_pages
 from app.llama.memory import has_repacked_weights
 from app.llama.params import model_params
 from app.llama.vocabulary import LlamaVocabulary
+from app.llama.windows import Windows
 
 
 class LoadedModel:
@@ -35,9 +36,9 @@ class LoadedModel:
         self.architecture = handles.architecture(handle)
         if has_repacked_weights(self.context) and not options.mlock:
             release_pages(path)
-        self.memory = llama_cpp.llama_get_memory(self.context)
         self.vocabulary = LlamaVocabulary(handle)
-        self.capacity = self._read_capacity()
+        self.window: int = llama_cpp.llama_model_n_swa(handle)
+        self._read_context()
         self.max_tokens = min(options.context, self.capacity.cells)
         if options.task != "generate" and not self._pools_across_passes:
             self.max_tokens = min(self.max_tokens, self.capacity.batch_tokens)
@@ -61,8 +62,7 @@ class LoadedModel:
         sibling.options = options
         with handles.allocating():
             sibling.context = handles.open_context(self.handle, options)
-        sibling.memory = llama_cpp.llama_get_memory(sibling.context)
-        sibling.capacity = sibling._read_capacity()
+        sibling._read_context()
         sibling.max_tokens = min(self.max_tokens, sibling.capacity.batch_tokens)
         return sibling
 
@@ -80,22 +80,27 @@ class LoadedModel:
             self.context, min(single, most or single), min(batch, most or batch)
         )
 
-    def _read_capacity(self) -> Capacity:
+    def _read_context(self) -> None:
         context, options = self.context, self.options
-        memory: MemoryType = "attention"
-        if llama_cpp.llama_model_n_swa(self.handle) > 0:
-            memory = "sliding_window"
+        self.memory = llama_cpp.llama_get_memory(context)
+        slots = llama_cpp.llama_n_seq_max(context)
+        self.windows = Windows.of(self.memory, self.window, slots) if self.memory else None
+        memory: MemoryType = "sliding_window" if self.window else "attention"
         if handles.has_recurrent_state(self.handle):
             memory = "recurrent"
         # Pooling, and attention that is not causal, work within one micro-batch only.
-        is_divisible = options.task == "generate" and options.attention != "non_causal"
+        # So does a sliding window, for the reason in `windows.py`.
+        is_causal = options.task == "generate" and options.attention != "non_causal"
+        is_divisible = is_causal and not self.window
         batch = (llama_cpp.llama_n_batch if is_divisible else llama_cpp.llama_n_ubatch)(context)
-        return Capacity(
+        self.capacity = Capacity(
             cells=llama_cpp.llama_n_ctx(context),
-            slots=min(llama_cpp.llama_n_seq_max(context), batch),
+            slots=min(slots, batch),
             batch_tokens=batch,
             outputs=min(options.max_outputs, batch),
             memory=memory,
             snapshots=llama_cpp.llama_n_rs_seq(context),
             micro_batch_tokens=llama_cpp.llama_n_ubatch(context),
+            # Beside recurrent state, llama.cpp gives entries of each length a micro-batch.
+            takes_ragged=not (self.window and memory == "recurrent"),
         )

@@ -12,7 +12,6 @@ from app.llama.adapters import Adapters
 from app.llama.batch import Batch, floats_at
 from app.llama.loaded_model import LoadedModel
 from app.llama.vision import ImagePart
-from app.llama.windows import Windows
 
 _TO_THE_END = -1
 
@@ -27,24 +26,15 @@ class LlamaRunner:
         self._context = model.context
         self._memory = model.memory
         self._width = model.vocabulary.size
-        self._window = llama_cpp.llama_model_n_swa(model.handle)
-        self._batch = Batch(model.context, model.capacity.batch_tokens)
+        self._window = model.window
+        self._windows = model.windows
+        self._batch = Batch(model)
         self._rows = 0
         # Slots whose recurrent state is in a snapshot until their next pass.
         self._rolled_back: set[int] = set()
-        self._short_windows = None
-        if not model.options.full_sliding_window:
-            self._short_windows = Windows.of(model.memory, self._window, model.capacity.slots)
 
     def launch(self, entries: list[BatchEntry]) -> None:
-        try:
-            self._batch.decode(entries)
-        except NoRoomError:
-            if not self._short_windows:
-                raise
-            # Only now, since until they are trimmed the old cells let a sequence be rewound.
-            self._short_windows.trim()
-            self._batch.decode(entries)
+        self._batch.decode(entries)
         self._rows = sum([entry.outputs for entry in entries])
         if self._rolled_back:
             self._rolled_back.difference_update(entry.slot for entry in entries)
@@ -58,8 +48,12 @@ class LlamaRunner:
 
     def launch_media(self, slot: int, position: int, media: Media) -> None:
         assert isinstance(media, ImagePart)
-        if self._short_windows:
-            self._short_windows.trim()
+        if self._windows:
+            # A long image takes several passes, and there is no chance to trim between them.
+            if len(media.ids) > self.capacity.batch_tokens:
+                self._windows.trim()
+            if not self._windows.make_room(min(len(media.ids), self.capacity.batch_tokens)):
+                raise NoRoomError
         media.decode(self._context, slot, position)
         self._rows = 0
 
@@ -103,8 +97,8 @@ class LlamaRunner:
         return bool(self._restore(slot, state, states.PARTIAL))
 
     def _restore(self, slot: int, state: memoryview, part: int = states.WHOLE) -> int:
-        if self._short_windows:
-            self._short_windows.trim()
+        if self._windows:
+            self._windows.make_room(min(self._window, self.capacity.cells))
         return states.restore(self._context, slot, state, part)
 
     def _finish_rollback(self, slot: int) -> None:

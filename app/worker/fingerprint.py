@@ -19,9 +19,13 @@ _IN_EVERY_KEY = (
 )  # fmt: skip
 # These change neither what a KV state holds nor how it is laid out.
 _IN_NO_KEY = ("mmap", "mlock", "page_weights", "numa", "offload_kv", "offload_ops", "pooling")
+# A window model's states without this may have been computed with part of the window missing.
+_WINDOW_REVISION = 2
 
 
-def state_key(spec: LoadSpec, library_version: str, *, is_extended: bool = False) -> str:
+def state_key(
+    spec: LoadSpec, library_version: str, *, is_extended: bool = False, has_window: bool = False
+) -> str:
     """The cache's size is left out, since it follows free memory from one load to the next."""
     files = [*file_parts(spec.files.model), *filter(None, [spec.files.projector])]
     facts = (
@@ -30,6 +34,7 @@ def state_key(spec: LoadSpec, library_version: str, *, is_extended: bool = False
         _option_values(spec.options),
         [_content(path) for path in files],
         [(each.name, each.scale, each.fixed, _content(each.path)) for each in spec.adapters],
+        *[_WINDOW_REVISION] * has_window,
     )
     return hashlib.sha256(msgspec.msgpack.encode(facts)).hexdigest()[:32]
 

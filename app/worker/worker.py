@@ -130,7 +130,9 @@ class Worker:
             model.vocabulary.grammar_tokenizer()
         memory = model.capacity.memory
         if spec.spill and spec.spill.max_bytes:
-            key = state_key(spec, library.version(), is_extended=model.is_extended)
+            key = state_key(
+                spec, library.version(), is_extended=model.is_extended, has_window=model.window > 0
+            )
             self._store = DiskStore(spec.spill, key, rewinds=memory == "attention")
         max_idle = engine.max_idle_prefixes
         limits_cells = max_idle is None and idle_cells_cost_time(model.context, spec.options)

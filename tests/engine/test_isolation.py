@@ -1,7 +1,7 @@
 """Under any mix of arrivals, cancels and cache sizes, a request yields what it yields alone."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import pytest
@@ -84,6 +84,7 @@ def arrivals(draw):
     overlap=st.booleans(),
     hold=st.sampled_from([0, 3]),
     stable_shapes=st.booleans(),
+    takes_ragged=st.sampled_from([True, True, True, False]),
     # A checkpoint of the fake runner's takes 8 bytes.
     checkpoint_bytes=st.sampled_from([1000, 1000, 24, 8, 4, 0]),
     refusals=st.lists(st.booleans(), max_size=3),
@@ -101,8 +102,10 @@ def test_each_request_yields_what_it_yields_alone(
     overlap,
     hold,
     stable_shapes,
+    takes_ragged,
 ):
     runner = FakeRunner(memory, cells=cells, slots=slots, batch_tokens=batch, outputs=max(slots, 6))
+    runner.capacity = replace(runner.capacity, takes_ragged=takes_ragged)
     runner.partial_refusals = iter(refusals)
     draft_runner = FakeRunner(cells=CONTEXT, slots=2) if drafts == "model" else None
     with (

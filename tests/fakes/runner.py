@@ -89,6 +89,7 @@ class FakeRunner:
         assert 0 < sum(len(entry.tokens) for entry in entries) <= self.capacity.batch_tokens
         assert sum(entry.outputs for entry in entries) <= self.capacity.outputs
         assert len({entry.slot for entry in entries}) == len(entries)
+        assert self.capacity.takes_ragged or len({len(entry.tokens) for entry in entries}) == 1
         if next(self.refusals, False):
             raise NoRoomError
         self.batches.append([list(entry.tokens) for entry in entries])

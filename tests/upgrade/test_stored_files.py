@@ -7,6 +7,7 @@ import pytest
 
 from tests.e2e.server import CORRAL, ROOT, clean_environment
 from tests.fakes.hub import mock_hub
+from tests.upgrade import write_spills
 from tests.upgrade.write_archive import ARCHIVE, MODELS, complete, serve_from
 
 
@@ -46,3 +47,20 @@ def test_its_models_are_served_and_its_prefixes_restored(stored):
         assert remote.requests == 0
     assert len(before) == len(MODELS)
     assert model_files(stored) == before
+
+
+def test_prefixes_of_window_models_are_computed_again_and_others_are_restored(tmp_path):
+    """The release that wrote them could compute a prompt with part of its window missing."""
+    with tarfile.open(write_spills.ARCHIVE) as archive:
+        archive.extractall(tmp_path, filter="data")
+    assert len(list(tmp_path.rglob("*.kv"))) >= len(write_spills.KINDS)
+    for rewritten in (False, True):
+        with write_spills.serve_from(tmp_path) as server:
+            for kind in write_spills.KINDS:
+                restored = complete(server, kind, prompt=write_spills.NEXT_TURN)
+                cached = restored["usage"]["prompt_tokens_details"]["cached_tokens"]
+                assert bool(cached) == (rewritten or kind != "sliding_window"), kind
+                computed = complete(
+                    server, kind, prompt=write_spills.NEXT_TURN, cache_salt=str(rewritten)
+                )
+                assert first_logprobs(restored) == pytest.approx(first_logprobs(computed), abs=0.02)

@@ -75,7 +75,11 @@ class Scheduler:
         while self.admission.running:
             batch = self._next_batch()
             if self.cache.make_room(batch.tokens):
-                if self.speculator and not batch.is_prefill:
+                if (
+                    self.speculator
+                    and not batch.is_prefill
+                    and self._may_be_ragged(batch.sequences)
+                ):
                     self._add_drafts(batch, self.speculator)
                 return batch
             self.admission.preempt_newest()
@@ -118,6 +122,9 @@ class Scheduler:
         self.admission.preempt_newest()
         return True
 
+    def _may_be_ragged(self, sequences: list[Sequence]) -> bool:
+        return self._capacity.takes_ragged or len(sequences) == 1
+
     def _next_batch(self) -> ScheduledBatch:
         decoding, prefilling = [], []
         for sequence in self.adapters.eligible(self.admission.running):
@@ -131,7 +138,7 @@ class Scheduler:
 
     def _decode_batch(self, sequences: list[Sequence]) -> ScheduledBatch:
         batch = ScheduledBatch(is_prefill=False)
-        spare = self._capacity.batch_tokens - len(sequences)
+        spare = (self._capacity.batch_tokens - len(sequences)) * self._may_be_ragged(sequences)
         for sequence in sequences:
             pending = len(sequence.tokens) - sequence.computed
             count = 1 if pending == 1 else min(pending, spare + 1)
@@ -150,7 +157,7 @@ class Scheduler:
         room, outputs_left = self._capacity.batch_tokens, self._capacity.outputs
         if streams_wait:
             room = min(room, self._sizer.chunk_tokens(first.computed))
-        for sequence in sequences:
+        for sequence in sequences if self._capacity.takes_ragged else [first]:
             wanted = _next_stop(sequence) - sequence.computed
             # Part of a long prompt would delay the first tokens of those already scheduled, so it
             # only fills up their last tile.
