@@ -10,8 +10,9 @@ from app.core.events import Delta, Failed, JobEvent, Occupancy, PromptLogprobs, 
 from app.engine.completion import Completion
 from app.engine.pacing import Pacing
 from app.engine.request import Request, as_failure
-from app.engine.runner import Logits, NoRoomError, Runner, StepError
+from app.engine.runner import Logits, NoRoomError, Runner, StepError, is_poisoned
 from app.engine.sampling.batch import BatchSampler
+from app.engine.sampling.candidates import InvalidLogitsError
 from app.engine.scheduling.scheduler import ScheduledBatch, Scheduler
 from app.engine.sequence import Sequence
 from app.engine.step_meter import StepMeter
@@ -131,7 +132,10 @@ class Generator:
         else:
             waited = perf_counter() - asked
             self._meter.add_pass(batch, waited)
-            self._commit(batch, logits, launched, asked + waited - launched)
+            if not is_poisoned(logits):
+                self._commit(batch, logits, launched, asked + waited - launched)
+            elif culprit := self._scheduler.quarantine(batch, logits):
+                self._end(self._owners[culprit][0], error=InvalidLogitsError())
         while self._deferred:
             self._deferred.pop(0)()
         return waited
@@ -151,13 +155,15 @@ class Generator:
                 request.usage.scheduled = started
                 request.usage.cached_tokens = sequence.computed
                 self.events.append(request.scheduled())
+            if sequence in batch.silent:
+                continue
             try:
-                if entry.outputs and sequence.unscored is None:
+                if sequence.unscored is None:
                     if isinstance(token := sampled.get(row), Exception):
                         raise token
                     completion.advance(logits, row, batch.drafts.get(sequence), token)
                     self._held[completion] = request
-                elif entry.outputs and request.score_prompt(logits[row : row + entry.outputs]):
+                elif request.score_prompt(logits[row : row + entry.outputs]):
                     self.events.append(PromptLogprobs(request.id, request.prompt_logprobs))
                     scored.append(request)
                     self._held[completion] = request
@@ -180,8 +186,9 @@ class Generator:
         started = perf_counter()
         wanting = [
             (row, each)
-            for (_, each), entry, row in zip(owners, batch.entries, rows, strict=True)
-            if entry.outputs and each.only_samples and each.sequence.unscored is None
+            for (_, each), row in zip(owners, rows, strict=True)
+            if each.only_samples and each.sequence.unscored is None
+            if each.sequence not in batch.silent
         ]
         draws = [(row, each.sampler, each.output.generated) for row, each in wanting]
         sampled = self._sampler.sample(logits, draws)

@@ -101,6 +101,9 @@ class Runner(Protocol):
     def rewind(self, slot: int, position: int) -> None:
         """Remove everything from `position` on. Rewinding to 0 is always possible."""
 
+    def clear(self) -> None:
+        """Empty every slot, and zero the cells. A NaN reaches attention even from a free cell."""
+
     def save(self, slot: int) -> memoryview: ...
 
     def restore(self, slot: int, state: memoryview) -> bool: ...
@@ -120,6 +123,11 @@ class DraftHead(Protocol):
 
     def draft(self, entries: list[BatchEntry], count: int) -> list[list[int]]:
         """Up to `count` tokens to follow each entry, which is a slot's one uncomputed token."""
+
+
+def is_poisoned(rows: Logits) -> bool:
+    """Whether a NaN arose inside the model. It then fills a whole row, so one logit shows it."""
+    return bool(np.isnan(rows[:, 0]).any())
 
 
 def position_of(tokens: list[int], count: int) -> int:

@@ -43,6 +43,15 @@ class LlamaEncoder:
         return encoder
 
     def encode(self, inputs: list[EncoderInput]) -> list[Logits]:
+        """One input's NaN spreads through the batch and stays in the cells, so each runs again."""
+        results = self._encode(inputs)
+        if not np.isnan(results).any():
+            return results
+        if self._model.memory:
+            llama_cpp.llama_memory_clear(self._model.memory, True)
+        return results if len(inputs) == 1 else [self.encode([each])[0] for each in inputs]
+
+    def _encode(self, inputs: list[EncoderInput]) -> list[Logits]:
         model = self._model
         if model.memory:
             llama_cpp.llama_memory_clear(model.memory, False)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from app.core.devices import HOST
 from app.core.loading import LoadOptions, MemoryUse
-from app.engine.runner import BatchEntry, NoRoomError, StepError
+from app.engine.runner import BatchEntry, NoRoomError, StepError, is_poisoned
 from app.llama import states
 from app.llama.batch import Batch, floats_at
 from app.llama.head_files import CROPPED_STATES
@@ -119,6 +119,10 @@ class MtpHead:
             self._remove(slot, position)
             self._backlogs[slot] = _Backlog(position, [self._blank])
 
+    def clear(self) -> None:
+        llama_cpp.llama_memory_clear(self._memory, True)
+        self._backlogs = [_Backlog(0, [self._blank]) for _ in self._backlogs]
+
     def state_size(self, slot: int) -> int:
         self._catch_up(slot)
         return self._blank.nbytes + states.size(self._context, slot)
@@ -159,11 +163,13 @@ class MtpHead:
     def _predict(self, entries: list[BatchEntry], hidden: Hidden) -> tuple[list[int], Hidden]:
         """For each entry, the likeliest next token and the head's own last hidden state."""
         self._batch.decode_with_hidden(entries, hidden)
-        logits = llama_cpp.llama_get_logits(self._context)
-        tokens = floats_at(logits, len(entries), self._vocabulary_size).argmax(axis=1)
+        pointer = llama_cpp.llama_get_logits(self._context)
+        if is_poisoned(logits := floats_at(pointer, len(entries), self._vocabulary_size)):
+            self.clear()
+            raise StepError("the head computed a NaN")
         sizes = [1 if self._is_cropped else len(entry.tokens) for entry in entries]
         rows = hidden_states(self._context, sum(sizes), self.width)
-        return tokens.tolist(), rows[[end - 1 for end in accumulate(sizes)]]
+        return logits.argmax(axis=1).tolist(), rows[[end - 1 for end in accumulate(sizes)]]
 
     def _remove(self, slot: int, position: int) -> None:
         llama_cpp.llama_memory_seq_rm(self._memory, slot, position, _TO_THE_END)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import llama_cpp
 
 from app.core.loading import Adapter
-from app.engine.runner import BatchEntry, Logits, Media
+from app.engine.runner import BatchEntry, Logits, Media, is_poisoned
 from app.llama import states
 from app.llama.head import MtpHead, hidden_states
 from app.llama.loaded_model import LoadedModel
@@ -38,7 +38,8 @@ class RunnerWithHead(LlamaRunner):
         if tokens := sum(len(entry.tokens) for entry in self._launched):
             hidden = hidden_states(self._context, tokens, self._head.width)
             for entry in self._launched:
-                self._head.follow(entry, hidden[: len(entry.tokens)])
+                if not is_poisoned(own := hidden[: len(entry.tokens)]):
+                    self._head.follow(entry, own)
                 hidden = hidden[len(entry.tokens) :]
         return logits
 
@@ -49,6 +50,10 @@ class RunnerWithHead(LlamaRunner):
     def rewind(self, slot: int, position: int) -> None:
         super().rewind(slot, position)
         self._head.rewind(slot, position)
+
+    def clear(self) -> None:
+        super().clear()
+        self._head.clear()
 
     def state_size(self, slot: int) -> int:
         return super().state_size(slot) + self._head.state_size(slot)

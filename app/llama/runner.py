@@ -81,6 +81,10 @@ class LlamaRunner:
         else:
             self._rolled_back.discard(slot)
 
+    def clear(self) -> None:
+        llama_cpp.llama_memory_clear(self._memory, True)
+        self._rolled_back.clear()
+
     def save(self, slot: int) -> memoryview:
         return states.save(self._context, slot)
 

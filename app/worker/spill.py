@@ -65,6 +65,7 @@ class DiskStore:
         # The bytes that each unfinished write holds in memory.
         self._pending: dict[Future[None], int] = {}
         self._reading: tuple[_Entry, Future[SavedPrefix | None]] | None = None
+        self._taken: _Entry | None = None
         # The threads remove entries, so this is copied before it is searched.
         self._entries: set[_Entry] = set()
         self._model_key = model_key
@@ -88,8 +89,13 @@ class DiskStore:
     def take(self, namespace: str, tokens: list[int]) -> SavedPrefix | None:
         entry, _ = self._best(namespace, tokens)
         prefix = self._start_reading(entry).result() if entry else None
-        self._reading = None
+        self._reading, self._taken = None, entry
         return prefix
+
+    def drop_last_taken(self) -> None:
+        if self._taken:
+            self._entries.discard(self._taken)
+            self._writer.submit(_remove, self._taken.path)
 
     def put(
         self, namespace: str, size: int, last_use: int, save: Callable[[], SavedPrefix]

@@ -71,6 +71,8 @@ class FakeRunner:
         self.batches = []
         self.adapter = None
         self.launched = None
+        # Once this id has been computed or restored, every row is NaN until the cells are cleared.
+        self.poison, self._is_poisoned = None, False
         self.refusals = iter(())
         self.partial_refusals = iter(())
         # The only position to which each slot that was given a checkpoint may be cut, besides 0.
@@ -109,7 +111,7 @@ class FakeRunner:
     def collect(self):
         logits, self.launched = self.launched, None
         assert logits is not None
-        return logits
+        return logits * np.nan if self._is_poisoned else logits
 
     def use_adapter(self, name):
         self.adapter = name
@@ -127,6 +129,10 @@ class FakeRunner:
         restored = self._resumes_at.pop(slot, None)
         assert restored is None or position in (0, restored)
         self.slots[slot] = self._before(slot, position, is_restored=restored is not None)
+
+    def clear(self):
+        assert self.launched is None and not any(self.slots)
+        self._is_poisoned = False
 
     def save(self, slot):
         return memoryview(pickle.dumps([token for _, token in self.slots[slot]]))
@@ -164,6 +170,7 @@ class FakeRunner:
         assert position == self._end(slot)
         assert slot not in self._resumes_at
         self.slots[slot] += [(next(self._identities), token) for token in tokens]
+        self._is_poisoned |= self.poison in tokens
         assert self.used_cells <= self.capacity.cells
         return [token for _, token in self.slots[slot]]
 

@@ -63,10 +63,10 @@ class KVCache:
     def active_cells(self) -> int:
         return self._tree.cells_of(self._held)
 
-    def acquire(self, namespace: str, tokens: list[int]) -> tuple[int, int]:
+    def acquire(self, namespace: str, tokens: list[int], restores: bool = True) -> tuple[int, int]:
         """Hold a slot with the longest usable prefix of `tokens`; gives the slot and its length."""
         source, length = self._best_match(namespace, tokens)
-        if self._restore(namespace, tokens, length):
+        if restores and self._restore(namespace, tokens, length):
             source, length = self._best_match(namespace, tokens)
         if source is not None and self._should_take_over(source, length):
             del self._idle[source]
@@ -176,6 +176,17 @@ class KVCache:
             if self._tree.length(slot) <= budget and self._spill(slot):
                 budget -= self._tree.length(slot)
 
+    def wipe(self) -> None:
+        """Rid the cells of a NaN. No slot may be held, and the idle ones are spilled."""
+        self.spill_recent()
+        for slot in list(self._idle):
+            self.discard(slot)
+        self._runner.clear()
+
+    def drop_last_restored(self) -> None:
+        if self._store:
+            self._store.drop_last_taken()
+
     def _has_too_many_idle_cells(self) -> bool:
         if not self._limits_idle_cells:
             return False
@@ -266,6 +277,9 @@ class KVCache:
         if self._store is None or self._tree.length(slot) < MIN_SPILL_TOKENS:
             return False
         namespace, tokens = self._tree.namespace(slot), self._tree.tokens(slot)
+        # An image's pass has no logits, so only the text after it shows that it holds no NaN.
+        if tokens[-1] < 0:
+            return False
         gain = len(tokens) - self._store.coverage(namespace, tokens)
         # A checkpoint is worth keeping beside a longer entry, which cannot be cut back to it.
         if gain < (MIN_SPILL_TOKENS if self.rewinds_freely else 1):

@@ -30,6 +30,8 @@ class PrefixStore(Protocol):
     def take(self, namespace: str, tokens: list[int]) -> SavedPrefix | None:
         """The best entry, unless it turns out to be gone or damaged."""
 
+    def drop_last_taken(self) -> None: ...
+
     def put(
         self, namespace: str, size: int, last_use: int, save: Callable[[], SavedPrefix]
     ) -> None:

@@ -30,6 +30,8 @@ class Admission:
         # Prompts age by this count, and not by the clock.
         self.prefilled_tokens = 0
         self._worth_admitting = False
+        # One of these may have computed a NaN. Until it is found, only the first of them runs.
+        self._suspects: list[Sequence] = []
         # Where memory cannot be rewound, one slot is kept free so that checkpoints can be made.
         self._max_running = max(1, cache.capacity.slots - (not cache.rewinds_freely))
 
@@ -52,6 +54,8 @@ class Admission:
             ):
                 self._cache.history.abandon(sequence.digest, sequence.computed)
             self._stop(sequence, keep_prefix=keep_prefix)
+        if sequence in self._suspects:
+            self._acquit(sequence)
         if not self.waiting:
             # A prefix that was read for a cancelled request can hold gigabytes.
             self._cache.cancel_prefetch()
@@ -65,15 +69,34 @@ class Admission:
         """
         shares = self._shares()
         sequence = max(reversed(self.running), key=lambda each: shares[each.tenant])
-        self._stop(sequence)
-        self.waiting.put_back(sequence)
-        self.preemptions += 1
+        self._preempt(sequence)
         for follower in self.running:
             if follower.leader is sequence:
                 self.reassign_slot(follower)
 
+    def quarantine(self, poisoned: list[Sequence]) -> Sequence | None:
+        """Preempt everyone and wipe the cache, after a pass gave NaN. Returns the cause, if known.
+
+        A NaN spreads to any sequence through attention's masked cells. So only one that computes
+        it alone, with no draft and nothing from the disk, is known to be its cause.
+        """
+        culprit = next(iter(self._suspects), None)
+        # The newest is likeliest. An image's own pass has no logits that would show a NaN.
+        suspects = [
+            each
+            for each in reversed(self.running)
+            if each in poisoned or (each.computed and each.tokens[each.computed - 1] < 0)
+        ]
+        for sequence in self.running[::-1]:
+            self._preempt(sequence, keep_prefix=sequence not in suspects)
+        self._cache.wipe()
+        self._suspects = [] if culprit else suspects
+        return culprit
+
     def refresh(self) -> None:
         """Let followers fork from leaders that are far enough, then admit whatever fits."""
+        if self._suspects and self._try_suspect():
+            return
         for sequence in self.running:
             leader = sequence.leader
             if leader and (leader.slot == NO_SLOT or leader.computed >= sequence.fork_at):
@@ -93,6 +116,27 @@ class Admission:
         """Trade a running sequence's slot for the best prefix of its tokens as they now are."""
         self._cache.release(sequence.slot)
         self._explain(sequence, self._assign_slot(sequence))
+
+    def _try_suspect(self) -> bool:
+        """Run the first suspect until it has computed all its tokens. False once none is left."""
+        if self.running and (done := self.running[0]).computed >= done.prefill_end:
+            self._preempt(done)
+            self._acquit(done)
+        if self._suspects and not self.running:
+            self.waiting.remove(self._suspects[0])
+            self._try_admit(self._suspects[0])
+        return bool(self._suspects)
+
+    def _acquit(self, sequence: Sequence) -> None:
+        self._suspects.remove(sequence)
+        if not self._suspects:
+            # Earlier releases spilled prefixes that held a NaN.
+            self._cache.drop_last_restored()
+
+    def _preempt(self, sequence: Sequence, *, keep_prefix: bool = True) -> None:
+        self._stop(sequence, keep_prefix=keep_prefix)
+        self.waiting.put_back(sequence)
+        self.preemptions += 1
 
     def _is_fetched(self, sequence: Sequence) -> bool:
         """Running sequences go on while a spilled prefix is read. With none, it is waited for."""
@@ -142,7 +186,9 @@ class Admission:
         """Returns how many of its tokens the cache had, including those that it could not give."""
         cache, reusable = self._cache, sequence.reusable
         matched = 0 if cache.rewinds_freely else cache.common_prefix(sequence.namespace, reusable)
-        sequence.slot, sequence.computed = cache.acquire(sequence.namespace, reusable)
+        sequence.slot, sequence.computed = cache.acquire(
+            sequence.namespace, reusable, restores=not self._suspects
+        )
         sequence.prefill_end = len(sequence.tokens)
         sequence.leader, sequence.fork_at = self._find_leader(sequence, reusable)
         if cache.rewinds_freely:

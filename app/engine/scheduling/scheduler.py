@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from app.engine.kv.cache import KVCache
 from app.engine.kv.prefix_tree import common_length
-from app.engine.runner import BatchEntry, Media
+from app.engine.runner import BatchEntry, Logits, Media, is_poisoned
 from app.engine.scheduling.adapters import AdapterRotation
 from app.engine.scheduling.admission import Admission
 from app.engine.scheduling.chunks import TILE, ChunkSizer
@@ -32,9 +32,14 @@ class ScheduledBatch:
     backups: dict[Sequence, int] = field(default_factory=dict)
     # Recurrent state can return to a snapshot from this pass, so it needs no backups.
     rolls_back: bool = False
+    # These need no logits yet. They get a row even so, to show a NaN before it is kept or shared.
+    silent: set[Sequence] = field(default_factory=set)
 
     def add(self, sequence: Sequence, count: int, outputs: int) -> None:
         tokens = sequence.tokens[sequence.computed : sequence.computed + count]
+        if not outputs:
+            self.silent.add(sequence)
+            outputs = int(self.media is None)
         self.sequences.append(sequence)
         self.entries.append(BatchEntry(sequence.slot, sequence.position, tokens, outputs))
         self.tokens += count
@@ -75,11 +80,7 @@ class Scheduler:
         while self.admission.running:
             batch = self._next_batch()
             if self.cache.make_room(batch.tokens):
-                if (
-                    self.speculator
-                    and not batch.is_prefill
-                    and self._may_be_ragged(batch.sequences)
-                ):
+                if self.speculator and not batch.is_prefill:
                     self._add_drafts(batch, self.speculator)
                 return batch
             self.admission.preempt_newest()
@@ -109,6 +110,18 @@ class Scheduler:
         """Forget a batch that did not run."""
         for backup in batch.backups.values():
             self.cache.discard(backup)
+
+    def quarantine(self, batch: ScheduledBatch, logits: Logits) -> Sequence | None:
+        """Forget a batch that gave a NaN. Returns the sequence that caused it, if that is known."""
+        self.abandon(batch)
+        poisoned = []
+        for each, entry, row in zip(
+            batch.sequences, batch.entries, batch.first_rows(), strict=True
+        ):
+            self.cache.extend(entry.slot, entry.tokens)
+            if is_poisoned(logits[row : row + entry.outputs]):
+                poisoned.append(each)
+        return self.admission.quarantine(poisoned)
 
     def free_some_room(self) -> bool:
         """Evict or preempt after the runner found no room, though the count of cells showed some.
@@ -168,10 +181,12 @@ class Scheduler:
             count, outputs = _fit_outputs(sequence, min(wanted, room), outputs_left)
             batch.add(sequence, count, outputs)
             room -= count
-            outputs_left -= outputs
+            outputs_left -= max(1, outputs)
         return batch
 
     def _add_drafts(self, batch: ScheduledBatch, speculator: Speculator) -> None:
+        if batch.silent or not self._may_be_ragged(batch.sequences):
+            return
         room = min(
             self._capacity.batch_tokens - batch.tokens, self._capacity.outputs - len(batch.entries)
         )
@@ -209,7 +224,6 @@ class Scheduler:
         batch.rolls_back = (
             self._capacity.can_roll_back(len(pairs), width)
             and len(pairs) * width - batch.tokens <= room
-            and all(entry.outputs for entry in batch.entries)
         )
         if not batch.rolls_back:
             return {

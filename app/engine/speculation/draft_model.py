@@ -3,11 +3,12 @@
 import time
 from itertools import accumulate
 from operator import mul
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from app.engine.kv.cache import KVCache
 from app.engine.kv.prefix_tree import common_length
-from app.engine.runner import BatchEntry, Logits, NoRoomError, Runner, StepError
+from app.engine.runner import BatchEntry, Logits, NoRoomError, Runner, StepError, is_poisoned
+from app.engine.sampling.candidates import InvalidLogitsError
 from app.engine.sequence import Sequence
 from app.engine.speculation.drafter import Drafter, DraftResources, Proposal
 
@@ -35,6 +36,8 @@ class ModelDrafter(Drafter):
         self._acceptance = _FIRST_ACCEPTANCE
         self._unchecked: WeakKeyDictionary[Sequence, tuple[int, list[int]]] = WeakKeyDictionary()
         self._token_seconds = 0.0
+        # The draft model computes a NaN from their tokens, and would again at every step.
+        self._given_up: WeakSet[Sequence] = WeakSet()
 
     @classmethod
     def create(cls, resources: DraftResources) -> "ModelDrafter | None":
@@ -42,7 +45,7 @@ class ModelDrafter(Drafter):
         return cls(runner, resources.shared_tokens) if runner else None
 
     def propose(self, sequence: Sequence, limit: int, min_acceptance: float) -> Proposal | None:
-        if sequence.media:
+        if sequence.media or sequence in self._given_up:
             return None
         chances = list(accumulate([self._learn(sequence)] * min(limit, _LONGEST_DRAFT), mul))
         return Proposal(chances, lambda count: self.draft(sequence, count), self._token_seconds)
@@ -63,8 +66,11 @@ class ModelDrafter(Drafter):
         slot, computed = self._cache.acquire(sequence.namespace, sequence.tokens[:-1])
         try:
             draft = self._continue(slot, sequence.tokens, computed, count)
-        except (NoRoomError, StepError):
+        except (NoRoomError, StepError, InvalidLogitsError) as error:
             self._cache.discard(slot)
+            if isinstance(error, InvalidLogitsError):
+                self._cache.wipe()
+                self._given_up.add(sequence)
             return []
         self._cache.release(slot)
         self._unchecked[sequence] = (len(sequence.tokens), draft)
@@ -92,6 +98,8 @@ class ModelDrafter(Drafter):
         if not self._cache.make_room(len(tokens)):
             raise NoRoomError
         self._runner.launch([BatchEntry(slot, position, tokens, 1)])
-        row: Logits = self._runner.collect()[0]
+        if is_poisoned(logits := self._runner.collect()):
+            raise InvalidLogitsError
+        row: Logits = logits[0]
         self._cache.extend(slot, tokens)
         return row

@@ -114,7 +114,7 @@ class Speculator:
         options = [
             _Option(sequence, pending, proposal)
             for sequence, entry in zip(sequences, entries, strict=True)
-            if entry.outputs and ((pending := len(entry.tokens)) == 1 or self._rewinds)
+            if (pending := len(entry.tokens)) == 1 or self._rewinds
             # Beside forced tokens any guess may be free, by filling a kernel's group.
             if (proposal := self._best_proposal(sequence, least if pending == 1 else 0))
         ]
@@ -198,6 +198,6 @@ def _padded(
     """Fill each entry up to `width`, as far as its reply may go. Any token serves as padding."""
     for sequence, entry in zip(sequences, entries, strict=True):
         length = min(width - len(entry.tokens), sequence.max_length - len(sequence.tokens) - 1)
-        if entry.outputs and length > 0:
+        if length > 0:
             drafts[sequence] = (drafts.get(sequence, []) + entry.tokens[-1:] * length)[:length]
     return drafts

@@ -249,13 +249,13 @@ def test_a_failed_step_fails_only_the_requests_in_it(monkeypatch):
         job(0, logprobs=0, score_from=0),
     ],
 )
-def test_logits_that_are_not_numbers_fail_only_their_request(monkeypatch, spec):
-    rig = Rig()
+def test_a_logit_that_is_not_a_number_fails_only_its_request(monkeypatch, spec):
+    rig, one_nan = Rig(), np.float32([0, np.nan, *[0] * 7])
     bystander = rig.submit([1], job(10))
     rig.step(2)
     victim, collect = rig.submit([2] * 10, spec), rig.runner.collect
     with monkeypatch.context() as patch:
-        patch.setattr(rig.runner, "collect", lambda: collect() * np.float32("nan"))
+        patch.setattr(rig.runner, "collect", lambda: collect() + one_nan)
         rig.step()
     rig.drain()
     assert "not numbers" in rig.end(victim).message
