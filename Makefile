@@ -20,7 +20,7 @@ VULKAN_VENV ?= .venv-vulkan
 .PHONY: test-vision test-fuzz test-templates search-turns test-page test-clients test-eval
 .PHONY: test-deploy test-image test-image-vulkan test-ray test-cards test-vulkan
 .PHONY: bundle test-bundle test-selftest test-models test-convert
-.PHONY: test-agents
+.PHONY: test-agents search-reuse
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -155,6 +155,9 @@ test-bundle: install-dev ## Run a bundle's every step on the CPU, with no networ
 
 test-selftest: install-dev ## Give `corral selftest` more faults to find than `make test` does
 	$(SLOW_TESTS) tests/selftest
+
+search-reuse: install-dev ## Compare the engine's logits with an uncached pass, on fresh seeds (MINUTES=20)
+	$(BIN)/python -m tests.reuse --minutes $(MINUTES) $(ARGS)
 
 bench-step: install-dev ## Measure what Python costs for each step of 32 streams
 	$(BIN)/python -m tests.step_cost

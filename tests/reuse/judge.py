@@ -16,7 +16,7 @@ from app.llama.samplers import LlamaSamplers
 from app.worker.worker import Worker
 from tests.reuse.probes import seeded_timings, watching
 from tests.reuse.reference import Reference
-from tests.reuse.traffic import Traffic
+from tests.reuse.traffic import POISON, Traffic
 
 # The most that any logit may differ, by the least precision on its way. Their deviation is 3.
 TOLERANCES = {"f32": 0.0002, "f16": 0.02, "gpu": 0.1}
@@ -41,7 +41,8 @@ def judge(scenario, models, device=None):
         precision = "f16" if scenario.model.startswith("window") else spec.options.cache_type_k
         run = _Run(spec, Verdict(precision="gpu" if device else precision))
         with seeded_timings(Random(f"{scenario} timings")), watching(run.counts, run.see_pass):
-            run.play(Random(f"{scenario} traffic"))
+            random = Random(f"{scenario} traffic")
+            run.play(Traffic(random, spec, scenario.is_poisoned), random)
     options, adapter = spec.options, next((each.path for each in spec.adapters), None)
     reference = Reference(spec.files.model, options.context, options.cache_type_k, adapter)
     with closing(reference):
@@ -62,13 +63,14 @@ class _Run:
         # By sequence: each row's index, the pass's tokens up to there, and the row.
         self._rows = defaultdict(list)
 
-    def play(self, random):
-        traffic = Traffic(random, self._spec)
+    def play(self, traffic, random):
+        # How many steps may pass between two arrivals.
+        pace = random.choice([[0, 1, 3, 10, 40, _MOST_STEPS], [0, 0, 0, 1, 3, 10], [_MOST_STEPS]])
         self._start()
         try:
             for _ in range(_REQUESTS):
                 self._submit(traffic.draw())
-                self._step(random.choice([0, 0, 1, 3, 10, 40, _MOST_STEPS]))
+                self._step(random.choice(pace))
                 if random.random() < 0.15:
                     self._worker.engine.cancel(max(0, len(self._jobs) - random.randint(1, 2)))
                 if random.random() < 0.08:
@@ -90,8 +92,7 @@ class _Run:
 
     def compare(self, reference, tolerance):
         for job_id, (asked, prompt, images, sequences) in enumerate(self._jobs):
-            if not isinstance(end := self._ends.get(job_id), Finished):
-                self.verdict.faults.append(f"Request {job_id} ended with {end}.")
+            self._check_end(job_id, POISON in prompt)
             for choice, sequence in enumerate(sequences):
                 tokens = prompt + asked.replies.get(choice, [])
                 # A row that follows a rejected draft is never used.
@@ -111,6 +112,13 @@ class _Run:
                 )
                 self._compare_rows(f"Request {job_id}, choice {choice}", rows, expected, tolerance)
                 self._check_reply(job_id, asked.job, tokens, len(prompt), expected, tolerance)
+
+    def _check_end(self, job_id, is_poisoned):
+        end = self._ends.get(job_id)
+        if is_poisoned and isinstance(end, Failed) and "not numbers" in end.message:
+            self.counts["poisoned_requests"] += 1
+        elif not isinstance(end, Finished) or (is_poisoned and not end.cancelled):
+            self.verdict.faults.append(f"Request {job_id} ended with {end}.")
 
     def _compare_rows(self, name, rows, expected, tolerance):
         errors = np.array([np.abs(row - expected[index]).max() for index, row in rows])
@@ -147,7 +155,6 @@ class _Run:
         worker = self._worker
         worker.shut_down()
         self._take_events()
-        self.counts["preemptions"] += worker.engine._admission.preemptions
         if worker._head:
             llama_cpp.llama_free(worker._head.context)
         if projector := worker._tokenizer._projector:

@@ -7,16 +7,19 @@ from unittest.mock import patch
 
 from app.engine.generator import Generator
 from app.engine.pacing import Pacing
+from app.engine.scheduling.admission import Admission
 from app.engine.scheduling.chunks import ChunkSizer
 from app.engine.speculation.speculator import Speculator
 from app.llama.runner import LlamaRunner
 from app.llama.windows import Windows
+from app.worker.warm_up import WarmUp
 
 # The name under which each call is counted.
 _COUNTED = {
     "shares": (LlamaRunner, "share"),
     "checkpoints_restored": (LlamaRunner, "restore_partial"),
     "images": (LlamaRunner, "launch_media"),
+    "preemptions": (Admission, "preempt_newest"),
     "window_trims": (Windows, "trim"),
 }
 
@@ -61,6 +64,8 @@ def seeded_timings(random):
         patch.object(Pacing, "should_hold", lambda *_: random.random() < 0.5),
         patch("app.worker.worker.monotonic", itertools.count(0, 0.5).__next__),
         patch("app.worker.spill.ThreadPoolExecutor", _AtOnce),
+        # A warm-up that met the poisoned token would rightly refuse the model.
+        patch.object(WarmUp, "_tokens", lambda _, count: [32] * count),
     ]
     with ExitStack() as stack:
         for each in patches:

@@ -11,7 +11,8 @@ from app.core.loading import Adapter, EngineOptions, LoadSpec, ModelFiles, Spill
 from app.core.probing import ModelTraits
 from app.pool.placement.sizing import Sizing
 from tests.fakes.head_models import write_head_model
-from tests.fakes.tiny_models import write_lora, write_projector, write_tiny_model
+from tests.fakes.tiny_models import poison, write_lora, write_projector, write_tiny_model
+from tests.reuse.traffic import POISON
 
 _tiny = partial(write_tiny_model, context=8192)
 MODELS = {
@@ -55,6 +56,10 @@ class Scenario:
         model, sizes, seed = text.split("-")
         return cls(model, sizes, int(seed))
 
+    @property
+    def is_poisoned(self):
+        return self.seed % 4 == 0
+
     def spec(self, models, spill, device=None):
         """`models` is a folder that scenarios share, and `spill` is this one's own."""
         random = Random(f"{self} settings")
@@ -69,14 +74,14 @@ class Scenario:
             adapters = (Adapter("x", _write(path, write_lora, _ADAPTABLE[self.model])),)
         draft = random.choice([None, None, None, "attention", "window_128"])
         return LoadSpec(
-            files=ModelFiles(_model(models, self.model), projector),
+            files=ModelFiles(self._model(models, self.model), projector),
             options=options,
             engine=EngineOptions(
                 max_idle_prefixes=random.choice([None, None, None, 1]),
                 checkpoint_memory=random.choice([2**30, 2**30, 2**17, 0]),
             ),
             adapters=adapters,
-            draft_model=draft and _model(models, draft),
+            draft_model=draft and self._model(models, draft),
             spill=SpillStore(str(spill), 2**28),
         )
 
@@ -104,9 +109,14 @@ class Scenario:
             options = replace(options, head="model_file", state_snapshots=snapshots)
         return options
 
+    def _model(self, folder, name):
+        if self.is_poisoned:
+            return _write(folder / f"{name}-poisoned.gguf", _poisoned, name)
+        return _write(folder / f"{name}.gguf", MODELS[name])
 
-def _model(folder, name):
-    return _write(folder / f"{name}.gguf", MODELS[name])
+
+def _poisoned(path, name):
+    return poison(MODELS[name](path), POISON)
 
 
 @cache

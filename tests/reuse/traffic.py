@@ -9,6 +9,8 @@ from app.core.sampling import Grammar, Sampling, Stopping
 # ASCII, so that a reply's text gives its tokens back.
 _TOKENS = range(32, 127)
 _ONLY_ASCII = {token: -100.0 for token in range(288) if token not in _TOKENS}
+# A poisoned model computes NaN from this token on. Only a prompt or a draft can hold it.
+POISON = 200
 _GRAMMAR = Grammar('start: (/[a-z]{1,6}/ " and some text that is forced; ")+', "grammar")
 _LONGEST_REPLY = 160
 # With its markers, which these vocabularies spell out.
@@ -27,8 +29,8 @@ class Asked:
 
 
 class Traffic:
-    def __init__(self, random, spec):
-        self._random, self._spec = random, spec
+    def __init__(self, random, spec, is_poisoned):
+        self._random, self._spec, self._is_poisoned = random, spec, is_poisoned
         self._room = spec.options.context - _LONGEST_REPLY - 1
         self._systems = [self._text(self._room // 2) for _ in range(2)]
         self._asked = []
@@ -50,6 +52,11 @@ class Traffic:
                 items = items[: min(self._room - 200, len(items) - random.randint(1, back))]
             boundaries = [each for each in earlier.boundaries if each.offset < len(items)]
             items = self._add_messages(items, boundaries)
+        if self._is_poisoned and random.random() < 0.2:
+            # Nothing continues it.
+            at = random.choice([n for n, each in enumerate(items) if isinstance(each, int)])
+            items = [*items[:at], POISON, *items[at + 1 :]]
+            return Asked(items, boundaries, self._job(items, earlier))
         job = earlier.job if kind == "repeat" and earlier else self._job(items, earlier)
         self._asked.append(Asked(items, boundaries, job))
         return self._asked[-1]
