@@ -41,7 +41,7 @@ SHAPES = {
 def write_random_model(path: Path, shape: Shape, seed: int = 0) -> Path:
     """Bytes and control tokens get a logit of 0, so replies hold only words and never end."""
     writer = gguf.GGUFWriter(path, "llama")
-    _describe(writer, shape)
+    describe(writer, shape, gguf.LlamaFileType.MOSTLY_Q4_K_M)
     weights = RandomWeights(writer, seed, shape.width)
     size = shape.vocabulary, shape.width
     weights.quantised("token_embd.weight", *size, Type.Q4_K, math.sqrt(shape.width))
@@ -52,9 +52,9 @@ def write_random_model(path: Path, shape: Shape, seed: int = 0) -> Path:
     return weights.write()
 
 
-def _describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
+def describe(writer: gguf.GGUFWriter, shape: Shape, file_type: gguf.LlamaFileType) -> None:
     writer.add_name("random")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
+    writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_context_length(shape.context)
     writer.add_block_count(shape.layers)

@@ -9,7 +9,7 @@ from typing import cast
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from app.core.errors import ConfigError
 
@@ -28,8 +28,14 @@ class RandomWeights:
         self.width = width
         self.random = np.random.default_rng(seed)
 
-    def norm(self, name: str) -> None:
-        self.writer.add_tensor(f"{name}.weight", np.ones(self.width, np.float32))
+    def add(self, name: str, values: ArrayLike) -> None:
+        self.writer.add_tensor(name, np.asarray(values, np.float32))
+
+    def norm(self, name: str, size: int | None = None) -> None:
+        self.add(f"{name}.weight", np.ones(size or self.width))
+
+    def matrix(self, name: str, *shape: int, gain: float = 1.0) -> None:
+        self.add(name, self.random.normal(0, gain / np.sqrt(shape[-1]), shape))
 
     def quantised(
         self, name: str, rows: int, columns: int, kind: Type, gain: float = 1.0, zero_rows: int = 0

@@ -15,6 +15,8 @@ _COMPARED = 16
 OTHER_KERNELS = 0.4
 # The limit between equal batches, whose KV cells may lie elsewhere and be summed in another order.
 SAME_KERNELS = 0.2
+# The limit for unquantised weights, which a GPU rounds to half precision at most.
+UNQUANTISED = 0.2
 
 
 def difference(expected: Sequence[TopLogprobs], actual: Sequence[TopLogprobs]) -> float:

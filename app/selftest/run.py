@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 
@@ -17,6 +18,7 @@ from app.selftest import computation, memory
 from app.selftest.rates import Rates, measure_rates
 from app.selftest.report import Report, describe_system
 from app.selftest.result import CheckResult
+from app.selftest.reuse import reuse
 from app.selftest.server import ServerUnderTest
 
 CHECKS: dict[str, Callable[[ServerUnderTest], Awaitable[CheckResult]]] = {
@@ -27,6 +29,8 @@ CHECKS: dict[str, Callable[[ServerUnderTest], Awaitable[CheckResult]]] = {
     "shared_prefix": computation.shared_prefix,
     "spill": computation.spill,
     "vram_gauge": memory.vram_gauge,
+    "window": partial(reuse, "window"),
+    "hybrid": partial(reuse, "hybrid"),
 }
 _LOG_LINES = 20
 

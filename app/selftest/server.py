@@ -16,11 +16,13 @@ from app.core.devices import HOST
 from app.core.status import ModelStatus
 from app.pool.hardware.host import usable_cores
 from app.selftest.logits import ALTERNATIVES, TopLogprobs
+from app.selftest.models import ARCHITECTURES, write_model
 
 SHAPE = SHAPES["small"]
 # The model on the device, and the same file on the CPU.
 MODEL, REFERENCE = "device", "reference"
 _CONTEXT = 1024
+_LONG_CONTEXT = 2048
 # On a model this small, more threads would only wait for each other.
 _MAX_THREADS = 4
 
@@ -35,7 +37,7 @@ class ScoredReply:
 
 
 class ServerUnderTest:
-    """A `corral serve` process with one random model on the device and a copy on the CPU."""
+    """A `corral serve` process with random models on the device, and a copy of each on the CPU."""
 
     def __init__(self, folder: Path, device: str, pool: PoolSettings) -> None:
         """Start the server. `pool` gives only the settings that make the device visible."""
@@ -50,11 +52,11 @@ class ServerUnderTest:
             "speculation": False,
         }
         on_gpu = device != HOST
+        placed = {"devices": [device] if on_gpu else [], "require_gpu": on_gpu}
         settings = {
             f"models.{MODEL}": {
                 **common,
-                "devices": [device] if on_gpu else [],
-                "require_gpu": on_gpu,
+                **placed,
                 # Far more than is used, so that it stands out in the VRAM gauge.
                 "cache_tokens": 65536 if on_gpu else 16384,
             },
@@ -64,6 +66,17 @@ class ServerUnderTest:
             "server.log_level": "warning",
             "server.drain_timeout": "1",
         }
+        for kind in ARCHITECTURES:
+            source = str(write_model(folder / f"{kind}.gguf", kind))
+            # The batch sizes are the device's defaults. Four sequences are what a large model of
+            # either kind starts with, and they leave its window layers the least room.
+            own = common | {"source": source, "context": _LONG_CONTEXT, "max_sequences": 4}
+            settings[f"models.{kind}"] = own | placed | {"cache_tokens": 4 * _LONG_CONTEXT}
+            settings[f"models.{kind}_{REFERENCE}"] = own | {
+                "devices": [],
+                "micro_batch_size": _LONG_CONTEXT,
+                "full_sliding_window": True,
+            }
         self.process = ServerProcess.corral(self._log, settings)
 
     async def complete(

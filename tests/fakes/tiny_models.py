@@ -11,7 +11,6 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from numpy.typing import ArrayLike
 
 from app.bench.random_vocabulary import CHATML, CONTROL_TOKENS, add_bpe
 from app.bench.random_weights import RandomWeights
@@ -47,20 +46,13 @@ _SSM_KERNEL, _SSM_STATE, _SSM_RANK = 4, 16, 8
 
 
 class FloatWeights(RandomWeights):
-    """Adds the unquantised tensors that tiny models are made of."""
-
-    def add(self, name: str, values: ArrayLike) -> None:
-        self.writer.add_tensor(name, np.asarray(values, dtype=np.float32))
-
-    def matrix(self, name: str, *shape: int, gain: float = 1.0) -> None:
-        """Keeps its input's scale, so that no layer's part in the logits is negligible."""
-        self.add(name, self.random.normal(0, gain / np.sqrt(shape[-1]), shape))
+    """Adds the tensors that only tiny models have."""
 
     def table(self, name: str, rows: int) -> None:
         self.add(name, self.random.normal(0, 1, (rows, self.width)))
 
     def norm(self, name: str, size: int | None = None, bias: bool = False) -> None:
-        self.add(f"{name}.weight", np.ones(size or self.width))
+        super().norm(name, size)
         if bias:
             self.add(f"{name}.bias", np.zeros(self.width))
 

@@ -16,6 +16,8 @@ FAULTS = [
     ("spill", "restoring loses a cell", "cells are wrong"),
     ("vram_gauge", "the gauge is stuck", "rose by 0.0 MiB"),
     ("projection", "the cache is larger than projected", "kv_cache on RPC0"),
+    ("window", "a window takes several micro-batches", "wrong answers"),
+    ("hybrid", "a checkpoint is the wrong one", "wrong answers"),
 ]
 FURTHER_FAULTS = [
     ("logits", "prefill is scaled wrongly", "computes wrongly"),
@@ -23,6 +25,8 @@ FURTHER_FAULTS = [
     ("batching", "nothing is batched", "never shared a step"),
     ("shared_prefix", "nothing is shared", "Only 0 of"),
     ("spill", "nothing is spilled", "Only 0 of"),
+    ("window", "nothing is shared", "Too little was reused"),
+    ("hybrid", "nothing is spilled", "Too little was reused"),
     ("vram_gauge", "there is no gauge", "has no corral_vram_used_bytes"),
     ("vram_gauge", "the driver is greedy", "more than all its buffers"),
     ("vram_gauge", "memory leaks", "fell by 0.0 MiB"),
@@ -55,7 +59,7 @@ async def test_a_sound_server_passes(server, fault_file, check):
 async def test_a_fault_fails_its_check(server, fault_file, check, fault, said):
     await server.process.healthy()
     fault_file.write_text("")
-    # Only the projection's fault is meant to reach a load. Some others would fail the warm-up.
+    # Some faults of the first model's would fail its warm-up, and only one is meant for its load.
     await (server.unload() if check == "projection" else server.load())
     fault_file.write_text(fault)
     result = await run_check(check, server)

@@ -83,6 +83,39 @@ def break_cache():
             original(*given, **named)
 
 
+def break_reuse():
+    from dataclasses import replace
+
+    import llama_cpp
+    import numpy as np
+
+    from app.llama.loaded_model import LoadedModel
+    from app.llama.runner import LlamaRunner
+    from app.llama.windows import Windows
+
+    several = "a window takes several micro-batches"
+
+    @around(LoadedModel, "_read_context")
+    def _(original, model):
+        original(model)
+        if fault() == several:
+            batch = llama_cpp.llama_n_batch(model.context)
+            model.capacity = replace(model.capacity, batch_tokens=batch)
+
+    @around(Windows, "make_room")
+    def _(original, windows, cells):
+        return original(windows, min(cells, 512) if fault() == several else cells)
+
+    @around(LlamaRunner, "save_partial")
+    def _(original, runner, slot):
+        state = original(runner, slot)
+        if fault() == "a checkpoint is the wrong one":
+            # Its last bytes are the recurrent state, which now is that of the first checkpoint.
+            first = vars(runner).setdefault("first_checkpoint", bytes(state))
+            np.asarray(state)[-(2**17) :] = np.frombuffer(first, np.uint8)[-(2**17) :]
+        return state
+
+
 def break_scheduling():
     from app.engine.scheduling.adapters import AdapterRotation
 
@@ -127,6 +160,7 @@ def break_gauge():
 if "app.worker" in sys.orig_argv:
     break_logits()
     break_cache()
+    break_reuse()
     break_scheduling()
     break_loading()
 elif "serve" in sys.orig_argv:
