@@ -1,5 +1,6 @@
 """How tokens are chosen, and when choosing ends."""
 
+import re
 from typing import Annotated, Literal, get_args
 
 from annotated_types import Interval, MaxLen
@@ -81,6 +82,10 @@ class Stopping(Struct, frozen=True, kw_only=True, omit_defaults=True):
     line_seconds: float | None = None
     # When set, a full context drops its older half after this many tokens (-1: the whole prompt).
     shift_keep: int | None = None
+
+
+# How llguidance says that a grammar needs more fuel, states or items than it may have.
+OVER_LIMIT = re.compile(r"fuel exhausted|precomputation failed|[Tt]oo many|too big|max is|u16::MAX")
 
 
 class Grammar(Struct, frozen=True):

@@ -1,7 +1,8 @@
-"""Finds out whether llguidance can compile a grammar, without putting the server at risk.
+"""Finds out whether llguidance can build a grammar's matcher, without putting the server at risk.
 
 Its compiler recurses without limit, so a long chain of references overflows the stack and ends
-the process, and some grammars take minutes. A grammar large enough for either is tried in a child.
+the process, and some grammars take minutes or gigabytes. A grammar large enough for any of these is
+tried in a child.
 """
 
 import resource
@@ -12,25 +13,21 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 from app.chat.grammar.errors import CPU_SECONDS, TOO_COMPLEX
+from app.chat.grammar.trial import first_fault, has_unwieldy_terminal
 from app.core.children import module_command
 
-_SAFE_LENGTH = 16384
+_SAFE_LENGTH = 20_000
 # This is well under a worker's stack, so that what compiles in the child also compiles there.
 _STACK_BYTES = 2 * 2**20
 
 
 def find_fault(source: str) -> str:
     """Returns why the grammar does not compile, or an empty string if it does."""
+    if has_unwieldy_terminal(source.split("\n")):
+        return TOO_COMPLEX
     if len(source) <= _SAFE_LENGTH:
-        return _compile(source)
+        return first_fault(source)
     return _compile_in_child(source)
-
-
-def _compile(source: str) -> str:
-    from llguidance import LLMatcher
-
-    failed, messages = LLMatcher.validate_grammar_with_warnings(source)
-    return messages[0] if failed else ""
 
 
 # An agent sends the same tools with every turn.
@@ -53,7 +50,7 @@ def _main() -> None:
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
-        fault = thread.submit(_compile, sys.stdin.buffer.read().decode()).result()
+        fault = thread.submit(first_fault, sys.stdin.buffer.read().decode()).result()
     sys.stdout.buffer.write(fault.encode())
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from app.core.errors import InvalidRequestError
 
 TOO_COMPLEX = "it is too complex. Use fewer properties, patterns or nested references."
+TOO_COSTLY = "finding the tokens that it allows would take too much work"
 CPU_SECONDS = 5
 
 

@@ -6,13 +6,15 @@ simple rules, and a lexeme takes all it can, so `ws "\\n"` would never end.
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 
 from llguidance import gbnf_to_lark as ast
 
 from app.chat.grammar.errors import GrammarError
 from app.chat.grammar.lark import either
+from app.chat.grammar.trial import has_unwieldy_terminal
 
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)")
 _CHARACTER = re.compile(r"\\x..|\\.|.")
@@ -24,10 +26,19 @@ def translate(text: str, root: str) -> tuple[str, list[str]]:
     try:
         rules = ast.GrammarParser().parse(_ESCAPE.sub(_respell, text.removeprefix("\ufeff")))
         uses = _reachable(rules, root)
+
+        def written(prefix: str, order: Iterable[str]) -> tuple[str, list[str]]:
+            names = {name: f"{prefix}_{number}" for number, name in enumerate(order)}
+            return names[root], [
+                f"{names[n]}: {_write(rules[n].alternatives, names)}" for n in names
+            ]
+
         # Without recursion, the whole grammar can be one lexeme, which is far faster.
-        prefix = "gbnf" if _is_recursive(uses) else "GBNF"
-        names = {name: f"{prefix}_{number}" for number, name in enumerate(uses)}
-        return names[root], [f"{names[n]}: {_write(rules[n].alternatives, names)}" for n in uses]
+        with suppress(CycleError):
+            start, terminals = written("GBNF", TopologicalSorter(uses).static_order())
+            if not has_unwieldy_terminal(terminals):
+                return start, terminals
+        return written("gbnf", uses)
     except (ast.GbnfToLarkError, ValueError) as error:
         raise GrammarError(str(error)) from None
     except (IndexError, RecursionError):
@@ -63,14 +74,6 @@ def _references(node: ast.ASTNode) -> Iterator[str]:
         yield node.name
     for child in node.children():
         yield from _references(child)
-
-
-def _is_recursive(uses: dict[str, set[str]]) -> bool:
-    try:
-        TopologicalSorter(uses).prepare()
-    except CycleError:
-        return True
-    return False
 
 
 def _write(node: ast.ASTNode, names: dict[str, str]) -> str:

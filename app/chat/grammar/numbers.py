@@ -45,6 +45,12 @@ class Range:
         return Range(_first_multiple(self, step), _first_multiple(-self, step).copy_negate())
 
 
+def common_step(steps: list[Fraction]) -> Fraction:
+    """The least common multiple."""
+    numerators, denominators = zip(*(step.as_integer_ratio() for step in steps), strict=True)
+    return Fraction(math.lcm(*numerators), math.gcd(*denominators))
+
+
 def _first_multiple(allowed: Range, step: Fraction) -> Decimal:
     if allowed.low.is_infinite():
         return allowed.low

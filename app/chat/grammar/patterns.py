@@ -8,13 +8,16 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from itertools import combinations
+from typing import TypeVar
 
 import regex
 
 from app.chat.grammar import characters
 from app.chat.grammar.characters import Characters
 from app.chat.grammar.errors import TOO_COMPLEX, Deadline, GrammarError
-from app.chat.grammar.lark import NO_TEXT, UNLIMITED, times_between
+from app.chat.grammar.lark import NO_TEXT, UNLIMITED, either, quote, times_between
+from app.chat.grammar.trial import Outcome, try_out
 
 _TOKEN = re.compile(
     r"""
@@ -36,6 +39,9 @@ _CODE_POINT = re.compile(
     r"\\[ux]\{([\da-f]{1,6})\}|\\u(d[89ab][\da-f]{2})\\u(d[c-f][\da-f]{2})|\\.", re.I | re.A
 )
 _MATCH_SECONDS = 0.1
+_MOST_OVERLAPPING = 3
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,12 +70,23 @@ class Pattern:
         # A pattern is a search, so any text may stand beside an end that has no anchor.
         self._whole = _padded(parsed, before=(_ANYTHING,), after=(_ANYTHING,))
 
-    def expression(self, spell: Callable[[Characters], str]) -> str:
-        """The body of a Lark terminal, given the terminal for each set of characters."""
-        return _written(self._whole, lambda each: spell(each) if each else NO_TEXT)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pattern) and other.source == self.source
+
+    def __hash__(self) -> int:
+        return hash(self.source)
+
+    def expression(
+        self, spell: Callable[[Characters], str], terminal: Callable[[str], str] = "({})".format
+    ) -> str:
+        """The body of a Lark terminal, given the terminal for each set of characters.
+
+        If `terminal` names each group, one that recurs is written only once.
+        """
+        return _written(self._whole, lambda each: spell(each) if each else NO_TEXT, group=terminal)
 
     def matches(self, text: str) -> bool:
-        source = _written(self._whole, _python_class, gap="", group="(?:{})", empty="")
+        source = _written(self._whole, _python_class, gap="", group="(?:{})".format, empty="")
         try:
             return regex.fullmatch(source, text, timeout=_MATCH_SECONDS) is not None
         except TimeoutError:
@@ -151,13 +168,13 @@ def _written(
     spell: Callable[[Characters], str],
     *,
     gap: str = " ",
-    group: str = "({})",
+    group: Callable[[str], str],
     empty: str = '""',
 ) -> str:
     def write(part: _Part) -> str:
         match part:
             case _Group(options):
-                return group.format("|".join(gap.join(map(write, o)) or empty for o in options))
+                return group("|".join(gap.join(map(write, o)) or empty for o in options))
             case _Repeat(repeated, times):
                 return write(repeated) + times
         assert not isinstance(part, str)
@@ -205,22 +222,36 @@ def _alphabet(last: int) -> str:
     return "".join(map(chr, range(last + 1)))
 
 
-def some_string_fits(patterns: Sequence[Pattern], least: int, most: int) -> bool:
-    """Whether any string matches all the patterns and has such a length.
+def matchings(patterns: Sequence[T]) -> list[tuple[T, ...]]:
+    """The sets of patterns that a property's name may match at once. Each costs a terminal."""
+    sizes = range(len(patterns) + 1 if len(patterns) <= _MOST_OVERLAPPING else 2)
+    return [each for size in sizes for each in combinations(patterns, size)]
 
-    If none does, a grammar that asked for one would leave the model with no next token.
+
+@lru_cache(maxsize=1024)
+def try_string(
+    patterns: tuple[Pattern, ...], least: int, most: int, key_patterns: tuple[Pattern, ...]
+) -> Outcome:
+    """Tries the JSON strings that match all of `patterns` and have such a length.
+
+    A property's name must also be told apart by which of `key_patterns` it matches.
     """
-    conditions = [each.expression(lambda c: f"/{characters.as_text(c)}/") for each in patterns]
+    names: dict[str, str] = {}
+
+    def terminal(body: str) -> str:
+        return names.setdefault(body, f"PART_{len(names)}")
+
+    def spell(members: Characters) -> str:
+        return terminal(f"/{characters.as_json(members)}/")
+
+    conditions = [each.expression(spell, terminal) for each in patterns]
     if (least, most) != (0, UNLIMITED):
-        conditions.append(f"/(?s:.){times_between(least, most)}/")
-    return len(conditions) < 2 or _can_start(" & ".join(conditions))
-
-
-@lru_cache(maxsize=256)
-def _can_start(terminal: str) -> bool:
-    from llguidance import LLMatcher, LLTokenizer
-
-    matcher = LLMatcher(LLTokenizer("byte"), f'start: T\nT: "<" ({terminal}) ">"', log_level=0)
-    matcher.compute_bitmask()
-    # Any other error means that the question was too hard, not that the answer is no.
-    return "NoExtension" not in matcher.get_error() and matcher.stop_reason() != "NoExtension"
+        conditions.append(spell(characters.ALL) + times_between(least, most))
+    if keys := [terminal(each.expression(spell, terminal)) for each in key_patterns]:
+        options = (
+            " & ".join(k if k in some else f"~{k}" for k in keys) for some in matchings(keys)
+        )
+        conditions.append(either(options))
+    mark = quote('"')
+    start = terminal(f"{mark} ({' & '.join(conditions)}) {mark}")
+    return try_out("\n".join([f"start: {start}", *(f"{n}: {body}" for body, n in names.items())]))

@@ -6,7 +6,7 @@ a strict schema it is an error instead.
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
 from typing import TYPE_CHECKING, Annotated, Any
@@ -21,7 +21,7 @@ from app.chat.grammar.input_grammar import InputGrammar
 from app.chat.grammar.lark import UNLIMITED
 from app.chat.grammar.numbers import Range
 from app.chat.grammar.patterns import Pattern
-from app.chat.grammar.string_formats import FORMATS
+from app.chat.grammar.string_formats import ENFORCED, UNENFORCEABLE, format_patterns
 from app.core.requests import JsonSchema, Tool
 
 if TYPE_CHECKING:
@@ -36,9 +36,15 @@ _Subschemas = Annotated[list[_Subschema], msgspec.Meta(min_length=1)]
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _COUNTS = {"Length": "string", "Items": "array", "Properties": "object"}
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
-APPLICATORS = {"allOf", "anyOf", "oneOf", "$ref", "if", "dependentSchemas"}
-# Each of these is the other's equal, unless an applicator adds properties or items.
-_UNEVALUATED = {"unevaluatedProperties": "additionalProperties", "unevaluatedItems": "items"}
+_UNEVALUATED = ("unevaluatedProperties", "unevaluatedItems")
+_DYNAMIC = ("$dynamicRef", "$recursiveRef")
+_CONDITIONAL = ("if", "then", "else")
+_DEPENDENT = ("dependencies", "dependentRequired", "dependentSchemas")
+_UNIONS = ("allOf", "anyOf", "oneOf")
+# The keywords that can add to the evaluated properties or items.
+_APPLICATORS = (*_UNIONS, "$ref", *_DYNAMIC, "if", "dependencies", "dependentSchemas")
+_OPENING = ("additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties")
+_NEVER_ENFORCED = {*_UNEVALUATED, *_DYNAMIC, *_CONDITIONAL, *_DEPENDENT, "contains"}
 _UNSUPPORTED = "no grammar can express it"
 _LONGEST_NAME = 64
 
@@ -57,7 +63,7 @@ class Node:
     least: dict[str, int] = field(default_factory=dict)
     most: dict[str, int] = field(default_factory=dict)
     patterns: list[Pattern] = field(default_factory=list)
-    format: Pattern | None = None
+    format: tuple[Pattern, ...] = ()
     grammar: InputGrammar | None = None
     first_items: list["Node"] = field(default_factory=list)
     other_items: "Node | None" = None
@@ -75,10 +81,16 @@ class Node:
     one_of: list["Node"] = field(default_factory=list)
     # The property that tells the nodes of `one_of` apart, as OpenAPI and pydantic name it.
     tag: str | None = None
+    # An outline stands for a relaxed keyword, and restricts nothing. Objects take only the
+    # properties that are listed, so it lists those that the keyword could ask for, at every depth.
+    is_outline: bool = False
 
 
 ANY = Node()
 NOTHING = Node(types=frozenset())
+# The outline of a keyword that could ask for any property.
+_OPEN = Node(is_outline=True)
+_OPEN.other_properties = _OPEN.other_items = _OPEN
 
 
 class Schema:
@@ -89,38 +101,48 @@ class Schema:
         # The keywords that are not enforced, such as `send.to.pattern`.
         self.relaxed: dict[str, None] = {}
         self._strict = strict
-        self._nodes: dict[int, Node] = {}
+        self._nodes: dict[tuple[int, bool], Node] = {}
         # A queue, since references may nest deeper than the stack allows.
         self._unread: list[_NodeBuilder] = []
-        resolver: Resolver[Any] = Registry().with_resource("", _resource(contents)).resolver()
+        base = uri.partition("#")[0] if isinstance(uri := contents.get("$id"), str) else ""
+        resolver: Resolver[Any] = Registry().with_resource(base, _resource(contents)).resolver(base)
         self.root = self.node(contents, name, resolver, is_referenced=True)
         while self._unread:
             deadline.check()
             self._unread.pop().read()
 
-    def relax(self, node: Node, keyword: str, reason: str) -> None:
-        """Notes that a keyword is not enforced, or raises if the schema is strict."""
+    def relax(self, node: Node, keyword: str, reason: str | None) -> None:
+        """Notes that a keyword is not enforced. Given a reason, a strict schema raises instead."""
         name = f"{node.path}.{keyword}".lstrip(".")
-        if self._strict:
+        if self._strict and reason:
             raise GrammarError(
                 f"in '{name}', {reason}. Remove '{keyword}', or set 'strict' to false."
             )
         self.relaxed[name[-_LONGEST_NAME:]] = None
 
     def node(
-        self, contents: Any, path: str, resolver: "Resolver[Any]", *, is_referenced: bool = False
+        self,
+        contents: Any,
+        path: str,
+        resolver: "Resolver[Any]",
+        *,
+        is_referenced: bool = False,
+        is_outline: bool = False,
     ) -> Node:
+        if is_outline and not isinstance(contents, Mapping):
+            return ANY
         if isinstance(contents, bool):
             return ANY if contents else NOTHING
         if not isinstance(contents, Mapping):
             self.relax(Node(path), "type", "a schema must be an object")
             return ANY
-        if id(contents) not in self._nodes:
-            node = self._nodes[id(contents)] = Node(path)
+        key = id(contents), is_outline
+        if key not in self._nodes:
+            node = self._nodes[key] = Node(path, is_outline=is_outline)
             if isinstance(contents.get("$id"), str) and not is_referenced:
                 resolver = resolver.in_subresource(_resource(contents))
             self._unread.append(_NodeBuilder(self, node, contents, resolver))
-        return self._nodes[id(contents)]
+        return self._nodes[key]
 
 
 def _resource(contents: JsonSchema) -> Any:
@@ -137,20 +159,34 @@ class _NodeBuilder:
     resolver: "Resolver[Any]"
 
     def read(self) -> None:
+        # Some clients send null for each keyword that is not set.
+        self.contents = {k: v for k, v in self.contents.items() if v is not None or k == "const"}
         for keyword, value in self.contents.items():
-            # Some clients send null for each keyword that is not set.
-            if value is None and keyword != "const":
+            if self.node.is_outline:
+                self._outline(self.node, keyword, value)
                 continue
             try:
-                self._keyword(keyword, value)
+                self._keyword(self._equivalent(keyword), value)
             except (GrammarError, msgspec.ValidationError) as error:
                 self.schema.deadline.check()
                 self.schema.relax(self.node, keyword, str(error))
+                if keyword in ("$ref", "patternProperties"):
+                    self.node.all_of.append(_OPEN)
+
+    def _equivalent(self, keyword: str) -> str:
+        """The plain keyword for the unevaluated members, unless another can evaluate more."""
+        present = self.contents.keys()
+        if keyword not in _UNEVALUATED or present & _APPLICATORS:
+            return keyword
+        if keyword == "unevaluatedProperties":
+            plain = "additionalProperties"
+        else:
+            plain = "additionalItems" if isinstance(self.contents.get("items"), list) else "items"
+            plain = keyword if "contains" in present and plain not in present else plain
+        return "" if plain in present and plain != keyword else plain
 
     def _keyword(self, keyword: str, value: Any) -> None:
         node = self.node
-        if keyword in _UNEVALUATED and not APPLICATORS & self.contents.keys():
-            keyword = "" if _UNEVALUATED[keyword] in self.contents else _UNEVALUATED[keyword]
         match keyword:
             case "type":
                 node.types &= _types(value)
@@ -205,11 +241,12 @@ class _NodeBuilder:
             self.node.step = step
 
     def _string_keyword(self, keyword: str, value: Any) -> None:
-        deadline = self.schema.deadline
         if keyword == "pattern":
-            self.node.patterns.append(Pattern(msgspec.convert(value, str), deadline))
-        elif keyword == "format" and isinstance(value, str) and value in FORMATS:
-            self.node.format = Pattern(f"^(?:{FORMATS[value]})$", deadline)
+            self.node.patterns.append(Pattern(msgspec.convert(value, str), self.schema.deadline))
+        elif keyword == "format" and isinstance(value, str):
+            if value in UNENFORCEABLE:
+                raise GrammarError(_UNSUPPORTED)
+            self.node.format = format_patterns(value) if value in ENFORCED else ()
 
     def _array_keyword(self, keyword: str, value: Any) -> None:
         node = self.node
@@ -239,6 +276,9 @@ class _NodeBuilder:
                 except GrammarError:
                     # Which names are "additional" is then unknown.
                     node.other_properties = ANY
+                    for other in "additionalProperties", "unevaluatedProperties":
+                        if self.contents.get(other, True) not in (True, {}):
+                            self.schema.relax(node, other, None)
                     raise
             case "additionalProperties":
                 node.other_properties = node.other_properties or self._child(value)
@@ -248,24 +288,47 @@ class _NodeBuilder:
                 node.required = msgspec.convert(value, list[str])
 
     def _unsupported_keyword(self, keyword: str, value: Any) -> None:
-        match keyword:
-            case "if":
-                restricts = bool({"then", "else"} & self.contents.keys())
-            case "dependencies" | "dependentRequired" | "dependentSchemas":
-                restricts = value != {}
-            case "contains" | "$dynamicRef" | "$recursiveRef":
-                restricts = True
-            case _:
-                restricts = keyword in _UNEVALUATED and value not in (True, {})
+        if keyword not in _NEVER_ENFORCED:
+            return
+        self.node.all_of.append(outline := Node(is_outline=True))
+        self._outline(outline, keyword, value)
+        if keyword in _CONDITIONAL:
+            restricts = keyword == "if" and bool({"then", "else"} & self.contents.keys())
+        else:
+            restricts = keyword == "contains" or value not in (True, {})
         if restricts:
-            # The model must stay free to write the properties that these bring in.
-            if keyword == "if":
-                self.node.mentioned += _names(
-                    [self.contents.get(k) for k in ("if", "then", "else")]
-                )
-            elif keyword.startswith("depend") and isinstance(value, Mapping):
-                self.node.mentioned += [*value, *_names(list(value.values()))]
             raise GrammarError(_UNSUPPORTED)
+
+    def _outline(self, node: Node, keyword: str, value: Any) -> None:
+        """Adds a keyword to an outline. What is malformed adds nothing."""
+
+        def outline(contents: Any) -> Node:
+            return self.schema.node(contents, "", self.resolver, is_outline=True)
+
+        named = value if isinstance(value, Mapping) else {}
+        listed = value if isinstance(value, list) else [value]
+        if keyword == "$ref":
+            try:
+                node.all_of.append(self._referenced(str(value), is_outline=True))
+            except GrammarError:
+                node.all_of.append(_OPEN)
+        elif keyword in (*_UNIONS, *_CONDITIONAL):
+            node.all_of += map(outline, listed)
+        elif keyword in ("const", "enum"):
+            node.all_of += [_OPEN] if any(not isinstance(each, Scalar) for each in listed) else []
+        elif keyword in _DEPENDENT:
+            node.mentioned += [*named, *_names(list(named.values()))]
+            node.all_of += map(outline, named.values())
+        elif keyword == "required":
+            node.mentioned += _names(listed)
+        elif keyword == "properties":
+            node.mentioned += named
+            node.properties = {name: outline(each) for name, each in named.items()}
+        elif keyword in ("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"):
+            items = Node(all_of=list(map(outline, listed)))
+            node.all_of.append(Node(other_items=items))
+        elif keyword in (*_DYNAMIC, *_OPENING) and value is not False:
+            node.all_of.append(_OPEN)
 
     def _child(self, contents: Any) -> Node:
         msgspec.convert(contents, _Subschema)
@@ -275,13 +338,19 @@ class _NodeBuilder:
         msgspec.convert(contents, _Subschemas)
         return [self._child(each) for each in contents]
 
-    def _referenced(self, reference: str) -> Node:
+    def _referenced(self, reference: str, *, is_outline: bool = False) -> Node:
         try:
             found = self.resolver.lookup(reference)
         # The last three come from searching a schema that is malformed elsewhere.
         except (Unresolvable, AttributeError, TypeError, ValueError):
             raise GrammarError(f"`{reference[:80]}` is not in this schema") from None
-        return self.schema.node(found.contents, self.node.path, found.resolver, is_referenced=True)
+        return self.schema.node(
+            found.contents,
+            self.node.path,
+            found.resolver,
+            is_referenced=True,
+            is_outline=is_outline,
+        )
 
 
 def _is_open(contents: Any) -> bool:
@@ -348,12 +417,14 @@ def parameters_of(tool: Tool, deadline: Deadline) -> Schema:
     """The schema of a tool's arguments, as its grammar and its parser both read it."""
     contents = tool.parameters or {"properties": {}}
     schema = Schema(contents, tool.name, deadline, strict=tool.strict)
-    root = schema.root
-    root.types &= {"object"}
+    # A copy, since what holds for the arguments does not hold for a value that refers to "#".
+    root = schema.root = replace(schema.root, types=schema.root.types & {"object"})
     if not root.types:
         raise GrammarError("its 'type' must be 'object'")
     # Elsewhere an empty `properties` is a map, but here it is a function without parameters.
-    wants_more = root.required or root.least or APPLICATORS & contents.keys()
+    wants_more = (
+        root.required or root.least or root.names or root.all_of or root.any_of or root.one_of
+    )
     if contents.get("properties") in ({}, []) and not wants_more:
         root.other_properties = root.other_properties or NOTHING
     return schema

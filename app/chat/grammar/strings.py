@@ -40,20 +40,20 @@ class Strings:
             )
         return f"({' & '.join(conditions)})"
 
-    def unlisted_name(self, shape: Shape, names: list[Shape], matched: Pattern | None) -> str:
+    def unlisted_name(self, shape: Shape, names: list[Shape], matched: tuple[Pattern, ...]) -> str:
         """A name that `shape` does not list, and that fits none of its patterns but `matched`."""
         conditions = [either(map(self.of, names))]
         if shape.keys:
             conditions.append("~" + either(_spelt(key, self._spell_fully) for key in shape.keys))
         for pattern in shape.key_patterns:
-            if pattern is matched:
+            if pattern in matched:
                 conditions.append(self._matching(pattern, self._spell))
             else:
                 conditions.append("~" + self._matching(pattern, self._spell_fully))
         return f"({' & '.join(conditions)})"
 
     def _matching(self, pattern: Pattern, spell: _Spell) -> str:
-        return pattern.expression(partial(self._one_of, spell=spell))
+        return pattern.expression(partial(self._one_of, spell=spell), self._lark.terminal)
 
     def _one_of(self, members: Characters, spell: _Spell) -> str:
         return self._lark.terminal(f"/{spell(members)}/")

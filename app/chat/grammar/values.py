@@ -1,9 +1,11 @@
 """The grammar of the JSON values that a schema allows."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from fractions import Fraction
 from functools import partial
 
 from app.chat.grammar import numbers
@@ -12,14 +14,18 @@ from app.chat.grammar.errors import GrammarError
 from app.chat.grammar.lark import UNLIMITED, Lark, either, quote, repeated
 from app.chat.grammar.members import BITS, Members
 from app.chat.grammar.numbers import Range
+from app.chat.grammar.patterns import matchings
 from app.chat.grammar.schema import ANY, Node, Scalar, Schema
 from app.chat.grammar.shapes import Nodes, Shape, Shapes, type_of
 from app.chat.grammar.strings import Strings
+from app.chat.grammar.trial import try_out
+from app.core.requests import JsonSchema
 
-# llguidance enforces `multipleOf`. It holds bounds as doubles, and a step as 32 bits of digits.
+# llguidance enforces `multipleOf`. It holds bounds as doubles, so wider ones are narrowed to these.
 _EXACT_DOUBLES = Range(Decimal(-(2**53)), Decimal(2**53))
-_LARGEST_STEP = 2**31
 _FINEST_STEP = 10**6
+# It searches the remainders of a step's digits with no limit on fuel, unless a zero soon ends that.
+_CHEAP_STEP = re.compile(r"\d{1,5}|([125]|25)0{,7}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,12 +151,14 @@ class JsonGrammar:
         step = shape.step(kind)
         allowed = shape.numbers.multiples(step) if step else shape.numbers
         if step and step != 1:
-            is_small = step.numerator < _LARGEST_STEP and step.denominator <= _FINEST_STEP
-            if is_small and allowed & _EXACT_DOUBLES:
-                bounds = {"minimum": allowed.low, "maximum": allowed.high}
-                keywords = {k: float(v) for k, v in bounds.items() if v in _EXACT_DOUBLES}
-                return self.lark.json({"type": kind, "multipleOf": float(step), **keywords})
-            self._relax(shape, "multipleOf", "it has too many digits", lambda node: node.step)
+            if _multiples(kind, step, allowed):
+                # For a step of 0.25 it takes 1.50 but not 1.5, which a step of 0.5 then adds.
+                places = (Fraction(1, 10**n) for n in range(1, 6) if 10**n % step.denominator)
+                steps = dict.fromkeys([step, *(numbers.common_step([step, p]) for p in places)])
+                schemas = (_multiples(kind, each, allowed) for each in steps)
+                return either(map(self.lark.json, filter(None, schemas)))
+            reason = "it has too many digits, by itself or beside the bounds"
+            self.shapes.relax(shape, "multipleOf", reason, lambda node: node.step)
         is_integer = step is not None and step.denominator == 1
         return self.lark.terminal(numbers.terminal(allowed, is_integer=is_integer))
 
@@ -162,7 +170,7 @@ class JsonGrammar:
                 members = Members(optional=choices, separator=comma, least=least, most=most)
                 return members.expression(self.lark)
             reason = f"it can be enforced only on an 'enum' of up to {BITS} values"
-            self._relax(shape, "uniqueItems", reason, lambda node: node.unique)
+            self.shapes.relax(shape, "uniqueItems", reason, lambda node: node.unique)
         places = range(min(shape.first_item_count + 1, most))
         most = next((n for n in places if not self.shapes.of(shape.item(n))), most)
         first, rest = min(shape.first_item_count, most), ""
@@ -212,9 +220,9 @@ class JsonGrammar:
         }
         others = []
         if has_room and (names := self.shapes.unlisted_names(shape)):
-            for pattern in [*shape.key_patterns, None]:
-                if self.shapes.of(value := shape.unlisted_value(pattern)):
-                    name = strings.unlisted_name(shape, names, pattern)
+            for matched in matchings(shape.key_patterns):
+                if self.shapes.of(value := shape.unlisted_value(matched)):
+                    name = strings.unlisted_name(shape, names, matched)
                     others.append(
                         write(f"({name} & {other_names})" if other_names else name, value)
                     )
@@ -227,12 +235,10 @@ class JsonGrammar:
             least=least,
             most=most,
         )
-        if not others and least > len(listed):
-            raise GrammarError("'minProperties' is more than the properties that it allows")
         if not members.can_be_counted:
             reason = "listed and other properties cannot be counted together"
-            self._relax(shape, "minProperties", reason, lambda node: node.least.get("object"))
-            self._relax(shape, "maxProperties", reason, lambda node: "object" in node.most)
+            self.shapes.relax(shape, "minProperties", reason, lambda node: node.least.get("object"))
+            self.shapes.relax(shape, "maxProperties", reason, lambda node: "object" in node.most)
             members = replace(members, least=0, most=UNLIMITED)
         return members.expression(self.lark)
 
@@ -247,12 +253,20 @@ class JsonGrammar:
         start, end = rf"/\{opening}{inside}/", rf"/{inside}\{closing}/"
         return f"{self.lark.terminal(start)} {body} {self.lark.terminal(end)}"
 
-    def _relax(self, shape: Shape, keyword: str, why: str, has: Callable[[Node], object]) -> None:
-        for node in filter(has, shape.nodes):
-            self.schema.relax(node, keyword, why)
-
 
 _QUOTE = quote('"')
+
+
+def _multiples(kind: str, step: Fraction, allowed: Range) -> JsonSchema | None:
+    """The schema with which llguidance can enforce a step, if there is one."""
+    digits = f"{Decimal(step.numerator) / step.denominator:f}".replace(".", "").lstrip("0")
+    exact = (allowed & _EXACT_DOUBLES).multiples(step)
+    if not (exact and step.denominator <= _FINEST_STEP and _CHEAP_STEP.fullmatch(digits)):
+        return None
+    bounds = {"minimum": (allowed.low, exact.low), "maximum": (allowed.high, exact.high)}
+    keywords = {k: float(bound) for k, (given, bound) in bounds.items() if given.is_finite()}
+    schema = {"type": kind, "multipleOf": float(step), **keywords}
+    return schema if try_out(f"start: %json {json.dumps(schema)}") == "fine" else None
 
 
 def _less(count: int, taken: int) -> int:

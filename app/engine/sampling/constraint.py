@@ -7,17 +7,24 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from app.core.errors import InvalidRequestError
-from app.core.sampling import Grammar
+from app.core.sampling import OVER_LIMIT, Grammar
 from app.engine.runner import Logits
 
 # The lexer's fuel is renewed only by a mask, which greedy and forced tokens do without.
 # Masks are kept rare, since on an ambiguous pattern one can cost more than all these tokens.
 _TOKENS_BETWEEN_MASKS = 256
+_TOO_COSTLY = (
+    "finding the tokens that it allows takes too much work. "
+    "Use fewer alternatives, smaller counts, or parts that can match a text in only one way."
+)
 
 
 def new_matcher(grammar: Grammar, tokenizer: LLTokenizer) -> LLMatcher:
-    # Verbose errors would quote the reply so far.
-    limits = LLParserLimits(verbose_errors=False)
+    # The front tries grammars with the default fuel on a small vocabulary, and a real one takes up
+    # to five times as much. Verbose errors would quote the reply so far.
+    limits = LLParserLimits(
+        initial_lexer_fuel=5_000_000, step_lexer_fuel=1_000_000, verbose_errors=False
+    )
     return LLMatcher(tokenizer, grammar.source, log_level=0, limits=limits)
 
 
@@ -96,6 +103,8 @@ class Constraint:
     def _check(self) -> None:
         if self._matcher.is_error():
             reason = self._matcher.get_error().strip().split("\n")[0]
+            if OVER_LIMIT.search(reason):
+                reason = _TOO_COSTLY
             raise InvalidRequestError(
                 f"'{self._param}' cannot be enforced: {reason}", param=self._param
             )

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from app.chat.grammar.constraints import output_grammar
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
+from app.core.requests import Tool
 from tests.chat.support import Model, schema
 
 MODEL = Model()
@@ -84,14 +85,19 @@ class Owner(BaseModel):
         (text(r"^[^]*\.txt$"), ["a\nb.txt"], ["atxt"]),
         (formatted("path"), ["any thing"], [1]),
         (formatted("starts_with") | text("^ab.*"), ["abc"], ["cab"]),
-        (formatted("time") | text(r"^\d\d:\d\d$"), ["09:30"], ["9"]),
-        (formatted("date") | text(r"^\d{8}$"), ["20240229"], ["2024-02-29"]),
-        (formatted("time") | {"maxLength": 5}, ["09:30"], ["09:30:00Z"]),
         (formatted("date-time") | text("Z$"), ["2024-01-31T09:30:00Z"], ["tomorrow Z"]),
         ({"type": "number", "enum": [1, 1.5]}, [1, 1.0, 1.5], [1.25]),
         ({"anyOf": [PAIR, {"properties": {"x": STRING}}]}, [{"first": 1, "x": ""}], [{"y": 1}]),
         ({"oneOf": [{"const": f"zone {n}"} for n in range(900)]}, ["zone 899"], ["zone 900"]),
-        (formatted("time"), ["23:59:60.5+01:00"], ["24:00:00Z", "09:30:00"]),
+        (formatted("time"), ["23:59:60.5Z"], ["24:00:00Z", "09:30:00", "23:59:60+01:00"]),
+        (formatted("date"), ["2000-02-29", "2024-02-29"], ["1900-02-29", "2023-02-29"]),
+        (formatted("uri-reference"), ["", "../a?b#c", "//h/p", "a:b"], ["://", "a b", "%x"]),
+        (formatted("iri"), ["https://bücher.example/東京"], ["東京", "a://b c"]),
+        (formatted("uri-template"), ["/a/{b}{?c,d*}"], ["/a/{b", "{}"]),
+        (formatted("json-pointer"), ["", "/a~1b/0"], ["a", "/~2"]),
+        (formatted("relative-json-pointer"), ["0#", "2/a"], ["/a", "01"]),
+        ({"multipleOf": 0.25}, [1.5, 1.25, 2], [1.3]),
+        ({"patternProperties": {"^a": INTEGER, "b$": {"minimum": 1}}}, [{"ab": 1}], [{"ab": 0}]),
         (formatted("date-time"), ["2024-01-31T09:30:00Z"], ["2024-04-31T09:30:00Z"]),
         (formatted("duration"), ["P1Y2M3DT4H5M6S", "PT5M", "P2W"], ["P", "PT", "P1H"]),
         (formatted("email"), ["a.b+c@d-e.example"], ["a..b@c", "a@"]),
@@ -136,6 +142,7 @@ def test_what_has_an_equivalent_is_enforced_exactly(value, good, bad):
         ("pattern", "\\"),
         ("patternProperties", {"(?!a)": {}}),
         ("multipleOf", 1e-12),
+        ("format", "regex"),
         ("minimum", "low"),
         ("enum", []),
         ("type", "text"),
@@ -162,6 +169,35 @@ def test_a_relaxed_condition_leaves_room_for_its_properties():
     loose = grammar(PAIR | {"if": {"required": ["first"]}, "then": {"required": ["third"]}})
     assert MODEL.allows(loose, '{"first": 1, "third": 3}')
     assert not MODEL.allows(loose, '{"first": 1, "invented": 3}')
+
+
+def test_a_relaxed_keyword_takes_with_it_those_that_depend_on_it():
+    loose = grammar({"contains": STRING, "unevaluatedItems": False})
+    assert set(loose.relaxed) == {"contains", "unevaluatedItems"}
+    assert MODEL.allows(loose, '["a"]')
+
+
+def test_only_the_root_of_a_tools_schema_must_be_an_object():
+    tool = Tool("f", parameters={"properties": {"foo": {"$ref": "#"}}})
+    compiled = Model(tool_format="hermes").prepare(tools=(tool,)).grammar
+    call = '<tool_call>\n{"name": "f", "arguments": %s}\n</tool_call>'
+    assert MODEL.allows(compiled, call % '{"foo": false}')
+    assert not MODEL.allows(compiled, call % "false")
+
+
+@pytest.mark.parametrize(
+    ("value", "good"),
+    [
+        (formatted("time") | text(r"^\d\d:\d\d$"), "09:30"),
+        (formatted("date") | text(r"^\d{8}$"), "20240229"),
+        (formatted("time") | {"maxLength": 5}, "09:30"),
+    ],
+)
+def test_a_format_gives_way_to_a_keyword_that_contradicts_it_and_is_named(value, good):
+    compiled = grammar(value, strict=True)
+    assert compiled.relaxed == ("format",)
+    assert MODEL.allows(compiled, json.dumps(good))
+    assert not MODEL.allows(compiled, '"2024-02-29"')
 
 
 def test_a_property_that_no_string_could_fill_is_never_started():
