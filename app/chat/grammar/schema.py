@@ -245,7 +245,8 @@ class _NodeBuilder:
             self.node.patterns.append(Pattern(msgspec.convert(value, str), self.schema.deadline))
         elif keyword == "format" and isinstance(value, str):
             if value in UNENFORCEABLE:
-                raise GrammarError(_UNSUPPORTED)
+                # JSON Schema does not require that a format is checked, so strict allows this.
+                self.schema.relax(self.node, keyword, None)
             self.node.format = format_patterns(value) if value in ENFORCED else ()
 
     def _array_keyword(self, keyword: str, value: Any) -> None:

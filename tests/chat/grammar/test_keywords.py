@@ -142,7 +142,6 @@ def test_what_has_an_equivalent_is_enforced_exactly(value, good, bad):
         ("pattern", "\\"),
         ("patternProperties", {"(?!a)": {}}),
         ("multipleOf", 1e-12),
-        ("format", "regex"),
         ("minimum", "low"),
         ("enum", []),
         ("type", "text"),
@@ -191,9 +190,10 @@ def test_only_the_root_of_a_tools_schema_must_be_an_object():
         (formatted("time") | text(r"^\d\d:\d\d$"), "09:30"),
         (formatted("date") | text(r"^\d{8}$"), "20240229"),
         (formatted("time") | {"maxLength": 5}, "09:30"),
+        (formatted("regex") | {"maxLength": 5}, "a+"),
     ],
 )
-def test_a_format_gives_way_to_a_keyword_that_contradicts_it_and_is_named(value, good):
+def test_a_format_that_is_contradicted_or_has_no_grammar_is_named_and_never_refused(value, good):
     compiled = grammar(value, strict=True)
     assert compiled.relaxed == ("format",)
     assert MODEL.allows(compiled, json.dumps(good))
