@@ -5,11 +5,14 @@ import re
 
 import numpy as np
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from app.config.settings import PoolSettings
+from app.config.settings import HubSettings, PoolSettings
+from app.hub.store import Hub
 from app.pool.hardware.devices import Devices
 from tests import real_models
 from tests.e2e.server import serve
+from tests.models.prompts import WEATHER
 
 pytestmark = pytest.mark.gpu
 
@@ -62,6 +65,36 @@ def test_a_streamed_chat(gpu, server):
         server.metric(f"corral_vram_{part}_bytes", gpu=gpu) for part in ("used", "total")
     )
     assert 0 < weights < used <= total
+
+
+def test_a_streamed_tool_call_and_its_answer(gpu):
+    if not Hub(HubSettings()).is_local(real_models.GRANITE):
+        pytest.skip("Needs Granite, which `make test-models` converts")
+    messages = [{"role": "user", "content": "Get the weather for Oslo."}]
+    table = {"source": real_models.tool_model().model, "devices": [gpu], "batch_size": 64}
+    with serve({"tools": table}) as server:
+
+        def reply():
+            fields = {"tools": WEATHER, "temperature": 0, "stream_options": {"include_usage": True}}
+            state = ChatCompletionStreamState()
+            for chunk in server.openai.chat.completions.create(
+                model="tools", messages=messages, max_tokens=48, stream=True, **fields
+            ):
+                state.handle_chunk(chunk)
+            return state.get_final_completion()
+
+        first = reply()
+        [call] = first.choices[0].message.tool_calls
+        assert (call.function.name, call.function.arguments) == ("get_weather", '{"city": "Oslo"}')
+        messages.append({"role": "assistant", "tool_calls": [call.model_dump()]})
+        messages.append({"role": "tool", "tool_call_id": call.id, "content": "17 degrees"})
+        second = reply()
+        assert second.choices[0].finish_reason == "stop"
+        assert "17" in second.choices[0].message.content
+        assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens > 100
+        assert_wholly_on(gpu, server, "tools")
+        written = first.usage.completion_tokens + second.usage.completion_tokens
+        assert server.metric("corral_generated_tokens_total", model="tools") == written
 
 
 def test_a_completion(server):

@@ -117,7 +117,8 @@ class _Run:
         end = self._ends.get(job_id)
         if is_poisoned and isinstance(end, Failed) and "not numbers" in end.message:
             self.counts["poisoned_requests"] += 1
-        elif not isinstance(end, Finished) or (is_poisoned and not end.cancelled):
+        # A NaN can leave a model's window. Where it has not, the rows of a finished reply differ.
+        elif not isinstance(end, Finished):
             self.verdict.faults.append(f"Request {job_id} ended with {end}.")
 
     def _compare_rows(self, name, rows, expected, tolerance):

@@ -7,6 +7,8 @@ import os
 import llama_cpp
 import numpy as np
 
+from tests.reuse.traffic import POISON
+
 _MICRO_BATCH = 256
 _CACHE_TYPES = {"f32": llama_cpp.GGML_TYPE_F32, "f16": llama_cpp.GGML_TYPE_F16}
 
@@ -37,6 +39,8 @@ class Reference:
             llama_cpp.llama_set_adapters_lora(self._context, adapters, int(adapted), scale)
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
         cuts = {0, len(tokens), *images, *(at + len(image) for at, image in images.items())}
+        # A NaN would reach the rows before it in its pass, through masked cells.
+        cuts |= {at for at, token in enumerate(tokens) if token == POISON}
         rows = {}
         for start, end in itertools.pairwise(sorted(cuts)):
             here = [index for index in sorted(wanted) if start <= index < end]
