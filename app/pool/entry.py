@@ -5,37 +5,40 @@ through `PoolEntry.evict`, whose docstring gives the reasons.
 
 Each event records what has happened and then calls `_advance`, which never awaits. So no request
 sees a state that is half changed, and none of this needs a lock.
+
+An entry asks nothing of the loader. It only announces that it has changed, and the loader decides
+what follows. Its neighbours `watch`, `idle` and `failures` keep the timers and the policies.
 """
 
 import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 from app.config.model import ModelSettings
 from app.core.devices import Memory
-from app.core.errors import CorralError, ModelLoadError, OverloadedError, UnavailableError
+from app.core.errors import CorralError, OverloadedError, UnavailableError
 from app.core.loading import MemoryUse, ModelInfo
 from app.core.prompt_log import PromptLog
 from app.core.status import State
 from app.hub.store import Hub
 from app.metrics.model_metrics import EvictionReason
 from app.metrics.registry import Metrics
-from app.pool.backoff import Backoff
-from app.pool.files import FileStamps
+from app.pool.failures import Failures, own_copy
+from app.pool.files import FileChange, FileStamps
+from app.pool.idle import IdleTimer
 from app.pool.planning.placer import Placement
 from app.pool.sources import Fetcher, Sources
+from app.pool.watch import FileWatch
 from app.pool.workers.client import WorkerClient
 
 logger = logging.getLogger(__name__)
 
 _SHUTTING_DOWN = "The server is shutting down."
-# How often the files of a busy model are checked, besides at each request's start and end.
-_FILE_CHECK_SECONDS = 1.0
 
 # A draining model finishes the requests that hold it, while new ones wait for its next load.
 # The API reports it as "ready".
@@ -79,14 +82,8 @@ class ModelInstance:
         return self.placement.footprint(self.info.memory)
 
 
-class LoaderProtocol(Protocol):
-    """What an entry asks of `loader.Loader`, which reads every entry and so imports this file."""
-
-    async def load(self, entry: "PoolEntry", sources: Sources) -> ModelInstance | None: ...
-
-    def wake(self) -> None: ...
-
-    def worker_exited(self, memory: Memory) -> None: ...
+# Makes room for a model and starts its worker. It gives None if every waiter left meanwhile.
+StartWorker = Callable[[Sources], Awaitable[ModelInstance | None]]
 
 
 class _ExplicitLoad:
@@ -103,6 +100,9 @@ class PoolEntry:
 
     A *holder* keeps the model loaded, and a *waiter* becomes a holder once the model is ready.
     Each is a `Lease` or an `_ExplicitLoad`.
+
+    `on_change` is called after each event that leaves the model without holders, and `on_exit` with
+    a worker's memory once its process has gone.
     """
 
     def __init__(
@@ -110,11 +110,12 @@ class PoolEntry:
         model: str,
         settings: ModelSettings,
         hub: Hub,
-        loader: LoaderProtocol,
         metrics: Metrics,
         *,
         queue_depth: int,
         idle_timeout: float | None,
+        on_change: Callable[["PoolEntry"], None],
+        on_exit: Callable[[Memory], None],
     ) -> None:
         self.id = model
         self.settings = settings
@@ -130,9 +131,10 @@ class PoolEntry:
         self.exiting: asyncio.Task[None] | None = None
         # Gives the fraction of the download or the load that is done.
         self.progress: Callable[[], float] | None = None
-        self.error: str | None = None
-        # Why it could not serve when it last tried. Unlike `error`, it lasts through retries.
-        self.failure: CorralError | None = None
+        self.failures = Failures(model, self.metrics)
+        self.watch = FileWatch(lambda: self.busy, self._file_changed)
+        self.idle = IdleTimer(self._advance)
+        self.idle.configure(idle_timeout, pinned=settings.pinned)
         self.last_used = 0.0
         self.last_admitted = self.last_served = -math.inf
         # What the last load took. It outlives the worker.
@@ -140,12 +142,10 @@ class PoolEntry:
         # Set while a removed model finishes its requests, and called once nothing of it is left.
         self._on_gone: Callable[[], None] | None = None
         self._hub = hub
-        self._loader = loader
+        self._on_change = on_change
+        self._on_exit = on_exit
         self._count_rejection = metrics.rejected
         self._queue_depth = queue_depth
-        self._idle_timeout = idle_timeout
-        # A request's wish, which replaces the configured timeout until the model is unloaded.
-        self._keep_alive: float | None = None
         self._holders: set[object] = set()
         self._waiters: dict[object, _Waiter] = {}
         # Each has its explanation for the log.
@@ -153,11 +153,6 @@ class PoolEntry:
         self._unloaded = asyncio.Event()
         self._loading: asyncio.Task[None] | None = None
         self._preloads: set[asyncio.Task[None]] = set()
-        self._file_timer: asyncio.TimerHandle | None = None
-        # The files as they were when the last load began.
-        self._tried_files: FileStamps | None = None
-        self._idle_timer: asyncio.TimerHandle | None = None
-        self._backoff = Backoff()
         # What requests are told once the entry has stopped for good.
         self._closed: str | None = None
 
@@ -166,10 +161,8 @@ class PoolEntry:
         return bool(self._holders)
 
     @property
-    def idle_timeout(self) -> float:
-        """How long the model may stay idle. It is infinite if only a lack of room evicts it."""
-        timeout = self._idle_timeout if self._keep_alive is None else self._keep_alive
-        return math.inf if timeout is None or self.settings.pinned else timeout
+    def needs_load(self) -> bool:
+        return bool(self._waiters) and not (self.instance or self._loading)
 
     @property
     def has_waiters(self) -> bool:
@@ -200,14 +193,10 @@ class PoolEntry:
                 self._answer_waiters()
             if not self._holders:
                 self._evict_if_due()
-        elif self._waiters and not self._loading:
-            self._enter("loading")
-            self._loading = asyncio.create_task(self._load())
-            self._loading.add_done_callback(self._load_ended)
         elif self._on_gone and not self._waiters:
             self._leave(self._on_gone)
         if not self._holders:
-            self._loader.wake()
+            self._on_change(self)
 
     def _evict_if_due(self) -> None:
         # The loader evicts for room itself, once all of its victims are idle.
@@ -215,12 +204,8 @@ class PoolEntry:
             self.evict(reason, self._drain_reasons[reason])
         elif self._on_gone and not self._waiters:
             self.evict("removed", "it is no longer served")
-        elif self.idle_timeout < math.inf and not self._idle_timer:
-            remaining = self.last_used + self.idle_timeout - time.monotonic()
-            if remaining > 0:
-                self._idle_timer = asyncio.get_running_loop().call_later(remaining, self._idle_due)
-            else:
-                self.evict("idle", f"it has not been used for {self.idle_timeout:g} s")
+        elif self.idle.has_expired(self.last_used):
+            self.evict("idle", f"it has not been used for {self.idle.timeout:g} s")
 
     def _leave(self, on_gone: Callable[[], None]) -> None:
         if self._loading:
@@ -231,11 +216,7 @@ class PoolEntry:
             self._closed, self._on_gone = f"The model {self.id!r} is no longer served.", None
             on_gone()
 
-    def _idle_due(self) -> None:
-        self._idle_timer = None
-        self._advance()
-
-    async def _load(self) -> None:
+    async def _load(self, start_worker: StartWorker) -> None:
         try:
             # Only once the last worker has gone is its crash on record, and its spill complete.
             await self.wait_for_exit()
@@ -244,16 +225,18 @@ class PoolEntry:
             self._answer_waiters(error)
             return
         self._enter("loading")
-        self._tried_files = None
-        await asyncio.sleep(self._backoff.remaining(time.monotonic()))
+        self.failures.tried_files = None
+        await asyncio.sleep(self.failures.delay)
         try:
             sources = await self.fetcher.fetch(self._download_started)
             self._enter("loading")
             self.progress = None
-            self._tried_files = FileStamps(sources, self.settings)
-            instance = await self._loader.load(self, sources)
+            self.failures.tried_files = FileStamps(sources, self.settings)
+            instance = await start_worker(sources)
         except Exception as error:
-            self._load_failed(error)
+            self.failures.load_failed(error)
+            self._enter("failed")
+            self._answer_waiters(self.failures.cause)
         else:
             if instance:
                 self._load_succeeded(instance)
@@ -265,7 +248,8 @@ class PoolEntry:
     def _load_succeeded(self, instance: ModelInstance) -> None:
         """The waiters get the model in this same turn, before another load can see it as idle."""
         self.instance, self.info = instance, instance.info
-        self.error = self.failure = self.progress = None
+        self.watch.files, self.progress = instance.files, None
+        self.failures.load_succeeded()
         self.load_seconds = instance.load_seconds
         self.last_used = time.monotonic()
         self._unloaded.clear()
@@ -274,17 +258,8 @@ class PoolEntry:
 
     def _worker_lost(self) -> None:
         # A worker whose file is truncated dies of SIGBUS, which says nothing about the cause.
-        self.check_files()
+        self.watch.check()
         self._unload(crashed=True)
-
-    def _load_failed(self, error: Exception) -> None:
-        expected = isinstance(error, CorralError | OSError)
-        failure = ModelLoadError(f"The model {self.id!r} failed to load: {error}")
-        logger.error("%s", failure.message, exc_info=None if expected else error)
-        self.metrics.load_failures += 1
-        self._backoff.record(time.monotonic())
-        self._fail(failure)
-        self._answer_waiters(failure)
 
     def _load_ended(self, _: asyncio.Task[None]) -> None:
         self._loading = self.progress = None
@@ -296,48 +271,40 @@ class PoolEntry:
         """Give up the worker at once, and see its process out in the background."""
         if not (instance := self.instance):
             return
+        uptime = time.monotonic() - instance.loaded_at
 
         async def see_out() -> None:
-            if crashed:
-                reason = await instance.worker.ended()
-                self._record_crash(reason, time.monotonic() - instance.loaded_at)
-            else:
+            if not crashed:
                 await instance.worker.stop(spill=spill)
+            elif self.failures.crashed(await instance.worker.ended(), uptime):
+                self._enter("failed")
+            else:
+                self._restart()
             self.exiting = None
-            self._loader.worker_exited(instance.memory)
+            self._on_exit(instance.memory)
             self._advance()
 
         instance.worker.on_lost = lambda: None
         self._enter("unloaded")
         self.exiting = asyncio.create_task(see_out())
-        for timer in filter(None, (self._idle_timer, self._file_timer)):
-            timer.cancel()
-        self.instance = self._idle_timer = self._file_timer = self._keep_alive = None
+        self.instance = self.watch.files = None
+        self.idle.keep_alive(None)
         self._holders.clear()
         self._drain_reasons.clear()
         self._unloaded.set()
         self._advance()
-
-    def _record_crash(self, reason: str, uptime: float) -> None:
-        logger.error("%s", reason)
-        self.metrics.crashes += 1
-        self._backoff.record(time.monotonic(), uptime)
-        self.error = reason
-        if self._backoff.looping:
-            self._fail(UnavailableError(f"The model {self.id!r} keeps crashing. {reason}"))
-        else:
-            self._restart()
 
     def _restart(self) -> None:
         """A pinned or preloaded model comes back by itself, and any other with its next request."""
         if self.settings.pinned or self.settings.preload:
             self.start_preload()
 
-    def _fail(self, failure: CorralError) -> None:
-        self._enter("failed")
-        self.error, self.failure = failure.message, failure
-
     # Events from the loader.
+
+    def begin_load(self, start_worker: StartWorker) -> None:
+        self._enter("loading")
+        self._loading = asyncio.create_task(self._load(start_worker))
+        self._loading.add_done_callback(self._load_ended)
 
     def drain(self, reason: EvictionReason, why: str = "") -> None:
         """A loaded model drains for as long as any reason stands."""
@@ -364,7 +331,7 @@ class PoolEntry:
             logger.info("Unloading %s (%s): %s", self.id, reason, why)
             self.metrics.evictions[reason] += 1
             # In a crowded pool no worker lives long, and rare crashes would add up to a loop.
-            self._backoff = Backoff()
+            self.failures.forgive()
             self._unload(spill=spill)
             if reason == "changed":
                 self._restart()
@@ -402,14 +369,14 @@ class PoolEntry:
             await self._unloaded.wait()
         await self.wait_for_exit()
         self.reset_failures()
-        self.failure = None
+        self.failures.cause = None
 
     def reset_failures(self) -> None:
         """An operator has stepped in, so past failures no longer delay a load."""
-        self._backoff = Backoff()
+        self.failures.forgive()
         if self.state == "failed":
             self._enter("unloaded")
-            self.error = None
+            self.failures.message = None
 
     async def close(self, *, spill: bool) -> None:
         """Stop for good, without waiting for running requests."""
@@ -433,11 +400,8 @@ class PoolEntry:
     ) -> None:
         """Adopt new settings, and undo `remove`. The worker stays if it can serve them."""
         old, self.settings = self.settings, settings
-        self._queue_depth, self._idle_timeout = queue_depth, idle_timeout
-        self._on_gone = None
-        if self._idle_timer:
-            self._idle_timer.cancel()
-            self._idle_timer = None
+        self._queue_depth, self._on_gone = queue_depth, None
+        self.idle.configure(idle_timeout, pinned=settings.pinned)
         if not settings.loads_like(old):
             self.renew("its settings have changed")
         if (
@@ -446,7 +410,7 @@ class PoolEntry:
             and not (old.preload and settings.loads_like(old))
         ):
             self.start_preload()
-        self.check_files()
+        self.watch.check()
         self._advance()
 
     def renew(self, why: str) -> None:
@@ -468,10 +432,8 @@ class PoolEntry:
                 answer.set_exception(UnavailableError(f"The model {self.id!r} was removed."))
         self._advance()
 
-    def check_files(self) -> None:
-        """Load the model again if a file of its has changed."""
-        if not self.instance or not (change := self.instance.files.change()):
-            return
+    def _file_changed(self, change: FileChange) -> None:
+        assert self.instance
         if not change.corrupts:
             self.drain("changed", str(change))
             return
@@ -479,17 +441,6 @@ class PoolEntry:
         logger.warning("The worker for %r %s.", self.id, fault)
         self.instance.worker.abort(fault)
         self.evict("changed", str(change), spill=False)
-
-    def _watch_files(self) -> None:
-        """Keep checking while the model is busy. An idle server sets no timers."""
-
-        def check() -> None:
-            self._file_timer = None
-            self.check_files()
-            self._watch_files()
-
-        if self._holders and not self._file_timer:
-            self._file_timer = asyncio.get_running_loop().call_later(_FILE_CHECK_SECONDS, check)
 
     # Events from requests.
 
@@ -512,12 +463,9 @@ class PoolEntry:
 
     def keep_alive(self, seconds: float) -> None:
         """Replace the idle timeout of a loaded model. It never interrupts a request."""
-        if not self.instance:
-            return
-        self._keep_alive = seconds
-        if self._idle_timer:
-            self._idle_timer.cancel()
-        self._idle_due()
+        if self.instance:
+            self.idle.keep_alive(seconds)
+            self._advance()
 
     def release(self, holder: object) -> None:
         self._waiters.pop(holder, None)
@@ -532,9 +480,8 @@ class PoolEntry:
         arrived = time.monotonic()
         if self.instance and holder not in self._holders:
             self.instance.worker.check_alive()
-            self.check_files()
-        elif self.state == "failed" and self._tried_files and self._tried_files.touched():
-            # The file may have been repaired, or its copy completed.
+            self.watch.check()
+        elif self.state == "failed" and self.failures.may_be_repaired:
             self.reset_failures()
         if self.state == "ready":
             self._admit(holder)
@@ -555,14 +502,13 @@ class PoolEntry:
         if holder not in self._holders and not isinstance(holder, _ExplicitLoad):
             self.last_admitted = time.monotonic()
         self._holders.add(holder)
-        self._watch_files()
+        self.watch.keep_checking()
 
     def _check_available(self) -> None:
         if self._closed:
             raise UnavailableError(self._closed)
-        remaining = self._backoff.remaining(time.monotonic())
-        if self.state == "failed" and remaining and self.failure:
-            raise _copy(self.failure, retry_after=remaining)
+        if self.state == "failed":
+            self.failures.refuse_if_too_soon()
 
     def _answer_waiters(self, refusal: CorralError | None = None) -> None:
         """Make every waiter a holder, or else refuse them all."""
@@ -572,14 +518,7 @@ class PoolEntry:
             if answer.done():
                 continue
             if refusal:
-                answer.set_exception(_copy(refusal))
+                answer.set_exception(own_copy(refusal))
             else:
                 answer.set_result(None)
                 self._admit(waiter)
-
-
-def _copy(error: CorralError, retry_after: float | None = None) -> CorralError:
-    """Each request gets its own, since an exception that is raised again keeps every traceback."""
-    if isinstance(error, UnavailableError):
-        return UnavailableError(error.message, retry_after=retry_after or error.retry_after)
-    return ModelLoadError(error.message)

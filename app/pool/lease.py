@@ -58,7 +58,7 @@ class Lease:
         try:
             yield events
             if change and change.corrupts:
-                self._entry.check_files()
+                self._entry.watch.check()
                 raise UnavailableError(f"The reply cannot be trusted, because {change}. Ask again.")
         finally:
             events.close()

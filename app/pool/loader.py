@@ -10,6 +10,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
@@ -63,8 +64,10 @@ class Loader:
         self._returning: list[tuple[float, Memory]] = []
         self._abandoned: WorkerClient | None = None
 
-    def wake(self) -> None:
-        """A model became idle, was unloaded or lost a waiter, so a waiting load decides again."""
+    def notice(self, entry: PoolEntry) -> None:
+        """A model became idle, was unloaded, or gained or lost a waiter, so loads decide again."""
+        if entry.needs_load:
+            entry.begin_load(partial(self._load_whole_files, entry))
         self._changed.set()
 
     def worker_exited(self, memory: Memory) -> None:
@@ -74,9 +77,8 @@ class Loader:
         on_gpus = {gpu: size for gpu, size in memory.items() if gpu != HOST and not is_remote(gpu)}
         self._returning = [each for each in self._returning if each[0] > now]
         self._returning.append((now + _RETURN_SECONDS, on_gpus))
-        self.wake()
 
-    async def load(self, entry: PoolEntry, sources: Sources) -> ModelInstance | None:
+    async def _load_whole_files(self, entry: PoolEntry, sources: Sources) -> ModelInstance | None:
         """Returns None if every waiter left while the model was waiting for room.
 
         Nothing here suspends after a worker has loaded, so no other load runs before the entry has
@@ -223,7 +225,7 @@ class Loader:
         if self._swap_timer:
             self._swap_timer.cancel()
         if seconds is not None:
-            self._swap_timer = asyncio.get_running_loop().call_later(seconds, self.wake)
+            self._swap_timer = asyncio.get_running_loop().call_later(seconds, self._changed.set)
 
     def _drain(self, victims: list[Resident]) -> bool:
         """Drain exactly these models, and say whether they are all idle."""

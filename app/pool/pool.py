@@ -127,8 +127,8 @@ class Pool:
                 entry.reconfigure(own, queue_depth=queue_depth, idle_timeout=idle)
                 continue
             entry = self._entries[model] = PoolEntry(
-                model, own, self._hub, self._loader, self._metrics,
-                queue_depth=queue_depth, idle_timeout=idle,
+                model, own, self._hub, self._metrics, queue_depth=queue_depth, idle_timeout=idle,
+                on_change=self._loader.notice, on_exit=self._loader.worker_exited,
             )  # fmt: skip
             if own.preload and self._startup:
                 entry.start_preload()
@@ -158,13 +158,13 @@ class Pool:
 
     def failures(self) -> list[str]:
         """Why no model can serve. It is empty if any is loaded, or might load."""
-        failures = [self._entries[model].failure for model in self._models]
+        failures = [self._entries[model].failures.cause for model in self._models]
         return [failure.message for failure in failures if failure] if all(failures) else []
 
     def retry_failed(self) -> None:
         """Try each failed model again, as a request would, if its backoff has passed."""
         for entry in self._entries.values():
-            if entry.failure:
+            if entry.failures.cause:
                 entry.start_preload()
 
     async def started(self) -> None:
@@ -231,7 +231,7 @@ class Pool:
     def seconds_until_idle(self, name: str) -> float:
         """How long until a loaded model is unloaded for being idle, if no more requests come."""
         entry = self._entry(name)
-        return entry.idle_timeout - (0 if entry.busy else time.monotonic() - entry.last_used)
+        return entry.idle.timeout - (0 if entry.busy else time.monotonic() - entry.last_used)
 
     async def local_files(self, name: str) -> ModelFiles | None:
         """The model's files, or None if any has yet to be downloaded."""

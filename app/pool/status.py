@@ -22,7 +22,7 @@ def status_of(entry: PoolEntry) -> ModelStatus:
         state="ready" if entry.state == "draining" else entry.state,
         pid=instance.worker.pid if instance else None,
         progress=entry.progress() if entry.progress else None,
-        error=entry.error,
+        error=entry.failures.message,
         warnings=tuple(instance.placement.warnings) if instance else (),
         aliases=settings.aliases,
         adapters=selectable_adapters(settings),

@@ -66,7 +66,7 @@ async def act(h, rng, tasks):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("POOL_TEST_SEEDS", "4"))))
 async def test_any_order(tmp_path, monkeypatch, overdrafts, seed):
-    monkeypatch.setattr("app.pool.backoff.Backoff.remaining", lambda *_: 0)
+    monkeypatch.setattr("app.pool.failures.Backoff.remaining", lambda *_: 0)
     rng = random.Random(seed)
     models = {name: {"script": script(name), "preload": name == "d"} for name in SIZES}
     children = psutil.Process().children()

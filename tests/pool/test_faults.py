@@ -81,7 +81,7 @@ async def test_a_silent_load_lives_while_it_reads_from_disk(tmp_path, monkeypatc
 
 
 async def test_a_crash_loop_is_a_failed_state_until_an_operator_loads(tmp_path, monkeypatch):
-    monkeypatch.setattr("app.pool.backoff._CRASH_LOOP", 2)
+    monkeypatch.setattr("app.pool.failures._CRASH_LOOP", 2)
     async with running(tmp_path, {"a": {}}) as h:
         for _ in range(2):
             with pytest.raises(WorkerError):
@@ -96,7 +96,7 @@ async def test_a_crash_loop_is_a_failed_state_until_an_operator_loads(tmp_path, 
 
 
 async def test_crashes_with_healthy_workers_between_them_are_no_loop(tmp_path, monkeypatch):
-    monkeypatch.setattr("app.pool.backoff._CRASH_LOOP", 2)
+    monkeypatch.setattr("app.pool.failures._CRASH_LOOP", 2)
     async with running(tmp_path, {"a": {}, "b": {}}, max_models=1) as h:
         for _ in range(2):
             with pytest.raises(WorkerError):

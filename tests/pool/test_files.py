@@ -94,7 +94,7 @@ async def test_a_reply_that_ends_before_the_next_check_is_not_trusted(tmp_path):
 
 
 async def test_a_repaired_file_does_not_wait_out_the_backoff(tmp_path, monkeypatch):
-    monkeypatch.setattr("app.pool.backoff._CRASH_LOOP", 1)
+    monkeypatch.setattr("app.pool.failures._CRASH_LOOP", 1)
     async with running(tmp_path, {"a": {"script": {"load": "fail"}}}) as h:
         for _ in range(2):
             with pytest.raises(ModelLoadError):

@@ -1,4 +1,4 @@
-from app.pool.backoff import Backoff
+from app.pool.failures import Backoff
 
 
 def test_backoff_grows_until_it_is_a_loop_and_a_stable_run_resets_it():
