@@ -185,6 +185,16 @@ class Finished(Struct, frozen=True, tag=True):
     prompt_record: PromptRecord | None = None
 
 
+class Paused(Struct, frozen=True, tag=True):
+    """A job's last event from this worker. Any worker with the same weights can go on with it."""
+
+    job: int
+    # For `Generate.progress`. Only a worker reads it.
+    progress: bytes
+    # What the job has cost, in case it is cancelled before it resumes.
+    so_far: Finished
+
+
 class Failed(Struct, frozen=True, tag=True):
     """A job's last event, if it was refused or failed."""
 
@@ -223,6 +233,7 @@ JobEvent = (
     | Tokenized
     | Detokenized
     | Finished
+    | Paused
     | Failed
 )
 

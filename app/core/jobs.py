@@ -1,4 +1,4 @@
-"""What the front sends to a worker. Each job ends in exactly one `Finished` or `Failed`."""
+"""What the front sends to a worker. Each job ends in one `Finished`, `Failed` or `Paused`."""
 
 from msgspec import Struct, structs
 
@@ -34,6 +34,8 @@ class Generate(Struct, frozen=True, kw_only=True, tag=True):
     tenant: str = ""
     # Measure the worker's CPU time and memory around this job.
     profile: bool = False
+    # From `Paused`. The job goes on from there, and repeats none of its events.
+    progress: bytes | None = None
 
 
 def for_each_prompt(job: Generate, prompts: list[Prompt]) -> list[Generate]:
@@ -114,6 +116,12 @@ class Cancel(Struct, frozen=True, tag=True):
     id: int
 
 
+class Pause(Struct, frozen=True, tag=True):
+    """Ends a `Generate` job with `Paused` soon, unless it ends in another way first."""
+
+    id: int
+
+
 class ShareCpu(Struct, frozen=True, tag=True):
     """Use at most this many threads, because other models are busy too. None lifts the cap."""
 
@@ -124,4 +132,4 @@ class Shutdown(Struct, frozen=True, tag=True):
     """Spill the useful prefixes and exit. At end-of-file a worker exits without spilling."""
 
 
-Command = Load | Submit | Cancel | ShareCpu | Shutdown
+Command = Load | Submit | Cancel | Pause | ShareCpu | Shutdown

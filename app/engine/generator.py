@@ -6,9 +6,11 @@ from time import perf_counter
 from typing import NamedTuple
 
 from app.core.errors import CorralError, WorkerError
-from app.core.events import Delta, Failed, JobEvent, Occupancy, PromptLogprobs, Step
+from app.core.events import Delta, Failed, JobEvent, Occupancy, Paused, PromptLogprobs, Step
+from app.engine import progress
 from app.engine.completion import Completion
 from app.engine.pacing import Pacing
+from app.engine.pausing import Pausing
 from app.engine.request import Request, as_failure
 from app.engine.runner import Logits, NoRoomError, Runner, StepError, is_poisoned
 from app.engine.sampling.batch import BatchSampler
@@ -39,6 +41,7 @@ class Generator:
         self._sampler = sampler
         self._pacing = pacing
         self._meter = StepMeter()
+        self._pausing = Pausing()
         self._requests: dict[int, Request] = {}
         self._deadlines: dict[Request, float] = {}
         # Exactly the sequences that are waiting or running.
@@ -88,11 +91,16 @@ class Generator:
         if not self._requests:
             self._meter.resume()
         self._requests[request.id] = request
-        self.events.append(request.accepted)
+        if request.rebuild_seconds is None:
+            self.events.append(request.accepted)
         self._between_passes(partial(self._start, request))
 
     def cancel(self, job_id: int) -> None:
         self._between_passes(partial(self._cancel, job_id))
+
+    def pause(self, job_id: int) -> None:
+        """Hand the job back after the next pass, or later if `Pausing` says so."""
+        self._between_passes(partial(self._ask_to_pause, job_id))
 
     def spill(self) -> None:
         """Cancel every request, and save the prefixes most worth having after a restart."""
@@ -136,6 +144,9 @@ class Generator:
                 self._commit(batch, logits, launched, asked + waited - launched)
             elif culprit := self._scheduler.quarantine(batch, logits):
                 self._end(self._owners[culprit][0], error=InvalidLogitsError())
+        if self._pausing:
+            for request in self._pausing.due(perf_counter()):
+                self._pause(request)
         while self._deferred:
             self._deferred.pop(0)()
         return waited
@@ -170,6 +181,8 @@ class Generator:
             except Exception as error:
                 failures[request] = as_failure(error)
         self._scheduler.commit(batch, seconds)
+        if self._pausing:
+            self._pausing.note_pass(batch, [each for each, _ in owners], started, started + seconds)
         for request, failure in failures.items():
             self._end(request, error=failure)
         self._emit_urgent(owners)
@@ -224,12 +237,34 @@ class Generator:
     def _start(self, request: Request) -> None:
         if request.job.stopping.max_seconds is not None:
             self._deadlines[request] = request.usage.arrived + request.job.stopping.max_seconds
+        if request.rebuild_seconds is not None:
+            self._pausing.note_resumed(request)
         if request.is_scoring:
             self._enqueue(request, request.completions[0])
-            return
-        if request.job.score_from is not None:
-            self.events.append(PromptLogprobs(request.id, []))
-        self._begin(request, request.completions)
+        elif request.rebuild_seconds is not None:
+            for completion in sorted(request.unfinished, key=lambda each: each.index):
+                self._enqueue(request, completion)
+        else:
+            if request.job.score_from is not None:
+                self.events.append(PromptLogprobs(request.id, []))
+            self._begin(request, request.completions)
+
+    def _ask_to_pause(self, job_id: int) -> None:
+        if request := self._requests.get(job_id):
+            self._pausing.ask(request)
+
+    def _pause(self, request: Request) -> None:
+        now = perf_counter()
+        for completion in request.completions:
+            if completion in self._held:
+                self._add_delta(request, completion, now)
+        try:
+            saved = progress.save(request)
+        except Exception as error:
+            self._end(request, error=as_failure(error))
+        else:
+            self._remove(request)
+            self.events.append(Paused(request.id, saved, request.finished(now, cancelled=True)))
 
     def _cancel(self, job_id: int) -> None:
         if request := self._requests.get(job_id):
@@ -307,13 +342,17 @@ class Generator:
     def _end(
         self, request: Request, *, error: CorralError | None = None, cancelled: bool = False
     ) -> None:
-        del self._requests[request.id]
-        self._deadlines.pop(request, None)
-        for completion in request.completions:
-            self._dequeue(completion)
-            if completion in self._held:
-                self._add_delta(request, completion, perf_counter())
+        self._remove(request)
         if error:
             self.events.append(Failed.of(request.id, error))
             return
         self.events.append(request.finished(perf_counter(), cancelled=cancelled))
+
+    def _remove(self, request: Request) -> None:
+        del self._requests[request.id]
+        self._deadlines.pop(request, None)
+        self._pausing.forget(request)
+        for completion in request.completions:
+            self._dequeue(completion)
+            if completion in self._held:
+                self._add_delta(request, completion, perf_counter())

@@ -55,6 +55,9 @@ class Request:
     # The completions whose last delta has not been sent.
     unfinished: set[Completion]
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
+    # Set if it has been paused: how long it took to prepare again, and how far it had computed.
+    rebuild_seconds: float | None = None
+    computed_before: int = 0
 
     @property
     def is_scoring(self) -> bool:

@@ -45,8 +45,6 @@ class NativeStage:
         # A sampler may drop the leading candidates by moving the pointer.
         start = (ctypes.addressof(array.data[0]) - data.ctypes.data) // data.itemsize
         left = data[start : start + array.size]
-        if array.selected >= 0:
-            left = left[array.selected : array.selected + 1]
         return Candidates(left["logit"].copy(), left["id"])
 
 

@@ -7,7 +7,7 @@ Each event records what has happened and then calls `_advance`, which never awai
 sees a state that is half changed, and none of this needs a lock.
 
 An entry asks nothing of the loader. It only announces that it has changed, and the loader decides
-what follows. Its neighbours `watch`, `idle` and `failures` keep the timers and the policies.
+what follows. Its neighbours `watch`, `idle`, `grace` and `failures` keep timers and policies.
 """
 
 import asyncio
@@ -30,6 +30,7 @@ from app.metrics.model_metrics import EvictionReason
 from app.metrics.registry import Metrics
 from app.pool.failures import Failures, own_copy
 from app.pool.files import FileChange, FileStamps
+from app.pool.grace import Grace
 from app.pool.idle import IdleTimer
 from app.pool.planning.placer import Placement
 from app.pool.sources import Fetcher, Sources
@@ -40,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 _SHUTTING_DOWN = "The server is shutting down."
 
-# A draining model finishes the requests that hold it, while new ones wait for its next load.
+# A draining model finishes or pauses its requests, while new ones wait for its next load.
 # The API reports it as "ready".
 EntryState = State | Literal["draining"]
 
@@ -93,6 +94,8 @@ class _ExplicitLoad:
 class _Waiter(NamedTuple):
     answer: asyncio.Future[None]
     since: float
+    # For a reply that has been paused: the context that it began with.
+    context: int
 
 
 class PoolEntry:
@@ -141,6 +144,7 @@ class PoolEntry:
         self.load_seconds: float | None = None
         # Set while a removed model finishes its requests, and called once nothing of it is left.
         self._on_gone: Callable[[], None] | None = None
+        self._grace = Grace(self._advance)
         self._hub = hub
         self._on_change = on_change
         self._on_exit = on_exit
@@ -179,6 +183,11 @@ class PoolEntry:
             return None
         return min((waiter.since for waiter in self._waiters.values()), default=None)
 
+    @property
+    def paused_context(self) -> int:
+        """The longest context that a paused reply counts on, or 0 if none is paused."""
+        return max((waiter.context for waiter in self._waiters.values()), default=0)
+
     # The transitions.
 
     def _enter(self, state: EntryState) -> None:
@@ -191,12 +200,23 @@ class PoolEntry:
             self._enter("draining" if self._drain_reasons else "ready")
             if self.state == "ready":
                 self._answer_waiters()
+            self._pause_if_due(self.instance)
             if not self._holders:
                 self._evict_if_due()
         elif self._on_gone and not self._waiters:
             self._leave(self._on_gone)
         if not self._holders:
             self._on_change(self)
+
+    def _pause_if_due(self, instance: ModelInstance) -> None:
+        is_awaited = "room" in self._drain_reasons or (self.state == "draining" and self._waiters)
+        if is_awaited and self._holders:
+            can_resume = "changed" not in self._drain_reasons and instance.files.exist()
+            has_ended = self._grace.has_ended(instance.load_seconds, can_resume=can_resume)
+            instance.worker.set_pausing(has_ended)
+        else:
+            self._grace.reset()
+            instance.worker.set_pausing(False)
 
     def _evict_if_due(self) -> None:
         # The loader evicts for room itself, once all of its victims are idle.
@@ -289,6 +309,7 @@ class PoolEntry:
         self.exiting = asyncio.create_task(see_out())
         self.instance = self.watch.files = None
         self.idle.keep_alive(None)
+        self._grace.reset()
         self._holders.clear()
         self._drain_reasons.clear()
         self._unloaded.set()
@@ -361,6 +382,8 @@ class PoolEntry:
 
     async def unload(self) -> None:
         """Abandon any load, let the requests that hold the model finish, and then evict it."""
+        while self._loading and self.paused_context:
+            await asyncio.wait([self._loading])
         if self._loading:
             message = f"The model {self.id!r} was unloaded while it loaded."
             await self._abandon_load(UnavailableError(message))
@@ -461,6 +484,18 @@ class PoolEntry:
             self.metrics.outcomes["cancelled"] += 1
             raise
 
+    async def step_aside(self, holder: object, context: int) -> ModelInstance:
+        """A holder whose reply has been paused waits for the model again.
+
+        It is a waiter before anything else happens, or a removed model would leave without it.
+        """
+        self._let_go(holder)
+        try:
+            return await self._hold(holder, context)
+        except CorralError:
+            self.release(holder)
+            raise
+
     def keep_alive(self, seconds: float) -> None:
         """Replace the idle timeout of a loaded model. It never interrupts a request."""
         if self.instance:
@@ -469,14 +504,17 @@ class PoolEntry:
 
     def release(self, holder: object) -> None:
         self._waiters.pop(holder, None)
+        self._let_go(holder)
+        self._advance()
+
+    def _let_go(self, holder: object) -> None:
         if holder in self._holders:
             self._holders.remove(holder)
             self.last_used = time.monotonic()
             if not isinstance(holder, _ExplicitLoad):
                 self.last_served = self.last_used
-        self._advance()
 
-    async def _hold(self, holder: object) -> ModelInstance:
+    async def _hold(self, holder: object, paused_context: int = 0) -> ModelInstance:
         arrived = time.monotonic()
         if self.instance and holder not in self._holders:
             self.instance.worker.check_alive()
@@ -489,7 +527,7 @@ class PoolEntry:
         while not (self.instance and holder in self._holders):
             self._check_available()
             answer = asyncio.get_running_loop().create_future()
-            self._waiters[holder] = _Waiter(answer, arrived)
+            self._waiters[holder] = _Waiter(answer, arrived, paused_context)
             self._advance()
             try:
                 await answer
@@ -513,7 +551,7 @@ class PoolEntry:
     def _answer_waiters(self, refusal: CorralError | None = None) -> None:
         """Make every waiter a holder, or else refuse them all."""
         waiters, self._waiters = self._waiters, {}
-        for waiter, (answer, _) in waiters.items():
+        for waiter, (answer, *_) in waiters.items():
             # A cancelled waiter stays listed until its task's next turn.
             if answer.done():
                 continue

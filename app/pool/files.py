@@ -48,8 +48,23 @@ class FileStamps:
         # Ollama never changes a blob. It writes a manifest that names others.
         paths += tuple(filter(None, [sources.files.manifest]))
         self._stamps = {path: _stamp(path) for path in paths}
+        contents = {path: s and s._replace(touched=0) for path, s in self._stamps.items()}
+        decisive = (*_parts(sources.files.model), *_parts(sources.files.projector))
+        self._weights = [contents.get(path) for path in decisive], sources.files.adapters
+        self._adapters = {
+            name: (contents[str(each.path)], each.scale, each.fixed)
+            for name, each in settings.adapters.items()
+        }
         # llama.cpp copies projectors and adapters into memory.
         self._mapped = set(weights if settings.mmap else ())
+
+    def computes_like(self, other: "FileStamps", adapter: str | None) -> bool:
+        """Whether two loads give a request the same logits. A drafter changes only their speed."""
+        return (self._weights, self._applied(adapter)) == (other._weights, other._applied(adapter))
+
+    def _applied(self, chosen: str | None) -> list[tuple[Stamp | None, float]]:
+        adapters = self._adapters.items()
+        return [(s, scale) for name, (s, scale, fixed) in adapters if fixed or name == chosen]
 
     def note_unused_head(self) -> None:
         """The worker does not map the side file. It is still watched, since a new one may suit."""
@@ -58,6 +73,9 @@ class FileStamps:
     def touched(self) -> str | None:
         """A file to which anything at all has happened, even being moved away and back."""
         return next((path for path, then in self._stamps.items() if _stamp(path) != then), None)
+
+    def exist(self) -> bool:
+        return all(Path(path).exists() for path in self._stamps)
 
     def age(self) -> float:
         """The seconds since any of the files was last written to."""

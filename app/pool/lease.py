@@ -1,13 +1,17 @@
-"""A request's hold on a model, which keeps it loaded from admission to the last event."""
+"""A request's hold on a model, which keeps it loaded from admission to the last event.
+
+If the model must make way meanwhile, the lease waits for its next load, and resumes its jobs there.
+"""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from app.core.errors import UnavailableError
+from app.core.errors import CorralError, UnavailableError
 from app.core.jobs import Job
 from app.core.loading import ModelInfo
+from app.core.timeline import Timeline
 from app.pool.entry import ModelInstance, PoolEntry
 from app.pool.files import FileChange
 from app.pool.workers.events import Events
@@ -39,22 +43,39 @@ class Lease:
         self._release()
 
     @asynccontextmanager
-    async def run(self, *jobs: Job, is_last: bool = True) -> AsyncIterator[Events]:
+    async def run(
+        self, *jobs: Job, is_last: bool = True, timeline: Timeline | None = None
+    ) -> AsyncIterator[Events]:
         """Submit jobs together, and cancel those still unfinished on leaving. One run at a time."""
         # The worker may have died, or the hold may have lapsed, since the lease began.
         instance = await self._acquire()
-        worker = instance.worker
         unread: asyncio.TimerHandle | None = None
+        resuming: asyncio.Task[None] | None = None
         change: FileChange | None = None
+        ids: list[int] = []
 
         def on_settled() -> None:
             nonlocal unread, change
             change = instance.files.change()
-            worker.cancel(ids)
+            instance.worker.cancel(ids)
             unread = asyncio.get_running_loop().call_later(_UNREAD_SECONDS, self._release)
 
-        events = Events(len(jobs), self._reader_buffer, on_settled)
-        ids = worker.submit(jobs, events, self._admitted, is_last=is_last)
+        def on_paused() -> None:
+            nonlocal resuming
+            resuming = asyncio.create_task(resume())
+
+        async def resume() -> None:
+            nonlocal instance, ids
+            try:
+                adapter = events.paused[0].job.adapter
+                instance = await self._wait_for_turn(instance, adapter, timeline or Timeline())
+            except CorralError as error:
+                events.fail(error)
+            else:
+                ids = instance.worker.resume(events)
+
+        events = Events(len(jobs), self._reader_buffer, on_settled, on_paused)
+        ids = instance.worker.submit(jobs, events, self._admitted, is_last=is_last)
         try:
             yield events
             if change and change.corrupts:
@@ -62,16 +83,35 @@ class Lease:
                 raise UnavailableError(f"The reply cannot be trusted, because {change}. Ask again.")
         finally:
             events.close()
+            if resuming:
+                resuming.cancel()
             if unread:
                 unread.cancel()
             else:
-                worker.cancel(ids)
+                instance.worker.cancel(ids)
 
     async def _acquire(self) -> ModelInstance:
         started = time.monotonic()
         instance = await self._entry.acquire(self)
         self.info = instance.info
         self.load_seconds += time.monotonic() - started
+        return instance
+
+    async def _wait_for_turn(
+        self, last: ModelInstance, adapter: str | None, timeline: Timeline
+    ) -> ModelInstance:
+        """Let the model go, and return its next load, if paused jobs can go on there."""
+        started, phase = time.monotonic(), timeline.phase
+        timeline.enter("load")
+        instance = await self._entry.step_aside(self, last.placement.options.context)
+        self.load_seconds += time.monotonic() - started
+        if timeline.phase == "load":
+            timeline.enter(phase)
+        if not instance.files.computes_like(last.files, adapter):
+            raise UnavailableError(
+                "The reply was paused so that other requests could have their turn, and cannot go "
+                f"on, because a file of the model {self._entry.id!r} was replaced. Ask again."
+            )
         return instance
 
     def _release(self) -> None:

@@ -6,6 +6,7 @@ returns the loaded model to its entry.
 """
 
 import asyncio
+import dataclasses
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +15,7 @@ from functools import partial
 
 import msgspec
 
+from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
 from app.core.devices import HOST, Memory, is_remote, shortfall, total
 from app.core.errors import ModelLoadError, OutOfMemoryError
@@ -164,7 +166,7 @@ class Loader:
         while True:
             for other in list(self._entries.values()):
                 await other.wait_for_exit()
-            placement, need = await self._plan(entry, sources, shrink)
+            placement, need = await self._plan_for_waiters(entry, sources, shrink)
             # A model that was unloaded meanwhile is no longer a resident, yet still has its memory.
             if not any(other.exiting for other in self._entries.values()):
                 break
@@ -179,8 +181,22 @@ class Loader:
             )
         return placement, need, victims
 
-    async def _plan(
+    async def _plan_for_waiters(
         self, entry: PoolEntry, sources: Sources, shrink: bool
+    ) -> tuple[Placement, Memory]:
+        """A context follows the free memory, but a paused reply must get its own back if it can."""
+        placement, need = await self._plan(entry, entry.settings, sources, shrink)
+        wanted = entry.paused_context
+        if placement.options.context < wanted and entry.settings.context is None and not shrink:
+            settings = entry.settings.model_copy(update={"context": wanted})
+            with suppress(DoesNotFitError):
+                placement, need = await self._plan(entry, settings, sources, shrink)
+                reason = {"context": f"{wanted:,} tokens, which a paused reply began with."}
+                placement = dataclasses.replace(placement, reasons={**placement.reasons, **reason})
+        return placement, need
+
+    async def _plan(
+        self, entry: PoolEntry, settings: ModelSettings, sources: Sources, shrink: bool
     ) -> tuple[Placement, Memory]:
         """A placement, and the memory that it needs if it counts on any being freed.
 
@@ -194,7 +210,7 @@ class Loader:
         async def plan(staying: Iterable[Resident], freed: Memory) -> Placement:
             held = total(resident.memory for resident in staying)
             return await self._placer.plan(
-                sources.files, entry.settings, held=held, freed=freed, draft=sources.draft,
+                sources.files, settings, held=held, freed=freed, draft=sources.draft,
                 shrink=shrink, others=self._unloaded_models(entry), places=places,
             )  # fmt: skip
 

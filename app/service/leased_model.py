@@ -63,7 +63,7 @@ class LeasedModel:
         self.caller.record.timeline.enter("queue")
         tenant = self.caller.name
         owned = (j if j.tenant == tenant else structs.replace(j, tenant=tenant) for j in jobs)
-        return self.lease.run(*owned, is_last=is_last)
+        return self.lease.run(*owned, is_last=is_last, timeline=self.caller.record.timeline)
 
     async def gather(self, jobs: Sequence[Job], *, is_last: bool = True) -> list[list[JobEvent]]:
         """Runs the jobs together, and returns each one's events once all have finished."""

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 
-from app.core.events import Failed, Finished, JobEvent
+from app.core.events import Failed, Finished, JobEvent, Paused
 from app.core.jobs import Embed, Generate, Job, Rerank
 from app.worker.submission import Submission, size_of
 
@@ -52,7 +52,7 @@ class Backlog:
 
     def note_ended(self, events: list[JobEvent]) -> None:
         for event in events if self._costs else ():
-            if isinstance(event, Finished | Failed) and event.job in self._costs:
+            if isinstance(event, Finished | Failed | Paused) and event.job in self._costs:
                 tenant, cost = self._costs.pop(event.job)
                 self._held[tenant] -= cost
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from app.core.events import Failed, Finished, Frame, Step
-from app.core.jobs import Cancel, Command, Generate, Job, ShareCpu, Shutdown, Submit
+from app.core.jobs import Cancel, Command, Generate, Job, Pause, ShareCpu, Shutdown, Submit
 from app.engine.encoder import EncoderEngine, EncoderRequest
 from app.engine.generator import Generator
 from app.engine.request import Request
@@ -32,6 +32,8 @@ class WorkerLoop:
         self._meter = ResourceMeter()
         # The jobs of a request whose last `Submit` has yet to arrive.
         self._arriving: dict[int, Job] = {}
+        # Jobs to pause once they have been prepared.
+        self._to_pause: set[int] = set()
 
     def run(self) -> None:
         """Returns at `Shutdown`."""
@@ -63,9 +65,13 @@ class WorkerLoop:
                     self._preprocessor.submit(Submission(job.tenant, self._arriving))
                     self._arriving = {}
             case Cancel(job_id) if self._preprocessor.cancel(job_id):
-                self._engine.events.append(Finished(job_id, cancelled=True))
+                self._take(Finished(job_id, cancelled=True))
             case Cancel(job_id):
                 self._engine.cancel(job_id)
+            case Pause(job_id) if job_id in self._preprocessor:
+                self._to_pause.add(job_id)
+            case Pause(job_id) if isinstance(self._engine, Generator):
+                self._engine.pause(job_id)
             case ShareCpu(threads):
                 self._limit_threads(threads)
 
@@ -74,10 +80,14 @@ class WorkerLoop:
         if isinstance(prepared, Request):
             assert isinstance(engine, Generator)
             engine.submit(prepared)
+            if prepared.id in self._to_pause:
+                self._to_pause.remove(prepared.id)
+                engine.pause(prepared.id)
         elif isinstance(prepared, EncoderRequest):
             assert isinstance(engine, EncoderEngine)
             engine.submit(prepared)
         elif isinstance(prepared, Failed | Finished):
+            self._to_pause.discard(prepared.job)
             engine.events.append(prepared)
         else:
             engine.events += [prepared, Finished(prepared.job)]

@@ -19,6 +19,7 @@ from app.core.jobs import (
 )
 from app.core.loading import Task
 from app.core.prompt import Image, Prompt
+from app.engine import progress
 from app.engine.encoder import EncoderRequest
 from app.engine.request import Request, RequestBuilder, as_failure
 from app.engine.vocabulary import check_ids
@@ -67,6 +68,9 @@ class Preprocessor:
 
     def __len__(self) -> int:
         return len(self._pending)
+
+    def __contains__(self, job_id: int) -> bool:
+        return job_id in self._pending
 
     def submit(self, submission: Submission) -> None:
         """Take a request's jobs. `finished` gives their outcomes, all together."""
@@ -142,6 +146,8 @@ class Preprocessor:
             case Generate():
                 request = self._build_request(job_id, job, arrived)
                 request.usage.accepted = perf_counter() - waited
+                if job.progress:
+                    progress.restore(request, job.progress, self._builder.speculator)
                 return request
             case Tokenize():
                 _check_tokenizable(job.prompt)
@@ -202,7 +208,7 @@ def _has_images(job: Job) -> bool:
 
 def _needs_compiling(job: Job) -> bool:
     return isinstance(job, Generate) and bool(
-        job.grammar or job.thinking or job.sampling.dry_multiplier
+        job.grammar or job.thinking or job.sampling.dry_multiplier or job.progress
     )
 
 

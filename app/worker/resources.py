@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import psutil
 from msgspec.structs import replace
 
-from app.core.events import Failed, Finished, JobEvent, Resources
+from app.core.events import Failed, Finished, JobEvent, Paused, Resources
 
 
 @dataclass(slots=True)
@@ -47,4 +47,4 @@ class ResourceMeter:
 
 
 def _is_last(event: JobEvent) -> bool:
-    return isinstance(event, Finished | Failed)
+    return isinstance(event, Finished | Failed | Paused)

@@ -8,6 +8,7 @@ from app.core.events import Delta, Failed, Finished, PromptLogprobs
 from app.core.jobs import Generate
 from app.core.prompt import Prompt
 from app.core.sampling import Sampling, Stopping
+from app.engine import progress
 from app.engine.generator import Generator
 from app.engine.kv.cache import KVCache
 from app.engine.pacing import Pacing
@@ -94,6 +95,8 @@ class Rig:
         request = self.builder.build(
             job_id, spec or job(), tokens, media or {}, perf_counter(), boundaries
         )
+        if request.job.progress:
+            progress.restore(request, request.job.progress, self.builder.speculator)
         self.engine.submit(request)
         self._collect()
         return job_id

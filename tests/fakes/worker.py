@@ -42,7 +42,7 @@ class Reply(Struct, kw_only=True):
     # The first reply whose `when` is in the prompt is given.
     when: str = ""
     pieces: Sequence[str] = ("Hello", " there", ".")
-    # Repeat the pieces until `max_tokens` or a cancel.
+    # Repeat the pieces until `max_tokens` or a cancel. Only such a reply can be paused.
     endless: bool = False
     # After the pieces: "end", "crash" (abort), "hang", "fail" (this job only) or "wait" (keep
     # running, with no more tokens, until cancelled or until the file `Script.gate` exists).
@@ -115,6 +115,7 @@ class Worker:
         # Each running job is a generator that yields one step's events at a time.
         self.running = {}
         self.usage = {}
+        self.pausing = set()
 
     def serve(self):
         decoder = FrameDecoder(jobs.Command)
@@ -143,6 +144,8 @@ class Worker:
             self.running[command.id] = self.run(command.id, command.job)
         elif isinstance(command, jobs.Cancel) and self.running.pop(command.id, None):
             self.report([ev.Finished(command.id, self.usage.pop(command.id), cancelled=True)])
+        elif isinstance(command, jobs.Pause):
+            self.pausing.add(command.id)
         elif isinstance(command, jobs.Shutdown):
             sys.exit()
 
@@ -185,7 +188,7 @@ class Worker:
         for job_id, steps in list(self.running.items()):
             own = next(steps)
             events += own
-            if own and isinstance(own[-1], ev.Finished | ev.Failed):
+            if own and isinstance(own[-1], ev.Finished | ev.Failed | ev.Paused):
                 del self.running[job_id], self.usage[job_id]
         prefill = sum(e.prompt_tokens for e in events if isinstance(e, ev.Accepted))
         decode = sum(e.tokens for e in events if isinstance(e, ev.Delta))
@@ -232,15 +235,19 @@ class Worker:
         reply = next(reply for reply in self.script.replies if reply.when in text)
         usage = ev.Usage(prompt_tokens=len(ids), cached_tokens=self.script.cached_tokens)
         self.usage[job_id] = usage
-        yield self.accept(job_id, job, ids)
+        if not job.progress:
+            yield self.accept(job_id, job, ids)
 
         limit = job.stopping.max_tokens
-        count = 0
+        count = int(job.progress or 0)
         while count != limit and (reply.endless or count < len(reply.pieces)):
             piece = reply.pieces[count % len(reply.pieces)]
             count += 1
             self.usage[job_id] = msgspec.structs.replace(usage, generated_tokens=count * job.n)
             yield [self.delta(job_id, job, choice, piece) for choice in range(job.n)]
+            if reply.endless and job_id in self.pausing:
+                so_far = ev.Finished(job_id, self.usage[job_id], cancelled=True)
+                yield [ev.Paused(job_id, b"%d" % count, so_far)]
 
         _misbehave(reply.then)
         if reply.then == "fail":

@@ -1,4 +1,6 @@
+import ctypes
 from collections import Counter
+from unittest import mock
 
 import llama_cpp
 import numpy as np
@@ -8,11 +10,12 @@ from app.core.loading import LoadOptions
 from app.core.sampling import Sampling
 from app.engine.sampling import stages
 from app.engine.sampling.candidates import Candidates, draw
+from app.engine.sampling.chance import Mirostat, Xtc
 from app.engine.sampling.penalties import Penalties
 from app.engine.sampling.sampler import SamplerChain
 from app.llama import library
 from app.llama.loaded_model import LoadedModel
-from app.llama.samplers import LlamaSamplers, NativeStage
+from app.llama.samplers import _TOKEN_DATA, LlamaSamplers, NativeStage
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +55,42 @@ def test_our_cuts_keep_the_tokens_that_llama_cpps_keep(name, value, seed):
     disputed = set(ours.ids) ^ set(theirs(Candidates(random_logits(seed))).ids)
     # Rounding may move a sum of hundreds of probabilities across the line by one token.
     assert len(disputed) <= (name == "top_p")
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("threshold", [0.001, 0.02, 0.6])
+def test_our_xtc_keeps_the_tokens_that_llama_cpps_keeps(threshold, seed):
+    theirs = NativeStage(llama_cpp.llama_sampler_init_xtc(1, threshold, 1, 0))
+    ours = Xtc(Sampling(xtc_probability=1, xtc_threshold=threshold), 0)
+    ids = np.arange(20_000)
+    kept = (set(each(Candidates(random_logits(seed), ids)).ids) for each in (ours, theirs))
+    assert next(kept) == next(kept)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_our_mirostat_cuts_where_llama_cpps_does_over_a_reply(version):
+    """Ours is made to choose what theirs chose, so that the two must steer alike."""
+    init = llama_cpp.llama_sampler_init_mirostat_v2
+    theirs = (
+        init(0, 3, 0.2)
+        if version == 2
+        else llama_cpp.llama_sampler_init_mirostat(20_000, 0, 3, 0.2, 100)
+    )
+    ours = Mirostat(Sampling(mirostat=version, mirostat_tau=3, mirostat_eta=0.2), 20_000, 0)
+    sizes = set()
+    for step in range(40):
+        data = np.zeros(20_000, _TOKEN_DATA)
+        data["id"], data["logit"] = np.arange(20_000), random_logits(step)
+        pointer = data.ctypes.data_as(llama_cpp.llama_token_data_p)
+        left = llama_cpp.llama_token_data_array(pointer, len(data), -1, False)
+        llama_cpp.llama_sampler_apply(theirs, ctypes.byref(left))
+        with mock.patch("app.engine.sampling.chance.draw") as choose:
+            choose.return_value = data["id"][left.selected]
+            ours(Candidates(random_logits(step)))
+        assert set(choose.call_args.args[0].ids) == set(data["id"][: left.size])
+        sizes.add(left.size)
+    llama_cpp.llama_sampler_free(theirs)
+    assert len(sizes) > 5
 
 
 def test_our_penalties_equal_llama_cpps_over_a_reply():

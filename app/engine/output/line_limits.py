@@ -21,6 +21,10 @@ class LineLimits:
     def of(cls, stopping: Stopping) -> "LineLimits | None":
         return cls(stopping) if stopping.min_indent or stopping.line_seconds is not None else None
 
+    def skip_time(self, seconds: float) -> None:
+        if self._first_token is not None:
+            self._first_token += seconds
+
     def keep(self, data: bytes, now: float) -> bytes:
         """The part of a token's text that comes before the stop, if there is one in it."""
         if self._first_token is None:

@@ -93,6 +93,13 @@ class OutputProcessor:
         stop_string = self.detokenizer.stop_string
         return Delta(job_id, index, pieces, count, logprobs, self.stop, stop_string)
 
+    def skip_time(self, seconds: float) -> None:
+        """A pause is no gap between tokens, and counts towards no time limit."""
+        if self._reported_at is not None:
+            self._reported_at += seconds
+        if self._lines:
+            self._lines.skip_time(seconds)
+
     def _detokenize(self) -> None:
         if self._undecoded:
             self._add_text(b"".join(map(self._vocabulary.piece, self._undecoded)), special=False)

@@ -42,6 +42,16 @@ class UsageTracker:
         drafted_before, accepted_before = self.drafts.get(drafter, (0, 0))
         self.drafts[drafter] = (drafted_before + drafted, accepted_before + accepted)
 
+    def skip_time(self, seconds: float) -> None:
+        """Leave a pause out of the timings, and out of the request's time limit."""
+        self.arrived += seconds
+        self.accepted += seconds
+        if self.scheduled is not None:
+            self.scheduled += seconds
+        if self.first_token is not None:
+            self.first_token += seconds
+            self.last_token += seconds
+
     def counts(self) -> Usage:
         return Usage(
             prompt_tokens=self.prompt_tokens,

@@ -1,7 +1,8 @@
 """Chooses one completion's tokens from its logits."""
 
+from array import array
 from functools import cached_property
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from app.core.sampling import Sampling
 from app.engine.runner import Logits
 from app.engine.sampling.bias import LogitBias, ban
 from app.engine.sampling.candidates import Candidates, InvalidLogitsError, best_token, draw
+from app.engine.sampling.chance import Mirostat, Xtc
 from app.engine.sampling.constraint import Constraint
 from app.engine.sampling.nucleus import INVALID, Nucleus
 from app.engine.sampling.stages import (
@@ -20,6 +22,14 @@ from app.engine.sampling.stages import (
     StatefulStage,
 )
 from app.engine.vocabulary import Vocabulary
+
+
+class Luck(NamedTuple):
+    """The part of a chain's state that does not follow from the tokens that it has accepted."""
+
+    random: "np.random.Generator"
+    # By their places in the chain.
+    stages: dict[int, Stage]
 
 
 class SamplerChain:
@@ -40,7 +50,7 @@ class SamplerChain:
         for spec in [*(STAGES[name] for name in dict.fromkeys(sampling.samplers)), MIROSTAT]:
             if spec.is_active(sampling) and (spec.affects_greedy or not self._is_greedy):
                 text = [token for token in prompt if token >= 0] if spec.is_stateful else []
-                seed = int(self._random.integers(2**31)) if spec.is_native else 0
+                seed = int(self._random.integers(2**31)) if spec.is_seeded else 0
                 stage = spec.make(sampling, StageContext(text, vocabulary, native, seed))
                 self._stages.append(stage)
                 if spec.is_stateful:
@@ -52,6 +62,7 @@ class SamplerChain:
         self.nucleus = None if self._is_greedy else Nucleus.of(sampling, active)
         # The highest logit wins, whatever the others are.
         self.is_argmax = self._is_greedy and not self._stages
+        self.is_stateful = bool(self._stateful)
 
     @cached_property
     def _random(self) -> "np.random.Generator":
@@ -80,6 +91,15 @@ class SamplerChain:
         for stage in self._stateful:
             stage.accept(token)
 
+    def save(self) -> Luck:
+        stages = enumerate(self._stages)
+        return Luck(self._random, {at: s for at, s in stages if isinstance(s, Xtc | Mirostat)})
+
+    def restore(self, luck: Luck) -> None:
+        self._random = luck.random
+        for at, stage in luck.stages.items():
+            self._stages[at] = stage
+
 
 class Sampler:
     """Applies the logit bias, the grammar's mask and the bans, and then runs the chain."""
@@ -88,6 +108,9 @@ class Sampler:
         self.chain = chain
         self._bias = bias
         self.constraint = constraint
+        # The reply's tokens, if the state depends on them. Native state cannot be copied out, so
+        # after a pause they are accepted again.
+        self.written = array("i")
 
     def sample(self, row: Logits, generated: int) -> int:
         """Edits `row`. End tokens are banned until `generated` reaches the request's minimum."""
@@ -118,6 +141,17 @@ class Sampler:
 
     def accept(self, token: int) -> None:
         """Record a token of the reply, whether it was sampled or forced."""
-        self.chain.accept(token)
+        if self.constraint or self.chain.is_stateful:
+            self.written.append(token)
+            self.chain.accept(token)
         if self.constraint:
             self.constraint.accept(token)
+
+    def save(self) -> tuple[Luck, "array[int]"]:
+        return self.chain.save(), self.written
+
+    def restore(self, saved: tuple[Luck, "array[int]"]) -> None:
+        luck, written = saved
+        self.chain.restore(luck)
+        for token in written:
+            self.accept(token)

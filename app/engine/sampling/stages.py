@@ -13,13 +13,11 @@ import numpy as np
 
 from app.core.sampling import SamplerName, Sampling
 from app.engine.sampling.candidates import BLOCK, Candidates
+from app.engine.sampling.chance import Mirostat, Xtc
 from app.engine.sampling.penalties import Penalties
 from app.engine.vocabulary import Vocabulary
 
 Stage = Callable[[Candidates], Candidates]
-
-# How many tokens Mirostat 1 uses to estimate the distribution's shape, as in its paper.
-_MIROSTAT_SAMPLE = 100
 
 
 class StatefulStage(Protocol):
@@ -47,7 +45,7 @@ class StageContext:
     prompt: list[int]
     vocabulary: Vocabulary
     native: NativeSamplers
-    # For a native stage, which draws its own random numbers.
+    # For a stage that draws its own random numbers.
     seed: int
 
 
@@ -60,8 +58,8 @@ class StageSpec(NamedTuple):
     affects_greedy: bool = False
     # It is a `StatefulStage`.
     is_stateful: bool = False
-    # It is one of llama.cpp's, and gets a seed.
-    is_native: bool = False
+    # It gets a seed.
+    is_seeded: bool = False
 
 
 def temperature(candidates: Candidates, value: float) -> Candidates:
@@ -109,13 +107,6 @@ def tail_free(candidates: Candidates, z: float) -> Candidates:
     return ranked.keep(np.arange(max(1, count))) if count < len(bends) else ranked
 
 
-def _mirostat(s: Sampling, context: StageContext) -> Stage:
-    shared = context.seed, s.mirostat_tau, s.mirostat_eta
-    if s.mirostat == 1:
-        return context.native.make("mirostat", context.vocabulary.size, *shared, _MIROSTAT_SAMPLE)
-    return context.native.make("mirostat_v2", *shared)
-
-
 def _cut(function: Callable[..., Candidates], value: float) -> Stage:
     return lambda candidates: function(candidates, value)
 
@@ -132,7 +123,7 @@ STAGES: dict[SamplerName, StageSpec] = {
         lambda s, context: context.native.dry(s, context.prompt),
         affects_greedy=True,
         is_stateful=True,
-        is_native=True,
+        is_seeded=True,
     ),
     "temperature": StageSpec(
         lambda s: s.temperature != 1, lambda s, _: _cut(temperature, s.temperature)
@@ -140,7 +131,7 @@ STAGES: dict[SamplerName, StageSpec] = {
     "top_n_sigma": StageSpec(
         lambda s: s.top_n_sigma > 0,
         lambda s, context: context.native.make("top_n_sigma", s.top_n_sigma),
-        is_native=True,
+        is_seeded=True,
     ),
     "top_k": StageSpec(lambda s: s.top_k > 0, lambda s, _: _cut(top_k, s.top_k)),
     "tfs_z": StageSpec(lambda s: s.tfs_z < 1, lambda s, _: _cut(tail_free, s.tfs_z)),
@@ -148,16 +139,18 @@ STAGES: dict[SamplerName, StageSpec] = {
         lambda s: s.typical_p < 1,
         lambda s, context: context.native.make("typical", s.typical_p, 1),
         affects_greedy=True,
-        is_native=True,
+        is_seeded=True,
     ),
     "top_p": StageSpec(lambda s: s.top_p < 1, lambda s, _: _cut(top_p, s.top_p)),
     "min_p": StageSpec(lambda s: s.min_p > 0, lambda s, _: _cut(min_p, s.min_p)),
     "xtc": StageSpec(
         lambda s: s.xtc_probability > 0,
-        lambda s, c: c.native.make("xtc", s.xtc_probability, s.xtc_threshold, 1, c.seed),
+        lambda s, context: Xtc(s, context.seed),
         affects_greedy=True,
-        is_native=True,
+        is_seeded=True,
     ),
 }
 # Mirostat leaves a single candidate, so it always runs last and has no name in the order.
-MIROSTAT = StageSpec(lambda s: s.mirostat > 0, _mirostat, is_native=True)
+MIROSTAT = StageSpec(
+    lambda s: s.mirostat > 0, lambda s, c: Mirostat(s, c.vocabulary.size, c.seed), is_seeded=True
+)

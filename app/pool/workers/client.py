@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from msgspec.structs import replace
+
 from app.core.errors import InvalidRequestError, ModelLoadError, OutOfMemoryError, WarmUpError
 from app.core.events import (
     Failed,
@@ -18,6 +20,7 @@ from app.core.events import (
     LoadFailed,
     LoadProgress,
     Occupancy,
+    Paused,
     Report,
 )
 from app.core.framing import FrameDecoder, encode
@@ -25,8 +28,10 @@ from app.core.jobs import (
     Cancel,
     Command,
     Detokenize,
+    Generate,
     Job,
     Load,
+    Pause,
     ShareCpu,
     Shutdown,
     Submit,
@@ -36,7 +41,7 @@ from app.core.loading import LoadSpec, ModelInfo
 from app.core.prompt_log import PromptLog
 from app.metrics.job import JobMeter
 from app.metrics.registry import Metrics
-from app.pool.workers.events import Events
+from app.pool.workers.events import Events, PausedJob
 from app.pool.workers.outbox import Outbox
 from app.pool.workers.process import WorkerProcess
 
@@ -56,7 +61,7 @@ class _Route:
 
     events: Events
     index: int
-    tenant: str
+    job: Job
     meter: JobMeter | None
 
 
@@ -93,6 +98,7 @@ class WorkerClient(asyncio.Protocol):
         self._ids = itertools.count()
         self._routes: dict[int, _Route] = {}
         self._thread_cap: int | None = None
+        self._is_pausing = False
         self._loaded: asyncio.Future[Loaded | LoadFailed] | None = None
         self._last_heard = time.monotonic()
         self._watchdog: asyncio.TimerHandle | None = None
@@ -139,33 +145,35 @@ class WorkerClient(asyncio.Protocol):
 
         Unless `is_last`, the request has more to run, and these jobs alone do not make it succeed.
         """
-        ids = [next(self._ids) for _ in jobs]
-        more = (job_id != ids[-1] for job_id in ids)
-        try:
-            data = b"".join(map(encode, map(Submit, ids, jobs, more)))
-        except (OverflowError, UnicodeEncodeError) as error:
-            raise InvalidRequestError(
-                "The request holds an integer beyond 64 bits, or text that is not valid Unicode."
-            ) from error
-        was_idle, tenant = not self._routes, jobs[0].tenant
+        ids, data = self._encode(jobs)
+        tenant = jobs[0].tenant
         meters: Sequence[JobMeter | None] = [None] * len(jobs)
         if not isinstance(jobs[0], Tokenize | Detokenize):
             meter = self._metrics.meter(self.model, tenant, admitted, time.monotonic())
             meters = meter.for_jobs(len(jobs), is_last=is_last)
-        for index, job_id in enumerate(ids):
-            self._routes[job_id] = _Route(events, index, tenant, meters[index])
-        if was_idle:
-            self._expect_reports()
-            # This comes before the write, so that the first step has its share of the cores.
-            self._on_busy_change()
-        self._queue(tenant, data)
+        routes = (_Route(events, index, job, meters[index]) for index, job in enumerate(jobs))
+        self._start(dict(zip(ids, routes, strict=True)), data)
+        return ids
+
+    def resume(self, events: Events) -> list[int]:
+        """Take on one request's paused jobs."""
+        paused = events.take_paused()
+        ids, data = self._encode([each.job for each in paused])
+        routes = (_Route(events, each.place, each.job, each.meter) for each in paused)
+        self._start(dict(zip(ids, routes, strict=True)), data)
         return ids
 
     def cancel(self, ids: Iterable[int]) -> None:
         """The jobs stay routed until the worker ends them, so that their work is still counted."""
         if unfinished := [job_id for job_id in ids if job_id in self._routes]:
             data = b"".join(encode(Cancel(job_id)) for job_id in unfinished)
-            self._queue(self._routes[unfinished[0]].tenant, data)
+            self._queue(self._routes[unfinished[0]].job.tenant, data)
+
+    def set_pausing(self, is_pausing: bool) -> None:
+        """While this is set, every reply is paused, including those that are sent later."""
+        if is_pausing and not self._is_pausing:
+            self._pause(self._routes)
+        self._is_pausing = is_pausing
 
     def cap_threads(self, threads: int | None) -> None:
         if threads != self._thread_cap:
@@ -223,6 +231,33 @@ class WorkerClient(asyncio.Protocol):
         if not is_behind:
             self._handle_some()
 
+    def _encode(self, jobs: Sequence[Job]) -> tuple[list[int], bytes]:
+        ids = [next(self._ids) for _ in jobs]
+        more = (job_id != ids[-1] for job_id in ids)
+        try:
+            return ids, b"".join(map(encode, map(Submit, ids, jobs, more)))
+        except (OverflowError, UnicodeEncodeError) as error:
+            raise InvalidRequestError(
+                "The request holds an integer beyond 64 bits, or text that is not valid Unicode."
+            ) from error
+
+    def _start(self, routes: dict[int, _Route], data: bytes) -> None:
+        was_idle = not self._routes
+        self._routes |= routes
+        if was_idle:
+            self._expect_reports()
+            # This comes before the write, so that the first step has its share of the cores.
+            self._on_busy_change()
+        self._queue(next(iter(routes.values())).job.tenant, data)
+        if self._is_pausing:
+            self._pause(routes)
+
+    def _pause(self, routes: dict[int, _Route]) -> None:
+        """Other jobs are left to finish, since each is bounded by its input."""
+        for job_id, route in routes.items():
+            if isinstance(route.job, Generate):
+                self._queue(route.job.tenant, encode(Pause(job_id)))
+
     def _handle_some(self) -> None:
         """Handle one iteration's share of the reports. The worker is not read until all are."""
         now, room = time.monotonic(), _EVENTS_PER_ITERATION
@@ -258,10 +293,17 @@ class WorkerClient(asyncio.Protocol):
         route = self._routes.get(event.job)
         if route is None:
             return
-        if isinstance(event, (Finished, Failed)):
+        if isinstance(event, (Finished, Failed, Paused)):
             del self._routes[event.job]
-        if isinstance(event, Finished) and event.prompt_record:
-            self.prompt_log.add(event.prompt_record)
+            end = event.so_far if isinstance(event, Paused) else event
+            if isinstance(end, Finished) and end.prompt_record:
+                self.prompt_log.add(end.prompt_record)
+        if isinstance(event, Paused):
+            assert isinstance(route.job, Generate)
+            assert route.meter
+            job = replace(route.job, progress=event.progress)
+            route.events.pause(PausedJob(route.index, job, route.meter, event.so_far))
+            return
         if route.meter:
             route.meter.record(event, now)
         route.events.put(route.index, event, now)

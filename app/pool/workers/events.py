@@ -4,9 +4,12 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from app.core.errors import CorralError, OverloadedError
 from app.core.events import Delta, Failed, Finished, JobEvent
+from app.core.jobs import Generate
+from app.metrics.job import JobMeter
 
 # Roughly what each object costs in memory.
 _DELTA_BYTES = 200
@@ -14,19 +17,39 @@ _PIECE_BYTES = 110
 _CANDIDATE_BYTES = 150
 
 
+class PausedJob(NamedTuple):
+    """A job between two workers."""
+
+    # Its index among its request's jobs.
+    place: int
+    # It carries its progress.
+    job: Generate
+    meter: JobMeter
+    so_far: Finished
+
+
 class Events:
     """The events of one request's jobs, as an async iterator of `(index of the job, event)`.
 
     It ends when every job has finished, and raises if one fails or if more than `max_bytes` lie
     unread. `on_settled` is called once, as soon as nothing more is wanted from the worker.
+    `on_paused` is called whenever every job that is left has been paused. The reader sees no pause.
     """
 
-    def __init__(self, jobs: int, max_bytes: int, on_settled: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        jobs: int,
+        max_bytes: int,
+        on_settled: Callable[[], None],
+        on_paused: Callable[[], None],
+    ) -> None:
         # Seconds for which events lay here unread.
         self.delivery_seconds = 0.0
+        self.paused: list[PausedJob] = []
         self._unfinished = jobs
         self._max_bytes = max_bytes
         self._on_settled = on_settled
+        self._on_paused = on_paused
         self._buffer: deque[tuple[int, JobEvent, int]] = deque()
         self._bytes = 0
         self._unread_since = 0.0
@@ -54,11 +77,12 @@ class Events:
         if not self._unfinished:
             return
         if isinstance(event, Failed):
-            self._fail(event.error())
+            self.fail(event.error())
         elif self._bytes > self._max_bytes and now != self._unread_since:
             # A single frame may exceed the limit, since the reader has had no chance to take it.
             self._buffer.clear()
-            self._fail(
+            self._drop_paused()
+            self.fail(
                 OverloadedError(
                     "The reply was cancelled because it was not being read: more than "
                     f"{self._max_bytes} bytes were waiting (limits.reader_buffer)."
@@ -66,13 +90,41 @@ class Events:
             )
         else:
             self._append(index, event, now)
-        if self._reader and not self._reader.done():
-            self._reader.set_result(None)
+        self._wake_reader()
+
+    def pause(self, job: PausedJob) -> None:
+        self.paused.append(job)
+        if not self._unfinished:
+            self._drop_paused()
+        elif len(self.paused) == self._unfinished:
+            self._on_paused()
+
+    def take_paused(self) -> list[PausedJob]:
+        paused, self.paused = self.paused, []
+        return sorted(paused, key=lambda job: job.place)
+
+    def fail(self, error: CorralError) -> None:
+        self._error = error
+        self._unfinished = 0
+        for job in self.take_paused():
+            job.meter.record(Failed.of(job.so_far.job, error), time.monotonic())
+        self._on_settled()
+        self._wake_reader()
 
     def close(self) -> None:
         """The reader has gone: drop whatever else arrives."""
         self._unfinished = 0
         self._buffer.clear()
+        self._drop_paused()
+
+    def _drop_paused(self) -> None:
+        """No worker will end these jobs, so they are counted as cancelled here."""
+        for job in self.take_paused():
+            job.meter.record(job.so_far, time.monotonic())
+
+    def _wake_reader(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
 
     def _append(self, index: int, event: JobEvent, now: float) -> None:
         if not self._buffer:
@@ -84,11 +136,8 @@ class Events:
             self._unfinished -= 1
             if not self._unfinished:
                 self._on_settled()
-
-    def _fail(self, error: CorralError) -> None:
-        self._error = error
-        self._unfinished = 0
-        self._on_settled()
+            elif len(self.paused) == self._unfinished:
+                self._on_paused()
 
 
 def _size(delta: Delta) -> int:
