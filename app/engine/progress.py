@@ -20,7 +20,7 @@ from app.engine.speculation.speculator import Speculator
 def save(request: Request) -> bytes:
     """Call it between passes, while the request's sequences still have their slots."""
     places = [
-        (array("i", each.sequence.tokens), each.sequence.unscored, each.sequence.computed)
+        (array("q", each.sequence.tokens), each.sequence.unscored, each.sequence.computed)
         for each in request.completions
     ]
     samplers = [each.sampler.save() for each in request.completions]
