@@ -22,6 +22,7 @@ from typing import Literal, NamedTuple
 from app.config.model import ModelSettings
 from app.core.devices import Memory
 from app.core.errors import CorralError, OverloadedError, UnavailableError
+from app.core.fair_executor import current_tenant
 from app.core.loading import MemoryUse, ModelInfo
 from app.core.prompt_log import PromptLog
 from app.core.status import State
@@ -94,6 +95,7 @@ class _ExplicitLoad:
 class _Waiter(NamedTuple):
     answer: asyncio.Future[None]
     since: float
+    tenant: str
     # For a reply that has been paused: the context that it began with.
     context: int
 
@@ -187,6 +189,9 @@ class PoolEntry:
     def paused_context(self) -> int:
         """The longest context that a paused reply counts on, or 0 if none is paused."""
         return max((waiter.context for waiter in self._waiters.values()), default=0)
+
+    def waiting_tenants(self) -> set[str]:
+        return {waiter.tenant for waiter in self._waiters.values()}
 
     # The transitions.
 
@@ -527,7 +532,7 @@ class PoolEntry:
         while not (self.instance and holder in self._holders):
             self._check_available()
             answer = asyncio.get_running_loop().create_future()
-            self._waiters[holder] = _Waiter(answer, arrived, paused_context)
+            self._waiters[holder] = _Waiter(answer, arrived, current_tenant.get(), paused_context)
             self._advance()
             try:
                 await answer

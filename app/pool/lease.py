@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from contextvars import copy_context
 
 from app.core.errors import CorralError, UnavailableError
 from app.core.jobs import Job
@@ -53,6 +54,8 @@ class Lease:
         resuming: asyncio.Task[None] | None = None
         change: FileChange | None = None
         ids: list[int] = []
+        # A worker's events arrive outside the request's task, and so without its tenant.
+        context = copy_context()
 
         def on_settled() -> None:
             nonlocal unread, change
@@ -62,7 +65,7 @@ class Lease:
 
         def on_paused() -> None:
             nonlocal resuming
-            resuming = asyncio.create_task(resume())
+            resuming = asyncio.create_task(resume(), context=context)
 
         async def resume() -> None:
             nonlocal instance, ids

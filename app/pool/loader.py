@@ -19,6 +19,7 @@ from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
 from app.core.devices import HOST, Memory, is_remote, shortfall, total
 from app.core.errors import ModelLoadError, OutOfMemoryError
+from app.core.fair_lock import FairLock
 from app.core.loading import Adapter, EngineOptions, LoadSpec, SpillStore
 from app.pool.defaults import model_defaults
 from app.pool.entry import ModelInstance, PoolEntry
@@ -55,9 +56,9 @@ class Loader:
         self._placer = placer
         self._spawn = spawn
         # One model loads at a time, since free memory means little while another is allocating.
-        self._load_lock = asyncio.Lock()
-        # Loads that must evict take turns, first come first served.
-        self._eviction_lock = asyncio.Lock()
+        self._load_lock = FairLock()
+        # Loads that must evict do so one at a time too. At both locks, keys take turns.
+        self._eviction_lock = FairLock()
         # When the holder of that lock took it, and the timer that ends its wait for a swap.
         self._turn_began = 0.0
         self._swap_timer: asyncio.TimerHandle | None = None
@@ -106,10 +107,10 @@ class Loader:
 
     async def _load(self, entry: PoolEntry, sources: Sources, shrink: bool) -> ModelInstance | None:
         # A model that fits without evicting need not queue behind one that waits for a long reply.
-        is_queued = self._eviction_lock.locked()
+        is_queued = self._eviction_lock.is_held
         if is_queued and (instance := await self._attempt(entry, sources, shrink, may_evict=False)):
             return instance
-        async with self._eviction_lock:
+        async with self._eviction_lock.hold(entry.waiting_tenants):
             self._turn_began = time.monotonic()
             try:
                 while True:
@@ -126,7 +127,7 @@ class Loader:
         self, entry: PoolEntry, sources: Sources, shrink: bool, may_evict: bool
     ) -> ModelInstance | None:
         """Load the model, unless it must first wait for its turn to evict, or for a busy victim."""
-        async with self._load_lock:
+        async with self._load_lock.hold(entry.waiting_tenants):
             worker: WorkerClient | None = None
             began, swapped = 0.0, False
             try:

@@ -30,19 +30,22 @@ CALLING = {
     "thinking_budget": 50,
     "logit_bias": {TOKEN_IDS["</think>"]: -50},
 }
+# A pause nearly always finds text that is held back, because it may begin the stop string.
+ALMOST_STOPPING = {"regex": "(ab?){250}abc.*", "stop": "abc", "max_tokens": 900}
+OLLAMA_OPTIONS = {"temperature": 0, "num_predict": TOKENS}
 REQUESTS = {
     "choices": (CHAT, SEEDED | {"messages": ASKED, "n": 3, "top_p": 0.9}),
     "image": (CHAT, GREEDY | {"messages": [{"role": "user", "content": [IMAGE]}]}),
     "call": (CHAT, GREEDY | CALLING | {"messages": ASKED, "max_tokens": 2 * TOKENS}),
-    "stop": (COMPLETIONS, GREEDY | {"prompt": "a", "regex": "(ab?){250}abc.*", "stop": "abc", "max_tokens": 900}),
+    "stop": (COMPLETIONS, GREEDY | ALMOST_STOPPING | {"prompt": "a"}),
     "shift": (COMPLETIONS, SEEDED | {"prompt": "far " * 500, "context_shift": True}),
     "echo": (COMPLETIONS, GREEDY | {"prompt": ["one", "two"], "echo": True, "logprobs": 0}),
     "dry": (COMPLETIONS, SEEDED | {"prompt": "a", "dry_multiplier": 2, "dry_allowed_length": 1}),
     "xtc": (COMPLETIONS, SEEDED | {"prompt": "a", "xtc_probability": 0.5, "mirostat": 2}),
     "anthropic": ("/v1/messages", GREEDY | {"messages": ASKED}),
     "responses": ("/v1/responses", {"input": "Go.", "temperature": 0, "max_output_tokens": TOKENS}),
-    "ollama": ("/api/chat", {"messages": ASKED, "options": {"temperature": 0, "num_predict": TOKENS}}),
-}  # fmt: skip
+    "ollama": ("/api/chat", {"messages": ASKED, "options": OLLAMA_OPTIONS}),
+}
 WORDS = {"content", "reasoning_content", "thinking", "text", "arguments", "delta"}
 FACTS = {
     "finish_reason", "stop_reason", "done_reason", "name", "tokens", "prompt_tokens", "eval_count",

@@ -3,8 +3,9 @@ import logging
 
 import pytest
 
+from app.core.fair_executor import current_tenant
 from app.core.jobs import Load
-from tests.pool.harness import HELLO, running
+from tests.pool.harness import HELLO, running, until
 
 MODELS = {"a": {}, "b": {}}
 
@@ -60,3 +61,20 @@ async def test_the_log_names_the_memory_that_was_short(tmp_path, caplog):
         await h.ask("a")
         await h.ask("b")
     assert "Unloading a (room): b needs 6 MiB more on GPU0" in caplog.text
+
+
+@pytest.mark.parametrize("max_models", [1, None])
+@pytest.mark.parametrize("wanted", ["quiet", "m5"])
+async def test_keys_take_turns_at_loading(tmp_path, wanted, max_models):
+    flood = [f"m{number}" for number in range(6)]
+    models = {name: {} for name in [*flood, "quiet"]} | {"m0": {"script": {"load": "gate"}}}
+    async with running(tmp_path, models, max_models=max_models, swap_linger=0) as h:
+        current_tenant.set("flood")
+        tasks = [await h.enqueue(name) for name in flood]
+        current_tenant.set("quiet")
+        quiet = await h.enqueue(wanted)
+        await until(lambda: h.entry(wanted).failures.tried_files)
+        h.open_gate("m0")
+        assert await quiet == HELLO
+        assert sum(bool(h.commands(name, Load)) for name in models) <= 4
+        await asyncio.gather(*tasks)

@@ -1,6 +1,5 @@
 """Decides how a model is to be loaded, from projections of the memory that it would take."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +14,8 @@ from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
 from app.core.devices import HOST, Memory, bytes_by_device, rpc_server_of, total
 from app.core.errors import ModelLoadError
+from app.core.fair_executor import current_tenant
+from app.core.fair_lock import FairLock
 from app.core.loading import LoadOptions, MemoryUse, ModelFiles, Task
 from app.core.probing import ModelTraits
 from app.pool.defaults import file_warnings, with_default_context
@@ -35,6 +36,8 @@ from app.pool.sources import Sources
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 # An encoder whose layers weigh no more than this is quick enough on the CPU.
 _LIGHT_ENCODER = 2**30
+# Plans take turns with the keys that ask about models, since a load may serve many keys.
+_LOADS = ("\0loads",)
 
 _Examine = Callable[[Sources, ModelSettings], Awaitable[FitBeside]]
 
@@ -98,7 +101,7 @@ class Placer:
         self._settings = settings
         self._projections = Projections(settings.rpc_servers)
         # Two probes would queue for each other's RPC servers.
-        self._planning = asyncio.Lock()
+        self._planning = FairLock()
 
     async def refresh(self) -> None:
         """Read the devices again, so that `room` is up to date. `plan` does this itself."""
@@ -146,7 +149,10 @@ class Placer:
         return task_of(await self.traits(files), model)
 
     async def traits(self, files: ModelFiles) -> ModelTraits:
-        async with self._planning, Probe() as probe:
+        if known := self._projections.known_traits(files):
+            return known
+        tenants = [current_tenant.get()]
+        async with self._planning.hold(lambda: tenants), Probe() as probe:
             return await self._projections.traits(probe, files)
 
     async def plan(
@@ -167,7 +173,7 @@ class Placer:
         It leaves room for up to `places` of `others`, of which the first matter most. `shrink`
         asks for a smaller placement, after the usual one has run out of memory.
         """
-        async with self._planning, Probe() as probe:
+        async with self._planning.hold(lambda: _LOADS), Probe() as probe:
             traits = await self._projections.traits(probe, files)
             examine = await self._survey(probe, held, freed, planned)
             sources = Sources(files, draft)

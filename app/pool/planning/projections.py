@@ -33,6 +33,10 @@ class Projections:
         stamp = _stamp([files.model, files.projector])
         return await self._ask(probe, Inspect(files), ModelTraits, stamp)
 
+    def known_traits(self, files: ModelFiles) -> ModelTraits | None:
+        answer = self._answers.get((Inspect(files), _stamp([files.model, files.projector])))
+        return answer if isinstance(answer, ModelTraits) else None
+
     def measure(
         self,
         probe: Probe,

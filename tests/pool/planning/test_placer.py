@@ -1,6 +1,7 @@
 """The placer and the device list with their real child process."""
 
 import asyncio
+import shutil
 import socket
 import sys
 import threading
@@ -12,6 +13,7 @@ from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
 from app.core.devices import BuildInfo, Device, GpuReading, bytes_by_device
 from app.core.errors import ModelLoadError
+from app.core.fair_executor import current_tenant
 from app.core.loading import MemoryUse, ModelFiles
 from app.core.probing import ListDevices, Listing, ModelTraits, Projection
 from app.pool.hardware import devices as devices_module
@@ -263,3 +265,32 @@ async def test_a_stuck_driver_costs_its_readings_and_one_thread(monkeypatch):
     monkeypatch.setattr(devices_module, "_DRIVER_PATIENCE", 60)
     await devices.sample()
     assert devices.readings() == [GpuReading("CUDA0", 1, 2)]
+
+
+async def test_one_keys_questions_keep_no_load_and_no_other_key_waiting(files, monkeypatch):
+    placer, asked = placer_for(), []
+    traits = await placer.traits(files)
+    await placer.plan(files, MODEL, held={})
+    copies = [ModelFiles(str(shutil.copy(files.model, f"{files.model}.{n}"))) for n in range(21)]
+
+    async def ask(self, question, expected):
+        asked.append(question)
+        await asyncio.sleep(0)
+        return traits
+
+    async def as_key(key, work):
+        current_tenant.set(key)
+        await work
+        return len(asked)
+
+    monkeypatch.setattr(probe.Probe, "ask", ask)
+    *_, known, other, load = await asyncio.gather(
+        *(as_key("flood", placer.traits(each)) for each in copies[1:]),
+        as_key("flood", placer.traits(files)),
+        as_key("quiet", placer.traits(copies[0])),
+        # A load serves every key that waits for it, whoever started it.
+        as_key("flood", placer.plan(files, MODEL, held={})),
+    )
+    assert len(asked) == len(copies)
+    assert (known, other) == (1, 2)
+    assert load <= 3
