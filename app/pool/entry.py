@@ -41,6 +41,8 @@ from app.pool.workers.client import WorkerClient
 logger = logging.getLogger(__name__)
 
 _SHUTTING_DOWN = "The server is shutting down."
+# The settings that name a model's weights.
+_WEIGHTS = ("source", "projector", "adapters")
 
 # A draining model finishes or pauses its requests, while new ones wait for its next load.
 # The API reports it as "ready".
@@ -156,6 +158,8 @@ class PoolEntry:
         self._waiters: dict[object, _Waiter] = {}
         # Each has its explanation for the log.
         self._drain_reasons: dict[EvictionReason, str] = {}
+        # The next load will have other weights than this one.
+        self._is_superseded = False
         self._unloaded = asyncio.Event()
         self._loading: asyncio.Task[None] | None = None
         self._preloads: set[asyncio.Task[None]] = set()
@@ -216,7 +220,7 @@ class PoolEntry:
     def _pause_if_due(self, instance: ModelInstance) -> None:
         is_awaited = "room" in self._drain_reasons or (self.state == "draining" and self._waiters)
         if is_awaited and self._holders:
-            can_resume = "changed" not in self._drain_reasons and instance.files.exist()
+            can_resume = not self._is_superseded and instance.files.exist()
             has_ended = self._grace.has_ended(instance.load_seconds, can_resume=can_resume)
             instance.worker.set_pausing(has_ended)
         else:
@@ -315,6 +319,7 @@ class PoolEntry:
         self.instance = self.watch.files = None
         self.idle.keep_alive(None)
         self._grace.reset()
+        self._is_superseded = False
         self._holders.clear()
         self._drain_reasons.clear()
         self._unloaded.set()
@@ -431,7 +436,8 @@ class PoolEntry:
         self._queue_depth, self._on_gone = queue_depth, None
         self.idle.configure(idle_timeout, pinned=settings.pinned)
         if not settings.loads_like(old):
-            self.renew("its settings have changed")
+            same = all(getattr(settings, name) == getattr(old, name) for name in _WEIGHTS)
+            self.renew("its settings have changed", same_weights=same)
         if (
             settings.preload
             and not self.instance
@@ -441,12 +447,13 @@ class PoolEntry:
         self.watch.check()
         self._advance()
 
-    def renew(self, why: str) -> None:
+    def renew(self, why: str, *, same_weights: bool = False) -> None:
         """Running requests finish on the present worker, and all others get a new one."""
         self.fetcher = Fetcher(self._hub, self.settings)
         self.info = None
         self.reset_failures()
         if self.instance:
+            self._is_superseded |= not same_weights
             self.drain("changed", why)
         elif self._loading:
             # Its waiters stay, so it starts again as soon as it has ended.
@@ -463,6 +470,7 @@ class PoolEntry:
     def _file_changed(self, change: FileChange) -> None:
         assert self.instance
         if not change.corrupts:
+            self._is_superseded = True
             self.drain("changed", str(change))
             return
         fault = f"was stopped because {change}. To replace a model in use, rename a file over it"

@@ -154,7 +154,7 @@ async def test_a_reply_that_could_not_resume_gets_longer_to_finish(h, monkeypatc
 
 
 async def test_it_outlives_new_settings(h, monkeypatch):
-    monkeypatch.setattr("app.pool.grace._LAST_CHANCE_SECONDS", 0)
+    monkeypatch.setattr("app.pool.grace._LAST_CHANCE_SECONDS", 1e6)
     async with endless(h) as stream:
         settings = h.entry("a").settings.model_copy(update={"threads": 2})
         h.entry("a").reconfigure(settings, queue_depth=100, idle_timeout=None)

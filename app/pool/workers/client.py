@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -44,6 +45,8 @@ from app.metrics.registry import Metrics
 from app.pool.workers.events import Events, PausedJob
 from app.pool.workers.outbox import Outbox
 from app.pool.workers.process import WorkerProcess
+
+logger = logging.getLogger(__name__)
 
 _SPILL_SECONDS = 30.0
 # How long a process gets to end by itself once its socket has closed, and again once killed.
@@ -172,6 +175,7 @@ class WorkerClient(asyncio.Protocol):
     def set_pausing(self, is_pausing: bool) -> None:
         """While this is set, every reply is paused, including those that are sent later."""
         if is_pausing and not self._is_pausing:
+            logger.info("Pausing the replies of %s, which must make way", self.model)
             self._pause(self._routes)
         self._is_pausing = is_pausing
 
