@@ -174,9 +174,8 @@ class WorkerClient(asyncio.Protocol):
 
     def set_pausing(self, is_pausing: bool) -> None:
         """While this is set, every reply is paused, including those that are sent later."""
-        if is_pausing and not self._is_pausing:
+        if is_pausing and not self._is_pausing and self._pause(self._routes):
             logger.info("Pausing the replies of %s, which must make way", self.model)
-            self._pause(self._routes)
         self._is_pausing = is_pausing
 
     def cap_threads(self, threads: int | None) -> None:
@@ -256,11 +255,12 @@ class WorkerClient(asyncio.Protocol):
         if self._is_pausing:
             self._pause(routes)
 
-    def _pause(self, routes: dict[int, _Route]) -> None:
-        """Other jobs are left to finish, since each is bounded by its input."""
-        for job_id, route in routes.items():
-            if isinstance(route.job, Generate):
-                self._queue(route.job.tenant, encode(Pause(job_id)))
+    def _pause(self, routes: dict[int, _Route]) -> bool:
+        """Whether any is a reply. Other jobs are left to finish, as their inputs bound them."""
+        replies = {id_: each.job for id_, each in routes.items() if isinstance(each.job, Generate)}
+        for job_id, job in replies.items():
+            self._queue(job.tenant, encode(Pause(job_id)))
+        return bool(replies)
 
     def _handle_some(self) -> None:
         """Handle one iteration's share of the reports. The worker is not read until all are."""
