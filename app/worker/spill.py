@@ -26,8 +26,7 @@ from app.worker import spill_file
 _log = logging.getLogger(__name__)
 
 _SUFFIX = ".kv"
-# States wait in memory for the disk: at most this many, in at most this share of free memory.
-_MAX_PENDING = 4
+# States on their way to or from the disk take at most this share of free memory.
 _MEMORY_SHARE = 0.75
 # Every entry's tokens stay in memory and are searched at admission, however small its state is.
 _MAX_FILES = 256
@@ -146,12 +145,10 @@ class DiskStore:
                 write: held for write, held in self._pending.items() if not write.done()
             }
             held = sum(self._pending.values())
-            fits = held + size <= _MEMORY_SHARE * (held + host_memory().free)
-            if fits and len(self._pending) < _MAX_PENDING:
+            if held + size <= _MEMORY_SHARE * (held + host_memory().free):
                 return True
-            if not self._pending:
-                _log.warning("A prefix of %d MiB was not saved: host memory is short.", size >> 20)
             if self.may_drop or not self._pending:
+                _log.warning("A prefix of %d MiB was not saved: host memory is short.", size >> 20)
                 return False
             next(iter(self._pending)).result()
 
@@ -173,6 +170,9 @@ class DiskStore:
         if prefix := entry.unwritten:
             return prefix
         try:
+            if (size := entry.path.stat().st_size) > _MEMORY_SHARE * host_memory().free:
+                _log.warning("A prefix of %d MiB was not read: host memory is short.", size >> 20)
+                return None
             prefix = spill_file.read(entry.path)
             _set_last_use(entry.path, time.time_ns())
         except (OSError, ValueError):

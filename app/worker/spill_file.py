@@ -3,13 +3,16 @@
 A prefix with checkpoints has a second magic, and a table of them after its token ids.
 """
 
-import mmap
+import os
 import struct
 import zlib
 from array import array
 from collections.abc import Iterable
+from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
+
+import numpy as np
 
 from app.engine.kv.store import SavedPrefix
 
@@ -35,13 +38,17 @@ class Contents(NamedTuple):
 
 def encode(name: str, prefix: SavedPrefix) -> list[Chunk]:
     """The bytes of the file with this name, in pieces, so that no state is copied."""
+    body, count = _body(prefix), len(prefix.tokens)
+    magic = _WITH_CHECKPOINTS if prefix.checkpoints else _PLAIN
+    return [_HEADER.pack(magic, count, _checksum(name, count, body)), *body]
+
+
+def _body(prefix: SavedPrefix) -> list[Chunk]:
     body: list[Chunk] = [array("q", prefix.tokens).tobytes()]
     if checkpoints := prefix.checkpoints:
         rows = (_ROW.pack(length, len(state)) for length, state in checkpoints.items())
         body += [_COUNT.pack(len(checkpoints)), *rows, *checkpoints.values()]
-    body.append(prefix.state)
-    magic, count = _WITH_CHECKPOINTS if checkpoints else _PLAIN, len(prefix.tokens)
-    return [_HEADER.pack(magic, count, _checksum(name, count, body)), *body]
+    return [*body, prefix.state]
 
 
 def read_contents(path: Path) -> Contents:
@@ -51,19 +58,23 @@ def read_contents(path: Path) -> Contents:
 
 
 def read(path: Path) -> SavedPrefix:
-    """The state stays in the page cache, which the kernel can reclaim, and is not copied."""
+    """The states are copied, and the copies are checked. A mapping would change with its file."""
     with path.open("rb") as file:
-        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        tokens, sizes, checksum = _read_contents(file, len(data))
-        start = file.tell()
-    if checksum != _checksum(path.name, len(tokens), [data[_HEADER.size :]]):
+        end = os.fstat(file.fileno()).st_size
+        tokens, sizes, checksum = _read_contents(file, end)
+        if (state_size := end - file.tell() - sum(sizes.values())) < 0:
+            raise ValueError(path)
+        checkpoints = {length: _copy(file, size) for length, size in sizes.items()}
+        prefix = SavedPrefix(tokens, _copy(file, state_size), checkpoints)
+    if checksum != _checksum(path.name, len(tokens), _body(prefix)):
         raise ValueError(path)
-    checkpoints = {}
-    for length, size in sizes.items():
-        # These live on, and a view would keep the file on the disk after it is removed.
-        checkpoints[length] = memoryview(bytes(data[start : start + size]))
-        start += size
-    return SavedPrefix(tokens, data[start:], checkpoints)
+    return prefix
+
+
+def _copy(file: BufferedReader, size: int) -> memoryview:
+    # numpy asks for huge pages, which are filled much sooner than those of `bytes`.
+    buffer = np.empty(size, np.uint8).data
+    return buffer[: file.readinto(buffer)]
 
 
 def _read_contents(file: BinaryIO, file_size: int) -> Contents:

@@ -242,3 +242,35 @@ def test_a_prefix_that_was_read_for_a_cancelled_request_is_let_go(tmp_path, monk
     released.set()
     store.close()
     assert [state() for state in states] == [None]
+
+
+def test_every_conversation_that_one_prompt_pushes_out_is_saved(tmp_path, monkeypatch):
+    released, encode = threading.Event(), spill_file.encode
+    monkeypatch.setattr(spill_file, "encode", lambda *given: released.wait(60) and encode(*given))
+    store = open_store(tmp_path)
+    rig = Rig(FakeRunner(cells=10_000, slots=64), store=store)
+    for letter in range(48):
+        rig.run([letter] * 200, job(1))
+    rig.run([48] * 9900, job(1))
+    released.set()
+    store.close()
+    assert len(list(tmp_path.iterdir())) == 48
+
+
+@pytest.mark.parametrize("checkpoints", [{}, CHECKPOINTS])
+def test_what_is_restored_is_what_was_checked(tmp_path, checkpoints):
+    store_one(tmp_path, checkpoints)
+    prefix = open_store(tmp_path).take("space", TOKENS)
+    (entry,) = tmp_path.iterdir()
+    with entry.open("r+b") as file:
+        file.write(bytes(entry.stat().st_size))
+    assert prefix == (TOKENS, STATE, checkpoints)
+
+
+def test_an_entry_that_host_memory_cannot_hold_is_kept_for_later(tmp_path, monkeypatch):
+    store_one(tmp_path)
+    store = open_store(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr("app.worker.spill.host_memory", lambda: HostMemory(10_000, 6000))
+        assert store.take("space", TOKENS) is None
+    assert store.take("space", TOKENS) == (TOKENS, STATE, {})
