@@ -75,6 +75,8 @@ class Catalog:
         if not self._scan or self._scan.done():
             self._scan = asyncio.create_task(self._scan_folders())
         await asyncio.shield(self._scan)
+        if name and (why := self._folders.refused.get(name)) and name not in self._pool.names():
+            raise ModelNotFoundError(f"The model {name!r} is not served yet. {why}", param="model")
 
     def _is_in_place(self, name: str) -> bool:
         try:
@@ -84,7 +86,7 @@ class Catalog:
         return in_folder is None or Path(in_folder.source).exists()
 
     async def _scan_folders(self) -> None:
-        if await self._folders.scan(self._hub, self._pool.inspect):
+        if await self._folders.scan(self._hub.cache):
             self._update()
 
     def _update(self) -> ModelChanges:

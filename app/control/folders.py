@@ -3,27 +3,28 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from app.config.model import ModelSettings
-from app.core.errors import CorralError, SourceError
-from app.core.loading import ModelFiles
-from app.hub.selection import is_gguf
-from app.hub.sources import folder_models
-from app.hub.store import Hub
-from app.pool.files import FileStamps
-from app.pool.sources import Sources
+from app.core.errors import SourceError
+from app.hub.cache import Cache
+from app.hub.integrity import Writers, require_whole
+from app.hub.local import locate
+from app.hub.selection import is_gguf, numbered_parts
+from app.hub.sources import LocalSource, folder_models
 
 logger = logging.getLogger(__name__)
 
-# Some downloaders give a file its full length first, so it must also stay unchanged for this long.
+# A file's writer may be on another machine, so the file must also stay unchanged for this long.
 _QUIET_SECONDS = 0.25
-# Inspecting a file takes a process, so one that had lain this long before the start is trusted.
-_SETTLED_SECONDS = 600.0
+# A large vocabulary takes tens of milliseconds to read past. Once a scan has read this much, it
+# lists the other files unread and leaves them to the next. A load checks its files in any case.
+_HEADER_BYTES_PER_SCAN = 2**26
 
-Inspect = Callable[[ModelFiles, ModelSettings], Awaitable[None]]
+# The size and the modification time of each of a model's files.
+_Stamps = dict[str, tuple[int, float]]
 
 
 class ServedFolders:
@@ -37,86 +38,97 @@ class ServedFolders:
             for found in folders.values()
             for name, source in found.items()
         }
-        self._started = time.monotonic()
-        # The first scan checks these. A folder's only model is preloaded, which reports its fault.
-        self._unchecked = {
-            name
-            for found in folders.values()
-            for name, source in found.items()
-            if len(found) > 1 and is_gguf(source)
-        }
         # The id and source of each model that a folder once held, and holds no more.
         self.dropped: set[tuple[str, str]] = set()
+        # Why each file that is there is not served, by the id that it would have.
+        self.refused: dict[str, str] = {}
+        # The sources that need no check. A folder's only model is preloaded, which reports its
+        # fault, and Ollama's models were checked against their manifests.
+        self._checked = {
+            source
+            for found in folders.values()
+            for source in found.values()
+            if len(found) == 1 or not is_gguf(source)
+        }
         self._context = context
-        # The files that are not whole, by source, as they were when that was found.
-        self._refused: dict[str, FileStamps] = {}
-        # What was last logged about each source that lacks a file.
-        self._incomplete: dict[str, str] = {}
 
-    async def scan(self, hub: Hub, inspect: Inspect) -> bool:
-        """Update `models` and `dropped`, and say whether they changed."""
-        found = await asyncio.to_thread(self._list)
-        present = {source for _, source in found}
-        self._refused = {source: at for source, at in self._refused.items() if source in present}
-        self._incomplete = {s: why for s, why in self._incomplete.items() if s in present}
-        # A model keeps its id, even if a new file of the same name would now change it.
-        models = {name: each for name, each in self.models.items() if each.source in present}
-        known = {each.source for each in models.values()}
-        for name in self._unchecked & models.keys():
-            if not await self._was_whole(models[name], hub, inspect):
-                del models[name]
-        self._unchecked.clear()
-        for name, source in found:
-            if source not in known and name not in models:
-                settings = ModelSettings(source=source, context=self._context)
-                if await self._is_whole(settings, hub, inspect):
-                    models[name] = settings
+    async def scan(self, cache: Cache) -> bool:
+        """Update `models`, `dropped` and `refused`, and say whether the models changed."""
+        models, refused = await asyncio.to_thread(self._look, cache)
+        for name, why in refused.items() - self.refused.items():
+            logger.warning("%s is not served yet: %s", name, why)
         self.dropped = (self.dropped | _identities(self.models)) - _identities(models)
-        self.models, before = models, self.models
+        self.models, self.refused, before = models, refused, self.models
         return models != before
 
-    async def _was_whole(self, settings: ModelSettings, hub: Hub, inspect: Inspect) -> bool:
-        """The same as `_is_whole`, for a model that was there at start-up."""
-        with suppress(SourceError):
-            files = await asyncio.to_thread(hub.fetch, settings.source)
-            age = FileStamps(Sources(files, None), settings).age()
-            if age > time.monotonic() - self._started + _SETTLED_SECONDS:
-                return True
-        return await self._is_whole(settings, hub, inspect)
-
-    def _list(self) -> list[tuple[str, str]]:
+    def _look(self, cache: Cache) -> tuple[dict[str, ModelSettings], dict[str, str]]:
         found: list[tuple[str, str]] = []
         for folder in self.paths:
             # A folder that has gone, or cannot be read, holds nothing that could be loaded.
-            try:
+            with suppress(SourceError):
                 found += folder_models(folder).items()
-            except SourceError:
-                continue
-        return found
+        present = {source for _, source in found}
+        self._checked &= present
+        # A model keeps its id, even if a new file of the same name would now change it.
+        models = {name: each for name, each in self.models.items() if each.source in present}
+        known = {each.source for each in models.values()}
+        for name, source in found:
+            if source not in known and name not in models:
+                models[name] = ModelSettings(source=source, context=self._context)
+        unchecked = {
+            n: each.source for n, each in models.items() if each.source not in self._checked
+        }
+        refused = self._check(unchecked, cache)
+        return {name: each for name, each in models.items() if name not in refused}, refused
 
-    async def _is_whole(self, settings: ModelSettings, hub: Hub, inspect: Inspect) -> bool:
-        source = settings.source
-        if source in self._refused and not self._refused[source].touched():
-            return False
-        try:
-            files = await asyncio.to_thread(hub.fetch, source)
-        except SourceError as error:
-            # A part of a split model has yet to arrive, or one of Ollama's blobs is missing.
-            if self._incomplete.get(source) != error.message:
-                logger.warning("%s is not served yet: %s", source, error)
-            self._incomplete[source] = error.message
-            return False
-        stamps = FileStamps(Sources(files, None), settings)
-        await asyncio.sleep(_QUIET_SECONDS - min(max(stamps.age(), 0), _QUIET_SECONDS))
-        if stamps.touched():
-            return False
-        try:
-            await inspect(files, settings)
-        except CorralError as error:
-            logger.warning("%s is not served yet: %s", source, error)
-            self._refused[source] = stamps
-            return False
-        return not stamps.touched()
+    def _check(self, sources: Mapping[str, str], cache: Cache) -> dict[str, str]:
+        """Why each of these models cannot be served, if it cannot."""
+        refused: dict[str, str] = {}
+        stamps: dict[str, _Stamps] = {}
+        for name, source in sources.items():
+            try:
+                stamps[name] = _stamps(_files_of(source, cache))
+            except SourceError as error:
+                refused[name] = error.message
+        newest = max((at for each in stamps.values() for _, at in each.values()), default=0)
+        time.sleep(_QUIET_SECONDS - min(max(time.time() - newest, 0), _QUIET_SECONDS))
+        writers, budget = Writers(), _HEADER_BYTES_PER_SCAN
+        # The newest files are the likeliest to be unfinished.
+        for name in sorted(stamps, key=lambda name: -max(at for _, at in stamps[name].values())):
+            paths = list(stamps[name])
+            try:
+                for path in paths:
+                    writers.require_closed(path)
+                if _stamps(paths) != stamps[name]:
+                    raise SourceError(f"{sources[name]} is still being written.")
+                if budget > 0 or name in self.refused:
+                    budget -= _require_model(paths)
+                    self._checked.add(sources[name])
+            except SourceError as error:
+                refused[name] = error.message
+        return refused
+
+
+def _files_of(source: str, cache: Cache) -> list[str]:
+    files = locate(LocalSource(Path(source)), cache)
+    assert files
+    return [*numbered_parts(files.model), *filter(None, [files.projector])]
+
+
+def _stamps(paths: list[str]) -> _Stamps:
+    try:
+        return {path: ((s := Path(path).stat()).st_size, s.st_mtime) for path in paths}
+    except OSError as error:
+        raise SourceError(f"{error.filename} cannot be read: {error.strerror}.") from None
+
+
+def _require_model(paths: list[str]) -> int:
+    """Returns how many bytes of headers that took."""
+    headers = [require_whole(path) for path in paths]
+    is_adapter = headers[0].metadata.get("general.type") == "adapter"
+    if is_adapter or not any(header.tensors for header in headers):
+        raise SourceError(f"{paths[0]} holds only an adapter or a vocabulary, and no model.")
+    return sum(header.length for header in headers)
 
 
 def _identities(models: Mapping[str, ModelSettings]) -> set[tuple[str, str]]:

@@ -64,9 +64,8 @@ class Reloader:
     async def reload(self) -> Reloaded:
         """Raises an `InvalidRequestError` that says what is wrong, if nothing was changed."""
         async with self._lock:
-            await self._catalog.refresh()
             try:
-                settings, needs_restart = await asyncio.to_thread(self._prepare)
+                settings, needs_restart = await self._read_settings()
                 self._adopt(settings)
             except ConfigError as error:
                 message = f"The reload changed nothing. {error.message}"
@@ -93,6 +92,14 @@ class Reloader:
     async def _reload_quietly(self) -> None:
         with suppress(InvalidRequestError):
             await self.reload()
+
+    async def _read_settings(self) -> tuple[Settings, list[str]]:
+        """Revoking a key must not wait for the served folders, so they are scanned only at need."""
+        with suppress(ConfigError):
+            return await asyncio.to_thread(self._prepare)
+        # The file may name a model that has appeared in one since the last scan.
+        await self._catalog.refresh()
+        return await asyncio.to_thread(self._prepare)
 
     def _prepare(self) -> tuple[Settings, list[str]]:
         running = self._catalog.settings

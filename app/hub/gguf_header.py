@@ -10,7 +10,7 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from app.core.errors import SourceError
 
@@ -20,6 +20,10 @@ _SCALARS = {number: struct.Struct(f"<{code}") for number, code in _CODES.items()
 _UINT32, _STRING, _ARRAY, _UINT64 = 4, 8, 9, 10
 _LONGEST_ARRAY = 256
 _TOKENS = "tokenizer.ggml.tokens"
+_ENCODERS = ("t5", "t5encoder")
+_POOLING = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
+_CHUNK_BYTES = 2**17
+_DEFAULT_ALIGNMENT = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,19 +35,49 @@ class GgufHeader:
     parameters: int
     # The tokens that are written like <tag>.
     tags: frozenset[str]
+    tensors: int = 0
+    # The header's own bytes, and those of a file that holds all of its tensors.
+    length: int = 0
+    end: int = 0
+    # The start and the size of each normalisation's weights.
+    norms: tuple[tuple[int, int], ...] = ()
+    has_rank_head: bool = False
+
+    @property
+    def causal(self) -> bool:
+        family = self.metadata.get("general.architecture")
+        return family not in _ENCODERS and self.metadata.get(f"{family}.attention.causal", True)
+
+    @property
+    def pooling(self) -> str | None:
+        family = self.metadata.get("general.architecture")
+        return _POOLING.get(str(self.metadata.get(f"{family}.pooling_type")))
+
+
+class _Tensor(NamedTuple):
+    name: str
+    weights: int
+    # From the start of the tensors' data, and in bytes.
+    offset: int
+    size: int
 
 
 def read_header(path: str) -> GgufHeader:
     """Raises `SourceError` unless the file starts like a GGUF."""
     try:
         stat = Path(path).stat()
-        return _read(path, stat.st_size, stat.st_mtime_ns)
-    except (OSError, ValueError, KeyError, struct.error, RecursionError) as error:
-        raise SourceError(f"{path} cannot be read as a GGUF file: {error}.") from None
+        return _read(path, stat.st_size, stat.st_ctime_ns)
+    except OSError as error:
+        cause = error.strerror
+    except ValueError as error:
+        cause = str(error)
+    except (LookupError, OverflowError, struct.error, RecursionError):
+        cause = "its header is truncated or damaged"
+    raise SourceError(f"{path} cannot be read as a GGUF file: {cause}.")
 
 
-@functools.lru_cache(maxsize=256)
-def _read(path: str, size: int, _modified: int) -> GgufHeader:
+@functools.lru_cache(maxsize=1024)
+def _read(path: str, size: int, _touched: int) -> GgufHeader:
     with Path(path).open("rb") as file:
         return _Reader(file, size).header()
 
@@ -64,8 +98,21 @@ class _Reader:
         for _ in range(pairs):
             key = self._string()
             metadata[key] = self._value(self._scalar(_UINT32), key)
-        parameters = sum(self._tensor_size() for _ in range(tensors))
-        return GgufHeader(metadata, parameters, frozenset(self._tags))
+        table = [self._tensor() for _ in range(tensors)]
+        length, alignment = self._file.tell(), metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
+        if not isinstance(alignment, int) or alignment < 1:
+            raise ValueError("its alignment is damaged")
+        data = length + -length % alignment
+        return GgufHeader(
+            metadata,
+            sum(each.weights for each in table),
+            frozenset(self._tags),
+            tensors,
+            length,
+            end=max((data + each.offset + each.size for each in table), default=length),
+            norms=tuple((data + t.offset, t.size) for t in table if t.name.endswith("norm.weight")),
+            has_rank_head=any(t.name in ("cls.weight", "cls.output.weight") for t in table),
+        )
 
     def _value(self, kind: int, key: str) -> Any:
         if kind == _STRING:
@@ -73,27 +120,40 @@ class _Reader:
         if kind != _ARRAY:
             return self._scalar(kind)
         kind, count = self._scalar(_UINT32), self._length()
-        if key == _TOKENS:
-            tokens = (self._string() for _ in range(count))
-            self._tags.update(token for token in tokens if token[-1:] == ">" and "<" in token)
+        if kind == _STRING and (key == _TOKENS or count > _LONGEST_ARRAY):
+            self._skip_strings(count, keeps_tags=key == _TOKENS)
         elif count <= _LONGEST_ARRAY:
             return [self._value(kind, key) for _ in range(count)]
-        elif kind == _STRING:
-            for _ in range(count):
-                self._file.read(self._length())
         else:
             self._file.seek(count * _SCALARS[kind].size, os.SEEK_CUR)
         return None
 
-    def _tensor_size(self) -> int:
-        self._string()
-        dimensions = self._scalar(_UINT32)
+    def _skip_strings(self, count: int, *, keeps_tags: bool) -> None:
+        """Nearly all of a header is such strings, so this loop makes one call for each."""
+        unpack = _SCALARS[_UINT64].unpack_from
+        chunk, end, last = b"", 0, -1
+        for _ in range(count):
+            if end > last:
+                self._file.seek(end - len(chunk), os.SEEK_CUR)
+                chunk, end = self._file.read(_CHUNK_BYTES), 0
+                last = len(chunk) // 2
+            start = end + 8
+            end = start + unpack(chunk, end)[0]
+            if keeps_tags and chunk[end - 1 : end] == b">" and b"<" in chunk[start:end]:
+                self._tags.add(chunk[start:end].decode(errors="replace"))
+        self._file.seek(end - len(chunk), os.SEEK_CUR)
+
+    def _tensor(self) -> _Tensor:
+        # It brings numpy, which a server does not need before it reads a header.
+        from gguf import GGML_QUANT_SIZES
+
+        name, dimensions = self._string(), self._scalar(_UINT32)
         if dimensions > 4:
             raise ValueError("a tensor has too many dimensions")
-        size: int = math.prod(self._scalar(_UINT64) for _ in range(dimensions))
-        # Its type and its offset.
-        self._file.read(4 + 8)
-        return size
+        weights = math.prod(self._scalar(_UINT64) for _ in range(dimensions))
+        # llama.cpp may know newer types than this package does. None takes under a bit a weight.
+        block, block_bytes = GGML_QUANT_SIZES.get(self._scalar(_UINT32), (8, 1))
+        return _Tensor(name, weights, self._scalar(_UINT64), weights // block * block_bytes)
 
     def _scalar(self, kind: int) -> Any:
         layout = _SCALARS[kind]

@@ -1,5 +1,9 @@
 """Finds the files of a source that needs no download or conversion."""
 
+import time
+from collections.abc import Hashable
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -9,6 +13,9 @@ from app.hub import ollama, selection
 from app.hub.cache import Cache, fingerprint
 from app.hub.configs import config_files
 from app.hub.sources import HubSource, LocalSource, list_folder
+
+# Two changes to a folder within this time can give it the same timestamp.
+_CLOCK_TICK_SECONDS = 0.02
 
 
 def locate(source: HubSource | LocalSource, cache: Cache) -> ModelFiles | None:
@@ -24,7 +31,8 @@ def locate(source: HubSource | LocalSource, cache: Cache) -> ModelFiles | None:
     names = list_folder(path)
     chosen = selection.choose(names, source.selector, str(path))
     if chosen is not None:
-        return _filled(_files(path, chosen, names), _around(path / chosen.parts[0]))
+        files = _files(path, chosen, selection.Listing(names))
+        return _filled(files, _around(path / chosen.parts[0]))
     converted = cache.repo(source).find(source.selector, folder_state(path))
     return converted and replace(converted, configs=_paths(path, config_files(names)))
 
@@ -45,15 +53,37 @@ def _around(model: Path) -> ModelFiles:
 
 
 def _within(folder: Path, model: Path, *patterns: str) -> ModelFiles:
-    paths = (model, *(path for pattern in patterns for path in folder.glob(pattern)))
-    names = [path.relative_to(folder).as_posix() for path in paths]
-    return _files(folder, selection.files_of(names[0], names, str(folder)), names)
+    name, listing = model.relative_to(folder).as_posix(), _listing(folder, patterns, _state(model))
+    if name not in listing.names:
+        # It is hidden, or newer than the listing.
+        listing = selection.Listing([name, *_glob(folder, patterns)])
+    return _files(folder, listing.files_of(name, str(folder)), listing)
 
 
-def _files(folder: Path, chosen: selection.GgufFiles, names: list[str]) -> ModelFiles:
+@lru_cache(maxsize=64)
+def _listing(folder: Path, patterns: tuple[str, ...], _state: Hashable) -> selection.Listing:
+    """It is shared by a folder's models, or describing them all would take quadratic time."""
+    return selection.Listing(_glob(folder, patterns))
+
+
+def _state(model: Path) -> Hashable:
+    """A value that changes with the names beside a model, and in any case every second."""
+    with suppress(OSError):
+        status, now = model.parent.stat(), time.time()
+        if abs(now - status.st_ctime) > _CLOCK_TICK_SECONDS:
+            return status.st_ctime_ns, int(now)
+    return object()
+
+
+def _glob(folder: Path, patterns: tuple[str, ...]) -> list[str]:
+    paths = (path for pattern in patterns for path in folder.glob(pattern))
+    return [path.relative_to(folder).as_posix() for path in paths]
+
+
+def _files(folder: Path, chosen: selection.GgufFiles, listing: selection.Listing) -> ModelFiles:
     projector = chosen.projector and str(folder / chosen.projector)
     head = chosen.head and str(folder / chosen.head)
-    configs = config_files(names) if selection.is_one_model(names) else []
+    configs = config_files(listing.names) if listing.is_one_model else []
     return ModelFiles(str(folder / chosen.parts[0]), projector, head, _paths(folder, configs))
 
 

@@ -1,9 +1,10 @@
 """Which files of a repository or folder make up a model, judged by their names alone."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import chain
 from pathlib import PurePosixPath
 
 from app.core.errors import SourceError
@@ -73,7 +74,7 @@ def quantization(name: str) -> str:
 
 def models(names: Sequence[str]) -> list[str]:
     """The GGUFs that can be served, each by its first part."""
-    first_parts = {_numbered_parts(name)[0] for name in names if is_gguf(name)}
+    first_parts = {numbered_parts(name)[0] for name in names if is_gguf(name)}
     whole = {(PurePosixPath(n).parent, stem(n)) for n in first_parts if not _PART.search(n)}
 
     def is_second_copy(name: str) -> bool:
@@ -86,37 +87,39 @@ def models(names: Sequence[str]) -> list[str]:
     return [name for name in found if not _DRAFTER_WORD.search(stem(name))] or found
 
 
-def is_one_model(names: Sequence[str]) -> bool:
-    """Whether every GGUF that can be served is a quantisation of the same model."""
-    return len({_family(name) for name in models(names)}) == 1
+class Listing:
+    """The names in a folder, indexed so that finding one model's files does not read them all."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = frozenset(names)
+        # Whether every GGUF that can be served is a quantisation of the same model.
+        self.is_one_model = len({_family(name) for name in models(names)}) == 1
+        heads = sorted(name for name in names if is_head(name) and not _PART.search(name))
+        self._heads = _by_family(heads)
+        self._projectors = _by_family(filter(_is_projector, names))
+
+    def files_of(self, model: str, origin: str) -> GgufFiles:
+        """Every part of a model, with the side files that belong to it."""
+        whole = parts(model, self.names, origin)
+        first = whole[0]
+        head = self._best(first, self._heads, (quantization(first), *_MODEL_ORDER))
+        return GgufFiles(whole, self._best(first, self._projectors, _PROJECTOR_ORDER), head)
+
+    def _best(self, model: str, families: dict[str, list[str]], order: Sequence[str]) -> str | None:
+        """A side file that is named after the model, or that has no other model to belong to."""
+        if not families or _is_accessory(model):
+            return None
+        others = chain.from_iterable(families.values()) if self.is_one_model else ()
+        candidates = families.get(_family(model)) or others
+        return min(candidates, key=lambda name: _rank(name, order), default=None)
 
 
-def parts(name: str, names: Sequence[str], origin: str) -> tuple[str, ...]:
+def parts(name: str, names: Collection[str], origin: str) -> tuple[str, ...]:
     """Every part of the file that `name` belongs to."""
-    expected = _numbered_parts(name)
+    expected = numbered_parts(name)
     if missing := [part for part in expected if part not in names]:
         raise SourceError(f"A split model in {origin} lacks {_listed(missing)}. Get every part.")
     return expected
-
-
-def projector(model: str, names: Sequence[str]) -> str | None:
-    """Find a projector that is named after the model, or that has no other model to belong to."""
-    candidates = _belonging_to(model, [name for name in names if _is_projector(name)], names)
-    return min(candidates, key=lambda name: _rank(name, _PROJECTOR_ORDER), default=None)
-
-
-def head(model: str, names: Sequence[str]) -> str | None:
-    """Find an MTP head by the same rule, with the model's own quantisation if there is one."""
-    heads = sorted(name for name in names if is_head(name) and not _PART.search(name))
-    order = (quantization(model), *_MODEL_ORDER)
-    candidates = _belonging_to(model, heads, names)
-    return min(candidates, key=lambda name: _rank(name, order), default=None)
-
-
-def files_of(model: str, names: Sequence[str], origin: str) -> GgufFiles:
-    """Every part of a model, with the side files that belong to it."""
-    whole = parts(model, names, origin)
-    return GgufFiles(whole, projector(whole[0], names), head(whole[0], names))
 
 
 def choose(names: Sequence[str], selector: str, origin: str) -> GgufFiles | None:
@@ -129,7 +132,7 @@ def choose(names: Sequence[str], selector: str, origin: str) -> GgufFiles | None
             f"Name one, as in {origin}:{matches[0]}."
         )
     if matches:
-        return files_of(matches[0], names, origin)
+        return Listing(names).files_of(matches[0], origin)
     convertible = not is_gguf(selector) and any(map(_WEIGHTS.fullmatch, names))
     if convertible or not available:
         return None
@@ -174,11 +177,11 @@ def matching(names: Sequence[str], selector: str) -> list[str]:
     return next(filter(None, closest_first), [])
 
 
-def _belonging_to(model: str, side_files: list[str], names: Sequence[str]) -> list[str]:
-    if _is_accessory(model):
-        return []
-    own = [name for name in side_files if _family(name) == _family(model)]
-    return own or (side_files if is_one_model(names) else [])
+def _by_family(names: Iterable[str]) -> dict[str, list[str]]:
+    families: dict[str, list[str]] = {}
+    for name in names:
+        families.setdefault(_family(name), []).append(name)
+    return families
 
 
 def _preferred(available: Sequence[str]) -> list[str]:
@@ -193,7 +196,8 @@ def _rank(name: str, order: Sequence[str]) -> tuple[int, bool]:
     return (order.index(plain), plain != label) if plain in order else (len(order), False)
 
 
-def _numbered_parts(name: str) -> tuple[str, ...]:
+def numbered_parts(name: str) -> tuple[str, ...]:
+    """The names that the parts of a split file must have, whether or not they exist."""
     match = _PART.search(name)
     if match is None or not int(match[2]):
         return (name,)

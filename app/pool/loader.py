@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -28,7 +29,7 @@ from app.pool.placement.eviction import Resident, choose_victims
 from app.pool.placement.fit import DoesNotFitError
 from app.pool.placement.swapping import WaitingLoad, swap_time
 from app.pool.planning.placer import Placement, Placer, UnloadedModel
-from app.pool.sources import Sources
+from app.pool.sources import Fetcher, Sources
 from app.pool.workers.client import WorkerClient
 
 logger = logging.getLogger(__name__)
@@ -66,6 +67,8 @@ class Loader:
         # The GPU memory of workers that have exited, each with the time until which it is awaited.
         self._returning: list[tuple[float, Memory]] = []
         self._abandoned: WorkerClient | None = None
+        # Each model's files as they were when they were found whole, so that a swap checks none.
+        self._written: WeakKeyDictionary[Fetcher, FileStamps] = WeakKeyDictionary()
 
     def notice(self, entry: PoolEntry) -> None:
         """A model became idle, was unloaded, or gained or lost a waiter, so loads decide again."""
@@ -133,6 +136,7 @@ class Loader:
             try:
                 while True:
                     files = FileStamps(sources, entry.settings)
+                    await self._require_written(entry, sources, files)
                     placement, need, victims = await self._decide(entry, sources, shrink)
                     if victims and not (may_evict and self._may_swap(entry, victims)):
                         return None
@@ -156,6 +160,12 @@ class Loader:
                 if worker:
                     self._abandoned = worker
                     await worker.stop(spill=False)
+
+    async def _require_written(self, entry: PoolEntry, sources: Sources, now: FileStamps) -> None:
+        checked = self._written.get(fetcher := entry.fetcher)
+        if not checked or checked.touched():
+            await asyncio.to_thread(sources.require_written, entry.settings)
+            self._written[fetcher] = now
 
     async def _decide(
         self, entry: PoolEntry, sources: Sources, shrink: bool

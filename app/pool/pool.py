@@ -147,9 +147,9 @@ class Pool:
         """Look for the model's files afresh, and load it again once its requests have ended."""
         self._entries[model].renew(why)
 
-    async def inspect(self, files: ModelFiles, settings: ModelSettings) -> None:
+    async def inspect(self, files: ModelFiles) -> None:
         """Raises a `CorralError` unless llama.cpp finds the files to be a whole model."""
-        await self._placer.task(files, settings)
+        await self._placer.traits(files)
 
     @property
     def ready(self) -> bool:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from app.config.model import ModelSettings
 from app.core.errors import SourceError
 from app.core.loading import ModelFiles
-from app.hub import selection
+from app.hub import integrity, selection
 from app.hub.store import Hub
 
 
@@ -27,6 +27,13 @@ class Sources:
     def exist(self) -> bool:
         paths = (self.files.model, self.files.projector, self.files.head, self.draft)
         return all(Path(path).exists() for path in (*paths, *self.files.configs) if path)
+
+    def require_written(self, model: ModelSettings) -> None:
+        """Raises a `SourceError` if a file has its full length, but not yet its content."""
+        adapters = (str(adapter.path) for adapter in model.adapters.values())
+        # A bad MTP head costs only speed, so it never keeps its model from loading.
+        paths = filter(None, (self.files.model, self.files.projector, self.draft, *adapters))
+        integrity.require_written(part for path in paths for part in selection.numbered_parts(path))
 
     def model_bytes(self) -> int:
         """The size of the model's file, or of its first part."""

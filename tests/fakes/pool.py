@@ -14,7 +14,7 @@ from app.pool.placement.fit import DoesNotFitError
 from app.pool.placement.margins import Margins
 from app.pool.planning.placer import Placement
 from app.pool.pool import Pool
-from tests.fakes.worker import Reply, Script, commands_of, jobs_of, read_script
+from tests.fakes.worker import GGUF_HEADER, Reply, Script, commands_of, jobs_of, read_script
 
 __all__ = ["Reply", "Script", "commands_of", "jobs_of", "scripted_pool", "write_script"]
 
@@ -30,7 +30,8 @@ def write_script(path, **fields):
     """Write a `Script`, and return the path to give as a model's source."""
     # Renamed into place, since a worker may be reading the old one.
     partial = Path(f"{path}.partial")
-    partial.write_bytes(msgspec.json.encode(Script(**fields)))
+    header = b"" if Path(path).suffix == ".json" else GGUF_HEADER
+    partial.write_bytes(header + msgspec.json.encode(Script(**fields)))
     partial.replace(path)
     return str(path)
 

@@ -66,8 +66,12 @@ class Script(Struct, kw_only=True):
     load: str = "ok"
 
 
+# A GGUF's header with one tensor of one float, for the places where only a GGUF is taken.
+GGUF_HEADER = struct.pack("<4sIQQQ1sIQIQ7x", b"GGUF", 3, 1, 0, 1, b"w", 1, 1, 0, 0)
+
+
 def read_script(path):
-    return msgspec.json.decode(Path(path).read_bytes(), type=Script)
+    return msgspec.json.decode(Path(path).read_bytes().removeprefix(GGUF_HEADER), type=Script)
 
 
 def commands_of(script_path):

@@ -1,7 +1,7 @@
 import pytest
 
 from app.core.errors import SourceError
-from app.hub.selection import GgufFiles, choose, models, projector, quantization, safetensors
+from app.hub.selection import GgufFiles, Listing, choose, models, quantization, safetensors
 
 NAMES = [
     "README.md",
@@ -73,8 +73,8 @@ def test_safetensors_are_converted_only_when_no_gguf_fits():
 
 def test_a_projector_goes_only_with_its_own_model():
     names = ["eyes-Q4_0.gguf", "text-Q4_0.gguf", "mmproj-eyes-f16.gguf", "mmproj-model-f16.gguf"]
-    assert projector("eyes-Q4_0.gguf", names) == "mmproj-eyes-f16.gguf"
-    assert projector("text-Q4_0.gguf", names) is None
+    assert Listing(names).files_of("eyes-Q4_0.gguf", "").projector == "mmproj-eyes-f16.gguf"
+    assert Listing(names).files_of("text-Q4_0.gguf", "").projector is None
     assert choose(names, "mmproj-model-f16.gguf", "acme/m").projector is None
 
 

@@ -20,15 +20,15 @@ from app.core.loading import ModelFiles
 from app.core.status import ModelStatus
 from app.hub.configs import read_defaults
 from app.hub.gguf_header import GgufHeader, read_header
+from app.hub.selection import numbered_parts
 from app.pool.names import Target
+from app.pool.placement.sizing import task_of
 from app.pool.pool import Pool
 
 _TEMPLATE = "tokenizer.chat_template"
-_FIRST_PART = re.compile(r"-00001-of-(\d{5})\.gguf$")
 # llama.cpp knows the token that opens a gap by one of these keys, or else by its spelling.
 _INFILL_KEYS = ("tokenizer.ggml.fim_pre_token_id", "tokenizer.ggml.prefix_token_id")
 _INFILL_TOKEN = re.compile(r"fim.(prefix|begin)|code_prefix|<PRE>")
-_RANK_POOLING = 4
 _OPTION_NAMES = {"max_tokens": "num_predict"}
 _NO_HEADER = GgufHeader({}, 0, frozenset())
 _NO_DEFAULTS = ModelDefaults()
@@ -144,7 +144,7 @@ class ModelCard:
         ]
 
     def _capabilities(self, template: str) -> list[str]:
-        if (task := self._status.task or self._likely_task()) != "generate":
+        if (task := self._status.task or task_of(self._files.header, self._settings)) != "generate":
             return ["embedding"] if task == "embed" else []
         has_infill = any(key in self._metadata for key in _INFILL_KEYS) or any(
             map(_INFILL_TOKEN.search, self._files.header.tags)
@@ -157,19 +157,12 @@ class ModelCard:
         # A template that knows no tools is given a generic format, so every model takes them.
         return ["completion", "tools", *(name for name, present in optional.items() if present)]
 
-    def _likely_task(self) -> str:
-        pooling = self._settings.pooling or self._metadata.get(f"{self._family}.pooling_type")
-        if pooling in ("rank", _RANK_POOLING):
-            return "rerank"
-        is_causal = self._metadata.get(f"{self._family}.attention.causal", True)
-        return "generate" if is_causal and not pooling else "embed"
-
 
 def _read_files(files: ModelFiles) -> _Files:
     # It brings numpy, which a server that is never asked for this list does not need.
     from gguf import LlamaFileType
 
-    parts = _parts(files.model)
+    parts = numbered_parts(files.model)
     headers = [read_header(part) for part in parts]
     stats = [Path(path).stat() for path in (*parts, files.projector) if path]
     types = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
@@ -182,13 +175,6 @@ def _read_files(files: ModelFiles) -> _Files:
         has_projector=files.projector is not None,
         defaults=read_defaults(files),
     )
-
-
-def _parts(first: str) -> list[str]:
-    if not (match := _FIRST_PART.search(first)):
-        return [first]
-    stem, count = first[: match.start()], match[1]
-    return [f"{stem}-{part:05}-of-{count}.gguf" for part in range(1, int(count) + 1)]
 
 
 def _shortened(count: int) -> str:

@@ -76,7 +76,7 @@ async def status(
 
 @router.get("/chat-models")
 async def chat_models(pool: PoolDep) -> list[ChatModel]:
-    """The first call may be slow, since it reads the files of the models that have never loaded."""
+    """The first call reads the headers of the models that have never loaded."""
     await pool.refresh(None)
     models = []
     for name in dict.fromkeys(pool.names()):

@@ -1,6 +1,7 @@
 """Works out a model's task, its default sizes, and the smaller and larger sizes to try."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -30,7 +31,18 @@ _GPU_SEQUENCE_ALLOWANCE = 2**26
 _CONTEXTS_CACHED = (8, 4, 2)
 
 
-def task_of(traits: ModelTraits, model: ModelSettings) -> Task:
+class TaskTraits(Protocol):
+    """What a model's file says of its task."""
+
+    @property
+    def causal(self) -> bool: ...
+    @property
+    def pooling(self) -> str | None: ...
+    @property
+    def has_rank_head(self) -> bool: ...
+
+
+def task_of(traits: TaskTraits, model: ModelSettings) -> Task:
     """What the model does. The settings override what its file says."""
     if model.pooling:
         return "rerank" if model.pooling == "rank" else "embed"

@@ -18,6 +18,7 @@ from app.core.fair_executor import current_tenant
 from app.core.fair_lock import FairLock
 from app.core.loading import LoadOptions, MemoryUse, ModelFiles, Task
 from app.core.probing import ModelTraits
+from app.hub.gguf_header import read_header
 from app.pool.defaults import file_warnings, with_default_context
 from app.pool.hardware.devices import Devices
 from app.pool.hardware.host import mapped_weights, usable_cores
@@ -146,7 +147,8 @@ class Placer:
         return room
 
     async def task(self, files: ModelFiles, model: ModelSettings) -> Task:
-        return task_of(await self.traits(files), model)
+        """It reads the header, since a listing asks this of every model and a probe is slow."""
+        return task_of(await asyncio.to_thread(read_header, files.model), model)
 
     async def traits(self, files: ModelFiles) -> ModelTraits:
         if known := self._projections.known_traits(files):
