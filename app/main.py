@@ -68,8 +68,9 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with pool:
-            yield
+        with catalog.serving():
+            async with pool:
+                yield
 
     app = FastAPI(
         title="Corral",
@@ -89,7 +90,7 @@ def create_app(
     app.state.service = Service(pool, settings)
     app.state.pulls = Pulls(catalog, pool, hub)
     read = source.reread if source else lambda running: running
-    app.state.reloader = Reloader(read, partial(_adopt, app), catalog, hub, metrics.reloads)
+    app.state.reloader = Reloader(read, partial(_adopt, app), catalog, pool, hub, metrics.reloads)
     error_handlers.install(app)
     app.user_middleware = [
         *_outer_middleware(settings),

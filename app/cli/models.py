@@ -10,7 +10,7 @@ import typer
 
 from app.cli.options import ConfigOption
 from app.cli.tables import print_table
-from app.core.errors import ConfigError, SourceError
+from app.core.errors import ConfigError, SourceError, UnloadableError
 
 if TYPE_CHECKING:
     from app.cli.remote import ServerClient
@@ -70,12 +70,14 @@ def list_models(
     """Show the models in the cache."""
     from rich.filesize import decimal
 
+    from app.hub.vetting import fault
+
     _, hub = _open(config)
     rows = []
     for repo in hub.cache.repos():
         for entry in repo.entries():
             state = "outdated" if entry.is_outdated else "ready"
-            state = state if repo.is_intact(entry) else "damaged"
+            state = state if repo.is_intact(entry) and not fault(repo.files(entry)) else "damaged"
             size = decimal(sum(entry.files.values()))
             rows.append((entry.source, size, state, entry.commit[:7], repo.files(entry).model))
         if unfinished := repo.unfinished_bytes():
@@ -105,7 +107,7 @@ def remove(
         with _connect(url, api_key, config) as server:
             for name in sources:
                 deleted = server.post("/admin/models/delete", {"model": name})["deleted"]
-                kept = "" if deleted else ", but kept its files, which another model uses"
+                kept = "" if deleted else ", but kept its files, which another model or server uses"
                 typer.echo(f"Removed {name}{kept}")
         return
     settings, hub = _open(config)
@@ -149,11 +151,14 @@ def _open(config: Path | None) -> "tuple[Settings, Hub]":
 
 
 def _update(hub: "Hub", source: str) -> "ModelFiles":
+    from app.hub.vetting import fault
+
     try:
         return hub.fetch(source, refresh=True)
     except SourceError as error:
-        if not hub.is_local(source):
+        if isinstance(error, UnloadableError) or not hub.is_local(source):
             raise
-        files = hub.fetch(source)
+        if damage := fault(files := hub.fetch(source)):
+            raise SourceError(f"{damage} {error.message}") from None
         typer.echo(f"warning: kept the cached copy. {error.message}", err=True)
         return files

@@ -19,6 +19,7 @@ from pydantic import (
 _NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
 _SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])(i?))?(?:b|bytes?)?")
 _DURATION_PART = re.compile(rf"{_NUMBER}\s*([a-z]*)\s*")
+_LIKE_GGUF = re.compile(r"\.[guf]{3,5}", re.IGNORECASE)
 _UNIT_SECONDS = {
     **dict.fromkeys(["ms", "msec", "millisecond", "milliseconds"], 0.001),
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
@@ -105,7 +106,9 @@ def _anchor_source(source: str, info: ValidationInfo) -> str:
     path = _anchor(Path(source), info)
     # os.path.exists, unlike Path.exists, is false for a name that is too long.
     is_path = source.startswith(("/", ".", "~")) or os.path.exists(path)  # noqa: PTH110
-    names_a_file = source.lower().endswith(".gguf") and ":" not in source
+    # m/chat.guff is a mistyped file if there is a folder m, although it could name a repository.
+    is_mistyped = _LIKE_GGUF.fullmatch(path.suffix) and os.path.isdir(path.parent)  # noqa: PTH112
+    names_a_file = (source.lower().endswith(".gguf") or is_mistyped) and ":" not in source
     return str(path) if is_path or names_a_file else source
 
 

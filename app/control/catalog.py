@@ -2,15 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from app.config.model import ModelSettings
 from app.config.settings import Settings
 from app.control.folders import ServedFolders
-from app.core.errors import ModelNotFoundError
-from app.hub.sources import HubSource
+from app.core.errors import ConfigError, ModelNotFoundError
+from app.hub.sources import HubSource, parse_hub
 from app.hub.store import Hub
 from app.pool.names import Names
 from app.pool.pool import Pool
@@ -36,33 +37,58 @@ class Catalog:
         self._pool = pool
         self._hub = hub
         self._folders = folders
-        self._pulled: dict[str, HubSource] = {}
+        self._pulled: list[HubSource] = []
+        # The pulled models that are being deleted, which a reload must not bring back meanwhile.
+        self._withheld: list[Hashable] = []
+        # A source by which each model was pulled, by the model's id.
+        self._pulled_as: dict[str, HubSource] = {}
         self._scan: asyncio.Task[None] | None = None
         if folders.paths:
             pool.refresh = self.refresh
-        if pulled := hub.pulled.sources():
-            self.set_pulled(pulled)
+        try:
+            self._pulled = hub.pulled.sources()
+        except ConfigError as error:
+            logger.error("No pulled model is served. %s", error)
+        if self._pulled:
             self._update()
 
-    def configure(self, settings: Settings) -> ModelChanges:
-        self.settings = settings
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """Until this ends, no process deletes a cached model that is served."""
+        self._update()
+        try:
+            yield
+        finally:
+            self._hub.holds.keep(())
+
+    def configure(self, settings: Settings, pulled: list[HubSource]) -> ModelChanges:
+        self.settings, self._pulled = settings, pulled
         return self._update()
 
-    def set_pulled(self, sources: Iterable[HubSource]) -> None:
-        """The pool is told at the next `configure`, so that a reload is one change."""
-        self._pulled = {str(source): source for source in sources}
-
     def add_pulled(self, source: HubSource) -> None:
-        self._pulled[str(source)] = source
+        self._pulled = list(dict.fromkeys([*self._pulled, source]))
         self._update()
 
-    def remove_pulled(self, source: HubSource) -> None:
-        self._pulled.pop(str(source), None)
+    @contextmanager
+    def removing(self, source: HubSource) -> Iterator[None]:
+        """Stop serving a pulled model, under any spelling. It is served again if this raises."""
+        identify = self._hub.pulled.identity
+        self._withheld.append(identity := identify(source))
+        spellings = [each for each in self._pulled if identify(each) == identity]
         self._update()
+        try:
+            yield
+            self._pulled = [each for each in self._pulled if each not in spellings]
+        finally:
+            self._withheld.remove(identity)
+            self._update()
+
+    def is_being_removed(self, source: HubSource) -> bool:
+        return self._hub.pulled.identity(source) in self._withheld
 
     def pulled(self, model: str) -> HubSource | None:
-        """The source of a model that is served only because it was pulled."""
-        return None if self.is_configured(model) else self._pulled.get(model)
+        """A source by which the model was pulled, unless that is a configured name."""
+        return self._pulled_as.get(model)
 
     def is_configured(self, name: str) -> bool:
         return name in Names(self.settings.models, None)
@@ -94,9 +120,11 @@ class Catalog:
         dropped = self._folders.dropped
         models = {name: m for name, m in settings.models.items() if (name, m.source) not in dropped}
         taken = Names(models, None)
-        pulled = {name: ModelSettings(source=source.uri) for name, source in self._pulled.items()}
+        spellings = self._name_pulled(models, taken)
+        pulled = {name: ModelSettings(source=each.uri) for name, each in self._pulled_as.items()}
         others = self._folders.models | pulled
         self.models = models | {name: each for name, each in others.items() if name not in taken}
+        self._hub.holds.keep(s for each in self.models.values() for s in hub_sources(each))
         changes = ModelChanges(
             added=[name for name in self.models if name not in before],
             changed=[name for name, each in self.models.items() if before.get(name, each) != each],
@@ -113,5 +141,28 @@ class Catalog:
             self.models,
             queue_depth=limits.queue_depth,
             reader_buffer=limits.reader_buffer,
+            spellings=spellings,
         )
         return changes
+
+    def _name_pulled(self, configured: Mapping[str, ModelSettings], taken: Names) -> dict[str, str]:
+        """Give each cached model one id, and return the ids by every spelling that leads to them.
+
+        The id is that of a configured model that is named after its source, or the first spelling.
+        """
+        identify = self._hub.pulled.identity
+        ids: dict[Hashable, str] = {}
+        spellings, self._pulled_as = {}, {}
+        for name, settings in configured.items():
+            if (own := parse_hub(name)) and own == parse_hub(settings.source):
+                spellings[str(own).lower()] = ids.setdefault(identify(own), name)
+        for source in self._pulled:
+            if str(source) not in taken and (identity := identify(source)) not in self._withheld:
+                spellings[str(source).lower()] = model = ids.setdefault(identity, str(source))
+                self._pulled_as.setdefault(model, source)
+        return spellings
+
+
+def hub_sources(model: ModelSettings) -> list[HubSource]:
+    named = filter(None, (model.source, model.projector, model.draft_source))
+    return list(filter(None, map(parse_hub, named)))

@@ -10,15 +10,15 @@ import threading
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Literal
 
-from app.config.model import ModelSettings
-from app.control.catalog import Catalog
-from app.core.errors import ForbiddenError, InvalidRequestError, SourceError
+from app.control.catalog import Catalog, hub_sources
+from app.core.errors import ConfigError, ForbiddenError, InvalidRequestError, SourceError
+from app.core.loading import ModelFiles
 from app.hub.local import locate
-from app.hub.sources import HubSource, parse, parse_hub
+from app.hub.sources import HubSource, parse_hub
 from app.hub.store import Hub
 from app.pool.pool import Pool
 
@@ -49,9 +49,8 @@ class Pulls:
         self._pool = pool
         self._hub = hub
         self._places = asyncio.Semaphore(_PARALLEL_PULLS)
-        # The ids that are being pulled, and those that are being deleted.
+        # The pulls that are running, by repository in lower case.
         self._pulling: Counter[str] = Counter()
-        self._deleting: set[str] = set()
 
     def pull(self, text: str) -> AsyncGenerator[PullProgress, None]:
         """Download or update a model, and serve it. Closing the generator cancels the pull.
@@ -62,7 +61,7 @@ class Pulls:
         source = _hub_source(text)
         model = str(source)
         if self._catalog.is_configured(model):
-            own = _hub_sources(self._pool.resolve(model).settings)
+            own = hub_sources(self._pool.resolve(model).settings)
             if source not in own:
                 raise _refusal(f"The name {model!r} belongs to a configured model. Rename that.")
         return self._pull(source)
@@ -70,27 +69,31 @@ class Pulls:
     async def delete(self, name: str) -> list[str]:
         """Stop serving a pulled model, let its requests finish, and delete its files.
 
-        Files that another model uses are kept. Returns the sources of those that were deleted.
+        Files that another model or server uses are kept. Returns the sources of the others.
         """
         self._require_enabled()
-        # A model can be named in any way that it could be pulled by.
-        typed = None if name in self._pool.names() else parse_hub(name)
-        model = self._pool.resolve(str(typed) if typed else name).id
+        model = self._pool.resolve(name).id
         if not (source := self._catalog.pulled(model)):
             raise _refusal(
                 f"The model {model!r} was not pulled, so it is never deleted. "
                 "Remove it from the configuration or its folder, or with Ollama's own server."
             )
-        self._require_idle(model, self._pulling[model] > 0)
-        self._deleting.add(model)
         try:
-            await asyncio.to_thread(self._hub.pulled.forget, source)
-            self._catalog.remove_pulled(source)
+            if self._pulling[source.repository.lower()]:
+                raise SourceError(f"{source.repository} is being pulled. Try again afterwards.")
+            # What would fail later is tried first, so that a refusal unloads nothing.
+            with self._hub.cache.repo(source).locked(wait=False):
+                self._hub.pulled.sources()
+            # A caller that leaves must not stop it halfway.
+            return await asyncio.shield(self._delete(model, source))
+        except (SourceError, ConfigError, OSError) as error:
+            message = f"{model} was not deleted. {error}"
+            raise InvalidRequestError(message, param="model", code="delete_failed") from None
+
+    async def _delete(self, model: str, source: HubSource) -> list[str]:
+        with self._catalog.removing(source):
             await self._pool.wait_for_removal(model)
-            in_use = [s for each in self._catalog.models.values() for s in _hub_sources(each)]
-            return await asyncio.to_thread(self._hub.pulled.delete_files, source, in_use)
-        finally:
-            self._deleting.remove(model)
+            return await asyncio.to_thread(self._hub.pulled.delete, source)
 
     def why_disabled(self) -> str | None:
         server = self._catalog.settings.server
@@ -105,23 +108,25 @@ class Pulls:
         if reason := self.why_disabled():
             raise ForbiddenError(reason)
 
-    def _require_idle(self, model: str, is_busy: bool = False) -> None:
-        if is_busy or model in self._deleting:
-            raise _refusal(f"{model} is being pulled or deleted. Try again afterwards.")
-
     async def _pull(self, source: HubSource) -> AsyncGenerator[PullProgress, None]:
-        model = str(source)
-        self._require_idle(model)
-        self._pulling[model] += 1
+        repository = source.repository.lower()
+        if self._catalog.is_being_removed(source):
+            raise _refusal(f"{source} is being deleted. Try again afterwards.")
+        self._pulling[repository] += 1
         try:
-            yield (last := PullProgress(model, "starting"))
+            # The list is read first, so that a mistake in it costs no download.
+            self._hub.pulled.sources()
+            yield (last := PullProgress(str(source), "starting"))
             async with self._places, aclosing(self._download(source)) as download:
                 async for last in download:
                     yield last
             # A pull that is cancelled from here on is complete, so it must be served too.
-            await asyncio.shield(self._serve(source))
+            model = await asyncio.shield(self._serve(source))
+        except (SourceError, ConfigError) as error:
+            logger.warning("%s was not pulled: %s", source, error)
+            raise InvalidRequestError(error.message, param="model", code="pull_failed") from None
         finally:
-            self._pulling -= Counter([model])
+            self._pulling -= Counter([repository])
         yield PullProgress(model, "success", last.total, last.total)
 
     async def _download(self, source: HubSource) -> AsyncGenerator[PullProgress, None]:
@@ -132,7 +137,7 @@ class Pulls:
             nonlocal latest
             latest = progress
 
-        before = locate(source, self._hub.cache)
+        before = self._cached_files()
         # A download can take hours, and requests need the event loop's few threads.
         thread, cancelled = ThreadPoolExecutor(1, "pull"), threading.Event()
         loop = asyncio.get_running_loop()
@@ -147,10 +152,17 @@ class Pulls:
             cancelled.set()
             fetch.cancel()
             thread.shutdown(wait=False)
-        if before and before != locate(source, self._hub.cache):
-            for model, settings in self._catalog.models.items():
-                if source in _hub_sources(settings):
-                    self._pool.renew(model, f"a newer {source} was pulled")
+        # Models are compared by their files, since a source has many spellings.
+        for (model, used), files in self._cached_files().items():
+            if before.get((model, used)) not in (None, files):
+                self._pool.renew(model, f"a newer {used} was pulled")
+
+    def _cached_files(self) -> dict[tuple[str, HubSource], ModelFiles | None]:
+        return {
+            (model, source): locate(source, self._hub.cache)
+            for model, settings in self._catalog.models.items()
+            for source in hub_sources(settings)
+        }
 
     def _fetch(
         self, source: HubSource, report: Callable[[PullProgress], None], cancelled: threading.Event
@@ -162,22 +174,20 @@ class Pulls:
             size = total
             report(PullProgress(model, "downloading", done, total))
 
-        try:
-            self._hub.fetch(
-                source.uri,
-                progress=downloading,
-                converting=lambda: report(PullProgress(model, "converting", size, size)),
-                cancelled=cancelled,
-                refresh=True,
-            )
-        except SourceError as error:
-            logger.warning("%s was not pulled: %s", model, error)
-            raise InvalidRequestError(error.message, param="model", code="pull_failed") from None
+        self._hub.fetch(
+            source.uri,
+            progress=downloading,
+            converting=lambda: report(PullProgress(model, "converting", size, size)),
+            cancelled=cancelled,
+            refresh=True,
+        )
 
-    async def _serve(self, source: HubSource) -> None:
+    async def _serve(self, source: HubSource) -> str:
+        """Returns the model's id, which is an earlier spelling if it has been pulled before."""
         if not self._catalog.is_configured(str(source)):
             await asyncio.to_thread(self._hub.pulled.add, source)
             self._catalog.add_pulled(source)
+        return self._pool.resolve(str(source)).id
 
 
 def _hub_source(text: str) -> HubSource:
@@ -187,15 +197,6 @@ def _hub_source(text: str) -> HubSource:
         "Only a Hub repository can be pulled, never a path. Give owner/repo[:QUANT or FILE]"
         "[@REVISION], such as HuggingFaceTB/SmolLM2-360M-Instruct."
     )
-
-
-def _hub_sources(model: ModelSettings) -> list[HubSource]:
-    found = []
-    for text in filter(None, (model.source, model.projector, model.draft_source)):
-        with suppress(SourceError):
-            if isinstance(source := parse(text), HubSource):
-                found.append(source)
-    return found
 
 
 def _is_loopback(host: str) -> bool:

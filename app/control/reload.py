@@ -11,10 +11,12 @@ from app.config.files import read_text
 from app.config.model import ModelSettings
 from app.config.settings import Settings
 from app.control.catalog import Catalog, ModelChanges
-from app.core.errors import ConfigError, InvalidRequestError, SourceError
+from app.core.errors import ConfigError, InvalidRequestError, ModelLoadError, SourceError
 from app.hub.sources import parse
 from app.hub.store import Hub
 from app.metrics.reloads import ReloadMetrics
+from app.pool.pool import Pool
+from app.pool.sources import Fetcher
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +47,7 @@ class Reloader:
         read: Callable[[Settings], Settings],
         adopt: Callable[[Settings], None],
         catalog: Catalog,
+        pool: Pool,
         hub: Hub,
         metrics: ReloadMetrics,
     ) -> None:
@@ -56,6 +59,7 @@ class Reloader:
         self._read = read
         self._adopt = adopt
         self._catalog = catalog
+        self._pool = pool
         self._hub = hub
         self._metrics = metrics
         self._lock = asyncio.Lock()
@@ -66,6 +70,9 @@ class Reloader:
         async with self._lock:
             try:
                 settings, needs_restart = await self._read_settings()
+                await self._require_replacements(settings)
+                # Nothing suspends from here on, so no pull can end between the read and its use.
+                pulled = self._hub.pulled.sources()
                 self._adopt(settings)
             except ConfigError as error:
                 message = f"The reload changed nothing. {error.message}"
@@ -74,8 +81,7 @@ class Reloader:
                 self._metrics.refused(code)
                 self.status = replace(self.status, error=message)
                 raise InvalidRequestError(message, code=code) from None
-            self._catalog.set_pulled(self._hub.pulled.sources())
-            changes = self._catalog.configure(settings)
+            changes = self._catalog.configure(settings, pulled)
         self._metrics.applied(needs_restart)
         self.status = ReloadStatus(needs_restart=tuple(needs_restart))
         logger.info("Reloaded the configuration")
@@ -101,6 +107,21 @@ class Reloader:
         await self._catalog.refresh()
         return await asyncio.to_thread(self._prepare)
 
+    async def _require_replacements(self, settings: Settings) -> None:
+        """A model that works is given up only for files that are there, and can be loaded."""
+        for name, model in settings.models.items():
+            old = self._catalog.models.get(name, model)
+            if not (new := [each for each in _sources(model) if each not in _sources(old)]):
+                continue
+            try:
+                for source in new:
+                    await asyncio.to_thread(self._hub.look_up, source)
+                if sources := await Fetcher(self._hub, model).local_sources():
+                    await asyncio.to_thread(sources.require_written, model)
+                    await self._pool.inspect(sources.files)
+            except ModelLoadError as error:
+                raise ConfigError(f"models.{name}: {error.message}") from None
+
     def _prepare(self) -> tuple[Settings, list[str]]:
         running = self._catalog.settings
         settings, needs_restart = without_restart(running, self._read(running))
@@ -110,10 +131,14 @@ class Reloader:
         return settings, needs_restart
 
 
+def _sources(model: ModelSettings) -> list[str]:
+    return list(filter(None, (model.source, model.projector, model.draft_source)))
+
+
 def _require_files(name: str, model: ModelSettings) -> None:
     """A mistyped path must not cost a model that works."""
     try:
-        for source in filter(None, (model.source, model.projector, model.draft_source)):
+        for source in _sources(model):
             parse(source)
         for adapter in model.adapters.values():
             parse(str(adapter.path))

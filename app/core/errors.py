@@ -119,6 +119,10 @@ class SourceError(ModelLoadError):
     """A source cannot be found, downloaded or converted."""
 
 
+class UnloadableError(SourceError):
+    """A download arrived as it was published, but cannot be loaded."""
+
+
 class WorkerError(CorralError):
     """A worker died, hung or failed a step while it held the request."""
 

@@ -5,6 +5,7 @@ says which request gave which files. Files appear by renaming and the index is w
 readers need no lock and a writer may be killed at any moment.
 """
 
+import errno
 import fcntl
 import hashlib
 import os
@@ -18,6 +19,7 @@ import msgspec
 from app.config.settings import HubSettings
 from app.core.errors import SourceError
 from app.core.loading import ModelFiles
+from app.hub.integrity import is_whole
 from app.hub.sources import DEFAULT_REVISION, HubSource, LocalSource
 
 # Raise it with any change that makes a conversion write a different file.
@@ -108,7 +110,9 @@ class RepoCache:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             except BlockingIOError:
-                raise SourceError("That model is being fetched. Try again afterwards.") from None
+                raise SourceError(
+                    f"A model of {self.origin} is being fetched. Try again afterwards."
+                ) from None
             yield
 
     @contextmanager
@@ -148,20 +152,25 @@ class RepoCache:
     def keep(self, entries: Sequence[CacheEntry]) -> None:
         """Rewrite the index, then delete the files that only the dropped entries used."""
         unused = _subfolders(self.entries()) - _subfolders(entries)
-        partial = partial_path(self._index)
-        try:
-            partial.write_bytes(msgspec.json.encode(entries))
-            publish(partial, self._index)
-        finally:
-            partial.unlink(missing_ok=True)
-        for name in unused:
+        write_json(self._index, entries)
+        self._delete(unused)
+
+    def reject(self, entry: CacheEntry) -> None:
+        """Delete the files of an entry that was never added, unless another entry has them."""
+        self._delete(_subfolders([entry]) - _subfolders(self.entries()))
+
+    def _delete(self, subfolders: set[str]) -> None:
+        for name in subfolders:
             shutil.rmtree(self.folder / name, ignore_errors=True)
 
     def discard_damaged(self) -> None:
         for entry in self.entries():
             for name, size in entry.files.items():
-                if size_of(self.folder / name) != size:
-                    (self.folder / name).unlink(missing_ok=True)
+                path = self.folder / name
+                # The Hub has no checksum for a converted file.
+                is_converted = entry.converter is not None and name not in entry.configs
+                if size_of(path) != size or (is_converted and not is_whole(str(path))):
+                    path.unlink(missing_ok=True)
 
 
 class Cache:
@@ -205,6 +214,28 @@ def publish(partial: Path, path: Path) -> None:
     with partial.open("rb") as file:
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def write_json(path: Path, value: object) -> None:
+    content, partial = msgspec.json.encode(value), partial_path(path)
+    try:
+        partial.write_bytes(content)
+        publish(partial, path)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or len(content) > size_of(path):
+            raise
+        # Deleting a model must work on a full disk. A shorter list fits where the old one is.
+        with path.open("r+b") as file:
+            file.write(content.ljust(size_of(path)))
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def is_superseded(path: str) -> bool:
+    """Whether it was a file of a cache, whose index has since been given others."""
+    folder = Path(path).parent.parent
+    listed = [folder / name for entry in RepoCache(folder).entries() for name in entry.files]
+    return bool(listed) and Path(path) not in listed
 
 
 def require_space(folder: Path, needed: int) -> None:

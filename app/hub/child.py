@@ -13,9 +13,10 @@ import time
 import msgspec
 
 from app.config.settings import HubSettings
-from app.core.errors import SourceError
+from app.core.errors import SourceError, UnloadableError
 from app.hub.messages import DownloadProgress, Fetched, FetchEvent, FetchFailed, FetchRequest
-from app.hub.pull import pull
+from app.hub.pull import look_up, pull
+from app.hub.sources import HubSource, parse
 
 _PROGRESS_SECONDS = 0.1
 _CLEAN_UP_SECONDS = 10.0
@@ -58,9 +59,13 @@ def main() -> None:
     settings = HubSettings.model_validate(request.settings)
     report = _Reporter()
     try:
-        report(Fetched(pull(request.source, settings, report, refresh=request.refresh)))
+        if request.looks_only and isinstance(source := parse(request.source), HubSource):
+            look_up(source, settings)
+            report(Fetched(None))
+        else:
+            report(Fetched(pull(request.source, settings, report, refresh=request.refresh)))
     except SourceError as error:
-        report(FetchFailed(error.message))
+        report(FetchFailed(error.message, isinstance(error, UnloadableError)))
 
 
 if __name__ == "__main__":

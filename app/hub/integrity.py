@@ -59,6 +59,12 @@ def require_whole(path: str) -> GgufHeader:
     return header
 
 
+def is_whole(path: str) -> bool:
+    with suppress(SourceError):
+        return bool(require_whole(path))
+    return False
+
+
 def require_written(paths: Iterable[str]) -> None:
     """Raise only for what llama.cpp would not notice. It explains the other faults better."""
     writers = Writers()

@@ -12,6 +12,8 @@ class FetchRequest(Struct, frozen=True):
     refresh: bool
     # The fields of `HubSettings`, with the token in clear.
     settings: dict[str, str | bool | None]
+    # Only find out whether the Hub has it.
+    looks_only: bool = False
 
 
 class DownloadProgress(Struct, frozen=True, tag=True):
@@ -32,15 +34,16 @@ class Converting(Struct, frozen=True, tag=True):
 
 
 class Fetched(Struct, frozen=True, tag=True):
-    """The fetch succeeded, and these are its files."""
+    """The fetch succeeded, and these are its files, unless it only looked."""
 
-    files: ModelFiles
+    files: ModelFiles | None
 
 
 class FetchFailed(Struct, frozen=True, tag=True):
     """The fetch failed. The message is meant for the user."""
 
     message: str
+    is_unloadable: bool = False
 
 
 FetchEvent = DownloadProgress | Waiting | Converting | Fetched | FetchFailed

@@ -9,9 +9,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from app.config.settings import HubSettings
-from app.core.errors import SourceError
+from app.core.errors import SourceError, UnloadableError
 from app.core.loading import ModelFiles
-from app.hub import selection
+from app.hub import selection, vetting
 from app.hub.cache import CONVERTER_VERSION, Cache, CacheEntry, RepoCache, fingerprint
 from app.hub.configs import config_files
 from app.hub.convert.checkpoint import Checkpoint, is_metadata
@@ -41,6 +41,7 @@ def pull(text: str, settings: HubSettings, report: Reporter, *, refresh: bool) -
                 if isinstance(source, HubSource):
                     repository = Repository(source, settings, lambda wait: report(Waiting(wait)))
                     entry = job.with_configs(job.from_hub(repository), repository)
+                    job.vet(entry, always=refresh)
                 else:
                     entry = job.from_folder(source.path)
                 repo.add(entry)
@@ -54,6 +55,13 @@ def pull(text: str, settings: HubSettings, report: Reporter, *, refresh: bool) -
             f"{text} could not be stored in {cache.folder}: {cause}. "
             "Make room or give access there, or set hub.cache_dir."
         ) from error
+
+
+def look_up(source: HubSource, settings: HubSettings) -> None:
+    """Raises as `pull` would if the Hub has no such model, but downloads nothing."""
+    repository = Repository(source, settings, lambda _: None)
+    if not selection.choose(names := list(repository.files), source.selector, repository.name):
+        selection.safetensors(names, repository.name)
 
 
 @dataclass
@@ -94,6 +102,20 @@ class _Fetch:
         repository.download(targets)
         sizes = {str(p.relative_to(self.repo.folder)): p.stat().st_size for p in targets.values()}
         return replace(entry, files=entry.files | sizes, configs=tuple(sizes))
+
+    def vet(self, entry: CacheEntry, *, always: bool) -> None:
+        """A first fetch for a load is left to that load, which explains a fault better."""
+        files = self.repo.files(entry)
+        found = filter(None, (self.repo.find(each, entry.revision) for each in entry.selectors))
+        weights = files.model, files.projector
+        replaced = next((old for old in found if (old.model, old.projector) != weights), None)
+        if (always or replaced) and (fault := vetting.fault(files, replaced)):
+            self.repo.reject(entry)
+            raise UnloadableError(
+                f"{self.source} cannot be loaded as it is published"
+                f"{', so the cached copy is kept' if replaced else ''}. "
+                f"Name another quantisation or @REVISION. The cause: {fault}"
+            )
 
     def from_folder(self, folder: Path) -> CacheEntry:
         state = folder_state(folder)

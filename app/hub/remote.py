@@ -77,31 +77,31 @@ class Repository:
         wanted = {path: self.files[name] for name, path in targets.items()}
         total = sum(file.size for file in wanted.values())
 
+        for path, file in wanted.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._link_copy(file, path)
+        # A file that fails its checksum is replaced only once a better one has arrived.
+        missing = [path for path, file in wanted.items() if not _is_intact(file, path)]
+
         def done() -> int:
-            return sum(size_of(path) or size_of(partial_path(path)) for path in wanted)
+            return total - sum(wanted[path].size - size_of(partial_path(path)) for path in missing)
 
         def report() -> None:
             if progress is not None:
                 progress(done(), total)
 
-        for path, file in wanted.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._reuse(file, path)
         report()
-        for path, file in wanted.items():
-            if not path.exists():
-                require_space(path.parent, total - done())
-                with self._explained():
-                    self._transfer(file, partial_path(path), report)
-                _verify(file, partial_path(path))
-                publish(partial_path(path), path)
-                report()
+        while missing:
+            path = missing[0]
+            require_space(path.parent, total - done())
+            with self._explained():
+                self._transfer(wanted[path], partial_path(path), report)
+            _verify(wanted[path], partial_path(path))
+            publish(partial_path(path), missing.pop(0))
+            report()
 
-    def _reuse(self, file: RepoFile, path: Path) -> None:
-        """Keep a complete file from earlier, or link to a copy in Hugging Face's own cache."""
-        if size_of(path) == file.size:
-            return
-        path.unlink(missing_ok=True)
+    def _link_copy(self, file: RepoFile, path: Path) -> None:
+        """Link to a copy in Hugging Face's own cache, if the file is not here yet."""
         copy = try_to_load_from_cache(self.name, file.path, revision=self.commit)
         if isinstance(copy, str) and size_of(Path(copy)) == file.size:
             with suppress(OSError):
@@ -235,12 +235,18 @@ def _reason(error: Exception) -> str:
     return f"HTTP {status}" if status else str(error) or type(error).__name__
 
 
+def _is_intact(file: RepoFile, path: Path) -> bool:
+    if not path.exists() or size_of(path) != file.size:
+        return False
+    with path.open("rb") as content:
+        if file.lfs:
+            return hashlib.file_digest(content, "sha256").hexdigest() == file.lfs.sha256
+        return hashlib.sha1(b"blob %d\0" % file.size + content.read()).hexdigest() == file.blob_id
+
+
 def _verify(file: RepoFile, partial: Path) -> None:
-    intact = size_of(partial) == file.size
-    if intact and file.lfs:
-        with partial.open("rb") as content:
-            intact = hashlib.file_digest(content, "sha256").hexdigest() == file.lfs.sha256
-    if not intact:
+    # A mirror need not give git's own id for a small file.
+    if not (_is_intact(file, partial) if file.lfs else size_of(partial) == file.size):
         partial.unlink()
         raise SourceError(
             f"{file.path} arrived damaged: it does not match the Hub's checksum. "

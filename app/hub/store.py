@@ -17,12 +17,14 @@ from pathlib import Path
 from typing import IO
 
 import msgspec
+from msgspec.structs import replace
 
 from app.config.settings import HubSettings
 from app.core.children import CHILD_ENVIRONMENT, module_command
-from app.core.errors import SourceError
+from app.core.errors import SourceError, UnloadableError
 from app.core.loading import ModelFiles
 from app.hub.cache import Cache
+from app.hub.holds import Holds, is_held
 from app.hub.local import locate
 from app.hub.messages import (
     Converting,
@@ -34,12 +36,13 @@ from app.hub.messages import (
     Waiting,
 )
 from app.hub.pulled import PulledModels
-from app.hub.selection import suggest
-from app.hub.sources import DEFAULT_REVISION, HubSource, LocalSource, parse
+from app.hub.selection import safetensors, suggest
+from app.hub.sources import DEFAULT_REVISION, HubSource, LocalSource, list_folder, parse
 
 logger = logging.getLogger(__name__)
 
 _CANCEL_CHECK_SECONDS = 0.1
+_LOOK_UP_SECONDS = 20.0
 
 
 class Hub:
@@ -49,6 +52,7 @@ class Hub:
         self._settings = settings
         self.cache = Cache(settings)
         self.pulled = PulledModels(self.cache)
+        self.holds = Holds(self.cache)
 
     def is_local(self, source: str) -> bool:
         """Whether `fetch` would answer, or fail, with no download or conversion."""
@@ -69,13 +73,18 @@ class Hub:
         """Block until the files are on disk. Only `refresh` asks the Hub about a cached model."""
         parsed = parse(source)
         repo, from_hub = self.cache.repo(parsed), isinstance(parsed, HubSource)
+        if refresh and not from_hub and repo.entries():
+            with repo.locked():
+                repo.discard_damaged()
         refresh = refresh and from_hub and not self._offline
         if not refresh and (files := locate(parsed, self.cache)):
             return files
         cancelled = cancelled or threading.Event()
         try:
             request = self._request(source, refresh, needs_hub=from_hub)
-            return _fetch_in_child(request, cancelled, progress, converting)
+            files = _fetch_in_child(request, cancelled, progress, converting)
+            assert files
+            return files
         except SourceError as error:
             # An upgrade must not stop a cached model from starting with no network.
             outdated = repo.find(parsed.selector, parsed.revision, outdated=True)
@@ -86,6 +95,26 @@ class Hub:
         finally:
             # The child has ended by now. If it was killed, it could not clean up.
             repo.sweep()
+
+    def look_up(self, source: str) -> None:
+        """Raise what `fetch` would if there is no such model, but download and convert nothing."""
+        parsed = parse(source)
+        if locate(parsed, self.cache):
+            return
+        if isinstance(parsed, LocalSource):
+            safetensors(list_folder(parsed.path), str(parsed.path))
+            return
+        request = replace(self._request(source, False, needs_hub=True), looks_only=True)
+        timer = threading.Timer(_LOOK_UP_SECONDS, (late := threading.Event()).set)
+        timer.start()
+        try:
+            _fetch_in_child(request, late, None, None)
+        except SourceError:
+            if not late.is_set():
+                raise
+            raise SourceError(f"The Hub did not say in time whether it has {source}.") from None
+        finally:
+            timer.cancel()
 
     def _request(self, source: str, refresh: bool, *, needs_hub: bool) -> FetchRequest:
         if self._offline and needs_hub:
@@ -103,6 +132,8 @@ class Hub:
         If the source names no quantisation, file or revision, every copy from its origin is
         deleted.
         """
+        # This raises if the list could not be brought up to date afterwards.
+        self.pulled.sources()
         removed = self._remove(source)
         self.pulled.forget_deleted()
         return removed
@@ -115,10 +146,18 @@ class Hub:
                 raise self._not_cached(source)
             with repo.locked(wait=False):
                 entries, selector, revision = repo.entries(), parsed.selector, parsed.revision
-                if not selector and revision == DEFAULT_REVISION:
+                is_all = not selector and revision == DEFAULT_REVISION
+                removed = [
+                    e for e in entries if is_all or e.matches(selector or e.variant, revision)
+                ]
+                if held := next((entry for entry in removed if is_held(repo, entry)), None):
+                    raise SourceError(
+                        f"{held.source} is served by a running server. Delete it there with "
+                        "--url, take it out of that server's configuration, or stop the server."
+                    )
+                if is_all:
                     shutil.rmtree(repo.folder)
                     return [entry.source for entry in entries] or [source]
-                removed = [e for e in entries if e.matches(selector or e.variant, revision)]
                 if not removed:
                     raise self._not_cached(source)
                 repo.keep([entry for entry in entries if entry not in removed])
@@ -150,7 +189,7 @@ def _fetch_in_child(
     cancelled: threading.Event,
     progress: Callable[[int, int], None] | None,
     converting: Callable[[], None] | None,
-) -> ModelFiles:
+) -> ModelFiles | None:
     """The request goes through a pipe, because it holds the token."""
     with subprocess.Popen(
         module_command("app.hub.child"),
@@ -179,8 +218,8 @@ def _fetch_in_child(
                         converting()
                     case Fetched(files):
                         return files
-                    case FetchFailed(message):
-                        raise SourceError(message)
+                    case FetchFailed(message, is_unloadable):
+                        raise (UnloadableError if is_unloadable else SourceError)(message)
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGKILL)

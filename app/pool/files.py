@@ -9,6 +9,7 @@ from typing import NamedTuple
 from app.config.model import ModelSettings
 from app.core.errors import ModelLoadError, SourceError
 from app.hub import selection
+from app.hub.cache import is_superseded
 from app.pool.sources import Sources
 
 
@@ -97,6 +98,9 @@ class FileStamps:
             now = _stamp(path)
             if now and then and now._replace(touched=then.touched) != then:
                 yield FileChange(path, now.inode == then.inode and path in self._mapped)
+            elif then and not now and is_superseded(path):
+                # Another process has pulled an update, which the cache keeps under a new name.
+                yield FileChange(path, corrupts=False)
 
 
 def with_later_parts(paths: Iterable[str | None]) -> list[str]:

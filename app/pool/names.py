@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from app.config.model import ModelSettings
 from app.core.errors import ModelNotFoundError
 from app.core.loading import Task
+from app.hub.sources import parse_hub
 
 _LISTED_NAMES = 20
 _QUOTED_CHARACTERS = 100
@@ -27,7 +28,14 @@ def selectable_adapters(settings: ModelSettings) -> tuple[str, ...]:
 class Names:
     """Every name that a request may use: ids, aliases, and either with `:ADAPTER`."""
 
-    def __init__(self, models: Mapping[str, ModelSettings], default: str | None) -> None:
+    def __init__(
+        self,
+        models: Mapping[str, ModelSettings],
+        default: str | None,
+        spellings: Mapping[str, str] | None = None,
+    ) -> None:
+        """`spellings` has ids by the Hub sources that also name them, in lower case."""
+        self._spellings = spellings or {}
         # An id always wins over an alias or an adapter's name that is spelt the same.
         self._targets = {model: Target(model, None, models[model]) for model in models}
         self._by_preference = list(self._targets.values())
@@ -52,6 +60,8 @@ class Names:
         for spelling in (name, f"{name}:latest", untagged, untagged.removeprefix("hf.co/")):
             if target := self._targets.get(spelling):
                 return target
+        if (source := parse_hub(untagged)) and (model := self._spellings.get(str(source).lower())):
+            return self._targets[model]
         raise self._not_found(f"The model {name[:_QUOTED_CHARACTERS]!r} does not exist.")
 
     def by_preference(self) -> list[str]:

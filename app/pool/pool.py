@@ -109,12 +109,13 @@ class Pool:
         *,
         queue_depth: int,
         reader_buffer: int,
+        spellings: Mapping[str, str] | None = None,
     ) -> None:
         """Serve exactly these models from now on. No request that has been admitted is lost."""
         self._settings = self._loader.settings = settings
         self._reader_buffer = reader_buffer
         self._models = dict(models)
-        self._names = Names(models, settings.default_model)
+        self._names = Names(models, settings.default_model, spellings)
         self._tasks.clear()
         for model in self._entries.keys() - models.keys() - self._leaving.keys():
             self._leaving[model] = asyncio.Event()

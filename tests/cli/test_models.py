@@ -1,15 +1,17 @@
 import sys
+from pathlib import Path
 
 import pytest
 
 from app.cli.main import main
 from tests.fakes.hub import mock_hub
+from tests.fakes.worker import GGUF_HEADER
 
 
 @pytest.fixture
 def remote():
     with mock_hub() as hub:
-        hub.publish("acme/m", {"m-Q4_0.gguf": bytes(2000), "m-Q8_0.gguf": bytes(4000)})
+        hub.publish("acme/m", {"m-Q8_0.gguf": GGUF_HEADER.ljust(4000)})
         yield hub
 
 
@@ -70,3 +72,19 @@ def test_a_misspelt_model_gives_one_line(corral):
     assert (status, out) == (1, "")
     assert err.startswith("error: acme/n was not found")
     assert err.count("\n") == 1
+
+
+def test_a_pull_fails_if_it_leaves_an_update_out_or_a_file_damaged(corral, remote):
+    path = Path(corral("pull")[1].strip())
+    remote.publish("acme/m", {"m-Q8_0.gguf": b"<html>"})
+    status, _, err = corral("pull")
+    assert status == 1
+    assert "so the cached copy is kept" in err
+    assert " ready " in corral("list")[1]
+
+    path.write_bytes(bytes(4000))
+    assert " damaged " in corral("list")[1]
+    remote.repositories.clear()
+    status, _, err = corral("pull")
+    assert status == 1
+    assert "cannot be read as a GGUF" in err

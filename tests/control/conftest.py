@@ -28,8 +28,7 @@ class Live:
         source = SettingsSource(self.path, {}, [str(each) for each in sources])
         app = create_app(source.initial, make_pool=scripted_pool, source=source)
         self.state = app.state
-        await self.state.pool.__aenter__()
-        self.stack.push_async_exit(self.state.pool)
+        await self.stack.enter_async_context(app.router.lifespan_context(app))
         await self.state.pool.started()
         client = httpx2.AsyncClient(
             transport=httpx2.ASGITransport(app), base_url="http://localhost"

@@ -1,3 +1,5 @@
+import asyncio
+import errno
 import json
 from contextlib import aclosing
 from pathlib import Path
@@ -6,7 +8,10 @@ import psutil
 import pytest
 
 from app.config.settings import HubSettings
+from app.core.errors import SourceError
+from app.hub.sources import parse
 from app.hub.store import Hub
+from tests.control.conftest import Live
 from tests.fakes.hub import mock_hub
 from tests.fakes.ollama_store import add_model, blob_of
 from tests.fakes.pool import Reply, write_script
@@ -27,7 +32,8 @@ def remote(live, tmp_path, monkeypatch):
 
         def publish(text):
             script = write_script(tmp_path / "published", replies=[Reply(pieces=[text])])
-            hub.publish("o/r", {"r-Q4_0.gguf": Path(script).read_bytes()})
+            content = Path(script).read_bytes()
+            hub.publish("o/r", {"r-Q4_0.gguf": content, "r-Q8_0.gguf": content.ljust(2000)})
 
         hub.say = publish
         publish("First")
@@ -71,6 +77,9 @@ async def test_only_pulled_files_that_nothing_else_uses_are_deleted(live, remote
 
     await live.post(PULL, model="o/r")
     hub = Hub(HubSettings(**live.hub))
+    with pytest.raises(SourceError, match="served by a running server"):
+        hub.remove("o/r")
+    await live.stack.aclose()
     hub.remove("o/r")
     assert hub.pulled.sources() == []
 
@@ -165,3 +174,149 @@ async def test_ollamas_pull_only_checks_a_stored_model(live, remote, models, tmp
     (blob := blob_of(store, "Hi.")).unlink()
     assert str(blob) in (await live.post("/api/pull", model=name)).json()["error"]
     assert (remote.requests, await live.listed()) == (0, [name])
+
+
+async def said(live, model):
+    return (await live.complete(model)).raise_for_status().json()["choices"][0]["text"]
+
+
+async def test_a_bad_update_fails_and_the_model_answers_on(live, remote, models, tmp_path):
+    await live.start(models=models)
+    await live.post(PULL, model="o/r")
+    before = cached(tmp_path)
+    remote.publish("o/r", {"r-Q4_0.gguf": b"<html>"})
+    reply = await live.post(PULL, model="o/r")
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "pull_failed")
+    assert "no known signature" in reply.text
+    assert (await said(live, "o/r"), cached(tmp_path)) == ("First", before)
+
+
+async def test_a_damaged_file_is_fetched_again_by_a_pull(live, remote, models, tmp_path):
+    await live.start(models=models)
+    await live.post(PULL, model="o/r")
+    with cached(tmp_path)[0].open("r+b") as file:
+        file.write(bytes(100))
+    assert (await live.complete("o/r")).status_code == 500
+    await live.post(PULL, model="o/r")
+    assert await said(live, "o/r") == "First"
+
+
+async def test_every_spelling_of_one_file_is_one_model(live, remote, models, tmp_path):
+    spellings = ["o/r", "o/r:Q4_0", "O/R:q4_0", "o/r:r-Q4_0.gguf"]
+    models |= {"table": {"source": "o/r:q4_0"}}
+    await live.start(models=models)
+    for spelling in spellings:
+        assert (await live.post(PULL, model=spelling)).json()["model"] == "o/r"
+    await live.start(models=models)
+    assert await live.listed() == ["own", "table", "o/r"]
+    assert {await said(live, name) for name in (*spellings, "table")} == {"First"}
+    remote.say("Second")
+    await live.post(PULL, model="o/r")
+    assert {await said(live, name) for name in (*spellings, "table")} == {"Second"}
+
+    await live.reload(models={"own": models["own"]})
+    assert (await live.post(DELETE, model=spellings[2])).json() == {"deleted": ["o/r:Q4_0"]}
+    await live.reload()
+    assert (await live.listed(), cached(tmp_path)) == (["own"], [])
+
+
+async def test_a_model_that_is_named_after_its_source_takes_its_spellings(live, remote):
+    await live.start("o/r:Q4_0")
+    assert (await live.post(PULL, model="o/r")).json()["model"] == "o/r:Q4_0"
+    assert (await live.listed(), await said(live, "o/r")) == (["o/r:Q4_0"], "First")
+
+
+async def test_an_update_that_another_process_pulls_is_served(live, remote):
+    await live.start(models={"m": {"source": "o/r"}})
+    assert await said(live, "m") == "First"
+    remote.say("Second")
+    await asyncio.to_thread(Hub(HubSettings(**live.hub)).fetch, "o/r", refresh=True)
+    assert await said(live, "m") == "Second"
+
+
+@pytest.mark.parametrize("locked", ["before", "while its requests end"])
+async def test_a_delete_during_a_download_changes_nothing(live, remote, models, tmp_path, locked):
+    await live.start(models=models)
+    await live.post(PULL, model="o/r:Q4_0")
+    hub, pool = Hub(HubSettings(**live.hub)), live.state.pool
+    async with pool.lease(pool.resolve("o/r:Q4_0")):
+        pid = pool.status("o/r:Q4_0").pid
+        if locked != "before":
+            request = asyncio.create_task(live.post(DELETE, model="o/r:Q4_0"))
+            await until(lambda: "o/r:Q4_0" not in pool.names())
+            await live.reload()
+            assert await live.listed() == ["own"]
+        fetch = hub.cache.repo(parse("o/r:Q8_0")).locked()
+        fetch.__enter__()
+    reply = await (live.post(DELETE, model="o/r:Q4_0") if locked == "before" else request)
+    fetch.__exit__(None, None, None)
+    assert (reply.status_code, "is being fetched" in reply.text) == (400, True)
+    assert await said(live, "o/r:Q4_0") == "First"
+    assert locked != "before" or pool.status("o/r:Q4_0").pid == pid
+    assert (await live.post(DELETE, model="o/r:Q4_0")).json() == {"deleted": ["o/r:Q4_0"]}
+    assert cached(tmp_path) == []
+
+
+@pytest.mark.parametrize("failure", [errno.ENOSPC, errno.EDQUOT, errno.EIO])
+async def test_a_delete_works_on_a_full_disk_or_changes_nothing(
+    live, remote, models, tmp_path, monkeypatch, failure
+):
+    await live.start(models=models)
+    for model in ("o/r:Q4_0", "o/r:Q8_0"):
+        await live.post(PULL, model=model)
+    write = Path.write_bytes
+
+    def fail(path, content):
+        if failure != errno.EIO or path.name.startswith("index"):
+            raise OSError(failure, "The disk says no")
+        return write(path, content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", fail)
+        reply = await live.post(DELETE, model="o/r:Q4_0")
+    assert reply.status_code == (400 if failure == errno.EIO else 200)
+    left = ["o/r:Q4_0", "o/r:Q8_0"][reply.is_success :]
+    assert await live.listed() == ["own", *left]
+    await live.start(models=models)
+    assert (await live.listed(), len(cached(tmp_path))) == (["own", *left], len(left))
+    assert {await said(live, model) for model in left} == {"First"}
+    assert len(remote.downloads) == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [('"}]', '"},]'), ("selector", "selecter"), ("o/r", "o r"), ("[", "")]
+)
+async def test_a_typo_in_the_list_loses_nothing(live, remote, models, tmp_path, caplog, old, new):
+    await live.start(models=models)
+    await live.post(PULL, model="o/r:Q4_0")
+    path = tmp_path / "cache/pulled.json"
+    good = path.read_text()
+    path.write_text(bad := good.replace(old, new))
+    replies = [
+        await live.reload(),
+        await live.post(PULL, model="o/r:Q8_0"),
+        await live.post(DELETE, model="o/r:Q4_0"),
+    ]
+    assert {(r.status_code, f"{path} has a mistake" in r.text) for r in replies} == {(400, True)}
+    assert await said(live, "o/r:Q4_0") == "First"
+    await live.start(models=models)
+    assert "No pulled model is served" in caplog.text
+    assert path.read_text() == bad
+    # As Notepad saves it.
+    path.write_text(good + "\r\n", "utf-16")
+    await live.reload()
+    assert await live.listed() == ["own", "o/r:Q4_0"]
+
+
+async def test_files_that_another_server_has_configured_are_kept(live, remote, models, tmp_path):
+    (tmp_path / "other").mkdir()
+    other = Live(tmp_path / "other")
+    other.hub = live.hub | {"offline": True}
+    await live.start(models=models)
+    async with other.stack:
+        await other.start(models={"theirs": {"source": "O/r:q4_0"}})
+        await live.post(PULL, model="o/r")
+        assert (await live.post(DELETE, model="o/r")).json() == {"deleted": []}
+        assert await said(other, "theirs") == "First"
+    await live.post(PULL, model="o/r")
+    assert (await live.post(DELETE, model="o/r")).json() == {"deleted": ["o/r:Q4_0"]}

@@ -5,6 +5,7 @@ import pytest
 
 from app.config.load import DEFAULT_SOURCES, load_settings
 from tests.e2e.server import serve_scripted
+from tests.fakes.hub import mock_hub
 from tests.fakes.pool import jobs_of, write_script
 from tests.pool.harness import until
 
@@ -154,3 +155,37 @@ async def test_the_status_says_what_the_last_reload_left_undone(live, model):
     assert await status() == {"error": message, "needs_restart": ["server.port"]}
     await live.reload(models=models)
     assert await status() == {"error": None, "needs_restart": []}
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("m/chat.guff", "There is no file or folder at"),
+        ("m/chat", "not found on the Hub or on disk"),
+        ("o/r:Q4_1", "Did you mean Q4_0"),
+        ("m/page.gguf", "is not a script"),
+        ("m", "holds several models"),
+        ("empty", "holds no GGUF model"),
+    ],
+)
+async def test_a_working_model_is_not_given_up_for_a_mistyped_source(
+    live, tmp_path, monkeypatch, source, cause
+):
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    for folder in ("m", "empty"):
+        (tmp_path / folder).mkdir()
+    write_script(chat := tmp_path / "m/chat.gguf")
+    (tmp_path / "m/page.gguf").write_text("<html>")
+    with mock_hub() as remote:
+        for name in ("o/r", "m/published"):
+            remote.publish(name, {"r-Q4_0.gguf": chat.read_bytes()})
+        live.hub["endpoint"] = remote.url
+        await live.start(models={"a": {"source": "m/chat.gguf", "preload": True}})
+        pid = live.state.pool.status("a").pid
+        reply = await live.reload(models={"a": {"source": source, "preload": True}})
+        assert (reply.status_code, cause in reply.text) == (400, True), reply.text
+        assert (await live.complete("a")).is_success
+        assert live.state.pool.status("a").pid == pid
+        if source == "m/chat":
+            assert (await live.reload(models={"a": {"source": "m/published"}})).is_success
+            assert not remote.downloads

@@ -129,7 +129,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _describe(name, content):
     size = len(content)
-    entry = {"type": "file", "path": name, "size": size, "oid": hashlib.sha1(content).hexdigest()}
+    blob = hashlib.sha1(b"blob %d\0" % size + content).hexdigest()
+    entry = {"type": "file", "path": name, "size": size, "oid": blob}
     if name.endswith((".gguf", ".safetensors")):
         entry["lfs"] = {"oid": hashlib.sha256(content).hexdigest(), "size": size, "pointerSize": 1}
     return entry

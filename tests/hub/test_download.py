@@ -13,7 +13,9 @@ FILE = "m-Q4_K_M.gguf"
 
 
 @pytest.fixture(autouse=True)
-def commit(remote):
+def commit(remote, monkeypatch):
+    # These files are any bytes. test_updates.py has those that must be models.
+    monkeypatch.setattr("app.hub.vetting.fault", lambda *_: None)
     return remote.publish("Acme/M", {FILE: WEIGHTS, "m-Q8_0.gguf": b"eight"})
 
 

@@ -95,9 +95,11 @@ def test_files_of_another_model_are_not_borrowed(hub, tmp_path):
     assert (files.projector, files.configs) == (None, ())
 
 
-def test_a_generation_config_comes_along_and_is_updated_alone(get, hub, remote):
+def test_a_generation_config_comes_along_and_is_updated_alone(get, hub, remote, tiny_model):
+    weights = tiny_model.read_bytes()
+
     def publish(**config):
-        files = {"x-Q4_0.gguf": b"x", "generation_config.json": json.dumps(config).encode()}
+        files = {"x-Q4_0.gguf": weights, "generation_config.json": json.dumps(config).encode()}
         remote.publish("acme/x", files)
 
     publish(temperature=0.6, top_k=None, max_new_tokens=20)
