@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _QUIET_SECONDS = 0.25
 # A large vocabulary takes tens of milliseconds to read past. Once a scan has read this much, it
 # lists the other files unread and leaves them to the next. A load checks its files in any case.
-_HEADER_BYTES_PER_SCAN = 2**26
+_HEADER_BYTES_PER_SCAN = 2**25
 
 # The size and the modification time of each of a model's files.
 _Stamps = dict[str, tuple[int, float]]

@@ -6,9 +6,11 @@
 import functools
 import math
 import os
+import runpy
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -82,6 +84,13 @@ def _read(path: str, size: int, _touched: int) -> GgufHeader:
         return _Reader(file, size).header()
 
 
+@functools.cache
+def _block_sizes() -> dict[int, tuple[int, int]]:
+    """The weights and the bytes in a block of each type. `import gguf` would bring numpy."""
+    constants = runpy.run_path(str(distribution("gguf").locate_file("gguf/constants.py")))
+    return {int(kind): sizes for kind, sizes in constants["GGML_QUANT_SIZES"].items()}
+
+
 class _Reader:
     """Reads values in the order of the file, and trusts no length that the file cannot hold."""
 
@@ -144,15 +153,12 @@ class _Reader:
         self._file.seek(end - len(chunk), os.SEEK_CUR)
 
     def _tensor(self) -> _Tensor:
-        # It brings numpy, which a server does not need before it reads a header.
-        from gguf import GGML_QUANT_SIZES
-
         name, dimensions = self._string(), self._scalar(_UINT32)
         if dimensions > 4:
             raise ValueError("a tensor has too many dimensions")
         weights = math.prod(self._scalar(_UINT64) for _ in range(dimensions))
-        # llama.cpp may know newer types than this package does. None takes under a bit a weight.
-        block, block_bytes = GGML_QUANT_SIZES.get(self._scalar(_UINT32), (8, 1))
+        # llama.cpp may know newer types than this table. None takes under a bit a weight.
+        block, block_bytes = _block_sizes().get(self._scalar(_UINT32), (8, 1))
         return _Tensor(name, weights, self._scalar(_UINT64), weights // block * block_bytes)
 
     def _scalar(self, kind: int) -> Any:
