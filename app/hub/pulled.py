@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -32,7 +33,8 @@ class PulledModels:
 
     def sources(self) -> list[HubSource]:
         """Raises a `ConfigError` if the list cannot be read, so that nothing overwrites it."""
-        if not self._path.exists():
+        # Unlike Path's, this check takes a cache that cannot be searched as absent.
+        if not os.path.exists(self._path):  # noqa: PTH110
             return []
         try:
             records = msgspec.convert(json.loads(read_text(self._path)), list[_Record])

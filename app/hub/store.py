@@ -74,7 +74,7 @@ class Hub:
         parsed = parse(source)
         repo, from_hub = self.cache.repo(parsed), isinstance(parsed, HubSource)
         if refresh and not from_hub and repo.entries():
-            with repo.locked():
+            with suppress(OSError), repo.locked():
                 repo.discard_damaged()
         refresh = refresh and from_hub and not self._offline
         if not refresh and (files := locate(parsed, self.cache)):
