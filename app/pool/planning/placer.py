@@ -1,5 +1,6 @@
 """Decides how a model is to be loaded, from projections of the memory that it would take."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
