@@ -126,8 +126,14 @@ class DraftHead(Protocol):
 
 
 def is_poisoned(rows: Logits) -> bool:
-    """Whether a NaN arose inside the model. It then fills a whole row, so one logit shows it."""
-    return bool(np.isnan(rows[:, 0]).any())
+    """Whether a NaN arose inside the model. It then fills a whole row, so a few logits show it.
+
+    The CPU's kernels for K-quants round it to zero, so a row of zeros counts too.
+    """
+    sample = rows[:, :: max(1, rows.shape[1] // 4)]
+    if np.abs(sample).max(axis=1).min(initial=1) > 0:
+        return False
+    return bool(np.isnan(sample).any() or not rows.any(axis=1).all())
 
 
 def position_of(tokens: list[int], count: int) -> int:

@@ -1,8 +1,10 @@
 """A model in which one token gives NaN, on llama.cpp, where masked cells spread it."""
 
+import gguf
 import numpy as np
 import pytest
 
+from app.bench.random_model import SHAPES, write_random_model
 from app.core.events import Failed, Vectors
 from app.core.jobs import Embed
 from app.core.sampling import Sampling
@@ -54,3 +56,15 @@ def test_a_head_that_computes_a_nan_drafts_again_for_other_requests(tmp_path):
         later = rig.run([*b"Once upon"], job(20, sampling=WITHOUT))
     assert rig.end(first).usage.generated_tokens == 10
     assert rig.end(later).usage.accepted_draft_tokens > 5
+
+
+def test_a_nan_that_quantised_kernels_turn_into_zeros_still_fails_its_request(tmp_path):
+    path = write_random_model(tmp_path / "model.gguf", SHAPES["small"])
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path, "r+").tensors}
+    # A block of Q4_K starts with its scale.
+    tensors["token_embd.weight"].data[POISON, :2] = np.array([np.nan], np.float16).view(np.uint8)
+    with worker(path, {}) as running:
+        sound = generate("Once upon", 8, sampling=WITHOUT)
+        beside, failed = running.run_all(sound, generate("Then ~"))
+        assert isinstance(failed[-1], Failed) and "not numbers" in failed[-1].message
+        assert beside.usage.generated_tokens == running.run(sound).usage.generated_tokens == 8
