@@ -2,7 +2,8 @@
 
 # ruff: noqa: E501
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
 
 STRING, INTEGER, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
 BOOLEAN, STRINGS = {"type": "boolean"}, {"type": "array", "items": STRING}
@@ -23,6 +24,11 @@ class Prompt:
     text: str
     # Pairs of a name and arguments, in any order.
     calls: list
+    # A word of the right answer, where that is not a call.
+    answer: str = ""
+    # The messages that follow the request, and the schema of the answer.
+    loop: tuple = ()
+    schema: dict | None = None
 
 
 def asking(tools, *cases):
@@ -155,6 +161,51 @@ PROMPTS = [
         ("Name a fruit.",),
     ),
 ]  # fmt: skip
+
+
+QUESTIONS = [
+    Prompt(tools, text, [], answer)
+    for tools, text, answer in (
+        (WEATHER, "What is the capital of France? One word.", "Paris"),
+        (WEATHER, "How many legs has a spider? Digits only.", "8"),
+        (WEATHER, "What is the opposite of hot? One word.", "cold"),
+        (FILES, "Which planet is nearest the Sun? One word.", "Mercury"),
+        (FILES, "What is the plural of mouse? One word.", "mice"),
+        (FILES, "What is the capital of Japan? One word.", "Tokyo"),
+    )
+]  # fmt: skip
+
+
+def after(prompt, results, answer, schema=None):
+    """The prompt once its calls have these results, which arrive in reverse."""
+    calls = [
+        {"id": f"call_{n}", "type": "function", "function": {"name": name, "arguments": json.dumps(values)}}
+        for n, (name, values) in enumerate(prompt.calls)
+    ]  # fmt: skip
+    replies = [
+        {"role": "tool", "tool_call_id": call["id"], "content": result}
+        for call, result in zip(calls, results, strict=True)
+    ]
+    loop = ({"role": "assistant", "content": "", "tool_calls": calls}, *reversed(replies))
+    return replace(prompt, calls=[], answer=answer, loop=loop, schema=schema)
+
+
+REPORT = record("city degrees", city=STRING, degrees=INTEGER)
+CONTENTS = record("first_line", first_line=STRING)
+PRODUCT = record("product", product=NUMBER)
+_WITH_SCHEMA = [
+    (PROMPTS[0], "It is 4 degrees.", '"degrees": 4', REPORT),
+    (PROMPTS[1], '{"temperature": 19, "sky": "cloudy"}', '"degrees": 19', REPORT),
+    (PROMPTS[2], "71 F and sunny", '"degrees": 71', REPORT),
+    (PROMPTS[4], "12 Grad, Regen", '"degrees": 12', REPORT),
+    (PROMPTS[17], "import sys", "import sys", CONTENTS),
+    (PROMPTS[18], "server started", "server started", CONTENTS),
+    (PROMPTS[56], "699678", "699678", PRODUCT),
+    (PROMPTS[57], "-10", "-10", PRODUCT),
+]
+# An agent with an output type: it must call first, and answer once it has the result.
+SCHEMA_CALLS = [replace(prompt, schema=schema) for prompt, _, _, schema in _WITH_SCHEMA]
+SCHEMA_ANSWERS = [after(prompt, [result], *rest) for prompt, result, *rest in _WITH_SCHEMA]
 
 
 def required_first(part):

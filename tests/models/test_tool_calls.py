@@ -5,7 +5,7 @@ import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 
@@ -15,22 +15,43 @@ from jsonschema import Draft202012Validator
 
 from app.bench.servers import ServerProcess
 from tests.models.conftest import CONTEXT, FILES, THREADS, serve_trained
-from tests.models.prompts import PROMPTS, required_first
+from tests.models.prompts import (
+    PROMPTS,
+    QUESTIONS,
+    SCHEMA_ANSWERS,
+    SCHEMA_CALLS,
+    after,
+    required_first,
+)
 
 pytestmark = pytest.mark.slow
 
-GREEDY = {"temperature": 0, "max_tokens": 96}
 # Forced tokens change a batch's shape, and with it the last digits of each log-probability.
 NEAR_TIE = 0.15
 PATIENCE = 1800
 
 
-def body(prompt):
-    return {
-        "messages": [{"role": "user", "content": prompt.text}],
+@dataclass(frozen=True)
+class Answer:
+    # None stands for a reply that a client could not use.
+    calls: list | None
+    text: str = ""
+
+
+def body(prompt, thinks=False):
+    # A system prompt keeps SmolLM3's long default for thinking out, which saves minutes on a CPU.
+    system = [{"role": "system", "content": "Think briefly."}] if thinks else []
+    fields = {
+        "messages": [*system, {"role": "user", "content": prompt.text}, *prompt.loop],
         "tools": prompt.tools,
-        "chat_template_kwargs": {"enable_thinking": False},
+        "chat_template_kwargs": {"enable_thinking": thinks},
+        "temperature": 0,
+        "max_tokens": 512 if thinks else 96,
     }
+    if prompt.schema:
+        named = {"name": "answer", "schema": prompt.schema}
+        fields["response_format"] = {"type": "json_schema", "json_schema": named}
+    return fields
 
 
 def post(url, **fields):
@@ -46,22 +67,23 @@ def each_prompt(prompts, ask):
     return answers
 
 
-def chat_calls(url, prompt):
-    """None stands for a reply that a client could not use."""
-    response = post(f"{url}/v1/chat/completions", **body(prompt), **GREEDY)
-    if not response.is_success:
-        return None
-    calls = response.json()["choices"][0]["message"].get("tool_calls") or []
+def chat(url, prompt, thinks=False):
+    response = post(f"{url}/v1/chat/completions", **body(prompt, thinks))
+    if not response.is_success or response.json()["choices"][0]["finish_reason"] == "length":
+        return Answer(None)
+    message = response.json()["choices"][0]["message"]
+    made = [call["function"] for call in message.get("tool_calls") or []]
     try:
-        return [(c["function"]["name"], json.loads(c["function"]["arguments"])) for c in calls]
+        calls = [(call["name"], json.loads(call["arguments"])) for call in made]
     except ValueError:
-        return None
+        return Answer(None)
+    return Answer(calls, message["content"] or "")
 
 
 def free_calls(url, prompt):
     """The calls in a plain completion of the same prompt, and its closest choice of a token."""
     text = post(f"{url}/apply-template", **body(prompt)).raise_for_status().json()["prompt"]
-    response = post(f"{url}/v1/completions", prompt=text, logprobs=2, **GREEDY)
+    response = post(f"{url}/v1/completions", prompt=text, logprobs=2, temperature=0, max_tokens=96)
     [choice] = response.raise_for_status().json()["choices"]
     ranked = [sorted(top.values()) for top in choice["logprobs"]["top_logprobs"]]
     margin = min((each[-1] - each[-2] for each in ranked if len(each) > 1), default=1)
@@ -82,12 +104,20 @@ def is_valid(prompt, calls):
     )
 
 
-def is_right(prompt, calls):
-    wanted = prompt.calls
-    return calls is not None and len(calls) == len(wanted) and all(c in calls for c in wanted)
+def is_right(prompt, answer):
+    calls, wanted = answer.calls, prompt.calls
+    if calls is None or len(calls) != len(wanted) or not all(call in calls for call in wanted):
+        return False
+    text = answer.text
+    if prompt.schema and not wanted:
+        try:
+            text = json.dumps(json.loads(text))
+        except ValueError:
+            return False
+    return prompt.answer.lower() in text.lower()
 
 
-def peer_calls(name, prompts, log):
+def peer_answers(name, prompts, log, thinks=False):
     command = [os.environ["PEER"], "-m", FILES[name]().model, "-t", str(THREADS)]
     command += ["--ctx-size", str(CONTEXT), "--parallel", "8", "--kv-unified"]
 
@@ -95,11 +125,22 @@ def peer_calls(name, prompts, log):
         peer = ServerProcess(command, log, {})
         try:
             await peer.healthy()
-            return each_prompt(prompts, lambda prompt: chat_calls(peer.url, prompt))
+            return each_prompt(prompts, partial(chat, peer.url, thinks=thinks))
         finally:
             peer.close()
 
     return asyncio.run(ask())
+
+
+def count_right(title, prompts, answers, capsys):
+    """Also prints the counts, and each prompt that not every server got right."""
+    right = {who: sum(map(is_right, prompts, each)) for who, each in answers.items()}
+    with capsys.disabled():
+        print(f"\n{title}. Right, of {len(prompts)} prompts: {right}")
+        for n, prompt in enumerate(prompts):
+            if not all(is_right(prompt, each[n]) for each in answers.values()):
+                print(prompt.text, {who: each[n] for who, each in answers.items()})
+    return right
 
 
 @pytest.mark.parametrize(
@@ -116,24 +157,48 @@ def test_the_grammar_keeps_valid_calls(name, order, count, tmp_path, capsys):
     if order == "required first":
         prompts = [replace(prompt, tools=required_first(prompt.tools)) for prompt in prompts]
     with serve_trained(name) as server:
-        own = each_prompt(prompts, partial(chat_calls, server.url))
+        own = each_prompt(prompts, partial(chat, server.url))
         free, margins = zip(*each_prompt(prompts, partial(free_calls, server.url)), strict=True)
-    peer = peer_calls(name, prompts, tmp_path / "log")
-    answers = {"Corral": own, "no grammar": free, "llama-server": peer}
+    answers = {
+        "Corral": own,
+        "no grammar": list(map(Answer, free)),
+        "llama-server": peer_answers(name, prompts, tmp_path / "log"),
+    }
+    right = count_right(f"{name}, {order}", prompts, answers, capsys)
 
-    right = {who: sum(map(is_right, prompts, calls)) for who, calls in answers.items()}
-    valid = [n for n, prompt in enumerate(prompts) if is_valid(prompt, free[n])]
-    changed = [n for n in valid if own[n] != free[n]]
+    # With no grammar, only a call in its tags is counted.
+    valid = [n for n, prompt in enumerate(prompts) if free[n] and is_valid(prompt, free[n])]
+    changed = [n for n in valid if own[n].calls != free[n]]
     with capsys.disabled():
-        print(f"\n{name}, {order}. Right, of {count} prompts: {right}")
-        print(f"Of {len(valid)} valid replies with no grammar, Corral changed {len(changed)}.")
-        for n, prompt in enumerate(prompts):
-            if n in changed or len({is_right(prompt, calls[n]) for calls in answers.values()}) > 1:
-                print(prompt.text, {who: calls[n] for who, calls in answers.items()}, margins[n])
+        print(f"Of {len(valid)} valid calls with no grammar, Corral changed {len(changed)}.")
     assert [prompts[n].text for n in changed if margins[n] > NEAR_TIE] == []
-    assert all(is_valid(p, calls) for p, calls in zip(prompts, own, strict=True) if calls)
+    assert all(is_valid(p, each.calls) for p, each in zip(prompts, own, strict=True) if each.calls)
     assert right["Corral"] >= right["no grammar"] > count / 3
-    # llama-server makes a model write its required properties first. That steers Granite away from
-    # inventing optional ones that are listed earlier, but only by barring valid calls.
-    if order == "required first":
-        assert right["Corral"] >= right["llama-server"]
+    assert right["Corral"] >= right["llama-server"]
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "prompts"),
+    [
+        ("smollm3", "thinking, calls", [*PROMPTS[:4], *PROMPTS[16:20]]),
+        ("smollm3", "thinking, questions", QUESTIONS),
+        ("granite", "a schema, calls", SCHEMA_CALLS),
+        ("granite", "a schema, answers", SCHEMA_ANSWERS),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_tools_together_with_thinking_or_a_schema(name, row, prompts, tmp_path, capsys):
+    thinks = "thinking" in row
+    with serve_trained(name) as server:
+        own = each_prompt(prompts, partial(chat, server.url, thinks=thinks))
+    answers = {"Corral": own, "llama-server": peer_answers(name, prompts, tmp_path / "log", thinks)}
+    right = count_right(f"{name}, {row}", prompts, answers, capsys)
+    assert right["Corral"] >= right["llama-server"]
+    assert right["Corral"] > len(prompts) / 2
+
+
+def test_results_that_arrive_out_of_order_answer_their_own_calls():
+    prompt = after(PROMPTS[3], ["15 degrees", "70 degrees"], "")
+    with serve_trained("granite") as server:
+        text = chat(server.url, prompt).text
+    assert re.search("Lima.*15.*Quito.*70", text, re.DOTALL), text
