@@ -182,8 +182,8 @@ def test_the_grammar_keeps_valid_calls(name, order, count, tmp_path, capsys):
     [
         ("smollm3", "thinking, calls", [*PROMPTS[:4], *PROMPTS[16:20]]),
         ("smollm3", "thinking, questions", QUESTIONS),
-        ("granite", "a schema, calls", SCHEMA_CALLS),
-        ("granite", "a schema, answers", SCHEMA_ANSWERS),
+        # One row, since a server that never lets the model call would get every answer right.
+        ("granite", "a schema", [*SCHEMA_CALLS, *SCHEMA_ANSWERS]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
