@@ -1,6 +1,7 @@
 """API keys by name, gathered from everywhere that the operator can put them."""
 
 import re
+import string
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -9,10 +10,19 @@ from app.config.settings import ServerSettings
 from app.core.errors import ConfigError
 
 ADMIN = "admin"
-_SHORTEST_PADDED_KEY = 24
+_SHORTEST_IN_FILE = 12
 
 # Something must follow the equals sign, or it is a key's base64 padding.
-_LINE = re.compile(r"(?:([\w.@-]+)(?:\s+=\s+|\s*=\s*(?=[^=\s])))?(\S+)")
+_LINE = re.compile(
+    r"""(?:(?P<name>[\w.@-]+)(?P<equals>\s+=\s+|\s*=\s*(?=[^=\s])))?"""
+    r"""(?P<quote>["']?)(?P<key>[!-~]+)(?P=quote)""",
+    re.ASCII,
+)
+# As in `Production`, `k8s-keys-2` or `TeamKeys`. A random key next to never reads like this.
+_WORD = r"(?:[A-Z]?[a-z]{1,20}(?:[A-Z][a-z]{2,20})*|[A-Z]{1,20})?(?:\d{1,4}[A-Za-z]?\d?)?"
+_WORDS = re.compile(rf"(?!sk-){_WORD}(?:[-_./@&+']{_WORD})*")
+# What parts a name from its key in other formats, or comments a line out in them.
+_SEPARATOR = re.compile(r"[:,;|]|=[^=]|^//")
 
 
 def by_position(_key: str, position: int) -> str:
@@ -51,19 +61,35 @@ def _read_keys(path: Path) -> list[tuple[str | None, str]]:
         if not (line := re.sub(r"(^|\s)#.*", "", text).strip()):
             continue
         match = _LINE.fullmatch(line)
-        key = match[2].strip("\"'") if match else ""
-        if not match or not line.isascii() or not key or _lacks_its_key(line):
-            raise ConfigError(f"{path}: line {number} is neither KEY nor NAME = KEY.")
-        entries.append((match[1], key))
+        problem = _problem(match) if match else "is neither KEY nor NAME = KEY"
+        if problem or not match:
+            # The line is never quoted, since it may hold a secret.
+            raise ConfigError(f"{path}: line {number} {problem}. A comment starts with #.")
+        entries.append((match["name"], match["key"]))
     # An empty file must not leave the server open.
     if not entries:
         raise ConfigError(f"{path} holds no keys. Add one, or unset server.api_keys_file.")
     return entries
 
 
-def _lacks_its_key(text: str) -> bool:
-    """Detect a name with no key, such as `ann=`.
+def _problem(line: re.Match[str]) -> str | None:
+    """Why a line cannot be trusted. Taken as a key, a heading would let anyone in."""
+    name, key = line["name"], line["key"]
+    is_short = len(key) < _SHORTEST_IN_FILE
+    may_be_one_key = line["equals"] == "=" and _looks_random(name)
+    has_separator = key[0] in "\"'" or key[-1] in ",;" or (not name and _SEPARATOR.search(key))
+    if not line["quote"] and (may_be_one_key or (has_separator and not is_short)):
+        return 'can be read in two ways. Write it as NAME = "KEY", with the spaces and quotes'
+    if is_short:
+        return (
+            f"has no key of {_SHORTEST_IN_FILE} characters or more. "
+            "Make one with `openssl rand -hex 24`"
+        )
+    text = key.strip(string.punctuation)
+    if not text or (not name and (_WORDS.fullmatch(text) or key[0] + key[-1] in ("[]", "<>"))):
+        return "reads like a heading. If it is a key, write it as NAME = KEY"
+    return None
 
-    If it were taken as a key, anyone could guess it.
-    """
-    return bool(re.fullmatch(r"[\w.@-]+=", text)) and len(text) < _SHORTEST_PADDED_KEY
+
+def _looks_random(text: str) -> bool:
+    return bool(re.search(r"[^\W_]{16}", text)) and not _WORDS.fullmatch(text)

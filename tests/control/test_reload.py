@@ -72,18 +72,19 @@ async def test_a_bad_file_changes_nothing(live, model, caplog, text, code, cause
 
 async def test_a_key_file_is_reread_and_no_key_inherits_anothers_responses(live, model, tmp_path):
     keys = tmp_path / "keys.txt"
-    keys.write_text("ka\nkb\n")
-    await live.start(models={"a": model}, server={"api_keys_file": keys})
-    ids = {k: (await live.post("/v1/responses", k, input="hi")).json()["id"] for k in ("ka", "kb")}
-    keys.write_text("kc\nkb\n")
-    assert (await live.reload("ka")).is_success
+    ka, kb, kc = (f"sk-{letter * 12}" for letter in "abc")
+    keys.write_text(f"{ka}\n{kb}\n")
+    await live.start(models={"a": model}, server={"api_keys_file": keys, "admin_key": "root"})
+    ids = {k: (await live.post("/v1/responses", k, input="hi")).json()["id"] for k in (ka, kb)}
+    keys.write_text(f"{kc}\n{kb}\n")
+    assert (await live.reload("root")).is_success
 
     async def status(key, owner):
         headers = {"x-api-key": key}
         return (await live.http.get(f"/v1/responses/{ids[owner]}", headers=headers)).status_code
 
-    assert [await status("ka", "ka"), await status("kc", "ka")] == [401, 404]
-    assert await status("kb", "kb") == 200
+    assert [await status(ka, ka), await status(kc, ka)] == [401, 404]
+    assert await status(kb, kb) == 200
     assert live.metric("key_prompt_tokens_total", key="key-3") == 0
 
 
