@@ -23,23 +23,29 @@ services:
       CORRAL_CONFIG: /etc/corral/corral.toml
       CORRAL_API_KEY:
       CORRAL_ADMIN_KEY:
+      CORRAL_METRICS_KEY: ${SCRAPE_KEY:-}
       HF_TOKEN:
     volumes:
       - data:/data
-      - ./corral.toml:/etc/corral/corral.toml:ro
+      # The folder, since a mounted file goes stale when an editor replaces it.
+      - ./:/etc/corral:ro
       # For GGUF files of your own:
       # - ~/models:/models:ro
-    # Longer than server.drain_timeout, or open streams are killed.
-    stop_grace_period: 45s
+    # Longer than server.drain_timeout and the 30 s in which models save their caches.
+    stop_grace_period: 75s
 
   prometheus:
     <<: *hardened
     image: prom/prometheus:v3.5.0
-    ports:
-      - "127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"
+    # It has no accounts and checks no Host header, so a web page could read a published port.
+    command:
+      - --config.file=/etc/prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+      # By default it lets every origin read it. This matches none.
+      - --web.cors.origin=none
     environment:
       # Never read. Compose recreates a container for a changed variable, but not a changed config.
-      SCRAPE_KEY: &scrape-key ${SCRAPE_KEY:-${CORRAL_API_KEY:-none}}
+      SCRAPE_KEY: &scrape-key ${SCRAPE_KEY:-${CORRAL_ADMIN_KEY:-${CORRAL_API_KEY:-none}}}
     configs:
       - source: scrape-key
         target: /run/corral-key
@@ -60,6 +66,9 @@ services:
       GF_AUTH_BASIC_ENABLED: "false"
       GF_AUTH_DISABLE_LOGIN_FORM: "true"
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      # Otherwise a web page could read it through a domain name that points at loopback.
+      GF_SERVER_ENFORCE_DOMAIN: "true"
+      GF_SERVER_ROOT_URL: http://localhost:${GRAFANA_PORT:-3000}/
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/corral.json
     volumes:

@@ -88,7 +88,22 @@ def test_compose_outwaits_the_drain():
     settings = load_settings(DOCKER / "corral.toml", environ={})
     grace = read_yaml("compose.yaml")["services"]["corral"]["stop_grace_period"]
 
-    assert int(grace.removesuffix("s")) >= settings.server.drain_timeout + 10
+    # Models get 30 s more to save their caches.
+    assert int(grace.removesuffix("s")) >= settings.server.drain_timeout + 30 + 10
+
+
+def test_compose_mounts_no_single_file_which_a_reload_would_find_stale():
+    mounts = read_yaml("compose.yaml")["services"]["corral"]["volumes"]
+
+    assert not any((DOCKER / mount.partition(":")[0]).is_file() for mount in mounts)
+
+
+def test_compose_shows_its_metrics_to_no_web_page():
+    services = read_yaml("compose.yaml")["services"]
+
+    assert "ports" not in services["prometheus"]
+    assert "--web.cors.origin=none" in services["prometheus"]["command"]
+    assert services["grafana"]["environment"]["GF_SERVER_ENFORCE_DOMAIN"] == "true"
 
 
 def test_kubernetes_outwaits_the_drain():

@@ -74,7 +74,11 @@ class Service:
         network = re.compile(r"HF_(ENDPOINT|HUB_DISABLE_XET|HUB_\w+_TIMEOUT)")
         return {
             **{name: text for name, text in os.environ.items() if network.fullmatch(name)},
-            **{name: text for name, text in self._spec["environment"].items() if text},
+            **{
+                name: text
+                for name, text in self._spec["environment"].items()
+                if text and "$" not in text
+            },
             **self._variables,
             "CORRAL_API_KEY": KEY,
             # These stand in for the published port, since the network is this machine's own.

@@ -43,7 +43,7 @@ def busy(tiny_model, tmp_path_factory):
             "max_models": 1,
             "spill_size": 0,
         }
-        keys = {"api_keys": {"ops": KEY, "unused": "sk-unused"}}
+        keys = {"api_keys": {"unused": "sk-unused"}, "admin_key": KEY}
         with serve(models, key=KEY, env=nvml.env, pool=pool, server=keys) as server:
             yield server
 
@@ -248,10 +248,11 @@ def test_a_drafters_first_request_is_shown(busy, prometheus):
 
 
 def test_tokens_are_shown_by_key_for_the_chosen_model(prometheus):
-    assert shown(prometheus, "Tokens by key").keys() == {"ops"}
-    assert above_zero(shown(prometheus, "Prompt tokens by key")) == {"ops"}
+    assert shown(prometheus, "Tokens by key").keys() == {"admin"}
+    assert above_zero(shown(prometheus, "Prompt tokens by key")) == {"admin"}
     chat, both = (
-        shown(prometheus, "Generated tokens by key", model=model)["ops"] for model in ("chat", ".*")
+        shown(prometheus, "Generated tokens by key", model=model)["admin"]
+        for model in ("chat", ".*")
     )
     assert chat / both == pytest.approx(16 / 116, rel=0.01)
 

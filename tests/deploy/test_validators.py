@@ -33,7 +33,8 @@ def test_compose_accepts_each_combination(overrides, dockerfile):
 
     (build,) = [service["build"] for service in services if "build" in service]
     assert f"{build['context']}/{build['dockerfile']}" == str(dockerfile)
-    assert {port["host_ip"] for service in services for port in service["ports"]} == {"127.0.0.1"}
+    ports = [port for service in services for port in service.get("ports", ())]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
     for volume in (volume for service in services for volume in service["volumes"]):
         assert volume["type"] == "volume" or (DOCKER / volume["source"]).exists()
 
@@ -69,7 +70,8 @@ def test_cuda_takes_the_version_that_is_asked_for_and_not_the_hosts():
     [
         ({}, "none"),
         ({"CORRAL_API_KEY": "sk-one"}, "sk-one"),
-        ({"CORRAL_API_KEY": "sk-one", "SCRAPE_KEY": "sk-two"}, "sk-two"),
+        ({"CORRAL_API_KEY": "sk-one", "CORRAL_ADMIN_KEY": "sk-root"}, "sk-root"),
+        ({"CORRAL_ADMIN_KEY": "sk-root", "SCRAPE_KEY": "sk-two"}, "sk-two"),
     ],
 )
 def test_prometheus_is_handed_a_key(variables, key):
@@ -79,6 +81,8 @@ def test_prometheus_is_handed_a_key(variables, key):
 
     assert mount["target"] == job["authorization"]["credentials_file"]
     assert project["configs"][mount["source"]]["content"] == key
+    corral = project["services"]["corral"]["environment"]
+    assert corral["CORRAL_METRICS_KEY"] == variables.get("SCRAPE_KEY", "")
     # Or Prometheus would keep its old key after the next `up`.
     assert key in project["services"]["prometheus"]["environment"].values()
 
