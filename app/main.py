@@ -53,7 +53,7 @@ def create_app(
     keyring = Keyring(settings.server)
     limiter = RequestLimiter(settings.limits)
     _warn_if_unfair(settings.limits, keyring)
-    metrics = Metrics(list(settings.models), keyring.caller_names)
+    metrics = Metrics(list(settings.models), keyring.names)
     devices = Devices(settings.pool)
     pool = make_pool(
         settings.pool,
@@ -107,7 +107,9 @@ def _adopt(app: FastAPI, settings: Settings) -> None:
     """Hands reloaded settings to everything but the pool. Only its first step can fail."""
     state = app.state
     state.keyring.update(settings.server)
-    state.metrics.set_keys(state.keyring.caller_names)
+    state.metrics.set_keys(state.keyring.names)
+    state.responses.keep_only(state.keyring.names)
+    state.requests.keep_only(state.keyring.names)
     _warn_if_unfair(settings.limits, state.keyring)
     state.settings = settings
     state.limiter.limits = settings.limits
@@ -116,7 +118,7 @@ def _adopt(app: FastAPI, settings: Settings) -> None:
 
 
 def _warn_if_unfair(limits: Limits, keyring: Keyring) -> None:
-    if len(keyring.caller_names) > 1 and limits.requests_per_key >= limits.queue_depth:
+    if len(keyring.names) > 1 and limits.requests_per_key >= limits.queue_depth:
         logger.warning(
             "One key can fill a model's queue and shut the others out. "
             "Set limits.requests_per_key (%d) well below limits.queue_depth (%d).",

@@ -55,5 +55,7 @@ def _readiness(request: Request) -> Probe:
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics(request: Request) -> Response:
     """Gives the metrics of the whole pool, in Prometheus's text format."""
-    registry = request.app.state.metrics
-    return Response(await registry.scrape(), media_type=registry.content_type)
+    registry, caller = request.app.state.metrics, request.state.caller
+    shows_all = request.app.state.keyring.shows_all_metrics(caller, request.headers)
+    text = await registry.scrape(None if shows_all else caller.tenant)
+    return Response(text, media_type=registry.content_type)

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter
@@ -70,39 +70,46 @@ class RequestList:
     def __init__(self) -> None:
         # Scopes and not callers, because admission replaces the caller once it knows the key.
         self._running: dict[int, tuple[Scope, float]] = {}
-        self._recent: deque[RequestSummary] = deque(maxlen=RECENT_REQUESTS)
+        # Each with its tenant.
+        self._recent: deque[tuple[str, RequestSummary]] = deque(maxlen=RECENT_REQUESTS)
+
+    def keep_only(self, tenants: Collection[str]) -> None:
+        """Forgets the requests of keys that have been revoked."""
+        self._recent = deque((each for each in self._recent if each[0] in tenants), RECENT_REQUESTS)
 
     def begin(self, scope: Scope) -> None:
         if scope["method"] == "POST" and not route_path(scope).startswith(("/admin/", "/page/")):
             self._running[id(scope)] = scope, time.time()
 
     def end(self, scope: Scope, *, is_delivered: bool) -> None:
-        entry, record = self._running.pop(id(scope), None), scope["state"]["caller"].record
-        if entry and record.status not in _STRANGERS:
-            self._recent.append(_summarise(*entry, _outcome(record, is_delivered)))
+        entry, caller = self._running.pop(id(scope), None), scope["state"]["caller"]
+        is_known = caller.tenant in scope["app"].state.keyring.names
+        if entry and is_known and caller.record.status not in _STRANGERS:
+            summary = _summarise(*entry, _outcome(caller.record, is_delivered))
+            self._recent.append((caller.tenant, summary))
 
-    def newest_first(self, viewer: str, limit: int | None = None) -> list[RequestSummary]:
-        """What the key named `viewer` may see. `limit` applies to running and to ended requests."""
+    def newest_first(self, viewer: Caller, limit: int | None = None) -> list[RequestSummary]:
+        """What `viewer` may see. `limit` applies to running and to ended requests."""
         running = (_summarise(*entry, "running") for entry in self._running_for(viewer))
-        ended = (each for each in reversed(self._recent) if _may_see(viewer, each.key))
+        ended = (each for tenant, each in reversed(self._recent) if _may_see(viewer, tenant))
         listed = [*islice(running, limit), *islice(ended, limit)]
         return sorted(listed, key=attrgetter("created"), reverse=True)
 
-    def find_running(self, viewer: str, request_id: str) -> RequestSummary | None:
+    def find_running(self, viewer: Caller, request_id: str) -> RequestSummary | None:
         for scope, created in self._running_for(viewer):
             if scope["state"]["caller"].request_id == request_id:
                 return _summarise(scope, created, "running")
         return None
 
-    def _running_for(self, viewer: str) -> Iterator[tuple[Scope, float]]:
+    def _running_for(self, viewer: Caller) -> Iterator[tuple[Scope, float]]:
         """The oldest come first, since those are the ones that a model is working on."""
         for scope, created in self._running.values():
-            if _may_see(viewer, scope["state"]["caller"].name):
+            if _may_see(viewer, scope["state"]["caller"].tenant):
                 yield scope, created
 
 
-def _may_see(viewer: str, owner: str) -> bool:
-    return viewer in (ADMIN, owner)
+def _may_see(viewer: Caller, tenant: str) -> bool:
+    return viewer.name == ADMIN or viewer.tenant == tenant
 
 
 def phase_milliseconds(record: RequestRecord) -> dict[str, float]:
@@ -155,4 +162,4 @@ class Requests(BaseModel):
 async def list_requests(request: Request, caller: CallerDep) -> Requests:
     """Lists running and recent requests. Only the admin key sees those of other keys."""
     requests: RequestList = request.app.state.requests
-    return Requests(data=requests.newest_first(caller.name))
+    return Requests(data=requests.newest_first(caller))

@@ -5,7 +5,7 @@ from app.config.settings import Settings
 # Every model and every limit can change too. A key that is not listed needs a restart.
 LIVE_KEYS = {
     "server": {
-        "api_key", "api_keys", "api_keys_file", "admin_key", "public_metrics",
+        "api_key", "api_keys", "api_keys_file", "admin_key", "metrics_key", "public_metrics",
         "share_cache_between_keys", "image_hosts", "heartbeat",
     },
     "pool": {"max_models", "default_model", "idle_timeout", "swap_linger"},

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from app.config.files import read_text
 from app.config.settings import ServerSettings
+from app.core.caller import Caller
 from app.core.errors import ConfigError
 
 ADMIN = "admin"
@@ -38,7 +39,7 @@ def named_keys(
         if key in keys.values():
             continue
         name = name or give_name(key, len(keys) + 1)
-        if name in keys or name == ADMIN:
+        if name in keys or name in (ADMIN, Caller().name):
             raise ConfigError(f'The API key name "{name}" is taken. Give the key another.')
         keys[name] = key
     return keys

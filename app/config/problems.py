@@ -21,7 +21,7 @@ _CAUSES = {
     "string_type": "expected text in quotes",
     "path_type": "expected a path in quotes",
 }
-_SECRETS = {"api_key", "api_keys", "admin_key", "token"}
+_SECRETS = {"api_key", "api_keys", "admin_key", "metrics_key", "token"}
 
 
 def all_keys(section: type[BaseModel] = Settings) -> Iterator[tuple[str, ...]]:

@@ -66,6 +66,7 @@ class ServerSettings(Section):
     api_keys: tuple[ApiKey, ...] | dict[str, ApiKey] = ()
     api_keys_file: UserPath | None = None
     admin_key: ApiKey | None = None
+    metrics_key: ApiKey | None = None
     public_metrics: bool = False
     share_cache_between_keys: bool = False
     cors_origins: tuple[Annotated[str, AfterValidator(check_origin)], ...] = ()

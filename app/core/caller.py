@@ -41,5 +41,12 @@ class Caller:
     request_id: str = ""
     record: RequestRecord = field(default_factory=RequestRecord, compare=False)
     caveats: Caveats = field(default_factory=Caveats, compare=False)
-    # Whose cached prefixes it may reuse, if `name` does not say.
-    cache_owner: str = field(default="", repr=False)
+    # The digest of its key, if it has one.
+    key_digest: str = field(default="", repr=False)
+    # Whether it may change what other keys get.
+    is_admin: bool = False
+
+    @property
+    def tenant(self) -> str:
+        """Whose data it may read. That follows the secret, since a name can pass to another key."""
+        return self.key_digest or self.name

@@ -21,7 +21,7 @@ class Caveat(Enum):
     UNENFORCED_GRAMMARS = "x-unenforced-grammars", "This tool's Lark grammar is shown, not enforced"
     REPLACED_PARTS = "x-replaced-parts", "The model sees notes in place of parts of these kinds"
     SKIPPED_HISTORY = "x-skipped-history", "Skipping history that only another server can read"
-    SKIPPED_OPTIONS = "x-skipped-options", "Skipping options that only the configuration can set"
+    SKIPPED_OPTIONS = "x-skipped-options", "Skipping options that only the operator can set"
 
     def __init__(self, header: str, problem: str) -> None:
         self.header = header

@@ -23,6 +23,9 @@ class KeyUsage:
             del self._pairs[next(iter(self._pairs))]
         return counts
 
+    def keep_only(self, keys: Collection[str]) -> None:
+        self._pairs = {pair: each for pair, each in self._pairs.items() if pair[0] in keys}
+
     def among(
         self, keys: Collection[str], models: Collection[str]
     ) -> Mapping[tuple[str, str], TokenCounts]:

@@ -1,6 +1,6 @@
 """The registry that /metrics renders. Nothing is locked, so use it only from the event loop."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
@@ -39,17 +39,27 @@ class Hardware(Protocol):
     def readings(self) -> list[GpuReading]: ...
 
 
+class _Families:
+    def __init__(self, *members: Metric) -> None:
+        self._members = members
+
+    def collect(self) -> Iterable[Metric]:
+        return self._members
+
+
 class Metrics:
     """All of one app's metrics: the counters by model and key, and the gauges read at a scrape."""
 
     content_type = "text/plain; version=0.0.4; charset=utf-8"
 
-    def __init__(self, model_ids: Iterable[str], key_names: Iterable[str] = ()) -> None:
+    def __init__(
+        self, model_ids: Iterable[str], key_names: Mapping[str, str] | None = None
+    ) -> None:
         self.models: dict[str, ModelMetrics] = {}
         self._keys: dict[str, TokenCounts] = {}
         self._key_usage = KeyUsage()
         self._rejections = {(_NO_MODEL, reason): 0 for reason in _REASONS}
-        self.set_keys(key_names)
+        self.set_keys(key_names or {})
         for model in model_ids:
             self.add_model(model)
         self.reloads = ReloadMetrics()
@@ -69,17 +79,19 @@ class Metrics:
         del self.models[model]
         self._rejections = {key: n for key, n in self._rejections.items() if key[0] != model}
 
-    def set_keys(self, names: Iterable[str]) -> None:
-        """Keys that stay keep their counts."""
-        self._keys = {name: self._keys.get(name) or TokenCounts() for name in (*names, _ANONYMOUS)}
+    def set_keys(self, names: Mapping[str, str]) -> None:
+        """Takes each tenant's name. Counts stay with a tenant, whatever it is called."""
+        self._names = {**names, _ANONYMOUS: _ANONYMOUS}
+        self._keys = {tenant: self._keys.get(tenant) or TokenCounts() for tenant in self._names}
+        self._key_usage.keep_only(self._keys)
 
     def watch(self, statuses: Callable[[], Sequence[ModelStatus]], hardware: Hardware) -> None:
         """Name the sources of the gauges, which are read at each scrape."""
         self._statuses = statuses
         self._hardware = hardware
 
-    def meter(self, model: str, key: str, admitted: float, now: float) -> JobMeter:
-        key = key if key in self._keys else _ANONYMOUS
+    def meter(self, model: str, tenant: str, admitted: float, now: float) -> JobMeter:
+        key = tenant if tenant in self._keys else _ANONYMOUS
         counts = self._keys[key], self._key_usage.counts(key, model)
         return JobMeter(self.models[model], counts, RequestMeter(self.models[model], admitted, now))
 
@@ -98,8 +110,6 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         statuses = self._statuses()
         yield from families.model_counters(list(self.models.values()))
-        yield from families.key_counters(self._keys)
-        yield from families.key_model_counters(self._key_usage.among(self._keys, self.models))
         yield families.rejections(self._rejections)
         yield from families.model_gauges(statuses)
         yield from families.worker_usage(statuses)
@@ -109,13 +119,20 @@ class Metrics:
             yield from families.gpu_gauges(self._hardware.readings())
             yield families.build_info(self._hardware.build)
 
-    async def scrape(self) -> bytes:
+    async def scrape(self, tenant: str | None = None) -> bytes:
         if self._hardware:
             await self._hardware.sample()
-        return self.render()
+        return self.render(tenant)
 
-    def render(self) -> bytes:
+    def render(self, tenant: str | None = None) -> bytes:
+        """With a tenant, the series of all other keys are left out."""
+        names = {key: name for key, name in self._names.items() if tenant in (None, key)}
+        pairs = self._key_usage.among(names, self.models)
+        by_key = _Families(
+            *families.key_counters({name: self._keys[key] for key, name in names.items()}),
+            *families.key_model_counters({(names[k], m): each for (k, m), each in pairs.items()}),
+        )
         parts = []
         for family in zip(*(model.histograms for model in self.models.values()), strict=True):
             parts += [family[0].header, *(histogram.text() for histogram in family)]
-        return generate_latest(self._registry) + "".join(parts).encode()
+        return generate_latest(self._registry) + generate_latest(by_key) + "".join(parts).encode()

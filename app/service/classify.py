@@ -55,7 +55,7 @@ async def classify(
         logprobs=request.top_logprobs,
         adapter=leased.target.adapter,
         cache_salt=leased.cache_salt(request.cache_salt),
-        tenant=leased.caller.name,
+        tenant=leased.caller.tenant,
     )
     # This pass refuses an overlong prompt before it is copied for each label, and caches the rest.
     predicted = await leased.gather(for_each_prompt(shared, prompts), is_last=not request.labels)

@@ -41,7 +41,7 @@ def make_job(
         logprobs=request.logprobs,
         adapter=leased.target.adapter,
         cache_salt=leased.cache_salt(request.cache_salt),
-        tenant=leased.caller.name,
+        tenant=leased.caller.tenant,
         profile=request.profile,
     )
 

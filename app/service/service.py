@@ -170,7 +170,7 @@ class Service:
                     f"not {_ABILITIES[task]}. Name another model.",
                     param="model",
                 )
-            key_salt = "" if self._share_cache else caller.cache_owner or caller.name
+            key_salt = "" if self._share_cache else caller.tenant
             yield LeasedModel(target, lease, caller, arrived, key_salt)
 
     @asynccontextmanager

@@ -9,7 +9,7 @@ def families(text):
 
 
 def test_each_family_appears_once_with_every_replicas_samples():
-    one = Metrics(["m"], ["k"]).render()
+    one = Metrics(["m"], {"k": "k"}).render()
 
     merged = families(merge({"r1": one, "r2": one}))
 

@@ -103,6 +103,7 @@ def test_a_doubtful_line_is_refused_by_its_number_and_never_shown(tmp_path, prob
         ("# nobody yet\n", "holds no keys"),
         (f"bob = {SECRET}\nbob = {SECRET}2", '"bob" is taken'),
         (f"admin = {SECRET}", '"admin" is taken'),
+        (f"anonymous = {SECRET}", '"anonymous" is taken'),
     ],
 )
 def test_a_bad_key_file_stops_the_server(tmp_path, text, expected):

@@ -1,4 +1,5 @@
 import asyncio
+import hashlib
 import signal
 
 import pytest
@@ -88,7 +89,7 @@ async def test_a_key_file_is_reread_and_no_key_inherits_anothers_responses(live,
     assert live.metric("key_prompt_tokens_total", key="key-3") == 0
 
 
-async def test_prefixes_follow_a_key_or_its_name_but_never_its_place(live, model):
+async def test_prefixes_follow_a_key_but_never_its_place_or_name(live, model):
     async def salts(api_keys, *keys):
         await live.start(models={"a": model}, server={"api_keys": api_keys})
         for key in keys:
@@ -97,8 +98,10 @@ async def test_prefixes_follow_a_key_or_its_name_but_never_its_place(live, model
 
     first, second = await salts(["ka", "kb"], "ka", "kb")
     assert await salts(["kb"], "kb") == [second] != [first]
+    assert await salts({"ann": "ka"}, "ka") == [first]
+    assert await salts({"ann": "kb"}, "kb") == [second]
     # Existing spill stores hold this very salt.
-    assert await salts({"ann": "ka"}, "ka") == ["3:ann"]
+    assert first == f"64:{hashlib.sha256(b'ka').hexdigest()}"
 
 
 def test_an_empty_file_at_the_start_is_warned_of(tmp_path, caplog):

@@ -4,7 +4,7 @@ from app.metrics.registry import Metrics
 
 
 def test_tokens_are_counted_for_each_pair_of_key_and_model():
-    metrics = Metrics(["a", "b"], ["alice", "bob"])
+    metrics = Metrics(["a", "b"], {"alice": "alice", "bob": "bob"})
     for model, key in [("a", "alice"), ("a", "alice"), ("b", "alice"), ("b", "made up")]:
         usage = Usage(prompt_tokens=5, cached_tokens=3, generated_tokens=2)
         metrics.meter(model, key, 0, 0).record(Finished(0, usage), now=1)

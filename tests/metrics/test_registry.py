@@ -43,7 +43,7 @@ def test_throughput_follows_the_latest_steps_and_falls_to_zero():
 
 
 def test_a_requests_tokens_and_times():
-    metrics = Metrics(["m"], ["alice"])
+    metrics = Metrics(["m"], {"alice": "alice"})
     meter = metrics.meter("m", "alice", admitted=10, now=12)
     meter.record(Accepted(0, 100), now=12)
     for now in (13, 13.5, 14.5):

@@ -54,7 +54,7 @@ class Harness:
             own = {key: value for key, value in table.items() if key != "script"}
             source = self.rewrite(name, **table.get("script", {}))
             tables[name] = ModelSettings(source=source, **own)
-        self.metrics = Metrics(tables, ["alice"])
+        self.metrics = Metrics(tables, {"alice": "alice"})
         self.placer = ScriptedPlacer(settings)
         self.pool = scripted_pool(
             settings,

@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import ExitStack
-from dataclasses import replace
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -97,10 +96,10 @@ class AdmissionMiddleware:
         only_reads = scope["method"] in ("GET", "HEAD")
         if not self._keyring.requires_key and not (only_reads and path in PROBES):
             self._origins.check(headers)
-        name = self._keyring.authorize(path, headers, only_reads=only_reads)
-        owner = self._keyring.cache_owner(name)
-        scope["state"]["caller"] = replace(scope["state"]["caller"], name=name, cache_owner=owner)
-        return name
+        caller = self._keyring.identify(scope["state"]["caller"], headers)
+        self._keyring.authorize(caller, path, headers, only_reads=only_reads)
+        scope["state"]["caller"] = caller
+        return caller.name
 
 
 def _brings_work(scope: Scope) -> bool:

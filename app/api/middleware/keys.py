@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+from dataclasses import replace
 from itertools import count
 
 from starlette.datastructures import Headers
@@ -12,13 +13,15 @@ from app.core.caller import Caller
 from app.core.errors import ConfigError, ForbiddenError, UnauthorizedError
 
 PROBES = ("/health", "/ready")
-_ADMIN_PATHS = ("/admin/", "/api/pull", "/api/delete")
+_PULL_PATHS = ("/admin/models/pull", "/admin/models/delete", "/api/pull", "/api/delete")
+_ADMIN_PATHS = ("/admin/", *_PULL_PATHS)
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
 ANONYMOUS = Caller().name
 
 
-def _digest(key: str) -> bytes:
+def _digest(key: str) -> str:
     """Digests have one length, so comparing them does not reveal a key's."""
-    return hashlib.sha256(key.encode()).digest()
+    return hashlib.sha256(key.encode()).hexdigest()
 
 
 class Keyring:
@@ -26,10 +29,9 @@ class Keyring:
 
     def __init__(self, server: ServerSettings) -> None:
         self.requires_key = False
-        self._digests: dict[str, bytes] = {}
-        # Every name that an unnamed key has had. None is reused, since responses and counts go by
-        # the name.
-        self._given_names: dict[bytes, str] = {}
+        self._digests: dict[str, str] = {}
+        # Every name that an unnamed key has had. None is reused, so that the log tells keys apart.
+        self._given_names: dict[str, str] = {}
         self.update(server)
 
     def update(self, server: ServerSettings) -> None:
@@ -53,48 +55,59 @@ class Keyring:
             )
         self.requires_key, self._given_names = requires_key, given
         self._digests = {name: _digest(key) for name, key in keys.items()}
-        self._public = {"/", *PROBES, *(["/metrics"] if server.public_metrics else [])}
+        # The name of each `Caller.tenant` that may use the server.
+        self.names = {digest: name for name, digest in self._digests.items()}
+        self.names |= {} if requires_key else {ANONYMOUS: ANONYMOUS}
+        self._has_public_metrics = server.public_metrics
+        scraper = server.metrics_key
+        self._metrics_digest = _digest(scraper.get_secret_value()) if scraper else ""
 
-    @property
-    def caller_names(self) -> list[str]:
-        return [*self._digests, *([] if self.requires_key else [ANONYMOUS])]
+    def identify(self, caller: Caller, headers: Headers) -> Caller:
+        """The caller with its key's name and rights. An unknown key counts as none."""
+        # Every key is compared, match or not. The admin key is last, and so wins a tie.
+        name, key_digest = ANONYMOUS, ""
+        for digest in map(_digest, _offered_keys(headers) if self._digests else ()):
+            for known_name, known in self._digests.items():
+                if hmac.compare_digest(digest, known):
+                    name, key_digest = known_name, known
+        # With no admin key, a lone user is the operator. One of several is not.
+        is_alone = list(self.names) == [key_digest or ANONYMOUS]
+        return replace(caller, name=name, key_digest=key_digest, is_admin=name == ADMIN or is_alone)
 
-    def cache_owner(self, name: str) -> str:
-        """Whose prefixes a caller may reuse, in terms that mean the same after a restart.
-
-        An unnamed key's name comes from its place in a list, which another key may take.
-        """
-        digest = self._digests.get(name)
-        return digest.hex() if digest and self._given_names.get(digest) == name else name
-
-    def may_administer(self, name: str | None) -> bool:
-        """Whether a caller that may use the server may use the admin routes too."""
-        return ADMIN not in self._digests or name == ADMIN
-
-    def authorize(self, path: str, headers: Headers, *, only_reads: bool) -> str:
-        """Returns the caller's name, or raises if the request may not use this path."""
-        offered = _offered_keys(headers)
-        name = self._identify(offered)
-        if path.startswith(_ADMIN_PATHS) and not self.may_administer(name):
-            error = ForbiddenError if name else UnauthorizedError
-            raise error("This route needs the admin key, sent as 'Authorization: Bearer KEY'.")
-        is_public = only_reads and (path in self._public or path.startswith("/static/"))
-        if name or is_public or not self.requires_key:
-            return name or ANONYMOUS
-        if offered:
+    def authorize(self, caller: Caller, path: str, headers: Headers, *, only_reads: bool) -> None:
+        """Raises if the request may not use this path."""
+        if path.startswith(_ADMIN_PATHS) and not caller.is_admin:
+            if ADMIN in self._digests:
+                error = ForbiddenError if caller.key_digest else UnauthorizedError
+                raise error("This route needs the admin key, sent as 'Authorization: Bearer KEY'.")
+            if caller.key_digest:
+                raise ForbiddenError(
+                    "This route needs an admin key, and none of this server's several keys is one. "
+                    "Set server.admin_key or CORRAL_ADMIN_KEY, and restart it or send SIGHUP."
+                )
+        if path in _PULL_PATHS and not self._digests and any(h in headers for h in _PROXY_HEADERS):
+            raise ForbiddenError(
+                "Models cannot be pulled or deleted through a proxy, because the server has no "
+                "keys. Set server.admin_key."
+            )
+        is_public = only_reads and (
+            path in ("/", *PROBES)
+            or path.startswith("/static/")
+            or (path == "/metrics" and self.shows_all_metrics(caller, headers))
+        )
+        if caller.key_digest or is_public or not self.requires_key:
+            return
+        if _offered_keys(headers):
             raise UnauthorizedError("The API key is not one that this server knows.")
         raise UnauthorizedError(
             "This server needs an API key. Send 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
         )
 
-    def _identify(self, offered: list[str]) -> str | None:
-        # Every key is compared, match or not. The admin key is last, and so wins a tie.
-        found = None
-        for digest in map(_digest, offered if self._digests else ()):
-            for name, known in self._digests.items():
-                if hmac.compare_digest(digest, known):
-                    found = name
-        return found
+    def shows_all_metrics(self, caller: Caller, headers: Headers) -> bool:
+        """Whether a scrape may have every key's series, and not only the caller's."""
+        offered = map(_digest, _offered_keys(headers))
+        is_scraper = any(hmac.compare_digest(digest, self._metrics_digest) for digest in offered)
+        return is_scraper or caller.is_admin or self._has_public_metrics
 
 
 def _offered_keys(headers: Headers) -> list[str]:

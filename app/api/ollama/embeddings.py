@@ -73,14 +73,14 @@ async def _embed(
     service: Service = request.app.state.service
     caller: Caller = request.state.caller
     target = await find_model(pool, body.model)
-    body.options.warn_of_skipped(caller.caveats)
+    body.warn_of_skipped(caller)
     vectors: list[bytes] = []
     if job.inputs:
         work = service.embed(pool_name(target), job, dimensions, caller)
         vectors = (await while_connected(request.receive, work)).items
-    elif body.idle_seconds != 0:
+    elif body.keep_alive != 0:
         await while_connected(request.receive, service.describe(target.id, caller))
-    pool.keep_alive(target.id, body.idle_seconds)
+    pool.keep_alive(target.id, body.idle_seconds(caller))
     return vectors
 
 

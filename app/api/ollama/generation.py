@@ -46,13 +46,14 @@ async def _answer(body: ReplyFields, request: Request, kind: type[OllamaWriter])
     caller: Caller = request.state.caller
     writer = kind(body.model, caller.record)
     target = await find_model(pool, body.model)
-    body.options.warn_of_skipped(caller.caveats)
+    body.warn_of_skipped(caller)
+    idle_seconds = body.idle_seconds(caller)
 
     if body.is_empty:
-        unloads = body.idle_seconds == 0
+        unloads = body.keep_alive == 0
         if not unloads:
             await while_connected(request.receive, service.describe(target.id, caller))
-        pool.keep_alive(target.id, body.idle_seconds)
+        pool.keep_alive(target.id, idle_seconds)
         return json_response(writer.only_done("unload" if unloads else "load"))
 
     asked = await convert(request, lambda: body.to_request(pool_name(target)))
@@ -60,7 +61,7 @@ async def _answer(body: ReplyFields, request: Request, kind: type[OllamaWriter])
         events = service.chat(asked, caller)
     else:
         events = service.complete(asked, caller)
-    events = _with_options(events, pool, target, body.idle_seconds, body.options.num_ctx)
+    events = _with_options(events, pool, target, idle_seconds, body.options.num_ctx)
     if body.stream:
         return NdjsonStream(events, writer, state.settings.server.heartbeat)
     return await respond(request, events, writer, stream=False)

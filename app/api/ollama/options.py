@@ -16,7 +16,8 @@ from pydantic import (
 from app.api.bodies import Body, Strings, token_limit
 from app.config.sampling import SamplingFields
 from app.config.types import Seconds
-from app.core.caveats import Caveat, Caveats
+from app.core.caller import Caller
+from app.core.caveats import Caveat
 from app.core.sampling import Stopping
 
 # Ollama reloads a model for these. Here a model is loaded once for all of its clients.
@@ -58,9 +59,6 @@ class Options(Body, SamplingFields):
             shift_keep=self.num_keep if shift else None,
         )
 
-    def warn_of_skipped(self, caveats: Caveats) -> None:
-        caveats.add(Caveat.SKIPPED_OPTIONS, _LOAD_OPTIONS.intersection(self.model_extra or ()))
-
 
 class NamedModel(Body):
     """A model, by name."""
@@ -83,7 +81,13 @@ class ModelFields(NamedModel):
         None, description="How long the model stays loaded once it is idle. Negative is forever."
     )
 
-    @property
-    def idle_seconds(self) -> float | None:
-        seconds = self.keep_alive
+    def warn_of_skipped(self, caller: Caller) -> None:
+        skipped = set(_LOAD_OPTIONS.intersection(self.options.model_extra or ()))
+        if self.keep_alive is not None and not caller.is_admin:
+            skipped.add("keep_alive")
+        caller.caveats.add(Caveat.SKIPPED_OPTIONS, skipped)
+
+    def idle_seconds(self, caller: Caller) -> float | None:
+        """It holds for all of the model's clients, so only an admin's is taken."""
+        seconds = self.keep_alive if caller.is_admin else None
         return math.inf if seconds is not None and seconds < 0 else seconds

@@ -61,16 +61,15 @@ async def status(
     state = request.app.state
     requests: RequestList = state.requests
     key = None if caller.name == ANONYMOUS else caller.name
-    may_administer = state.keyring.may_administer(caller.name)
     # Callers without a key share one name, so its requests are not this caller's own.
-    may_list = key or may_administer
+    may_list = key or caller.is_admin
     return PageStatus(
         key=key,
-        may_administer=may_administer,
+        may_administer=caller.is_admin,
         why_no_pulls=state.pulls.why_disabled(),
         models=[ModelState(m.id, m.state, m.progress, m.task) for m in pool.statuses()],
-        requests=requests.newest_first(caller.name, _LISTED_REQUESTS) if may_list else None,
-        followed=requests.find_running(caller.name, follow) if follow else None,
+        requests=requests.newest_first(caller, _LISTED_REQUESTS) if may_list else None,
+        followed=requests.find_running(caller, follow) if follow else None,
     )
 
 

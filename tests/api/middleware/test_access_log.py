@@ -52,14 +52,11 @@ async def keys_seen(client, key):
     return [request["key"] for request in reply.json()["data"]]
 
 
-@pytest.mark.parametrize(
-    ("admin_key", "reader", "seen"), [(None, "a", ["alice"]), ("root", "root", ["bob", "alice"])]
-)
-async def test_only_the_admin_sees_other_keys(connect, admin_key, reader, seen):
-    client = connect(api_keys={"alice": "a", "bob": "b"}, admin_key=admin_key)
+async def test_the_admin_sees_every_key_and_no_stranger(connect):
+    client = connect(api_keys={"alice": "a", "bob": "b"}, admin_key="root")
     for key in ("a", "b", "wrong"):
         await client.post(CHAT, json={}, headers={"x-api-key": key})
-    assert await keys_seen(client, reader) == seen
+    assert await keys_seen(client, "root") == ["bob", "alice"]
 
 
 async def test_the_list_keeps_the_newest(connect):

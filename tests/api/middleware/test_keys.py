@@ -64,7 +64,11 @@ async def test_a_refusal_speaks_the_routes_dialect_and_is_counted(connect):
 @pytest.mark.parametrize(
     ("server", "key", "admin", "models"),
     [
-        ({"api_keys": KEYS}, "ann-key", 200, 200),
+        ({"api_keys": KEYS}, "ann-key", 403, 200),
+        ({"api_keys": KEYS}, "anything", 401, 401),
+        ({"api_key": "k", "metrics_key": "scrape"}, "k", 200, 200),
+        ({"api_key": "k", "metrics_key": "scrape"}, "scrape", 401, 401),
+        ({"api_key": "k", "admin_key": "k"}, "k", 200, 200),
         ({"api_keys": KEYS, "admin_key": "root"}, "ann-key", 403, 200),
         ({"api_keys": KEYS, "admin_key": "root"}, "root", 200, 200),
         ({"admin_key": "root"}, "anything", 401, 200),
@@ -75,3 +79,42 @@ async def test_the_admin_key(connect, server, key, admin, models):
     client = connect(**server)
     assert (await client.get("/admin/models", headers=bearer(key))).status_code == admin
     assert (await client.get("/v1/models", headers=bearer(key))).status_code == models
+
+
+async def test_none_of_several_keys_is_an_admin_on_any_route(connect):
+    client = connect(api_keys=KEYS)
+    for path, item in client.app.openapi()["paths"].items():
+        for method in item if path.startswith(("/admin", "/api/pull", "/api/delete")) else ():
+            reply = await client.request(method, path, headers=bearer("ann-key"))
+            assert (reply.status_code, "Set server.admin_key" in reply.text) == (403, True), path
+
+
+@pytest.mark.parametrize("header", ["forwarded", "x-forwarded-for", "x-real-ip"])
+@pytest.mark.parametrize(("server", "status"), [({}, 403), ({"api_key": "k"}, 400)])
+async def test_a_proxys_clients_need_a_key_to_pull_or_delete(connect, header, server, status):
+    client, headers = connect(**server), {header: "192.0.2.1", **bearer("k")}
+    for route in (
+        "POST /admin/models/pull", "POST /admin/models/delete", "POST /api/pull",
+        "DELETE /api/delete",
+    ):  # fmt: skip
+        reply = await client.request(*route.split(), json={}, headers=headers)
+        assert reply.status_code == status, route
+    assert (await client.get("/admin/models", headers=headers)).is_success
+
+
+@pytest.mark.parametrize(
+    ("server", "key", "seen"),
+    [
+        ({"api_keys": KEYS}, "ann-key", "ann"),
+        ({"api_keys": KEYS, "admin_key": "root"}, "bob-key", "bob"),
+        ({"api_keys": KEYS, "admin_key": "root"}, "root", "ann bob admin anonymous"),
+        ({"api_keys": KEYS, "metrics_key": "scrape"}, "scrape", "ann bob anonymous"),
+        ({"api_keys": KEYS, "metrics_key": "scrape"}, "ann-key", "ann"),
+        ({"api_keys": KEYS, "public_metrics": True}, "none", "ann bob anonymous"),
+        ({"admin_key": "root"}, "none", "anonymous"),
+    ],
+)
+async def test_a_key_reads_only_its_own_metrics(connect, server, key, seen):
+    text = (await connect(**server).get("/metrics", headers=bearer(key))).text
+    assert set(re.findall(r'key="(.*?)"', text)) == set(seen.split())
+    assert "corral_pool_requests_running" in text

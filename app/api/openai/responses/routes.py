@@ -41,7 +41,7 @@ async def create_response(
     body: ResponsesBody, request: Request, service: ServiceDep, caller: CallerDep, store: StoreDep
 ) -> Response:
     """Generates a response, and stores it for this API key unless `store` is false."""
-    history = ConversationHistory(store, caller.name)
+    history = ConversationHistory(store, caller.tenant)
     items, registry, chat = await in_thread(lambda: _prepare(body, history, caller.caveats))
     writer = ResponseWriter(body, registry, caller.record, partial(history.save, items))
     is_codex = body.stream and _CODEX_HEADER in request.headers
@@ -62,7 +62,7 @@ def _prepare(
 
 def to_chat(body: ResponsesBody, store: ResponseStore, caller: Caller) -> ChatRequest:
     """The request that this body would make, for the routes that only look at its prompt."""
-    return _prepare(body, ConversationHistory(store, caller.name), caller.caveats)[-1]
+    return _prepare(body, ConversationHistory(store, caller.tenant), caller.caveats)[-1]
 
 
 @contextmanager
@@ -111,11 +111,11 @@ async def retrieve_response(
             param="stream",
             code="unsupported_parameter",
         )
-    return Response(store.get(caller.name, response_id).response, media_type="application/json")
+    return Response(store.get(caller.tenant, response_id).response, media_type="application/json")
 
 
 @router.delete("/v1/responses/{response_id}")
 async def delete_response(response_id: str, caller: CallerDep, store: StoreDep) -> Response:
     """Deletes a response that was stored for this API key."""
-    store.delete(caller.name, response_id)
+    store.delete(caller.tenant, response_id)
     return json_response({"id": response_id, "object": "response", "deleted": True})

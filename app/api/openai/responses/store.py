@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from app.core.errors import NotFoundError
@@ -30,12 +31,22 @@ class ResponseStore:
         # Least recently used first.
         self._entries: defaultdict[str, OrderedDict[str, StoredResponse]] = defaultdict(OrderedDict)
         self._used: Counter[str] = Counter()
+        self._owners: Collection[str] | None = None
+
+    def keep_only(self, owners: Collection[str]) -> None:
+        """Forgets every other owner's responses, and those that are still being written."""
+        with self._lock:
+            self._owners = owners
+            for revoked in self._entries.keys() - owners:
+                del self._entries[revoked], self._used[revoked]
 
     def put(self, owner: str, response_id: str, stored: StoredResponse) -> bool:
         """Stores a response, and returns False if there is no room for it."""
         if stored.size > self.max_bytes:
             return False
         with self._lock:
+            if self._owners is not None and owner not in self._owners:
+                return False
             self._entries[owner][response_id] = stored
             self._used[owner] += stored.size
             while self._used.total() > self.max_bytes:
