@@ -14,6 +14,7 @@ from app.api.errors import openai_envelope, status_of
 from app.api.generation import GenerationFields
 from app.api.openai.writer import STREAM_DOCS
 from app.api.routing import json_response, json_router
+from app.core.caveats import Caveat, Caveats
 from app.core.errors import CorralError
 from app.core.events import StopReason
 from app.core.prompt import Prompt, Snippet, Text
@@ -93,7 +94,8 @@ async def infill(
     body: InfillBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> Response:
     """Writes the code that belongs at the cursor. Several completions come as a list."""
-    events, writer = service.complete(body.to_request(), caller), InfillWriter(body.response_fields)
+    events = service.complete(body.to_request(), caller)
+    writer = InfillWriter(body.response_fields, caller.caveats)
     if body.stream or body.n == 1:
         return await respond(request, events, writer, stream=body.stream)
     return json_response(await while_connected(request.receive, writer.results(events)))
@@ -102,8 +104,9 @@ async def infill(
 class InfillWriter:
     """The `ReplyWriter` of `/infill`."""
 
-    def __init__(self, fields: list[str]) -> None:
+    def __init__(self, fields: list[str], caveats: Caveats) -> None:
         self._fields = fields
+        self._caveats = caveats
         self._model = ""
         self._has_new_line: defaultdict[int, bool] = defaultdict(bool)
 
@@ -144,7 +147,7 @@ class InfillWriter:
             # As in llama-server, this is what the cache holds afterwards, and not what was reused.
             "tokens_cached": usage.prompt_tokens + max(usage.generated_tokens - 1, 0),
             "has_new_line": "\n" in text or self._has_new_line[choice.choice],
-            "truncated": choice.stop_reason == "context",
+            "truncated": choice.stop_reason == "context" or Caveat.TRUNCATED in self._caveats,
             "stop_type": _STOP_TYPES.get(choice.stop_reason, "limit"),
             "stopping_word": choice.stop_string or "",
             **end.measurements,

@@ -22,6 +22,7 @@ class Caveat(Enum):
     REPLACED_PARTS = "x-replaced-parts", "The model sees notes in place of parts of these kinds"
     SKIPPED_HISTORY = "x-skipped-history", "Skipping history that only another server can read"
     SKIPPED_OPTIONS = "x-skipped-options", "Skipping options that only the operator can set"
+    TRUNCATED = "x-truncated", "These parts of a request were truncated to fit"
 
     def __init__(self, header: str, problem: str) -> None:
         self.header = header
@@ -42,12 +43,15 @@ class Caveats:
             why = f" ({reason[:_LONGEST_REASON]!r})" if reason else ""
             _log_once(caveat.problem, _listed(added) + why)
 
+    def __contains__(self, caveat: Caveat) -> bool:
+        return caveat in self._names
+
     def headers(self) -> dict[str, str]:
         return {caveat.header: _listed(names) for caveat, names in self._names.items()}
 
 
 def _listed(names: Iterable[str]) -> str:
-    return ", ".join(quote(name, "/$")[:_LONGEST_NAME] for name in sorted(names)[:_MOST_NAMED])
+    return ", ".join(quote(name, "/$[]")[:_LONGEST_NAME] for name in sorted(names)[:_MOST_NAMED])
 
 
 @functools.lru_cache(maxsize=64)

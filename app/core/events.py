@@ -106,6 +106,8 @@ class Accepted(Struct, frozen=True, tag=True):
     # Only with `Generate.echo`.
     ids: list[int] | None = None
     pieces: list[bytes] | None = None
+    # The request's fields that were cut to fit, here and in `Vectors` and `Ranks`.
+    truncated: list[str] = []
 
 
 class Scheduled(Struct, frozen=True, tag=True):
@@ -147,6 +149,7 @@ class Vectors(Struct, frozen=True, tag=True):
 
     job: int
     vectors: list[bytes]
+    truncated: list[str] = []
 
 
 class Ranks(Struct, frozen=True, tag=True):
@@ -154,6 +157,7 @@ class Ranks(Struct, frozen=True, tag=True):
 
     job: int
     logits: list[float]
+    truncated: list[str] = []
 
 
 class Tokenized(Struct, frozen=True, tag=True):

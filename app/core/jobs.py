@@ -53,6 +53,8 @@ class Truncation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     to_fit: bool = False
     tokens: int | None = None
     keeps_end: bool = False
+    # The model's prefix, with which each input starts. A cut from the left spares it.
+    prefix: str = ""
     # The rest are for pairs.
     query_tokens: int | None = None
     document_tokens: int | None = None

@@ -36,6 +36,8 @@ class EncoderInput:
     second_segment: int | None = None
     # It is a further chunk of the same document as the input before it.
     continues: bool = False
+    # The request's fields that were cut to make it.
+    truncated: tuple[str, ...] = ()
 
 
 class EncoderRunner(Protocol):
@@ -230,10 +232,12 @@ def _next_length(request: EncoderRequest) -> int:
 
 
 def _answer(request: EncoderRequest) -> Ranks | Vectors:
+    truncated = [name for each in request.inputs for name in each.truncated]
     if request.is_rerank:
         logits: list[float] = []
         for pair, result in zip(request.inputs, request.results, strict=True):
             logit = float(result[0])
             logits.append(max(logit, logits.pop()) if pair.continues else logit)
-        return Ranks(request.id, logits)
-    return Vectors(request.id, [result.astype("<f4").tobytes() for result in request.results])
+        return Ranks(request.id, logits, truncated)
+    vectors = [result.astype("<f4").tobytes() for result in request.results]
+    return Vectors(request.id, vectors, truncated)

@@ -53,7 +53,8 @@ def with_prefix(job: Embed, prompts: Mapping[str, str], choice: PromptChoice) ->
             f"'{choice.param}' adds a prefix, but token ids are embedded as they are. Send text.",
             param=choice.param,
         )
-    return structs.replace(job, inputs=[prefix + text for text in texts])
+    truncation = structs.replace(job.truncation, prefix=prefix)
+    return structs.replace(job, inputs=[prefix + text for text in texts], truncation=truncation)
 
 
 def _prefix(prompts: Mapping[str, str], choice: PromptChoice) -> str:

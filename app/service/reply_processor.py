@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
+from app.core.caveats import Caveat
 from app.core.events import (
     Accepted,
     Delta,
@@ -68,6 +69,7 @@ class ReplyProcessor:
         self._prompt_tokens = 0
         self._cached_tokens = 0
         self._tokens = 0
+        self._choice_tokens = [0] * len(choices)
         self._characters = 0
 
     async def run(self) -> ReplyEvents:
@@ -96,6 +98,7 @@ class ReplyProcessor:
                 return self._on_delta(index, event)
             case Accepted():
                 self._accepted[index] = event
+                self._leased.caller.caveats.add(Caveat.TRUNCATED, event.truncated)
                 self._prompt_tokens += event.prompt_tokens
                 self._record_usage()
             case Scheduled():
@@ -123,6 +126,7 @@ class ReplyProcessor:
         self._tokens += delta.tokens
         self._record_usage()
         choice = index * self._n + delta.choice
+        self._choice_tokens[choice] += delta.tokens
         processor = self._choices[choice]
         replies = self._buffers[choice].add(processor.process(delta, self._tokens), delta)
         for reply in replies:
@@ -132,6 +136,10 @@ class ReplyProcessor:
             self._awaiting_echo.remove(choice)
             replies.insert(0, self._echo(index, choice))
         if delta.stop:
+            length = self._accepted[index].prompt_tokens + self._choice_tokens[choice]
+            may_shift = self._jobs[index].stopping.shift_keep is not None
+            if may_shift and length > self._leased.info.context:
+                self._leased.caller.caveats.add(Caveat.TRUNCATED, ["context"])
             reason = _finish_reason(delta.stop, processor.made_whole_calls)
             self._record.finish_reason = reason
             self._ends.append(ChoiceEnd(choice, reason, delta.stop, delta.stop_string))

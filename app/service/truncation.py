@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from app.chat.chat_model import PreparedChat
+from app.core.caveats import Caveat
 from app.core.errors import ContextOverflowError
 from app.core.events import Tokenized
 from app.core.jobs import MOST_TOKENIZED_CHARACTERS, Tokenize
@@ -18,19 +19,18 @@ _FRAMING_CHARACTERS = 32
 
 
 async def render_to_fit(leased: LeasedModel, request: ChatRequest, render: Render) -> PreparedChat:
-    """Renders the longest ending of the conversation that leaves room for a reply.
+    """Renders the whole conversation if it fits, or else the longest ending with room for a reply.
 
-    If none does, it returns the shortest prompt, which the worker then accepts or refuses.
+    If none has room, it returns the shortest prompt, which the worker then accepts or refuses.
     """
     context, messages = leased.info.context, request.messages
     if request.expected_context > context:
         return await render(request)
-    # A prompt that only just fitted would leave no room for the reply.
     reply = request.stopping.max_tokens or leased.target.settings.defaults.max_tokens
     reply = reply or leased.info.defaults.max_tokens
     budget = context - min(reply or context // 8, context // 4)
 
-    async def fitted(cut: int) -> PreparedChat | None:
+    async def fitted(cut: int, budget: int) -> PreparedChat | None:
         try:
             chat = await render(replace(request, messages=from_cut(messages, cut)))
             if len(chat.text) > MOST_TOKENIZED_CHARACTERS:
@@ -42,13 +42,16 @@ async def render_to_fit(leased: LeasedModel, request: ChatRequest, render: Rende
             return None
         return chat if len(tokenized.ids) <= budget else None
 
-    if chat := await fitted(0):
+    # The worker takes any prompt that leaves room for one token.
+    if chat := await fitted(0, context - 1):
         return chat
     cuts = find_cuts(messages, spacing=context // 2)
+    if cuts:
+        leased.caller.caveats.add(Caveat.TRUNCATED, ["messages"])
     low, high = 0, len(cuts)
     while low < high:
         middle = (low + high) // 2
-        if shorter := await fitted(cuts[middle]):
+        if shorter := await fitted(cuts[middle], budget):
             chat, high = shorter, middle
         else:
             low = middle + 1

@@ -4,6 +4,7 @@ import math
 import struct
 from dataclasses import dataclass
 
+from app.core.caveats import Caveat
 from app.core.errors import InvalidRequestError, WorkerError
 from app.core.events import Ranks, Vectors
 from app.core.jobs import Embed, Rerank
@@ -38,7 +39,9 @@ async def embed(leased: LeasedModel, job: Embed, dimensions: int | None) -> Batc
             f"'dimensions' is {dimensions}, but this model's vectors have {size}.",
             param="dimensions",
         )
-    raw = (await leased.ask(job, Vectors)).vectors
+    answer = await leased.ask(job, Vectors)
+    leased.caller.caveats.add(Caveat.TRUNCATED, answer.truncated)
+    raw = answer.vectors
     vectors = await in_thread_if(
         sum(map(len, raw)) > INLINE_VECTOR_BYTES,
         lambda: [_unit_length(vector, dimensions) for vector in raw],
@@ -51,7 +54,9 @@ async def rerank(leased: LeasedModel, job: Rerank) -> BatchResult[Rank]:
     if not job.documents:
         # A search that found nothing is not a mistake.
         return leased.result([])
-    logits = (await leased.ask(job, Ranks)).logits
+    answer = await leased.ask(job, Ranks)
+    leased.caller.caveats.add(Caveat.TRUNCATED, answer.truncated)
+    logits = answer.logits
     _require_finite(sum(logits))
     ranks = [Rank(index, logit) for index, logit in enumerate(logits)]
     return leased.result(sorted(ranks, key=lambda rank: -rank.logit))

@@ -28,8 +28,8 @@ def fit_round_cursor(
 
 def snippet_tokens(
     snippets: Sequence[Snippet], vocabulary: LlamaVocabulary, context: int
-) -> list[int]:
-    """The newest snippets that fit beside the local code and a reply."""
+) -> tuple[list[int], int]:
+    """The newest snippets that fit beside the local code and a reply, and how many those are."""
 
     def encode(text: str) -> list[int]:
         return vocabulary.encode(text, parse_control=False)
@@ -49,7 +49,9 @@ def snippet_tokens(
         if room < 0:
             break
         kept.append(tokens)
-    return [*opening, *(token for tokens in reversed(kept) for token in tokens), *closing]
+    return [*opening, *(token for tokens in reversed(kept) for token in tokens), *closing], len(
+        kept
+    )
 
 
 def _local_room(context: int) -> int:

@@ -37,20 +37,20 @@ class InputTokenizer:
     def inputs(self, values: list[str | list[int]], cut: Truncation) -> list[EncoderInput]:
         inputs = []
         for index, value in enumerate(values):
-            with _blaming(f"input[{index}]", "'truncate' or 'truncate_prompt_tokens'"):
-                inputs.append(self._input(value, cut))
+            with _blaming(name := f"input[{index}]", "'truncate' or 'truncate_prompt_tokens'"):
+                inputs.append(self._input(value, cut, name))
         return inputs
 
     def pairs(self, query: str, documents: list[str], cut: Truncation) -> list[EncoderInput]:
         """The query is cut only on request, or if it would leave no room for a document."""
-        limit = self._limit(cut)
+        limit, length = self._limit(cut), len(query)
         with _blaming("query", "'max_tokens_per_query', 'truncate' or 'truncate_prompt_tokens'"):
             if cut.to_fit or cut.query_tokens:
                 query = self._clip(query, cut)
             self._prompts.refuse_if_huge(Prompt([Text(query)], param="query"))
             whole = self._vocabulary.encode(query, parse_control=False)
             kept = _keep(whole, cut.query_tokens, cut)
-            frame = self._frame(kept, query if kept == whole else None)
+            frame = self._frame(kept, query if kept == whole and len(query) == length else None)
             if cut.to_fit and frame.length >= limit:
                 room = _require_room(limit - self._frame([], None).length, limit, cut)
                 frame = self._frame(_keep(kept, room // 2, cut), None)
@@ -59,13 +59,15 @@ class InputTokenizer:
         inputs = []
         fields = "'max_tokens_per_doc', 'truncate' or 'truncate_prompt_tokens'"
         for index, document in enumerate(documents):
-            with _blaming(f"documents[{index}]", fields):
-                inputs += self._chunks(frame, document, cut)
+            with _blaming(name := f"documents[{index}]", fields):
+                inputs += self._chunks(frame, document, cut, name)
         return inputs
 
-    def _input(self, value: str | list[int], cut: Truncation) -> EncoderInput:
+    def _input(self, value: str | list[int], cut: Truncation, name: str) -> EncoderInput:
+        is_clipped = False
         if isinstance(value, str):
-            prompt = Prompt([Text(self._clip(value, cut) if cut.to_fit else value)], param="input")
+            text = self._clip(value, cut) if cut.to_fit else value
+            prompt, is_clipped = Prompt([Text(text)], param="input"), len(text) < len(value)
             self._prompts.refuse_if_huge(prompt)
         else:
             prompt = Prompt([Tokens(value)], add_special=False, param="input")
@@ -73,7 +75,7 @@ class InputTokenizer:
         if not tokens:
             raise InvalidRequestError("'input' has an empty item; remove it.", param="input")
         if len(tokens) <= (limit := self._limit(cut)):
-            return EncoderInput(tokens)
+            return EncoderInput(tokens, truncated=(name,) * is_clipped)
         if not cut.to_fit:
             raise ContextOverflowError.of(limit, len(tokens), "input")
         opening, closing = (
@@ -81,9 +83,15 @@ class InputTokenizer:
         )
         room = _require_room(limit - len(opening) - len(closing), limit, cut)
         body = tokens[len(opening) : len(tokens) - len(closing)]
-        return EncoderInput(opening + _keep(body, room, cut) + closing)
+        # Its last space belongs to the token after it.
+        spared = min(len(self._prompts.text([Text(cut.prefix.rstrip(" "))])), room - 1)
+        kept = body[:spared] + _keep(body[spared:], room - spared, cut)
+        return EncoderInput(opening + kept + closing, truncated=(name,))
 
-    def _chunks(self, frame: _Frame, document: str, cut: Truncation) -> list[EncoderInput]:
+    def _chunks(
+        self, frame: _Frame, document: str, cut: Truncation, name: str
+    ) -> list[EncoderInput]:
+        length = len(document)
         if cut.to_fit:
             document = self._clip(document, cut, cut.chunks)
         else:
@@ -94,7 +102,9 @@ class InputTokenizer:
         if len(whole) > room and not cut.to_fit:
             raise ContextOverflowError.of(limit, frame.length + len(whole), "documents")
         body = _keep(_keep(whole, cut.document_tokens, cut), room * cut.chunks, cut)
-        if self._pair_template and frame.query is not None and len(body) == len(whole) <= room:
+        is_cut = len(document) < length or len(body) < len(whole)
+        truncated = ("query",) * (frame.query is None) + (name,) * is_cut
+        if self._pair_template and frame.query is not None and not is_cut and len(whole) <= room:
             # Tokens may merge across the template's seams.
             filled = self._prompts.text(
                 _fill(self._pair_template, query=frame.query, document=document)
@@ -102,9 +112,7 @@ class InputTokenizer:
             if len(filled) <= limit:
                 return [EncoderInput(filled)]
         return [
-            EncoderInput(
-                head + body[at : at + room] + tail, second_segment=len(head), continues=at > 0
-            )
+            EncoderInput(head + body[at : at + room] + tail, len(head), at > 0, truncated)
             for at in (range(0, len(body), room) if body else [0])
         ]
 
@@ -133,7 +141,8 @@ class InputTokenizer:
     def _clip(self, text: str, cut: Truncation, chunks: int = 1) -> str:
         """Spares the tokenizer what would be cut anyway."""
         most = max(self._prompts.most_characters // 2, self._context) * chunks
-        return text[-most:] if cut.keeps_end else text[:most]
+        rest = text.removeprefix(cut.prefix)
+        return cut.prefix + (rest[-most:] if cut.keeps_end else rest[:most])
 
 
 @contextmanager

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from time import perf_counter
 
+from msgspec import structs
+
 from app.core.errors import CorralError, InvalidRequestError
 from app.core.events import Detokenized, Failed, Finished, JobEvent, Tokenized
 from app.core.fair_executor import FairExecutor
@@ -168,9 +170,11 @@ class Preprocessor:
 
     def _build_request(self, job_id: int, job: Generate, arrived: float) -> Request:
         self._tokenizer.refuse_if_huge(job.prompt)
-        tokens, parts = self._tokenizer.prompt(job.prompt)
+        truncated: list[str] = []
+        tokens, parts = self._tokenizer.prompt(job.prompt, truncated.append)
         boundaries = token_boundaries(job.prompt, tokens, self._tokenizer.vocabulary)
         request = self._builder.build(job_id, job, tokens, dict(parts), arrived, boundaries)
+        request.accepted = structs.replace(request.accepted, truncated=truncated)
         for part in parts.values():
             if job_id not in self._pending:
                 break

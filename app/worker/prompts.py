@@ -1,5 +1,6 @@
 """Turns a prompt's segments into token ids."""
 
+from collections.abc import Callable
 from itertools import groupby
 
 from app.core.errors import ContextOverflowError, InvalidRequestError
@@ -10,6 +11,7 @@ from app.llama.vocabulary import LlamaVocabulary
 from app.worker.infill import fit_round_cursor, snippet_tokens
 
 _ASCII_SPACE = " \t\n\v\f\r"
+_INFILL_FIELDS = ("input_prefix", "input_suffix", "input_extra")
 
 
 class PromptTokenizer:
@@ -38,8 +40,13 @@ class PromptTokenizer:
             least = -(-characters // self.vocabulary.longest_token)
             raise ContextOverflowError.of(self.context, f"at least {least}", prompt.param)
 
-    def prompt(self, prompt: Prompt) -> tuple[list[int], dict[int, ImagePart]]:
-        """The tokens, and the image parts by the index of their first cell."""
+    def prompt(
+        self, prompt: Prompt, on_cut: Callable[[str], None] = lambda _: None
+    ) -> tuple[list[int], dict[int, ImagePart]]:
+        """The tokens, and the image parts by the index of their first cell.
+
+        Only an editor's prompt is ever cut, and `on_cut` is told each field that was.
+        """
         opening = self.vocabulary.opening if prompt.add_special else []
         tokens: list[int] = []
         parts: dict[int, ImagePart] = {}
@@ -56,7 +63,7 @@ class PromptTokenizer:
         if tokens[: len(opening)] == opening and prompt.suffix is None:
             opening = []
         if prompt.suffix is not None:
-            tokens = self._infill(tokens, prompt.suffix, prompt.snippets)
+            tokens = self._infill(tokens, prompt.suffix, prompt.snippets, on_cut)
         if prompt.add_special and self.closing and tokens[-1:] != self.closing[-1:]:
             tokens += self.closing
         return opening + tokens, {len(opening) + at: part for at, part in parts.items()}
@@ -98,7 +105,13 @@ class PromptTokenizer:
                 parts[len(tokens)] = part
             tokens += part.ids if isinstance(part, ImagePart) else part
 
-    def _infill(self, before: list[int], suffix: str, snippets: list[Snippet] | None) -> list[int]:
+    def _infill(
+        self,
+        before: list[int],
+        suffix: str,
+        snippets: list[Snippet] | None,
+        on_cut: Callable[[str], None],
+    ) -> list[int]:
         if self.vocabulary.infill_ids is None:
             raise InvalidRequestError(
                 "'suffix' needs a model with fill-in-the-middle tokens, and this one has none.",
@@ -106,10 +119,15 @@ class PromptTokenizer:
             )
         prefix_id, suffix_id, middle_id = self.vocabulary.infill_ids
         after = self.vocabulary.encode(suffix, parse_control=False)
-        extra = []
+        extra: list[int] = []
         if snippets is not None:
+            sent = len(before), len(after), len(snippets)
             before, after = fit_round_cursor(before, after, self.context)
-            extra = snippet_tokens(snippets, self.vocabulary, self.context)
+            extra, pieces = snippet_tokens(snippets, self.vocabulary, self.context)
+            kept = len(before), len(after), pieces
+            for field, whole, part in zip(_INFILL_FIELDS, sent, kept, strict=True):
+                if part < whole:
+                    on_cut(field)
         return [*extra, prefix_id, *before, suffix_id, *after, middle_id]
 
 

@@ -51,6 +51,30 @@ def test_one_more_character_prefills_only_itself_and_the_suffix(coder, lines):
     assert after["timings"]["prompt_n"] <= 1 + 2 + len(TYPING["input_suffix"])
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("changes", "cut"),
+    [
+        ({}, None),
+        ({"input_prefix": "x" * 600}, "input_prefix"),
+        ({"input_suffix": "x" * 600}, "input_suffix"),
+        ({"input_extra": [{"text": "x" * 600}, {"text": "y"}]}, "input_extra"),
+    ],
+)
+def test_a_cut_is_in_the_reply_a_header_and_the_log(coder, changes, cut, stream):
+    reply = coder.http.post("/infill", json=TYPING | changes | {"stream": stream})
+    last = json.loads(reply.text.strip().rpartition("\ndata: ")[2].removeprefix("data: "))
+    assert (last["truncated"], reply.headers.get("x-truncated")) == (bool(cut), cut)
+    line = coder.wait_for_log(f"id={reply.headers['x-request-id']}.*\n")[0]
+    assert f"truncated={cut}" in line if cut else "truncated" not in line
+
+
+@pytest.mark.parametrize(("tokens", "cut"), [(4, None), (5, "context")])
+def test_a_context_shift_is_named(coder, tokens, cut):
+    body = {"prompt": [97] * 1020, "max_tokens": tokens, "ignore_eos": True, "context_shift": True}
+    assert coder.http.post("/v1/completions", json=body).headers.get("x-truncated") == cut
+
+
 def test_extra_context_can_be_cached_ahead(coder):
     extra = [{"filename": "b.py", "text": "0123456789" * 20}]
     empty = {"input_prefix": "", "prompt": "", "input_suffix": "", "samplers": [], "n_predict": 0}

@@ -3,12 +3,13 @@ from unittest.mock import Mock
 import pytest
 
 from app.core.errors import ContextOverflowError
-from app.core.jobs import Truncation
+from app.core.jobs import Embed, Truncation
 from app.core.loading import LoadOptions
 from app.core.prompt import Prompt, Text, Tokens
 from app.llama import library
 from app.llama.added_tokens import AddedTokens
 from app.llama.loaded_model import LoadedModel
+from app.service.defaults import PromptChoice, with_prefix
 from app.worker.inputs import InputTokenizer
 from app.worker.prompts import PromptTokenizer
 from tests.fakes.tiny_models import write_tiny_model
@@ -101,6 +102,30 @@ def test_a_rerank_template_is_filled_with_plain_text(tokenizer):
 def test_a_pair_is_cut_inside_its_template(tokenizer, query, document, cut, expected):
     framed = [[*b"q:", *q.encode(), END, *d.encode(), *b"!"] for q, d in expected]
     assert pairs(tokenizer, query, document, to_fit=True, **cut) == framed
+
+
+@pytest.mark.parametrize(
+    ("query", "document", "cut", "named"),
+    [
+        ("x", "d" * 35, {}, set()),
+        ("x", "d" * 70, {"chunks": 2}, set()),
+        ("x", "d" * 36, {}, {"documents[0]"}),
+        ("xyz", "d", {"query_tokens": 2}, {"query"}),
+        ("x" * 99, "d" * 99, {}, {"query", "documents[0]"}),
+    ],
+)
+def test_each_cut_of_a_pair_is_named(tokenizer, query, document, cut, named):
+    inputs = InputTokenizer(tokenizer).pairs(query, [document], Truncation(to_fit=True, **cut))
+    assert {name for each in inputs for name in each.truncated} == named
+
+
+@pytest.mark.parametrize("length", [99, 9999])
+def test_a_cut_from_the_left_spares_the_models_prefix(tokenizer, length):
+    cut = Truncation(to_fit=True, tokens=8, keeps_end=True)
+    job = Embed(inputs=["x" * length + "abcde"], truncation=cut)
+    job = with_prefix(job, {"query": "q:"}, PromptChoice("query", "input_type"))
+    (kept,) = InputTokenizer(tokenizer).inputs(job.inputs, job.truncation)
+    assert kept.tokens == [BOS, *b"q:abcde"]
 
 
 def test_long_prose_is_never_cut(vocabulary):

@@ -12,6 +12,7 @@ from app.api.errors import CLIENT_CLOSED
 from app.api.middleware.paths import route_path
 from app.api.request_list import RequestList, phase_milliseconds
 from app.core.caller import Caller, RequestRecord
+from app.core.caveats import Caveat
 
 logger = logging.getLogger("corral.access")
 
@@ -80,6 +81,7 @@ def _log(scope: Scope, status: int) -> None:
         "status": status,
         "client": scope["client"][0] if scope.get("client") else None,
         "caller": caller.name,
+        "truncated": caller.caveats.headers().get(Caveat.TRUNCATED.header),
         **_describe(caller.record),
     }
     known = {name: value for name, value in fields.items() if value is not None}

@@ -122,6 +122,26 @@ def test_old_turns_are_dropped_only_from_a_context_that_is_as_large_as_was_asked
     assert whole(scripted, messages=user("Hi"), options={"num_ctx": 8192})["done"]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "field", "options"),
+    [("/api/chat", "messages", {}), ("/v1/responses", "input", {"truncation": "auto"})],
+)
+def test_a_prompt_that_fits_is_never_cut_and_a_cut_is_named(scripted, path, field, options, stream):
+    def ask(length):
+        turns = [*user("d" * length), {"role": "assistant", "content": "ok"}, *user("Summarise.")]
+        body = {"model": "chat", field: turns, "stream": stream, **options}
+        reply = scripted.http.post(path, json=body).raise_for_status()
+        line = scripted.wait_for_log(f"id={reply.headers['x-request-id']}.*\n")[0]
+        is_logged = "truncated=messages" in line
+        return len(text_of(scripted.last_job())), reply.headers.get("x-truncated"), is_logged
+
+    most = 4096 - ask(1)[0]
+    assert ask(most) == (4095, None, False)
+    tokens, *named = ask(most + 1)
+    assert (tokens < 100, named) == (True, ["messages", True])
+
+
 @pytest.mark.parametrize(
     ("path", "body", "status", "phrase"),
     [

@@ -92,3 +92,20 @@ def test_a_cut_document_scores_like_its_start_and_a_chunked_one_like_its_best_ch
     # The query and its frame take four tokens.
     chunked = logits("a b c d", "e", "c d a b", truncate_prompt_tokens=6, max_chunks_per_doc=2)
     assert chunked == pytest.approx([max(start, end), other, max(start, end)], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("path", "model", "field"),
+    [
+        ("/api/embed", "embed", "input"),
+        (EMBEDDINGS, "embed", "input"),
+        ("/v1/rerank", "rerank", "documents"),
+    ],
+)
+def test_each_input_that_was_cut_is_named(tiny_server, path, model, field):
+    def named(*texts):
+        body = {"model": model, "query": "a", field: texts, "truncate": True}
+        return tiny_server.http.post(path, json=body).raise_for_status().headers.get("x-truncated")
+
+    assert named("a", "b") is None
+    assert named("a", "b " * 3000) == f"{field}[1]"
