@@ -1,6 +1,7 @@
 """Ollama's messages and tools, and their conversion to `Message`s and `Tool`s."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
@@ -53,15 +54,15 @@ def to_content(text: str, images: Iterable[str]) -> tuple[Part, ...]:
 
 def to_messages(messages: Iterable[OllamaMessage]) -> Iterator[Message]:
     """Most clients send no ids, which templates need to pair a result with its call."""
-    unanswered: list[ToolCall] = []
+    unanswered = _Unanswered(())
     for index, message in enumerate(messages):
         calls = tuple(
             call.function.to_call(call.id or f"call_{index}_{position}")
             for position, call in enumerate(message.tool_calls)
         )
         if calls:
-            unanswered = list(calls)
-        answered = _take_call(unanswered, message) if message.role == "tool" else None
+            unanswered = _Unanswered(calls)
+        answered = unanswered.take(message) if message.role == "tool" else None
         yield Message(
             message.role,
             to_content(message.content, message.images),
@@ -72,14 +73,25 @@ def to_messages(messages: Iterable[OllamaMessage]) -> Iterator[Message]:
         )
 
 
-def _take_call(unanswered: list[ToolCall], result: OllamaMessage) -> ToolCall | None:
-    """Removes the call that a result answers: the one with its id, else the first that fits."""
-    by_id = [call for call in unanswered if call.id == result.tool_call_id]
-    fitting = by_id or [call for call in unanswered if result.tool_name in ("", call.name)]
-    if not fitting:
+class _Unanswered:
+    """The calls of one message that have no result yet."""
+
+    def __init__(self, calls: Sequence[ToolCall]) -> None:
+        self._calls = dict(enumerate(calls))
+        self._by_id: defaultdict[str, deque[int]] = defaultdict(deque)
+        # A result that names no tool fits any call.
+        self._by_name = defaultdict(deque, {"": deque(self._calls)})
+        for place, call in enumerate(calls):
+            self._by_id[call.id].append(place)
+            self._by_name[call.name].append(place)
+
+    def take(self, result: OllamaMessage) -> ToolCall | None:
+        """Removes the call that a result answers: the one with its id, else the first that fits."""
+        for places in self._by_id[result.tool_call_id], self._by_name[result.tool_name]:
+            while places:
+                if call := self._calls.pop(places.popleft(), None):
+                    return call
         return None
-    unanswered.remove(fitting[0])
-    return fitting[0]
 
 
 def _as_json_schema(schema: Any) -> Any:

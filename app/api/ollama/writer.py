@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -24,7 +23,7 @@ from app.core.replies import (
     ToolCallStart,
 )
 from app.core.requests import ToolCall
-from app.service.collect import Choice, collect
+from app.service.collect import collect
 
 NDJSON = "application/x-ndjson"
 STREAM_DOCS: dict[int | str, Any] = {200: {"content": {NDJSON: {}}}}
@@ -56,8 +55,8 @@ class OllamaWriter:
         self._record = record
         self._arrived = time.perf_counter()
         # Ollama sends a call whole, so its pieces gather here until the next call or the end.
-        self._calls = Choice()
-        self._sent_calls = 0
+        self._call: ToolCallStart | None = None
+        self._arguments: list[str] = []
 
     def reply(self, text: str = "", thinking: str = "", calls: list[Json] | None = None) -> Json:
         raise NotImplementedError
@@ -68,7 +67,8 @@ class OllamaWriter:
     async def whole(self, events: ReplyEvents) -> Json:
         whole = await collect(events)
         (choice,) = whole.choices
-        reply = self.reply(choice.text, choice.reasoning, _describe_calls(choice.tool_calls))
+        calls, unfinished = _describe_calls(choice.tool_calls)
+        reply = self.reply(choice.text + unfinished, choice.reasoning, calls)
         if choice.logprobs:
             reply["logprobs"] = _describe_logprobs(choice.logprobs)
         return reply | self._totals(whole.end)
@@ -83,13 +83,13 @@ class OllamaWriter:
             case ReasoningDelta():
                 return line(self.reply(thinking=event.text))
             case ToolCallStart():
-                finished = self._unsent_calls()
-                self._calls.add(event)
+                finished = self._unsent_call()
+                self._call, self._arguments = event, []
                 return finished
             case ToolCallArguments():
-                self._calls.add(event)
+                self._arguments.append(event.text)
             case ReplyEnd():
-                return self._unsent_calls() + line(self.reply() | self._totals(event))
+                return self._unsent_call() + line(self.reply() | self._totals(event))
         return b""
 
     def heartbeat(self) -> bytes:
@@ -98,11 +98,12 @@ class OllamaWriter:
     def error(self, error: CorralError) -> bytes:
         return line(ollama_envelope(error))
 
-    def _unsent_calls(self) -> bytes:
-        first, calls = self._sent_calls, self._calls.tool_calls
-        self._sent_calls = len(calls)
-        described = _describe_calls(calls[first:], first)
-        return line(self.reply(calls=described)) if described else b""
+    def _unsent_call(self) -> bytes:
+        if not (start := self._call):
+            return b""
+        call = ToolCall(start.id, start.name, "".join(self._arguments))
+        calls, unfinished = _describe_calls([call], start.index)
+        return line(self.reply(unfinished, calls=calls))
 
     def _totals(self, end: ReplyEnd) -> Json:
         timings = self._record.timings or Timings()
@@ -141,15 +142,21 @@ class GenerateWriter(OllamaWriter):
         return reply | {"thinking": thinking} if thinking else reply
 
 
-def _describe_calls(calls: Iterable[ToolCall], first: int = 0) -> list[Json]:
-    """Arguments go out as an object, so a call that was cut short is left out."""
-    described = []
+def _describe_calls(calls: Iterable[ToolCall], first: int = 0) -> tuple[list[Json], str]:
+    """The whole calls, and the text of one that was cut short.
+
+    Arguments go out as an object, so a client would take a part of them for the whole.
+    """
+    described, text = [], ""
     for index, call in enumerate(calls, first):
-        with suppress(msgspec.DecodeError):
+        try:
             arguments = msgspec.json.decode(call.arguments, type=dict)
+        except msgspec.DecodeError:
+            text += f'{{"name": {json_line(call.name).decode()}, "arguments": {call.arguments}'
+        else:
             function = {"index": index, "name": call.name, "arguments": arguments}
             described.append({"id": call.id, "function": function})
-    return described
+    return described, text
 
 
 def _describe_logprobs(entries: Iterable[TokenLogprob]) -> list[Any]:

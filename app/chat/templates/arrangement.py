@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
 
 from app.chat.templates.escaping import BRIDGE
 from app.chat.templates.template import ChatTemplate
@@ -38,9 +37,13 @@ def _placed(turns: list[Turn], template: ChatTemplate) -> list[Turn]:
     placed: list[Turn] = []
     # The last placed turn ends with text that was not the user's own.
     was_moved = False
+    # The last placed turn that is not a result.
+    caller: Turn | None = None
     for turn in turns:
         previous = placed[-1] if placed else None
-        moved = not _has_place(turn, placed, template)
+        if previous and previous.role != "tool":
+            caller = previous
+        moved = not _has_place(turn, placed, caller, template)
         if moved and turn.role in _INSTRUCTING and previous and previous.role == "tool":
             # As user text it would end the tool loop, and templates then drop the loop's reasoning.
             previous.text = _paragraphs(previous.text, turn.text)
@@ -63,9 +66,10 @@ def _placed(turns: list[Turn], template: ChatTemplate) -> list[Turn]:
     return placed
 
 
-def _has_place(turn: Turn, earlier: list[Turn], template: ChatTemplate) -> bool:
+def _has_place(
+    turn: Turn, earlier: list[Turn], caller: Turn | None, template: ChatTemplate
+) -> bool:
     if turn.role == "tool" and not template.tools.takes_result_without_call:
-        caller = next((each for each in reversed(earlier) if each.role != "tool"), None)
         return bool(caller and (caller.calls or not template.tools.writes_calls))
     if turn.role not in _INSTRUCTING:
         return turn.role != RESULT
@@ -92,8 +96,10 @@ def _one_call_each(turns: list[Turn]) -> Iterator[Turn]:
         if len(turn.calls) < 2:
             yield turn
             continue
-        results = list(takewhile(lambda each: each.role == "tool", turns[index:]))
-        index += len(results)
+        first = index
+        while index < len(turns) and turns[index].role == "tool":
+            index += 1
+        results = turns[first:index]
         for position, call in enumerate(turn.calls):
             yield replace(Turn("assistant", "") if position else turn, calls=(call,))
             yield from results[position : position + 1]

@@ -50,7 +50,7 @@ def test_thinking_is_kept_apart(scripted):
     assert "".join(chunk["response"] for chunk in chunks) == "It is 4."
 
 
-def test_tool_calls_arrive_whole_and_a_cut_one_never_does(scripted):
+def test_tool_calls_arrive_whole_and_a_cut_one_comes_as_text(scripted):
     def calls(chunks):
         return [c["function"] for chunk in chunks for c in chunk["message"].get("tool_calls", [])]
 
@@ -60,8 +60,11 @@ def test_tool_calls_arrive_whole_and_a_cut_one_never_does(scripted):
         for index, sku in enumerate(["A1", "B2"])
     ]
     assert calls(lines(scripted, **asked)) == calls([whole(scripted, **asked)]) == expected
-    cut = lines(scripted, **asked, options={"num_predict": 11})
-    assert (calls(cut), cut[-1]["done_reason"]) == (expected[:1], "length")
+    asked["options"] = {"num_predict": 11}
+    for cut in lines(scripted, **asked), [whole(scripted, **asked)]:
+        assert (calls(cut), cut[-1]["done_reason"]) == (expected[:1], "length")
+        text = "".join(chunk["message"]["content"] for chunk in cut)
+        assert text.strip() == '{"name": "stock", "arguments": {"sku":'
 
 
 def test_results_without_ids_find_their_calls():
