@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from app.config.model import ModelSettings
-from app.core.errors import ModelNotFoundError
+from app.core.errors import InvalidRequestError, ModelNotFoundError
 from app.core.loading import Task
 from app.hub.sources import parse_hub
 
@@ -45,7 +45,9 @@ class Names:
                 for adapter in selectable_adapters(settings):
                     self._targets.setdefault(f"{name}:{adapter}", Target(model, adapter, settings))
         # The default may have been in a served folder, and have gone from it.
+        self.default_id: str | None = None
         if default and default in self._targets:
+            self.default_id = self.find(default).id
             self._by_preference.insert(0, self.find(default))
 
     def __contains__(self, name: str) -> bool:
@@ -68,19 +70,39 @@ class Names:
         return [target.id for target in self._by_preference]
 
     def default(self, task: Task, known: Mapping[str, Task]) -> Target:
-        """The default model, else the first that can do the task, as far as that is known."""
+        """The default model, else the first that can do the task, as far as that is known.
+
+        Vectors and scores are stored and compared, so their model is never picked from several.
+        """
         unknown = [target for target in self._by_preference if target.id not in known]
         if task == "generate":
             able = [target for target in self._by_preference if known.get(target.id, task) == task]
         else:
             # The preferred model is usually a chat model, so it is the last unknown to be tried.
             able = [target for target in self._by_preference if known.get(target.id) == task]
+            self._require_one(task, [target.id for target in able], known)
             able += sorted(unknown, key=lambda target: target.id == self._by_preference[0].id)
         if not able:
             raise self._not_found(f"No model was named, and none is configured to {task}.")
         return able[0]
 
+    def _require_one(self, task: Task, able: list[str], known: Mapping[str, Task]) -> None:
+        if self.default_id in able:
+            return
+        # A default whose files are not here yet may turn out to be able, and would then take over.
+        if able and self.default_id and self.default_id not in known:
+            able = [self.default_id, *able]
+        if len(able) > 1:
+            raise InvalidRequestError(
+                f"No model was named, and several could {task}: {_listed(able)}. "
+                "Name one in 'model', or make it pool.default_model.",
+                param="model",
+            )
+
     def _not_found(self, problem: str) -> ModelNotFoundError:
-        names = self.all()
-        listed = ", ".join(names[:_LISTED_NAMES]) + (", ..." if names[_LISTED_NAMES:] else "")
-        return ModelNotFoundError(f"{problem} Available models: {listed or 'none'}.", param="model")
+        listed = _listed(self.all()) or "none"
+        return ModelNotFoundError(f"{problem} Available models: {listed}.", param="model")
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_LISTED_NAMES]) + (", ..." if names[_LISTED_NAMES:] else "")

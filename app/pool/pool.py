@@ -177,7 +177,7 @@ class Pool:
         return self._names.find(name)
 
     async def choose(self, name: str | None, task: Task) -> Target:
-        """The model of that name, or with no name the first that can do the task."""
+        """The model of that name, or with no name the default one for the task."""
         if name:
             await self.refresh(name)
             return self.resolve(name)
@@ -186,7 +186,7 @@ class Pool:
             entry = self._entries.get(model)
             if found := entry and await self._task_of(entry):
                 known[model] = found
-            if found == task:
+            if found == task and (task == "generate" or model == self._names.default_id):
                 break
         return self._names.default(task, known)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from app.config.model import ModelSettings
-from app.core.errors import ModelNotFoundError
+from app.core.errors import InvalidRequestError, ModelNotFoundError
 from app.core.jobs import Load
 from app.pool.names import Names
 from tests.pool.harness import running
@@ -38,10 +38,22 @@ def test_any_other_name_is_refused_with_the_choices(name):
         ("embed", "generate", {"embed": "embed"}, "owner/chat:Q4_0"),
         (None, "embed", {}, "embed"),
         (None, "embed", {"big": "embed"}, "big"),
+        ("big", "embed", {"big": "embed", "embed": "embed"}, "big"),
+        ("big", "embed", {"big": "generate", "embed": "embed"}, "embed"),
     ],
 )
 def test_default_model(default, task, known, expected):
     assert Names(MODELS, default).default(task, known).id == expected
+
+
+@pytest.mark.parametrize("task", ["embed", "rerank"])
+@pytest.mark.parametrize(
+    ("default", "able"), [(None, ["embed", "big"]), ("gpt", ["embed", "big"]), ("big", ["embed"])]
+)
+def test_no_model_is_picked_from_several_that_give_vectors_or_scores(task, default, able):
+    known = {"owner/chat:Q4_0": "generate"} | dict.fromkeys(able, task)
+    with pytest.raises(InvalidRequestError, match=f"could {task}: (embed, big|big, embed)\\. "):
+        Names(MODELS, default).default(task, known)
 
 
 def test_no_default_can_do_the_task():
@@ -55,7 +67,8 @@ async def test_the_default_is_read_from_the_files_whatever_has_loaded(tmp_path):
     async with running(tmp_path, models) as h:
         (tmp_path / "broken.json").write_text("{")
         await h.pool.load("d")
-        assert (await h.pool.choose(None, "embed")).id == "a"
+        with pytest.raises(InvalidRequestError, match="several could embed: a, d"):
+            await h.pool.choose(None, "embed")
         assert (await h.pool.choose(None, "rerank")).id == "c"
         # It may be the chat model, so its error is better than another model's answer.
         assert (await h.pool.choose(None, "generate")).id == "broken"
