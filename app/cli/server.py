@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import logging
+import math
 import resource
 import signal
 import socket
@@ -23,8 +24,6 @@ from app.pool.pool import Pool
 
 logger = logging.getLogger(__name__)
 
-# This is longer than clients and proxies keep a connection, so none sends on one as we close it.
-_KEEP_ALIVE_SECONDS = 75
 # At shutdown, the last replies get this long to reach their clients.
 _FLUSH_SECONDS = 1
 # A shutdown that takes longer than this says why.
@@ -96,7 +95,7 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=math.ceil(settings.keep_alive_timeout),
             timeout_graceful_shutdown=_FLUSH_SECONDS,
             ssl_context_factory=(lambda *_: tls) if tls else None,
         )

@@ -78,6 +78,8 @@ class ServerSettings(Section):
     # How long a stream may stay silent before its headers, and then heartbeats, are sent.
     heartbeat: PositiveSeconds = 15.0
     drain_timeout: Seconds = 30.0
+    # Longer than proxies keep an idle connection (Google's: 600 s), so none sends as we close it.
+    keep_alive_timeout: PositiveSeconds = 620.0
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["text", "json"] = "text"
 

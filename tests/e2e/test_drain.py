@@ -41,6 +41,8 @@ def test_sigterm_refuses_new_work_and_lets_a_stream_finish(tmp_path):
         assert server.metric("corral_requests_running", model="m") == 1
         refused = server.http.post("/v1/completions", json=REQUEST)
         assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+        for reply in refused, server.http.get("/health"):
+            assert reply.headers["connection"] == "close"
 
         (tmp_path / "gate").touch()
         *_, last, done = events
@@ -88,3 +90,15 @@ def test_a_stalled_reader_does_not_spoil_the_exit(tmp_path):
         assert server.process.wait(PATIENCE) == 0
         assert "error=unavailable" in server.log
         assert "Traceback" not in server.log
+
+
+def test_an_idle_connection_is_closed_after_the_configured_time(tmp_path):
+    models = {"m": write_script(tmp_path / "m.json")}
+    with (
+        serve_scripted(models, server={"keep_alive_timeout": "2s"}) as server,
+        closing(server.connect()) as connection,
+    ):
+        connection.request("GET", "/health")
+        reply = connection.getresponse()
+        assert reply.read() and not reply.will_close
+        assert connection.sock.recv(1) == b""

@@ -5,7 +5,7 @@ import re
 import uuid
 from typing import Any
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api.errors import CLIENT_CLOSED
@@ -52,8 +52,11 @@ class AccessLog:
             if message["type"] == "http.response.start":
                 caller.record.status = message["status"]
                 added = {"x-request-id": request_id, **caller.caveats.headers()}
-                encoded = ((name.encode(), value.encode()) for name, value in added.items())
-                message["headers"] = [*message.get("headers", ()), *encoded]
+                # A retry on the same connection would reach this server again.
+                if scope["app"].state.limiter.draining:
+                    added["connection"] = "close"
+                message.setdefault("headers", [])
+                MutableHeaders(scope=message).update(added)
             elif not message.get("more_body"):
                 is_delivered = True
             await send(message)
