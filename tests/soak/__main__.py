@@ -13,11 +13,11 @@ from pathlib import Path
 
 from tests.e2e.server import serve
 from tests.fakes.tiny_models import write_tiny_model
-from tests.soak.changes import hub_settings
+from tests.soak.changes import published_hub
 from tests.soak.flooder import FLOODS
 from tests.soak.floods import Floods, flooded_server
 from tests.soak.run import PINNED, Rest, Soak
-from tests.soak.traffic import CONTEXT
+from tests.soak.traffic import ADMIN_KEY, CONTEXT, KEYS
 
 # How far each figure may rise between the end of the warm-up and the end of the run.
 _ALLOWED_GROWTH = Rest(front_megabytes=15, worker_megabytes=15, descriptors=2, processes=0)
@@ -110,6 +110,7 @@ def _summary(soak, seconds, clients):
         yield f"`{action}`: {outcome}", f"{count:,}"
     yield "Cancellations", f"{server.metric('corral_requests_total', outcome='cancelled'):,.0f}"
     yield "Workers killed", soak.kills
+    yield "Endless replies that were paused and went on", soak.pauses
     yield from soak.changes.counts.items()
     for label, name in _SERVER_FIGURES.items():
         yield label, f"{server.metric(name):,.0f}"
@@ -129,12 +130,17 @@ def main():
         parser.error("it takes at least 4 clients, and some time")
     with (
         tempfile.TemporaryDirectory() as folder,
-        hub_settings(folder) as hub,
+        published_hub(folder) as hub,
         serve(
-            _models(folder), pool={"max_models": 2}, limits={"reader_buffer": "256KB"}, hub=hub
+            _models(folder),
+            key=ADMIN_KEY,
+            server={"api_keys": KEYS, "admin_key": ADMIN_KEY},
+            pool={"max_models": 2},
+            limits={"reader_buffer": "256KB"},
+            hub={"endpoint": hub.url, "cache_dir": str(Path(folder, "cache"))},
         ) as server,
     ):
-        soak = Soak(server, arguments.clients, arguments.seed)
+        soak = Soak(server, hub, arguments.clients, arguments.seed)
         with flooded_server(folder) as flooded:
             floods = Floods(flooded)
             seconds = asyncio.run(_run(soak, floods, 60 * arguments.minutes))

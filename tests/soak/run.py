@@ -1,4 +1,4 @@
-"""Rounds of traffic. Each is a storm with every fault, a calm with none, and a look at rest."""
+"""Rounds of traffic. Each is a storm with every fault, a calm, an endless reply and a rest."""
 
 import asyncio
 import time
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import psutil
 
 from tests.soak.changes import Changes
+from tests.soak.endless import read_without_end
 from tests.soak.traffic import (
     PATIENCE,
     Answer,
@@ -48,12 +49,13 @@ class Rest(NamedTuple):
 
 
 class Soak:
-    def __init__(self, server, clients, seed):
+    def __init__(self, server, hub, clients, seed):
         self.server = server
         self.tally = Tally()
         self.rests = []
         self.kills = 0
-        self.changes = Changes(server, kept=PINNED, changed="hybrid")
+        self.pauses = 0
+        self.changes = Changes(server, hub, kept=PINNED, changed="hybrid")
         # The tokens for which counters and usage were compared exactly.
         self.audited = Counter()
         self._front = psutil.Process(server.process.pid)
@@ -88,6 +90,7 @@ class Soak:
         counted, used = await self._phase(0.25 * seconds, storm=False)
         self._expect(counted == used, f"counters differ from usage: {counted} != {used}")
         self.audited += used
+        await self._endless()
         for model in (PINNED, *VICTIMS):
             self._expect(self.tally.served[model] > served[model], f"{model} starved for a round")
         self.rests.append(await self._rest())
@@ -102,17 +105,45 @@ class Soak:
         deadline = time.monotonic() + seconds
         async with asyncio.TaskGroup() as group:
             for client in self._clients:
-                group.create_task(self._keep_sending(client, deadline, storm))
+                group.create_task(
+                    self._keep_sending(client, lambda: time.monotonic() > deadline, storm)
+                )
             if storm:
                 group.create_task(self._kill_once(seconds / 4, deadline))
                 group.create_task(self._change())
         self.server.wait_until(self._idle, "every request to end")
         return self._counters() - counted, self.tally.usage - used
 
-    async def _keep_sending(self, client, deadline, storm):
+    async def _endless(self):
+        """Calm traffic for the model that an endless reply keeps out, until the reply is back."""
+        reader = Client(self.server.url, "hybrid", 0, self.tally, key="endless")
+        over = asyncio.Event()
+
+        async def is_back():
+            loads = await self._loads_of(reader.model)
+            for client in self._clients:
+                group.create_task(self._keep_sending(client, over.is_set, storm=False))
+            while await self._loads_of(reader.model) == loads:  # noqa: ASYNC110
+                await asyncio.sleep(0.5)
+
+        async with asyncio.TaskGroup() as group, reader.http:
+            try:
+                async with asyncio.timeout(PATIENCE):
+                    await read_without_end(reader, is_back)
+                self.pauses += 1
+            except (BrokenPromiseError, ClearError, TimeoutError) as error:
+                self._expect(False, f"an endless reply: {error!r}")
+            finally:
+                over.set()
+        self.server.wait_until(self._idle, "every request to end")
+
+    async def _loads_of(self, model):
+        return await asyncio.to_thread(self.server.metric, "corral_model_loads_total", model=model)
+
+    async def _keep_sending(self, client, is_over, storm):
         calm, stormy = (_CALM_EMBED, _STORM_EMBED) if client.model == "embed" else (_CALM, _STORM)
         mix = stormy if storm else calm
-        while time.monotonic() < deadline:
+        while not is_over():
             (action,) = client.random.choices(list(mix), list(mix.values()))
             self.tally.outcomes[action, await self._attempt(client, action, storm)] += 1
             await asyncio.sleep(client.random.uniform(0, 0.2))
@@ -123,7 +154,13 @@ class Soak:
                 await getattr(client, action)()
         except ClearError as error:
             killed = storm and client.model == self._victim and error.code in _AFTER_A_KILL
-            if killed or (action in _LARGER_THAN_THE_BUFFER and "reader_buffer" in str(error)):
+            # A reply that was paused cannot go on with the new file.
+            replaced = storm and client.model == "hybrid" and "was replaced" in str(error)
+            if (
+                killed
+                or replaced
+                or (action in _LARGER_THAN_THE_BUFFER and "reader_buffer" in str(error))
+            ):
                 await asyncio.sleep(0.5)
                 return error.code
             problem = f"an error with no cause: {error.status} {error}"

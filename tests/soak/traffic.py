@@ -13,6 +13,8 @@ import httpx2
 
 CHAT, EMBEDDINGS = "/v1/chat/completions", "/v1/embeddings"
 CONTEXT = 1024
+KEYS = {name: f"sk-soak-{name}-key" for name in ("clients", "endless")}
+ADMIN_KEY = "sk-soak-admin-key"
 # Longer than any queue or load here, so that reaching it means a hang.
 PATIENCE = 180
 # Batch shape moves log-probabilities and vectors a little. Foreign context moves them a lot.
@@ -77,6 +79,10 @@ def vectors_agree(first, second):
     return math.dist(first, second) < VECTOR_TOLERANCE
 
 
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
 def words(random, count):
     return " ".join(random.choices(_WORDS, k=count))
 
@@ -89,13 +95,14 @@ def probe_texts():
 
 
 class Client:
-    def __init__(self, url, model, seed, tally):
+    def __init__(self, url, model, seed, tally, key="clients"):
         self.model = model
         self.random = Random(seed)
         self.tally = tally
         # What each probe text gave when it had the server to itself.
         self.alone = {}
         self._url = url
+        self._headers = bearer(KEYS[key])
         self.reconnect()
 
     def reconnect(self):
@@ -104,7 +111,9 @@ class Client:
         transport = httpx2.AsyncHTTPTransport(
             socket_options=options, verify=_TLS, limits=httpx2.Limits(keepalive_expiry=1)
         )
-        self.http = httpx2.AsyncClient(base_url=self._url, transport=transport, timeout=None)
+        self.http = httpx2.AsyncClient(
+            base_url=self._url, headers=self._headers, transport=transport, timeout=None
+        )
 
     async def probe(self):
         text, expected = self.random.choice(list(self.alone.items()))
