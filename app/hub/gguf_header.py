@@ -41,8 +41,8 @@ class GgufHeader:
     # The header's own bytes, and those of a file that holds all of its tensors.
     length: int = 0
     end: int = 0
-    # The start and the size of each normalisation's weights.
-    norms: tuple[tuple[int, int], ...] = ()
+    # Where each normalisation's weights start.
+    norms: tuple[int, ...] = ()
     has_rank_head: bool = False
 
     @property
@@ -119,7 +119,7 @@ class _Reader:
             tensors,
             length,
             end=max((data + each.offset + each.size for each in table), default=length),
-            norms=tuple((data + t.offset, t.size) for t in table if t.name.endswith("norm.weight")),
+            norms=tuple(data + t.offset for t in table if t.name.endswith("norm.weight")),
             has_rank_head=any(t.name in ("cls.weight", "cls.output.weight") for t in table),
         )
 

@@ -78,7 +78,7 @@ def require_written(paths: Iterable[str]) -> None:
 
 
 def _require_filled(path: str, header: GgufHeader) -> None:
-    """Some models have matrices of zeros. None has such a norm, and every layer has a norm."""
+    """Every layer has a norm. A matrix or an unused norm may be zeros, but not two that adjoin."""
     with _reading(path), Path(path).open("rb") as file:
 
         def is_blank(start: int, size: int) -> bool:
@@ -88,7 +88,8 @@ def _require_filled(path: str, header: GgufHeader) -> None:
         step = int(header.end * _TAIL_SHARE / _TAIL_SAMPLES)
         tail = [(header.end - step * (n + 1), step) for n in range(_TAIL_SAMPLES)]
         has_blank_tail = header.tensors > 0 and all(is_blank(*each) for each in tail)
-        if has_blank_tail or any(is_blank(*each) for each in header.norms):
+        edges = (max(0, start - _SAMPLE_BYTES // 2) for start in header.norms)
+        if has_blank_tail or any(is_blank(start, _SAMPLE_BYTES) for start in edges):
             raise SourceError(
                 f"{path} is unfinished: it has its full length, but some of its weights are "
                 "still zeros. Let its download finish, or fetch or copy it again."

@@ -113,7 +113,7 @@ async def test_a_model_with_matrices_of_zeros_is_listed_and_an_adapter_is_not(
 ):
     await live.start(folder)
     for tensor in gguf.GGUFReader(shutil.copy(tiny_model, folder / "b.gguf"), "r+").tensors:
-        if "attn_output" in tensor.name or tensor.name == "blk.0.ffn_down.weight":
+        if any(part in tensor.name for part in ("attn_output", "0.ffn_down", "0.attn_norm")):
             tensor.data[:] = 0
     del tensor
     write_lora(folder / "lora.gguf")
