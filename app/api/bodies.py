@@ -13,6 +13,7 @@ from pydantic import (
     Discriminator,
     Field,
     GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
     Tag,
     model_validator,
 )
@@ -87,6 +88,15 @@ class ByType:
 def token_limit(tokens: int | None) -> int | None:
     """Clients say "no limit" with -1, or with a number that is too large for the worker."""
     return None if tokens is None or tokens < 0 else min(tokens, 2**31 - 1)
+
+
+class OrText:
+    """Says in the OpenAPI document that a field's validator takes a plain string too."""
+
+    def __get_pydantic_json_schema__(
+        self, schema: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> dict[str, Any]:
+        return {"anyOf": [{"type": "string"}, handler(schema)]}
 
 
 def example(**fields: Any) -> ConfigDict:

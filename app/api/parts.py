@@ -4,7 +4,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import BeforeValidator, FailFast
 
-from app.api.bodies import Body, TypeName
+from app.api.bodies import Body, OrText, TypeName
 from app.core.requests import File, Unreadable
 
 T = TypeVar("T")
@@ -15,7 +15,7 @@ def _as_parts(content: object) -> object:
 
 
 # A list of content parts. A plain string stands for one text part.
-Parts = Annotated[list[T], FailFast(), BeforeValidator(_as_parts)]
+Parts = Annotated[list[T], FailFast(), BeforeValidator(_as_parts), OrText()]
 
 
 class OtherPart(Body):

@@ -55,3 +55,11 @@ def test_each_example_works_and_its_reply_matches_its_schema(scripted, openapi, 
     validator.validate(post(scripted, path, **{**example, **extra}))
     assert not validator.is_valid({})
     assert set(operation["responses"]) == {"200", "4XX", "5XX"}
+
+
+def test_each_example_matches_its_own_schema(openapi):
+    from jsonschema import Draft202012Validator
+
+    for schema in openapi["components"]["schemas"].values():
+        for example in schema.get("examples", ()):
+            Draft202012Validator({**schema, "components": openapi["components"]}).validate(example)

@@ -2,12 +2,16 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
+from fastapi.openapi.utils import get_openapi
 
+from app.api.routes import ROUTERS
 from tests.e2e.server import ROOT, serve
+from tests.fakes.hub import mock_hub
 from tests.fakes.tiny_models import write_tiny_model
 
 pytestmark = pytest.mark.slow
@@ -16,15 +20,60 @@ VENV = Path(os.environ.get("SCHEMATHESIS_VENV", ROOT / ".venv-schemathesis")).ab
 SECONDS = int(os.environ.get("SCHEMATHESIS_SECONDS", 300))
 SEED = os.environ.get("SCHEMATHESIS_SEED", "1")
 KINDS = {"chat": "plain", "embed": "bert", "rerank": "reranker"}
+MOST_TOKENS = 600
+PULLED = ["o/a", "o/b"]
+# The bodies that manage models, and names that mean something to each.
+MANAGED = {
+    "ModelChoice": list(KINDS),
+    "NamedModel": ["chat", "o/b"],
+    "DeleteBody": ["o/a"],
+    "PullBody": PULLED,
+    "OllamaPullBody": [f"hf.co/{name}" for name in PULLED],
+}
 
 
-def with_real_model_names(document):
-    """Left alone, nearly every generated request would stop at an unknown model."""
+@pytest.fixture
+def document(monkeypatch):
+    """The OpenAPI document, with the routes that it usually hides."""
+    routes = [route for router in ROUTERS for route in router.routes]
+    for route in routes:
+        monkeypatch.setattr(route, "include_in_schema", True)
+    return get_openapi(title="Corral", version="0", routes=routes)
+
+
+def with_real_names(document, response_id):
+    """Left alone, nearly every generated request would stop at an unknown model or id."""
     for name, schema in document["components"]["schemas"].items():
-        if name.endswith("Body") and "model" in schema.get("properties", {}):
+        if name in MANAGED:
+            schema["properties"]["model"] = {"anyOf": [{"enum": MANAGED[name]}, {"type": "string"}]}
+            schema["examples"] = [{"model": model} for model in MANAGED[name]]
+        elif name.endswith("Body") and "model" in schema.get("properties", {}):
             fitting = [model for model in KINDS if model in name.lower()]
             schema["properties"]["model"] = {"enum": fitting or ["chat"]}
+    known = {
+        "/v1/models/{name}": "chat",
+        "/v1/responses/{response_id}": response_id,
+        "/static/{name}": "main.js",
+        "/api/blobs/{digest}": "sha256-0",
+    }
+    for path, value in known.items():
+        name = path.partition("{")[2].removesuffix("}")
+        parameter = {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for operation in document["paths"][path].values():
+            queries = [each for each in operation.get("parameters", ()) if each["in"] != "path"]
+            operation["parameters"] = [parameter | {"example": value}, *queries]
     return document
+
+
+def unreached(document, log):
+    """The routes that never did their work. Those that Corral only refuses need just be asked."""
+    answers = set(re.findall(r'method=(\w+) path="?(\S+?)"? status=(\d+)', log))
+    for path, item in document["paths"].items():
+        pattern = re.sub(r"\{.*\}", ".+", path)
+        for method, operation in item.items():
+            wanted = method.upper(), "400" if operation["summary"] == "Refuse" else "200"
+            if not any((m, s) == wanted and re.fullmatch(pattern, p) for m, p, s in answers):
+                yield f"{method} {path}"
 
 
 def with_sound_prompts(document):
@@ -35,6 +84,9 @@ def with_sound_prompts(document):
         "/v1/chat/completions": ("messages", conversation),
         "/v1/messages": ("messages", conversation),
         "/v1/responses": ("input", "Hello"),
+        "/api/chat": ("messages", conversation),
+        "/api/generate": ("prompt", "Hello"),
+        "/infill": ("input_prefix", "Hello"),
     }
     document["paths"] = {path: document["paths"][path] for path in prompts}
     for path, (field, prompt) in prompts.items():
@@ -42,25 +94,43 @@ def with_sound_prompts(document):
         schema = document["components"]["schemas"][body["schema"]["$ref"].rpartition("/")[2]]
         schema["properties"][field] = {"enum": [prompt]}
         schema["required"] = sorted({field, *schema.get("required", ())})
+    # With a context shift, a reply is as long as it is asked to be.
+    for schema in document["components"]["schemas"].values():
+        for field in schema.get("properties", ()):
+            if re.fullmatch(r"(max|min)_(\w+_)?tokens|(n|num)_predict", field):
+                schema["properties"][field] = {"type": "integer", "maximum": MOST_TOKENS}
     return document
 
 
 @pytest.mark.parametrize("aim", ["every route", "the engine"])
-def test_generated_requests_break_nothing(tmp_path, aim):
+def test_generated_requests_break_nothing(tmp_path, document, aim):
     models = {
         name: {
-            # A short context ends the replies that set no limit.
             "source": write_tiny_model(tmp_path / f"{name}.gguf", kind, context=512, infill=True),
             "preload": True,
+            # It ends a reply that sets no limit and shifts its context.
+            "defaults": {"max_tokens": MOST_TOKENS},
             "speculation": True,
             "native_token_ids": True,
         }
         for name, kind in KINDS.items()
     }
     # Generated pulls must not reach the real Hub, or the real cache.
-    hub = {"offline": True, "cache_dir": tmp_path / "cache"}
-    with serve(models, limits={"choices": 4}, hub=hub) as server:
-        document = with_real_model_names(server.http.get("/openapi.json").json())
+    with (
+        mock_hub() as remote,
+        serve(
+            models,
+            limits={"choices": 4},
+            hub={"endpoint": remote.url, "cache_dir": tmp_path / "cache"},
+            server={"log_level": "debug"},
+            env={"HF_HUB_OFFLINE": "0"},
+        ) as server,
+    ):
+        for name in PULLED:
+            remote.publish(name, {"m-F16.gguf": (tmp_path / "chat.gguf").read_bytes()})
+            server.http.post("/admin/models/pull", json={"model": name}).raise_for_status()
+        stored = server.http.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 1})
+        document, start = with_real_names(document, stored.json()["id"]), len(server.log)
         if aim == "the engine":
             document = with_sound_prompts(document)
         (tmp_path / "openapi.json").write_text(json.dumps(document))
@@ -83,6 +153,7 @@ def test_generated_requests_break_nothing(tmp_path, aim):
         )
         (tmp_path / "server.log").write_text(server.log)
         assert run.returncode == 0
+        assert not list(unreached(document, server.log[start:]))
         assert "Traceback" not in server.log
         # A stream that fails has already sent its 200, so only the log shows it.
         assert "error=worker_failed" not in server.log

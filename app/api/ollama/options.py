@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from app.api.bodies import Body, Strings, token_limit
+from app.api.bodies import Body, OrText, Strings, token_limit
 from app.config.sampling import SamplingFields
 from app.config.types import Seconds
 from app.core.caller import Caller
@@ -77,7 +77,7 @@ class ModelFields(NamedModel):
     """The base of each body that runs a model."""
 
     options: Options = Options()
-    keep_alive: Annotated[float, BeforeValidator(_read_duration)] | None = Field(
+    keep_alive: Annotated[float, BeforeValidator(_read_duration), OrText()] | None = Field(
         None, description="How long the model stays loaded once it is idle. Negative is forever."
     )
 

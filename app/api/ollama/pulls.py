@@ -56,7 +56,7 @@ async def ollama_pull(body: OllamaPullBody, request: Request, pool: PoolDep) -> 
     return json_response(_SUCCESS)
 
 
-@router.delete("/delete")
+@router.delete("/delete", response_class=Response)
 async def ollama_delete(body: NamedModel, request: Request, pool: PoolDep) -> Response:
     """Stops serving a pulled model, and deletes its files once its requests have finished."""
     pulls: Pulls = request.app.state.pulls

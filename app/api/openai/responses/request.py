@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, FailFast, Field, field_validator
 
-from app.api.bodies import Body, Strings, TokenLimit, Unsupported, example, token_limit
+from app.api.bodies import Body, OrText, Strings, TokenLimit, Unsupported, example, token_limit
 from app.api.generation import GenerationFields, TopLogprobs
 from app.api.hosted_tools import HostedTool
 from app.api.openai.conversation import ReasoningEffort, ThinkingFields, Verbosity, with_verbosity
@@ -118,7 +118,7 @@ class ResponsesBody(GenerationFields, ThinkingFields):
         "moderation": Unsupported(),
     }
 
-    input: Annotated[list[InputItem], FailFast(), BeforeValidator(_as_items)] = []
+    input: Annotated[list[InputItem], FailFast(), BeforeValidator(_as_items), OrText()] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
