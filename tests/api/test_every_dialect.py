@@ -51,4 +51,4 @@ def test_every_name_for_the_thinking_budget(scripted, sent, limit):
     ]:
         post(scripted, path, **bodies("Think")[path], **spelling)
         thinking = scripted.last_job().thinking
-        assert (thinking and thinking.tokens) == limit, (path, spelling)
+        assert (thinking and thinking.budget) == limit, (path, spelling)
