@@ -25,7 +25,7 @@ _FORWARDED = (
 
 
 class Gateway:
-    """Forwards each request to a replica with its model's name, and merges /metrics scrapes."""
+    """Forwards each request to a replica with its model's name, or to all if it is for all."""
 
     def __init__(self, replicas: DeploymentHandle, settings: Settings) -> None:
         self._replicas = replicas
@@ -36,6 +36,8 @@ class Gateway:
         scope = {key: request.scope[key] for key in _FORWARDED if key in request.scope}
         if (request.method, route_path(scope)) == ("GET", "/metrics"):
             return await self._scrape(scope)
+        if request.method == "POST" and route_path(scope).endswith("/admin/reload"):
+            return await self._reload(scope)
         messages = self._forward(scope, await self._read(request))
         try:
             start = await anext(messages)
@@ -62,10 +64,21 @@ class Gateway:
             for message in messages:
                 yield message
 
+    async def _ask_all(self, scope: Scope) -> list[tuple[str, int, bytes] | BaseException]:
+        asked = self._replicas.broadcast("fetch", scope)
+        return list(await asked.results_async(return_exceptions=True))
+
+    async def _reload(self, scope: Scope) -> Response:
+        """A key is revoked only once every replica has dropped it, so the worst answer counts."""
+        results = await self._ask_all(scope)
+        answers = [result for result in results if not isinstance(result, BaseException)]
+        if not answers or len(answers) < len(results):
+            return _lost(scope)
+        _, status, body = max(answers, key=lambda answer: answer[1])
+        return Response(body, status, media_type="application/json")
+
     async def _scrape(self, scope: Scope) -> Response:
-        results = await self._replicas.broadcast("fetch", scope).results_async(
-            return_exceptions=True
-        )
+        results = await self._ask_all(scope)
         answers = [result for result in results if not isinstance(result, BaseException)]
         if not answers:
             return _lost(scope)

@@ -63,7 +63,7 @@ class Replica:
             await handler
 
     async def fetch(self, scope: Scope) -> tuple[str, int, bytes]:
-        """Answer a GET with this replica's name, the status and the whole body."""
+        """Answer a bodiless request with this replica's name, the status and the whole reply."""
         start, *rest = [message async for batch in self.stream(scope, b"") for message in batch]
         body = b"".join(message.get("body", b"") for message in rest)
         return serve.get_replica_context().replica_id.unique_id, start["status"], body

@@ -95,6 +95,12 @@ def test_the_replica_judges_each_request(cluster):
     assert cluster.http.get("/metrics", headers=wrong_key).status_code == 401
 
 
+def test_a_reload_reaches_every_replica(cluster):
+    cluster.http.post("/admin/reload").raise_for_status()
+    reloads = cluster.metric("corral_config_reloads_total", outcome="success")
+    assert list(reloads.values()) == [1, 1]
+
+
 def test_ray_keeps_to_loopback(cluster):
     hosts = set()
     for process in cluster.processes():
