@@ -64,6 +64,7 @@ def create_app(
         queue_depth=settings.limits.queue_depth,
         reader_buffer=settings.limits.reader_buffer,
     )
+    pool.spill_owners.set_keys(keyring.chosen_names)
     catalog = Catalog(pool, hub, settings, source.folders if source else ServedFolders({}, None))
 
     @asynccontextmanager
@@ -104,12 +105,13 @@ def create_app(
 
 
 def _adopt(app: FastAPI, settings: Settings) -> None:
-    """Hands reloaded settings to everything but the pool. Only its first step can fail."""
+    """Hands reloaded settings to all but the pool's models. Only its first step can fail."""
     state = app.state
     state.keyring.update(settings.server)
     state.metrics.set_keys(state.keyring.names)
     state.responses.keep_only(state.keyring.names)
     state.requests.keep_only(state.keyring.names)
+    state.pool.spill_owners.set_keys(state.keyring.chosen_names)
     _warn_if_unfair(settings.limits, state.keyring)
     state.settings = settings
     state.limiter.limits = settings.limits

@@ -30,6 +30,8 @@ class Generate(Struct, frozen=True, kw_only=True, tag=True):
     adapter: str | None = None
     # Prefixes are shared only between jobs with equal salts.
     cache_salt: str = ""
+    # Labels the job's spilled prefixes, so that they can be removed with their key.
+    cache_owner: str = ""
     # Tenants take turns at admission, so that one's flood cannot starve another.
     tenant: str = ""
     # Measure the worker's CPU time and memory around this job.

@@ -1,5 +1,6 @@
 """What a worker is told to load, and what it reports once it has."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, structs
@@ -149,6 +150,10 @@ class SpillStore(Struct, frozen=True):
 
     directory: str
     max_bytes: int
+
+    def revocation(self, owner: str) -> Path:
+        """The mark of a revoked key, whose prefixes a worker may still hold and must not save."""
+        return Path(self.directory, f"{owner}.revoked")
 
 
 class LoadSpec(Struct, frozen=True, kw_only=True):

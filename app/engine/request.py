@@ -11,6 +11,7 @@ from app.core.events import Accepted, Finished, Scheduled, TokenLogprob
 from app.core.jobs import Generate
 from app.core.prompt import Boundary
 from app.engine.completion import Completion
+from app.engine.kv.store import namespace_of
 from app.engine.output.processor import OutputProcessor
 from app.engine.output.stop_strings import StopStrings
 from app.engine.output.thinking import ThinkingTracker
@@ -172,7 +173,7 @@ class RequestBuilder:
         return Sequence(
             list(tokens),
             max_length=min(self.context, len(tokens) + wanted),
-            namespace=repr((job.adapter, job.cache_salt)),
+            namespace=namespace_of(job),
             adapter=job.adapter,
             tenant=job.tenant,
             media=media,

@@ -31,6 +31,7 @@ from app.pool.status import status_of
 from app.pool.workers.client import WorkerClient
 from app.pool.workers.process import WORKER_COMMAND
 from app.pool.workers.spill_folder import spill_store
+from app.pool.workers.spill_owners import SpillOwners
 
 logger = logging.getLogger(__name__)
 
@@ -79,11 +80,13 @@ class Pool:
         self.refresh: Callable[[str | None], Awaitable[None]] = _nothing_to_refresh
         self.configure(settings, models, queue_depth=queue_depth, reader_buffer=reader_buffer)
         self.is_unusable = False
+        self.spill_owners = SpillOwners()
         self._resources = AsyncExitStack()
         metrics.watch(self.statuses, devices)
 
     async def __aenter__(self) -> "Pool":
         self._loader.spill = self._resources.enter_context(spill_store(self._settings))
+        self.spill_owners.open(self._loader.spill)
         await self._resources.enter_async_context(self._devices.monitored(self._held))
         self._startup = asyncio.create_task(self._start())
         return self

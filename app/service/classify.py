@@ -55,6 +55,7 @@ async def classify(
         logprobs=request.top_logprobs,
         adapter=leased.target.adapter,
         cache_salt=leased.cache_salt(request.cache_salt),
+        cache_owner=leased.owner.label,
         tenant=leased.caller.tenant,
     )
     # This pass refuses an overlong prompt before it is copied for each label, and caches the rest.

@@ -41,6 +41,7 @@ def make_job(
         logprobs=request.logprobs,
         adapter=leased.target.adapter,
         cache_salt=leased.cache_salt(request.cache_salt),
+        cache_owner=leased.owner.label,
         tenant=leased.caller.tenant,
         profile=request.profile,
     )

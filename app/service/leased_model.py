@@ -14,6 +14,7 @@ from app.core.loading import ModelInfo
 from app.pool.lease import Lease
 from app.pool.names import Target
 from app.pool.workers.events import Events
+from app.pool.workers.spill_owners import CacheOwner
 
 E = TypeVar("E", bound=JobEvent)
 T = TypeVar("T")
@@ -38,7 +39,7 @@ class LeasedModel:
     # When the request asked for the model, by `time.perf_counter`.
     arrived: float
     # Keeps this caller's prefixes apart from other keys'.
-    key_salt: str
+    owner: CacheOwner
 
     @property
     def info(self) -> ModelInfo:
@@ -52,7 +53,7 @@ class LeasedModel:
 
     def cache_salt(self, requested: str) -> str:
         # The length prefix keeps a caller from choosing a salt that spells another key's.
-        return f"{len(self.key_salt)}:{self.key_salt}{requested}"
+        return f"{len(self.owner.salt)}:{self.owner.salt}{requested}"
 
     def run(
         self, jobs: Sequence[Job], *, is_last: bool = True

@@ -19,6 +19,7 @@ from app.core.prompt import Prompt, Text
 from app.core.replies import ReplyEvents
 from app.core.requests import ChatRequest, CompletionRequest, Message
 from app.pool.pool import Pool
+from app.pool.workers.spill_owners import CacheOwner
 from app.service import limits, vectors
 from app.service.choices import ChatProcessor, CompletionProcessor
 from app.service.classify import Classification, ClassifyRequest, classify
@@ -170,8 +171,13 @@ class Service:
                     f"not {_ABILITIES[task]}. Name another model.",
                     param="model",
                 )
-            key_salt = "" if self._share_cache else caller.tenant
-            yield LeasedModel(target, lease, caller, arrived, key_salt)
+            yield LeasedModel(target, lease, caller, arrived, self._cache_owner(caller))
+
+    def _cache_owner(self, caller: Caller) -> CacheOwner:
+        if self._share_cache:
+            return CacheOwner()
+        digest = caller.key_digest
+        return self._pool.spill_owners.owner(digest) if digest else CacheOwner(caller.tenant)
 
     @asynccontextmanager
     async def _lease_for_chat(

@@ -1,7 +1,8 @@
 """Prefixes on disk, so that a conversation outlives its cells and its worker.
 
-An entry is one file. Its name begins with a key for everything that the state depends on, and its
-modification time is when the conversation was last used. Anything unexpected is a miss.
+An entry is one file. Its name begins with a key for everything that the state depends on, and ends
+with its owner, if it has one. Its modification time is when the conversation was last used.
+Anything unexpected is a miss.
 """
 
 import hashlib
@@ -19,7 +20,7 @@ from pathlib import Path
 
 from app.core.loading import SpillStore
 from app.engine.kv.prefix_tree import common_length
-from app.engine.kv.store import SavedPrefix
+from app.engine.kv.store import SavedPrefix, split_namespace
 from app.pool.hardware.host import host_memory
 from app.worker import spill_file
 
@@ -55,6 +56,7 @@ class DiskStore:
     """
 
     def __init__(self, store: SpillStore, model_key: str, *, rewinds: bool) -> None:
+        self._store = store
         self._directory = Path(store.directory)
         self._max_bytes = store.max_bytes
         # Memory that cannot rewind can use an entry only whole, or up to one of its checkpoints.
@@ -99,6 +101,9 @@ class DiskStore:
     def put(
         self, namespace: str, size: int, last_use: int, save: Callable[[], SavedPrefix]
     ) -> None:
+        owner, salt = split_namespace(namespace)
+        if self._is_revoked(owner):
+            return
         if size > self._max_bytes:
             _log.warning("A prefix of %d MiB was not saved. Raise pool.spill_size.", size >> 20)
             return
@@ -107,20 +112,23 @@ class DiskStore:
         prefix = save()
         if not prefix.state:
             return
-        key = _digest(namespace.encode())
-        name = f"{self._model_key}-{key}-{_digest(array('q', prefix.tokens).tobytes())}{_SUFFIX}"
+        key, tokens = _digest(salt.encode()), _digest(array("q", prefix.tokens).tobytes())
+        name = "-".join(filter(None, [self._model_key, key, tokens, owner])) + _SUFFIX
         entry = _Entry(self._directory / name, key, prefix.tokens, [*prefix.checkpoints], prefix)
         replaced = [old for old in self._within(namespace) if self._replaces(entry, old)]
         self._entries.add(entry)
-        self._pending[self._writer.submit(self._write, entry, last_use, replaced)] = size
+        self._pending[self._writer.submit(self._write, entry, owner, last_use, replaced)] = size
 
     def close(self) -> None:
         self._reader.shutdown()
         self._writer.shutdown()
 
     def _within(self, namespace: str) -> list[_Entry]:
-        key = _digest(namespace.encode())
+        key = _digest(split_namespace(namespace)[1].encode())
         return [entry for entry in self._entries.copy() if entry.namespace_key == key]
+
+    def _is_revoked(self, owner: str) -> bool:
+        return bool(owner) and self._store.revocation(owner).exists()
 
     def _best(self, namespace: str, tokens: list[int]) -> tuple[_Entry | None, int]:
         reaches = ((entry, self._reach(entry, tokens)) for entry in self._within(namespace))
@@ -181,7 +189,7 @@ class DiskStore:
             return None
         return prefix
 
-    def _write(self, entry: _Entry, last_use: int, replaced: list[_Entry]) -> None:
+    def _write(self, entry: _Entry, owner: str, last_use: int, replaced: list[_Entry]) -> None:
         assert entry.unwritten
         chunks = spill_file.encode(entry.path.name, entry.unwritten)
         partial = None
@@ -193,6 +201,9 @@ class DiskStore:
                 with os.fdopen(descriptor, "wb") as file:
                     file.writelines(chunks)
                 _set_last_use(Path(partial).replace(entry.path), last_use)
+                # The front may have removed the owner's files while this one was written.
+                if self._is_revoked(owner):
+                    _remove(entry.path)
         except OSError as error:
             _log.warning("A prefix could not be saved in %s: %s", self._directory, error.strerror)
             if partial:

@@ -64,3 +64,19 @@ def test_prefixes_of_window_models_are_computed_again_and_others_are_restored(tm
                     server, kind, prompt=write_spills.NEXT_TURN, cache_salt=str(rewritten)
                 )
                 assert first_logprobs(restored) == pytest.approx(first_logprobs(computed), abs=0.02)
+
+
+def test_a_named_keys_prefixes_pass_to_its_secret_and_not_to_its_successor(tmp_path):
+    with tarfile.open(write_spills.ARCHIVE) as archive:
+        archive.extractall(tmp_path, filter="data")
+    old, new = write_spills.KEYS["named"], "sk-another-secret"
+
+    def cached(server, key):
+        server.http.headers["authorization"] = f"Bearer {key}"
+        return complete(server, "plain")["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    with write_spills.with_keys(tmp_path, old, ann=old) as server:
+        assert cached(server, write_spills.KEYS["admin"]) > 100
+    with write_spills.with_keys(tmp_path, old, ann=new, renamed=old) as server:
+        assert cached(server, new) == 0
+        assert cached(server, old) > 100

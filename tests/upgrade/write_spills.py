@@ -1,4 +1,4 @@
-"""Writes `spills.tar.xz`: a tiny model of each kind of memory, and a prefix that each spilled.
+"""Writes `spills.tar.xz`: a tiny model of each kind of memory, and prefixes that they spilled.
 
 The archive in the repository was written by commit f184164, in the way that `write_archive.py`
 describes.
@@ -16,11 +16,16 @@ from tests.upgrade.write_archive import PROMPT, complete, without_owner
 ARCHIVE = Path(__file__).with_name("spills.tar.xz")
 KINDS = ("plain", "hybrid", "sliding_window")
 NEXT_TURN = PROMPT + "And then?"
+KEYS = {"named": "sk-a-named-key", "admin": "sk-the-admin-key"}
 
 
-def serve_from(folder):
+def serve_from(folder, **options):
     models = {kind: {"source": str(folder / f"{kind}.gguf"), "gpu_layers": 0} for kind in KINDS}
-    return serve(models, pool={"spill_dir": folder / "spill"})
+    return serve(models, pool={"spill_dir": folder / "spill"}, **options)
+
+
+def with_keys(folder, key, **named):
+    return serve_from(folder, key=key, server={"api_keys": named, "admin_key": KEYS["admin"]})
 
 
 def main(folder):
@@ -29,6 +34,9 @@ def main(folder):
     with serve_from(folder) as server:
         for kind in KINDS:
             complete(server, kind)
+    for key in KEYS.values():
+        with with_keys(folder, key, ann=KEYS["named"]) as server:
+            complete(server, "plain")
     with tarfile.open(ARCHIVE, "w:xz") as archive:
         for path in sorted(folder.iterdir()):
             archive.add(path, path.name, filter=without_owner)

@@ -57,6 +57,7 @@ class Keyring:
         self._digests = {name: _digest(key) for name, key in keys.items()}
         # The name of each `Caller.tenant` that may use the server.
         self.names = {digest: name for name, digest in self._digests.items()}
+        self.chosen_names = {d: "" if given.get(d) == n else n for d, n in self.names.items()}
         self.names |= {} if requires_key else {ANONYMOUS: ANONYMOUS}
         self._has_public_metrics = server.public_metrics
         scraper = server.metrics_key
