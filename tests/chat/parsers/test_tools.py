@@ -124,8 +124,9 @@ def test_values_keep_their_types(name):
 @with_and_without_tokens
 def test_whatever_the_grammar_lets_a_model_write_is_a_valid_call(name, tokens):
     model, schemas = model_of(name, tokens), {tool.name: tool.parameters for tool in TOOLS}
-    # Without its tokens, chance nearly always runs one of Muse's calls into the next.
-    fields = {"tool_choice": "required", "parallel_tool_calls": tokens or name != "muse"}
+    # Without their tokens, chance nearly always runs one of these formats' calls into the next.
+    is_parallel = tokens or name not in ("muse", "inkling")
+    fields = {"tool_choice": "required", "parallel_tool_calls": is_parallel}
     prepared = model.prepare(tools=TOOLS, enable_thinking=False, **fields)
     finished = filter(None, (model.babble(prepared.grammar, seed) for seed in range(100)))
     replies = list(islice(finished, 3))

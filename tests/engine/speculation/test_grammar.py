@@ -123,7 +123,7 @@ class Reciter(FakeRunner):
         super().launch(entries)
         (entry,) = entries
         held = [token for _, token in self.slots[entry.slot]]
-        rows = np.zeros((entry.outputs, VOCABULARY.size), np.float32)
+        rows = np.full((entry.outputs, VOCABULARY.size), -1, np.float32)
         for row, end in zip(rows[::-1], range(len(held), 0, -1), strict=False):
             if held[:end] == self._tokens[:end] and end < len(self._tokens):
                 row[self._tokens[end]] = 1
