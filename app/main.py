@@ -21,6 +21,7 @@ from app.api.middleware.paths import OptionalVersion, PathPrefix
 from app.api.openai.responses.store import ResponseStore
 from app.api.request_list import RequestList
 from app.api.routes import ROUTERS
+from app.chat.formats.choice import check_formats
 from app.config.origins import origins_pattern
 from app.config.settings import Limits, Settings
 from app.control.catalog import Catalog
@@ -49,6 +50,7 @@ def create_app(
     `make_pool` takes `Pool`'s arguments, so that tests can supply scripted workers. A reload
     reads `source` again. Without one, it reads only the key file.
     """
+    check_formats(settings.models)
     hub = hub or Hub(settings.hub)
     keyring = Keyring(settings.server)
     limiter = RequestLimiter(settings.limits)

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from jinja2 import TemplateSyntaxError
 
 from app.chat.end_tokens import end_ids
+from app.chat.formats.choice import chosen_format
 from app.chat.formats.spec import ReplySpec
-from app.chat.formats.tools import FORMATS, GENERIC
+from app.chat.formats.tools import GENERIC
 from app.chat.grammar.constraints import check_size, output_grammar
 from app.chat.grammar.reply import reply_grammar
 from app.chat.parsers.reply import ReplyParser
@@ -22,7 +23,6 @@ from app.chat.thinking import describe_thinking
 from app.config.files import read_text
 from app.config.model import ModelSettings
 from app.config.settings import Limits
-from app.config.tool_format import read_format
 from app.core.call_syntax import ToolFormat
 from app.core.errors import ConfigError, ContextOverflowError, InvalidRequestError, ModelLoadError
 from app.core.loading import ModelInfo
@@ -75,7 +75,7 @@ class ChatModel:
         if not override and not info.chat_template:
             logger.warning("%s has no chat template, so ChatML is used.", settings.source)
         self.template_source = override or info.chat_template or _CHATML
-        tool_format = _chosen_format(settings)
+        tool_format = chosen_format(settings.tool_format)
         self.template = self._compile(self.template_source, tool_format)
         self._tool_template = self.template
         if info.tool_template and not override:
@@ -109,6 +109,7 @@ class ChatModel:
                 is_padded=rendered.is_padded,
                 ends_with_break=template.ends_with_break,
                 format=template.format,
+                is_generic=template.tools.format_name == GENERIC,
                 tools=tools,
                 tool_choice=request.tool_choice,
                 parallel_tool_calls=request.parallel_tool_calls,
@@ -216,18 +217,6 @@ class ChatModel:
                 param="messages",
             )
         return placed
-
-
-def _chosen_format(settings: ModelSettings) -> str | ToolFormat | None:
-    if isinstance(settings.tool_format, dict):
-        return read_format(settings.tool_format)
-    name = settings.tool_format and settings.tool_format.lower()
-    if name not in (None, GENERIC, *FORMATS):
-        raise ModelLoadError(
-            f"`tool_format` is {name!r}, and must be a table or one of: "
-            f"{', '.join([*FORMATS, GENERIC])}."
-        )
-    return name
 
 
 def _override(settings: ModelSettings) -> str | None:

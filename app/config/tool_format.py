@@ -50,7 +50,9 @@ def _syntax(value: Any) -> Syntax:
     table = dict(value) if isinstance(value, Mapping) else {"syntax": value}
     name = table.pop("syntax", next((_SIGNS[key] for key in table if key in _SIGNS), "json"))
     if not (kind := _SYNTAXES.get(str(name).lower())):
-        raise ValueError(f"`arguments.syntax` must be one of {', '.join(_SYNTAXES)}")
+        raise ValueError(
+            '`arguments` must be "json", "pythonic", or a table with `open`, `quote` or `prefix`'
+        )
     syntax: Syntax = _built(kind, table, "arguments.")
     return syntax
 

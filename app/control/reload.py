@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from app.chat.formats.choice import check_formats
+from app.chat.templates.sandbox import check_syntax
 from app.config.changes import without_restart
 from app.config.files import read_text
 from app.config.model import ModelSettings
@@ -125,6 +127,7 @@ class Reloader:
     def _prepare(self) -> tuple[Settings, list[str]]:
         running = self._catalog.settings
         settings, needs_restart = without_restart(running, self._read(running))
+        check_formats(settings.models)
         for name, model in settings.models.items():
             if running.models.get(name) != model:
                 _require_files(name, model)
@@ -136,13 +139,14 @@ def _sources(model: ModelSettings) -> list[str]:
 
 
 def _require_files(name: str, model: ModelSettings) -> None:
-    """A mistyped path must not cost a model that works."""
+    """A mistyped path or template must not cost a model that works."""
     try:
         for source in _sources(model):
             parse(source)
         for adapter in model.adapters.values():
             parse(str(adapter.path))
-        if model.chat_template_file:
-            read_text(model.chat_template_file)
+        file = model.chat_template_file
+        if source := read_text(file) if file else model.chat_template or "":
+            check_syntax(source)
     except (SourceError, ConfigError) as error:
         raise ConfigError(f"models.{name}: {error.message}") from None

@@ -81,8 +81,8 @@ def _move_to(
     if context < completion.context and len(tokens) >= context:
         raise WorkerError(
             f"The reply was paused for another model, and has {len(tokens):,} tokens with its "
-            f"prompt, but its own model came back with a context of {context:,}. Free some memory, "
-            "and ask again."
+            f"prompt, but its own model came back with a context of {context:,}. Raise its "
+            "`context` or free some memory, and ask again."
         )
     # A larger context would be shifted at other places.
     completion.context = min(context, completion.context)

@@ -54,6 +54,8 @@ async def test_models_and_limits_change_and_unchanged_workers_stay(live, model):
             "invalid_config",
             "no: No such",
         ),
+        ("models.a = {source = 'm.json', tool_format = 'hermez'}", "invalid_config", "hermes, qw"),
+        ("models.a = {source = 'm.json', chat_template = '{% if %}'}", "invalid_config", "line 1"),
         ("models.b.source = 'm.json'", "no_keys_left", "without API keys"),
         ("server.admin_key = 'k'\nmodels.b.source = 'm.json'", "no_keys_left", "without API keys"),
     ],

@@ -24,6 +24,8 @@ class ReplySpec:
     is_padded: bool = False
     ends_with_break: bool = False
     format: ToolFormat
+    # The model knows the format only from the system prompt.
+    is_generic: bool = False
     # The tools that may be called, which is none under `tool_choice: "none"`.
     tools: tuple[Tool, ...]
     tool_choice: ToolChoice

@@ -14,6 +14,11 @@ from app.core.call_syntax import Head, is_untagged, named
 from app.core.requests import NamedTool, Tool
 
 _EMPTY = '""'
+# Shorter than the whitespace that may end a reply. A model that is kept from prose after its call
+# pads instead, and must then be left with the end token, and not with one more call.
+_GAP = r"/[ \t\r\n]{1,8}/"
+# A model that was never trained to call nearly always wants prose, and starts it with a blank line.
+_GENERIC_GAP = r"/[ \n]/"
 _JSON_LEXEME = re.compile(r'"[^"]*"|[:,] ?|[^":,\[{]+|.')
 _AFTER_PUNCTUATION = re.compile(r'(?<=[{:,]) ?(?="|\Z)')
 
@@ -171,7 +176,8 @@ class CallGrammar:
             # After a tagged call, JSON is more often a result that the model makes up.
             if form.bare and (is_bare or not is_untagged(form.bare[0])):
                 call += f" | {self._one_call(form.bare_heads)} {bare_close}"
-            further = self._lark.rule(f"({self._one_of([form.between])} {space} ({call}))*")
+            gap = space and f"{_GENERIC_GAP if spec.is_generic else _GAP}?"
+            further = self._lark.rule(f"({self._one_of([form.between])} {gap} ({call}))*")
         ending = f"{self._one_of(form.afters)} {space}"
         return self._lark.rule(f"{bare_close if is_bare else close} {further} {ending}")
 

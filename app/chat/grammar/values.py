@@ -157,7 +157,7 @@ class JsonGrammar:
                 steps = dict.fromkeys([step, *(numbers.common_step([step, p]) for p in places)])
                 schemas = (_multiples(kind, each, allowed) for each in steps)
                 return either(map(self.lark.json, filter(None, schemas)))
-            reason = "it has too many digits, by itself or beside the bounds"
+            reason = "it has too many digits, as written, as a binary fraction or beside the bounds"
             self.shapes.relax(shape, "multipleOf", reason, lambda node: node.step)
         is_integer = step is not None and step.denominator == 1
         return self.lark.terminal(numbers.terminal(allowed, is_integer=is_integer))

@@ -9,7 +9,7 @@ from functools import wraps
 from typing import Any, NoReturn
 
 import psutil
-from jinja2 import TemplateError, Undefined, meta, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, Undefined, meta, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
@@ -19,6 +19,7 @@ from jinja2.visitor import NodeTransformer
 
 from app.chat.templates import result_size
 from app.chat.templates.escaping import MARK
+from app.core.errors import ConfigError
 
 _MAX_ADDED_BYTES = 512 * 2**20
 # Most renders end sooner, and never pay for a look at the memory.
@@ -36,6 +37,15 @@ class RenderError(Exception):
 
 class RenderTimeoutError(Exception):
     """The template ran for longer than its time limit."""
+
+
+def check_syntax(source: str) -> None:
+    try:
+        _ENVIRONMENT.parse(source)
+    except TemplateSyntaxError as error:
+        raise ConfigError(
+            f"The chat template has an error on line {error.lineno}: {error.message}"
+        ) from None
 
 
 class Template:

@@ -142,6 +142,7 @@ def test_what_has_an_equivalent_is_enforced_exactly(value, good, bad):
         ("pattern", "\\"),
         ("patternProperties", {"(?!a)": {}}),
         ("multipleOf", 1e-12),
+        ("multipleOf", 0.07),
         ("minimum", "low"),
         ("enum", []),
         ("type", "text"),

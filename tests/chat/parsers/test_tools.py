@@ -509,3 +509,15 @@ def test_the_same_tools_reuse_their_grammar_and_others_do_not():
 
     assert grammar("First turn", 1) is grammar("Second turn", 1)
     assert grammar("First turn", 1) != grammar("First turn", True)
+
+
+def test_a_model_that_pads_after_its_call_is_left_only_the_end():
+    model = model_of("hermes", False)
+    grammar = model.prepare(tools=TOOLS, enable_thinking=False, tool_choice="required").grammar
+    call = one("hermes", "stock", sku="a")
+    assert model.allows(grammar, call + "\n\n" + call)
+    assert model.allows(grammar, call + "\n" * 12)
+    assert not model.can_start(grammar, call + "\n" * 12 + "<")
+    generic = Model(markers=()).prepare(tools=TOOLS, tool_choice="required").grammar
+    assert model.allows(generic, call + "\n" + call)
+    assert not model.can_start(generic, call + "\n\n<")

@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 from app.config.load import load_settings
+from app.config.settings import Settings
 from app.core.errors import ConfigError
 from app.core.requests import ToolCall
+from app.main import create_app
 from tests.chat.support import STOCK, Model, parse_at_every_split, say
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "chat.md").read_text()
@@ -98,7 +100,7 @@ GOOD = 'open = "<call>"\nmiddle = "<args>"\n'
         (GOOD + 'bare = ["<f>"]', "`bare`"),
         ('open = ""\nmiddle = "("', "`before` or `open`"),
         ('open = "<call {name}>"\nmiddle = ">"', "{name} can stand only in `middle`"),
-        (GOOD + 'arguments = "yaml"', "`arguments.syntax` must be one of json, tagged"),
+        (GOOD + 'arguments = "yaml"', '`arguments` must be "json", "pythonic"'),
         (GOOD + 'arguments = "pythonic"', '`close` must start with ")"'),
         (GOOD + 'arguments = {open = "<k>", middle = ">"}', "`arguments.close` is required"),
         (GOOD + 'arguments = {open = "<k>", middle = ">", close = "</k>"}', "`close` must have"),
@@ -112,3 +114,9 @@ def test_a_mistake_in_a_table_is_refused_by_name(table, named, tmp_path):
         load_settings(path, environ={})
     assert "models.chat.tool_format" in refusal.value.message
     assert named in refusal.value.message
+
+
+def test_an_unknown_name_stops_the_server_at_start_up():
+    settings = Settings(models={"m": {"source": "m.gguf", "tool_format": "hermez"}})
+    with pytest.raises(ConfigError, match=r"models\.m\.tool_format is 'hermez'.* hermes, "):
+        create_app(settings)

@@ -71,7 +71,6 @@ def test_a_separate_tool_template_is_used_only_with_tools():
     [
         ({"chat_template": "\n{% if %}"}, "line 2"),
         ({"chat_template_file": "/no/such/chat.jinja"}, "chat.jinja"),
-        ({"tool_format": "hermez"}, "hermes, qwen-xml"),
     ],
 )
 def test_bad_settings_name_their_cause(options, cause):
