@@ -16,7 +16,7 @@ from app.core.requests import NamedTool, Tool
 _EMPTY = '""'
 # Shorter than the whitespace that may end a reply. A model that is kept from prose after its call
 # pads instead, and must then be left with the end token, and not with one more call.
-_GAP = r"/[ \t\r\n]{1,8}/"
+_GAP = r"/[ \t\r\n]{1,15}/"
 # A model that was never trained to call nearly always wants prose, and starts it with a blank line.
 _GENERIC_GAP = r"/[ \n]/"
 _JSON_LEXEME = re.compile(r'"[^"]*"|[:,] ?|[^":,\[{]+|.')

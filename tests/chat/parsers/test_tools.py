@@ -516,8 +516,8 @@ def test_a_model_that_pads_after_its_call_is_left_only_the_end():
     grammar = model.prepare(tools=TOOLS, enable_thinking=False, tool_choice="required").grammar
     call = one("hermes", "stock", sku="a")
     assert model.allows(grammar, call + "\n\n" + call)
-    assert model.allows(grammar, call + "\n" * 12)
-    assert not model.can_start(grammar, call + "\n" * 12 + "<")
+    assert model.allows(grammar, call + "\n" * 16)
+    assert not model.can_start(grammar, call + "\n" * 16 + "<")
     generic = Model(markers=()).prepare(tools=TOOLS, tool_choice="required").grammar
     assert model.allows(generic, call + "\n" + call)
     assert not model.can_start(generic, call + "\n\n<")
