@@ -1,3 +1,6 @@
+import ctypes
+import gc
+
 import pytest
 
 from app.chat.templates import result_size, sandbox
@@ -61,6 +64,9 @@ def test_no_operation_makes_a_huge_value(small_limits, source):
 
 
 def test_many_values_cannot_fill_the_memory(small_limits):
+    # The limit is on the process's growth, which memory left over from other tests would hide.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     hoard = "{% set l = [] %}{% for _ in range(30000) %}{% do l.append(big[1:]) %}{% endfor %}"
     with pytest.raises(RenderError, match="too much memory"):
         render(BIG + hoard)
