@@ -163,6 +163,9 @@ class Catalog:
         return spellings
 
 
+def named_sources(model: ModelSettings) -> list[str]:
+    return list(filter(None, (model.source, model.projector, model.draft_source)))
+
+
 def hub_sources(model: ModelSettings) -> list[HubSource]:
-    named = filter(None, (model.source, model.projector, model.draft_source))
-    return list(filter(None, map(parse_hub, named)))
+    return list(filter(None, map(parse_hub, named_sources(model))))

@@ -10,9 +10,9 @@ from pathlib import Path
 from app.config.model import ModelSettings
 from app.core.errors import SourceError
 from app.hub.cache import Cache
-from app.hub.integrity import Writers, require_whole
+from app.hub.integrity import Writers, require_whole, weight_files
 from app.hub.local import locate
-from app.hub.selection import is_gguf, numbered_parts
+from app.hub.selection import is_gguf
 from app.hub.sources import LocalSource, folder_models
 
 logger = logging.getLogger(__name__)
@@ -112,7 +112,7 @@ class ServedFolders:
 def _files_of(source: str, cache: Cache) -> list[str]:
     files = locate(LocalSource(Path(source)), cache)
     assert files
-    return [*numbered_parts(files.model), *filter(None, [files.projector])]
+    return weight_files(files)
 
 
 def _stamps(paths: list[str]) -> _Stamps:

@@ -12,7 +12,7 @@ from app.config.changes import without_restart
 from app.config.files import read_text
 from app.config.model import ModelSettings
 from app.config.settings import Settings
-from app.control.catalog import Catalog, ModelChanges
+from app.control.catalog import Catalog, ModelChanges, named_sources
 from app.core.errors import ConfigError, InvalidRequestError, ModelLoadError, SourceError
 from app.hub.sources import parse
 from app.hub.store import Hub
@@ -113,7 +113,8 @@ class Reloader:
         """A model that works is given up only for files that are there, and can be loaded."""
         for name, model in settings.models.items():
             old = self._catalog.models.get(name, model)
-            if not (new := [each for each in _sources(model) if each not in _sources(old)]):
+            new = [each for each in named_sources(model) if each not in named_sources(old)]
+            if not new:
                 continue
             try:
                 for source in new:
@@ -134,14 +135,10 @@ class Reloader:
         return settings, needs_restart
 
 
-def _sources(model: ModelSettings) -> list[str]:
-    return list(filter(None, (model.source, model.projector, model.draft_source)))
-
-
 def _require_files(name: str, model: ModelSettings) -> None:
     """A mistyped path or template must not cost a model that works."""
     try:
-        for source in _sources(model):
+        for source in named_sources(model):
             parse(source)
         for adapter in model.adapters.values():
             parse(str(adapter.path))

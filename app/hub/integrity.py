@@ -12,7 +12,9 @@ from functools import cached_property
 from pathlib import Path
 
 from app.core.errors import SourceError
+from app.core.loading import ModelFiles
 from app.hub.gguf_header import GgufHeader, read_header
+from app.hub.selection import numbered_parts
 
 _SAMPLE_BYTES = 4096
 # Zeros can end a whole file, as rows that pad its vocabulary, but those are under 1% of it.
@@ -45,6 +47,11 @@ class Writers:
                         if link.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
                             pids[os.readlink(link)] = process.name  # noqa: PTH115
         return pids
+
+
+def weight_files(files: ModelFiles) -> list[str]:
+    """Every part of a model, and its projector."""
+    return [*numbered_parts(files.model), *filter(None, [files.projector])]
 
 
 def require_whole(path: str) -> GgufHeader:

@@ -7,14 +7,13 @@ from app.core.errors import SourceError
 from app.core.framing import FrameDecoder, encode
 from app.core.loading import ModelFiles
 from app.core.probing import Answer, Inspect, ModelTraits, Refusal
-from app.hub.integrity import require_whole
-from app.hub.selection import numbered_parts
+from app.hub.integrity import require_whole, weight_files
 
 
 def fault(files: ModelFiles, replaced: ModelFiles | None = None) -> str | None:
     """Why the files cannot be loaded, if that is known."""
     try:
-        for path in (*numbered_parts(files.model), *filter(None, [files.projector])):
+        for path in weight_files(files):
             require_whole(path)
     except SourceError as error:
         return error.message

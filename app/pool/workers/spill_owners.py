@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from app.core.loading import SpillStore
+from app.hub.cache import write_json
 
 logger = logging.getLogger(__name__)
 
@@ -68,8 +69,7 @@ class SpillOwners:
                 finally:
                     _remove(folder.glob(f"*-{label}.kv"))
             _remove(map(store.revocation, self._names))
-            (partial := folder / f"{_INDEX}.part").write_bytes(msgspec.json.encode(self._salts))
-            partial.replace(folder / _INDEX)
+            write_json(folder / _INDEX, self._salts)
         except OSError as error:
             logger.warning("The keys of spilled prefixes cannot be recorded: %s", error)
 
