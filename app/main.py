@@ -34,6 +34,7 @@ from app.metrics.registry import Metrics
 from app.pool.hardware.devices import Devices
 from app.pool.pool import Pool
 from app.service.service import Service
+from app.state.database import Database, state_folder
 
 logger = logging.getLogger(__name__)
 
@@ -68,11 +69,12 @@ def create_app(
     )
     pool.spill_owners.set_keys(keyring.chosen_names)
     catalog = Catalog(pool, hub, settings, source.folders if source else ServedFolders({}, None))
+    database = Database(state_folder(settings.server))
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         with catalog.serving():
-            async with pool:
+            async with database, pool:
                 yield
 
     app = FastAPI(
@@ -83,6 +85,7 @@ def create_app(
         lifespan=lifespan,
     )
     app.state.settings = settings
+    app.state.database = database
     app.state.keyring = keyring
     app.state.limiter = limiter
     app.state.metrics = metrics

@@ -1,5 +1,7 @@
 """Models and servers that the whole suite shares. A test must leave a shared server as it was."""
 
+from tempfile import TemporaryDirectory
+
 import pytest
 from fastapi import FastAPI
 
@@ -17,6 +19,24 @@ def judge(tmp_path_factory):
         patch.setenv(recorder.VARIABLE, str(path))
         patch.setattr(FastAPI, "__call__", recorder.recording_call)
         yield Judge(file)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def state_of_shared_servers(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def state_of_this_test():
+    """The developer's keys must not reach a test's server, and nor must another test's."""
+    with (
+        TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("XDG_STATE_HOME", folder)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -75,6 +75,7 @@ class ServerSettings(Section):
     root_path: Annotated[str, AfterValidator(_check_prefix)] = ""
     tls_certificate: UserPath | None = None
     tls_key: UserPath | None = None
+    state_dir: UserPath | None = None
     # How long a stream may stay silent before its headers, and then heartbeats, are sent.
     heartbeat: PositiveSeconds = 15.0
     drain_timeout: Seconds = 30.0

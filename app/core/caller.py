@@ -45,6 +45,8 @@ class Caller:
     key_digest: str = field(default="", repr=False)
     # Whether it may change what other keys get.
     is_admin: bool = False
+    # Its work gets only what other requests leave, and may wait without limit.
+    background: bool = False
 
     @property
     def tenant(self) -> str:

@@ -1,0 +1,1 @@
+"""What outlives a restart: one SQLite database in `server.state_dir`."""
