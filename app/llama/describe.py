@@ -20,12 +20,12 @@ def describe(
     """`models` holds the served model, then its draft model if it has one."""
     model, options = models[0], spec.options
     handle = model.handle
-    uses = [use for each in models for use in memory.breakdown(each.context, options.devices)]
+    uses = [use for each in models for use in memory.breakdown(each.context, each.options)]
     uses += memory.adapter_memory([adapter.path for adapter in spec.adapters], uses)
     for lane in lanes:
-        uses += memory.without_weights(memory.breakdown(lane.context, options.devices))
+        uses += memory.without_weights(memory.breakdown(lane.context, lane.options))
     if head:
-        added = memory.breakdown(head.context, options.devices)
+        added = memory.breakdown(head.context, head.options)
         uses += added if options.head == "side_file" else memory.without_weights(added)
         uses.append(hidden_state_memory(handle, options))
     if spec.files.projector:

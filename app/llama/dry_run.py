@@ -84,7 +84,7 @@ def project(request: Project) -> tuple[MemoryUse, ...]:
     files, options = request.files, request.options
     with _model(files.model, options) as model:
         with _context(model, options) as context:
-            uses = memory.breakdown(context, options.devices)
+            uses = memory.breakdown(context, options)
             lanes = lane_options(context, options, request.adapters)
         for lane in lanes:
             uses += memory.without_weights(_breakdown(model, lane))
@@ -145,7 +145,7 @@ def _context(
 
 def _breakdown(model: llama_cpp.llama_model_p, options: LoadOptions) -> tuple[MemoryUse, ...]:
     with _context(model, options) as context:
-        return memory.breakdown(context, options.devices)
+        return memory.breakdown(context, options)
 
 
 def _sequence_bytes(model: llama_cpp.llama_model_p, *, full_windows: bool) -> int:

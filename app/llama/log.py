@@ -3,12 +3,16 @@
 import ctypes
 import sys
 from collections import deque
+from functools import cache
 
 import llama_cpp
 from llama_cpp import mtmd_cpp
 
-# ggml's levels. The package's own callback has them wrong, and hides errors.
-_WARNING, _ERROR, _CONTINUED = 3, 4, 5
+from app.llama import private
+
+# The package's own callback has the levels wrong, and hides errors.
+_WARNING, _ERROR = private.GGML_LOG_LEVEL_WARN, private.GGML_LOG_LEVEL_ERROR
+_CONTINUED = private.GGML_LOG_LEVEL_CONT
 _ERRORS_QUOTED = 4
 _FALSE_ALARMS = (
     # llama.cpp takes the size of the shared cache for the length of one sequence.
@@ -46,6 +50,11 @@ def capture() -> None:
 def last_errors() -> str:
     """Why a call failed: llama.cpp itself returns only NULL."""
     return "; ".join(error.strip() for error in _errors)
+
+
+@cache
+def warn_once(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
 
 
 def _record(level: int, raw: bytes, _: object) -> None:

@@ -1,80 +1,48 @@
-"""What llama.cpp has allocated, or with `no_alloc` would allocate, on each device.
-
-Both sources are C++ functions that return a `std::map`. Its nodes are read in place and never
-freed, which costs a few dozen bytes a call.
-"""
+"""What llama.cpp has allocated, or with `no_alloc` would allocate, on each device."""
 
 import ctypes
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from pathlib import Path
 
 import llama_cpp
-from llama_cpp import mtmd_cpp
 
 from app.core.devices import HOST, bytes_by_device, merge_memory
+from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryKind, MemoryUse
-from app.llama import ggml, library
+from app.llama import handles, library, log, private
 from app.llama.params import projector_params
 
 _KINDS: tuple[MemoryKind, ...] = ("weights", "kv_cache", "compute")
-_META_DEVICE = 4
+_FLOAT_BYTES = ctypes.sizeof(ctypes.c_float)
 
 
-class _Map(ctypes.Structure):
-    """libstdc++'s layout."""
-
-    _fields_ = [
-        ("comparator", c_void_p),
-        ("colour", c_int),
-        ("root", c_void_p),
-        ("leftmost", c_void_p),
-        ("rightmost", c_void_p),
-        ("count", c_size_t),
-    ]
-
-
-class _Node(ctypes.Structure):
-    """The value follows it."""
-
-    _fields_ = [
-        ("colour", c_int),
-        ("parent", c_void_p),
-        ("left", c_void_p),
-        ("right", c_void_p),
-        ("key", c_void_p),
-    ]
-
-
-class _ProjectorUsage(ctypes.Structure):
-    _fields_ = [("bytes_by_device", _Map), ("image_tokens", c_int), ("non_causal", c_bool)]
-
-
-_breakdown = ggml.bind("_Z26llama_get_memory_breakdownPK13llama_context", _Map, c_void_p)
-_projector_usage = ctypes.CFUNCTYPE(_ProjectorUsage, c_char_p, mtmd_cpp.mtmd_context_params)(
-    ("_Z21mtmd_get_memory_usagePKc19mtmd_context_params", mtmd_cpp._libmtmd)
-)
-
-
-def breakdown(context: llama_cpp.llama_context_p, devices: Sequence[str]) -> tuple[MemoryUse, ...]:
-    """The context's buffers and its model's. `devices` are those that it was loaded on."""
-    uses = [
-        MemoryUse(owner, kind, size)
-        for buffer_type, sizes in _entries(_breakdown(context).root, len(_KINDS))
-        for owner in _owners(buffer_type, devices)
-        for kind, size in zip(_KINDS, sizes, strict=True)
-    ]
+def breakdown(context: llama_cpp.llama_context_p, options: LoadOptions) -> tuple[MemoryUse, ...]:
+    """The context's buffers and its model's. `options` are those that it was loaded with."""
+    try:
+        uses = [
+            MemoryUse(owner, kind, size)
+            for buffer_type, sizes in private.buffer_sizes(context).items()
+            for owner in _owners(buffer_type, options.devices)
+            for kind, size in zip(_KINDS, (sizes.model, sizes.context, sizes.compute), strict=True)
+        ]
+    except private.UnavailableError as error:
+        if handles.has_recurrent_state(llama_cpp.llama_get_model(context)):
+            raise ModelLoadError(f"A model's recurrent state cannot be sized. {error}") from None
+        log.warn_once(f"Memory use is only estimated, so plans will be cautious. {error}")
+        uses = _estimate(context, options)
     return merge_memory([*uses, MemoryUse(HOST, "compute", _logits_bytes(context))])
 
 
 def has_repacked_weights(context: llama_cpp.llama_context_p) -> bool:
-    """Whether the CPU holds weights in a layout of its own, and so a copy of the file's."""
-    entries = _entries(_breakdown(context).root, 1)
-    return any(
-        weights and not ggml.buffer_type_is_host(kind) and _owners(kind, ()) == [HOST]
-        for kind, (weights,) in entries
-    )
+    """Whether the CPU is known to hold weights in a layout of its own, and so a second copy."""
+    try:
+        return any(
+            sizes.model and not private.buffer_type_is_host(kind) and _owners(kind, ()) == [HOST]
+            for kind, sizes in private.buffer_sizes(context).items()
+        )
+    except private.UnavailableError:
+        return False
 
 
 def without_weights(uses: Iterable[MemoryUse]) -> tuple[MemoryUse, ...]:
@@ -84,11 +52,10 @@ def without_weights(uses: Iterable[MemoryUse]) -> tuple[MemoryUse, ...]:
 
 def projector_memory(path: str, options: LoadOptions) -> tuple[MemoryUse, ...]:
     """mtmd gives one figure for weights and compute buffers; the file's size tells them apart."""
-    usage = _projector_usage(os.fsencode(path), projector_params(options))
-    sizes = sorted(_entries(usage.bytes_by_device.root, 1), key=lambda entry: -entry[1][0])
+    sizes, _ = _projector_usage(path, options)
     unplaced = Path(path).stat().st_size
     uses = []
-    for handle, (size,) in sizes:
+    for handle, size in sorted(sizes.items(), key=lambda entry: -entry[1]):
         device = library.device_name(handle) if handle else HOST
         weights = min(size, unplaced)
         unplaced -= weights
@@ -111,8 +78,43 @@ def adapter_memory(paths: Iterable[str], model: Iterable[MemoryUse]) -> tuple[Me
 
 def indivisible_image_tokens(path: str) -> int:
     """The tokens of an image that must share one micro-batch; 0 if images can be split."""
-    usage = _projector_usage(os.fsencode(path), projector_params(LoadOptions()))
-    return max(usage.image_tokens, 0) if usage.non_causal else 0
+    _, limits = _projector_usage(path, LoadOptions())
+    return max(limits.image_max_tokens, 0) if limits.use_non_causal else 0
+
+
+def _projector_usage(path: str, options: LoadOptions) -> tuple[dict[int, int], private.ImageLimits]:
+    try:
+        return private.projector_usage(path, projector_params(options))
+    except private.UnavailableError as error:
+        raise ModelLoadError(
+            f'A projector cannot be sized. {error} Until then, `projector = ""` serves only text.'
+        ) from None
+
+
+def _estimate(context: llama_cpp.llama_context_p, options: LoadOptions) -> list[MemoryUse]:
+    """From public calls alone. It errs high: every layer has a full, unquantised cache."""
+    model = llama_cpp.llama_get_model(context)
+    assert model
+    width, cells = llama_cpp.llama_model_n_embd(model), llama_cpp.llama_n_ctx(context)
+    heads = max(llama_cpp.llama_model_n_head(model), 1)
+    key = handles.metadata(model, f"{handles.architecture(model)}.attention.key_length")
+    row = int(key or width // heads) * (llama_cpp.llama_model_n_head_kv(model) or heads)
+    row *= sum(4 if kind == "f32" else 2 for kind in (options.cache_type_k, options.cache_type_v))
+    layers = handles.block_count(model) + 1
+    cache = row * cells * (layers - 1) if llama_cpp.llama_get_memory(context) else 0
+    vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+    scores = cells * (heads if options.flash_attention is False else 1)
+    compute = llama_cpp.llama_n_ubatch(context) * (vocabulary + scores + 32 * width) * _FLOAT_BYTES
+    offloaded = min(options.gpu_layers, layers) if options.gpu_layers >= 0 else layers
+    split = dict(zip(options.devices, options.tensor_split or repeat(1), strict=False))
+    shares = {gpu: offloaded / layers * part / sum(split.values()) for gpu, part in split.items()}
+    shares[HOST] = 1 - sum(shares.values())
+    weights = llama_cpp.llama_model_size(model)
+    return [
+        MemoryUse(device, kind, round(size))
+        for device, share in shares.items()
+        for kind, size in zip(_KINDS, (weights * share, cache * share, compute), strict=True)
+    ]
 
 
 def _logits_bytes(context: llama_cpp.llama_context_p) -> int:
@@ -122,21 +124,14 @@ def _logits_bytes(context: llama_cpp.llama_context_p) -> int:
     model = llama_cpp.llama_get_model(context)
     vocabulary = llama_cpp.llama_model_get_vocab(model) if model else None
     row = llama_cpp.llama_vocab_n_tokens(vocabulary) if vocabulary else 0
-    return int(llama_cpp.llama_n_seq_max(context) * row) * ctypes.sizeof(ctypes.c_float)
-
-
-def _entries(address: int | None, width: int) -> Iterator[tuple[int, list[int]]]:
-    if address:
-        node = _Node.from_address(address)
-        yield node.key, list((c_size_t * width).from_address(address + ctypes.sizeof(_Node)))
-        yield from _entries(node.left, width)
-        yield from _entries(node.right, width)
+    return int(llama_cpp.llama_n_seq_max(context) * row) * _FLOAT_BYTES
 
 
 def _owners(buffer_type: int, devices: Sequence[str]) -> Sequence[str]:
     # A GPU's pinned staging buffers are host memory too.
-    device = ggml.buffer_type_device(buffer_type)
-    if not device or ggml.buffer_type_is_host(buffer_type):
+    device = private.buffer_type_device(buffer_type)
+    if not device or private.buffer_type_is_host(buffer_type):
         return [HOST]
     # A tensor split has one device that stands for all, and reports the largest of their parts.
-    return devices if ggml.device_type(device) == _META_DEVICE else [library.device_name(device)]
+    is_split = private.device_type(device) == private.GGML_BACKEND_DEVICE_TYPE_META
+    return devices if is_split else [library.device_name(device)]

@@ -7,7 +7,7 @@ import llama_cpp
 from llama_cpp import mtmd_cpp
 
 from app.core.loading import LoadOptions
-from app.llama import ggml, library
+from app.llama import library, private
 
 # A layer's expert matrices, in the order in which they are moved to the CPU.
 # Some files hold `gate` and `up` as one.
@@ -17,7 +17,6 @@ _FLASH_ATTENTION = {
     False: llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED,
     True: llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
 }
-_CACHE_TYPES = {ggml.type_name(kind).decode(): kind for kind in range(llama_cpp.GGML_TYPE_COUNT)}
 
 
 def model_params(options: LoadOptions) -> llama_cpp.llama_model_params:
@@ -59,8 +58,8 @@ def context_params(options: LoadOptions) -> llama_cpp.llama_context_params:
         n_threads_batch=options.batch_threads,
         embeddings=options.task != "generate",
         kv_unified=True,
-        type_k=_CACHE_TYPES[options.cache_type_k],
-        type_v=_CACHE_TYPES[options.cache_type_v],
+        type_k=_cache_type(options.cache_type_k),
+        type_v=_cache_type(options.cache_type_v),
         flash_attn_type=_FLASH_ATTENTION[options.flash_attention],
         offload_kqv=options.offload_kv,
         op_offload=options.offload_ops,
@@ -113,6 +112,11 @@ def _constant(prefix: str, choice: str | None) -> int | None:
     return None if choice is None else int(getattr(llama_cpp, f"{prefix}_{choice.upper()}"))
 
 
+def _cache_type(name: str) -> int:
+    """The bindings have no constant for some types."""
+    return [*map(private.type_name, range(llama_cpp.GGML_TYPE_COUNT))].index(name.encode())
+
+
 def _load_mode(options: LoadOptions) -> int:
     if options.page_weights:
         return llama_cpp.LLAMA_LOAD_MODE_MMAP
@@ -132,7 +136,7 @@ def _expert_overrides(options: LoadOptions) -> Any:
     *earlier, last = list(map(str, range(options.cpu_moe_layers))) or [r"\d+"]
     patterns = [expert_pattern(last, kept=options.kept_expert_matrices)]
     patterns += [expert_pattern("|".join(earlier))] if earlier else []
-    overrides = (ggml.BufferOverride * 2)()
+    overrides = (private.BufferOverride * 2)()
     overrides[0].pattern = "|".join(patterns).encode()
-    overrides[0].buffer_type = ggml.cpu_buffer_type()
+    overrides[0].buft = private.cpu_buffer_type()
     return overrides

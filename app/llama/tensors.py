@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from app.llama import ggml
+from app.llama import private
 
 
 class Tensor(NamedTuple):
@@ -21,18 +21,18 @@ class Tensor(NamedTuple):
 
 def read_tensors(path: os.PathLike[str] | bytes) -> list[Tensor] | None:
     """None if ggml refuses the header; its log has the reason."""
-    header = ggml.gguf_open(os.fsencode(path), ggml.GgufParams(no_alloc=True))
+    header = private.gguf_open(os.fsencode(path), private.GgufParams(no_alloc=True))
     if not header:
         return None
     try:
-        data = ggml.gguf_data_offset(header)
+        data = private.gguf_data_offset(header)
         return [
             Tensor(
-                ggml.gguf_tensor_name(header, index).decode(errors="replace"),
-                data + ggml.gguf_tensor_offset(header, index),
-                ggml.gguf_tensor_size(header, index),
+                private.gguf_tensor_name(header, index).decode(errors="replace"),
+                data + private.gguf_tensor_offset(header, index),
+                private.gguf_tensor_size(header, index),
             )
-            for index in range(ggml.gguf_tensor_count(header))
+            for index in range(private.gguf_tensor_count(header))
         ]
     finally:
-        ggml.gguf_close(header)
+        private.gguf_close(header)

@@ -52,12 +52,12 @@ def _claim_memory(_, free, total):
 
 def _serve(address, count, memory):
     from app.core.lifetime import die_with_parent
-    from app.llama import ggml, library
+    from app.llama import library, private
 
     die_with_parent()
     library.start()
     text, size, pointer = ctypes.c_char_p, ctypes.c_size_t, ctypes.c_void_p
-    start = ggml.bind("ggml_backend_rpc_start_server", None, text, text, size, size, pointer)
+    start = private.Function("ggml_backend_rpc_start_server", None, text, text, size, size, pointer)
     devices = (pointer * count)(*[library.device_handle("CPU")] * count)
     if memory:
         # A ggml device starts with its functions, and the third reports its memory.

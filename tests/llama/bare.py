@@ -17,10 +17,10 @@ class Bare:
     model: Any
     context: Any
     log: str
-    devices: tuple
+    options: Any
 
     def memory(self):
-        return memory.breakdown(self.context, self.devices)
+        return memory.breakdown(self.context, self.options)
 
     def bytes(self, kind, device="CPU"):
         uses = self.memory()
@@ -54,7 +54,7 @@ def load_bare(path, options):
     log.capture()
     try:
         assert context, "".join(lines)
-        yield Bare(model, context, "".join(lines), options.devices)
+        yield Bare(model, context, "".join(lines), options)
     finally:
         llama_cpp.llama_free(context)
         llama_cpp.llama_model_free(model)
