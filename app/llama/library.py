@@ -1,6 +1,5 @@
 """llama.cpp's process-wide state: its backends and its devices."""
 
-import ctypes
 from collections.abc import Sequence
 
 import llama_cpp
@@ -8,9 +7,13 @@ import llama_cpp
 from app.core.devices import Device, DeviceType, GpuReading, rpc_device_name, rpc_server_of
 from app.core.errors import ModelLoadError
 from app.core.loading import Numa
-from app.llama import ggml, log
+from app.llama import log, private
 
-_DEVICE_TYPES: dict[int, DeviceType] = {0: "cpu", 1: "gpu", 2: "igpu"}
+_DEVICE_TYPES: dict[int, DeviceType] = {
+    private.GGML_BACKEND_DEVICE_TYPE_CPU: "cpu",
+    private.GGML_BACKEND_DEVICE_TYPE_GPU: "gpu",
+    private.GGML_BACKEND_DEVICE_TYPE_IGPU: "igpu",
+}
 _NUMA = {
     "disabled": llama_cpp.GGML_NUMA_STRATEGY_DISABLED,
     "distribute": llama_cpp.GGML_NUMA_STRATEGY_DISTRIBUTE,
@@ -45,8 +48,8 @@ def quantization(model: llama_cpp.llama_model_p) -> str:
 
 
 def backends() -> tuple[str, ...]:
-    handles = map(ggml.backend_at, range(ggml.backend_count()))
-    return tuple(ggml.backend_name(handle).decode() for handle in handles)
+    handles = map(private.backend_at, range(private.backend_count()))
+    return tuple(private.backend_name(handle).decode() for handle in handles)
 
 
 def devices() -> list[Device]:
@@ -78,35 +81,33 @@ def device_name(handle: int) -> str:
 
 
 def backend_of(device: str) -> str:
-    return str(ggml.backend_name(ggml.device_backend(device_handle(device))).decode())
+    return str(private.backend_name(private.device_backend(device_handle(device))).decode())
 
 
 def _handles() -> dict[str, int]:
-    local = map(ggml.device_at, range(ggml.device_count()))
-    return {ggml.device_name(handle).decode(): handle for handle in local} | _remote
+    local = map(private.device_at, range(private.device_count()))
+    return {private.device_name(handle).decode(): handle for handle in local} | _remote
 
 
 def _connect(server: int) -> None:
-    rpc = ggml.backend_named(b"RPC")
+    rpc = private.backend_named(b"RPC")
     if not rpc:
         raise ModelLoadError(
             "pool.rpc_servers needs a llama.cpp built with -DGGML_RPC=ON, as `make install` does."
         )
-    address = ggml.backend_function(rpc, b"ggml_backend_rpc_add_server")
-    add_server = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(address)
-    backend = add_server(_rpc_servers[server].encode())
+    backend = private.add_rpc_server(rpc, _rpc_servers[server])
     if not backend:
         raise ModelLoadError(
             f"The RPC server at {_rpc_servers[server]} cannot be reached ({log.last_errors()}). "
             "Start it, from the same llama.cpp version, or remove it from pool.rpc_servers."
         )
-    for index in range(ggml.backend_device_count(backend)):
-        _remote[rpc_device_name(server, index)] = ggml.backend_device_at(backend, index)
+    for index in range(private.backend_device_count(backend)):
+        _remote[rpc_device_name(server, index)] = private.backend_device_at(backend, index)
 
 
 def _describe(index: int, name: str, handle: int) -> Device:
-    properties = ggml.DeviceProperties()
-    ggml.device_properties(handle, properties)
+    properties = private.DeviceProperties()
+    private.device_properties(handle, properties)
     return Device(
         index=index,
         name=name,
