@@ -103,7 +103,8 @@ def _estimate(context: llama_cpp.llama_context_p, options: LoadOptions) -> list[
     layers = handles.block_count(model) + 1
     cache = row * cells * (layers - 1) if llama_cpp.llama_get_memory(context) else 0
     vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
-    scores = cells * (heads if options.flash_attention is False else 1)
+    # Two masks, and without flash attention each head's scores.
+    scores = cells * (2 + heads * (options.flash_attention is False))
     compute = llama_cpp.llama_n_ubatch(context) * (vocabulary + scores + 32 * width) * _FLOAT_BYTES
     offloaded = min(options.gpu_layers, layers) if options.gpu_layers >= 0 else layers
     split = dict(zip(options.devices, options.tensor_split or repeat(1), strict=False))

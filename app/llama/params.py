@@ -112,9 +112,8 @@ def _constant(prefix: str, choice: str | None) -> int | None:
     return None if choice is None else int(getattr(llama_cpp, f"{prefix}_{choice.upper()}"))
 
 
-def _cache_type(name: str) -> int:
-    """The bindings have no constant for some types."""
-    return [*map(private.type_name, range(llama_cpp.GGML_TYPE_COUNT))].index(name.encode())
+def _cache_type(name: str) -> int | None:
+    return private.GGML_TYPE_BF16 if name == "bf16" else _constant("GGML_TYPE", name)
 
 
 def _load_mode(options: LoadOptions) -> int:

@@ -37,6 +37,7 @@ GGML_BACKEND_DEVICE_TYPE_META = 4
 GGML_LOG_LEVEL_WARN = 3
 GGML_LOG_LEVEL_ERROR = 4
 GGML_LOG_LEVEL_CONT = 5
+GGML_TYPE_BF16 = 30
 
 # Through libllama: a wheel holds several copies of libggml, each with a registry of its own.
 _LLAMA: ctypes.CDLL = llama_cpp.llama_cpp._lib
@@ -146,8 +147,6 @@ cpu_buffer_type = Function("ggml_backend_cpu_buffer_type", _BUFFER_TYPE)
 buffer_type_is_host = Function("ggml_backend_buft_is_host", c_bool, _BUFFER_TYPE)
 buffer_type_device = Function("ggml_backend_buft_get_device", _DEVICE, _BUFFER_TYPE)
 
-type_name = Function("ggml_type_name", c_char_p, c_int)
-
 
 def add_rpc_server(rpc: int, address: str) -> int | None:
     """The server's backend. `rpc` is asked for the function, since it may be a plug-in."""
@@ -207,7 +206,7 @@ def inputs_of(graph: int, operation: bytes) -> Iterator[list[int | None]]:
 # Memory use. Both sources return a `std::map`, whose nodes are read in place and never freed.
 
 
-class _Map(ctypes.Structure):
+class MapResult(ctypes.Structure):
     """Room for a result that starts with a `std::map`, whichever C++ library laid it out."""
 
     _fields_ = [("words", c_size_t * 8)]
@@ -238,11 +237,11 @@ class ImageLimits(Struct):
     _fields_ = [("image_max_tokens", c_int), ("use_non_causal", c_bool)]
 
 
-class _Breakdown(_Map):
+class _Breakdown(MapResult):
     c_name = "std::map<ggml_backend_buffer_type_t, llama_memory_breakdown_data>"
 
 
-class _ProjectorUsage(_Map):
+class _ProjectorUsage(MapResult):
     c_name = "mtmd_memory_usage"
 
 
@@ -278,12 +277,12 @@ def projector_usage(
     return sizes, ImageLimits.from_buffer_copy(usage, _layout(usage).size * _WORD)
 
 
-def _layout(result: _Map) -> _MapLayout:
+def _layout(result: MapResult) -> _MapLayout:
     """The third word is the count in libc++, and the root's address in libstdc++."""
     return _LIBCXX if result.words[2] < mmap.PAGESIZE else _LIBSTDCXX
 
 
-def _entries(result: _Map) -> Iterator[tuple[int, int]]:
+def _entries(result: MapResult) -> Iterator[tuple[int, int]]:
     """Each key, and the address of its value."""
     layout = _layout(result)
     pending = [result.words[layout.root]] if result.words[2] else []
@@ -383,7 +382,7 @@ def _class_of(instance: int) -> str:
     return ctypes.string_at(name).decode().lstrip("0123456789")
 
 
-# What the code above takes for granted and its declarations cannot show, by what it is about.
+# What the code above takes for granted and its declarations cannot show, by the type concerned.
 ASSUMPTIONS = {
     "llama_kv_cache": ["std::is_base_of_v<llama_memory_i, llama_kv_cache>"],
     "llama_kv_cache::slot_info": [
