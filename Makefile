@@ -21,6 +21,7 @@ VULKAN_VENV ?= .venv-vulkan
 .PHONY: test-deploy test-image test-image-vulkan test-ray test-cards test-vulkan
 .PHONY: bundle test-bundle test-selftest test-models test-convert
 .PHONY: test-agents search-reuse
+.PHONY: bump
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -164,6 +165,9 @@ bench-step: install-dev ## Measure what Python costs for each step of 32 streams
 
 soak: install-dev ## Send mixed traffic with faults, and check for leaks (MINUTES=20)
 	$(BIN)/python -m tests.soak --minutes $(MINUTES) $(ARGS)
+
+bump: install-dev ## Pin another llama-cpp-python, and say what differs in it (VERSION=)
+	@$(BIN)/python -m scripts.bump "$(VERSION)"
 
 lock: python ## Update requirements.lock from pyproject.toml (ARGS=--upgrade)
 	@test -x build/uv/bin/uv || { $(PYTHON) -m venv build/uv && build/uv/bin/pip install -q uv; }
