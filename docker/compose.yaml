@@ -13,6 +13,8 @@ services:
   corral:
     <<: *hardened
     image: corral:cpu
+    # No registry has it. Compose builds it when it is missing.
+    pull_policy: never
     build:
       context: ..
       dockerfile: docker/Dockerfile
@@ -36,7 +38,7 @@ services:
 
   prometheus:
     <<: *hardened
-    image: prom/prometheus:v3.5.0
+    image: prom/prometheus:v3.13.5
     # It has no accounts and checks no Host header, so a web page could read a published port.
     command:
       - --config.file=/etc/prometheus/prometheus.yml
@@ -55,7 +57,7 @@ services:
 
   grafana:
     <<: *hardened
-    image: grafana/grafana:12.1.0
+    image: grafana/grafana:13.4.1
     depends_on: [prometheus]
     ports:
       - "127.0.0.1:${GRAFANA_PORT:-3000}:3000"
@@ -69,7 +71,12 @@ services:
       # Otherwise a web page could read it through a domain name that points at loopback.
       GF_SERVER_ENFORCE_DOMAIN: "true"
       GF_SERVER_ROOT_URL: http://localhost:${GRAFANA_PORT:-3000}/
+      # It needs nothing from the internet. The Prometheus plugin is in the image.
       GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
+      GF_PLUGINS_PUBLIC_KEY_RETRIEVAL_DISABLED: "true"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/corral.json
     volumes:
       # One by one, since Grafana logs an error for each of its other folders that is hidden.

@@ -106,6 +106,14 @@ def test_compose_shows_its_metrics_to_no_web_page():
     assert services["grafana"]["environment"]["GF_SERVER_ENFORCE_DOMAIN"] == "true"
 
 
+def test_grafana_fetches_no_plugins():
+    grafana = read_yaml("compose.yaml")["services"]["grafana"]
+
+    assert grafana["environment"]["GF_PLUGINS_PREINSTALL_DISABLED"] == "true"
+    # A slim image would then have no Prometheus data source.
+    assert re.fullmatch(r"grafana/grafana:\d+\.\d+\.\d+", grafana["image"])
+
+
 def test_kubernetes_outwaits_the_drain():
     settings = load_settings(DOCKER / "kubernetes/base/corral.toml", environ={})
     pod = read_yaml("kubernetes/base/deployment.yaml")["spec"]["template"]["spec"]

@@ -31,7 +31,8 @@ def test_hadolint_passes():
 def test_compose_accepts_each_combination(overrides, dockerfile):
     services = compose(*overrides, **GROUPS)["services"].values()
 
-    (build,) = [service["build"] for service in services if "build" in service]
+    ((build, pulls),) = [(s["build"], s["pull_policy"]) for s in services if "build" in s]
+    assert pulls == "never"
     assert f"{build['context']}/{build['dockerfile']}" == str(dockerfile)
     ports = [port for service in services for port in service.get("ports", ())]
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
