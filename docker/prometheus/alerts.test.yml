@@ -17,6 +17,26 @@ tests:
               summary: a cannot be scraped.
               action: Check that it is running, and that Prometheus has a valid API key.
 
+  # b replaces a after a short gap, and then goes too.
+  - interval: 1m
+    input_series:
+      - series: up{job="corral", instance="a"}
+        values: 1x4 stale
+      - series: up{job="corral", instance="b"}
+        values: _x6 1x4 stale
+      - series: up{job="other", instance="c"}
+        values: 1x20
+    alert_rule_test:
+      - {alertname: CorralDown, eval_time: 6m, exp_alerts: []}
+      - {alertname: CorralDown, eval_time: 10m, exp_alerts: []}
+      - alertname: CorralDown
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: corral}
+            exp_annotations:
+              summary: There is no server to scrape.
+              action: Check that it is running, and that Prometheus has a valid API key.
+
   - interval: 1m
     input_series:
       - series: corral_model_state{model="a", state="failed"}

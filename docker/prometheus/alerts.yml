@@ -3,11 +3,12 @@ groups:
   - name: corral
     rules:
       - alert: CorralDown
-        expr: 1 - up{job="corral"} > 0
+        # With no pod to scrape, there is no series of `up` at all.
+        expr: (1 - up{job="corral"} or absent(up{job="corral"})) > 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} cannot be scraped."
+          summary: "{{ if $labels.instance }}{{ $labels.instance }} cannot be scraped.{{ else }}There is no server to scrape.{{ end }}"
           action: Check that it is running, and that Prometheus has a valid API key.
 
       - alert: CorralModelCannotLoad
