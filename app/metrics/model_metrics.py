@@ -15,15 +15,18 @@ EvictionReason = Literal["room", "idle", "admin", "changed", "removed"]
 # Their series start at 0, so that `increase` sees a first draft. Any other's starts when it drafts.
 _DRAFTERS = ("mtp", "prompt_lookup", "history", "grammar", "draft_model", "padding")
 
-# vLLM's buckets, so that its dashboards and alert thresholds carry over.
+# vLLM's buckets, so that its dashboards and alert thresholds carry over. Those of `_INTER_TOKEN`
+# below 10 ms and at 15 ms, and of `_DURATION` below 0.3 s, are added for a GPU's times.
 _FIRST_TOKEN = (
     0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40,
     80, 160, 640, 2560,
 )  # fmt: skip
 _INTER_TOKEN = (
-    0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80,
+    0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015,
+    0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80,
 )  # fmt: skip
 _DURATION = (
+    0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.2,
     0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680,
 )  # fmt: skip
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))

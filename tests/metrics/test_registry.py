@@ -31,6 +31,28 @@ def test_the_histogram_reads_the_same_as_the_librarys():
         assert parsed == expected
 
 
+@pytest.mark.parametrize("seconds", [0.002, 0.005, 0.008, 0.02, 0.12])
+def test_a_gpus_times_fall_in_narrow_buckets(seconds):
+    metrics = Metrics(["m"], {})
+    meter = metrics.meter("m", None, admitted=0, now=0)
+    meter.record(Accepted(0, 100), now=0)
+    for now in (seconds, 2 * seconds):
+        meter.record(Delta(0, 0, [], 1), now)
+    timings = Timings(queue=seconds, prefill=seconds, decode=seconds)
+    meter.record(Finished(0, Usage(generated_tokens=2), timings), now=seconds)
+
+    buckets = {}
+    for sample in samples(metrics):
+        if sample.name.endswith("_seconds_bucket") and "model_load" not in sample.name:
+            buckets.setdefault(sample.name, {})[float(sample.labels["le"])] = sample.value
+    assert len(buckets) >= 6
+    for name, counts in buckets.items():
+        upper = min(edge for edge, count in counts.items() if count)
+        lower = max((edge for edge in counts if edge < upper), default=0)
+        # A quantile is drawn in the middle of its bucket.
+        assert 0.6 <= (lower + upper) / 2 / seconds <= 1.5, name
+
+
 def test_throughput_follows_the_latest_steps_and_falls_to_zero():
     speed = Throughput()
     assert speed.rate(now=0) == 0
