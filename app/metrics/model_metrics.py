@@ -76,6 +76,9 @@ class ModelMetrics:
         self.inter_token = add(
             "inter_token_latency_seconds", "Between a request's outputs.", _INTER_TOKEN
         )
+        self.per_token = add(
+            "time_per_output_token_seconds", "An output's time for each token.", _INTER_TOKEN
+        )
         self.queue_time = add(
             "request_queue_seconds", "From admission until first scheduled.", _DURATION
         )

@@ -53,6 +53,16 @@ def test_a_gpus_times_fall_in_narrow_buckets(seconds):
         assert 0.6 <= (lower + upper) / 2 / seconds <= 1.5, name
 
 
+def test_tokens_that_share_an_output_show_their_own_speed():
+    metrics = Metrics(["m"], {})
+    meter = metrics.meter("m", None, admitted=0, now=0)
+    for now, tokens in (1, 1), (1.01, 4):
+        meter.record(Delta(0, 0, [], tokens), now)
+
+    assert metric(metrics, "inter_token_latency_seconds_sum") == pytest.approx(0.01)
+    assert metric(metrics, "time_per_output_token_seconds_sum") == pytest.approx(0.0025)
+
+
 def test_throughput_follows_the_latest_steps_and_falls_to_zero():
     speed = Throughput()
     assert speed.rate(now=0) == 0
