@@ -31,6 +31,8 @@ class HostMemory(NamedTuple):
 
 def usable_cores(sysfs: Path = _SYSFS, membership: Path = _MEMBERSHIP) -> int:
     """The physical cores within the affinity mask and quota. More threads slow llama.cpp down."""
+    if not hasattr(os, "sched_getaffinity"):  # macOS has neither a mask nor a quota.
+        return psutil.cpu_count(logical=False) or 1
     cores = {
         read_text(sysfs / f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)
         for cpu in os.sched_getaffinity(0)

@@ -14,7 +14,7 @@ V1 = "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n2:cpuset:/\n0::/"
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     """Eight cores with two threads each, and 40 of 64 GiB available."""
-    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: set(range(16)))
+    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
     memory = SimpleNamespace(total=64 * GIB, available=40 * GIB)
     monkeypatch.setattr(host.psutil, "virtual_memory", lambda: memory)
     topology = {f"cpu{n}/topology/thread_siblings_list": f"{n % 8},{n % 8 + 8}" for n in range(16)}
@@ -43,6 +43,12 @@ def machine(tmp_path, monkeypatch):
 )
 def test_cores_follow_the_quota(machine, membership, files, cores):
     assert host.usable_cores(*machine(membership, files)) == cores
+
+
+def test_a_system_with_no_affinity_mask_gives_its_physical_cores(machine, monkeypatch):
+    monkeypatch.delattr(host.os, "sched_getaffinity")
+    monkeypatch.setattr(host.psutil, "cpu_count", lambda logical: 12 if logical else 6)
+    assert host.usable_cores(*machine("", {})) == 6
 
 
 def test_cores_follow_the_affinity_mask(machine, monkeypatch):
