@@ -1,5 +1,6 @@
 """llama.cpp's process-wide state: its backends and its devices."""
 
+import platform
 from collections.abc import Sequence
 
 import llama_cpp
@@ -108,12 +109,15 @@ def _connect(server: int) -> None:
 def _describe(index: int, name: str, handle: int) -> Device:
     properties = private.DeviceProperties()
     private.device_properties(handle, properties)
+    backend = backend_of(name)
+    # ggml calls Apple silicon's GPU a dedicated one, though its memory is the host's.
+    shares_memory = backend == "MTL" and platform.machine() == "arm64"
     return Device(
         index=index,
         name=name,
         description=properties.description.decode(errors="replace").strip(),
-        type=_DEVICE_TYPES.get(properties.type, "accelerator"),
-        backend=backend_of(name),
+        type="igpu" if shares_memory else _DEVICE_TYPES.get(properties.type, "accelerator"),
+        backend=backend,
         total_bytes=properties.memory_total,
         free_bytes=properties.memory_free,
         pci_id=properties.device_id.decode() if properties.device_id else None,
