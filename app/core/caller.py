@@ -1,10 +1,14 @@
 """Who sent a request, and what the log says about it. Neither holds a prompt, reply or key."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from app.core.caveats import Caveats
 from app.core.events import CacheMiss, Scheduled, Timings, Usage
 from app.core.timeline import Timeline
+
+_LONGEST_USER = 256
 
 
 @dataclass(slots=True)
@@ -15,6 +19,8 @@ class RequestRecord:
     status: int | None = None
     # The id of a configured model, never a name that a client made up.
     model: str | None = None
+    # Whom the client says that it asks for. Usage is recorded under it.
+    user: str = ""
     usage: Usage | None = None
     timings: Timings | None = None
     cache_miss: CacheMiss | None = None
@@ -24,6 +30,13 @@ class RequestRecord:
     finish_reason: str | None = None
     # An error's code. Its message may quote the request, so it is not kept.
     error: str | None = None
+
+    def note_user(self, body: Mapping[str, Any]) -> None:
+        """Reads OpenAI's `user` or its successor, or Anthropic's `metadata.user_id`."""
+        metadata = body.get("metadata")
+        nested = metadata.get("user_id") if isinstance(metadata, dict) else None
+        user = body.get("user") or body.get("safety_identifier") or nested
+        self.user = str(user)[:_LONGEST_USER] if isinstance(user, str | int) else ""
 
     def note_scheduled(self, event: Scheduled) -> None:
         """The first of a request's jobs to be scheduled ends its time in the queue."""

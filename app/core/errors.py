@@ -88,6 +88,12 @@ class OverloadedError(TransientError):
     default_code = "overloaded"
 
 
+class BudgetSpentError(TransientError):
+    """A key has used its tokens for the day. The limit lifts in `retry_after` seconds."""
+
+    default_code = "insufficient_quota"
+
+
 class UnavailableError(TransientError):
     """The server is draining, or a model is waiting out a restart delay."""
 

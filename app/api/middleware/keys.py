@@ -75,6 +75,15 @@ class Keyring:
         is_alone = list(self.names) == [key_digest or ANONYMOUS]
         return replace(caller, name=name, key_digest=key_digest, is_admin=name == ADMIN or is_alone)
 
+    async def caller(self, tenant: str) -> Caller:
+        """A new `Caller` for work that a tenant left behind, with its key's present limits.
+
+        Raises an `UnauthorizedError` if the key is gone or has expired.
+        """
+        if tenant not in self.names:
+            raise UnauthorizedError("The API key has been revoked.")
+        return Caller(self.names[tenant], key_digest="" if tenant == ANONYMOUS else tenant)
+
     def authorize(self, caller: Caller, path: str, headers: Headers, *, only_reads: bool) -> None:
         """Raises if the request may not use this path."""
         if path.startswith(_ADMIN_PATHS) and not caller.is_admin:
