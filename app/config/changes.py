@@ -6,7 +6,7 @@ from app.config.settings import Settings
 LIVE_KEYS = {
     "server": {
         "api_key", "api_keys", "api_keys_file", "admin_key", "metrics_key", "public_metrics",
-        "share_cache_between_keys", "image_hosts", "heartbeat",
+        "share_cache_between_keys", "image_hosts", "heartbeat", "key_limits", "allow_anonymous",
     },
     "pool": {"max_models", "default_model", "idle_timeout", "swap_linger"},
     "hub": set(),

@@ -18,7 +18,7 @@ from pydantic import (
 
 from app.config.model import ModelSettings
 from app.config.origins import check_origin
-from app.config.types import PositiveSeconds, Seconds, Section, Size, UserPath
+from app.config.types import Moment, PositiveSeconds, Seconds, Section, Size, UserPath
 
 _MIB = 2**20
 
@@ -56,6 +56,17 @@ def _check_rpc_servers(servers: tuple[str, ...]) -> tuple[str, ...]:
 ApiKey = Annotated[SecretStr, AfterValidator(_check_key)]
 
 
+class KeyLimits(Section):
+    """What one API key may use. By default, that is everything."""
+
+    # Ids or aliases, with `:ADAPTER` to allow an adapter.
+    models: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    background: bool = False
+    # Prompt and completion tokens in one day, in UTC.
+    daily_tokens: PositiveInt | None = None
+    expires: Moment | None = None
+
+
 class ServerSettings(Section):
     """The `[server]` table: where the server listens, who may use it, and how it logs."""
 
@@ -65,6 +76,9 @@ class ServerSettings(Section):
     # A list of keys, or a table of name = key.
     api_keys: tuple[ApiKey, ...] | dict[str, ApiKey] = ()
     api_keys_file: UserPath | None = None
+    # By the key's name.
+    key_limits: dict[str, KeyLimits] = {}
+    allow_anonymous: bool = False
     admin_key: ApiKey | None = None
     metrics_key: ApiKey | None = None
     public_metrics: bool = False

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -26,6 +28,7 @@ _UNIT_SECONDS = {
     **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
     **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
     **dict.fromkeys(["d", "day", "days"], 86400),
+    **dict.fromkeys(["w", "week", "weeks"], 7 * 86400),
 }
 
 
@@ -90,6 +93,31 @@ def _parse_duration(value: Any) -> Any:
     return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts)
 
 
+def _parse_moment(value: Any) -> datetime:
+    """A date means its start, and a time with no zone is in UTC."""
+    try:
+        moment = datetime.fromisoformat(str(value).strip())
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise ValueError("expected a date such as 2030-06-01, with or without a time") from None
+
+
+def relative_to_now(direction: int) -> Callable[[Any], Any]:
+    """Lets a `Moment` be a duration with a unit: from now if `direction` is 1, or ago if -1."""
+
+    def read(value: Any) -> Any:
+        if not isinstance(value, str) or "-" in value:
+            return value
+        try:
+            if value.strip()[-1:].isalpha():
+                return datetime.now(UTC) + direction * timedelta(seconds=_parse_duration(value))
+        except (ValueError, OverflowError):
+            pass
+        raise ValueError('expected a date such as 2030-06-01, or a duration such as "7d"')
+
+    return read
+
+
 def _anchor(path: Path, info: ValidationInfo) -> Path:
     """Make a path absolute, from the folder of the config file if one is being read.
 
@@ -115,6 +143,7 @@ def _anchor_source(source: str, info: ValidationInfo) -> str:
 Size = Annotated[ByteSize, BeforeValidator(_parse_size)]
 Seconds = Annotated[float, Field(ge=0), BeforeValidator(_parse_duration)]
 PositiveSeconds = Annotated[float, Field(gt=0), BeforeValidator(_parse_duration)]
+Moment = Annotated[datetime, BeforeValidator(_parse_moment)]
 UserPath = Annotated[Path, AfterValidator(_anchor)]
 # A path, which becomes absolute, or a Hub repository, which stays as it was typed.
 Source = Annotated[str, AfterValidator(_anchor_source)]

@@ -8,6 +8,7 @@ from tests.e2e.server import ROOT
 
 EXAMPLE = ROOT / "config.example.toml"
 LINES = EXAMPLE.read_text().splitlines()
+NAMED_TABLES = [("models",), ("adapters",), ("key_limits",)]
 
 
 def uncommented(lines):
@@ -16,7 +17,7 @@ def uncommented(lines):
 
 def keys_of(table, prefix=()):
     for name, value in table.items():
-        key = (*prefix, "NAME" if prefix[-1:] in [("models",), ("adapters",)] else name)
+        key = (*prefix, "NAME" if prefix[-1:] in NAMED_TABLES else name)
         yield key
         if isinstance(value, dict):
             yield from keys_of(value, key)
@@ -41,6 +42,7 @@ def test_the_defaults_that_it_states_are_the_real_ones():
     stated = uncommented(line for line in LINES if "# e.g." not in line)
     stated["models"]["chat"]["adapters"]["sql"]["path"] = "a.gguf"
     bare = tomllib.loads(EXAMPLE.read_text())
+    bare["server"]["key_limits"] = {"alice": {}}
     bare["models"]["chat"]["adapters"] = {"sql": {"path": "a.gguf"}}
     assert (
         Settings.model_validate(stated).model_dump() == Settings.model_validate(bare).model_dump()
