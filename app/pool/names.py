@@ -1,10 +1,11 @@
 """Resolves the model name in a request to a configured model."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from copy import copy
 from dataclasses import dataclass
 
 from app.config.model import ModelSettings
-from app.core.errors import InvalidRequestError, ModelNotFoundError
+from app.core.errors import ForbiddenError, InvalidRequestError, ModelNotFoundError
 from app.core.loading import Task
 from app.hub.sources import parse_hub
 
@@ -44,11 +45,29 @@ class Names:
                 self._targets.setdefault(name, self._targets[model])
                 for adapter in selectable_adapters(settings):
                     self._targets.setdefault(f"{name}:{adapter}", Target(model, adapter, settings))
+        # The names that these were picked from, if `only` picked them.
+        self._whole: Names | None = None
         # The default may have been in a served folder, and have gone from it.
         self.default_id: str | None = None
         if default and default in self._targets:
             self.default_id = self.find(default).id
             self._by_preference.insert(0, self.find(default))
+
+    def only(self, allowed: Collection[str] | None) -> "Names":
+        """As a key with this list of models sees them. Any name of a target allows all of them."""
+        if allowed is None:
+            return self
+        kept = {}
+        for name in allowed:
+            if target := self._look_up(name):
+                kept[target.id, target.adapter] = target
+        view = copy(self)
+        view._targets = {n: t for n, t in self._targets.items() if (t.id, t.adapter) in kept}
+        preferred = [kept.pop(at) for t in self._by_preference if (at := (t.id, t.adapter)) in kept]
+        view._by_preference = [*preferred, *kept.values()]
+        view.default_id = self.default_id if self.default_id in view.by_preference() else None
+        view._whole = self
+        return view
 
     def __contains__(self, name: str) -> bool:
         return name in self._targets
@@ -57,6 +76,19 @@ class Names:
         return list(self._targets)
 
     def find(self, name: str) -> Target:
+        quoted = repr(name[:_QUOTED_CHARACTERS])
+        if not (target := (self._whole or self)._look_up(name)):
+            raise self._not_found(f"The model {quoted} does not exist.")
+        if self._whole and target not in self._by_preference:
+            raise ForbiddenError(
+                f"This API key may not use the model {quoted}. "
+                f"Its models are: {_listed(self.all()) or 'none'}.",
+                param="model",
+                code="model_not_allowed",
+            )
+        return target
+
+    def _look_up(self, name: str) -> Target | None:
         # As in Ollama, a name with no tag means the latest, and hf.co/ marks a Hub repository.
         untagged = name.removesuffix(":latest")
         for spelling in (name, f"{name}:latest", untagged, untagged.removeprefix("hf.co/")):
@@ -64,7 +96,7 @@ class Names:
                 return target
         if (source := parse_hub(untagged)) and (model := self._spellings.get(str(source).lower())):
             return self._targets[model]
-        raise self._not_found(f"The model {name[:_QUOTED_CHARACTERS]!r} does not exist.")
+        return None
 
     def by_preference(self) -> list[str]:
         return [target.id for target in self._by_preference]

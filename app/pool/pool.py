@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from weakref import WeakSet
@@ -179,26 +179,32 @@ class Pool:
     def resolve(self, name: str) -> Target:
         return self._names.find(name)
 
-    async def choose(self, name: str | None, task: Task) -> Target:
-        """The model of that name, or with no name the default one for the task."""
+    async def choose(
+        self, name: str | None, task: Task, allowed: Collection[str] | None = None
+    ) -> Target:
+        """The model of that name, or with no name the default one for the task.
+
+        Here and below, `allowed` is a key's list of models, and hides all others.
+        """
         if name:
             await self.refresh(name)
-            return self.resolve(name)
+            return self._names.only(allowed).find(name)
         known: dict[str, Task] = {}
-        for model in self._names.by_preference():
+        for model in self._names.only(allowed).by_preference():
             entry = self._entries.get(model)
             if found := entry and await self._task_of(entry):
                 known[model] = found
             if found == task and (task == "generate" or model == self._names.default_id):
                 break
-        return self._names.default(task, known)
+        return self._names.only(allowed).default(task, known)
 
-    def names(self) -> list[str]:
+    def names(self, allowed: Collection[str] | None = None) -> list[str]:
         """Every name that a request may use: ids, aliases, and either with `:ADAPTER`."""
-        return self._names.all()
+        return self._names.only(allowed).all()
 
-    def statuses(self) -> list[ModelStatus]:
-        return [status_of(self._entries[model]) for model in self._models]
+    def statuses(self, allowed: Collection[str] | None = None) -> list[ModelStatus]:
+        shown = set(self._names.only(allowed).by_preference())
+        return [status_of(self._entries[model]) for model in self._models if model in shown]
 
     def status(self, name: str) -> ModelStatus:
         return status_of(self._entry(name))
