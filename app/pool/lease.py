@@ -15,7 +15,7 @@ from app.core.loading import ModelInfo
 from app.core.timeline import Timeline
 from app.pool.entry import ModelInstance, PoolEntry
 from app.pool.files import FileChange
-from app.pool.workers.events import Events
+from app.pool.workers.events import Events, Watcher
 
 # How long a finished reply may lie unread before it stops keeping its model loaded.
 _UNREAD_SECONDS = 5.0
@@ -45,7 +45,11 @@ class Lease:
 
     @asynccontextmanager
     async def run(
-        self, *jobs: Job, is_last: bool = True, timeline: Timeline | None = None
+        self,
+        *jobs: Job,
+        is_last: bool = True,
+        timeline: Timeline | None = None,
+        watch: Watcher | None = None,
     ) -> AsyncIterator[Events]:
         """Submit jobs together, and cancel those still unfinished on leaving. One run at a time."""
         # The worker may have died, or the hold may have lapsed, since the lease began.
@@ -77,7 +81,7 @@ class Lease:
             else:
                 ids = instance.worker.resume(events)
 
-        events = Events(len(jobs), self._reader_buffer, on_settled, on_paused)
+        events = Events(len(jobs), self._reader_buffer, on_settled, on_paused, watch)
         ids = instance.worker.submit(jobs, events, self._admitted, is_last=is_last)
         try:
             yield events

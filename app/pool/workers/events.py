@@ -16,6 +16,9 @@ _DELTA_BYTES = 200
 _PIECE_BYTES = 110
 _CANDIDATE_BYTES = 150
 
+# It sees each job's index and event, even once the reader has gone. An error ends the request.
+Watcher = Callable[[int, JobEvent], CorralError | None]
+
 
 class PausedJob(NamedTuple):
     """A job between two workers."""
@@ -42,6 +45,7 @@ class Events:
         max_bytes: int,
         on_settled: Callable[[], None],
         on_paused: Callable[[], None],
+        watch: Watcher | None = None,
     ) -> None:
         # Seconds for which events lay here unread.
         self.delivery_seconds = 0.0
@@ -50,6 +54,7 @@ class Events:
         self._max_bytes = max_bytes
         self._on_settled = on_settled
         self._on_paused = on_paused
+        self._watch = watch
         self._buffer: deque[tuple[int, JobEvent, int]] = deque()
         self._bytes = 0
         self._unread_since = 0.0
@@ -74,9 +79,12 @@ class Events:
         return index, event
 
     def put(self, index: int, event: JobEvent, now: float) -> None:
+        refusal = self._watch(index, event) if self._watch else None
         if not self._unfinished:
             return
-        if isinstance(event, Failed):
+        if refusal:
+            self.fail(refusal)
+        elif isinstance(event, Failed):
             self.fail(event.error())
         elif self._bytes > self._max_bytes and now != self._unread_since:
             # A single frame may exceed the limit, since the reader has had no chance to take it.
