@@ -2,5 +2,19 @@
 
 # Step N makes version N. A step that was released never changes: a change is a new step.
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
-    (),
+    (
+        # `limits` is a `KeyLimits` as JSON. A revoked key stays, so that its holder is told why.
+        """CREATE TABLE keys (
+            digest TEXT PRIMARY KEY, name TEXT NOT NULL, limits TEXT NOT NULL,
+            created REAL NOT NULL, revoked REAL
+        )""",
+        "CREATE UNIQUE INDEX key_names ON keys (name) WHERE revoked IS NULL",
+        # `day` is a date in UTC, and `key` is the tenant's name on that day.
+        """CREATE TABLE usage (
+            day TEXT, tenant TEXT, key TEXT, model TEXT, user TEXT,
+            requests INTEGER NOT NULL, prompt_tokens INTEGER NOT NULL,
+            cached_tokens INTEGER NOT NULL, completion_tokens INTEGER NOT NULL,
+            PRIMARY KEY (day, tenant, key, model, user)
+        ) WITHOUT ROWID""",
+    ),
 )  # fmt: skip
