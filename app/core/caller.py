@@ -60,6 +60,14 @@ class Caller:
     is_admin: bool = False
     # Its work gets only what other requests leave, and may wait without limit.
     background: bool = False
+    # The only models that it may see and use, as its key names them. None allows all.
+    models: tuple[str, ...] | None = None
+    daily_tokens: int | None = None
+
+    @property
+    def oversees(self) -> bool:
+        """Whether it may see what other keys have done. That takes a key, even for an admin."""
+        return self.is_admin and bool(self.key_digest)
 
     @property
     def tenant(self) -> str:

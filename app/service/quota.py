@@ -1,11 +1,21 @@
-"""Limits the sequences that each key has open, since one small request can ask for thousands."""
+"""What a key may take: the sequences that it has open, and its tokens for the day."""
 
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime, time, timedelta
+from functools import partial
 
 from app.config.settings import Limits
-from app.core.errors import OverloadedError
+from app.core.caller import Caller
+from app.core.errors import BudgetSpentError, OverloadedError
+from app.core.events import Accepted, Delta, Finished, JobEvent, Scheduled
+from app.core.jobs import Embed, Job, Rerank
+from app.pool.workers.events import Watcher
+from app.state.usage import Account, Ledger, today
+
+_CHARACTERS_PER_TOKEN = 4
 
 
 class QuotaError(OverloadedError):
@@ -33,3 +43,143 @@ class SequenceQuota:
             yield
         finally:
             self._open[key] -= sequences
+
+
+class Budgets:
+    """Opens a `Tab` for each request whose key has tokens left."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._queued: Counter[str] = Counter()
+
+    @asynccontextmanager
+    async def tab(self, caller: Caller, model: str) -> AsyncIterator["Tab"]:
+        if caller.daily_tokens:
+            await self._ledger.catch_up()
+        account = self._ledger.account(caller.tenant, caller.name, model, caller.record.user)
+        tab = Tab(self._ledger, self._queued, account, caller.daily_tokens)
+        if refusal := tab.refusal():
+            raise refusal
+        try:
+            yield tab
+        finally:
+            tab.close()
+
+
+@dataclass(slots=True)
+class _Charge:
+    """What one job has been charged so far."""
+
+    # The length of its prompt, which is charged when the job is scheduled.
+    accepted: int = 0
+    is_scheduled: bool = False
+    prompt: int = 0
+    cached: int = 0
+    generated: int = 0
+
+
+class Tab:
+    """Charges one request's tokens as the worker reports them, even after its client has left.
+
+    A request starts if its key is under budget, counting the prompts that wait before it, so that
+    a burst cannot slip past together. It is then cut short only if the key gets a whole context
+    past the budget, which lets an ordinary reply finish and stops an endless one.
+    """
+
+    def __init__(
+        self, ledger: Ledger, queued: Counter[str], account: Account, budget: int | None
+    ) -> None:
+        self._ledger = ledger
+        self._account = account
+        self._budget = budget
+        # Prompt tokens that are accepted but not yet charged: each tenant's, and this request's.
+        self._queued = queued
+        self._own_queued = 0
+        self._is_started = self._is_counted = self._is_refused = self._is_closed = False
+
+    def refusal(self, grace: int = 0) -> BudgetSpentError | None:
+        if not self._budget:
+            return None
+        tenant = self._account.tenant
+        used = self._ledger.spent(tenant) + self._queued[tenant]
+        if used < self._budget + grace:
+            return None
+        lifts = datetime.combine(today() + timedelta(days=1), time(), UTC)
+        return BudgetSpentError(
+            f"This API key has used {used:,} of its daily budget of {self._budget:,} tokens "
+            f"(daily_tokens). The limit lifts at {lifts:%Y-%m-%d %H:%M} UTC.",
+            retry_after=(lifts - datetime.now(UTC)).total_seconds(),
+        )
+
+    def watch(self, jobs: Sequence[Job], context: int) -> Watcher:
+        """Returns what must be shown every event of these jobs. Raises if they may not start."""
+        # An encoder does not say how long its inputs are until it has finished.
+        first = jobs[0]
+        if isinstance(first, Embed | Rerank) and (
+            refusal := self._start(_estimate(first, context))
+        ):
+            raise refusal
+        return partial(self._see, [_Charge() for _ in jobs], context)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._dequeue(self._own_queued)
+
+    def _see(
+        self, charges: list[_Charge], context: int, index: int, event: JobEvent
+    ) -> BudgetSpentError | None:
+        if self._is_refused:
+            return None
+        job = charges[index]
+        match event:
+            case Delta():
+                if not job.is_scheduled:
+                    self._schedule(job, 0)
+                self._charge(job, job.prompt, job.cached, job.generated + event.tokens)
+                return None if event.stop else self.refusal(grace=context)
+            case Accepted():
+                job.accepted = event.prompt_tokens
+                return self._start(job.accepted)
+            case Scheduled() if not job.is_scheduled:
+                self._schedule(job, event.cached_tokens)
+            # A job that was cancelled while it waited has cost nothing.
+            case Finished(usage=usage) if job.is_scheduled or not event.cancelled:
+                self._charge(job, usage.prompt_tokens, usage.cached_tokens, usage.generated_tokens)
+        return None
+
+    def _start(self, prompt_tokens: int) -> BudgetSpentError | None:
+        if self._is_closed:
+            return None
+        if not self._is_started and (refusal := self.refusal()):
+            self._is_refused = True
+            return refusal
+        self._is_started = True
+        self._own_queued += prompt_tokens
+        self._queued[self._account.tenant] += prompt_tokens
+        return None
+
+    def _schedule(self, job: _Charge, cached: int) -> None:
+        job.is_scheduled = True
+        self._dequeue(job.accepted)
+        self._charge(job, job.accepted, cached, 0)
+
+    def _dequeue(self, tokens: int) -> None:
+        tokens = min(tokens, self._own_queued)
+        self._own_queued -= tokens
+        self._queued[self._account.tenant] -= tokens
+
+    def _charge(self, job: _Charge, prompt: int, cached: int, generated: int) -> None:
+        """Brings a job's charge up to these totals."""
+        more = prompt - job.prompt, cached - job.cached, generated - job.generated
+        if any(more):
+            self._ledger.add(self._account, int(not self._is_counted), *more)
+            job.prompt, job.cached, job.generated = prompt, cached, generated
+            self._is_counted = True
+
+
+def _estimate(job: Embed | Rerank, context: int) -> int:
+    if isinstance(job, Rerank):
+        sizes = [(len(job.query) + len(each)) // _CHARACTERS_PER_TOKEN for each in job.documents]
+    else:
+        sizes = [len(i) // (_CHARACTERS_PER_TOKEN if isinstance(i, str) else 1) for i in job.inputs]
+    return sum(min(size + 1, context) for size in sizes)

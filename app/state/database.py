@@ -66,6 +66,12 @@ class Database:
     async def __aexit__(self, *_: object) -> None:
         await asyncio.wrap_future(self._thread.submit(self._disconnect))
 
+    def damaged(self, sign: str) -> UnreadableStateError:
+        return UnreadableStateError(
+            f"{self.path} is damaged ({sign}), and was left as it is. Restore it from a "
+            "backup, or move it away to start with no stored keys, usage or batches."
+        )
+
     def _transact(self, mode: str, work: Callable[[sqlite3.Connection], T]) -> T:
         try:
             connection = self._connection or self._connect()
@@ -87,6 +93,9 @@ class Database:
         try:
             connection.row_factory = sqlite3.Row
             connection.execute("PRAGMA foreign_keys = ON")
+            # SQLite would go on writing to the tables that are sound.
+            if connection.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
+                raise self.damaged("it fails SQLite's check")
             self._migrate(connection)
         except BaseException:
             connection.close()
@@ -119,10 +128,7 @@ class Database:
     def _explain(self, error: OSError | sqlite3.DatabaseError) -> StateError:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code in _DAMAGE:
-            return UnreadableStateError(
-                f"{self.path} is damaged ({error}), and was left as it is. Restore it from a "
-                "backup, or move it away to start with no stored keys, usage or batches."
-            )
+            return self.damaged(str(error))
         is_private = isinstance(error, PermissionError) or code == sqlite3.SQLITE_CANTOPEN
         kind = UnreadableStateError if is_private and self._may_exist() else StateError
         reason = error.strerror if isinstance(error, OSError) else error

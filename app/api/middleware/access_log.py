@@ -66,10 +66,11 @@ class AccessLog:
             await self._app(scope, receive, send_with_headers)
         finally:
             requests.end(scope, is_delivered=is_delivered)
-            _log(scope, caller.record.status or CLIENT_CLOSED)
+            status = caller.record.status or CLIENT_CLOSED
+            _log(scope, status, scope["app"].state.tracing.trace(scope, status))
 
 
-def _log(scope: Scope, status: int) -> None:
+def _log(scope: Scope, status: int, trace_id: str | None) -> None:
     path = route_path(scope)
     is_poll = path.startswith("/page/") or (scope["method"] == "GET" and path.startswith(_POLLED))
     level = logging.DEBUG if is_poll and status in (200, 304, 503) else logging.INFO
@@ -78,6 +79,7 @@ def _log(scope: Scope, status: int) -> None:
     caller: Caller = scope["state"]["caller"]
     fields = {
         "id": caller.request_id,
+        "trace_id": trace_id,
         "method": scope["method"],
         # Never the query, where a client may have put its key.
         "path": path[:_LONGEST_PATH],

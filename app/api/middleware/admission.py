@@ -78,7 +78,7 @@ class AdmissionMiddleware:
     async def _identify_in_turn(self, scope: Scope) -> str:
         """Refusals wait their turn as well, or clients that retry at once would fill the loop."""
         try:
-            name = self._identify(scope)
+            name = await self._identify(scope)
         except CorralError:
             await self._pacer.wait("refused", 0)
             raise
@@ -90,13 +90,16 @@ class AdmissionMiddleware:
             await self._pacer.wait(f"GET {name}", 0)
         return name
 
-    def _identify(self, scope: Scope) -> str:
+    async def _identify(self, scope: Scope) -> str:
         path, headers = route_path(scope), Headers(scope=scope)
         # Public paths are public only for reading, or anyone could make the server hold a body.
         only_reads = scope["method"] in ("GET", "HEAD")
-        if not self._keyring.requires_key and not (only_reads and path in PROBES):
+        is_probe = only_reads and path in PROBES
+        caller = await self._keyring.identify(
+            scope["state"]["caller"], headers, may_wait=not is_probe
+        )
+        if not self._keyring.requires_key and not is_probe:
             self._origins.check(headers)
-        caller = self._keyring.identify(scope["state"]["caller"], headers)
         self._keyring.authorize(caller, path, headers, only_reads=only_reads)
         scope["state"]["caller"] = caller
         return caller.name
