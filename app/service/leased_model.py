@@ -15,6 +15,7 @@ from app.pool.lease import Lease
 from app.pool.names import Target
 from app.pool.workers.events import Events
 from app.pool.workers.spill_owners import CacheOwner
+from app.service.quota import Tab
 
 E = TypeVar("E", bound=JobEvent)
 T = TypeVar("T")
@@ -40,6 +41,7 @@ class LeasedModel:
     arrived: float
     # Keeps this caller's prefixes apart from other keys'.
     owner: CacheOwner
+    tab: Tab
 
     @property
     def info(self) -> ModelInfo:
@@ -59,12 +61,15 @@ class LeasedModel:
         self, jobs: Sequence[Job], *, is_last: bool = True
     ) -> AbstractAsyncContextManager[Events]:
         """A request that runs the model again afterwards says so, to be counted only once."""
+        watch = self.tab.watch(jobs, self.info.context)
         # A record with usage marks a request that reached a worker, and so was not rejected.
         self.caller.record.usage = self.usage
         self.caller.record.timeline.enter("queue")
         tenant = self.caller.tenant
         owned = (j if j.tenant == tenant else structs.replace(j, tenant=tenant) for j in jobs)
-        return self.lease.run(*owned, is_last=is_last, timeline=self.caller.record.timeline)
+        return self.lease.run(
+            *owned, is_last=is_last, timeline=self.caller.record.timeline, watch=watch
+        )
 
     async def gather(self, jobs: Sequence[Job], *, is_last: bool = True) -> list[list[JobEvent]]:
         """Runs the jobs together, and returns each one's events once all have finished."""

@@ -27,10 +27,11 @@ from app.service.defaults import PromptChoice, with_end_ids, with_prefix
 from app.service.jobs import completion_jobs, make_job
 from app.service.leased_model import BatchResult, LeasedModel
 from app.service.preprocessor import ChatPreprocessor
-from app.service.quota import SequenceQuota
+from app.service.quota import Budgets, SequenceQuota
 from app.service.reply_processor import ReplyProcessor
 from app.service.threads import in_thread
 from app.service.vectors import Rank
+from app.state.usage import Ledger
 
 _ABILITIES: dict[Task, str] = {
     "generate": "generating text",
@@ -45,9 +46,10 @@ class Service:
     A model name that is None or empty asks for the default model.
     """
 
-    def __init__(self, pool: Pool, settings: Settings) -> None:
+    def __init__(self, pool: Pool, settings: Settings, ledger: Ledger) -> None:
         self._pool = pool
         self._quota = SequenceQuota()
+        self._budgets = Budgets(ledger)
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
@@ -157,10 +159,11 @@ class Service:
         """Loads the model if need be, and keeps it loaded. With no task, any model will do."""
         arrived, timeline = time.perf_counter(), caller.record.timeline
         timeline.enter("load")
-        target = await self._pool.choose(name or None, task or "generate")
+        target = await self._pool.choose(name or None, task or "generate", caller.models)
         caller.record.model = target.id
         async with AsyncExitStack() as held:
             timeline.enter("queue")
+            tab = await held.enter_async_context(self._budgets.tab(caller, target.id))
             await held.enter_async_context(self._quota.hold(caller.name, sequences, self._limits))
             timeline.enter("load")
             lease = await held.enter_async_context(self._pool.lease(target))
@@ -171,7 +174,7 @@ class Service:
                     f"not {_ABILITIES[task]}. Name another model.",
                     param="model",
                 )
-            yield LeasedModel(target, lease, caller, arrived, self._cache_owner(caller))
+            yield LeasedModel(target, lease, caller, arrived, self._cache_owner(caller), tab)
 
     def _cache_owner(self, caller: Caller) -> CacheOwner:
         if self._share_cache:

@@ -12,6 +12,8 @@ from app.metrics.registry import Metrics
 from app.service import service as service_module
 from app.service.collect import collect
 from app.service.service import Service
+from app.state.database import Database
+from app.state.usage import Ledger
 from tests.fakes.pool import jobs_of, scripted_pool, write_script
 
 HELLO = ChatRequest(messages=(Message("user", ("Hi",)),))
@@ -22,8 +24,12 @@ async def make_service(tmp_path):
     models = {"chat": {"source": write_script(tmp_path / "chat")}}
     settings = Settings(models=models)
     parts = (settings.pool, settings.models, Hub(settings.hub), None, Metrics(models))
-    async with scripted_pool(*parts, queue_depth=8, reader_buffer=2**20) as pool:
-        yield lambda **server: Service(pool, Settings(models=models, server=server))
+    async with (
+        Database(tmp_path / "state") as database,
+        Ledger(database) as ledger,
+        scripted_pool(*parts, queue_depth=8, reader_buffer=2**20) as pool,
+    ):
+        yield lambda **server: Service(pool, Settings(models=models, server=server), ledger)
 
 
 @pytest.mark.parametrize(("shared", "distinct"), [(False, 3), (True, 2)])
