@@ -5,7 +5,7 @@ Codex offers its `apply_patch` tool only to a model that it finds in a catalogue
 
 from typing import Any
 
-from app.api.deps import PoolDep
+from app.api.deps import CallerDep, PoolDep
 from app.api.openai.models import Model, list_models
 from app.api.routing import json_router
 
@@ -41,9 +41,10 @@ _OUTPUT_SHARE = 8
 
 
 @router.get("/codex/models")
-async def list_codex_models(pool: PoolDep) -> dict[str, Any]:
+async def list_codex_models(pool: PoolDep, caller: CallerDep) -> dict[str, Any]:
     """Describes the models in the form that Codex reads. This never loads a model."""
-    models = (m for m in (await list_models(pool))["data"] if m["task"] in (None, "generate"))
+    listed = await list_models(pool, caller)
+    models = (m for m in listed["data"] if m["task"] in (None, "generate"))
     return {"models": [_entry(model, place) for place, model in enumerate(models)]}
 
 

@@ -38,9 +38,11 @@ async def _on_expected(request: Request, error: Exception) -> Response:
         case (CorralError() as ours) | HTTPException(__cause__=CorralError() as ours):
             return _respond(request, ours)
         case RequestValidationError():
-            # FastAPI starts each location with "body".
+            # FastAPI starts each location with "body" or "query".
             errors = [{**each, "loc": each["loc"][1:]} for each in error.errors()]
-            return _respond(request, explain(errors, error.body))
+            is_query = error.errors()[0]["loc"][0] == "query"
+            given = dict(request.query_params) if is_query else error.body
+            return _respond(request, explain(errors, given))
         case HTTPException():
             return _on_wrong_route(request, error)
     return Response(status_code=CLIENT_CLOSED)

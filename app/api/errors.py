@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 
 from app.api.middleware.paths import route_path
 from app.core.errors import (
+    BudgetSpentError,
     ContextOverflowError,
     CorralError,
     ForbiddenError,
@@ -33,6 +34,7 @@ _STATUSES: dict[type, int] = {
     UploadTimeoutError: 408,
     TooLargeError: 413,
     OverloadedError: 429,
+    BudgetSpentError: 429,
     CorralError: 500,
     UnavailableError: 503,
 }
@@ -103,6 +105,8 @@ def error_response_to(scope: Scope, error: CorralError, status: int | None = Non
 
 
 def _headers(error: CorralError) -> Mapping[str, str]:
+    if isinstance(error, BudgetSpentError):
+        return {"retry-after": str(math.ceil(error.retry_after)), "x-should-retry": "false"}
     if isinstance(error, TransientError):
         seconds = min(max(math.ceil(error.retry_after), 1), _LONGEST_RETRY_SECONDS)
         return {"retry-after": str(seconds)}
@@ -131,7 +135,8 @@ def record_route_error(scope: Scope, error: CorralError) -> None:
     record_error(scope, error)
     record = scope["state"]["caller"].record
     # The pool counts its own refusals, and whatever happens once a job exists.
-    if record.usage is None and isinstance(error, (InvalidRequestError, NotFoundError, QuotaError)):
+    refusals = InvalidRequestError, NotFoundError, ForbiddenError, QuotaError, BudgetSpentError
+    if record.usage is None and isinstance(error, refusals):
         scope["app"].state.metrics.rejected(record.model, error.code)
 
 

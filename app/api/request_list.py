@@ -17,7 +17,6 @@ from app.api.deps import CallerDep
 from app.api.errors import CLIENT_CLOSED
 from app.api.middleware.paths import route_path
 from app.api.routing import json_router
-from app.config.keys import ADMIN
 from app.core.caller import Caller, RequestRecord
 from app.core.events import Usage
 from app.core.timeline import Phase
@@ -109,7 +108,7 @@ class RequestList:
 
 
 def _may_see(viewer: Caller, tenant: str) -> bool:
-    return viewer.name == ADMIN or viewer.tenant == tenant
+    return viewer.oversees or viewer.tenant == tenant
 
 
 def phase_milliseconds(record: RequestRecord) -> dict[str, float]:

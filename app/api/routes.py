@@ -1,6 +1,17 @@
 """Every router, in the order that the interactive docs list them."""
 
-from app.api import admin, classify, codex, health, infill, pulls, request_list, rerank, tokenize
+from app.api import (
+    admin,
+    classify,
+    codex,
+    health,
+    infill,
+    keys,
+    pulls,
+    request_list,
+    rerank,
+    tokenize,
+)
 from app.api.anthropic import routes as anthropic
 from app.api.ollama import routes as ollama
 from app.api.openai import chat, completions, embeddings, models
@@ -22,6 +33,7 @@ ROUTERS = (
     tokenize.router,
     codex.router,
     admin.router,
+    keys.router,
     pulls.router,
     request_list.router,
     *web.ROUTERS,

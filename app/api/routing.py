@@ -80,6 +80,7 @@ class _JsonRequest(Request):
         value = _decode(data)
         if not isinstance(value, dict):
             return value
+        self.state.caller.record.note_user(value)
         if len(data) <= _INLINE_BODY_BYTES:
             return self._validated(value) if isinstance(self._body_type, BodyChooser) else value
         # Too many messages or tools are refused before the cost of validating them.

@@ -19,6 +19,8 @@ _NO_MODEL = ""
 # Error codes whose label differs from their name. A code with no label counts as "invalid".
 _REASON_OF_CODE = {
     "invalid_api_key": "unauthorized",
+    "insufficient_quota": "forbidden",
+    "model_not_allowed": "forbidden",
     "model_not_found": "not_found",
     "request_too_large": "too_large",
     "model_load_failed": "load_failed",

@@ -72,14 +72,14 @@ async def _embed(
     pool: Pool = request.app.state.pool
     service: Service = request.app.state.service
     caller: Caller = request.state.caller
-    target = await find_model(pool, body.model)
+    target = await find_model(pool, body.model, caller.models)
     body.warn_of_skipped(caller)
     vectors: list[bytes] = []
     if job.inputs:
         work = service.embed(pool_name(target), job, dimensions, caller)
         vectors = (await while_connected(request.receive, work)).items
     elif body.keep_alive != 0:
-        await while_connected(request.receive, service.describe(target.id, caller))
+        await while_connected(request.receive, service.describe(pool_name(target), caller))
     pool.keep_alive(target.id, body.idle_seconds(caller))
     return vectors
 

@@ -45,14 +45,14 @@ async def _answer(body: ReplyFields, request: Request, kind: type[OllamaWriter])
     service: Service = state.service
     caller: Caller = request.state.caller
     writer = kind(body.model, caller.record)
-    target = await find_model(pool, body.model)
+    target = await find_model(pool, body.model, caller.models)
     body.warn_of_skipped(caller)
     idle_seconds = body.idle_seconds(caller)
 
     if body.is_empty:
         unloads = body.keep_alive == 0
         if not unloads:
-            await while_connected(request.receive, service.describe(target.id, caller))
+            await while_connected(request.receive, service.describe(pool_name(target), caller))
         pool.keep_alive(target.id, idle_seconds)
         return json_response(writer.only_done("unload" if unloads else "load"))
 

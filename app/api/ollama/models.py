@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from fastapi import Response
 
-from app.api.deps import PoolDep
+from app.api.deps import CallerDep, PoolDep
 from app.api.ollama.card import ModelCard
 from app.api.ollama.names import as_listed, find_model
 from app.api.ollama.options import NamedModel
@@ -29,10 +29,10 @@ async def ollama_version() -> dict[str, str]:
 
 @router.head("/tags", include_in_schema=False)
 @router.get("/tags")
-async def ollama_tags(pool: PoolDep) -> Response:
+async def ollama_tags(pool: PoolDep, caller: CallerDep) -> Response:
     """Lists every name that a request can use: models, loaded or not, aliases and adapters."""
     await pool.refresh(None)
-    targets = {as_listed(pool, name): pool.resolve(name) for name in pool.names()}
+    targets = {as_listed(pool, name): pool.resolve(name) for name in pool.names(caller.models)}
     models = []
     for name, target in targets.items():
         # A reload may remove a model while another's files are being read.
@@ -42,10 +42,10 @@ async def ollama_tags(pool: PoolDep) -> Response:
 
 
 @router.get("/ps")
-async def ollama_ps(pool: PoolDep) -> Response:
+async def ollama_ps(pool: PoolDep, caller: CallerDep) -> Response:
     """Lists the loaded models, with their memory and the time at which each will be unloaded."""
     models = []
-    for status in pool.statuses():
+    for status in pool.statuses(caller.models):
         if status.state != "ready" or status.id not in pool.names():
             continue
         remaining = timedelta(seconds=min(pool.seconds_until_idle(status.id), _FOREVER_SECONDS))
@@ -63,7 +63,7 @@ async def ollama_ps(pool: PoolDep) -> Response:
 
 
 @router.post("/show")
-async def ollama_show(body: NamedModel, pool: PoolDep) -> Response:
+async def ollama_show(body: NamedModel, pool: PoolDep, caller: CallerDep) -> Response:
     """Gives a model's capabilities, context length, template and metadata."""
-    card = await ModelCard.read(pool, await find_model(pool, body.model))
+    card = await ModelCard.read(pool, await find_model(pool, body.model, caller.models))
     return json_response(card.in_full(body.model))

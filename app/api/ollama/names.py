@@ -1,5 +1,7 @@
 """Model names as Ollama spells them: with a tag, in any letter case, and with the Hub's host."""
 
+from collections.abc import Collection
+
 from app.core.errors import ModelNotFoundError
 from app.hub.sources import parse_hub
 from app.pool.names import Target
@@ -22,13 +24,13 @@ def pool_name(target: Target) -> str:
     return f"{target.id}:{target.adapter}" if target.adapter else target.id
 
 
-async def find_model(pool: Pool, name: str) -> Target:
+async def find_model(pool: Pool, name: str, allowed: Collection[str] | None = None) -> Target:
     try:
-        return await pool.choose(respelt(pool, name), "generate")
+        return await pool.choose(respelt(pool, name), "generate", allowed)
     except ModelNotFoundError as error:
         # The pool has looked through its folders meanwhile, and may have found the model.
         if (found := respelt(pool, name)) != name:
-            return pool.resolve(found)
+            return await pool.choose(found, "generate", allowed)
         # Ollama's errors have no code, so its clients look for this phrase.
         raise ModelNotFoundError(f"model not found. {error.message}", param="model") from None
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
-from app.api.deps import PoolDep
+from app.api.deps import CallerDep, PoolDep
 from app.api.routing import json_router
 from app.core.loading import Task
 from app.core.status import State
@@ -47,16 +47,16 @@ class ModelList(TypedDict):
 
 @router.get("/v1/models")
 @router.get("/v1/models/", include_in_schema=False)
-async def list_models(pool: PoolDep) -> ModelList:
+async def list_models(pool: PoolDep, caller: CallerDep) -> ModelList:
     """Lists every name that a request can use: models, loaded or not, aliases and adapters."""
     await pool.refresh(None)
-    return {"object": "list", "data": list(_describe(pool, pool.names()))}
+    return {"object": "list", "data": list(_describe(pool, pool.names(caller.models)))}
 
 
 @router.get("/v1/models/{name:path}")
-async def retrieve_model(name: str, pool: PoolDep) -> ModelDetails:
+async def retrieve_model(name: str, pool: PoolDep, caller: CallerDep) -> ModelDetails:
     """Describes one model. Its name may contain slashes."""
-    await pool.refresh(name)
+    await pool.choose(name, "generate", caller.models)
     own = await pool.defaults(name)
     configured = pool.resolve(name).settings.defaults
     stop = configured.stop_over(own.stop)

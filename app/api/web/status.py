@@ -63,22 +63,23 @@ async def status(
     key = None if caller.name == ANONYMOUS else caller.name
     # Callers without a key share one name, so its requests are not this caller's own.
     may_list = key or caller.is_admin
+    statuses = pool.statuses(caller.models)
     return PageStatus(
         key=key,
         may_administer=caller.is_admin,
         why_no_pulls=state.pulls.why_disabled(),
-        models=[ModelState(m.id, m.state, m.progress, m.task) for m in pool.statuses()],
+        models=[ModelState(m.id, m.state, m.progress, m.task) for m in statuses],
         requests=requests.newest_first(caller, _LISTED_REQUESTS) if may_list else None,
         followed=requests.find_running(caller, follow) if follow else None,
     )
 
 
 @router.get("/chat-models")
-async def chat_models(pool: PoolDep) -> list[ChatModel]:
+async def chat_models(pool: PoolDep, caller: CallerDep) -> list[ChatModel]:
     """The first call reads the headers of the models that have never loaded."""
     await pool.refresh(None)
     models = []
-    for name in dict.fromkeys(pool.names()):
+    for name in dict.fromkeys(pool.names(caller.models)):
         # A reload may remove a model meanwhile.
         with suppress(ModelNotFoundError):
             if (task := await pool.task(name)) in ("generate", None):
