@@ -1,5 +1,6 @@
 """Builds the server's parts and owns their lifetime."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -21,6 +22,7 @@ from app.api.middleware.paths import OptionalVersion, PathPrefix
 from app.api.openai.responses.store import ResponseStore
 from app.api.request_list import RequestList
 from app.api.routes import ROUTERS
+from app.api.tracing import Tracing
 from app.chat.formats.choice import check_formats
 from app.config.origins import origins_pattern
 from app.config.settings import Limits, Settings
@@ -35,6 +37,8 @@ from app.pool.hardware.devices import Devices
 from app.pool.pool import Pool
 from app.service.service import Service
 from app.state.database import Database, state_folder
+from app.state.keys import StoredKeys
+from app.state.usage import Ledger
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +57,10 @@ def create_app(
     """
     check_formats(settings.models)
     hub = hub or Hub(settings.hub)
-    keyring = Keyring(settings.server)
+    database = Database(state_folder(settings.server))
+    keyring = Keyring(settings.server, StoredKeys(database))
+    ledger = Ledger(database)
+    tracing = Tracing()
     limiter = RequestLimiter(settings.limits)
     _warn_if_unfair(settings.limits, keyring)
     metrics = Metrics(list(settings.models), keyring.names)
@@ -69,13 +76,16 @@ def create_app(
     )
     pool.spill_owners.set_keys(keyring.chosen_names)
     catalog = Catalog(pool, hub, settings, source.folders if source else ServedFolders({}, None))
-    database = Database(state_folder(settings.server))
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         with catalog.serving():
-            async with database, pool:
-                yield
+            async with database, ledger:
+                # The pool deletes the spilled prefixes of every key that it has not been told of.
+                await keyring.refresh(force=True)
+                async with pool:
+                    yield
+        await asyncio.to_thread(tracing.close)
 
     app = FastAPI(
         title="Corral",
@@ -87,13 +97,16 @@ def create_app(
     app.state.settings = settings
     app.state.database = database
     app.state.keyring = keyring
+    keyring.on_change = partial(_follow_keys, app)
+    app.state.ledger = ledger
+    app.state.tracing = tracing
     app.state.limiter = limiter
     app.state.metrics = metrics
     app.state.devices = devices
     app.state.pool = pool
     app.state.responses = ResponseStore(settings.limits.stored_responses)
     app.state.requests = RequestList()
-    app.state.service = Service(pool, settings)
+    app.state.service = Service(pool, settings, ledger)
     app.state.pulls = Pulls(catalog, pool, hub)
     read = source.reread if source else lambda running: running
     app.state.reloader = Reloader(read, partial(_adopt, app), catalog, pool, hub, metrics.reloads)
@@ -113,15 +126,21 @@ def _adopt(app: FastAPI, settings: Settings) -> None:
     """Hands reloaded settings to all but the pool's models. Only its first step can fail."""
     state = app.state
     state.keyring.update(settings.server)
-    state.metrics.set_keys(state.keyring.names)
-    state.responses.keep_only(state.keyring.names)
-    state.requests.keep_only(state.keyring.names)
-    state.pool.spill_owners.set_keys(state.keyring.chosen_names)
+    _follow_keys(app)
     _warn_if_unfair(settings.limits, state.keyring)
     state.settings = settings
     state.limiter.limits = settings.limits
     state.responses.max_bytes = settings.limits.stored_responses
     state.service.configure(settings)
+
+
+def _follow_keys(app: FastAPI) -> None:
+    """Makes room for new keys, and drops the data of those that are gone."""
+    state = app.state
+    state.metrics.set_keys(state.keyring.names)
+    state.responses.keep_only(state.keyring.names)
+    state.requests.keep_only(state.keyring.names)
+    state.pool.spill_owners.set_keys(state.keyring.chosen_names)
 
 
 def _warn_if_unfair(limits: Limits, keyring: Keyring) -> None:

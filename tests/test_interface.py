@@ -64,9 +64,10 @@ def api_names(document):
 def flag_names():
     for name, command in typer.main.get_command(cli).commands.items():
         yield "commands", name
-        for parameter in command.params:
-            flags = (*parameter.opts, *parameter.secondary_opts)
-            yield from ((f"corral {name}", flag) for flag in flags if flag.startswith("-"))
+        verbs = {f"{name} {verb}": each for verb, each in getattr(command, "commands", {}).items()}
+        for typed, each in {name: command, **verbs}.items():
+            flags = (flag for one in each.params for flag in (*one.opts, *one.secondary_opts))
+            yield from ((f"corral {typed}", flag) for flag in flags if flag.startswith("-"))
 
 
 def config_names():

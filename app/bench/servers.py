@@ -53,7 +53,9 @@ class ServerProcess:
             f"CORRAL_{key.replace('.', '__').upper()}": v if isinstance(v, str) else json.dumps(v)
             for key, v in settings.items()
         }
-        return cls(module_command("app.cli", "serve"), log, variables)
+        # The user's stored keys would close this server, and its requests are not their usage.
+        state = {"CORRAL_STATE_DIR": str(log.parent / "state")}
+        return cls(module_command("app.cli", "serve"), log, state | variables)
 
     async def healthy(self) -> float:
         """Wait until /health answers, and return the seconds since the process started."""

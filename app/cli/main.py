@@ -10,6 +10,7 @@ from app.cli.bench import bench
 from app.cli.chat import chat
 from app.cli.connect import connect
 from app.cli.devices import devices
+from app.cli.keys import keys, usage
 from app.cli.models import list_models, pull, remove
 from app.cli.plan import plan
 from app.cli.ps import ps
@@ -27,6 +28,8 @@ app.command()(pull)
 app.command("list")(list_models)
 app.command("rm")(remove)
 app.command()(ps)
+app.add_typer(keys, name="keys")
+app.command()(usage)
 app.command()(chat)
 app.command()(connect)
 app.command()(devices)
