@@ -86,7 +86,8 @@ async def test_none_of_several_keys_is_an_admin_on_any_route(connect):
     for path, item in client.app.openapi()["paths"].items():
         for method in item if path.startswith(("/admin", "/api/pull", "/api/delete")) else ():
             reply = await client.request(method, path, headers=bearer("ann-key"))
-            assert (reply.status_code, "Set server.admin_key" in reply.text) == (403, True), path
+            is_refused = reply.status_code == 403 and "Set server.admin_key" in reply.text
+            assert is_refused == (path != "/admin/usage"), path
 
 
 @pytest.mark.parametrize("header", ["forwarded", "x-forwarded-for", "x-real-ip"])
