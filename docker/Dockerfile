@@ -29,6 +29,7 @@ RUN apt-get update \
 COPY --from=build /opt/corral /opt/corral
 ENV PATH=/opt/corral/bin:$PATH \
     XDG_CACHE_HOME=/data \
+    XDG_STATE_HOME=/data/state \
     CORRAL_HOST=0.0.0.0 \
     CORRAL_PORT=8000
 USER 10001:10001

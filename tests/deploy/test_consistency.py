@@ -6,6 +6,8 @@ from itertools import combinations
 import pytest
 
 from app.config.load import load_settings
+from app.config.settings import ServerSettings
+from app.state.database import state_folder
 from tests.deploy.tools import (
     DOCKER,
     DOCKERFILES,
@@ -120,6 +122,11 @@ def test_kubernetes_outwaits_the_drain():
     _, pause = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
 
     assert pod["terminationGracePeriodSeconds"] >= int(pause) + settings.server.drain_timeout + 10
+
+
+def test_the_images_keep_their_state_in_the_volume(monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", image_environment()["XDG_STATE_HOME"])
+    assert state_folder(ServerSettings()).is_relative_to("/data")
 
 
 def test_the_images_copy_exactly_the_files_that_reach_the_build():

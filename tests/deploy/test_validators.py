@@ -95,7 +95,12 @@ def test_the_alerts_pass_their_unit_tests():
 
 @pytest.mark.parametrize(
     ("overlay", "tag", "gpus"),
-    [("base", "cpu", []), ("cuda", "cuda", ["nvidia.com/gpu"]), ("rocm", "rocm", ["amd.com/gpu"])],
+    [
+        ("base", "cpu", []),
+        ("single", "cpu", []),
+        ("cuda", "cuda", ["nvidia.com/gpu"]),
+        ("rocm", "rocm", ["amd.com/gpu"]),
+    ],
 )
 def test_kubernetes_manifests_match_the_schemas(tmp_path, overlay, tag, gpus):
     manifests = tmp_path / "manifests.yaml"
