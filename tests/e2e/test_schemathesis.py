@@ -47,6 +47,8 @@ def with_real_names(document, response_id):
         if name in MANAGED:
             schema["properties"]["model"] = {"anyOf": [{"enum": MANAGED[name]}, {"type": "string"}]}
             schema["examples"] = [{"model": model} for model in MANAGED[name]]
+        elif name == "KeyName":
+            schema["examples"] = [{"name": "spare"}]
         elif name.endswith("Body") and "model" in schema.get("properties", {}):
             fitting = [model for model in KINDS if model in name.lower()]
             schema["properties"]["model"] = {"enum": fitting or ["chat"]}
@@ -122,13 +124,15 @@ def test_generated_requests_break_nothing(tmp_path, document, aim):
             models,
             limits={"choices": 4},
             hub={"endpoint": remote.url, "cache_dir": tmp_path / "cache"},
-            server={"log_level": "debug"},
+            server={"log_level": "debug", "admin_key": "root"},
+            key="root",
             env={"HF_HUB_OFFLINE": "0"},
         ) as server,
     ):
         for name in PULLED:
             remote.publish(name, {"m-F16.gguf": (tmp_path / "chat.gguf").read_bytes()})
             server.http.post("/admin/models/pull", json={"model": name}).raise_for_status()
+        server.http.post("/admin/keys", json={"name": "spare"}).raise_for_status()
         stored = server.http.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 1})
         document, start = with_real_names(document, stored.json()["id"]), len(server.log)
         if aim == "the engine":
@@ -136,6 +140,7 @@ def test_generated_requests_break_nothing(tmp_path, document, aim):
         (tmp_path / "openapi.json").write_text(json.dumps(document))
         options = {
             "--url": server.url,
+            "--header": "Authorization: Bearer root",
             "--checks": "not_a_server_error,response_schema_conformance",
             "--mode": "positive" if aim == "the engine" else "all",
             "--max-time": SECONDS,
