@@ -256,12 +256,15 @@ class Step(Struct, kw_only=True):
     preemptions: int = 0
     # The part of the step spent outside llama.cpp.
     overhead_seconds: float = 0.0
+    background: bool = False
 
 
 class Occupancy(Struct, frozen=True, kw_only=True):
     """The worker's requests and KV cache as they are now, for the gauges."""
 
     running: int = 0
+    # The part of `running` that is background work.
+    background: int = 0
     waiting: int = 0
     # KV cells held by running requests, and by those and idle prefixes together.
     active_cells: int = 0

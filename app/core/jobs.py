@@ -8,9 +8,24 @@ from app.core.sampling import Grammar, Sampling, Stopping, Thinking
 
 # Tokenising takes about a hundred bytes for each character, and no context limits `Tokenize`.
 MOST_TOKENIZED_CHARACTERS = 2**22
+# A person who has just been answered may go on within this long. Until then, what they left in
+# memory is worth more than what background work has there.
+PERSON_PAUSE_SECONDS = 300
 
 
-class Generate(Struct, frozen=True, kw_only=True, tag=True):
+class _Owned(Struct, frozen=True, kw_only=True):
+    # Tenants share the model's time and room equally, so that one's flood cannot starve another.
+    tenant: str = ""
+    # It gets only what other jobs leave.
+    background: bool = False
+
+    @property
+    def line(self) -> str:
+        """The queue that it waits in. Nobody waits behind their own background work."""
+        return f"{self.tenant} (background)" if self.background else self.tenant
+
+
+class Generate(_Owned, frozen=True, kw_only=True, tag=True):
     """Yields `Accepted`, `PromptLogprobs` if asked for, then `Delta`s for each choice."""
 
     prompt: Prompt
@@ -32,8 +47,6 @@ class Generate(Struct, frozen=True, kw_only=True, tag=True):
     cache_salt: str = ""
     # Labels the job's spilled prefixes, so that they can be removed with their key.
     cache_owner: str = ""
-    # Tenants take turns at admission, so that one's flood cannot starve another.
-    tenant: str = ""
     # Measure the worker's CPU time and memory around this job.
     profile: bool = False
     # From `Paused`. The job goes on from there, and repeats none of its events.
@@ -64,36 +77,32 @@ class Truncation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     chunks: int = 1
 
 
-class Embed(Struct, frozen=True, kw_only=True, tag=True):
+class Embed(_Owned, frozen=True, kw_only=True, tag=True):
     """Yields `Vectors`. Token ids are embedded as they are."""
 
     inputs: list[str | list[int]]
     truncation: Truncation = Truncation()
-    tenant: str = ""
 
 
-class Rerank(Struct, frozen=True, kw_only=True, tag=True):
+class Rerank(_Owned, frozen=True, kw_only=True, tag=True):
     """Yields `Ranks`."""
 
     query: str
     documents: list[str]
     truncation: Truncation = Truncation()
-    tenant: str = ""
 
 
-class Tokenize(Struct, frozen=True, tag=True):
+class Tokenize(_Owned, frozen=True, tag=True):
     """Yields `Tokenized`. The context limit does not apply."""
 
     prompt: Prompt
     with_pieces: bool = False
-    tenant: str = ""
 
 
-class Detokenize(Struct, frozen=True, tag=True):
+class Detokenize(_Owned, frozen=True, tag=True):
     """Yields `Detokenized`, with control tokens spelt out."""
 
     ids: list[int]
-    tenant: str = ""
 
 
 Job = Generate | Embed | Rerank | Tokenize | Detokenize
@@ -124,6 +133,14 @@ class Pause(Struct, frozen=True, tag=True):
     """Ends a `Generate` job with `Paused` soon, unless it ends in another way first."""
 
     id: int
+    # Even if the job is still catching up after its last pause.
+    at_once: bool = False
+
+
+class HoldBackground(Struct, frozen=True, tag=True):
+    """While this is on, background jobs stand still, because people need the device."""
+
+    is_on: bool
 
 
 class ShareCpu(Struct, frozen=True, tag=True):
@@ -136,4 +153,4 @@ class Shutdown(Struct, frozen=True, tag=True):
     """Spill the useful prefixes and exit. At end-of-file a worker exits without spilling."""
 
 
-Command = Load | Submit | Cancel | Pause | ShareCpu | Shutdown
+Command = Load | Submit | Cancel | Pause | HoldBackground | ShareCpu | Shutdown

@@ -60,6 +60,7 @@ class EncoderRequest:
     tenant: str
     arrived: float
     accepted: float
+    background: bool = False
     scheduled: float | None = None
     # Inputs given to a pass so far, and the results of those that came back.
     taken: int = 0
@@ -97,7 +98,11 @@ class EncoderEngine:
         # Oldest first. They land in this order, which keeps each request's results in order.
         self._flights: deque[_Flight] = deque()
         self._requests: dict[int, EncoderRequest] = {}
-        self._queue: FairQueue[EncoderRequest] = FairQueue(lambda request: request.tenant)
+        # By whether they are background work.
+        self._queues: dict[bool, FairQueue[EncoderRequest]] = {
+            rank: FairQueue(lambda request: request.tenant) for rank in (False, True)
+        }
+        self._holds_background = False
         # All of a busy worker's time is charged to some step, the loop's own work included.
         self._since = 0.0
         self.events: list[JobEvent] = []
@@ -106,15 +111,33 @@ class EncoderEngine:
     def is_busy(self) -> bool:
         return bool(self._requests or self._flights)
 
+    @property
+    def can_step(self) -> bool:
+        return bool(self._queue or self._flights)
+
+    @property
+    def _queue(self) -> FairQueue[EncoderRequest]:
+        """The requests that the next pass may take."""
+        return self._queues[not (self._queues[False] or self._holds_background)]
+
+    def hold_background(self, is_on: bool) -> None:
+        if not self.can_step:
+            self._since = perf_counter()
+        self._holds_background = is_on
+
     def occupancy(self) -> Occupancy:
-        running = sum(request.taken > 0 for request in self._requests.values())
-        return Occupancy(running=running, waiting=len(self._requests) - running)
+        running = [request for request in self._requests.values() if request.taken]
+        return Occupancy(
+            running=len(running),
+            background=sum(request.background for request in running),
+            waiting=len(self._requests) - len(running),
+        )
 
     def submit(self, request: EncoderRequest) -> None:
-        if not self.is_busy:
+        if not self.can_step:
             self._since = perf_counter()
         self._requests[request.id] = request
-        self._queue.append(request)
+        self._queues[request.background].append(request)
 
     def cancel(self, job_id: int) -> None:
         if request := self._requests.get(job_id):
@@ -152,6 +175,7 @@ class EncoderEngine:
             prefill_seconds=seconds,
             sequences=len(work.inputs),
             overhead_seconds=seconds - run_seconds,
+            background=work.owners[0].background,
         )
 
     def _land(self) -> list[Logits]:
@@ -178,13 +202,13 @@ class EncoderEngine:
 
     def _fill_pass(self, encoder: EncoderRunner) -> _Pass:
         """Take one input from each request in turn, so that a large one delays no small one."""
-        work, now = _Pass([], []), perf_counter()
+        work, now, queue = _Pass([], []), perf_counter(), self._queue
         room = min(self._pass_tokens, encoder.capacity.batch_tokens)
-        while self._queue and len(work.inputs) < encoder.capacity.slots:
-            if not work.inputs or _next_length(self._queue.peek()) <= room:
-                request = self._queue.pop()
+        while queue and len(work.inputs) < encoder.capacity.slots:
+            if not work.inputs or _next_length(queue.peek()) <= room:
+                request = queue.pop()
             elif filler := self._best_filler(room):
-                self._queue.remove(request := filler)
+                queue.remove(request := filler)
             else:
                 break
             room -= _next_length(request)
@@ -195,7 +219,7 @@ class EncoderEngine:
                 request.scheduled = now
                 self.events.append(Scheduled(request.id, now, request.accepted - request.arrived))
             if request.taken < len(request.inputs):
-                self._queue.append(request)
+                queue.append(request)
         return work
 
     def _best_filler(self, room: int) -> EncoderRequest | None:
@@ -211,7 +235,7 @@ class EncoderEngine:
     def _end(self, request: EncoderRequest, event: Finished | Failed) -> None:
         del self._requests[request.id]
         if request.taken < len(request.inputs):
-            self._queue.remove(request)
+            self._queues[request.background].remove(request)
         self.events.append(event)
 
     @staticmethod

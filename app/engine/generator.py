@@ -26,7 +26,7 @@ class _Pass(NamedTuple):
 
 
 class Generator:
-    """Continuous batching for one model. The worker's loop calls `step` while it `is_busy`.
+    """Continuous batching for one model. The worker's loop calls `step` while it `can_step`.
 
     A step may return with the next pass in flight. Nothing edits the KV cache until that pass is
     collected, so a job that arrives or is cancelled meanwhile takes effect then.
@@ -77,18 +77,32 @@ class Generator:
     def is_busy(self) -> bool:
         return bool(self._requests)
 
+    @property
+    def can_step(self) -> bool:
+        """It is busy with more than background work that is being held."""
+        is_unfinished = self._in_flight or not self._meter.is_empty
+        return self.is_busy and bool(is_unfinished or not self._scheduler.is_held)
+
+    def hold_background(self, is_on: bool) -> None:
+        if not self.can_step:
+            self._meter.resume()
+        self._scheduler.hold_background(is_on)
+
     def occupancy(self) -> Occupancy:
-        running = len({self._owners[sequence][0] for sequence in self._admission.running})
+        running = {self._owners[sequence][0] for sequence in self._admission.contenders}
+        if self._scheduler.is_held:
+            running.clear()
         cache = self._scheduler.cache
         return Occupancy(
-            running=running,
-            waiting=len(self._requests) - running,
+            running=len(running),
+            background=sum(request.job.background for request in running),
+            waiting=len(self._requests) - len(running),
             active_cells=cache.active_cells,
             used_cells=cache.used_cells,
         )
 
     def submit(self, request: Request) -> None:
-        if not self._requests:
+        if not self.can_step:
             self._meter.resume()
         self._requests[request.id] = request
         if request.rebuild_seconds is None:
@@ -98,9 +112,9 @@ class Generator:
     def cancel(self, job_id: int) -> None:
         self._between_passes(partial(self._cancel, job_id))
 
-    def pause(self, job_id: int) -> None:
+    def pause(self, job_id: int, *, at_once: bool = False) -> None:
         """Hand the job back after the next pass, or later if `Pausing` says so."""
-        self._between_passes(partial(self._ask_to_pause, job_id))
+        self._between_passes(partial(self._ask_to_pause, job_id, at_once))
 
     def spill(self) -> None:
         """Cancel every request, and save the prefixes most worth having after a restart."""
@@ -249,9 +263,9 @@ class Generator:
                 self.events.append(PromptLogprobs(request.id, []))
             self._begin(request, request.completions)
 
-    def _ask_to_pause(self, job_id: int) -> None:
+    def _ask_to_pause(self, job_id: int, at_once: bool) -> None:
         if request := self._requests.get(job_id):
-            self._pausing.ask(request)
+            (self._pause if at_once else self._pausing.ask)(request)
 
     def _pause(self, request: Request) -> None:
         now = perf_counter()

@@ -176,6 +176,7 @@ class RequestBuilder:
             namespace=namespace_of(job),
             adapter=job.adapter,
             tenant=job.tenant,
+            background=job.background,
             media=media,
             end_ids=frozenset() if job.stopping.ignore_eos else ends,
         )

@@ -24,6 +24,7 @@ class Sequence:
     namespace: str = ""
     adapter: str | None = None
     tenant: str = ""
+    background: bool = False
     # Tokens that would end it, so that a draft stops short of them.
     end_ids: frozenset[int] = frozenset()
     # Image parts, by the index of their first cell.

@@ -35,6 +35,7 @@ class StepMeter:
         self._step.prefill_tokens += batch.tokens if batch.is_prefill else 0
         self._step.sequences = len(batch.entries)
         self._step.passes += 1
+        self._step.background = batch.is_background
 
     def report(self, preemptions: int) -> Step | None:
         step = self._step

@@ -5,7 +5,17 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from app.core.events import Failed, Finished, Frame, Step
-from app.core.jobs import Cancel, Command, Generate, Job, Pause, ShareCpu, Shutdown, Submit
+from app.core.jobs import (
+    Cancel,
+    Command,
+    Generate,
+    HoldBackground,
+    Job,
+    Pause,
+    ShareCpu,
+    Shutdown,
+    Submit,
+)
 from app.engine.encoder import EncoderEngine, EncoderRequest
 from app.engine.generator import Generator
 from app.engine.request import Request
@@ -33,13 +43,13 @@ class WorkerLoop:
         # The jobs of a request whose last `Submit` has yet to arrive.
         self._arriving: dict[int, Job] = {}
         # Jobs to pause once they have been prepared.
-        self._to_pause: set[int] = set()
+        self._to_pause: dict[int, Pause] = {}
 
     def run(self) -> None:
         """Returns at `Shutdown`."""
         engine = self._engine
         while True:
-            for command in self._channel.receive(wait=not engine.is_busy):
+            for command in self._channel.receive(wait=not engine.can_step):
                 if isinstance(command, Shutdown):
                     return
                 self._handle(command)
@@ -47,9 +57,9 @@ class WorkerLoop:
                 self._take(prepared)
             self._preprocessor.release_backlog(engine.events)
             # Acceptances and refusals should not wait out a long step.
-            if engine.events or not engine.is_busy:
+            if engine.events or not engine.can_step:
                 self._send(None)
-            if engine.is_busy:
+            if engine.can_step:
                 step = engine.step()
                 self._preprocessor.release_backlog(engine.events)
                 if step or engine.events or not engine.is_busy:
@@ -62,16 +72,18 @@ class WorkerLoop:
                     self._meter.watch(job_id)
                 self._arriving[job_id] = job
                 if not more:
-                    self._preprocessor.submit(Submission(job.tenant, self._arriving))
+                    self._preprocessor.submit(Submission(job.line, self._arriving))
                     self._arriving = {}
             case Cancel(job_id) if self._preprocessor.cancel(job_id):
                 self._take(Finished(job_id, cancelled=True))
             case Cancel(job_id):
                 self._engine.cancel(job_id)
             case Pause(job_id) if job_id in self._preprocessor:
-                self._to_pause.add(job_id)
-            case Pause(job_id) if isinstance(self._engine, Generator):
-                self._engine.pause(job_id)
+                self._to_pause[job_id] = command
+            case Pause(job_id, at_once) if isinstance(self._engine, Generator):
+                self._engine.pause(job_id, at_once=at_once)
+            case HoldBackground(is_on):
+                self._engine.hold_background(is_on)
             case ShareCpu(threads):
                 self._limit_threads(threads)
 
@@ -80,14 +92,13 @@ class WorkerLoop:
         if isinstance(prepared, Request):
             assert isinstance(engine, Generator)
             engine.submit(prepared)
-            if prepared.id in self._to_pause:
-                self._to_pause.remove(prepared.id)
-                engine.pause(prepared.id)
+            if pause := self._to_pause.pop(prepared.id, None):
+                engine.pause(prepared.id, at_once=pause.at_once)
         elif isinstance(prepared, EncoderRequest):
             assert isinstance(engine, EncoderEngine)
             engine.submit(prepared)
         elif isinstance(prepared, Failed | Finished):
-            self._to_pause.discard(prepared.job)
+            self._to_pause.pop(prepared.job, None)
             engine.events.append(prepared)
         else:
             engine.events += [prepared, Finished(prepared.job)]

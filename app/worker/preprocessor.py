@@ -166,7 +166,9 @@ class Preprocessor:
         if not inputs:
             raise InvalidRequestError("The request has no inputs.")
         is_rerank, accepted = isinstance(job, Rerank), perf_counter() - waited
-        return EncoderRequest(job_id, inputs, is_rerank, job.tenant, arrived, accepted)
+        return EncoderRequest(
+            job_id, inputs, is_rerank, job.tenant, arrived, accepted, job.background
+        )
 
     def _build_request(self, job_id: int, job: Generate, arrived: float) -> Request:
         self._tokenizer.refuse_if_huge(job.prompt)

@@ -41,7 +41,7 @@ class EagerSpeculator(Speculator):
 
 
 class FixedSizer(ChunkSizer):
-    def chunk_tokens(self, depth):
+    def chunk_tokens(self, depth, longest=None):
         return 16
 
 

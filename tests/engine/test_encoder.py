@@ -157,3 +157,16 @@ def test_with_lanes_each_request_ends_once_and_gets_its_own_vectors(traffic):
     assert sorted(end.job for end in ends) == list(expected)
     whole = [end.job for end in ends if isinstance(end, Finished) and not end.cancelled]
     assert sums(engine) == {job_id: expected[job_id] for job_id in whole}
+
+
+def test_background_inputs_wait_for_people_here_and_on_other_models():
+    engine = EncoderEngine(SummingEncoder(), pass_tokens=32)
+    engine.submit(EncoderRequest(0, [EncoderInput([1] * 4)] * 20, False, "", 0, 0, background=True))
+    assert engine.step().background
+    submit(engine, 1, [2] * 4)
+    engine.hold_background(True)
+    step = engine.step()
+    assert (step.background, step.sequences, engine.can_step) == (False, 1, False)
+    engine.hold_background(False)
+    drain(engine)
+    assert sums(engine) == {0: [4] * 20, 1: [8]}

@@ -1,4 +1,4 @@
-"""Under any mix of arrivals, cancels and cache sizes, a request yields what it yields alone."""
+"""Under any arrivals, ranks, cancels and cache sizes, a request yields what it yields alone."""
 
 import tempfile
 from dataclasses import dataclass, replace
@@ -64,6 +64,7 @@ def arrivals(draw):
         score_from=draw(st.integers(0, len(tokens))) if scored else None,
         adapter=draw(st.sampled_from([None, None, None, "x", "y"])),
         tenant=draw(st.sampled_from("pq")),
+        background=draw(st.sampled_from([False, False, True])),
     )
     rarely = st.sampled_from([False, False, False, True])
     offsets = sorted(draw(st.sets(st.integers(0, len(tokens)), max_size=6)))
@@ -150,6 +151,16 @@ def test_each_request_yields_what_it_yields_alone(
 
 def play(rig, traffic, checkpoint_bytes):
     submitted = {}
+    schedule = rig.scheduler.schedule
+
+    def people_first():
+        batch = schedule()
+        people = any(not each.background for each in rig.engine._owners)
+        assert not batch or {each.background for each in batch.sequences} == {not people}
+        assert batch or not rig.engine._owners
+        return batch
+
+    rig.scheduler.schedule = people_first
     for arrival in traffic:
         earlier = [job_id for job_id in submitted if not submitted[job_id].media]
         if arrival.follows and earlier and not arrival.media:

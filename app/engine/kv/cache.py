@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
+from app.core.jobs import PERSON_PAUSE_SECONDS
 from app.core.prompt_log import PromptRecord
 from app.engine.kv.checkpoints import Checkpoints
 from app.engine.kv.misses import PromptHistory
@@ -20,6 +22,15 @@ _LONG_IDLE_PREFIXES = 4
 _SPACINGS_FOR_HOST = 4
 # Shared cells are saved once for each prefix, so saving all of a cache can take more than its size.
 _CACHES_SAVED_AT_UNLOAD = 2
+# A person may be back within this long. Background work's prefixes count as that much older.
+_PAUSE_NANOSECONDS = PERSON_PAUSE_SECONDS * 10**9
+# Those people's idle prefixes may keep this share of the cells, and of the slots, from it.
+_KEPT_CELLS, _KEPT_SLOTS = 0.75, 0.25
+
+
+class Room(NamedTuple):
+    cells: int
+    slots: int
 
 
 class KVCache:
@@ -49,8 +60,10 @@ class KVCache:
         self._tree = PrefixTree()
         self._free = set(range(self.capacity.slots))
         self._held: set[int] = set()
-        # The time of each one's last use, least recent first.
+        # The time of each one's last use.
         self._idle: dict[int, int] = {}
+        # The slots that were last held for background work.
+        self._background: set[int] = set()
         self.checkpoints = Checkpoints(checkpoint_bytes, free_host_bytes)
         self.history = PromptHistory(earlier_prompts)
         self.extend = self._tree.extend
@@ -63,32 +76,48 @@ class KVCache:
     def active_cells(self) -> int:
         return self._tree.cells_of(self._held)
 
-    def acquire(self, namespace: str, tokens: list[int], restores: bool = True) -> tuple[int, int]:
+    def left_for_background(self) -> Room:
+        """What is neither held, nor the latest conversations of people who may soon go on."""
+        cells, slots = self.capacity.cells, self.capacity.slots
+        since = time.time_ns() - _PAUSE_NANOSECONDS
+        kept: list[int] = []
+        for slot in self._newest_first():
+            if self._idle[slot] <= since or len(kept) + 1 > _KEPT_SLOTS * slots:
+                break
+            if self._tree.cells_of([*kept, slot]) <= _KEPT_CELLS * cells:
+                kept.append(slot)
+        taken = [*self._held, *kept]
+        return Room(cells - self._tree.cells_of(taken), slots - len(taken))
+
+    def acquire(
+        self, namespace: str, tokens: list[int], restores: bool = True, *, background: bool = False
+    ) -> tuple[int, int]:
         """Hold a slot with the longest usable prefix of `tokens`; gives the slot and its length."""
         source, length = self._best_match(namespace, tokens)
-        if restores and self._restore(namespace, tokens, length):
+        if restores and self._restore(namespace, tokens, length, background):
             source, length = self._best_match(namespace, tokens)
         if source is not None and self._should_take_over(source, length):
             del self._idle[source]
             slot = source
         else:
             if source in self._idle:
-                self._touch(source)
+                self._touch(source, background)
             slot = self._open(namespace)
-        self._held.add(slot)
+        self._hold(slot, background)
         return slot, 0 if source is None else self._resume(source, slot, tokens, length)
 
     def release(self, slot: int) -> None:
         """Keep the slot as an idle prefix, unless another slot serves as well."""
         self._held.remove(slot)
-        self._touch(slot)
+        background = slot in self._background
+        self._touch(slot, background)
         twin = self._twin(slot)
         if twin is not None:
             self.checkpoints.share(slot, twin, self._tree.length(slot))
         if twin is not None or not self._tree.length(slot):
             self.discard(slot)
         if twin is not None and twin in self._idle:
-            self._touch(twin)
+            self._touch(twin, background)
 
     def discard(self, slot: int) -> None:
         self._held.discard(slot)
@@ -114,7 +143,7 @@ class KVCache:
         if len(self._held) == self.capacity.slots:
             return None
         fork = self._open(self._tree.namespace(slot))
-        self._held.add(fork)
+        self._hold(fork, slot in self._background)
         self._share(slot, fork, tokens, self._tree.length(slot))
         return fork
 
@@ -161,7 +190,7 @@ class KVCache:
 
     def evict(self) -> bool:
         """Free the least recently used idle slot, if there is one."""
-        slot = next(iter(self._idle), None)
+        slot = min(self._idle, key=self._idle.__getitem__, default=None)
         if slot is None:
             return False
         if not self._resumes_anywhere(slot) or self._tree.private_cells(slot) >= MIN_SPILL_TOKENS:
@@ -172,7 +201,7 @@ class KVCache:
     def spill_recent(self) -> None:
         """Save the most recently used prefixes, newest first, in case time runs out."""
         budget = _CACHES_SAVED_AT_UNLOAD * self.capacity.cells
-        for slot in reversed(self._idle):
+        for slot in self._newest_first():
             if self._tree.length(slot) <= budget and self._spill(slot):
                 budget -= self._tree.length(slot)
 
@@ -251,9 +280,16 @@ class KVCache:
         self._tree.open(slot, namespace)
         return slot
 
-    def _touch(self, slot: int) -> None:
-        self._idle.pop(slot, None)
-        self._idle[slot] = time.time_ns()
+    def _hold(self, slot: int, background: bool) -> None:
+        self._held.add(slot)
+        (self._background.add if background else self._background.discard)(slot)
+
+    def _touch(self, slot: int, background: bool) -> None:
+        used = time.time_ns() - background * _PAUSE_NANOSECONDS
+        self._idle[slot] = max(used, self._idle.pop(slot, 0))
+
+    def _newest_first(self) -> list[int]:
+        return sorted(self._idle, key=self._idle.__getitem__)[::-1]
 
     def _can_rewind(self, slot: int, tokens: list[int], length: int) -> bool:
         return (
@@ -300,7 +336,7 @@ class KVCache:
             return False
         return self._store.coverage(namespace, tokens) >= worthwhile
 
-    def _restore(self, namespace: str, tokens: list[int], resident: int) -> bool:
+    def _restore(self, namespace: str, tokens: list[int], resident: int, background: bool) -> bool:
         """Bring back a stored prefix that beats the resident one. True if any slot changed."""
         if not self._store or not self._store_beats(namespace, tokens, resident):
             return False
@@ -313,7 +349,7 @@ class KVCache:
             self.discard(slot)
             return True
         self._tree.extend(slot, saved.tokens)
-        self._touch(slot)
+        self._touch(slot, background)
         # Under a tight budget, the checkpoint that this prompt needs must be the last to go.
         common = self._tree.matches(namespace, tokens).get(slot, 0)
         needed = max((length for length in saved.checkpoints if length <= common), default=0)

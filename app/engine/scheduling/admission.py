@@ -19,13 +19,20 @@ class Admission:
 
     A sequence is admitted when its prompt and the start of its reply fit in the KV cache. If an
     older one (its leader) is about to prefill the same tokens, it waits and then forks from it.
+
+    Background sequences start and run only while no other is here. Otherwise they stand still in
+    their slots, and are the first to be preempted.
     """
 
     def __init__(self, cache: KVCache) -> None:
         self._cache = cache
-        self.waiting: FairQueue[Sequence] = FairQueue(lambda sequence: sequence.tenant)
-        # Oldest first. The oldest is never preempted for another, so something always finishes.
+        # By whether they are background work.
+        self._waiting: dict[bool, FairQueue[Sequence]] = {
+            rank: FairQueue(lambda sequence: sequence.tenant) for rank in (False, True)
+        }
+        # Oldest first. The oldest is never preempted for one of its rank, so it always finishes.
         self.running: list[Sequence] = []
+        self._people = 0
         self.preemptions = 0
         # Prompts age by this count, and not by the clock.
         self.prefilled_tokens = 0
@@ -37,15 +44,29 @@ class Admission:
 
     @property
     def may_admit(self) -> bool:
-        return self._worth_admitting and bool(self.waiting)
+        return self._worth_admitting and bool(self._waiting[not self.has_people])
+
+    @property
+    def has_people(self) -> bool:
+        """Whether any sequence, waiting or running, is not background work."""
+        return self._people > 0
+
+    @property
+    def contenders(self) -> list[Sequence]:
+        """The running sequences that may have the device."""
+        if self._suspects or not self.has_people:
+            return self.running
+        return [each for each in self.running if not each.background]
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self._people += not sequence.background
+        self._waiting[sequence.background].append(sequence)
         self._worth_admitting = True
 
     def remove(self, sequence: Sequence, *, keep_prefix: bool = True) -> None:
+        self._people -= not sequence.background
         if sequence.slot == NO_SLOT:
-            self.waiting.remove(sequence)
+            self._waiting[sequence.background].remove(sequence)
         else:
             if (
                 sequence.digest
@@ -56,11 +77,19 @@ class Admission:
             self._stop(sequence, keep_prefix=keep_prefix)
         if sequence in self._suspects:
             self._acquit(sequence)
-        if not self.waiting:
+        if not any(self._waiting.values()):
             # A prefix that was read for a cancelled request can hold gigabytes.
             self._cache.cancel_prefetch()
         self._cache.limit_idle()
         self._worth_admitting = True
+
+    def make_room(self, cells: int) -> bool:
+        """False if a sequence must be preempted first."""
+        cache = self._cache
+        is_short = cache.used_cells + cells > cache.capacity.cells
+        if is_short and len(self.running) > 1 and any(each.background for each in self.running):
+            return cells <= cache.left_for_background().cells and cache.make_room(cells)
+        return cache.make_room(cells)
 
     def preempt_newest(self) -> None:
         """Send the newest sequence of the tenant that runs the most back to the waiting queue.
@@ -68,7 +97,10 @@ class Admission:
         It later resumes from whichever of its cells have not been evicted.
         """
         shares = self._shares()
-        sequence = max(reversed(self.running), key=lambda each: shares[each.tenant])
+        sequence = max(
+            reversed(self.running),
+            key=lambda each: (each.background, shares[each.background, each.tenant]),
+        )
         self._preempt(sequence)
         for follower in self.running:
             if follower.leader is sequence:
@@ -101,15 +133,12 @@ class Admission:
             leader = sequence.leader
             if leader and (leader.slot == NO_SLOT or leader.computed >= sequence.fork_at):
                 self.reassign_slot(sequence)
-        if self._worth_admitting or not self.running:
+        if self._worth_admitting or not self.contenders:
             self._worth_admitting = False
-            while (
-                self.waiting
-                and self._is_fetched(head := self.waiting.peek())
-                and self._try_admit(head)
-            ):
-                self.waiting.pop()
-            for sequence in self.waiting.heads():
+            waiting = self._waiting[not self.has_people]
+            while waiting and self._is_fetched(head := waiting.peek()) and self._admit(head):
+                waiting.pop()
+            for sequence in waiting.heads():
                 self._claim_share(sequence)
 
     def reassign_slot(self, sequence: Sequence) -> None:
@@ -123,8 +152,9 @@ class Admission:
             self._preempt(done)
             self._acquit(done)
         if self._suspects and not self.running:
-            self.waiting.remove(self._suspects[0])
-            self._try_admit(self._suspects[0])
+            suspect = self._suspects[0]
+            self._waiting[suspect.background].remove(suspect)
+            self._try_admit(suspect)
         return bool(self._suspects)
 
     def _acquit(self, sequence: Sequence) -> None:
@@ -135,44 +165,60 @@ class Admission:
 
     def _preempt(self, sequence: Sequence, *, keep_prefix: bool = True) -> None:
         self._stop(sequence, keep_prefix=keep_prefix)
-        self.waiting.put_back(sequence)
-        self.preemptions += 1
+        self._waiting[sequence.background].put_back(sequence)
+        # Background work is meant to give way, which is no sign that the cache is too small.
+        self.preemptions += not sequence.background
 
     def _is_fetched(self, sequence: Sequence) -> bool:
         """Running sequences go on while a spilled prefix is read. With none, it is waited for."""
-        if not self.running or self._cache.prefetch(sequence.namespace, sequence.reusable):
+        if not self.contenders or self._cache.prefetch(sequence.namespace, sequence.reusable):
             return True
         self._worth_admitting = True
         return False
 
-    def _shares(self) -> Counter[str]:
-        return Counter(sequence.tenant for sequence in self.running)
+    def _shares(self) -> Counter[tuple[bool, str]]:
+        return Counter((sequence.background, sequence.tenant) for sequence in self.running)
 
     def _claim_share(self, sequence: Sequence) -> None:
         """Preempt a tenant that runs more, since its replies could hold their room for minutes."""
         if not (self._is_owed_room(sequence) and self._is_fetched(sequence)):
             return
-        admitted = self._try_admit(sequence)
+        admitted = self._admit(sequence)
         while not admitted and self._is_owed_room(sequence):
             self.preempt_newest()
             admitted = self._try_admit(sequence)
         if admitted:
-            self.waiting.remove(sequence)
+            self._waiting[sequence.background].remove(sequence)
             # Its tenant may be owed more.
             self._worth_admitting = True
 
     def _is_owed_room(self, sequence: Sequence) -> bool:
-        shares = self._shares()
-        return shares[sequence.tenant] + 1 < max(shares.values())
+        shares, rank = self._shares(), sequence.background
+        peers = (count for (background, _), count in shares.items() if background == rank)
+        return shares[rank, sequence.tenant] + 1 < max(peers, default=0)
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Try to admit it, with whatever room background work can be made to give up."""
+        cache, need = self._cache, _cells_to_come(sequence)
+        while not sequence.background and any(each.background for each in self.running):
+            # A try without this much room would read a spilled prefix, only to drop it.
+            if cache.active_cells + need <= cache.capacity.cells and self._try_admit(sequence):
+                return True
+            self.preempt_newest()
+        return self._try_admit(sequence)
 
     def _try_admit(self, sequence: Sequence) -> bool:
         if len(self.running) >= self._max_running:
             return False
+        if sequence.background and self.running and not self._cache.left_for_background().slots:
+            return False
         self.running.append(sequence)
         matched = self._assign_slot(sequence)
-        promised = sum(_cells_to_come(each) for each in self.running)
-        fits = self._cache.active_cells + promised <= self._cache.capacity.cells
-        if not fits and len(self.running) > 1:
+        promised = sum(_cells_to_come(each) for each in self.contenders)
+        room = self._cache.capacity.cells - self._cache.active_cells
+        if sequence.background:
+            room = self._cache.left_for_background().cells
+        if promised > room and len(self.running) > 1:
             # Nothing overtakes it: a large request would otherwise starve behind small ones.
             self._stop(sequence)
             return False
@@ -187,7 +233,7 @@ class Admission:
         cache, reusable = self._cache, sequence.reusable
         matched = 0 if cache.rewinds_freely else cache.common_prefix(sequence.namespace, reusable)
         sequence.slot, sequence.computed = cache.acquire(
-            sequence.namespace, reusable, restores=not self._suspects
+            sequence.namespace, reusable, not self._suspects, background=sequence.background
         )
         sequence.prefill_end = len(sequence.tokens)
         sequence.leader, sequence.fork_at = self._find_leader(sequence, reusable)
@@ -218,7 +264,11 @@ class Admission:
             # Comparing one token rules most out, so that admitting a crowd stays cheap.
             may_beat = best < len(tokens) and other.tokens[best : best + 1] == [tokens[best]]
             is_prefilling = other.computed < other.prefill_end
-            if may_beat and is_prefilling and other.namespace == sequence.namespace:
+            # Background work stands still for this sequence, which must not wait for it in turn.
+            may_lead = other.namespace == sequence.namespace and (
+                sequence.background or not other.background
+            )
+            if may_beat and is_prefilling and may_lead:
                 common = min(common_length(other.tokens, tokens), other.prefill_end)
                 if common > max(best, other.computed):
                     leader, best = other, common
@@ -230,7 +280,8 @@ class Admission:
             self._cache.release(sequence.slot)
         else:
             self._cache.discard(sequence.slot)
-        sequence.slot, sequence.computed, sequence.leader = NO_SLOT, 0, None
+        sequence.slot, sequence.computed = NO_SLOT, 0
+        sequence.leader, sequence.fork_at = None, 0
 
 
 def _cells_to_come(sequence: Sequence) -> int:

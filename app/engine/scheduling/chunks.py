@@ -48,7 +48,8 @@ class ChunkSizer:
         self._tiled = _PrefillTimes()
         self._untiled = _PrefillTimes()
 
-    def chunk_tokens(self, depth: int) -> int:
+    def chunk_tokens(self, depth: int, longest: float = math.inf) -> int:
+        """A chunk aims at no more than `longest` seconds, as far as that stays efficient."""
         fixed = self._fixed
         budget = max(self._budget, _MIN_PREFILL_RATIO * max(self._decode_seconds, fixed))
         untiled = self._untiled.at(depth)
@@ -59,7 +60,7 @@ class ChunkSizer:
         # Chunks aim at a third of the budget. One tile may take all of it, since anything
         # smaller would about double the prompt's time.
         if fixed + tiled * TILE <= budget:
-            aim = min(budget, max(budget / 3, fixed / _FIXED_SHARE))
+            aim = min(budget, max(min(budget / 3, longest), fixed / _FIXED_SHARE))
             return max(1, int((aim - fixed) / tiled / TILE)) * TILE
         tokens = budget / 2 / (2 * tiled if untiled == math.inf else untiled)
         return max(1, int(tokens / _SMALLEST_CHUNK)) * _SMALLEST_CHUNK

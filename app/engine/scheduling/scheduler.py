@@ -1,5 +1,7 @@
 """Builds each step's batch from the running sequences, and records its outcome."""
 
+import math
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -9,8 +11,14 @@ from app.engine.runner import BatchEntry, Logits, Media, is_poisoned
 from app.engine.scheduling.adapters import AdapterRotation
 from app.engine.scheduling.admission import Admission
 from app.engine.scheduling.chunks import TILE, ChunkSizer
+from app.engine.scheduling.shares import TimeShares
 from app.engine.sequence import Sequence
 from app.engine.speculation.speculator import Speculator
+
+# A pass cannot be interrupted, so whoever comes must wait for it. For this much of the device's
+# time after serving a person, background work keeps its prefills this short.
+_WARY_SECONDS = 30.0
+_WARY_CHUNK_SECONDS = 0.1
 
 
 @dataclass(slots=True)
@@ -44,13 +52,21 @@ class ScheduledBatch:
         self.entries.append(BatchEntry(sequence.slot, sequence.position, tokens, outputs))
         self.tokens += count
 
+    @property
+    def is_background(self) -> bool:
+        return self.sequences[0].background
+
     def first_rows(self) -> list[int]:
         """Where each entry's logits begin."""
         return list(accumulate([entry.outputs for entry in self.entries[:-1]], initial=0))
 
 
 class Scheduler:
-    """Alternates chunked prefill with decode, so that a long prompt does not stall the streams."""
+    """Gives each pass to the tenant that has had the least time, and people's before any other.
+
+    A tenant's own passes alternate chunked prefill with decode, so that its long prompt does not
+    stall its streams.
+    """
 
     def __init__(
         self,
@@ -65,21 +81,35 @@ class Scheduler:
         self._capacity = cache.capacity
         self._sizer = sizer
         self.speculator = speculator
-        self._prefilled_last = False
+        self._holds_background = False
+        self._shares = TimeShares()
+        # The tenants whose last pass was a prefill.
+        self._prefilled_last: set[str] = set()
+        self._since_people = math.inf
+
+    @property
+    def is_held(self) -> bool:
+        return self._holds_background and not self.admission.has_people
+
+    def hold_background(self, is_on: bool) -> None:
+        """People have begun, or have ceased, to use the device through another model."""
+        self._holds_background, self._since_people = is_on, 0.0
 
     @property
     def decodes_next(self) -> bool:
         """Whether the next batch is sure to be a decode, and so a short one."""
-        running = self.admission.running
-        is_settled = bool(running) and not self.admission.may_admit
+        running = self.admission.contenders
+        is_settled = bool(running) and not (self.admission.may_admit or self.is_held)
         return is_settled and all(each.computed >= each.prefill_end for each in running)
 
     def schedule(self) -> ScheduledBatch | None:
         """The next batch, with room made for it in the KV cache; None if nothing can run."""
+        if self.is_held:
+            return None
         self.admission.refresh()
-        while self.admission.running:
-            batch = self._next_batch()
-            if self.cache.make_room(batch.tokens):
+        while contenders := self.admission.contenders:
+            batch = self._next_batch(contenders)
+            if self.admission.make_room(batch.tokens):
                 if self.speculator and not batch.is_prefill:
                     self._add_drafts(batch, self.speculator)
                 return batch
@@ -88,7 +118,7 @@ class Scheduler:
 
     def commit(self, batch: ScheduledBatch, seconds: float) -> None:
         """Record a batch that ran. Its sequences already hold the tokens chosen from its logits."""
-        self._prefilled_last = batch.is_prefill
+        self._charge(batch, seconds)
         if batch.is_prefill:
             self.admission.prefilled_tokens += batch.tokens
             if batch.media is None:
@@ -135,19 +165,40 @@ class Scheduler:
         self.admission.preempt_newest()
         return True
 
+    def _charge(self, batch: ScheduledBatch, seconds: float) -> None:
+        work: Counter[str] = Counter()
+        for sequence, entry in zip(batch.sequences, batch.entries, strict=True):
+            work[sequence.tenant] += len(entry.tokens) if batch.is_prefill else 1
+        self._shares.end_pass(work, seconds, is_prefill=batch.is_prefill)
+        self._since_people = self._since_people + seconds if batch.is_background else 0.0
+        if batch.is_prefill:
+            self._prefilled_last.update(work)
+        else:
+            self._prefilled_last.difference_update(work)
+
     def _may_be_ragged(self, sequences: list[Sequence]) -> bool:
         return self._capacity.takes_ragged or len(sequences) == 1
 
-    def _next_batch(self) -> ScheduledBatch:
+    def _next_batch(self, contenders: list[Sequence]) -> ScheduledBatch:
         decoding, prefilling = [], []
-        for sequence in self.adapters.eligible(self.admission.running):
+        for sequence in self.adapters.eligible(contenders):
             if sequence.computed >= sequence.prefill_end:
                 decoding.append(sequence)
             elif sequence.leader is None:
                 prefilling.append(sequence)
-        if decoding and (self._prefilled_last or not prefilling):
-            return self._decode_batch(decoding)
-        return self._prefill_batch(prefilling, streams_wait=bool(decoding))
+        prefilling.sort(key=lambda sequence: sequence.prefill_order)
+        streams = dict.fromkeys(each.tenant for each in decoding)
+        prompts = dict.fromkeys(each.tenant for each in prefilling)
+        lead = self._shares.begin_pass(prompts | streams)
+        if lead in streams and (lead in self._prefilled_last or lead not in prompts):
+            return self._decode_batch(self._shares.decoding(decoding))
+        prefilling = sorted(self._shares.level(prefilling), key=lambda each: each.tenant != lead)
+        first, room = prefilling[0], self._capacity.batch_tokens
+        if first.background and self._since_people < _WARY_SECONDS:
+            room = min(room, self._sizer.chunk_tokens(first.computed, _WARY_CHUNK_SECONDS))
+        elif streams or len(prompts) > 1:
+            room = min(room, self._sizer.chunk_tokens(first.computed))
+        return self._prefill_batch(prefilling, room)
 
     def _decode_batch(self, sequences: list[Sequence]) -> ScheduledBatch:
         batch = ScheduledBatch(is_prefill=False)
@@ -159,17 +210,14 @@ class Scheduler:
             batch.add(sequence, count, outputs=int(count == pending))
         return batch
 
-    def _prefill_batch(self, sequences: list[Sequence], *, streams_wait: bool) -> ScheduledBatch:
-        sequences.sort(key=lambda sequence: sequence.prefill_order)
+    def _prefill_batch(self, sequences: list[Sequence], room: int) -> ScheduledBatch:
         batch = ScheduledBatch(is_prefill=True)
         first = sequences[0]
         if first.computed in first.media:
             batch.media = first.media[first.computed]
             batch.add(first, len(batch.media.ids), outputs=0)
             return batch
-        room, outputs_left = self._capacity.batch_tokens, self._capacity.outputs
-        if streams_wait:
-            room = min(room, self._sizer.chunk_tokens(first.computed))
+        outputs_left = self._capacity.outputs
         for sequence in sequences if self._capacity.takes_ragged else [first]:
             wanted = _next_stop(sequence) - sequence.computed
             # Part of a long prompt would delay the first tokens of those already scheduled, so it
@@ -190,7 +238,7 @@ class Scheduler:
         room = min(
             self._capacity.batch_tokens - batch.tokens, self._capacity.outputs - len(batch.entries)
         )
-        if len(self.admission.running) > 1:
+        if len(self.admission.contenders) > 1:
             # Like a prompt, a long draft holds up everyone else.
             room = min(room, self._sizer.chunk_tokens(batch.entries[0].position))
         drafts = speculator.draft(batch.sequences, batch.entries, room)

@@ -1,0 +1,74 @@
+"""Shares the device's time among tenants: whose pass comes next, and who else is in it."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from app.engine.sequence import Sequence
+
+# A tenant that has had its share still joins a decode that it slows by no more than this.
+_CHEAP_RIDE = 1.5
+# Decodes for which a timing is believed, since contexts grow and machines drift.
+_TRUST = 256
+
+
+class TimeShares:
+    """Start-time fair queueing over passes. The tenant that has had the least time leads the next.
+
+    Turns alone are not fair: one pass may hold a token of one tenant, or 512 of another. Tenants
+    that are level share their passes, so equal streams are batched just as one tenant's would be.
+    """
+
+    def __init__(self) -> None:
+        # The time that the last lead had had. Nobody is behind it, so a rest earns no credit.
+        self._now = 0.0
+        self._used: dict[str, float] = {}
+        self._level: set[str] = set()
+        self._last_decode = 0.0
+        # By the power of two of a decode's streams: its seconds, and when those expire.
+        self._timings: dict[int, tuple[float, int]] = {}
+        self._decodes = 0
+
+    def begin_pass(self, tenants: Iterable[str]) -> str:
+        """The tenant that leads the next pass. Among equals, the first does."""
+        used = {tenant: max(self._used.get(tenant, 0.0), self._now) for tenant in tenants}
+        lead = min(used, key=used.__getitem__)
+        self._now = used[lead]
+        self._level = {each for each in used if used[each] <= self._now + self._last_decode}
+        # A debt outlasts its tenant's requests, or short requests would never pay.
+        self._used = {each: debt for each, debt in self._used.items() if debt > self._now} | used
+        return lead
+
+    def level(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Those whose tenants are within one decode of the lead."""
+        return [each for each in sequences if each.tenant in self._level]
+
+    def decoding(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Those that the next decode takes. A GPU decodes many for about the price of one."""
+        level = self.level(sequences)
+        if len(level) == len(sequences):
+            return sequences
+        alone, together = self._seconds(len(level)), self._seconds(len(sequences))
+        return sequences if together <= _CHEAP_RIDE * alone < math.inf else level
+
+    def end_pass(self, work: Counter[str], seconds: float, *, is_prefill: bool) -> None:
+        """Charge each tenant about what its part would have taken alone. Rides are free.
+
+        `work` counts a prefill's tokens, or a decode's streams.
+        """
+        paying = {tenant: count for tenant, count in work.items() if tenant in self._level}
+        whole = work.total() if is_prefill else max(paying.values())
+        for tenant, count in paying.items():
+            self._used[tenant] += seconds * count / whole
+        if not is_prefill:
+            self._decodes += 1
+            self._last_decode = seconds
+            self._timings[_size(work.total())] = seconds, self._decodes + _TRUST
+
+    def _seconds(self, streams: int) -> float:
+        seconds, expires = self._timings.get(_size(streams), (math.inf, 0))
+        return seconds if expires >= self._decodes else math.inf
+
+
+def _size(streams: int) -> int:
+    return (streams - 1).bit_length()
