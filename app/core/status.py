@@ -66,6 +66,8 @@ class ModelStatus:
     running: int
     # Waiting for the model to load, or for room in its cache.
     waiting: int
+    # Background requests that wait, which `waiting` leaves out.
+    deferred: int
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
     # Counted since the model was added to the pool.

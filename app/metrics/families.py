@@ -14,7 +14,7 @@ from app.metrics.model_metrics import ModelMetrics, TokenCounts
 
 # A sample's label values, then its value. None leaves the series out.
 Row = tuple[Sequence[str], float | None]
-Counts = Iterable[tuple[str, int]]
+Counts = Iterable[tuple[str, float]]
 
 
 def _family(name: str, help_text: str, labels: Sequence[str], rows: Iterable[Row]) -> Metric:
@@ -57,6 +57,8 @@ _MODEL_COUNTERS: tuple[tuple[str, str, Callable[[ModelMetrics], float]], ...] = 
 _MODEL_BREAKDOWNS: tuple[tuple[str, str, str, Callable[[ModelMetrics], Counts]], ...] = (
     ("requests_total", "Admitted requests that ended.", "outcome", lambda m: m.outcomes.items()),
     ("finish_reasons_total", "Choices that ended.", "reason", lambda m: m.finish_reasons.items()),
+    ("device_seconds_total", "Step time, for people (default) or background work (flex).", "tier",
+     lambda m: m.device_seconds.items()),
     ("model_evictions_total", "Times unloaded.", "reason", lambda m: m.evictions.items()),
     ("prompt_cache_missed_tokens_total", "Prompt tokens prefilled after a cache miss.", "cause",
      lambda m: m.missed_tokens.items()),
@@ -70,6 +72,7 @@ _MODEL_GAUGES: tuple[tuple[str, str, Callable[[ModelStatus], float]], ...] = (
     ("decode_tokens_per_second", "Recent reply speed.", lambda s: s.decode_tokens_per_second),
     ("requests_running", "Requests being computed.", lambda s: s.running),
     ("requests_waiting", "Requests waiting for the model or for KV cells.", lambda s: s.waiting),
+    ("requests_deferred", "Background requests waiting for their turn.", lambda s: s.deferred),
     ("kv_cache_usage_ratio", "Share of KV cells held by running requests.",
      lambda s: _share(s.active_cells, s.cache_tokens)),
     ("kv_cache_filled_ratio", "Share of KV cells in use, idle prefixes included.",

@@ -55,7 +55,8 @@ class JobMeter:
             counts.generated += delta.tokens
         if self._last_token is None:
             self._request.note_token(now)
-        elif now != self._last_token:  # Choices that share a frame are one output.
+        elif self._request.is_timed and now != self._last_token:
+            # Choices that share a frame are one output.
             model.inter_token.observe(gap := now - self._last_token)
             model.per_token.observe(gap / max(delta.tokens, 1))
         self._last_token = now

@@ -56,6 +56,7 @@ class ModelMetrics:
         self.accepted_from = Counter(dict.fromkeys(_DRAFTERS, 0))
         self.prefill = Throughput()
         self.decode = Throughput()
+        self.device_seconds = {"default": 0.0, "flex": 0.0}
         self.overhead_seconds = 0.0
         self.preemptions = 0
         self.outcomes: dict[Outcome, int] = dict.fromkeys(get_args(Outcome), 0)
@@ -102,6 +103,8 @@ class ModelMetrics:
     def record_step(self, step: Step, now: float) -> None:
         self.prefill.add(step.prefill_tokens, step.prefill_seconds, now)
         self.decode.add(step.decode_tokens, step.decode_seconds, now)
+        tier = "flex" if step.background else "default"
+        self.device_seconds[tier] += step.prefill_seconds + step.decode_seconds
         self.overhead_seconds += step.overhead_seconds
         self.preemptions += step.preemptions
         for _ in range(step.passes if step.sequences else 0):

@@ -92,10 +92,13 @@ class Metrics:
         self._statuses = statuses
         self._hardware = hardware
 
-    def meter(self, model: str, tenant: str, admitted: float, now: float) -> JobMeter:
+    def meter(
+        self, model: str, tenant: str, admitted: float, now: float, *, background: bool = False
+    ) -> JobMeter:
         key = tenant if tenant in self._keys else _ANONYMOUS
         counts = self._keys[key], self._key_usage.counts(key, model)
-        return JobMeter(self.models[model], counts, RequestMeter(self.models[model], admitted, now))
+        request = RequestMeter(self.models[model], admitted, now, background)
+        return JobMeter(self.models[model], counts, request)
 
     def rejected(self, model: str | None, reason: str | None) -> None:
         """Count a refusal by its reason or error code.

@@ -7,7 +7,9 @@ from app.metrics.model_metrics import ModelMetrics, Outcome
 class RequestMeter:
     """A request succeeds when all of its jobs have. Otherwise the first that does not decides."""
 
-    def __init__(self, model: ModelMetrics, admitted: float, now: float) -> None:
+    def __init__(self, model: ModelMetrics, admitted: float, now: float, background: bool) -> None:
+        # Background work is meant to wait, so its latencies would only set off alerts.
+        self.is_timed = not background
         self._model = model
         self._admitted = admitted
         self._wait = now - admitted
@@ -28,7 +30,7 @@ class RequestMeter:
             self._queue = max(self._queue, at - self._admitted - self._wait)
 
     def note_token(self, now: float) -> None:
-        if not self._has_token:
+        if self.is_timed and not self._has_token:
             self._has_token = True
             self._model.first_token.observe(now - self._admitted)
 
@@ -53,10 +55,12 @@ class RequestMeter:
     def _succeed(self, now: float) -> None:
         self.end("success")
         model = self._model
-        model.total_time.observe(now - self._admitted)
-        model.queue_time.observe(self._wait + self._queue)
-        model.prefill_time.observe(self._prefill)
         model.prompt_size.observe(self._prompt)
         if self._generated:
-            model.decode_time.observe(self._decode)
             model.reply_size.observe(self._generated)
+        if self.is_timed:
+            model.total_time.observe(now - self._admitted)
+            model.queue_time.observe(self._wait + self._queue)
+            model.prefill_time.observe(self._prefill)
+            if self._generated:
+                model.decode_time.observe(self._decode)

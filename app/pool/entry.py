@@ -7,17 +7,17 @@ Each event records what has happened and then calls `_advance`, which never awai
 sees a state that is half changed, and none of this needs a lock.
 
 An entry asks nothing of the loader. It only announces that it has changed, and the loader decides
-what follows. Its neighbours `watch`, `idle`, `grace` and `failures` keep timers and policies.
+what follows. Its neighbours `watch`, `idle`, `grace` and `failures` keep timers and policies, and
+`demand` knows who holds the model and who waits for it.
 """
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from app.config.model import ModelSettings
 from app.core.devices import Memory
@@ -29,7 +29,8 @@ from app.core.status import State
 from app.hub.store import Hub
 from app.metrics.model_metrics import EvictionReason
 from app.metrics.registry import Metrics
-from app.pool.failures import Failures, own_copy
+from app.pool.demand import Claim, Demand, Waiter
+from app.pool.failures import Failures
 from app.pool.files import FileChange, FileStamps
 from app.pool.grace import Grace
 from app.pool.idle import IdleTimer
@@ -90,26 +91,11 @@ class ModelInstance:
 StartWorker = Callable[[Sources], Awaitable[ModelInstance | None]]
 
 
-class _ExplicitLoad:
-    """Waits for a model on behalf of a preload or an operator. It does not count as a request."""
-
-
-class _Waiter(NamedTuple):
-    answer: asyncio.Future[None]
-    since: float
-    tenant: str
-    # For a reply that has been paused: the context that it began with.
-    context: int
-
-
 class PoolEntry:
-    """One configured model: its state, its worker, and who is using it or waiting for it.
+    """One configured model: its state and its worker.
 
-    A *holder* keeps the model loaded, and a *waiter* becomes a holder once the model is ready.
-    Each is a `Lease` or an `_ExplicitLoad`.
-
-    `on_change` is called after each event that leaves the model without holders, and `on_exit` with
-    a worker's memory once its process has gone.
+    `on_change` is called after each event that may change what the loader decides, and `on_exit`
+    with a worker's memory once its process has gone.
     """
 
     def __init__(
@@ -142,8 +128,7 @@ class PoolEntry:
         self.watch = FileWatch(lambda: self.busy, self._file_changed)
         self.idle = IdleTimer(self._advance)
         self.idle.configure(idle_timeout, pinned=settings.pinned)
-        self.last_used = 0.0
-        self.last_admitted = self.last_served = -math.inf
+        self.demand = Demand()
         # What the last load took. It outlives the worker.
         self.load_seconds: float | None = None
         # Set while a removed model finishes its requests, and called once nothing of it is left.
@@ -154,8 +139,8 @@ class PoolEntry:
         self._on_exit = on_exit
         self._count_rejection = metrics.rejected
         self._queue_depth = queue_depth
-        self._holders: set[object] = set()
-        self._waiters: dict[object, _Waiter] = {}
+        # A person waits for the room that it is draining to give up.
+        self._is_awaited_by_people = False
         # Each has its explanation for the log.
         self._drain_reasons: dict[EvictionReason, str] = {}
         # The next load will have other weights than this one.
@@ -168,34 +153,11 @@ class PoolEntry:
 
     @property
     def busy(self) -> bool:
-        return bool(self._holders)
+        return bool(self.demand.holders)
 
     @property
     def needs_load(self) -> bool:
-        return bool(self._waiters) and not (self.instance or self._loading)
-
-    @property
-    def has_waiters(self) -> bool:
-        return bool(self._waiters)
-
-    @property
-    def waiting_requests(self) -> int:
-        return sum(not isinstance(waiter, _ExplicitLoad) for waiter in self._waiters)
-
-    @property
-    def waiting_since(self) -> float | None:
-        """When the oldest waiter arrived. None if an operator or a preload is among them."""
-        if self.waiting_requests < len(self._waiters):
-            return None
-        return min((waiter.since for waiter in self._waiters.values()), default=None)
-
-    @property
-    def paused_context(self) -> int:
-        """The longest context that a paused reply counts on, or 0 if none is paused."""
-        return max((waiter.context for waiter in self._waiters.values()), default=0)
-
-    def waiting_tenants(self) -> set[str]:
-        return {waiter.tenant for waiter in self._waiters.values()}
+        return bool(self.demand.waiters) and not (self.instance or self._loading)
 
     # The transitions.
 
@@ -203,26 +165,29 @@ class PoolEntry:
         assert state == self.state or (self.state, state) in _TRANSITIONS, (self.state, state)
         self.state = state
 
-    def _advance(self) -> None:
+    def _advance(self, *, people_have_left: bool = False) -> None:
         """Take whichever step the holders, the waiters and the drain reasons now call for."""
         if self.instance:
             self._enter("draining" if self._drain_reasons else "ready")
             if self.state == "ready":
-                self._answer_waiters()
+                self.demand.admit_waiters()
+                self.watch.keep_checking()
             self._pause_if_due(self.instance)
-            if not self._holders:
+            if not self.busy:
                 self._evict_if_due()
-        elif self._on_gone and not self._waiters:
+        elif self._on_gone and not self.demand.waiters:
             self._leave(self._on_gone)
-        if not self._holders:
+        if not self.busy or self.demand.people_wait or people_have_left:
             self._on_change(self)
 
     def _pause_if_due(self, instance: ModelInstance) -> None:
-        is_awaited = "room" in self._drain_reasons or (self.state == "draining" and self._waiters)
-        if is_awaited and self._holders:
+        demand, makes_room = self.demand, "room" in self._drain_reasons
+        if self.busy and (makes_room or (self.state == "draining" and demand.waiters)):
             can_resume = not self._is_superseded and instance.files.exist()
             has_ended = self._grace.has_ended(instance.load_seconds, can_resume=can_resume)
-            instance.worker.set_pausing(has_ended)
+            is_urgent = demand.people_wait or (makes_room and self._is_awaited_by_people)
+            at_once = is_urgent and can_resume and not demand.people_hold
+            instance.worker.set_pausing(has_ended or at_once, at_once=at_once)
         else:
             self._grace.reset()
             instance.worker.set_pausing(False)
@@ -231,9 +196,9 @@ class PoolEntry:
         # The loader evicts for room itself, once all of its victims are idle.
         if reason := next((each for each in self._drain_reasons if each != "room"), None):
             self.evict(reason, self._drain_reasons[reason])
-        elif self._on_gone and not self._waiters:
+        elif self._on_gone and not self.demand.waiters:
             self.evict("removed", "it is no longer served")
-        elif self.idle.has_expired(self.last_used):
+        elif self.idle.has_expired(self.demand.last_used):
             self.evict("idle", f"it has not been used for {self.idle.timeout:g} s")
 
     def _leave(self, on_gone: Callable[[], None]) -> None:
@@ -251,7 +216,7 @@ class PoolEntry:
             await self.wait_for_exit()
             self._check_available()
         except CorralError as error:
-            self._answer_waiters(error)
+            self.demand.refuse_waiters(error)
             return
         self._enter("loading")
         self.failures.tried_files = None
@@ -265,7 +230,8 @@ class PoolEntry:
         except Exception as error:
             self.failures.load_failed(error)
             self._enter("failed")
-            self._answer_waiters(self.failures.cause)
+            assert self.failures.cause
+            self.demand.refuse_waiters(self.failures.cause)
         else:
             if instance:
                 self._load_succeeded(instance)
@@ -280,7 +246,7 @@ class PoolEntry:
         self.watch.files, self.progress = instance.files, None
         self.failures.load_succeeded()
         self.load_seconds = instance.load_seconds
-        self.last_used = time.monotonic()
+        self.demand.note_loaded()
         self._unloaded.clear()
         instance.worker.on_lost = self._worker_lost
         self._advance()
@@ -320,7 +286,7 @@ class PoolEntry:
         self.idle.keep_alive(None)
         self._grace.reset()
         self._is_superseded = False
-        self._holders.clear()
+        self.demand.holders.clear()
         self._drain_reasons.clear()
         self._unloaded.set()
         self._advance()
@@ -341,6 +307,13 @@ class PoolEntry:
         """A loaded model drains for as long as any reason stands."""
         if self.instance and reason not in self._drain_reasons:
             self._drain_reasons[reason] = why
+            self._advance()
+
+    def make_room(self, *, for_people: bool) -> None:
+        """Drain for another model's sake. For people's, background work gets no grace."""
+        was_for_people, self._is_awaited_by_people = self._is_awaited_by_people, for_people
+        self.drain("room")
+        if for_people != was_for_people:
             self._advance()
 
     def stop_draining(self, reason: EvictionReason) -> None:
@@ -374,7 +347,7 @@ class PoolEntry:
     # Events from operators, and from the server's start and end.
 
     async def load(self) -> None:
-        holder = _ExplicitLoad()
+        holder = Claim("operator")
         await self._hold(holder)
         self.release(holder)
 
@@ -392,7 +365,7 @@ class PoolEntry:
 
     async def unload(self) -> None:
         """Abandon any load, let the requests that hold the model finish, and then evict it."""
-        while self._loading and self.paused_context:
+        while self._loading and self.demand.paused_context:
             await asyncio.wait([self._loading])
         if self._loading:
             message = f"The model {self.id!r} was unloaded while it loaded."
@@ -421,7 +394,7 @@ class PoolEntry:
         await self.wait_for_exit()
 
     async def _abandon_load(self, refusal: CorralError) -> None:
-        self._answer_waiters(refusal)
+        self.demand.refuse_waiters(refusal)
         if self._loading:
             self._loading.cancel()
             await asyncio.wait([self._loading])
@@ -462,9 +435,8 @@ class PoolEntry:
     def remove(self, on_gone: Callable[[], None]) -> None:
         """Serve the requests that hold the model or wait for it, and then stop for good."""
         self._on_gone = on_gone
-        for waiter in [each for each in self._waiters if isinstance(each, _ExplicitLoad)]:
-            if not (answer := self._waiters.pop(waiter).answer).done():
-                answer.set_exception(UnavailableError(f"The model {self.id!r} was removed."))
+        refusal = UnavailableError(f"The model {self.id!r} was removed.")
+        self.demand.refuse_waiters(refusal, only_operators=True)
         self._advance()
 
     def _file_changed(self, change: FileChange) -> None:
@@ -480,11 +452,10 @@ class PoolEntry:
 
     # Events from requests.
 
-    async def acquire(self, holder: object) -> ModelInstance:
+    async def acquire(self, holder: Claim) -> ModelInstance:
         """Wait until the model is ready, and keep it loaded until `release`."""
         try:
-            is_full = len(self._holders) + len(self._waiters) >= self._queue_depth
-            if is_full and holder not in self._holders:
+            if self.demand.has_reached(self._queue_depth, holder):
                 raise OverloadedError(
                     f"The model {self.id!r} already has {self._queue_depth} requests "
                     "(limits.queue_depth). Try again shortly."
@@ -497,12 +468,12 @@ class PoolEntry:
             self.metrics.outcomes["cancelled"] += 1
             raise
 
-    async def step_aside(self, holder: object, context: int) -> ModelInstance:
+    async def step_aside(self, holder: Claim, context: int) -> ModelInstance:
         """A holder whose reply has been paused waits for the model again.
 
         It is a waiter before anything else happens, or a removed model would leave without it.
         """
-        self._let_go(holder)
+        self.demand.let_go(holder)
         try:
             return await self._hold(holder, context)
         except CorralError:
@@ -515,32 +486,27 @@ class PoolEntry:
             self.idle.keep_alive(seconds)
             self._advance()
 
-    def release(self, holder: object) -> None:
-        self._waiters.pop(holder, None)
-        self._let_go(holder)
-        self._advance()
+    def release(self, holder: Claim) -> None:
+        self.demand.waiters.pop(holder, None)
+        self.demand.let_go(holder)
+        self._advance(people_have_left=holder.kind == "person" and not self.demand.people_hold)
 
-    def _let_go(self, holder: object) -> None:
-        if holder in self._holders:
-            self._holders.remove(holder)
-            self.last_used = time.monotonic()
-            if not isinstance(holder, _ExplicitLoad):
-                self.last_served = self.last_used
-
-    async def _hold(self, holder: object, paused_context: int = 0) -> ModelInstance:
+    async def _hold(self, holder: Claim, paused_context: int = 0) -> ModelInstance:
         arrived = time.monotonic()
-        if self.instance and holder not in self._holders:
+        if self.instance and holder not in self.demand.holders:
             self.instance.worker.check_alive()
             self.watch.check()
         elif self.state == "failed" and self.failures.may_be_repaired:
             self.reset_failures()
         if self.state == "ready":
-            self._admit(holder)
+            self.demand.admit(holder)
+            self.watch.keep_checking()
         # This is a loop because the worker can die between the answer and this task's next turn.
-        while not (self.instance and holder in self._holders):
+        while not (self.instance and holder in self.demand.holders):
             self._check_available()
             answer = asyncio.get_running_loop().create_future()
-            self._waiters[holder] = _Waiter(answer, arrived, current_tenant.get(), paused_context)
+            waiter = Waiter(answer, arrived, current_tenant.get(), paused_context)
+            self.demand.waiters[holder] = waiter
             self._advance()
             try:
                 await answer
@@ -549,27 +515,8 @@ class PoolEntry:
                 raise
         return self.instance
 
-    def _admit(self, holder: object) -> None:
-        if holder not in self._holders and not isinstance(holder, _ExplicitLoad):
-            self.last_admitted = time.monotonic()
-        self._holders.add(holder)
-        self.watch.keep_checking()
-
     def _check_available(self) -> None:
         if self._closed:
             raise UnavailableError(self._closed)
         if self.state == "failed":
             self.failures.refuse_if_too_soon()
-
-    def _answer_waiters(self, refusal: CorralError | None = None) -> None:
-        """Make every waiter a holder, or else refuse them all."""
-        waiters, self._waiters = self._waiters, {}
-        for waiter, (answer, *_) in waiters.items():
-            # A cancelled waiter stays listed until its task's next turn.
-            if answer.done():
-                continue
-            if refusal:
-                answer.set_exception(own_copy(refusal))
-            else:
-                answer.set_result(None)
-                self._admit(waiter)

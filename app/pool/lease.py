@@ -13,6 +13,7 @@ from app.core.errors import CorralError, UnavailableError
 from app.core.jobs import Job
 from app.core.loading import ModelInfo
 from app.core.timeline import Timeline
+from app.pool.demand import Claim
 from app.pool.entry import ModelInstance, PoolEntry
 from app.pool.files import FileChange
 from app.pool.workers.events import Events, Watcher
@@ -29,8 +30,9 @@ class Lease:
 
     info: ModelInfo
 
-    def __init__(self, entry: PoolEntry, reader_buffer: int) -> None:
+    def __init__(self, entry: PoolEntry, reader_buffer: int, *, background: bool = False) -> None:
         self._entry = entry
+        self._claim = Claim("background" if background else "person")
         self._reader_buffer = reader_buffer
         self._admitted = time.monotonic()
         # Seconds spent waiting for the model.
@@ -99,7 +101,7 @@ class Lease:
 
     async def _acquire(self) -> ModelInstance:
         started = time.monotonic()
-        instance = await self._entry.acquire(self)
+        instance = await self._entry.acquire(self._claim)
         self.info = instance.info
         self.load_seconds += time.monotonic() - started
         return instance
@@ -110,7 +112,7 @@ class Lease:
         """Let the model go, and return its next load, if paused jobs can go on there."""
         started, phase = time.monotonic(), timeline.phase
         timeline.enter("load")
-        instance = await self._entry.step_aside(self, last.placement.options.context)
+        instance = await self._entry.step_aside(self._claim, last.placement.options.context)
         self.load_seconds += time.monotonic() - started
         if timeline.phase == "load":
             timeline.enter(phase)
@@ -122,4 +124,4 @@ class Lease:
         return instance
 
     def _release(self) -> None:
-        self._entry.release(self)
+        self._entry.release(self._claim)

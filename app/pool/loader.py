@@ -8,6 +8,7 @@ returns the loaded model to its entry.
 import asyncio
 import dataclasses
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -27,7 +28,7 @@ from app.pool.entry import ModelInstance, PoolEntry
 from app.pool.files import FileChangedError, FileStamps
 from app.pool.placement.eviction import Resident, choose_victims
 from app.pool.placement.fit import DoesNotFitError
-from app.pool.placement.swapping import WaitingLoad, swap_time
+from app.pool.placement.swapping import WaitingLoad, people_leave, swap_time
 from app.pool.planning.placer import Placement, Placer, UnloadedModel
 from app.pool.sources import Fetcher, Sources
 from app.pool.workers.client import WorkerClient
@@ -39,6 +40,15 @@ _RETURN_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 # A file that changes during this many loads in a row is still being written.
 _FILE_ATTEMPTS = 3
+# Background work asks this often whether people still wait for other models.
+_STAND_BACK_SECONDS = 2.0
+
+
+class _PeopleFirstError(Exception):
+    """A load that only background work waits for must not evict before this time."""
+
+    def __init__(self, until: float) -> None:
+        self.until = until
 
 
 class Loader:
@@ -64,6 +74,7 @@ class Loader:
         self._turn_began = 0.0
         self._swap_timer: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
+        self._standing_back: WeakKeyDictionary[PoolEntry, asyncio.Event] = WeakKeyDictionary()
         # The GPU memory of workers that have exited, each with the time until which it is awaited.
         self._returning: list[tuple[float, Memory]] = []
         self._abandoned: WorkerClient | None = None
@@ -75,6 +86,8 @@ class Loader:
         if entry.needs_load:
             entry.begin_load(partial(self._load_whole_files, entry))
         self._changed.set()
+        if changed := self._standing_back.get(entry):
+            changed.set()
 
     def worker_exited(self, memory: Memory) -> None:
         """Count on this memory coming back, so that no model is evicted while the driver lags."""
@@ -109,17 +122,37 @@ class Loader:
                 raise error from None
 
     async def _load(self, entry: PoolEntry, sources: Sources, shrink: bool) -> ModelInstance | None:
+        while True:
+            try:
+                return await self._load_in_turn(entry, sources, shrink)
+            except _PeopleFirstError as error:
+                await self._stand_back(entry, error.until)
+            if not entry.demand.waiters:
+                return None
+
+    async def _stand_back(self, entry: PoolEntry, until: float) -> None:
+        """Wait, with no lock held, for as long as only background work wants the model."""
+        changed = self._standing_back[entry] = asyncio.Event()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(until - time.monotonic()):
+                while entry.demand.waiters and not entry.demand.people_wait:
+                    await changed.wait()
+                    changed.clear()
+
+    async def _load_in_turn(
+        self, entry: PoolEntry, sources: Sources, shrink: bool
+    ) -> ModelInstance | None:
         # A model that fits without evicting need not queue behind one that waits for a long reply.
         is_queued = self._eviction_lock.is_held
         if is_queued and (instance := await self._attempt(entry, sources, shrink, may_evict=False)):
             return instance
-        async with self._eviction_lock.hold(entry.waiting_tenants):
+        async with self._eviction_lock.hold(entry.demand.waiting_tenants):
             self._turn_began = time.monotonic()
             try:
                 while True:
                     self._changed.clear()
                     instance = await self._attempt(entry, sources, shrink, may_evict=True)
-                    if instance or not entry.has_waiters:
+                    if instance or not entry.demand.waiters:
                         return instance
                     await self._changed.wait()
             finally:
@@ -130,7 +163,7 @@ class Loader:
         self, entry: PoolEntry, sources: Sources, shrink: bool, may_evict: bool
     ) -> ModelInstance | None:
         """Load the model, unless it must first wait for its turn to evict, or for a busy victim."""
-        async with self._load_lock.hold(entry.waiting_tenants):
+        async with self._load_lock.hold(entry.demand.waiting_tenants):
             worker: WorkerClient | None = None
             began, swapped = 0.0, False
             try:
@@ -181,7 +214,7 @@ class Loader:
             # A model that was unloaded meanwhile is no longer a resident, yet still has its memory.
             if not any(other.exiting for other in self._entries.values()):
                 break
-        residents = self._residents()
+        residents = self._residents(for_people=entry.demand.people_wait)
         missing = self._missing(need, self._still_returning())
         victims = choose_victims(residents, missing, self.settings.max_models)
         if victims is None:
@@ -197,7 +230,7 @@ class Loader:
     ) -> tuple[Placement, Memory]:
         """A context follows the free memory, but a paused reply must get its own back if it can."""
         placement, need = await self._plan(entry, entry.settings, sources, shrink)
-        wanted = entry.paused_context
+        wanted = entry.demand.paused_context
         if placement.options.context < wanted and entry.settings.context is None and not shrink:
             settings = entry.settings.model_copy(update={"context": wanted})
             with suppress(DoesNotFitError):
@@ -237,16 +270,26 @@ class Loader:
 
     def _may_swap(self, entry: PoolEntry, victims: list[Resident]) -> bool:
         """Whether the victims can go now. They start to drain once their turn has ended."""
-        if not entry.has_waiters:
+        demand, now = entry.demand, time.monotonic()
+        if not demand.waiters:
             return False
-        if (requested := entry.waiting_since) is not None:
+        if (requested := demand.waiting_since) is not None:
             load = WaitingLoad(requested, self._turn_began, entry.load_seconds)
-            remaining = swap_time(load, victims, self.settings.swap_linger) - time.monotonic()
+            if not demand.people_wait:
+                self._let_people_go_first(load, victims, now)
+            remaining = swap_time(load, victims, self.settings.swap_linger) - now
             if remaining > 0:
-                self._drain([victim for victim in victims if victim.draining])
+                self._drain([victim for victim in victims if victim.draining], demand.people_wait)
                 self._wake_after(remaining)
                 return False
-        return self._drain(victims)
+        return self._drain(victims, demand.people_wait)
+
+    def _let_people_go_first(self, load: WaitingLoad, victims: list[Resident], now: float) -> None:
+        until = people_leave(load, victims, now)
+        if any(other.demand.people_wait for other in self._entries.values()):
+            until = max(until, now + _STAND_BACK_SECONDS)
+        if until > now:
+            raise _PeopleFirstError(until)
 
     def _wake_after(self, seconds: float | None) -> None:
         if self._swap_timer:
@@ -254,15 +297,15 @@ class Loader:
         if seconds is not None:
             self._swap_timer = asyncio.get_running_loop().call_later(seconds, self._changed.set)
 
-    def _drain(self, victims: list[Resident]) -> bool:
+    def _drain(self, victims: list[Resident], for_people: bool = False) -> bool:
         """Drain exactly these models, and say whether they are all idle."""
         ids = {victim.id for victim in victims}
         for entry in list(self._entries.values()):
             if entry.id in ids:
-                entry.drain("room")
+                entry.make_room(for_people=for_people)
             else:
                 entry.stop_draining("room")
-        return not any(victim.busy for victim in victims)
+        return not any(self._entries[victim.id].busy for victim in victims)
 
     async def _make_room(self, entry: PoolEntry, need: Memory, victims: list[Resident]) -> None:
         """Evict the victims, and wait until the drivers report their memory as free."""
@@ -344,22 +387,28 @@ class Loader:
         held = total(resident.memory for resident in self._residents())
         return shortfall(need, self._placer.room(held, freed)) if need else {}
 
-    def _residents(self) -> list[Resident]:
-        return [
-            Resident(
+    def _residents(self, *, for_people: bool = False) -> list[Resident]:
+        residents = []
+        for entry in self._entries.values():
+            if not (instance := entry.instance):
+                continue
+            demand, people = entry.demand, entry.demand.by_people
+            uses = [people] if for_people else [people, demand.by_background]
+            has_people = demand.people_hold or demand.people_wait
+            resident = Resident(
                 entry.id,
-                entry.instance.memory,
-                entry.last_used,
+                instance.memory,
+                demand.last_wanted,
                 pinned=entry.settings.pinned,
-                busy=entry.busy,
+                busy=demand.people_hold if for_people else entry.busy,
                 draining=entry.state == "draining",
-                load_seconds=entry.instance.load_seconds,
-                last_admitted=entry.last_admitted,
-                last_served=entry.last_served,
+                load_seconds=instance.load_seconds,
+                last_admitted=max(use.admitted for use in uses),
+                last_served=max(use.served for use in uses),
+                last_with_people=math.inf if has_people else people.served,
             )
-            for entry in self._entries.values()
-            if entry.instance
-        ]
+            residents.append(resident)
+        return residents
 
     def _unloaded_models(self, entry: PoolEntry) -> dict[str, UnloadedModel]:
         """The other models that are not loaded, with those likeliest to be needed first."""
@@ -368,8 +417,8 @@ class Loader:
             settings = other.settings
             return (
                 not settings.pinned,
-                not other.has_waiters,
-                -other.last_used,
+                not other.demand.waiters,
+                -other.demand.last_used,
                 not settings.preload,
             )
 

@@ -11,7 +11,7 @@ from weakref import WeakSet
 from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
 from app.core.defaults import ModelDefaults
-from app.core.devices import Memory, total
+from app.core.devices import HOST, Memory, total
 from app.core.errors import CorralError
 from app.core.loading import ModelFiles, Task
 from app.core.status import ModelStatus
@@ -70,7 +70,7 @@ class Pool:
         self._workers: WeakSet[WorkerClient] = WeakSet()
 
         def spawn(model: str) -> WorkerClient:
-            worker = WorkerClient(command, metrics, settings.hang_timeout, self._share_cpu, model)
+            worker = WorkerClient(command, metrics, settings.hang_timeout, self._share, model)
             self._workers.add(worker)
             return worker
 
@@ -220,9 +220,9 @@ class Pool:
                 return model_defaults(files, await self._placer.traits(files))
         return ModelDefaults()
 
-    def lease(self, target: Target) -> Lease:
+    def lease(self, target: Target, *, background: bool = False) -> Lease:
         """Entering the lease loads the model if need be, and keeps it loaded."""
-        return Lease(self._entries[target.id], self._reader_buffer)
+        return Lease(self._entries[target.id], self._reader_buffer, background=background)
 
     async def load(self, name: str) -> None:
         await self.refresh(name)
@@ -241,7 +241,8 @@ class Pool:
     def seconds_until_idle(self, name: str) -> float:
         """How long until a loaded model is unloaded for being idle, if no more requests come."""
         entry = self._entry(name)
-        return entry.idle.timeout - (0 if entry.busy else time.monotonic() - entry.last_used)
+        idle = 0 if entry.busy else time.monotonic() - entry.demand.last_used
+        return entry.idle.timeout - idle
 
     async def local_files(self, name: str) -> ModelFiles | None:
         """The model's files, or None if any has yet to be downloaded."""
@@ -287,16 +288,26 @@ class Pool:
                 return
         await asyncio.gather(*(e.preload() for e in self._entries.values() if e.settings.preload))
 
-    def _share_cpu(self) -> None:
-        """Divide the cores among the busy models that compute on the CPU."""
+    def _share(self) -> None:
+        """Hold background work on the devices that people use, and divide the CPU's cores."""
+        busy = {each.worker: each for each in self._instances() if each.worker.jobs}
+        devices = {worker: _computes_on(instance) for worker, instance in busy.items()}
+        taken = {device for worker in busy if worker.has_people for device in devices[worker]}
         wanted: dict[WorkerClient, int] = {}
-        for instance in self._instances():
-            info, options = instance.info, instance.placement.options
-            offloaded = info.gpu_layers and info.gpu_layers >= info.layers
-            if instance.worker.jobs and (not offloaded or options.cpu_moe_layers):
-                wanted[instance.worker] = max(options.threads, options.batch_threads)
+        for worker, instance in busy.items():
+            worker.hold_background(not worker.has_people and not taken.isdisjoint(devices[worker]))
+            if HOST in devices[worker] and not worker.is_held:
+                options = instance.placement.options
+                wanted[worker] = max(options.threads, options.batch_threads)
         for worker, cap in share_cores(self._cores, wanted).items():
             worker.cap_threads(cap)
+
+
+def _computes_on(instance: ModelInstance) -> set[str]:
+    info = instance.info
+    offloaded = info.gpu_layers and info.gpu_layers >= info.layers
+    on_host = not offloaded or instance.placement.options.cpu_moe_layers
+    return {*info.devices, HOST} if on_host else set(info.devices)
 
 
 async def _nothing_to_refresh(_: str | None) -> None:

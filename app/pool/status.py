@@ -15,7 +15,9 @@ def status_of(entry: PoolEntry) -> ModelStatus:
     occupancy = instance.worker.occupancy if instance else Occupancy()
     # The worker's last frame cannot know of the jobs sent since.
     jobs = instance.worker.jobs if instance else 0
-    running = min(occupancy.running, jobs)
+    background = instance.worker.background_jobs if instance else 0
+    running_background = min(occupancy.background, background)
+    running_people = min(occupancy.running - occupancy.background, jobs - background)
     now = time.monotonic()
     return ModelStatus(
         id=entry.id,
@@ -46,8 +48,9 @@ def status_of(entry: PoolEntry) -> ModelStatus:
         runtime_memory=_listed(instance.runtime if instance else ()),
         active_cells=occupancy.active_cells if jobs else 0,
         used_cells=occupancy.used_cells,
-        running=running,
-        waiting=jobs - running + entry.waiting_requests,
+        running=running_people + running_background,
+        waiting=jobs - background - running_people + entry.demand.waiting("person"),
+        deferred=background - running_background + entry.demand.waiting("background"),
         prefill_tokens_per_second=entry.metrics.prefill.rate(now),
         decode_tokens_per_second=entry.metrics.decode.rate(now),
         prefilled_tokens=entry.metrics.prefill.total_tokens,

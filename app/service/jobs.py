@@ -42,7 +42,6 @@ def make_job(
         adapter=leased.target.adapter,
         cache_salt=leased.cache_salt(request.cache_salt),
         cache_owner=leased.owner.label,
-        tenant=leased.caller.tenant,
         profile=request.profile,
     )
 

@@ -65,8 +65,8 @@ class LeasedModel:
         # A record with usage marks a request that reached a worker, and so was not rejected.
         self.caller.record.usage = self.usage
         self.caller.record.timeline.enter("queue")
-        tenant = self.caller.tenant
-        owned = (j if j.tenant == tenant else structs.replace(j, tenant=tenant) for j in jobs)
+        tenant, background = self.caller.tenant, self.caller.background
+        owned = (structs.replace(job, tenant=tenant, background=background) for job in jobs)
         return self.lease.run(
             *owned, is_last=is_last, timeline=self.caller.record.timeline, watch=watch
         )

@@ -164,9 +164,12 @@ class Service:
         async with AsyncExitStack() as held:
             timeline.enter("queue")
             tab = await held.enter_async_context(self._budgets.tab(caller, target.id))
-            await held.enter_async_context(self._quota.hold(caller.name, sequences, self._limits))
+            # A key's background work must not use up the quota of its other requests.
+            key = f"{caller.name} {caller.background}"
+            await held.enter_async_context(self._quota.hold(key, sequences, self._limits))
             timeline.enter("load")
-            lease = await held.enter_async_context(self._pool.lease(target))
+            lease = self._pool.lease(target, background=caller.background)
+            await held.enter_async_context(lease)
             timeline.enter("prepare")
             if task and task != lease.info.task:
                 raise InvalidRequestError(

@@ -120,6 +120,7 @@ class Worker:
         self.running = {}
         self.usage = {}
         self.pausing = set()
+        self.background = False
 
     def serve(self):
         decoder = FrameDecoder(jobs.Command)
@@ -145,6 +146,7 @@ class Worker:
             self.load(command.spec)
         elif isinstance(command, jobs.Submit):
             self.usage[command.id] = ev.Usage()
+            self.background = command.job.background
             self.running[command.id] = self.run(command.id, command.job)
         elif isinstance(command, jobs.Cancel) and self.running.pop(command.id, None):
             self.report([ev.Finished(command.id, self.usage.pop(command.id), cancelled=True)])
@@ -197,6 +199,7 @@ class Worker:
         prefill = sum(e.prompt_tokens for e in events if isinstance(e, ev.Accepted))
         decode = sum(e.tokens for e in events if isinstance(e, ev.Delta))
         step = ev.Step(
+            background=self.background,
             prefill_tokens=prefill,
             prefill_seconds=prefill / 1000,
             decode_tokens=decode,

@@ -87,11 +87,12 @@ class Harness:
     def entry(self, name):
         return self.pool._entries[name]
 
-    def lease(self, name):
-        return self.pool.lease(self.pool.resolve(name))
+    def lease(self, name, background=False):
+        return self.pool.lease(self.pool.resolve(name), background=background)
 
     async def ask(self, name, text="hi", **fields):
-        async with self.lease(name) as lease, lease.run(generate(text, **fields)) as events:
+        lease = self.lease(name, fields.get("background", False))
+        async with lease, lease.run(generate(text, **fields)) as events:
             deltas = [event async for _, event in events if isinstance(event, Delta)]
         return "".join(piece.text for delta in deltas for piece in delta.pieces)
 

@@ -46,7 +46,7 @@ async def act(h, rng, tasks):
     pending = [task for task in tasks if not task.done()]
     match rng.choices(list(ACTIONS), list(ACTIONS.values()))[0]:
         case "ask":
-            tasks.append(asyncio.create_task(h.ask(name)))
+            tasks.append(asyncio.create_task(h.ask(name, background=rng.random() < 0.3)))
         case "crash":
             tasks.append(asyncio.create_task(h.ask(name, "crash")))
         case "unload":
@@ -67,6 +67,8 @@ async def act(h, rng, tasks):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("POOL_TEST_SEEDS", "4"))))
 async def test_any_order(tmp_path, monkeypatch, overdrafts, seed):
     monkeypatch.setattr("app.pool.failures.Backoff.remaining", lambda *_: 0)
+    monkeypatch.setattr("app.pool.placement.swapping._LONGEST_TURN_SECONDS", 0.5)
+    monkeypatch.setattr("app.pool.loader._STAND_BACK_SECONDS", 0.05)
     rng = random.Random(seed)
     models = {name: {"script": script(name), "preload": name == "d"} for name in SIZES}
     children = psutil.Process().children()
@@ -88,5 +90,7 @@ async def test_any_order(tmp_path, monkeypatch, overdrafts, seed):
             h.rewrite(name, **script(name))
             await h.pool.unload(name)
         assert await asyncio.gather(*map(h.ask, SIZES)) == [HELLO] * len(SIZES)
-        await until(lambda: not any(s.running or s.waiting for s in h.pool.statuses()))
+        await until(
+            lambda: not any(s.running or s.waiting or s.deferred for s in h.pool.statuses())
+        )
     assert psutil.Process().children() == children

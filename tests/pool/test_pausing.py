@@ -25,10 +25,11 @@ async def h(tmp_path):
 class Stream:
     """Reads replies without end, and checks that no piece is lost or repeated."""
 
-    def __init__(self, h, name, jobs):
+    def __init__(self, h, name, jobs, background=False):
         self.tokens = 0
         self.timeline = Timeline()
-        self.task = asyncio.create_task(self._read(h.lease(name), [generate("endless")] * jobs))
+        endless = [generate("endless", background=background)] * jobs
+        self.task = asyncio.create_task(self._read(h.lease(name, background), endless))
 
     async def _read(self, lease, jobs):
         expected = [itertools.cycle(["Hello", " there", "."]) for _ in jobs]
@@ -49,8 +50,8 @@ class Stream:
 
 
 @asynccontextmanager
-async def endless(h, name="a", jobs=1):
-    stream = Stream(h, name, jobs)
+async def endless(h, name="a", jobs=1, background=False):
+    stream = Stream(h, name, jobs, background)
     try:
         await stream.goes_on()
         yield stream
@@ -94,7 +95,7 @@ async def test_it_resumes_on_the_same_worker_if_nobody_waits_any_more(h):
     staying = await h.occupy("a")
     async with endless(h) as stream:
         other = await h.enqueue("b")
-        await until(lambda: h.entry("a").has_waiters)
+        await until(lambda: h.entry("a").demand.waiters)
         other.cancel()
         await until(lambda: any(each.job.progress for each in h.commands("a", Submit)))
         await stream.goes_on()

@@ -20,6 +20,7 @@ class Resident:
     memory: Memory
     last_used: float
     pinned: bool = False
+    # For a load that people wait for, background work counts neither here nor in the times below.
     busy: bool = False
     # It takes no new requests, so it is sure to become idle.
     draining: bool = False
@@ -28,6 +29,8 @@ class Resident:
     # When a request last got hold of it, and when one last ended. Preloads do not count.
     last_admitted: float = -math.inf
     last_served: float = -math.inf
+    # When it last served a person. Infinity if it is serving one, or one waits for it.
+    last_with_people: float = -math.inf
 
 
 def choose_victims(

@@ -48,6 +48,17 @@ def swap_time(load: WaitingLoad, victims: Sequence[Resident], scale: float) -> f
     return min(max(victim.last_served for victim in in_use) + scale * _LINGER * cost, turn_ends)
 
 
+def people_leave(load: WaitingLoad, victims: Sequence[Resident], now: float) -> float:
+    """The time until which background work leaves the victims to people. It may be in the past.
+
+    They keep a model for a whole turn after their last reply. `pool.swap_linger` does not shorten
+    that, or a job would swap the models between any two of their messages.
+    """
+    reloading = sum(victim.load_seconds for victim in victims)
+    turn = min(_TURN * (reloading + (load.load_seconds or reloading)), _LONGEST_TURN_SECONDS)
+    return min(max(victim.last_with_people for victim in victims), now) + turn
+
+
 def _has_another_client(victim: Resident, load: WaitingLoad) -> bool:
     """Whether it has served anyone since the load was requested.
 

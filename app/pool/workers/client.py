@@ -30,6 +30,7 @@ from app.core.jobs import (
     Command,
     Detokenize,
     Generate,
+    HoldBackground,
     Job,
     Load,
     Pause,
@@ -72,7 +73,7 @@ class WorkerClient(asyncio.Protocol):
     """Starts a worker process, sends it jobs, and routes its events to their requests.
 
     It kills a worker that stays silent for `hang_timeout` while it has work. `on_busy_change` is
-    called when the worker gains its first job or ends its last, and `on_lost` when it has died.
+    called when `jobs` or `has_people` may have become true or false, and `on_lost` at its death.
     """
 
     def __init__(
@@ -101,7 +102,9 @@ class WorkerClient(asyncio.Protocol):
         self._ids = itertools.count()
         self._routes: dict[int, _Route] = {}
         self._thread_cap: int | None = None
-        self._is_pausing = False
+        self._is_pausing = self._pauses_at_once = False
+        self._people = 0
+        self.is_held = False
         self._loaded: asyncio.Future[Loaded | LoadFailed] | None = None
         self._last_heard = time.monotonic()
         self._watchdog: asyncio.TimerHandle | None = None
@@ -118,6 +121,15 @@ class WorkerClient(asyncio.Protocol):
     @property
     def jobs(self) -> int:
         return len(self._routes)
+
+    @property
+    def background_jobs(self) -> int:
+        return len(self._routes) - self._people
+
+    @property
+    def has_people(self) -> bool:
+        """Whether any of its jobs is not background work."""
+        return self._people > 0
 
     @property
     def lost(self) -> bool:
@@ -149,10 +161,12 @@ class WorkerClient(asyncio.Protocol):
         Unless `is_last`, the request has more to run, and these jobs alone do not make it succeed.
         """
         ids, data = self._encode(jobs)
-        tenant = jobs[0].tenant
+        job, now = jobs[0], time.monotonic()
         meters: Sequence[JobMeter | None] = [None] * len(jobs)
-        if not isinstance(jobs[0], Tokenize | Detokenize):
-            meter = self._metrics.meter(self.model, tenant, admitted, time.monotonic())
+        if not isinstance(job, Tokenize | Detokenize):
+            meter = self._metrics.meter(
+                self.model, job.tenant, admitted, now, background=job.background
+            )
             meters = meter.for_jobs(len(jobs), is_last=is_last)
         routes = (_Route(events, index, job, meters[index]) for index, job in enumerate(jobs))
         self._start(dict(zip(ids, routes, strict=True)), data)
@@ -170,13 +184,23 @@ class WorkerClient(asyncio.Protocol):
         """The jobs stay routed until the worker ends them, so that their work is still counted."""
         if unfinished := [job_id for job_id in ids if job_id in self._routes]:
             data = b"".join(encode(Cancel(job_id)) for job_id in unfinished)
-            self._queue(self._routes[unfinished[0]].job.tenant, data)
+            self._queue(self._routes[unfinished[0]].job.line, data)
 
-    def set_pausing(self, is_pausing: bool) -> None:
+    def set_pausing(self, is_pausing: bool, *, at_once: bool = False) -> None:
         """While this is set, every reply is paused, including those that are sent later."""
-        if is_pausing and not self._is_pausing and self._pause(self._routes):
+        if (is_pausing, at_once) == (self._is_pausing, self._pauses_at_once):
+            return
+        self._is_pausing, self._pauses_at_once = is_pausing, at_once
+        if is_pausing and self._pause(self._routes):
             logger.info("Pausing the replies of %s, which must make way", self.model)
-        self._is_pausing = is_pausing
+        self._on_busy_change()
+
+    def hold_background(self, is_on: bool) -> None:
+        """A worker that must make way is never held, since it has jobs to pause or to finish."""
+        if (is_on := is_on and not self._is_pausing) != self.is_held:
+            self.is_held = is_on
+            self._send(HoldBackground(is_on))
+            self._expect_reports()
 
     def cap_threads(self, threads: int | None) -> None:
         if threads != self._thread_cap:
@@ -245,13 +269,16 @@ class WorkerClient(asyncio.Protocol):
             ) from error
 
     def _start(self, routes: dict[int, _Route], data: bytes) -> None:
-        was_idle = not self._routes
+        was_idle, had_people = not self._routes, self.has_people
+        job = next(iter(routes.values())).job
         self._routes |= routes
+        self._people += 0 if job.background else len(routes)
         if was_idle:
             self._expect_reports()
+        if was_idle or had_people != self.has_people:
             # This comes before the write, so that the first step has its share of the cores.
             self._on_busy_change()
-        self._queue(next(iter(routes.values())).job.tenant, data)
+        self._queue(job.line, data)
         if self._is_pausing:
             self._pause(routes)
 
@@ -259,7 +286,7 @@ class WorkerClient(asyncio.Protocol):
         """Whether any is a reply. Other jobs are left to finish, as their inputs bound them."""
         replies = {id_: each.job for id_, each in routes.items() if isinstance(each.job, Generate)}
         for job_id, job in replies.items():
-            self._queue(job.tenant, encode(Pause(job_id)))
+            self._queue(job.line, encode(Pause(job_id, self._pauses_at_once)))
         return bool(replies)
 
     def _handle_some(self) -> None:
@@ -288,9 +315,10 @@ class WorkerClient(asyncio.Protocol):
         self.occupancy = frame.occupancy
         if frame.step:
             self._metrics.models[self.model].record_step(frame.step, now)
+        had_people = self.has_people
         for event in frame.events:
             self._route(event, now)
-        if frame.events and not self._routes:
+        if (frame.events and not self._routes) or had_people != self.has_people:
             self._on_busy_change()
 
     def _route(self, event: JobEvent, now: float) -> None:
@@ -299,6 +327,7 @@ class WorkerClient(asyncio.Protocol):
             return
         if isinstance(event, (Finished, Failed, Paused)):
             del self._routes[event.job]
+            self._people -= not route.job.background
             end = event.so_far if isinstance(event, Paused) else event
             if isinstance(end, Finished) and end.prompt_record:
                 self.prompt_log.add(end.prompt_record)
@@ -317,9 +346,9 @@ class WorkerClient(asyncio.Protocol):
         if self._transport and not self._transport.is_closing():
             self._transport.write(encode(command))
 
-    def _queue(self, tenant: str, data: bytes) -> None:
+    def _queue(self, line: str, data: bytes) -> None:
         if self._outbox:
-            self._outbox.put(tenant, data)
+            self._outbox.put(line, data)
 
     def _expect_reports(self) -> None:
         self._last_heard = time.monotonic()
@@ -330,7 +359,7 @@ class WorkerClient(asyncio.Protocol):
         self._watchdog = None
         if not (self._loaded and self._loaded.done()):
             self._note_disk_reads()
-        elif not self._routes:
+        elif not self._routes or self.is_held:
             return
         remaining = self._last_heard + self._hang_timeout - time.monotonic()
         if remaining > 0:
