@@ -125,6 +125,8 @@ class GenerationFields(Body, SamplingFields):
     regex: str = Field("", description="A pattern that the whole reply matches.")
 
     cache_salt: str = Field("", max_length=1024, description="Only equal salts share prefixes.")
+    # `routing.py` reads it, for every route.
+    service_tier: str = Field("auto", description="`flex` gets only what other requests leave.")
     profile: bool = Field(False, description="Add a full `profile` to the reply.")
 
     @field_validator("samplers", mode="before")

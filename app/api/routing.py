@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -81,6 +81,7 @@ class _JsonRequest(Request):
         if not isinstance(value, dict):
             return value
         self.state.caller.record.note_user(value)
+        self._choose_tier(value)
         if len(data) <= _INLINE_BODY_BYTES:
             return self._validated(value) if isinstance(self._body_type, BodyChooser) else value
         # Too many messages or tools are refused before the cost of validating them.
@@ -89,6 +90,18 @@ class _JsonRequest(Request):
                 check_count(field, len(items), self.app.state.settings.limits)
         # FastAPI would validate it on the event loop. It takes a finished model as it is.
         return await in_thread(lambda: self._validated(value))
+
+    def _choose_tier(self, body: dict[str, Any]) -> None:
+        """Any route may ask for background work. OpenAI's other tiers all get the default one."""
+        if body.get("priority"):
+            raise InvalidRequestError(
+                "'priority' is not supported. Leave it out, and give the requests that can wait "
+                "'service_tier': \"flex\".",
+                param="priority",
+                code="unsupported_parameter",
+            )
+        if body.get("service_tier") == "flex":
+            self.state.caller = replace(self.state.caller, background=True)
 
     def _validated(self, value: dict[str, Any]) -> Body:
         kind = self._body_type

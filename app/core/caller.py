@@ -70,6 +70,10 @@ class Caller:
         return self.is_admin and bool(self.key_digest)
 
     @property
+    def service_tier(self) -> str:
+        return "flex" if self.background else "default"
+
+    @property
     def tenant(self) -> str:
         """Whose data it may read. That follows the secret, since a name can pass to another key."""
         return self.key_digest or self.name

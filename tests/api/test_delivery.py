@@ -94,7 +94,7 @@ class Exchange:
 
     def __init__(self, events):
         self.sent = asyncio.Queue()
-        writer = ChatWriter(ChatCompletionBody(messages=user("Hi"), stream=True))
+        writer = ChatWriter(ChatCompletionBody(messages=user("Hi"), stream=True), "default")
         self.writer = weakref.ref(writer)
         scope = {"type": "http", "method": "POST", "state": {"caller": Caller()}}
         stream = ReplyStream(events, writer, heartbeat=60)

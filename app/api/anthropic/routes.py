@@ -23,7 +23,8 @@ async def create_message(
 ) -> Response:
     """Continues a conversation. A last turn by the assistant is a prefix of the reply."""
     events = service.chat(await in_thread(lambda: prepare(body, caller)), caller)
-    return await respond(request, events, MessageWriter(caller.request_id), stream=body.stream)
+    writer = MessageWriter(caller.request_id, background=caller.background)
+    return await respond(request, events, writer, stream=body.stream)
 
 
 @router.post("/v1/messages/count_tokens")

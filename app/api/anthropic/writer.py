@@ -26,18 +26,14 @@ _SIGNATURE = "unsigned"
 # Anthropic's schemas, plain and beta, require these keys even where nothing of the kind happened.
 _NO_STOP = dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "container"))
 _NO_USAGE = dict.fromkeys(("server_tool_use", "fallback_credit", "iterations"))
-_HOSTING = {
-    "cache_creation": None,
-    "inference_geo": None,
-    "service_tier": "standard",
-    "speed": None,
-}
+_NO_HOSTING = dict.fromkeys(("cache_creation", "inference_geo", "speed"))
 
 
 class MessageWriter:
     """The `ReplyWriter` of `/v1/messages`. It tracks the one content block that is open."""
 
-    def __init__(self, request_id: str) -> None:
+    def __init__(self, request_id: str, *, background: bool = False) -> None:
+        self._tier = "batch" if background else "standard"
         self._request_id = request_id
         self._index = -1
         self._open_type: str | None = None
@@ -56,7 +52,7 @@ class MessageWriter:
             _tool_use(call.id, call.name, _input(call.arguments)) for call in choice.tool_calls
         ]
         message = _message(
-            reply.model, content, _usage(reply.end.usage, reply.end.reasoning_tokens)
+            reply.model, content, _usage(reply.end.usage, reply.end.reasoning_tokens), self._tier
         )
         return message | _stop(choice.end) | reply.end.measurements
 
@@ -76,7 +72,7 @@ class MessageWriter:
                 # How much was cached is known only at the end, where these figures are replaced.
                 usage = _usage(Usage(prompt_tokens=event.prompt_tokens), 0)
                 usage["cache_read_input_tokens"] = None
-                return _event("message_start", message=_message(event.model, [], usage))
+                return _event("message_start", message=_message(event.model, [], usage, self._tier))
             case ChoiceEnd():
                 return self._close()
             case ReplyEnd():
@@ -121,7 +117,7 @@ def _event(kind: str, **fields: object) -> bytes:
     return frame({"type": kind, **fields}, kind)
 
 
-def _message(model: str, content: list[Json], usage: Json) -> Json:
+def _message(model: str, content: list[Json], usage: Json, tier: str) -> Json:
     return {
         "id": f"msg_{secrets.token_hex(12)}",
         "type": "message",
@@ -129,7 +125,7 @@ def _message(model: str, content: list[Json], usage: Json) -> Json:
         "model": model,
         "content": content,
         **_NO_STOP,
-        "usage": usage | _HOSTING,
+        "usage": {**usage, **_NO_HOSTING, "service_tier": tier},
         "context_management": None,
         "diagnostics": None,
     }

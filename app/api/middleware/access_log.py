@@ -52,6 +52,8 @@ class AccessLog:
             if message["type"] == "http.response.start":
                 caller.record.status = message["status"]
                 added = {"x-request-id": request_id, **caller.caveats.headers()}
+                if scope["state"]["caller"].background:
+                    added["x-service-tier"] = "flex"
                 # A retry on the same connection would reach this server again.
                 if scope["app"].state.limiter.draining:
                     added["connection"] = "close"
@@ -86,6 +88,7 @@ def _log(scope: Scope, status: int, trace_id: str | None) -> None:
         "status": status,
         "client": scope["client"][0] if scope.get("client") else None,
         "caller": caller.name,
+        "service_tier": "flex" if caller.background else None,
         "truncated": caller.caveats.headers().get(Caveat.TRUNCATED.header),
         **_describe(caller.record),
     }

@@ -120,7 +120,7 @@ async def create_chat_completion(
 ) -> Response:
     """Continues a conversation, with tools, reasoning, images and structured output."""
     events = service.chat(await convert(request, body.to_request), caller)
-    return await respond(request, events, ChatWriter(body), stream=body.stream)
+    return await respond(request, events, ChatWriter(body, caller.service_tier), stream=body.stream)
 
 
 class ChatWriter(ChoicesWriter):
@@ -130,8 +130,8 @@ class ChatWriter(ChoicesWriter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatCompletionBody) -> None:
-        super().__init__(body, body.n)
+    def __init__(self, body: ChatCompletionBody, service_tier: str) -> None:
+        super().__init__(body, body.n, service_tier)
         self._wants_logprobs = body.logprobs
         self._uses_functions = body.uses_functions
         self._unopened = range(body.n)

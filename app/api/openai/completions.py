@@ -76,7 +76,8 @@ async def create_completion(
     """Continues or scores raw prompts, all in one batch. No chat template is applied."""
     asked = body.to_request()
     events = service.complete(asked, caller)
-    return await respond(request, events, CompletionWriter(body, asked), stream=body.stream)
+    writer = CompletionWriter(body, asked, caller.service_tier)
+    return await respond(request, events, writer, stream=body.stream)
 
 
 class CompletionWriter(ChoicesWriter):
@@ -85,8 +86,8 @@ class CompletionWriter(ChoicesWriter):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: CompletionBody, asked: CompletionRequest) -> None:
-        super().__init__(body, len(asked.prompts) * asked.n)
+    def __init__(self, body: CompletionBody, asked: CompletionRequest, service_tier: str) -> None:
+        super().__init__(body, len(asked.prompts) * asked.n, service_tier)
         self._wants_logprobs = asked.logprobs is not None
         self._logprobs: defaultdict[int, CompletionLogprobsWriter] = defaultdict(
             CompletionLogprobsWriter

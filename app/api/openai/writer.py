@@ -57,6 +57,7 @@ class GeneratedReply(TypedDict):
     id: str
     created: int
     model: str
+    service_tier: str
     usage: TokenUsage
     timings: ReplyTimings
     profile: NotRequired[ReplyProfile]
@@ -85,7 +86,7 @@ class ChoicesWriter(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: GenerationFields, choices: int) -> None:
+    def __init__(self, body: GenerationFields, choices: int, service_tier: str) -> None:
         self._options = body.stream_options
         self._choices = choices
         self._heading = {
@@ -93,6 +94,7 @@ class ChoicesWriter(ABC):
             "object": self.chunk_object,
             "created": int(time.time()),
             "model": body.model or "",
+            "service_tier": service_tier,
         }
         self._prompt_tokens = 0
         self._generated_tokens = 0

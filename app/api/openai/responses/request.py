@@ -190,7 +190,6 @@ class ResponsesBody(GenerationFields, ThinkingFields):
             if isinstance(choice, str)
             else choice.model_dump(exclude_none=True),
             "background": False,
-            "service_tier": "default",
         }
 
     def _effort(self) -> ReasoningEffort | None:

@@ -19,7 +19,7 @@ from app.api.openai.responses.output import (
 )
 from app.api.openai.responses.request import ResponsesBody, echo_sampling
 from app.api.openai.responses.tools import ToolRegistry
-from app.core.caller import RequestRecord
+from app.core.caller import Caller
 from app.core.errors import ContextOverflowError, CorralError
 from app.core.events import Usage
 from app.core.replies import (
@@ -48,11 +48,11 @@ class ResponseWriter:
         self,
         body: ResponsesBody,
         registry: ToolRegistry,
-        record: RequestRecord,
+        caller: Caller,
         save: Callable[[Json], bool],
     ) -> None:
         self._registry = registry
-        self._record = record
+        self._record = caller.record
         self._save = save
         self._reasoning = Reasoning if body.reasoning.summary == "none" else SummarizedReasoning
         self._reasoning_tokens = 0
@@ -72,6 +72,7 @@ class ResponseWriter:
             "output": [],
             # Only the last event counts tokens, because Pydantic AI adds up every event's usage.
             "usage": _usage(Usage(), 0),
+            "service_tier": caller.service_tier,
             **body.echo(),
         }
 
