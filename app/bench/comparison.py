@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from app.bench.bare_loop import BareLoop
+from app.bench.beside import JOB_KEY, PERSON_KEY
 from app.bench.client import OTHER_MODEL, Reply
 from app.bench.figures import RunResult
 from app.bench.footprint import footprint
@@ -75,7 +76,7 @@ class Comparison:
         self._replies: Sequence[Reply] = []
 
     def order(self, workload: str, repetition: int) -> list[str]:
-        if workload in ("revive", "ollama", FOOTPRINT):
+        if workload in ("revive", "ollama", FOOTPRINT) or WORKLOADS[workload].two_keys:
             return [CORRAL]
         if workload == "swap":
             return in_turn([CORRAL, NO_LINGER], repetition)
@@ -128,6 +129,8 @@ class Comparison:
         if run.workload != FOOTPRINT and WORKLOADS[run.workload].swaps:
             paths[OTHER_MODEL] = paths["chat"]
             settings = settings | {"pool.max_models": "1"}
+        if run.workload != FOOTPRINT and WORKLOADS[run.workload].two_keys:
+            settings = {"server.api_key": PERSON_KEY, "server.api_keys": JOB_KEY}
         if run.server == NO_LINGER:
             settings = settings | {"pool.swap_linger": "0"}
         key = run.server, needed[0], run.workload if settings or run.workload == FOOTPRINT else ""

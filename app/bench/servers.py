@@ -30,7 +30,7 @@ class ServerProcess:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
-        self.http = Http(self.url)
+        self.http = Http(self.url, settings.get("CORRAL_SERVER__API_KEY"))
         self.client = Client(self.http, "chat", "embed")
         self._log = log
         # The user's own variables are dropped, so that every other setting is a default.

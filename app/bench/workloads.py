@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from app.bench.agent import agent
+from app.bench.beside import background_alone, beside
 from app.bench.client import OTHER_MODEL, Client, Reply
 from app.bench.figures import Figures, RunResult, gap_figures, wait
 from app.bench.messages import Message, assistant, system, user
@@ -55,6 +56,8 @@ class Workload:
     prime: Callable[[Client, Texts], Awaitable[Reply]] | None = None
     # The server also has a copy of the model named `OTHER_MODEL`, and room for only one of them.
     swaps: bool = False
+    # It sends under two API keys, and compares Corral only with itself.
+    two_keys: bool = False
     # It measures an outcome and not a time, so one repetition is enough.
     once: bool = False
 
@@ -272,6 +275,11 @@ def _replay(model: Model, *, evict: bool) -> Workload:
     return Workload(name, partial(replay, evict=evict), goals, model=model, swaps=evict, once=True)
 
 
+def _beside(name: str, tier: str, most: float) -> Workload:
+    goals = (Goal("chat_slowdown", bound=most), Goal("job_rate"))
+    return Workload(name, partial(beside, tier=tier), goals, two_keys=True)
+
+
 _REPLAYS = [
     _replay(model, evict=evict)
     for model in ("attention", "window", "hybrid")
@@ -292,6 +300,9 @@ WORKLOADS = {
         Workload("schema", schema, (Goal("seconds", 2.5, 2.5),)),
         Workload("edit", edit, (Goal("tokens_per_second", 1.7, 1.5),), "--spec-default"),
         Workload("rework", rework, (Goal("tokens_per_second", 1.8),)),
+        _beside("beside", "default", 4),
+        _beside("beside-flex", "flex", 1.5),
+        Workload("flex", background_alone, (Goal("flex_rate", bound=0.95),), two_keys=True),
         Workload("embed", embed, (Goal("texts_per_second", 1, 1),), model="embed"),
         Workload("overfull", overfull, (Goal("finished", bound=100),), once=True),
         Workload("revive", revive, _REVIVE_GOALS),
@@ -315,7 +326,9 @@ NEED_TRAINING = ("schema", "edit", "rework", "embed", "revive")
 # This one measures Corral's own processes, so it has no entry above and needs --peer.
 FOOTPRINT = "footprint"
 # These are defined by the models and settings that --peer gives the servers.
-_NEED_PEER = ("swap", "granite", *(workload.name for workload in _REPLAYS), FOOTPRINT)
+_NEED_PEER = (
+    "swap", "granite", "beside", "beside-flex", "flex", *(each.name for each in _REPLAYS), FOOTPRINT
+)  # fmt: skip
 
 
 def models_of(workload: str) -> tuple[Model, ...]:
