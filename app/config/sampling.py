@@ -43,6 +43,8 @@ class SamplingDefaults(SamplingFields, Section):
     max_tokens: int | None = Field(default=None, ge=1)
     stop: tuple[Annotated[str, Field(min_length=1)], ...] | None = None
     continue_final_message: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    thinking_budget: int | None = Field(default=None, ge=0)
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -6,6 +6,9 @@ from typing import Literal, TypeVar
 
 from msgspec import structs
 
+from app.chat.templates.reasoning_support import SWITCHES
+from app.chat.templates.rendering import wants_thinking
+from app.config.sampling import SamplingDefaults
 from app.core.defaults import ModelDefaults
 from app.core.errors import InvalidRequestError
 from app.core.jobs import Embed
@@ -37,6 +40,22 @@ def with_opening(request: ChatRequest, defaults: ModelDefaults) -> ChatRequest:
     examples = (Message(role, (text,)) for role, text in defaults.messages)
     messages = (*(request.messages[:start] or system), *examples, *request.messages[start:])
     return replace(request, messages=messages)
+
+
+def with_chat_defaults(request: ChatRequest, configured: SamplingDefaults) -> ChatRequest:
+    """Add the configured template variables and thinking budget, where the request has none."""
+    variables, budget = configured.chat_template_kwargs, configured.thinking_budget
+    if not variables and budget is None:
+        return request
+    # A request that turns reasoning on or off, by whichever field, outranks the defaults that do.
+    if (wanted := wants_thinking(request)) is not None:
+        variables = {name: value for name, value in variables.items() if name not in SWITCHES}
+        budget = (budget or None) if wanted and not request.reasoning_effort else None
+    return replace(
+        request,
+        template_kwargs={**variables, **request.template_kwargs},
+        thinking_budget=budget if request.thinking_budget is None else request.thinking_budget,
+    )
 
 
 def with_end_ids(request: R, end_ids: frozenset[int]) -> R:

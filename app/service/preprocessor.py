@@ -16,7 +16,7 @@ from app.core.loading import ModelInfo
 from app.core.prompt import Image
 from app.core.requests import ChatRequest
 from app.pool.defaults import template_problem
-from app.service.defaults import with_opening
+from app.service.defaults import with_chat_defaults, with_opening
 from app.service.leased_model import LeasedModel
 from app.service.limits import check_chat
 from app.service.threads import in_thread
@@ -46,6 +46,7 @@ class ChatPreprocessor:
         if problem := template_problem(leased.target.settings, defaults, has_template=has_template):
             raise InvalidRequestError(problem, param="model")
         request = with_opening(request, defaults)
+        request = with_chat_defaults(request, leased.target.settings.defaults)
         model, caveats = await self.model(leased), leased.caller.caveats
         request, images = await load_images(
             request, self._limits, self._image_hosts, caveats, vision=leased.info.vision
