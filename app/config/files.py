@@ -1,6 +1,7 @@
 """Reads the operator's text and TOML files, whatever their encoding mark or line endings."""
 
 import re
+import shlex
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,11 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
+        if path.suffix.lower() in (".json", ".yaml", ".yml", ".ini"):
+            raise ConfigError(
+                f"{path} is not valid TOML. If it is llama-cpp-python's config or llama-server's "
+                f"presets, convert it: corral import {shlex.quote(str(path))} > corral.toml"
+            ) from None
         raise ConfigError(f"{path} is not valid TOML: {error}.{_hint(text, error)}") from None
 
 
