@@ -1,12 +1,13 @@
 """`corral bench`: checks the options, and hands them to `app.bench`."""
 
+import os
 import random
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from app.cli.options import DEFAULT_URL, ApiKeyOption
+from app.cli.options import DEFAULT_URL
 from app.core.errors import ConfigError
 
 
@@ -52,7 +53,9 @@ def bench(
         bool, Option("--merge", help="Keep the other workloads' results in --output.")
     ] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
-    api_key: ApiKeyOption = None,
+    api_key: Annotated[
+        str | None, Option(envvar="CORRAL_API_KEY", help="The servers' API key.")
+    ] = None,
 ) -> None:
     """Measure OpenAI-compatible servers, and compare them."""
     from app.bench.benchmark import Benchmark
@@ -87,7 +90,9 @@ def bench(
 
         compare_with_peer(benchmark, peer, model, embedding_model, random_model, threads)
     else:
-        urls = list(dict.fromkeys(urls or [DEFAULT_URL]))
+        # The admin key is for one's own server, and must not go to the others in a comparison.
+        api_key = api_key or (None if urls else os.environ.get("CORRAL_ADMIN_KEY"))
+        urls = list(dict.fromkeys(urls or [os.environ.get("CORRAL_URL") or DEFAULT_URL]))
         described = {"model": model or "the first listed", "scale": str(scale)}
         servers = RunningServers(urls, model, embedding_model, api_key)
         benchmark.run(servers, Results(setup=described, servers=urls))
