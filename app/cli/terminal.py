@@ -1,7 +1,7 @@
 """The prompt of `corral chat`. Replies go to standard output, and the rest to standard error."""
 
 import re
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -21,8 +21,8 @@ _HELP = """\
 /reasoning          show or fold the reasoning
 /clear              start a new chat
 /exit               leave; so does Ctrl+D
-Ctrl+C stops a reply. Put a message of several lines between two \"\"\"."""
-_FENCE = '"""'
+Ctrl+C stops a reply, and Up recalls a message. A paste is one message.
+To type several lines, press Alt+Enter, or put them between two \"\"\"."""
 # A model could otherwise drive the terminal with escape sequences. Surrogates cannot be printed.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -38,9 +38,7 @@ class Terminal:
         )
 
     def run(self) -> None:
-        # Importing it gives `input` history and line editing.
-        with suppress(ImportError):
-            import readline  # noqa: F401
+        from app.cli.line_editor import LineEditor
 
         # A wrong address, key or name should fail now, and not after a message has been typed.
         if model := self._conversation.model:
@@ -48,15 +46,14 @@ class Terminal:
         else:
             self._conversation.models()
         self._note(f"Chatting with {model or 'the default model'}. /help lists the commands.")
+        editor = LineEditor()
         while True:
             try:
-                self._handle(_read_message())
+                self._handle(editor.read())
             except KeyboardInterrupt:
                 self._note("\nStopped. Ctrl+D leaves.")
             except CorralError as error:
                 self._note(f"error: {error.message}", style="red")
-            except UnicodeDecodeError:
-                self._note("error: That line is not text in UTF-8.", style="red")
             except EOFError:
                 self._note("")
                 return
@@ -172,16 +169,6 @@ class _ReplyView:
         if self._thinking:
             self._thinking = False
             self._notes.print("\n" if self._show_reasoning else "(reasoning folded)", style="dim")
-
-
-def _read_message() -> str:
-    text = input("\n> ").strip()
-    if not text.startswith(_FENCE):
-        return text
-    text = text.removeprefix(_FENCE)
-    while not text.rstrip().endswith(_FENCE):
-        text += "\n" + input("… ")
-    return text.rstrip().removesuffix(_FENCE).strip()
 
 
 def _printable(text: str) -> str:

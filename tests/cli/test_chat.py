@@ -92,8 +92,9 @@ class Screen:
         self._unread = self._unread.partition(text.encode())[2]
 
     def enter(self, line, answer):
-        self.expect("\n> ")
-        os.write(self._terminal, f"{line}\n".encode())
+        """Types at the next prompt, which begins by asking the terminal to mark pastes."""
+        self.expect("\x1b[?2004h")
+        os.write(self._terminal, f"{line}\r".encode())
         self.expect(answer)
 
 
@@ -103,14 +104,26 @@ def test_a_session_at_the_prompt(server):
     streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
     # A shell's background job ignores SIGINT, and a child inherits that unless it is handled.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    process = subprocess.Popen(command, cwd=ROOT, env=clean_environment(), **streams)
+    process = subprocess.Popen(
+        command, cwd=ROOT, env=clean_environment({"TERM": "xterm"}), **streams
+    )
     signal.signal(signal.SIGINT, inherited)
     try:
         screen = Screen(ours)
         screen.enter("/model", "agent")
         screen.enter("/model absent", "error:")
         screen.enter("/set seed 5", "seed = 5")
-        screen.enter('"""One\nTwo"""', "3 tokens")
+        screen.enter("\x1b[200~  A marked\r\rpaste\r\x1b[201~", "3 tokens")
+        assert server.last_prompt().count("user\n  A marked\n\npaste<|im_end|>") == 1
+        # The Up key recalls it whole, and Ctrl+W takes its last word back.
+        screen.enter("/set seed 5", "seed = 5")
+        screen.enter("\x1b[A\x1b[A\x17copy", "3 tokens")
+        assert "user\n  A marked\n\ncopy<|im_end|>" in server.last_prompt()
+        screen.enter("A bare\npaste\n" * 200 + "ends", "3 tokens")
+        assert "user\n" + "A bare\npaste\n" * 200 + "ends<|im_end|>" in server.last_prompt()
+        screen.enter('"""One', "…")
+        os.write(ours, b'Two"""\r')
+        screen.expect("3 tokens")
 
         screen.enter("Stall", "So far")
         assert "One\nTwo<|im_end|>\n<|im_start|>assistant\nHello there." in server.last_prompt()
