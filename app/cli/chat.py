@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from app.cli.options import DEFAULT_URL, ApiKeyOption, ServerUrlOption
+from app.cli.options import DEFAULT_URL, ServerUrlOption, UserKeyOption
 from app.core.errors import CorralError
 from app.core.text import decode_text
 
@@ -26,7 +26,7 @@ def chat(
     ] = None,
     reasoning: Annotated[bool, typer.Option("--reasoning", help="Show the reasoning.")] = False,
     url: ServerUrlOption = DEFAULT_URL,
-    api_key: ApiKeyOption = None,
+    api_key: UserKeyOption = None,
 ) -> None:
     """Chat with a model on a running server. Piped input is sent as one message."""
     from app.cli.conversation import Conversation

@@ -10,7 +10,7 @@ import typer
 
 from app.cli.agents import files
 from app.cli.agents.settings import AGENTS, KEY_VARIABLE, Agent, Endpoint
-from app.cli.options import DEFAULT_URL, ApiKeyOption, ServerUrlOption
+from app.cli.options import DEFAULT_URL, ServerUrlOption, UserKeyOption
 
 # Only the settings go to standard output, so that they can be redirected into a file.
 _tell = partial(typer.echo, err=True)
@@ -22,7 +22,7 @@ def connect(
         str | None, typer.Option(help="The model to use, in place of the server's default.")
     ] = None,
     url: ServerUrlOption = DEFAULT_URL,
-    api_key: ApiKeyOption = None,
+    api_key: UserKeyOption = None,
     write: Annotated[
         bool, typer.Option("--write", help="Save the settings, and keep those already there.")
     ] = False,

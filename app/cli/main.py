@@ -9,6 +9,7 @@ from app import __version__
 from app.cli.bench import bench
 from app.cli.chat import chat
 from app.cli.connect import connect
+from app.cli.control import load, reload, unload
 from app.cli.devices import devices
 from app.cli.keys import keys, usage
 from app.cli.models import list_models, pull, remove
@@ -30,6 +31,9 @@ app.command("rm")(remove)
 app.command()(ps)
 app.add_typer(keys, name="keys")
 app.command()(usage)
+app.command()(load)
+app.command()(unload)
+app.command()(reload)
 app.command()(chat)
 app.command()(connect)
 app.command()(devices)

@@ -10,11 +10,10 @@ import typer
 from app.cli.options import DEFAULT_URL, ApiKeyOption, ServerUrlOption
 from app.cli.tables import print_table
 from app.core.devices import format_size
+from app.core.errors import ForbiddenError, UnauthorizedError
 
-_HEADINGS = (
-    "MODEL", "STATE", "ARCH", "PARAMS", "QUANT", "CONTEXT", "GPU LAYERS", "MEMORY", "RUNNING",
-    "WAITING",
-)  # fmt: skip
+_HEADINGS = ("MODEL", "STATE", "ARCH", "PARAMS", "QUANT", "CONTEXT")
+_ADMIN_HEADINGS = (*_HEADINGS, "GPU LAYERS", "MEMORY", "RUNNING", "WAITING")
 _PHASES = ("prepare", "load", "queue", "prefill", "decode", "total")
 _REQUEST_HEADINGS = (
     "ARRIVED", "KEY", "MODEL", "OUTCOME", "PROMPT", "CACHED", "REPLY", "DRAFTS",
@@ -33,15 +32,27 @@ def ps(
     from app.cli.remote import ServerClient
 
     with closing(ServerClient(url, api_key)) as server:
-        entries = server.get("/admin/requests" if requests else "/admin/models")["data"]
+        listing = "requests" if requests else "models"
+        try:
+            entries = server.get(f"/admin/{listing}")["data"]
+        except (UnauthorizedError, ForbiddenError):
+            if (entries := server.get("/page/status?complete=true")[listing]) is None:
+                raise
+            typer.echo("This is what a user may see. The admin key shows more.", err=True)
+            is_admin = False
+        else:
+            is_admin = True
     if requests:
         print_table(_REQUEST_HEADINGS, map(_request_row, entries))
+    elif is_admin:
+        print_models(entries)
     else:
-        _print_models(entries)
+        print_table(_HEADINGS, map(_model_row, entries))
 
 
-def _print_models(models: list[dict[str, Any]]) -> None:
-    print_table(_HEADINGS, map(_model_row, models))
+def print_models(models: list[dict[str, Any]]) -> None:
+    """Print entries of `/admin/models`, and below them their errors and warnings."""
+    print_table(_ADMIN_HEADINGS, map(_admin_row, models))
     for model in models:
         if model["error"]:
             typer.echo(model["error"])
@@ -53,9 +64,6 @@ def _model_row(model: dict[str, Any]) -> tuple[object, ...]:
     state = model["state"]
     if model["progress"] is not None:
         state += f" {model['progress']:.0%}"
-    memory: Counter[str] = Counter()
-    for use in model["memory"]:
-        memory[use["device"]] += use["bytes"]
     return (
         model["id"],
         state,
@@ -63,6 +71,15 @@ def _model_row(model: dict[str, Any]) -> tuple[object, ...]:
         model["parameters"] and _count(model["parameters"]),
         model["quantization"],
         model["context"],
+    )
+
+
+def _admin_row(model: dict[str, Any]) -> tuple[object, ...]:
+    memory: Counter[str] = Counter()
+    for use in model["memory"]:
+        memory[use["device"]] += use["bytes"]
+    return (
+        *_model_row(model),
         model["backend"] and f"{model['gpu_layers']}/{model['layers']}",
         ", ".join(f"{device} {format_size(size)}" for device, size in memory.items()) or None,
         model["running"],

@@ -7,9 +7,12 @@ from typing import Any
 
 import httpx2
 
-from app.core.errors import CorralError
+from app.core.errors import CorralError, ForbiddenError, UnauthorizedError
 
 _CONNECT_SECONDS = 5
+_KEY_ADVICE = (
+    "The server needs a valid key. Pass it with --api-key, CORRAL_API_KEY or CORRAL_ADMIN_KEY."
+)
 
 
 class ServerClient:
@@ -51,9 +54,11 @@ class ServerClient:
         try:
             with self._client.stream(method, self._url + path, json=body) as response:
                 if response.status_code == httpx2.codes.UNAUTHORIZED:
-                    raise CorralError("The server needs a valid key. Pass it with --api-key.")
+                    raise UnauthorizedError(_KEY_ADVICE)
                 if not response.is_success:
-                    raise CorralError(json.loads(response.read())["error"]["message"])
+                    is_forbidden = response.status_code == httpx2.codes.FORBIDDEN
+                    kind = ForbiddenError if is_forbidden else CorralError
+                    raise kind(json.loads(response.read())["error"]["message"])
                 yield response
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             raise CorralError(

@@ -1,7 +1,8 @@
-"""What the page may know with any key: that key's rights and requests, and the models' states."""
+"""What the page and `corral ps` may know with any key: its rights and requests, and the models."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Self
 
 from fastapi import Request
 
@@ -11,7 +12,7 @@ from app.api.request_list import RequestList, RequestSummary
 from app.api.routing import json_router
 from app.core.errors import ModelNotFoundError
 from app.core.loading import Task
-from app.core.status import State
+from app.core.status import ModelStatus, State
 
 router = json_router(prefix="/page", include_in_schema=False)
 
@@ -26,6 +27,14 @@ class ModelState:
     state: State
     progress: float | None
     task: Task | None
+    architecture: str | None
+    parameters: int | None
+    quantization: str | None
+    context: int | None
+
+    @classmethod
+    def of(cls, status: ModelStatus) -> Self:
+        return cls(*(getattr(status, field.name) for field in fields(cls)))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,9 +64,15 @@ class ChatModel:
 
 @router.get("/status")
 async def status(
-    request: Request, pool: PoolDep, caller: CallerDep, follow: str = ""
+    request: Request, pool: PoolDep, caller: CallerDep, follow: str = "", complete: bool = False
 ) -> PageStatus:
-    """It waits for nothing, so that the page can take silence for an outage."""
+    """The page's polls wait for nothing, so that it can take silence for an outage.
+
+    A `complete` status looks at the served folders first, and leaves out no request.
+    """
+    if complete:
+        await pool.refresh(None)
+    limit = None if complete else _LISTED_REQUESTS
     state = request.app.state
     requests: RequestList = state.requests
     key = None if caller.name == ANONYMOUS else caller.name
@@ -68,8 +83,8 @@ async def status(
         key=key,
         may_administer=caller.is_admin,
         why_no_pulls=state.pulls.why_disabled(),
-        models=[ModelState(m.id, m.state, m.progress, m.task) for m in statuses],
-        requests=requests.newest_first(caller, _LISTED_REQUESTS) if may_list else None,
+        models=[ModelState.of(model) for model in statuses],
+        requests=requests.newest_first(caller, limit) if may_list else None,
         followed=requests.find_running(caller, follow) if follow else None,
     )
 

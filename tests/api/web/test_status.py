@@ -38,6 +38,10 @@ def test_a_key_sees_its_rights_and_only_its_own_requests(server):
         "state": "ready",
         "progress": None,
         "task": "generate",
+        "architecture": "scripted",
+        "parameters": 1_000_000,
+        "quantization": "F16",
+        "context": 4096,
     }
     server.wait_until(lambda: not status(server, follow="anns")["followed"])
     assert status(server, "bob-key")["requests"] == []

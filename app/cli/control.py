@@ -1,0 +1,46 @@
+"""`corral load`, `corral unload` and `corral reload`, which change a running server."""
+
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from app.cli.options import DEFAULT_URL, ApiKeyOption, ServerUrlOption
+from app.cli.ps import print_models
+
+Models = Annotated[list[str], typer.Argument(metavar="MODEL ...", help="Ids or aliases.")]
+
+
+def load(models: Models, url: ServerUrlOption = DEFAULT_URL, api_key: ApiKeyOption = None) -> None:
+    """Load models on a running server, and wait until they are ready."""
+    _change("load", models, url, api_key)
+
+
+def unload(
+    models: Models, url: ServerUrlOption = DEFAULT_URL, api_key: ApiKeyOption = None
+) -> None:
+    """Free the memory of models on a running server, once their requests have finished."""
+    _change("unload", models, url, api_key)
+
+
+def reload(url: ServerUrlOption = DEFAULT_URL, api_key: ApiKeyOption = None) -> None:
+    """Have a running server read its configuration again. A mistake in it changes nothing."""
+    from app.cli.remote import ServerClient
+
+    with closing(ServerClient(url, api_key)) as server:
+        reloaded = server.post("/admin/reload", {})
+    typer.echo("Reloaded.")
+    for change, models in reloaded["models"].items():
+        if models:
+            typer.echo(f"{change.capitalize()}: {', '.join(models)}")
+    if waiting := reloaded["needs_restart"]:
+        typer.echo(f"Restart the server to apply: {', '.join(waiting)}")
+
+
+def _change(action: str, names: list[str], url: str, api_key: str | None) -> None:
+    from app.cli.remote import ServerClient
+
+    with closing(ServerClient(url, api_key)) as server:
+        ids = {server.post(f"/admin/models/{action}", {"model": name})["id"] for name in names}
+        # Their states are asked for again, since a later load may have evicted an earlier one.
+        print_models([model for model in server.get("/admin/models")["data"] if model["id"] in ids])
