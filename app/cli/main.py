@@ -17,6 +17,7 @@ from app.cli.plan import plan
 from app.cli.ps import ps
 from app.cli.selftest import selftest
 from app.cli.serve import serve
+from app.cli.service import service
 from app.core.errors import CorralError
 
 app = typer.Typer(
@@ -34,6 +35,7 @@ app.command()(usage)
 app.command()(load)
 app.command()(unload)
 app.command()(reload)
+app.command()(service)
 app.command()(chat)
 app.command()(connect)
 app.command()(devices)

@@ -22,11 +22,15 @@ def _option(help_text: str, metavar: str) -> Any:
     return typer.Option(help=help_text, metavar=metavar)
 
 
+HostOption = Annotated[str | None, _option("Where to listen; 127.0.0.1 by default.", "HOST")]
+PortOption = Annotated[int | None, _option("8000 by default; 0 picks a free one.", "PORT")]
+
+
 def serve(
     sources: Sources = None,
     config: ConfigOption = None,
-    host: Annotated[str | None, _option("Where to listen; 127.0.0.1 by default.", "HOST")] = None,
-    port: Annotated[int | None, _option("8000 by default; 0 picks a free one.", "PORT")] = None,
+    host: HostOption = None,
+    port: PortOption = None,
     api_key: Annotated[str | None, _option("A key that requests must send.", "KEY")] = None,
     max_models: Annotated[int | None, _option("The most models loaded at once.", "N")] = None,
     context: Annotated[int | None, _option("Tokens per request, for each SOURCE.", "N")] = None,
@@ -46,10 +50,10 @@ def serve(
     if context is not None and not sources:
         raise ConfigError("--context needs a SOURCE. In a file, set context in the model's table.")
     flags = {
-        "server": _given(
+        "server": given(
             host=host, port=port, api_key=api_key, log_level=log_level, log_format=log_format
         ),
-        "pool": _given(max_models=max_models),
+        "pool": given(max_models=max_models),
     }
     source = SettingsSource(config, flags, sources or [], context)
     settings = source.initial
@@ -58,5 +62,5 @@ def serve(
         raise typer.Exit(1)
 
 
-def _given(**values: Any) -> dict[str, Any]:
+def given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
