@@ -18,6 +18,8 @@ from app.cli.ps import ps
 from app.cli.selftest import selftest
 from app.cli.serve import serve
 from app.cli.service import service
+from app.cli.switching.command import import_setup
+from app.cli.switching.hints import HintingCommand
 from app.core.errors import CorralError
 
 app = typer.Typer(
@@ -25,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(serve)
+app.command(cls=HintingCommand)(serve)
 app.command()(pull)
 app.command("list")(list_models)
 app.command("rm")(remove)
@@ -35,11 +37,14 @@ app.command()(usage)
 app.command()(load)
 app.command()(unload)
 app.command()(reload)
-app.command()(service)
+app.command(cls=HintingCommand)(service)
+# The old command's flags are not this one's, even if -- is forgotten.
+_AS_WORDS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+app.command("import", context_settings=_AS_WORDS)(import_setup)
 app.command()(chat)
 app.command()(connect)
 app.command()(devices)
-app.command()(plan)
+app.command(cls=HintingCommand)(plan)
 app.command()(selftest)
 app.command()(bench)
 

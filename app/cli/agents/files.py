@@ -1,18 +1,15 @@
 """Writes an agent's settings as JSON or TOML, over whatever its file already holds."""
 
 import json
-import re
 import shutil
 import tomllib
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, starmap
 from pathlib import Path
-from typing import Any
 
 from app.cli.agents.settings import AgentSettings
+from app.cli.toml_text import toml_header, toml_pair
 from app.core.errors import CorralError
-
-_BARE_KEY = re.compile(r"[\w-]+", re.ASCII)
 
 
 def render(settings: AgentSettings, path: Path) -> str:
@@ -75,28 +72,8 @@ def _merged(old: AgentSettings, new: AgentSettings) -> AgentSettings:
 def _toml_lines(table: AgentSettings, names: tuple[str, ...]) -> Iterator[str]:
     values = {key: value for key, value in table.items() if not isinstance(value, dict)}
     if names and (values or not table):
-        yield f"\n[{'.'.join(map(_toml_key, names))}]"
-    yield from map(_toml_pair, values.items())
+        yield f"\n{toml_header(names)}"
+    yield from starmap(toml_pair, values.items())
     for key, value in table.items():
         if isinstance(value, dict):
             yield from _toml_lines(value, (*names, key))
-
-
-def _toml_pair(pair: tuple[str, Any]) -> str:
-    return f"{_toml_key(pair[0])} = {_toml_value(pair[1])}"
-
-
-def _toml_key(key: str) -> str:
-    return key if _BARE_KEY.fullmatch(key) else _toml_value(key)
-
-
-def _toml_value(value: Any) -> str:
-    match value:
-        case dict():
-            return f"{{{', '.join(map(_toml_pair, value.items()))}}}"
-        case list():
-            return f"[{', '.join(map(_toml_value, value))}]"
-        case str() | bool():
-            return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
-    # Python writes numbers, dates and times as TOML does.
-    return str(value)
