@@ -44,16 +44,39 @@ class GgufHeader:
     # Where each normalisation's weights start.
     norms: tuple[int, ...] = ()
     has_rank_head: bool = False
+    vocabulary_size: int = 0
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
+    @property
+    def quantization(self) -> str:
+        """As file names spell it. Empty if the header does not say."""
+        kind = self.metadata.get("general.file_type")
+        names = (each.name for each in _constants()["LlamaFileType"] if each == kind)
+        return next(names, "").partition("_")[2]
+
+    @property
+    def trained_context(self) -> int:
+        return self._count("context_length")
+
+    @property
+    def embedding_size(self) -> int:
+        return self._count("embedding_length")
 
     @property
     def causal(self) -> bool:
-        family = self.metadata.get("general.architecture")
+        family = self.architecture
         return family not in _ENCODERS and self.metadata.get(f"{family}.attention.causal", True)
 
     @property
     def pooling(self) -> str | None:
-        family = self.metadata.get("general.architecture")
-        return _POOLING.get(str(self.metadata.get(f"{family}.pooling_type")))
+        return _POOLING.get(str(self.metadata.get(f"{self.architecture}.pooling_type")))
+
+    def _count(self, key: str) -> int:
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        return value if isinstance(value, int) else 0
 
 
 class _Tensor(NamedTuple):
@@ -85,10 +108,9 @@ def _read(path: str, size: int, _touched: int) -> GgufHeader:
 
 
 @functools.cache
-def _block_sizes() -> dict[int, tuple[int, int]]:
-    """The weights and the bytes in a block of each type. `import gguf` would bring numpy."""
-    constants = runpy.run_path(str(distribution("gguf").locate_file("gguf/constants.py")))
-    return {int(kind): sizes for kind, sizes in constants["GGML_QUANT_SIZES"].items()}
+def _constants() -> dict[str, Any]:
+    """The names in `gguf.constants`. Importing it would bring numpy."""
+    return runpy.run_path(str(distribution("gguf").locate_file("gguf/constants.py")))
 
 
 class _Reader:
@@ -98,6 +120,7 @@ class _Reader:
         self._file = file
         self._size = size
         self._tags: set[str] = set()
+        self._vocabulary_size = 0
 
     def header(self) -> GgufHeader:
         if self._file.read(4) != b"GGUF" or self._scalar(_UINT32) not in (2, 3):
@@ -121,6 +144,7 @@ class _Reader:
             end=max((data + each.offset + each.size for each in table), default=length),
             norms=tuple(data + t.offset for t in table if t.name.endswith("norm.weight")),
             has_rank_head=any(t.name in ("cls.weight", "cls.output.weight") for t in table),
+            vocabulary_size=self._vocabulary_size,
         )
 
     def _value(self, kind: int, key: str) -> Any:
@@ -129,6 +153,8 @@ class _Reader:
         if kind != _ARRAY:
             return self._scalar(kind)
         kind, count = self._scalar(_UINT32), self._length()
+        if key == _TOKENS:
+            self._vocabulary_size = count
         if kind == _STRING and (key == _TOKENS or count > _LONGEST_ARRAY):
             self._skip_strings(count, keeps_tags=key == _TOKENS)
         elif count <= _LONGEST_ARRAY:
@@ -158,7 +184,7 @@ class _Reader:
             raise ValueError("a tensor has too many dimensions")
         weights = math.prod(self._scalar(_UINT64) for _ in range(dimensions))
         # llama.cpp may know newer types than this table. None takes under a bit a weight.
-        block, block_bytes = _block_sizes().get(self._scalar(_UINT32), (8, 1))
+        block, block_bytes = _constants()["GGML_QUANT_SIZES"].get(self._scalar(_UINT32), (8, 1))
         return _Tensor(name, weights, self._scalar(_UINT64), weights // block * block_bytes)
 
     def _scalar(self, kind: int) -> Any:

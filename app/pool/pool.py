@@ -15,6 +15,7 @@ from app.core.devices import HOST, Memory, total
 from app.core.errors import CorralError
 from app.core.loading import ModelFiles, Task
 from app.core.status import ModelStatus
+from app.hub.facts import ModelFacts, read_facts
 from app.hub.store import Hub
 from app.metrics.registry import Metrics
 from app.pool.defaults import model_defaults
@@ -248,6 +249,13 @@ class Pool:
         """The model's files, or None if any has yet to be downloaded."""
         sources = await self._entry(name).fetcher.local_sources()
         return sources.files if sources else None
+
+    async def facts(self, name: str) -> ModelFacts:
+        """What the model's files say. If they cannot be read, its first request says why."""
+        with suppress(CorralError, OSError):
+            if files := await self.local_files(name):
+                return await asyncio.to_thread(read_facts, files)
+        return ModelFacts()
 
     async def task(self, name: str) -> Task | None:
         """What the model does, if that can be told without loading or downloading it."""

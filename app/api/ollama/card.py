@@ -1,26 +1,16 @@
 """Describes a model in Ollama's terms, from its files and settings. It never loads one."""
 
-import asyncio
 import hashlib
 import json
 import re
-from contextlib import suppress
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from app.api.delivery import Json
 from app.chat.formats.reasoning import format_in_template
 from app.config.files import read_text
 from app.config.model import ModelSettings
-from app.core.defaults import ModelDefaults
-from app.core.errors import CorralError
-from app.core.loading import ModelFiles
 from app.core.status import ModelStatus
-from app.hub.configs import read_defaults
-from app.hub.gguf_header import GgufHeader, read_header
-from app.hub.selection import numbered_parts
+from app.hub.facts import ModelFacts
 from app.pool.names import Target
 from app.pool.placement.sizing import task_of
 from app.pool.pool import Pool
@@ -30,28 +20,12 @@ _TEMPLATE = "tokenizer.chat_template"
 _INFILL_KEYS = ("tokenizer.ggml.fim_pre_token_id", "tokenizer.ggml.prefix_token_id")
 _INFILL_TOKEN = re.compile(r"fim.(prefix|begin)|code_prefix|<PRE>")
 _OPTION_NAMES = {"max_tokens": "num_predict"}
-_NO_HEADER = GgufHeader({}, 0, frozenset())
-_NO_DEFAULTS = ModelDefaults()
-_STARTED = datetime.now(UTC)
-
-
-@dataclass(frozen=True, slots=True)
-class _Files:
-    """What a model's files say. The defaults stand for files that are absent or unreadable."""
-
-    header: GgufHeader = _NO_HEADER
-    parameters: int = 0
-    quantization: str = ""
-    size: int = 0
-    modified: datetime = _STARTED
-    has_projector: bool = False
-    defaults: ModelDefaults = _NO_DEFAULTS
 
 
 class ModelCard:
     """One model, as `tags`, `ps` and `show` present it."""
 
-    def __init__(self, settings: ModelSettings, status: ModelStatus, files: _Files) -> None:
+    def __init__(self, settings: ModelSettings, status: ModelStatus, files: ModelFacts) -> None:
         self._settings = settings
         self._status = status
         self._files = files
@@ -61,11 +35,7 @@ class ModelCard:
     @classmethod
     async def read(cls, pool: Pool, target: Target) -> "ModelCard":
         """A model whose files cannot be read is still described. Its first request says why."""
-        status, files = pool.status(target.id), _Files()
-        with suppress(CorralError, OSError):
-            if paths := await pool.local_files(target.id):
-                files = await asyncio.to_thread(_read_files, paths)
-        return cls(target.settings, status, files)
+        return cls(target.settings, pool.status(target.id), await pool.facts(target.id))
 
     def summary(self, name: str) -> Json:
         files = self._files
@@ -109,7 +79,9 @@ class ModelCard:
             "family": self._family,
             "families": [self._family] if self._family else [],
             "parameter_size": _shortened(self._parameters),
-            "quantization_level": self._files.quantization or self._status.quantization or "",
+            "quantization_level": self._files.header.quantization
+            or self._status.quantization
+            or "",
         }
 
     def _model_info(self) -> Json:
@@ -156,25 +128,6 @@ class ModelCard:
         }
         # A template that knows no tools is given a generic format, so every model takes them.
         return ["completion", "tools", *(name for name, present in optional.items() if present)]
-
-
-def _read_files(files: ModelFiles) -> _Files:
-    # It brings numpy, which a server that is never asked for this list does not need.
-    from gguf import LlamaFileType
-
-    parts = numbered_parts(files.model)
-    headers = [read_header(part) for part in parts]
-    stats = [Path(path).stat() for path in (*parts, files.projector) if path]
-    types = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
-    return _Files(
-        header=headers[0],
-        parameters=sum(header.parameters for header in headers),
-        quantization=types.get(headers[0].metadata.get("general.file_type", -1), ""),
-        size=sum(stat.st_size for stat in stats),
-        modified=datetime.fromtimestamp(stats[0].st_mtime, UTC),
-        has_projector=files.projector is not None,
-        defaults=read_defaults(files),
-    )
 
 
 def _shortened(count: int) -> str:
