@@ -3,9 +3,13 @@
 A store has a manifest for each model, at `manifests/HOST/NAMESPACE/NAME/TAG`. It lists the model's
 layers, which are files in `blobs/` that are named after their digests. A manifest's path is a
 source like any other file's.
+
+Newer releases put a name in `manifests-v2`, as a link to a blob. That is a manifest, or a list with
+one for each runner. What they leave in `manifests` is for a downgrade, and may be out of date.
 """
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -19,7 +23,13 @@ from app.hub.selection import suggest
 T = TypeVar("T")
 
 _MEDIA_TYPE = "application/vnd.ollama.image."
-_HOST, _NAMESPACE, _TAG = "registry.ollama.ai", "library", "latest"
+_HOSTS, _NAMESPACE, _TAG = ("registry.ollama.ai", "ollama.com"), "library", "latest"
+# A name in the later one wins.
+_LAYOUTS = ("manifests", "manifests-v2")
+# The runners that read GGUF, best first. The last two are names for Ollama's own engine.
+_RUNNERS = ("llamacpp", "ggml", "ollama")
+# Such a name only keeps an older Ollama from deleting the blobs of a model that was converted.
+_PLACEHOLDER = re.compile(r"llamacpp:[0-9a-f]{64}")
 # What Ollama samples with unless a model says otherwise. Its models were tried with these.
 DEFAULT_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 # Corral's placement decides these, and none changes what a model writes.
@@ -32,16 +42,24 @@ _RENAMED = {"penalize_newline": "penalize_nl"}
 _NO_TEMPLATE = "{{ .Prompt }}"
 
 
+# The pattern keeps a blob's path inside the store.
+_Digest = Annotated[str, msgspec.Meta(pattern=r"^sha256[:-][0-9a-fA-F]{64}$")]
+
+
 class _Layer(msgspec.Struct, rename="camel"):
     media_type: str
-    # The pattern keeps a blob's path inside the store.
-    digest: Annotated[str, msgspec.Meta(pattern=r"^sha256[:-][0-9a-fA-F]{64}$")]
+    digest: _Digest
     size: int
 
 
 class _Document(msgspec.Struct):
-    config: _Layer
+    """A manifest, a list of them, or a list's reference to one by its digest."""
+
+    config: _Layer | None = None
     layers: list[_Layer] | None = None
+    manifests: "list[_Document] | None" = None
+    runner: str = ""
+    digest: _Digest | None = None
 
 
 class _Config(msgspec.Struct):
@@ -69,21 +87,23 @@ def find_store(folder: Path) -> Path | None:
 
 def is_manifest(path: Path) -> bool:
     above = path.parents
-    return len(above) > 4 and above[3].name == "manifests" and _is_store(above[4])
+    return len(above) > 4 and above[3].name in _LAYOUTS and _is_store(above[4])
 
 
 def manifests(store: Path) -> dict[str, Path]:
     """Map each model's name, as `ollama list` shows it, to its manifest."""
-    folder = store / "manifests"
-    if not os.access(folder, os.R_OK | os.X_OK):
-        raise SourceError(f"The folder {folder} cannot be read: check its permissions.")
-    paths = sorted(folder.glob("/".join(["[!.]*"] * 4)))
-    return {model_name(path): path for path in paths if os.path.isfile(path)}  # noqa: PTH113
+    found: dict[str, Path] = {}
+    for folder in (store / layout for layout in _LAYOUTS):
+        if os.path.exists(folder) and not os.access(folder, os.R_OK | os.X_OK):  # noqa: PTH110
+            raise SourceError(f"The folder {folder} cannot be read: check its permissions.")
+        paths = sorted(folder.glob("/".join(["[!.]*"] * 4)))
+        found |= {model_name(path): path for path in paths if os.path.isfile(path)}  # noqa: PTH113
+    return {name: path for name, path in found.items() if not _PLACEHOLDER.fullmatch(name)}
 
 
 def model_name(manifest: Path) -> str:
     host, namespace, name, tag = manifest.parts[-4:]
-    if host != _HOST:
+    if host not in _HOSTS:
         return f"{host}/{namespace}/{name}:{tag}"
     return f"{name}:{tag}" if namespace == _NAMESPACE else f"{namespace}/{name}:{tag}"
 
@@ -111,6 +131,10 @@ class Manifest:
         self._path = path
         self._name = model_name(path)
         document = self._decode(path, _Document)
+        if document.manifests:
+            document = self._for_llama_cpp(document.manifests)
+        if not document.config:
+            raise self._fault(path, "is damaged (it has no config)")
         self._layers = document.layers or []
         self._config = self._decode(self._blob(document.config), _Config)
 
@@ -123,10 +147,7 @@ class Manifest:
             )
         weights = self._blobs("model")
         if len(weights) != 1:
-            raise SourceError(
-                f"{self._name} is not stored as one GGUF file ({self._path}), so llama.cpp cannot "
-                "load it. Serve a GGUF build of it: https://huggingface.co/models?library=gguf"
-            )
+            raise self._not_gguf()
         self.defaults()
         return ModelFiles(
             str(weights[0]),
@@ -154,11 +175,26 @@ class Manifest:
             has_go_template=bool(self._config.renderer) or template not in ("", _NO_TEMPLATE),
         )
 
+    def _for_llama_cpp(self, listed: list[_Document]) -> _Document:
+        """A list may name manifests that were never pulled, so those that are here come first."""
+        usable = [each for runner in _RUNNERS for each in listed if each.runner.lower() == runner]
+        if not usable:
+            raise self._not_gguf()
+        for each in usable:
+            if each.config or not each.digest:
+                return each
+            if os.path.exists(path := self._path_of(each.digest)):  # noqa: PTH110
+                return self._decode(path, _Document)
+        raise self._fault(path, "is missing")
+
+    def _path_of(self, digest: str) -> Path:
+        return self._path.parents[4] / "blobs" / digest.replace(":", "-")
+
     def _blobs(self, kind: str) -> list[Path]:
         return [self._blob(each) for each in self._layers if each.media_type == _MEDIA_TYPE + kind]
 
     def _blob(self, layer: _Layer) -> Path:
-        path = self._path.parents[4] / "blobs" / layer.digest.replace(":", "-")
+        path = self._path_of(layer.digest)
         try:
             size = path.stat().st_size
         except OSError as error:
@@ -188,6 +224,12 @@ class Manifest:
         except OSError as error:
             raise self._fault(path, f"cannot be read ({error.strerror})") from None
 
+    def _not_gguf(self) -> SourceError:
+        return SourceError(
+            f"{self._name} is not stored as one GGUF file ({self._path}), so llama.cpp cannot "
+            "load it. Serve a GGUF build of it: https://huggingface.co/models?library=gguf"
+        )
+
     def _fault(self, path: Path, problem: str) -> SourceError:
         return SourceError(
             f"{path} {problem}, and Ollama's model {self._name} needs it. "
@@ -198,4 +240,5 @@ class Manifest:
 
 def _is_store(folder: Path) -> bool:
     # Unlike Path's, this check takes a folder that cannot be searched as absent.
-    return all(os.path.isdir(folder / name) for name in ("manifests", "blobs"))  # noqa: PTH112
+    blobs, *layouts = (os.path.isdir(folder / name) for name in ("blobs", *_LAYOUTS))  # noqa: PTH112
+    return blobs and any(layouts)

@@ -26,6 +26,26 @@ def add_model(store, name, model, *, config=None, **layers):
     return path
 
 
+def link_name(store, name, target):
+    """Gives a library model a name as Ollama 0.40 does: a link to a manifest, or to a list.
+
+    `target` is a manifest's text, or `{runner: text}`, in which None was never pulled.
+    """
+    if isinstance(target, dict):
+        kind = "application/vnd.docker.distribution.manifest.v2+json"
+        absent = {"mediaType": kind, "digest": f"sha256:{'0' * 64}"}
+        listed = [
+            {**(_layer(store, kind, text) if text else absent), "runner": runner}
+            for runner, text in target.items()
+        ]
+        target = {"mediaType": "application/vnd.ollama.manifest.list.v2+json", "manifests": listed}
+    _layer(store, "", target)
+    path = Path(store, "manifests-v2", "ollama.com", "library", *name.split(":"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(f"../../../../blobs/{blob_of(store, target).name}")
+    return path
+
+
 def blob_of(store, content):
     return Path(store, "blobs", f"sha256-{hashlib.sha256(_bytes(content)).hexdigest()}")
 

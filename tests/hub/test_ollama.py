@@ -1,4 +1,5 @@
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ import pytest
 from app.core.errors import SourceError
 from app.hub.configs import read_defaults
 from app.hub.sources import expand
-from tests.fakes.ollama_store import add_model, blob_of
+from tests.fakes.ollama_store import add_model, blob_of, link_name, snapshot
 
 NAMES = ["hf.co/acme/M-GGUF:Q4_K_M", "acme/tuned:v1", "chat:8b", "chat:latest"]
 
@@ -86,3 +87,33 @@ def test_models_without_a_gguf_say_what_to_do(store, hub):
         hub.fetch(str(cloud))
     with pytest.raises(SourceError, match=r"not stored as one GGUF file.*GGUF build"):
         hub.fetch(str(add_model(store, "mlx:1", None, tensor="safetensors")))
+
+
+def test_a_newer_store_serves_llama_cpps_copy_under_the_real_name(store, hub):
+    own = add_model(store, "new:8b", "for Ollama's engine").read_text()
+    converted = add_model(store, f"llamacpp:{'a' * 64}", "for llama.cpp").read_text()
+    link_name(store, "new:8b", {"mlx": None, "ggml": own, "llamacpp": converted})
+    link_name(store, "plain:1", converted)
+    link_name(store, "unconverted:1", {"llamacpp": None, "ggml": own})
+    # An older Ollama has deleted its blob, so the name in the old layout holds.
+    link_name(store, "chat:8b", "gone").resolve().unlink()
+    before, found = snapshot(store / "blobs"), expand(str(store))
+    weights = {name: Path(hub.fetch(source).model).read_text() for name, source in found.items()}
+    assert weights == {
+        **{name: f"weights of {name}" for name in NAMES},
+        "new:8b": "for llama.cpp",
+        "plain:1": "for llama.cpp",
+        "unconverted:1": "for Ollama's engine",
+    }
+    assert snapshot(store / "blobs") == before
+    shutil.rmtree(store / "manifests")
+    assert hub.fetch(f"{store.parent}:new:8b").model == str(blob_of(store, "for llama.cpp"))
+
+
+@pytest.mark.parametrize(
+    ("listed", "problem"),
+    [({"mlx": "{}"}, "not stored as one GGUF"), ({"llamacpp": None}, "0 is missing.*pull m:1")],
+)
+def test_a_list_with_nothing_for_llama_cpp_says_what_to_do(store, hub, listed, problem):
+    with pytest.raises(SourceError, match=problem):
+        hub.fetch(str(link_name(store, "m:1", listed)))
