@@ -72,6 +72,12 @@ class Pulls:
         Files that another model or server uses are kept. Returns the sources of the others.
         """
         self._require_enabled()
+        try:
+            # What would fail later is tried first, so that a refusal unloads nothing.
+            await asyncio.to_thread(self._hub.pulled.sources)
+        except ConfigError as error:
+            raise _not_deleted(name, error) from None
+        # Nothing suspends from here until the model is withheld, so no pull can begin between.
         model = self._pool.resolve(name).id
         if not (source := self._catalog.pulled(model)):
             raise _refusal(
@@ -81,14 +87,12 @@ class Pulls:
         try:
             if self._pulling[source.repository.lower()]:
                 raise SourceError(f"{source.repository} is being pulled. Try again afterwards.")
-            # What would fail later is tried first, so that a refusal unloads nothing.
             with self._hub.cache.repo(source).locked(wait=False):
-                self._hub.pulled.sources()
+                pass
             # A caller that leaves must not stop it halfway.
             return await asyncio.shield(self._delete(model, source))
         except (SourceError, ConfigError, OSError) as error:
-            message = f"{model} was not deleted. {error}"
-            raise InvalidRequestError(message, param="model", code="delete_failed") from None
+            raise _not_deleted(model, error) from None
 
     async def _delete(self, model: str, source: HubSource) -> list[str]:
         with self._catalog.removing(source):
@@ -115,7 +119,7 @@ class Pulls:
         self._pulling[repository] += 1
         try:
             # The list is read first, so that a mistake in it costs no download.
-            self._hub.pulled.sources()
+            await asyncio.to_thread(self._hub.pulled.sources)
             yield (last := PullProgress(str(source), "starting"))
             async with self._places, aclosing(self._download(source)) as download:
                 async for last in download:
@@ -137,7 +141,7 @@ class Pulls:
             nonlocal latest
             latest = progress
 
-        before = self._cached_files()
+        before = await self._cached_files(source)
         # A download can take hours, and requests need the event loop's few threads.
         thread, cancelled = ThreadPoolExecutor(1, "pull"), threading.Event()
         loop = asyncio.get_running_loop()
@@ -153,16 +157,23 @@ class Pulls:
             fetch.cancel()
             thread.shutdown(wait=False)
         # Models are compared by their files, since a source has many spellings.
-        for (model, used), files in self._cached_files().items():
-            if before.get((model, used)) not in (None, files):
+        for (model, used), files in (await self._cached_files(source)).items():
+            if before.get((model, used)) not in (None, files) and model in self._catalog.models:
                 self._pool.renew(model, f"a newer {used} was pulled")
 
-    def _cached_files(self) -> dict[tuple[str, HubSource], ModelFiles | None]:
-        return {
-            (model, source): locate(source, self._hub.cache)
+    async def _cached_files(
+        self, pulled: HubSource
+    ) -> dict[tuple[str, HubSource], ModelFiles | None]:
+        """Those of the served models that use the same repository."""
+        uses = [
+            (model, source)
             for model, settings in self._catalog.models.items()
             for source in hub_sources(settings)
-        }
+            if source.repository.lower() == pulled.repository.lower()
+        ]
+        return await asyncio.to_thread(
+            lambda: {use: locate(use[1], self._hub.cache) for use in uses}
+        )
 
     def _fetch(
         self, source: HubSource, report: Callable[[PullProgress], None], cancelled: threading.Event
@@ -204,6 +215,11 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def _not_deleted(model: str, error: Exception) -> InvalidRequestError:
+    message = f"{model} was not deleted. {error}"
+    return InvalidRequestError(message, param="model", code="delete_failed")
 
 
 def _refusal(message: str) -> InvalidRequestError:
