@@ -39,6 +39,13 @@ def state_of_this_test():
         yield
 
 
+@pytest.fixture
+def hf_cache(tmp_path, monkeypatch):
+    """The place of Hugging Face's own cache, which does not exist yet."""
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache := tmp_path / "huggingface" / "hub"))
+    return cache
+
+
 @pytest.fixture(autouse=True)
 def replies_follow_their_schemas(judge):
     yield

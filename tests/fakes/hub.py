@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import os
 import re
 import threading
+from collections import Counter
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -22,6 +24,7 @@ class _Repository:
     name: str
     token: str | None
     gated: bool
+    pipeline: str | None
     # Both commits and the names that point at them, to (commit, files).
     revisions: dict = field(default_factory=dict)
 
@@ -32,6 +35,8 @@ class MockHub:
         self.requests = 0
         # The name and first byte of each file that was asked for.
         self.downloads = []
+        # The bytes of each file that were sent, or offered to a client that hung up.
+        self.sent = Counter()
         # Each reply is cut after this many bytes: dropped, or left hanging if `stall` is set.
         self.cut_after = None
         self.stall = False
@@ -48,13 +53,14 @@ class MockHub:
         self.repositories = {}
         self.closing = threading.Event()
 
-    def publish(self, name, files, *, revision="main", token=None, gated=False):
+    def publish(self, name, files, *, revision="main", token=None, gated=False, pipeline=None):
         """Commits `{name: bytes}`, or a folder. With a token, it is private or else gated."""
         if isinstance(files, Path):
             paths = (path for path in files.rglob("*") if path.is_file())
             files = {str(path.relative_to(files)): path.read_bytes() for path in paths}
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
-        repository = self.repositories.setdefault(name.lower(), _Repository(name, token, gated))
+        new = _Repository(name, token, gated, pipeline)
+        repository = self.repositories.setdefault(name.lower(), new)
         repository.revisions |= dict.fromkeys([revision, commit], (commit, files))
         return commit
 
@@ -85,7 +91,8 @@ class _Handler(BaseHTTPRequestHandler):
         if route == "file":
             return self._send_file(hub, unquote(match["name"]), files[unquote(match["name"])])
         listing = [_describe(name, content) for name, content in files.items()]
-        reply = listing if route == "tree" else {"id": repository.name, "sha": commit}
+        info = {"id": repository.name, "sha": commit, "pipeline_tag": repository.pipeline}
+        reply = listing if route == "tree" else info
         return self._send(200, json.dumps(reply).encode())
 
     def _send_file(self, hub, name, content):
@@ -98,6 +105,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._fail(hub.failures.pop(0), "")
         if hub.largest_response and end - start > hub.largest_response:
             return self._fail(400, "")
+        hub.sent[name] += len(content[start:end])
         content = bytes(len(content)) if hub.corrupts else content
         stall, trickles, sent = hub.stall, hub.trickles, hub.cut_after
         self._send(206 if wanted else 200, content[start:end], cut_after=sent)
@@ -125,6 +133,25 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def add_to_hf_cache(cache, repository, commit, files, *, ref="main", links=True):
+    """Lays `{name: bytes}` out as huggingface_hub does, and returns the snapshot's folder."""
+    folder = cache / f"models--{repository.replace('/', '--')}"
+    for name, content in files.items():
+        entry = _describe(name, content)
+        path, blob = (
+            folder / "snapshots" / commit / name,
+            folder / "blobs" / entry.get("lfs", entry)["oid"],
+        )
+        for each in (path, blob):
+            each.parent.mkdir(parents=True, exist_ok=True)
+        (blob if links else path).write_bytes(content)
+        if links:
+            path.symlink_to(os.path.relpath(blob, path.parent))
+    (folder / "refs").mkdir(exist_ok=True)
+    (folder / "refs" / ref).write_text(commit)
+    return folder / "snapshots" / commit
 
 
 def _describe(name, content):
