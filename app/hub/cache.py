@@ -19,6 +19,7 @@ import msgspec
 from app.config.settings import HubSettings
 from app.core.errors import SourceError
 from app.core.loading import ModelFiles
+from app.hub import selection
 from app.hub.integrity import is_whole
 from app.hub.sources import DEFAULT_REVISION, HubSource, LocalSource
 
@@ -85,6 +86,13 @@ class RepoCache:
             if wanted and self.is_intact(entry):
                 return self.files(entry)
         return None
+
+    def default(self, names: Sequence[str], revision: str) -> str:
+        """An update keeps the quantisation in use, even if another would be the default now."""
+        defaults = (entry for entry in self.entries() if entry.matches("", revision))
+        cached = {Path(next(iter(entry.files))).name for entry in defaults}
+        same = [name for name in selection.models(names) if Path(name).name in cached]
+        return same[0] if len(same) == 1 else ""
 
     def files(self, entry: CacheEntry) -> ModelFiles:
         projector = entry.projector and str(self.folder / entry.projector)

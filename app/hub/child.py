@@ -9,13 +9,24 @@ import signal
 import sys
 import threading
 import time
+from pathlib import Path
 
 import msgspec
 
 from app.config.settings import HubSettings
 from app.core.errors import SourceError, UnloadableError
-from app.hub.messages import DownloadProgress, Fetched, FetchEvent, FetchFailed, FetchRequest
-from app.hub.pull import look_up, pull
+from app.hub import selection
+from app.hub.cache import Cache
+from app.hub.messages import (
+    DownloadProgress,
+    Fetched,
+    FetchEvent,
+    FetchFailed,
+    FetchRequest,
+    Waiting,
+)
+from app.hub.preview import preview
+from app.hub.remote import open_repository, safetensors_of
 from app.hub.sources import HubSource, parse
 
 _PROGRESS_SECONDS = 0.1
@@ -50,20 +61,40 @@ def _unwind(number: int, _: object) -> None:
     sys.exit(128 + number)
 
 
+def _serve(request: FetchRequest, report: _Reporter) -> Fetched:
+    settings, source = HubSettings.model_validate(request.settings), parse(request.source)
+    if request.goal == "pull" or not isinstance(source, HubSource):
+        # It brings numpy, which would delay a listing.
+        from app.hub.pull import pull
+
+        return Fetched(pull(request.source, settings, report, refresh=request.refresh))
+    repository = open_repository(source, settings, lambda wait: report(Waiting(wait)))
+    names = list(repository.files)
+    selector = source.selector or Cache(settings).repo(source).default(names, source.revision)
+    if request.goal == "look_up":
+        if not selection.choose(names, selector, repository.name):
+            safetensors_of(repository)
+        return Fetched()
+    every = request.goal == "preview_every" and not source.selector
+    try:
+        return Fetched(
+            variants=preview(repository, source, selector, Path(request.folder), every=every)
+        )
+    except OSError as error:
+        raise SourceError(
+            f"The headers of {source} could not be stored: {error}. Make room, or set TMPDIR."
+        ) from error
+
+
 def main() -> None:
     request = msgspec.json.decode(sys.stdin.buffer.readline(), type=FetchRequest)
     signal.signal(signal.SIGTERM, _unwind)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     # The libraries' warnings are advice for their own callers; ours arrive as `FetchFailed`.
     logging.disable(logging.WARNING)
-    settings = HubSettings.model_validate(request.settings)
     report = _Reporter()
     try:
-        if request.looks_only and isinstance(source := parse(request.source), HubSource):
-            look_up(source, settings)
-            report(Fetched(None))
-        else:
-            report(Fetched(pull(request.source, settings, report, refresh=request.refresh)))
+        report(_serve(request, report))
     except SourceError as error:
         report(FetchFailed(error.message, isinstance(error, UnloadableError)))
 

@@ -9,10 +9,11 @@ import os
 import runpy
 import struct
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from app.core.errors import SourceError
 
@@ -26,6 +27,7 @@ _ENCODERS = ("t5", "t5encoder")
 _POOLING = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
 _CHUNK_BYTES = 2**17
 _DEFAULT_ALIGNMENT = 32
+_DAMAGE = (LookupError, OverflowError, struct.error, RecursionError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +81,12 @@ class GgufHeader:
         return value if isinstance(value, int) else 0
 
 
+class _File(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+    def seek(self, offset: int, whence: int, /) -> int: ...
+    def tell(self) -> int: ...
+
+
 class _Tensor(NamedTuple):
     name: str
     weights: int
@@ -96,9 +104,15 @@ def read_header(path: str) -> GgufHeader:
         cause = error.strerror
     except ValueError as error:
         cause = str(error)
-    except (LookupError, OverflowError, struct.error, RecursionError):
+    except _DAMAGE:
         cause = "its header is truncated or damaged"
     raise SourceError(f"{path} cannot be read as a GGUF file: {cause}.")
+
+
+def pass_header(file: _File, size: int) -> None:
+    """Read to the end of the header, or to its first fault. Only parsing shows where that is."""
+    with suppress(ValueError, *_DAMAGE):
+        _Reader(file, size).header()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -116,9 +130,11 @@ def _constants() -> dict[str, Any]:
 class _Reader:
     """Reads values in the order of the file, and trusts no length that the file cannot hold."""
 
-    def __init__(self, file: BinaryIO, size: int) -> None:
+    def __init__(self, file: _File, size: int) -> None:
         self._file = file
         self._size = size
+        # It is what may be read beyond the header, which counts if the file is being downloaded.
+        self._chunk_bytes = min(max(size // 400, 2**11), _CHUNK_BYTES)
         self._tags: set[str] = set()
         self._vocabulary_size = 0
 
@@ -170,7 +186,7 @@ class _Reader:
         for _ in range(count):
             if end > last:
                 self._file.seek(end - len(chunk), os.SEEK_CUR)
-                chunk, end = self._file.read(_CHUNK_BYTES), 0
+                chunk, end = self._file.read(self._chunk_bytes), 0
                 last = len(chunk) // 2
             start = end + 8
             end = start + unpack(chunk, end)[0]

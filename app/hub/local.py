@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from app.core.loading import ModelFiles
-from app.hub import ollama, selection
+from app.hub import hf_cache, ollama, selection
 from app.hub.cache import Cache, fingerprint
 from app.hub.configs import config_files
 from app.hub.sources import HubSource, LocalSource, list_folder
@@ -27,7 +27,7 @@ def locate(source: HubSource | LocalSource, cache: Cache) -> ModelFiles | None:
     if ollama.is_manifest(path):
         return ollama.Manifest(path).files()
     if not path.is_dir():
-        return _around(path)
+        return _filled(_around(path), _in_other_snapshots(path))
     names = list_folder(path)
     chosen = selection.choose(names, source.selector, str(path))
     if chosen is not None:
@@ -50,6 +50,17 @@ def _around(model: Path) -> ModelFiles:
     if not selection.quantization(model.parent.name):
         return files
     return _filled(files, _within(model.parent.parent, model, "[!.]*", "[!.]*/[!.]*"))
+
+
+def _in_other_snapshots(model: Path) -> ModelFiles:
+    """In Hugging Face's cache, a side file is under the commit at which it was downloaded."""
+    if folder := hf_cache.repository_of(model):
+        with suppress(OSError):
+            paths = hf_cache.CachedRepository(folder, None).paths
+            for name in (name for name, path in paths.items() if path == model):
+                chosen = selection.Listing(list(paths)).files_of(name, str(folder))
+                return chosen.at(paths.__getitem__, config_files(paths))
+    return ModelFiles(str(model))
 
 
 def _within(folder: Path, model: Path, *patterns: str) -> ModelFiles:
@@ -81,10 +92,7 @@ def _glob(folder: Path, patterns: tuple[str, ...]) -> list[str]:
 
 
 def _files(folder: Path, chosen: selection.GgufFiles, listing: selection.Listing) -> ModelFiles:
-    projector = chosen.projector and str(folder / chosen.projector)
-    head = chosen.head and str(folder / chosen.head)
-    configs = config_files(listing.names) if listing.is_one_model else []
-    return ModelFiles(str(folder / chosen.parts[0]), projector, head, _paths(folder, configs))
+    return chosen.at(folder.joinpath, config_files(listing.names) if listing.is_one_model else [])
 
 
 def _filled(files: ModelFiles, others: ModelFiles) -> ModelFiles:

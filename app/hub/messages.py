@@ -1,8 +1,11 @@
 """The messages between `Hub` and its child process. Each is one line of JSON."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from app.core.loading import ModelFiles
+from app.hub.facts import ModelFacts
 
 
 class FetchRequest(Struct, frozen=True):
@@ -12,8 +15,24 @@ class FetchRequest(Struct, frozen=True):
     refresh: bool
     # The fields of `HubSettings`, with the token in clear.
     settings: dict[str, str | bool | None]
-    # Only find out whether the Hub has it.
-    looks_only: bool = False
+    # "look_up" only finds out whether the Hub has it. A preview puts stand-ins in `folder`.
+    goal: Literal["pull", "look_up", "preview", "preview_every"] = "pull"
+    folder: str = ""
+
+
+class Variant(Struct, frozen=True):
+    """One of a repository's models, as a preview found it. It has one of the last three fields."""
+
+    source: str
+    # It is the one that the previewed source would fetch.
+    is_default: bool
+    # The bytes to download.
+    size: int = 0
+    # Stand-ins for a GGUF's files, which can be planned but not loaded.
+    files: ModelFiles | None = None
+    # What is known of safetensors.
+    checkpoint: ModelFacts | None = None
+    error: str | None = None
 
 
 class DownloadProgress(Struct, frozen=True, tag=True):
@@ -34,9 +53,10 @@ class Converting(Struct, frozen=True, tag=True):
 
 
 class Fetched(Struct, frozen=True, tag=True):
-    """The fetch succeeded, and these are its files, unless it only looked."""
+    """The fetch succeeded. A pull has its files, and a preview its variants."""
 
-    files: ModelFiles | None
+    files: ModelFiles | None = None
+    variants: list[Variant] = []
 
 
 class FetchFailed(Struct, frozen=True, tag=True):

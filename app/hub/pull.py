@@ -18,9 +18,10 @@ from app.hub.convert.checkpoint import Checkpoint, is_metadata
 from app.hub.convert.conversion import Conversion
 from app.hub.convert.upstream.installation import Installation
 from app.hub.convert.upstream.staging import CARD
+from app.hub.facts import checkpoint_facts
 from app.hub.local import folder_state, locate
 from app.hub.messages import Converting, DownloadProgress, FetchEvent, Waiting
-from app.hub.remote import Repository
+from app.hub.remote import AnyRepository, Repository, open_repository, safetensors_of
 from app.hub.sources import HubSource, LocalSource, list_folder, parse
 
 Reporter = Callable[[FetchEvent], None]
@@ -32,14 +33,16 @@ def pull(text: str, settings: HubSettings, report: Reporter, *, refresh: bool) -
     try:
         with repo.locked():
             # Another caller may have done the work while this one waited for the lock.
-            if not refresh and (files := locate(source, cache)):
+            if (files := locate(source, cache)) and not refresh:
                 return files
             repo.discard_damaged()
             with repo.scratch() as scratch:
                 installation = Installation(cache.folder, offline=settings.offline)
                 job = _Fetch(source, repo, report, installation, scratch)
                 if isinstance(source, HubSource):
-                    repository = Repository(source, settings, lambda wait: report(Waiting(wait)))
+                    # Only the Hub itself can say that a cached model has a successor.
+                    opening = Repository if files else open_repository
+                    repository = opening(source, settings, lambda wait: report(Waiting(wait)))
                     entry = job.with_configs(job.from_hub(repository), repository)
                     job.vet(entry, always=refresh)
                 else:
@@ -57,13 +60,6 @@ def pull(text: str, settings: HubSettings, report: Reporter, *, refresh: bool) -
         ) from error
 
 
-def look_up(source: HubSource, settings: HubSettings) -> None:
-    """Raises as `pull` would if the Hub has no such model, but downloads nothing."""
-    repository = Repository(source, settings, lambda _: None)
-    if not selection.choose(names := list(repository.files), source.selector, repository.name):
-        selection.safetensors(names, repository.name)
-
-
 @dataclass
 class _Fetch:
     """One fetch, which holds its repository's lock. Each `from_*` method gives the new entry."""
@@ -74,9 +70,9 @@ class _Fetch:
     installation: Installation
     scratch: Path
 
-    def from_hub(self, repository: Repository) -> CacheEntry:
+    def from_hub(self, repository: AnyRepository) -> CacheEntry:
         names = list(repository.files)
-        selector = self.source.selector or self._cached_default(names)
+        selector = self.source.selector or self.repo.default(names, self.source.revision)
         chosen = selection.choose(names, selector, repository.name)
         if chosen is None:
             return self._download_and_convert(repository)
@@ -84,19 +80,16 @@ class _Fetch:
         projector = self._targets(repository, [chosen.projector] if chosen.projector else [])
         head = self._targets(repository, [chosen.head] if chosen.head else [])
         repository.download(model | projector | head, self._progress)
-
-        first, label = chosen.parts[0], selection.quantization(chosen.parts[0])
-        by_label = label and selection.matching(names, label) == [first]
         return self._entry(
             repository.name,
             repository.commit,
-            [label, first] if by_label else [first],
+            selection.selectors(names, chosen.parts[0]),
             list(model.values()),
             next(iter(projector.values()), None),
             head=next(iter(head.values()), None),
         )
 
-    def with_configs(self, entry: CacheEntry, repository: Repository) -> CacheEntry:
+    def with_configs(self, entry: CacheEntry, repository: AnyRepository) -> CacheEntry:
         """They are kept apart from the weights, so that a change to one costs no conversion."""
         targets = self._targets(repository, config_files(repository.files))
         repository.download(targets)
@@ -123,18 +116,8 @@ class _Fetch:
         conversion = self._plan(Checkpoint(folder, weights), str(folder))
         return self._convert(conversion, str(folder), state, content=state)
 
-    def _cached_default(self, names: Sequence[str]) -> str:
-        """An update keeps the quantisation in use, even if another would be the default now."""
-        cached = {
-            Path(next(iter(entry.files))).name
-            for entry in self.repo.entries()
-            if entry.matches("", self.source.revision)
-        }
-        same = [name for name in selection.models(names) if Path(name).name in cached]
-        return same[0] if len(same) == 1 else ""
-
-    def _download_and_convert(self, repository: Repository) -> CacheEntry:
-        weights = selection.safetensors(list(repository.files), repository.name)
+    def _download_and_convert(self, repository: AnyRepository) -> CacheEntry:
+        weights = safetensors_of(repository)
         metadata = [name for name in repository.files if is_metadata(name)]
         files = [*weights, *metadata]
         originals = self.repo.folder / f"{_content(repository, files)}-originals"
@@ -145,7 +128,9 @@ class _Fetch:
         try:
             # The small files come first, so that a refusal costs no large download.
             get(metadata)
-            conversion = self._plan(Checkpoint(originals, weights), repository.name)
+            conversion = self._plan(
+                Checkpoint(originals, weights), repository.name, repository.pipeline
+            )
             extra_files = conversion.converter.extra_files(list(repository.files))
 
             def get_the_rest() -> None:
@@ -166,7 +151,9 @@ class _Fetch:
         shutil.rmtree(originals)
         return entry
 
-    def _plan(self, checkpoint: Checkpoint, origin: str) -> Conversion:
+    def _plan(self, checkpoint: Checkpoint, origin: str, pipeline: str | None = None) -> Conversion:
+        # This refuses an audio model, for which the converters' advice would be of no use.
+        checkpoint_facts(checkpoint.folder, origin, pipeline)
         return Conversion(checkpoint, origin, self.source.selector, self.installation, self.scratch)
 
     def _convert(
@@ -190,7 +177,7 @@ class _Fetch:
         selectors = [label, ""] if conversion.is_default else [label]
         return self._entry(origin, commit, selectors, [model], projector, CONVERTER_VERSION)
 
-    def _targets(self, repository: Repository, names: Sequence[str]) -> dict[str, Path]:
+    def _targets(self, repository: AnyRepository, names: Sequence[str]) -> dict[str, Path]:
         folder = self.repo.folder / _content(repository, names)
         return {name: folder / Path(name).name for name in names}
 
@@ -222,6 +209,6 @@ class _Fetch:
         )
 
 
-def _content(repository: Repository, names: Sequence[str]) -> str:
+def _content(repository: AnyRepository, names: Sequence[str]) -> str:
     """Fingerprint these files. Commits that leave them alone agree, so none is fetched twice."""
     return fingerprint([(name, repository.files[name].blob_id) for name in names])

@@ -5,16 +5,16 @@ listing, authentication and HTTP client are used.
 """
 
 import hashlib
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_url
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
     get_session,
@@ -23,7 +23,10 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from app.config.settings import HubSettings
 from app.core.errors import SourceError
+from app.hub import hf_cache, selection
 from app.hub.cache import partial_path, publish, require_space, size_of
+from app.hub.facts import refuse_audio
+from app.hub.gguf_header import pass_header
 from app.hub.rate_limit import requested_wait
 from app.hub.sources import HubSource
 
@@ -37,6 +40,9 @@ _LONGEST_WAIT = 900
 _MOST_WAITS = 5
 # The Hub does not send its largest files in one response, so they come in this many ranges or more.
 _RANGES_PER_LIMIT = 10
+_PARALLEL_HEADERS = 4
+# A header with the largest vocabularies has about 16 MB. One that goes on past this is damaged.
+_LONGEST_HEADER = 2**27
 _TOKEN_HELP = "set HF_TOKEN or hub.token"
 
 
@@ -61,6 +67,7 @@ class Repository:
                 )
             )
             self.name = info.id
+            self.pipeline = info.pipeline_tag
             self.commit = info.sha or source.revision
             # Only this call of huggingface_hub's waits for the rate limit by itself.
             tree = self._api.list_repo_tree(self.name, recursive=True, revision=self.commit)
@@ -77,11 +84,10 @@ class Repository:
         wanted = {path: self.files[name] for name, path in targets.items()}
         total = sum(file.size for file in wanted.values())
 
-        for path, file in wanted.items():
+        for path in wanted:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._link_copy(file, path)
         # A file that fails its checksum is replaced only once a better one has arrived.
-        missing = [path for path, file in wanted.items() if not _is_intact(file, path)]
+        missing = [path for path, file in wanted.items() if not self._is_here(file, path)]
 
         def done() -> int:
             return total - sum(wanted[path].size - size_of(partial_path(path)) for path in missing)
@@ -100,12 +106,52 @@ class Repository:
             publish(partial_path(path), missing.pop(0))
             report()
 
-    def _link_copy(self, file: RepoFile, path: Path) -> None:
-        """Link to a copy in Hugging Face's own cache, if the file is not here yet."""
-        copy = try_to_load_from_cache(self.name, file.path, revision=self.commit)
-        if isinstance(copy, str) and size_of(Path(copy)) == file.size:
+    def download_headers(self, targets: Mapping[str, Path]) -> None:
+        """Write a sparse file for each named GGUF, with its header and its full length."""
+        with self._explained(), ThreadPoolExecutor(_PARALLEL_HEADERS) as threads:
+            list(threads.map(self._download_header, targets, targets.values()))
+
+    def _download_header(self, name: str, path: Path) -> None:
+        file = self.files[name]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # An earlier preview may have left a link to the user's own file.
+        path.unlink(missing_ok=True)
+        with path.open("x+b") as output:
+            pass_header(_Arriving(output, file, self._range), file.size)
+            output.truncate(file.size)
+
+    def _range(self, file: RepoFile, start: int, end: int) -> bytes:
+        def attempt() -> bytes:
+            with self._get(file, f"{start}-{end - 1}") as response:
+                if response.status_code != HTTPStatus.PARTIAL_CONTENT and end - start < file.size:
+                    raise SourceError(
+                        f"{self._api.endpoint} does not send byte ranges, so a header cannot be "
+                        f"read without its file. Run `corral pull {self._source}` first."
+                    )
+                if len(content := response.read()) != end - start:
+                    raise httpx2.ReadError("it sent another range than was asked for")
+                return content
+
+        for delay in _RETRY_DELAYS:
+            try:
+                return _patiently(attempt)
+            except httpx2.HTTPError as error:
+                if not _is_transient(error):
+                    raise
+            time.sleep(delay)
+        return _patiently(attempt)
+
+    def _is_here(self, file: RepoFile, path: Path) -> bool:
+        """Whether the path has the file, if need be as a link into Hugging Face's own cache."""
+        if _is_intact(file, path):
+            return True
+        checksum = file.lfs.sha256 if file.lfs else file.blob_id
+        for copy in hf_cache.copies(self.name, file.path, checksum):
             with suppress(OSError):
-                os.link(Path(copy).resolve(), path)
+                if _is_intact(file, copy):
+                    hf_cache.link(copy, path)
+                    return True
+        return False
 
     def _transfer(self, file: RepoFile, partial: Path, report: Callable[[], None]) -> None:
         partial.touch()
@@ -129,16 +175,12 @@ class Repository:
                     ) from error
 
     def _append(self, file: RepoFile, partial: Path, report: Callable[[], None]) -> None:
-        url = hf_hub_url(self.name, file.path, revision=self.commit, endpoint=self._api.endpoint)
-        headers = build_hf_headers(token=self._api.token) | {"Accept-Encoding": "identity"}
         offset, end, limit = size_of(partial), file.size, constants.MAX_HTTP_DOWNLOAD_SIZE
+        wanted = f"{offset}-" if offset else None
         if file.size > limit:
             end = min(offset + limit // _RANGES_PER_LIMIT, file.size)
-            headers["Range"] = f"bytes={offset}-{end - 1}"
-        elif offset:
-            headers["Range"] = f"bytes={offset}-"
-        with get_session().stream("GET", url, headers=headers, follow_redirects=True) as response:
-            hf_raise_for_status(response)
+            wanted = f"{offset}-{end - 1}"
+        with self._get(file, wanted) as response:
             # A server that ignores the range sends the file from its start.
             resumed = response.status_code == HTTPStatus.PARTIAL_CONTENT
             with partial.open("ab" if resumed else "wb") as output:
@@ -148,6 +190,16 @@ class Repository:
                     report()
         if size_of(partial) < (end if resumed else file.size):
             raise httpx2.ReadError("the file ended early")
+
+    @contextmanager
+    def _get(self, file: RepoFile, byte_range: str | None) -> Iterator[httpx2.Response]:
+        url = hf_hub_url(self.name, file.path, revision=self.commit, endpoint=self._api.endpoint)
+        headers = build_hf_headers(token=self._api.token) | {"Accept-Encoding": "identity"}
+        if byte_range:
+            headers["Range"] = f"bytes={byte_range}"
+        with get_session().stream("GET", url, headers=headers, follow_redirects=True) as response:
+            hf_raise_for_status(response)
+            yield response
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -199,6 +251,58 @@ class Repository:
             f"{name} could not be fetched from {endpoint} ({_reason(error)}). "
             "Check the network, or give the path of a GGUF file."
         )
+
+
+AnyRepository = Repository | hf_cache.CachedRepository
+
+
+def open_repository(
+    source: HubSource, settings: HubSettings, waiting: Callable[[float], None]
+) -> AnyRepository:
+    """Hugging Face's own cache answers for the Hub, if it can and the Hub may not or does not."""
+    cached = hf_cache.find(source.repository, source.selector, source.revision)
+    if cached and settings.offline:
+        return cached
+    if settings.offline:
+        raise SourceError(f"{source} has gone from Hugging Face's cache, and Corral is offline.")
+    try:
+        return Repository(source, settings, waiting)
+    except SourceError:
+        if cached:
+            return cached
+        raise
+
+
+def safetensors_of(repository: AnyRepository) -> tuple[str, ...]:
+    """The files to convert, for a repository with no GGUF that suits."""
+    try:
+        return selection.safetensors(list(repository.files), repository.name)
+    except SourceError:
+        refuse_audio(repository.name, {}, repository.pipeline)
+        raise
+
+
+class _Arriving:
+    """A file that is downloaded only as far as it is read, and a little further."""
+
+    def __init__(
+        self, output: BinaryIO, file: RepoFile, get: Callable[[RepoFile, int, int], bytes]
+    ) -> None:
+        self.seek, self.tell = output.seek, output.tell
+        self._output, self._file, self._get = output, file, get
+        self._arrived, self._limit = 0, min(file.size, _LONGEST_HEADER)
+
+    def read(self, size: int) -> bytes:
+        position = self.tell()
+        if self._arrived < position + size and max(position, self._arrived) < self._limit:
+            # Larger steps take fewer requests, but the last one's excess is wasted.
+            step = max(min(self._file.size // 400, 2**21), self._arrived // 8, 2**11)
+            end = min(max(position + size, self._arrived + step), self._limit)
+            self.seek(self._arrived)
+            self._output.write(self._get(self._file, self._arrived, end))
+            self._arrived = end
+            self.seek(position)
+        return self._output.read(size)
 
 
 def _patiently(request: Callable[[], T]) -> T:

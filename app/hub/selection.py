@@ -1,13 +1,14 @@
 """Which files of a repository or folder make up a model, judged by their names alone."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import chain
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from app.core.errors import SourceError
+from app.core.loading import ModelFiles
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.\w+$)")
 _QUANTIZATION = re.compile(
@@ -38,6 +39,15 @@ class GgufFiles:
     parts: tuple[str, ...]
     projector: str | None
     head: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.parts, *filter(None, (self.projector, self.head))]
+
+    def at(self, path_of: Callable[[str], Path], configs: Iterable[str]) -> ModelFiles:
+        projector, head = (name and str(path_of(name)) for name in (self.projector, self.head))
+        config_paths = tuple(str(path_of(name)) for name in configs)
+        return ModelFiles(str(path_of(self.parts[0])), projector, head, config_paths)
 
 
 def is_gguf(name: str) -> bool:
@@ -175,6 +185,12 @@ def matching(names: Sequence[str], selector: str) -> list[str]:
         [name for name in available if _RECIPE.sub("", quantization(name)) == label],
     )
     return next(filter(None, closest_first), [])
+
+
+def selectors(names: Sequence[str], model: str) -> list[str]:
+    """The ways to ask for this model and no other, shortest first."""
+    label = quantization(model)
+    return [label, model] if label and matching(names, label) == [model] else [model]
 
 
 def _by_family(names: Iterable[str]) -> dict[str, list[str]]:

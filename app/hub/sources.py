@@ -3,13 +3,14 @@
 import os
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 from urllib.parse import unquote
 
 from app.core.errors import SourceError
-from app.hub import ollama, selection
+from app.hub import hf_cache, ollama, selection
 
 DEFAULT_REVISION = "main"
 
@@ -102,14 +103,25 @@ def folder_models(path: Path) -> dict[str, str]:
     """Map the id of each GGUF model below a folder to its file, or to its Ollama manifest."""
     if store := ollama.find_store(path):
         return {name: str(manifest) for name, manifest in ollama.manifests(store).items()}
-    models = selection.models(list_folder(path))
+    names, repositories = [], set()
+    for name in filter(selection.is_gguf, list_folder(path)):
+        repository = hf_cache.repository_of(path / name)
+        if repository and repository.is_relative_to(path):
+            repositories.add(repository)
+        else:
+            names.append(name)
+    models = selection.models(names)
     uses = Counter(selection.stem(name) for name in models)
 
     def model_id(name: str) -> str:
         stem = selection.stem(name)
         return stem if uses[stem] == 1 else Path(name).with_name(stem).as_posix()
 
-    return {model_id(name): str(path / name) for name in models}
+    found = {model_id(name): str(path / name) for name in models}
+    for repository in sorted(repositories):
+        with suppress(OSError):
+            found |= hf_cache.CachedRepository(repository, None).models()
+    return found
 
 
 def list_folder(folder: Path) -> list[str]:

@@ -14,7 +14,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import IO
+from urllib.parse import quote
 
 import msgspec
 from msgspec.structs import replace
@@ -23,7 +25,9 @@ from app.config.settings import HubSettings
 from app.core.children import CHILD_ENVIRONMENT, module_command
 from app.core.errors import SourceError, UnloadableError
 from app.core.loading import ModelFiles
+from app.hub import hf_cache
 from app.hub.cache import Cache
+from app.hub.facts import ModelFacts, checkpoint_facts, read_facts
 from app.hub.holds import Holds, is_held
 from app.hub.local import locate
 from app.hub.messages import (
@@ -33,6 +37,7 @@ from app.hub.messages import (
     FetchEvent,
     FetchFailed,
     FetchRequest,
+    Variant,
     Waiting,
 )
 from app.hub.pulled import PulledModels
@@ -81,8 +86,8 @@ class Hub:
             return files
         cancelled = cancelled or threading.Event()
         try:
-            request = self._request(source, refresh, needs_hub=from_hub)
-            files = _fetch_in_child(request, cancelled, progress, converting)
+            request = self._request(source, refresh)
+            files = _fetch_in_child(request, cancelled, progress, converting).files
             assert files
             return files
         except SourceError as error:
@@ -104,11 +109,11 @@ class Hub:
         if isinstance(parsed, LocalSource):
             safetensors(list_folder(parsed.path), str(parsed.path))
             return
-        request = replace(self._request(source, False, needs_hub=True), looks_only=True)
+        request = replace(self._request(source), goal="look_up")
         timer = threading.Timer(_LOOK_UP_SECONDS, (late := threading.Event()).set)
         timer.start()
         try:
-            _fetch_in_child(request, late, None, None)
+            _fetch_in_child(request, late)
         except SourceError:
             if not late.is_set():
                 raise
@@ -116,8 +121,48 @@ class Hub:
         finally:
             timer.cancel()
 
-    def _request(self, source: str, refresh: bool, *, needs_hub: bool) -> FetchRequest:
-        if self._offline and needs_hub:
+    def preview(
+        self,
+        source: str,
+        folder: Path,
+        *,
+        every: bool = False,
+        cancelled: threading.Event | None = None,
+    ) -> list[Variant]:
+        """Put stand-ins for a Hub model in a folder, and download no weights.
+
+        With `every`, a source that names no quantisation gives all of its repository's.
+        """
+        parsed = parse(source)
+        assert isinstance(parsed, HubSource)
+        own = folder / f"{parsed.repository}@{quote(parsed.revision, safe='')}"
+        request = replace(
+            self._request(source), goal="preview_every" if every else "preview", folder=str(own)
+        )
+        return _fetch_in_child(request, cancelled or threading.Event()).variants
+
+    def local_facts(
+        self, source: str, read: Callable[[ModelFiles], ModelFacts] = read_facts
+    ) -> ModelFacts | None:
+        """What a model's files say, or None if they are only on the Hub."""
+        parsed = parse(source)
+        if files := locate(parsed, self.cache):
+            return read(files)
+        return checkpoint_facts(parsed.path, source) if isinstance(parsed, LocalSource) else None
+
+    def remote_facts(self, source: str, cancelled: threading.Event) -> ModelFacts | None:
+        """The same for a model that has yet to be downloaded."""
+        with TemporaryDirectory(prefix="corral-") as folder:
+            (variant,) = self.preview(source, Path(folder), cancelled=cancelled)
+            return read_facts(variant.files) if variant.files else variant.checkpoint
+
+    def _request(self, source: str, refresh: bool = False) -> FetchRequest:
+        parsed = parse(source)
+        if (
+            self._offline
+            and isinstance(parsed, HubSource)
+            and not hf_cache.find(parsed.repository, parsed.selector, parsed.revision)
+        ):
             raise SourceError(
                 f"{source} is not in the cache at {self.cache.folder}, and hub.offline or "
                 f"HF_HUB_OFFLINE is set. Run `corral pull {source}` without it."
@@ -187,16 +232,17 @@ class Hub:
 def _fetch_in_child(
     request: FetchRequest,
     cancelled: threading.Event,
-    progress: Callable[[int, int], None] | None,
-    converting: Callable[[], None] | None,
-) -> ModelFiles | None:
+    progress: Callable[[int, int], None] | None = None,
+    converting: Callable[[], None] | None = None,
+) -> Fetched:
     """The request goes through a pipe, because it holds the token."""
     with subprocess.Popen(
         module_command("app.hub.child"),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         bufsize=0,
-        env=os.environ | CHILD_ENVIRONMENT,
+        # For its telemetry, huggingface_hub would call huggingface.co whatever hub.endpoint says.
+        env=os.environ | CHILD_ENVIRONMENT | {"HF_HUB_DISABLE_TELEMETRY": "1"},
         # It gets its own process group, so that a converter or quantiser that it starts is killed
         # with it.
         process_group=0,
@@ -216,8 +262,8 @@ def _fetch_in_child(
                         )
                     case Converting() if converting:
                         converting()
-                    case Fetched(files):
-                        return files
+                    case Fetched() as fetched:
+                        return fetched
                     case FetchFailed(message, is_unloadable):
                         raise (UnloadableError if is_unloadable else SourceError)(message)
         finally:

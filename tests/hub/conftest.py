@@ -10,6 +10,7 @@ from tests.fakes.hub import mock_hub
 def remote(monkeypatch):
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr("app.hub.remote._RETRY_DELAYS", (0, 0))
     with mock_hub() as hub:
         yield hub

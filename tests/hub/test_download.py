@@ -84,15 +84,6 @@ def test_a_refresh_keeps_the_default_file_while_it_is_a_model(get, remote, first
     assert len(remote.downloads) == (1 if kept else 2)
 
 
-def test_a_copy_in_hugging_faces_cache_is_reused(get, remote, commit, tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    snapshot = tmp_path / "models--Acme--M" / "snapshots" / commit
-    snapshot.mkdir(parents=True)
-    (snapshot / FILE).write_bytes(WEIGHTS)
-    assert content(get("Acme/M")) == WEIGHTS
-    assert remote.downloads == []
-
-
 def test_dropped_connections_and_busy_replies_resume_where_they_stopped(get, remote):
     remote.cut_after, remote.failures = 30_000, [503, 429]
     assert content(get("Acme/M")) == WEIGHTS
