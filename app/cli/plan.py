@@ -15,7 +15,9 @@ from app.core.devices import bytes_by_device, format_size
 from app.core.errors import ModelLoadError
 
 if TYPE_CHECKING:
+    from app.cli.previews import Previews
     from app.config.settings import Settings
+    from app.hub.messages import Variant
     from app.pool.planning.placer import Placement, Placer
     from app.pool.planning.pool_plan import PlannedModel
 
@@ -29,25 +31,53 @@ def plan(
     context: Annotated[int | None, typer.Option(metavar="N", help="Tokens per request.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
-    """Show where models would go, the memory that they would take and why, without loading them."""
+    """Show where models would go, the memory that they would take and why, without loading them.
+
+    For a Hub repository, it reads only the headers, and lists each quantisation.
+    """
+    from app.cli.previews import conversion_advice, previewing
     from app.config.load import load_settings
     from app.hub.sources import expand
     from app.pool.hardware.devices import Devices
     from app.pool.planning.placer import Placer
 
     configured = {name: model.source for name, model in load_settings(config).models.items()}
+    is_configured = source in configured
     if source is not None:
-        configured = {source: configured[source]} if source in configured else expand(source)
+        configured = {source: configured[source]} if is_configured else expand(source)
     chosen = {} if context is None else {"context": context}
     tables = {name: {"source": found, **chosen} for name, found in configured.items()}
     settings = load_settings(config, {"models": tables})
     placer = Placer(Devices(settings.pool), settings.pool)
-    entries = asyncio.run(_plan(placer, settings, list(tables) if source else None))
+    with previewing(settings.hub) as previews:
+        variants = previews.variants(source) if source and not is_configured else []
+        if variants and variants[0].checkpoint:
+            record = {"id": variants[0].source, "size": variants[0].size}
+            document = json.dumps({"models": [], "safetensors": record}, indent=2)
+            typer.echo(document if as_json else conversion_advice(variants[0]))
+            return
+        choices: dict[Variant, PlannedModel] = {}
+        if source and variants:
+            model = settings.models[source]
+            choices = asyncio.run(previews.compare(placer, model, variants))
+            default = next((each for each in variants if each.is_default), None)
+            entries = {source: choices[default]} if default else {}
+        else:
+            entries = asyncio.run(
+                _plan(placer, settings, previews, list(tables) if source else None)
+            )
     room = placer.room({})
     if as_json:
         models = [_record(name, entry) for name, entry in entries.items()]
-        typer.echo(json.dumps({"models": models, "available": room}, indent=2))
+        others = [
+            _record(each.source, entry) | {"size": each.size, "default": each.is_default}
+            for each, entry in choices.items()
+        ]
+        listed = {"quantizations": others} if others else {}
+        typer.echo(json.dumps({"models": models, **listed, "available": room}, indent=2))
     else:
+        if choices:
+            _print_choices(choices)
         for name, entry in entries.items():
             _print(name, entry, room, in_pool=not source)
         if not source:
@@ -57,27 +87,53 @@ def plan(
 
 
 async def _plan(
-    placer: Placer, settings: Settings, alone: list[str] | None
+    placer: Placer, settings: Settings, previews: Previews, alone: list[str] | None
 ) -> dict[str, PlannedModel]:
     """Plan each of the models in `alone` on an empty machine, or else the whole pool together."""
-    from app.cli.progress import command_hub
     from app.pool.planning.pool_plan import PlannedModel, plan_pool
     from app.pool.sources import fetch_sources
 
-    hub, sources, entries = command_hub(settings.hub), {}, {}
+    sources, entries = {}, {}
     if alone is not None:
-        for name in alone:
-            model = settings.models[name]
-            found = fetch_sources(model, hub.fetch)
-            placement = await placer.plan(found.files, model, held={}, draft=found.draft)
-            entries[name] = PlannedModel(placement, True, "It is planned alone.")
-        return entries
+        return {name: await previews.plan(placer, settings.models[name]) for name in alone}
     for name, model in settings.models.items():
         try:
-            sources[name] = fetch_sources(model, hub.fetch)
+            sources[name] = fetch_sources(model, previews.fetch)
         except ModelLoadError as error:
             entries[name] = PlannedModel(None, False, error.message)
-    return await plan_pool(placer, settings.models, sources, settings.pool.max_models) | entries
+    entries = await plan_pool(placer, settings.models, sources, settings.pool.max_models) | entries
+    return {name: previews.tidied(entry) for name, entry in entries.items()}
+
+
+def _print_choices(choices: dict[Variant, PlannedModel]) -> None:
+    from rich.filesize import decimal
+
+    rows: list[tuple[object, ...]] = []
+    for variant, entry in choices.items():
+        row = (variant.source, decimal(variant.size) if variant.size else None)
+        mark = "default" if variant.is_default else ""
+        if placement := entry.placement:
+            memory = format_size(placement.footprint().total())
+            rows.append((*row, placement.options.context, memory, _where(placement), mark))
+        else:
+            rows.append((*row, None, None, "cannot be loaded", mark))
+    print_table(("SOURCE", "SIZE", "CONTEXT", "MEMORY", "PLACEMENT", ""), rows)
+    typer.echo()
+    for variant, entry in choices.items():
+        if not entry.placement and not variant.is_default:
+            typer.echo(f"warning: {variant.source}: {entry.reason}", err=True)
+
+
+def _where(placement: Placement) -> str:
+    options, layers = placement.options, placement.traits.layers
+    if not placement.gpu_layers:
+        return "CPU"
+    where = " + ".join(options.devices)
+    if placement.gpu_layers < layers:
+        where = f"{placement.gpu_layers} of {layers} layers on {where}"
+    if moved := options.cpu_moe_layers:
+        where += f", experts of {'all' if moved < 0 else moved} layers on the CPU"
+    return where
 
 
 def _record(name: str, entry: PlannedModel) -> dict[str, Any]:
