@@ -44,7 +44,7 @@ class Catalog:
         self._pulled_as: dict[str, HubSource] = {}
         self._scan: asyncio.Task[None] | None = None
         if folders.paths:
-            pool.refresh = self.refresh
+            pool.scan = self.refresh
         try:
             self._pulled = hub.pulled.sources()
         except ConfigError as error:

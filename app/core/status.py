@@ -34,12 +34,16 @@ class ModelStatus:
     adapters: tuple[str, ...]
     pinned: bool
 
-    # Known from the first load on.
+    # Read from its files for a listing, or from the Hub if it has yet to be downloaded.
     task: Task | None
     architecture: str | None
     parameters: int | None
     quantization: str | None
+    # The bytes of its weights and its projector.
+    size: int | None
     vision: bool | None
+
+    # Known from the first load on.
     layers: int | None
     context: int | None
     cache_tokens: int | None

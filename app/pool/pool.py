@@ -12,7 +12,7 @@ from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
 from app.core.defaults import ModelDefaults
 from app.core.devices import HOST, Memory, total
-from app.core.errors import CorralError
+from app.core.errors import CorralError, ModelNotFoundError
 from app.core.loading import ModelFiles, Task
 from app.core.status import ModelStatus
 from app.hub.facts import ModelFacts, read_facts
@@ -20,6 +20,7 @@ from app.hub.store import Hub
 from app.metrics.registry import Metrics
 from app.pool.defaults import model_defaults
 from app.pool.entry import ModelInstance, PoolEntry
+from app.pool.facts import FactFinder
 from app.pool.hardware.devices import Devices
 from app.pool.hardware.host import usable_cores
 from app.pool.hardware.probe import ProbeCrashedError
@@ -28,7 +29,7 @@ from app.pool.loader import Loader
 from app.pool.names import Names, Target
 from app.pool.placement.threads import share_cores
 from app.pool.planning.placer import Placer
-from app.pool.status import status_of
+from app.pool.status import known_task, status_of
 from app.pool.workers.client import WorkerClient
 from app.pool.workers.process import WORKER_COMMAND
 from app.pool.workers.spill_folder import spill_store
@@ -55,6 +56,7 @@ class Pool:
         reader_buffer: int,
         worker_command: Sequence[str] | None = None,
         placer: Placer | None = None,
+        read_facts: Callable[[ModelFiles], ModelFacts] = read_facts,
     ) -> None:
         self._settings = settings
         self._hub = hub
@@ -65,8 +67,7 @@ class Pool:
         self._entries: dict[str, PoolEntry] = {}
         self._leaving: dict[str, asyncio.Event] = {}
         self._placer = placer or Placer(devices, settings, self._worker_pids)
-        # The tasks of models that have never loaded, read from their files. None if unreadable.
-        self._tasks: dict[str, Task | None] = {}
+        self._facts = FactFinder(hub, read_facts)
         command = worker_command or WORKER_COMMAND
         self._workers: WeakSet[WorkerClient] = WeakSet()
 
@@ -78,7 +79,7 @@ class Pool:
         self._loader = Loader(self._entries, self._placer, spawn, settings)
         self._startup: asyncio.Task[None] | None = None
         # Brings the models up to date before a name is looked up, or with None before a listing.
-        self.refresh: Callable[[str | None], Awaitable[None]] = _nothing_to_refresh
+        self.scan: Callable[[str | None], Awaitable[None]] = _nothing_to_scan
         self.configure(settings, models, queue_depth=queue_depth, reader_buffer=reader_buffer)
         self.is_unusable = False
         self.spill_owners = SpillOwners()
@@ -95,6 +96,7 @@ class Pool:
     async def __aexit__(self, *exc_info: object) -> None:
         # Spilling into a folder that is about to be removed would only delay the exit.
         spill = self._settings.spill_dir is not None
+        self._facts.close()
         async with self._resources:
             if self._startup:
                 self._startup.cancel()
@@ -120,7 +122,7 @@ class Pool:
         self._reader_buffer = reader_buffer
         self._models = dict(models)
         self._names = Names(models, settings.default_model, spellings)
-        self._tasks.clear()
+        self._facts.keep(models.values())
         for model in self._entries.keys() - models.keys() - self._leaving.keys():
             self._leaving[model] = asyncio.Event()
             self._entries[model].remove(partial(self._forget, model))
@@ -177,6 +179,13 @@ class Pool:
         if self._startup:
             await asyncio.wait([self._startup])
 
+    async def refresh(self, name: str | None) -> None:
+        """Bring up to date what is known of the named model, or with None of all, for a listing."""
+        await self.scan(name)
+        # This error would name every model, and the caller's own names only those of its key.
+        with suppress(ModelNotFoundError):
+            await (self.facts(name) if name else self._facts.find_all(self._models.values()))
+
     def resolve(self, name: str) -> Target:
         return self._names.find(name)
 
@@ -188,12 +197,12 @@ class Pool:
         Here and below, `allowed` is a key's list of models, and hides all others.
         """
         if name:
-            await self.refresh(name)
+            await self.scan(name)
             return self._names.only(allowed).find(name)
         known: dict[str, Task] = {}
         for model in self._names.only(allowed).by_preference():
             entry = self._entries.get(model)
-            if found := entry and await self._task_of(entry):
+            if found := entry and await self._task_of(entry, asks_hub=True):
                 known[model] = found
             if found == task and (task == "generate" or model == self._names.default_id):
                 break
@@ -205,10 +214,10 @@ class Pool:
 
     def statuses(self, allowed: Collection[str] | None = None) -> list[ModelStatus]:
         shown = set(self._names.only(allowed).by_preference())
-        return [status_of(self._entries[model]) for model in self._models if model in shown]
+        return [self._status(self._entries[model]) for model in self._models if model in shown]
 
     def status(self, name: str) -> ModelStatus:
-        return status_of(self._entry(name))
+        return self._status(self._entry(name))
 
     async def defaults(self, name: str) -> ModelDefaults:
         """What the model's files ask for, as far as is known without loading or downloading it."""
@@ -226,7 +235,7 @@ class Pool:
         return Lease(self._entries[target.id], self._reader_buffer, background=background)
 
     async def load(self, name: str) -> None:
-        await self.refresh(name)
+        await self.scan(name)
         entry = self._entry(name)
         entry.reset_failures()
         await entry.load()
@@ -252,29 +261,23 @@ class Pool:
 
     async def facts(self, name: str) -> ModelFacts:
         """What the model's files say. If they cannot be read, its first request says why."""
-        with suppress(CorralError, OSError):
-            if files := await self.local_files(name):
-                return await asyncio.to_thread(read_facts, files)
-        return ModelFacts()
+        return await self._facts.find(self._entry(name).settings) or ModelFacts()
 
     async def task(self, name: str) -> Task | None:
-        """What the model does, if that can be told without loading or downloading it."""
-        return await self._task_of(self._entry(name))
+        """What the model does, if its files or an earlier listing tell. It never asks the Hub."""
+        return await self._task_of(self._entry(name), asks_hub=False)
 
     def _entry(self, name: str) -> PoolEntry:
         return self._entries[self._names.find(name).id]
 
-    async def _task_of(self, entry: PoolEntry) -> Task | None:
-        if entry.info:
-            return entry.info.task
-        if entry.id not in self._tasks:
-            try:
-                if files := await entry.fetcher.local_files():
-                    self._tasks[entry.id] = await self._placer.task(files, entry.settings)
-            except CorralError:
-                # A request that is sent to it will be told why.
-                self._tasks[entry.id] = None
-        return self._tasks.get(entry.id)
+    def _status(self, entry: PoolEntry) -> ModelStatus:
+        return status_of(entry, self._facts.known(entry.settings))
+
+    async def _task_of(self, entry: PoolEntry, *, asks_hub: bool) -> Task | None:
+        facts = self._facts.known(entry.settings)
+        if not entry.info and not facts:
+            facts = await self._facts.find(entry.settings, asks_hub=asks_hub)
+        return known_task(entry, facts)
 
     def _instances(self) -> list[ModelInstance]:
         return [entry.instance for entry in self._entries.values() if entry.instance]
@@ -318,5 +321,5 @@ def _computes_on(instance: ModelInstance) -> set[str]:
     return {*info.devices, HOST} if on_host else set(info.devices)
 
 
-async def _nothing_to_refresh(_: str | None) -> None:
+async def _nothing_to_scan(_: str | None) -> None:
     pass

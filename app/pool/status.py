@@ -4,13 +4,23 @@ import time
 
 from app.core.devices import merge_memory
 from app.core.events import Occupancy
-from app.core.loading import MemoryUse
+from app.core.loading import MemoryUse, Task
 from app.core.status import DeviceMemory, ModelStatus
+from app.hub.facts import ModelFacts
 from app.pool.entry import PoolEntry
 from app.pool.names import selectable_adapters
+from app.pool.placement.sizing import task_of
 
 
-def status_of(entry: PoolEntry) -> ModelStatus:
+def known_task(entry: PoolEntry, facts: ModelFacts | None) -> Task | None:
+    if entry.info:
+        return entry.info.task
+    return task_of(facts.header, entry.settings) if facts and facts.is_known else None
+
+
+def status_of(entry: PoolEntry, facts: ModelFacts | None) -> ModelStatus:
+    """What a load has reported wins over the `facts` that were read without one."""
+    facts = facts or ModelFacts()
     settings, known, instance = entry.settings, entry.info, entry.instance
     occupancy = instance.worker.occupancy if instance else Occupancy()
     # The worker's last frame cannot know of the jobs sent since.
@@ -29,11 +39,12 @@ def status_of(entry: PoolEntry) -> ModelStatus:
         aliases=settings.aliases,
         adapters=selectable_adapters(settings),
         pinned=settings.pinned,
-        task=known.task if known else None,
-        architecture=known.architecture if known else None,
-        parameters=known.parameters if known else None,
-        quantization=known.quantization if known else None,
-        vision=known.vision if known else None,
+        task=known_task(entry, facts),
+        architecture=known.architecture if known else facts.header.architecture or None,
+        parameters=known.parameters if known else facts.parameters or None,
+        quantization=known.quantization if known else facts.header.quantization or None,
+        size=facts.size or None,
+        vision=known.vision if known else facts.has_projector if facts.size else None,
         layers=known.layers if known else None,
         context=known.context if known else settings.context,
         cache_tokens=known.cache_tokens if known else settings.cache_tokens,

@@ -1,15 +1,18 @@
 """The real pool on scripted workers and imaginary devices."""
 
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from app.core.devices import BuildInfo, Device, shortfall
-from app.core.errors import ModelLoadError
+from app.core.errors import ModelLoadError, SourceError
 from app.core.loading import LoadOptions, MemoryUse
 from app.core.probing import ModelTraits
+from app.hub.facts import ModelFacts, read_facts
+from app.hub.gguf_header import GgufHeader
 from app.pool.placement.fit import DoesNotFitError
 from app.pool.placement.margins import Margins
 from app.pool.planning.placer import Placement
@@ -64,9 +67,6 @@ class ScriptedPlacer:
             for name, size in self.capacity.items()
         }
 
-    async def task(self, files, model):
-        return self._script(files).task
-
     async def traits(self, files):
         return ModelTraits(
             architecture="scripted",
@@ -119,7 +119,20 @@ class FakeDevices:
         return [*self._readings]
 
 
+def scripted_facts(files):
+    """A script has the header that a model with its task would have."""
+    try:
+        task = read_script(files.model).task
+    except msgspec.DecodeError:
+        return read_facts(files)
+    metadata = {"general.architecture": "scripted", "scripted.attention.causal": task == "generate"}
+    header = GgufHeader(metadata, 0, frozenset(), has_rank_head=task == "rerank")
+    with suppress(SourceError):
+        return replace(read_facts(files), header=header)
+    return ModelFacts(header=header)
+
+
 def scripted_pool(settings, models, hub, devices, metrics, **options):
     """Takes `Pool`'s arguments. It ignores `devices`, whose discovery would load llama.cpp."""
     options = {"placer": ScriptedPlacer(settings), "worker_command": WORKER_COMMAND, **options}
-    return Pool(settings, models, hub, FakeDevices(), metrics, **options)
+    return Pool(settings, models, hub, FakeDevices(), metrics, read_facts=scripted_facts, **options)

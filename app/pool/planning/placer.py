@@ -1,6 +1,5 @@
 """Decides how a model is to be loaded, from projections of the memory that it would take."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -17,9 +16,8 @@ from app.core.devices import HOST, Memory, bytes_by_device, rpc_server_of, total
 from app.core.errors import ModelLoadError
 from app.core.fair_executor import current_tenant
 from app.core.fair_lock import FairLock
-from app.core.loading import LoadOptions, MemoryUse, ModelFiles, Task
+from app.core.loading import LoadOptions, MemoryUse, ModelFiles
 from app.core.probing import ModelTraits
-from app.hub.gguf_header import read_header
 from app.pool.defaults import file_warnings, with_default_context
 from app.pool.hardware.devices import Devices
 from app.pool.hardware.host import mapped_weights, usable_cores
@@ -30,7 +28,7 @@ from app.pool.placement.layout import usable_gpus
 from app.pool.placement.margins import Margins
 from app.pool.placement.packing import FitBeside, OtherModel, share_with
 from app.pool.placement.reasons import reasons, shortfalls
-from app.pool.placement.sizing import Sizing, task_of
+from app.pool.placement.sizing import Sizing
 from app.pool.planning.head import HeadChoice, add_head
 from app.pool.planning.projections import Projections
 from app.pool.sources import Sources
@@ -146,10 +144,6 @@ class Placer:
             left = min(free, allowed) - sum(coming)
             room[name] = 0 if rpc_server_of(name) in taken else max(0, left)
         return room
-
-    async def task(self, files: ModelFiles, model: ModelSettings) -> Task:
-        """It reads the header, since a listing asks this of every model and a probe is slow."""
-        return task_of(await asyncio.to_thread(read_header, files.model), model)
 
     async def traits(self, files: ModelFiles) -> ModelTraits:
         if known := self._projections.known_traits(files):

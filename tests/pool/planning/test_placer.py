@@ -191,12 +191,6 @@ def test_mapped_weights_are_neither_free_nor_freed_twice(monkeypatch, held, free
     assert room["CPU"] == expected * GIB
 
 
-async def test_a_task_is_read_from_the_file(files, tmp_path):
-    bert = ModelFiles(str(write_tiny_model(tmp_path / "bert.gguf", "bert")))
-    placer = placer_for()
-    assert [await placer.task(each, MODEL) for each in (files, bert)] == ["generate", "embed"]
-
-
 @pytest.fixture
 def amd_machine(tmp_path, monkeypatch):
     """A placer for one GPU of 16 GiB, with a child that answers for a model of about 8."""

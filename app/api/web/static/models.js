@@ -23,9 +23,9 @@ function describe(model) {
   if (!model.architecture) return TASKS[model.task] ?? "Not loaded yet";
   return joined(
     model.vision ? "Text and images" : TASKS[model.task],
-    `${model.architecture} ${compact(model.parameters)}`,
+    model.parameters ? `${model.architecture} ${compact(model.parameters)}` : model.architecture,
     model.quantization,
-    `${count(model.context)} context`,
+    model.context && `${count(model.context)} context`,
     model.pinned && "pinned",
   );
 }
