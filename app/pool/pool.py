@@ -12,7 +12,7 @@ from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
 from app.core.defaults import ModelDefaults
 from app.core.devices import HOST, Memory, total
-from app.core.errors import CorralError, ModelNotFoundError
+from app.core.errors import CorralError
 from app.core.loading import ModelFiles, Task
 from app.core.status import ModelStatus
 from app.hub.facts import ModelFacts, read_facts
@@ -180,11 +180,10 @@ class Pool:
             await asyncio.wait([self._startup])
 
     async def refresh(self, name: str | None) -> None:
-        """Bring up to date what is known of the named model, or with None of all, for a listing."""
+        """Look for the named model. With None, update all models and their facts for a listing."""
         await self.scan(name)
-        # This error would name every model, and the caller's own names only those of its key.
-        with suppress(ModelNotFoundError):
-            await (self.facts(name) if name else self._facts.find_all(self._models.values()))
+        if name is None:
+            await self._facts.find_all(self._models.values())
 
     def resolve(self, name: str) -> Target:
         return self._names.find(name)

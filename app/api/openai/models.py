@@ -18,7 +18,7 @@ _STARTED = int(time.time())
 
 
 class Model(TypedDict):
-    """A model's name. `task`, `vision` and `max_model_len` may be null until its first load."""
+    """A model's name. What is not yet known of it is null."""
 
     id: str
     object: Literal["model"]
@@ -57,6 +57,7 @@ async def list_models(pool: PoolDep, caller: CallerDep) -> ModelList:
 async def retrieve_model(name: str, pool: PoolDep, caller: CallerDep) -> ModelDetails:
     """Describes one model. Its name may contain slashes."""
     await pool.choose(name, "generate", caller.models)
+    await pool.facts(name)
     own = await pool.defaults(name)
     configured = pool.resolve(name).settings.defaults
     stop = configured.stop_over(own.stop)
