@@ -68,7 +68,7 @@ def checkpoint_facts(folder: Path, origin: str, pipeline: str | None = None) -> 
     if not isinstance(config, dict):
         return ModelFacts()
     refuse_audio(origin, config, pipeline)
-    family, classes = str(config.get("model_type", "")), str(config.get("architectures"))
+    family, classes = str(config.get("model_type") or ""), str(config.get("architectures"))
     is_encoder = "bert" in classes.lower() or "Pooling" in str(modules)
     # Qwen's rerankers have a chat model's config, so llama.cpp's converter also goes by the name.
     ranks = "ForSequenceClassification" in classes or (
