@@ -13,7 +13,7 @@ from app.core.devices import format_size
 from app.core.errors import ForbiddenError, UnauthorizedError
 
 _HEADINGS = ("MODEL", "STATE", "ARCH", "PARAMS", "QUANT", "CONTEXT")
-_ADMIN_HEADINGS = (*_HEADINGS, "GPU LAYERS", "MEMORY", "RUNNING", "WAITING")
+_ADMIN_HEADINGS = (*_HEADINGS, "GPU LAYERS", "MEMORY", "RUNNING", "WAITING", "TASK")
 _PHASES = ("prepare", "load", "queue", "prefill", "decode", "total")
 _REQUEST_HEADINGS = (
     "ARRIVED", "KEY", "MODEL", "OUTCOME", "PROMPT", "CACHED", "REPLY", "DRAFTS",
@@ -47,7 +47,7 @@ def ps(
     elif is_admin:
         print_models(entries)
     else:
-        print_table(_HEADINGS, map(_model_row, entries))
+        print_table((*_HEADINGS, "TASK"), ((*_model_row(each), each["task"]) for each in entries))
 
 
 def print_models(models: list[dict[str, Any]]) -> None:
@@ -84,6 +84,7 @@ def _admin_row(model: dict[str, Any]) -> tuple[object, ...]:
         ", ".join(f"{device} {format_size(size)}" for device, size in memory.items()) or None,
         model["running"],
         model["waiting"],
+        model["task"],
     )
 
 

@@ -67,7 +67,8 @@ def test_a_users_key_sees_the_models_and_only_its_own_requests(server, corral):
     assert [row[1] for row in corral("ps --requests", ANN)[1:]] == ["ann"] * 25
     assert {row[1] for row in corral("ps --requests", ADMIN)[1:]} == {"ann", "bob", "admin"}
     own, whole = corral("ps", ANN), corral("ps", ADMIN)
-    assert own == [row[:6] for row in whole[:3]]
+    assert own == [[*row[:6], row[-1]] for row in whole[:3]]
+    assert [row[-1] for row in own] == ["TASK", "generate", "generate"]
     assert "MEMORY" in whole[0]
     assert [row[0] for row in corral("ps --api-key bob-key", ANN)[1:]] == ["one"]
     with pytest.raises(CorralError, match="valid key"):
