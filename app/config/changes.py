@@ -8,7 +8,7 @@ LIVE_KEYS = {
         "api_key", "api_keys", "api_keys_file", "admin_key", "metrics_key", "public_metrics",
         "share_cache_between_keys", "image_hosts", "heartbeat", "key_limits", "allow_anonymous",
     },
-    "pool": {"max_models", "default_model", "idle_timeout", "swap_linger"},
+    "pool": {"max_models", "default_model", "accept_any_name", "idle_timeout", "swap_linger"},
     "hub": set(),
 }  # fmt: skip
 

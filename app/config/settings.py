@@ -141,6 +141,7 @@ class PoolSettings(Section):
 
     max_models: PositiveInt | None = None
     default_model: str | None = None
+    accept_any_name: bool = False
     idle_timeout: Seconds | None = None
     # Scales how long a model that is in use may keep another waiting. 0 swaps at once.
     swap_linger: float = Field(default=1.0, ge=0)

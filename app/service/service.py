@@ -11,13 +11,14 @@ from app.chat.grammar.constraints import output_grammar
 from app.config.settings import Settings
 from app.core.caller import Caller
 from app.core.caveats import Caveat
-from app.core.errors import InvalidRequestError
+from app.core.errors import InvalidRequestError, ModelNotFoundError
 from app.core.events import Detokenized, Tokenized
 from app.core.jobs import Detokenize, Embed, Rerank, Tokenize
 from app.core.loading import ModelInfo, Task
 from app.core.prompt import Prompt, Text
 from app.core.replies import ReplyEvents
 from app.core.requests import ChatRequest, CompletionRequest, Message
+from app.pool.names import Target
 from app.pool.pool import Pool
 from app.pool.workers.spill_owners import CacheOwner
 from app.service import limits, vectors
@@ -55,6 +56,7 @@ class Service:
     def configure(self, settings: Settings) -> None:
         """Adopts new settings. Chat templates are read and compiled again when next used."""
         self._limits = settings.limits
+        self._accepts_any_name = settings.pool.accept_any_name
         self._share_cache = settings.server.share_cache_between_keys
         self._preprocessor = ChatPreprocessor(settings)
 
@@ -159,7 +161,7 @@ class Service:
         """Loads the model if need be, and keeps it loaded. With no task, any model will do."""
         arrived, timeline = time.perf_counter(), caller.record.timeline
         timeline.enter("load")
-        target = await self._pool.choose(name or None, task or "generate", caller.models)
+        target = await self._choose(name, task or "generate", caller)
         caller.record.model = target.id
         async with AsyncExitStack() as held:
             timeline.enter("queue")
@@ -178,6 +180,14 @@ class Service:
                     param="model",
                 )
             yield LeasedModel(target, lease, caller, arrived, self._cache_owner(caller), tab)
+
+    async def _choose(self, name: str | None, task: Task, caller: Caller) -> Target:
+        try:
+            return await self._pool.choose(name, task, caller.models)
+        except ModelNotFoundError:
+            if not self._accepts_any_name:
+                raise
+        return await self._pool.choose(None, task, caller.models)
 
     def _cache_owner(self, caller: Caller) -> CacheOwner:
         if self._share_cache:

@@ -58,6 +58,7 @@ def test_a_usual_command_line(folder):
         "--temp 0.6 --top_k 20 --host 0.0.0.0 --port 8080 --api-key one,two --n-cpu-moe 12"
     )
     assert result.table == {
+        "pool": {"accept_any_name": True},
         "server": {"host": "0.0.0.0", "port": 8080, "api_keys": ["one", "two"]},
         "models": {
             "qwen": {

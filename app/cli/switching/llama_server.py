@@ -48,7 +48,7 @@ def translate(draft: Draft, words: Sequence[str], environ: Mapping[str, str]) ->
     if any(option.rule.names[0] in _SOURCES for option in options):
         _model(draft, options)
         draft.set("preload", True, "")
-        draft.comment("Names", "llama-server took any model name. Add your clients' to `aliases`.")
+        draft.set("pool.accept_any_name", True, "as llama-server does with one model")
     else:
         _router(draft, options)
 

@@ -49,7 +49,7 @@ def translate(draft: Draft, words: Sequence[str], environ: Mapping[str, str]) ->
     for model in models:
         own = [option for option in shared if not option.rule.key.startswith("server.")]
         _model(draft, Options([*own, *model]))
-    draft.comment("Names", "An unknown name meant the first model. Add such names to `aliases`.")
+    draft.set("pool.accept_any_name", True, "there, an unknown name meant the first model")
     draft.comment("Browsers", "Other sites' pages are refused, unless in server.cors_origins.")
 
 
