@@ -27,15 +27,19 @@ class ContextOverflowError(InvalidRequestError):
     """The prompt does not fit into the model's context."""
 
     default_code = "context_length_exceeded"
+    # The context and the prompt's length, if that was counted.
+    sizes: tuple[int, int] | None = None
 
     @classmethod
     def of(cls, limit: int, tokens: int | str, param: str | None = None) -> "ContextOverflowError":
         # LiteLLM matches the first phrase and LangChain the last.
-        return cls(
+        error = cls(
             f"This model's maximum context length is {limit} tokens. "
             f"Your request has {tokens} tokens and exceeds the context window.",
             param=param,
         )
+        error.sizes = (limit, tokens) if isinstance(tokens, int) else None
+        return error
 
 
 class TooLargeError(InvalidRequestError):

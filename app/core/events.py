@@ -34,7 +34,7 @@ class Candidate(Struct, frozen=True, array_like=True):
 
     id: int
     piece: bytes
-    # From the raw logits, before any sampler. Always finite.
+    # From the raw logits, unless the job says `post_sampling`. Always finite.
     logprob: float
 
 
@@ -142,6 +142,8 @@ class Delta(Struct, frozen=True, tag=True, omit_defaults=True):
     # Set on a choice's last delta.
     stop: StopReason | None = None
     stop_string: str | None = None
+    # Only with `Generate.with_ids`.
+    ids: list[int] | None = None
 
 
 class Vectors(Struct, frozen=True, tag=True):
@@ -206,11 +208,12 @@ class Failed(Struct, frozen=True, tag=True):
     kind: Literal["invalid", "overflow", "worker", "shutdown"]
     message: str
     param: str | None = None
+    sizes: tuple[int, int] | None = None
 
     @classmethod
     def of(cls, job: int, error: CorralError) -> "Failed":
         if isinstance(error, ContextOverflowError):
-            return cls(job, "overflow", error.message, error.param)
+            return cls(job, "overflow", error.message, error.param, error.sizes)
         if isinstance(error, InvalidRequestError):
             return cls(job, "invalid", error.message, error.param)
         return cls(job, "worker", error.message)
@@ -218,7 +221,10 @@ class Failed(Struct, frozen=True, tag=True):
     def error(self) -> CorralError:
         if self.kind == "shutdown":
             return UnavailableError(self.message)
-        return _ERRORS[self.kind](self.message, param=self.param)
+        error = _ERRORS[self.kind](self.message, param=self.param)
+        if isinstance(error, ContextOverflowError):
+            error.sizes = self.sizes
+        return error
 
 
 _ERRORS: dict[str, type[CorralError]] = {

@@ -38,6 +38,10 @@ class Generate(_Owned, frozen=True, kw_only=True, tag=True):
     thinking: Thinking | None = None
     # Report each token's log-probability with this many alternatives.
     logprobs: int | None = None
+    # Those are of the distribution that the token was drawn from, and not of the raw logits.
+    post_sampling: bool = False
+    # Put the token ids in each `Delta`.
+    with_ids: bool = False
     # Also score the prompt's tokens from this index on.
     score_from: int | None = None
     # Send the prompt's token ids and pieces back in `Accepted`.
@@ -64,8 +68,9 @@ def for_each_prompt(job: Generate, prompts: list[Prompt]) -> list[Generate]:
 class Truncation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How inputs are cut. By default none is, and one that is too long is refused."""
 
-    # Cut whatever does not fit into the context, or into `tokens` if that is less.
-    to_fit: bool = False
+    # Cut whatever does not fit into the context, or into `tokens` if that is less. None leaves it
+    # to the model's defaults.
+    to_fit: bool | None = None
     tokens: int | None = None
     keeps_end: bool = False
     # The model's prefix, with which each input starts. A cut from the left spares it.
@@ -80,7 +85,8 @@ class Truncation(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Embed(_Owned, frozen=True, kw_only=True, tag=True):
     """Yields `Vectors`. Token ids are embedded as they are."""
 
-    inputs: list[str | list[int]]
+    # Bare ids may be another tokenizer's. Those in a `Prompt` are known to be the model's own.
+    inputs: list[str | list[int] | Prompt]
     truncation: Truncation = Truncation()
 
 

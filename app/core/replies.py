@@ -46,6 +46,8 @@ class TextDelta(Struct):
     logprobs: list[TokenLogprob] | None = None
     # Tokens generated so far for the whole request, for running usage figures.
     generated_tokens: int = 0
+    # Only with `CompletionRequest.with_tokens`.
+    ids: list[int] | None = None
 
 
 class ReasoningDelta(Struct):
@@ -81,6 +83,9 @@ class ChoiceEnd(Struct):
     finish_reason: FinishReason
     stop_reason: StopReason
     stop_string: str | None = None
+    # This choice's own counts.
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
 
 
 class ReplyEnd(Struct):

@@ -9,7 +9,7 @@ from app.engine.output.processor import OutputProcessor
 from app.engine.output.usage import UsageTracker
 from app.engine.runner import Logits
 from app.engine.sampling.forced import ForcedTokens
-from app.engine.sampling.logprobs import describe, log_softmax
+from app.engine.sampling.logprobs import certainty, describe, log_softmax
 from app.engine.sampling.sampler import Sampler
 from app.engine.sequence import Sequence
 from app.engine.vocabulary import Vocabulary
@@ -89,6 +89,11 @@ class Completion:
         if forced and forced.pending:
             self.usage.forced_tokens += 1
             token = forced.pending.pop()
+            if self.job.post_sampling:
+                raw = certainty(token, len(row))
+        elif self.job.post_sampling:
+            token = self.sampler.sample_openly(row, self.output.generated)
+            raw = log_softmax(row)
         else:
             token = self.sampler.sample(row, self.output.generated)
         if logprobs is not None and raw is not None:

@@ -41,12 +41,15 @@ class OutputProcessor:
         # What the next delta will carry.
         self.logprobs: list[TokenLogprob] | None = None if job.logprobs is None else []
         self._pieces: list[Piece] = []
+        self._ids: list[int] | None = [] if job.with_ids else None
         self._reported = 0
         self._reported_at: float | None = None
 
     def add(self, token: int) -> bool:
         """Append a token. False if it is an end token or a stop token, which has no text."""
         self.generated += 1
+        if self._ids is not None:
+            self._ids.append(token)
         vocabulary = self._vocabulary
         if token in vocabulary.end_ids or token in self._stopping.token_ids:
             self.finish("end_token" if token in vocabulary.end_ids else "stop_token")
@@ -90,8 +93,9 @@ class OutputProcessor:
         self._reported, self._reported_at = self.generated, now
         pieces, self._pieces = self._pieces, []
         logprobs, self.logprobs = self.logprobs, None if self.logprobs is None else []
+        ids, self._ids = self._ids, None if self._ids is None else []
         stop_string = self.detokenizer.stop_string
-        return Delta(job_id, index, pieces, count, logprobs, self.stop, stop_string)
+        return Delta(job_id, index, pieces, count, logprobs, self.stop, stop_string, ids)
 
     def skip_time(self, seconds: float) -> None:
         """A pause is no gap between tokens, and counts towards no time limit."""

@@ -17,6 +17,11 @@ def log_softmax(row: Logits) -> Logits:
     return shifted
 
 
+def certainty(token: int, size: int) -> Logits:
+    """The log-probabilities where there was no choice."""
+    return np.where(np.arange(size) == token, 0, -np.inf).astype(np.float32)
+
+
 def describe(logprobs: Logits, token: int, top: int, vocabulary: Vocabulary) -> TokenLogprob:
     def candidate(index: int) -> Candidate:
         logprob = float(logprobs[index])

@@ -80,12 +80,19 @@ class SamplerChain:
         best = best_token(row)
         if self.is_argmax:
             return best
+        return self.pick(self.narrow(row))
+
+    def narrow(self, row: Logits) -> Candidates:
+        """The distribution that is left after every stage."""
         candidates = Candidates(row)
         for stage in self._stages:
             candidates = stage(candidates)
         if self._is_greedy:
-            return candidates.token(int(candidates.logits.argmax()))
-        return draw(candidates, self.uniform())
+            return candidates.keep(candidates.logits.argmax(0, keepdims=True))
+        return candidates
+
+    def pick(self, candidates: Candidates) -> int:
+        return candidates.token(0) if self._is_greedy else draw(candidates, self.uniform())
 
     def accept(self, token: int) -> None:
         for stage in self._stateful:
@@ -122,6 +129,15 @@ class Sampler:
                 return best
         self._rule_out(row, generated)
         return self.chain.sample(row)
+
+    def sample_openly(self, row: Logits, generated: int) -> int:
+        """Like `sample`, but leaves in `row` the logits that the token was drawn from."""
+        self.restrict(row, generated)
+        best_token(row)
+        left = self.chain.narrow(row.copy())
+        row.fill(-np.inf)
+        row[slice(None) if left.ids is None else left.ids] = left.logits
+        return self.chain.pick(left)
 
     def restrict(self, row: Logits, generated: int) -> None:
         """All that `sample` does before the chain, for a caller that runs the chain itself."""
