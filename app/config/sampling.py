@@ -45,6 +45,8 @@ class SamplingDefaults(SamplingFields, Section):
     continue_final_message: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     thinking_budget: int | None = Field(default=None, ge=0)
+    # For embedders and rerankers.
+    truncate: bool = False
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -37,8 +37,18 @@ class File(_Attached):
 
 
 @dataclass(frozen=True, slots=True)
+class Pdf(_Attached):
+    """A `File` that has turned out to be a PDF. How it is read depends on the model."""
+
+    data: bytes
+    digest: bytes
+    name: str
+    param: str
+
+
+@dataclass(frozen=True, slots=True)
 class Unreadable(_Attached):
-    """A part that no model here can read, such as audio or a PDF."""
+    """A part that no model here can read, such as audio."""
 
     kind: str
     param: str
@@ -46,7 +56,7 @@ class Unreadable(_Attached):
     problem: str
 
 
-Attachment = ImageUrl | File | Unreadable
+Attachment = ImageUrl | File | Pdf | Unreadable
 Part = str | Attachment
 
 
@@ -156,6 +166,8 @@ class GenerationRequest:
     n: int = 1
     # The fields of `Sampling` that the caller set; the model's defaults fill in the rest.
     sampling: Mapping[str, Any] = field(default_factory=dict)
+    # Each token of such a text gets its bias, as if it were in `logit_bias`.
+    text_bias: Mapping[str, float] = field(default_factory=dict)
     # The dialect's own defaults, for what neither the caller nor the model has set.
     fallback_sampling: Mapping[str, Any] = field(default_factory=dict)
     stopping: Stopping = field(default_factory=Stopping)
@@ -189,6 +201,8 @@ class ChatRequest(GenerationRequest):
     truncate: bool = False
     # The context that the caller counts on. Nothing is dropped to fit a smaller one.
     expected_context: int = 0
+    # End the reply with its prompt, as llama-server does.
+    verbose: bool = False
     # The kinds of history that the dialect left out, as only another server could read them.
     skipped_history: frozenset[str] = frozenset()
 
@@ -204,5 +218,9 @@ class CompletionRequest(GenerationRequest):
     prompts: Sequence[str | list[int] | Prompt]
     suffix: str | None = None
     echo: bool = False
+    # As in `Generate`.
+    post_sampling: bool = False
+    # Also report the tokens: the prompt's in an `Echo` with no scores, and the reply's as ids.
+    with_tokens: bool = False
     # With no limit from the caller or the model, run to the context's end, and not to OpenAI's.
     is_open_ended: bool = False

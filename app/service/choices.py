@@ -23,9 +23,9 @@ class CompletionProcessor:
 
     def process(self, delta: Delta, generated_tokens: int) -> list[ReplyEvent]:
         text = "".join([piece.text for piece in delta.pieces if not self._is_control(piece)])
-        if not text and not delta.logprobs:
+        if not text and not delta.logprobs and not delta.ids:
             return []
-        return [TextDelta(self._choice, text, delta.logprobs, generated_tokens)]
+        return [TextDelta(self._choice, text, delta.logprobs, generated_tokens, delta.ids)]
 
     def _is_control(self, piece: Piece) -> bool:
         return piece.special and piece.text in self._control_tokens
@@ -167,4 +167,5 @@ def _merge(run: list[Any]) -> list[ReplyEvent]:
     last.text = "".join(event.text for event in run)
     if isinstance(last, TextDelta):
         last.logprobs = [entry for event in run for entry in event.logprobs or ()] or None
+        last.ids = [token for event in run for token in event.ids or ()] or None
     return [last]

@@ -29,6 +29,7 @@ class Choice:
 
     def __init__(self) -> None:
         self.logprobs: list[TokenLogprob] = []
+        self.ids: list[int] = []
         self.echo: Echo | None = None
         self._text: list[str] = []
         self._reasoning: list[str] = []
@@ -39,6 +40,7 @@ class Choice:
             case TextDelta():
                 self._text.append(event.text)
                 self.logprobs += event.logprobs or ()
+                self.ids += event.ids or ()
             case ReasoningDelta():
                 self._reasoning.append(event.text)
             case ToolCallStart():

@@ -1,4 +1,4 @@
-"""Applies what comes with a model: its system prompt, end tokens and embedding prefixes."""
+"""Applies what comes with a model: its system prompt, tokens, prefixes and truncation."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,9 +11,13 @@ from app.chat.templates.rendering import wants_thinking
 from app.config.sampling import SamplingDefaults
 from app.core.defaults import ModelDefaults
 from app.core.errors import InvalidRequestError
-from app.core.jobs import Embed
+from app.core.events import Tokenized
+from app.core.jobs import Embed, Rerank, Tokenize
+from app.core.prompt import Prompt, Text
 from app.core.requests import ChatRequest, GenerationRequest, Message, count_instructions
+from app.service.leased_model import LeasedModel, first
 
+J = TypeVar("J", Embed, Rerank)
 R = TypeVar("R", bound=GenerationRequest)
 
 # Names that APIs and models use for the same purpose.
@@ -60,6 +64,27 @@ def with_chat_defaults(request: ChatRequest, configured: SamplingDefaults) -> Ch
 
 def with_end_ids(request: R, end_ids: frozenset[int]) -> R:
     return replace(request, stopping=structs.replace(request.stopping, end_ids=end_ids))
+
+
+async def with_text_bias(request: R, leased: LeasedModel) -> R:
+    """Turns `text_bias` into the model's own tokens. A bias that was given by id wins."""
+    if not request.text_bias:
+        return request
+    texts = (Prompt([Text(text)], False, param="logit_bias") for text in request.text_bias)
+    answers = await leased.gather([Tokenize(text) for text in texts], is_last=False)
+    biases = {
+        token: bias
+        for events, bias in zip(answers, request.text_bias.values(), strict=True)
+        for token in first(Tokenized, events).ids
+    }
+    biases |= request.sampling.get("logit_bias", {})
+    return replace(request, sampling={**request.sampling, "logit_bias": biases})
+
+
+def with_truncation(job: J, leased: LeasedModel) -> J:
+    if job.truncation.to_fit is not None or not leased.target.settings.defaults.truncate:
+        return job
+    return structs.replace(job, truncation=structs.replace(job.truncation, to_fit=True))
 
 
 def with_prefix(job: Embed, prompts: Mapping[str, str], choice: PromptChoice) -> Embed:

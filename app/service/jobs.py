@@ -52,7 +52,9 @@ def completion_jobs(
     """One job for each of a completion's prompts."""
     shared = structs.replace(
         make_job(leased, request, Prompt([], suffix=request.suffix), grammar),
-        echo=request.echo,
+        echo=request.echo or request.with_tokens,
+        post_sampling=request.post_sampling,
+        with_ids=request.with_tokens,
         score_from=0 if request.echo and request.logprobs is not None else None,
     )
     if len(msgpack.encode(shared)) * (len(request.prompts) - 1) > limits.body_size:

@@ -68,6 +68,7 @@ def _check_generation(request: GenerationRequest, limits: Limits) -> None:
     _at_most(request.n, limits, "choices", "choices", param="n")
     _at_most(len(stopping.strings), limits, "stop_strings", "stop strings", param="stop")
     _at_most(len(stopping.token_ids), limits, "stop_strings", "stop tokens", param="stop_token_ids")
+    _at_most(len(request.text_bias), limits, "batch_inputs", "biased texts", param="logit_bias")
     if any(len(string) > _LONGEST_STOP_STRING for string in stopping.strings):
         raise InvalidRequestError(
             f"A stop string may have at most {_LONGEST_STOP_STRING} characters.", param="stop"

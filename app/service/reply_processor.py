@@ -136,13 +136,13 @@ class ReplyProcessor:
             self._awaiting_echo.remove(choice)
             replies.insert(0, self._echo(index, choice))
         if delta.stop:
-            length = self._accepted[index].prompt_tokens + self._choice_tokens[choice]
+            counts = self._accepted[index].prompt_tokens, self._choice_tokens[choice]
             may_shift = self._jobs[index].stopping.shift_keep is not None
-            if may_shift and length > self._leased.info.context:
+            if may_shift and sum(counts) > self._leased.info.context:
                 self._leased.caller.caveats.add(Caveat.TRUNCATED, ["context"])
             reason = _finish_reason(delta.stop, processor.made_whole_calls)
             self._record.finish_reason = reason
-            self._ends.append(ChoiceEnd(choice, reason, delta.stop, delta.stop_string))
+            self._ends.append(ChoiceEnd(choice, reason, delta.stop, delta.stop_string, *counts))
             replies.append(self._ends[-1])
         return replies
 

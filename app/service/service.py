@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 
 from msgspec import structs
 
@@ -16,7 +16,7 @@ from app.core.events import Detokenized, Tokenized
 from app.core.jobs import Detokenize, Embed, Rerank, Tokenize
 from app.core.loading import ModelInfo, Task
 from app.core.prompt import Prompt, Text
-from app.core.replies import ReplyEvents
+from app.core.replies import ReplyEnd, ReplyEvents
 from app.core.requests import ChatRequest, CompletionRequest, Message
 from app.pool.names import Target
 from app.pool.pool import Pool
@@ -24,7 +24,13 @@ from app.pool.workers.spill_owners import CacheOwner
 from app.service import limits, vectors
 from app.service.choices import ChatProcessor, CompletionProcessor
 from app.service.classify import Classification, ClassifyRequest, classify
-from app.service.defaults import PromptChoice, with_end_ids, with_prefix
+from app.service.defaults import (
+    PromptChoice,
+    with_end_ids,
+    with_prefix,
+    with_text_bias,
+    with_truncation,
+)
 from app.service.jobs import completion_jobs, make_job
 from app.service.leased_model import BatchResult, LeasedModel
 from app.service.preprocessor import ChatPreprocessor
@@ -66,11 +72,14 @@ class Service:
             request = with_end_ids(
                 request, model.tool_end_ids if chat.spec.tools else model.end_ids
             )
+            request = await with_text_bias(request, leased)
             job = make_job(leased, request, chat.prompt, chat.grammar, chat.thinking)
             end_tokens = leased.info.vocabulary.end_tokens
             choices = [ChatProcessor(i, chat, request, end_tokens) for i in range(request.n)]
             async with aclosing(ReplyProcessor(leased, request, [job], choices).run()) as events:
                 async for event in events:
+                    if request.verbose and isinstance(event, ReplyEnd):
+                        event.measurements["__verbose"] = {"prompt": chat.text}
                     yield event
 
     async def complete(self, request: CompletionRequest, caller: Caller) -> ReplyEvents:
@@ -82,6 +91,7 @@ class Service:
                 grammar = await in_thread(lambda: output_grammar(output_format, self._limits))
                 caller.caveats.add(Caveat.RELAXED_KEYWORDS, grammar.relaxed)
             request = with_end_ids(request, await self._preprocessor.completion_end_ids(leased))
+            request = await with_text_bias(request, leased)
             jobs = completion_jobs(leased, request, grammar, self._limits)
             control_tokens = leased.info.vocabulary.control_tokens
             choices = [CompletionProcessor(i, control_tokens) for i in range(sequences)]
@@ -103,12 +113,12 @@ class Service:
                 configured = leased.target.settings.prompts
                 prompts = leased.info.defaults.prompts if configured is None else configured
                 job = with_prefix(job, prompts, prompt)
-            return await vectors.embed(leased, job, dimensions)
+            return await vectors.embed(leased, with_truncation(job, leased), dimensions)
 
     async def rerank(self, model: str | None, job: Rerank, caller: Caller) -> BatchResult[Rank]:
         limits.check_rerank(job, self._limits)
         async with self._lease(model, caller, "rerank", len(job.documents)) as leased:
-            return await vectors.rerank(leased, job)
+            return await vectors.rerank(leased, with_truncation(job, leased))
 
     async def classify(
         self, request: ClassifyRequest, caller: Caller
@@ -142,8 +152,13 @@ class Service:
         async with self._lease(model, caller) as leased:
             return await leased.ask(job, Tokenized), leased.info
 
-    async def detokenize(self, model: str | None, ids: list[int], caller: Caller) -> str:
+    async def detokenize(
+        self, model: str | None, ids: list[int], caller: Caller, *, with_control: bool = True
+    ) -> str:
         async with self._lease(model, caller) as leased:
+            if not with_control:
+                control = set(leased.info.vocabulary.control_tokens.values())
+                ids = await in_thread(lambda: [each for each in ids if each not in control])
             return (await leased.ask(Detokenize(ids), Detokenized)).text
 
     async def describe(self, model: str | None, caller: Caller) -> ModelInfo:
@@ -154,6 +169,17 @@ class Service:
             chat = await self._preprocessor.model(leased)
             return structs.replace(leased.info, chat_template=chat.template_source)
 
+    async def choose(self, name: str | None, caller: Caller, task: Task | None = None) -> Target:
+        """The model that a request would get. It is not loaded."""
+        try:
+            target = await self._pool.choose(name, task or "generate", caller.models)
+        except ModelNotFoundError:
+            if name and not self._accepts_any_name:
+                raise
+            target = await self._default_model(caller, task)
+        caller.record.model = target.id
+        return target
+
     @asynccontextmanager
     async def _lease(
         self, name: str | None, caller: Caller, task: Task | None = None, sequences: int = 0
@@ -161,8 +187,7 @@ class Service:
         """Loads the model if need be, and keeps it loaded. With no task, any model will do."""
         arrived, timeline = time.perf_counter(), caller.record.timeline
         timeline.enter("load")
-        target = await self._choose(name, task or "generate", caller)
-        caller.record.model = target.id
+        target = await self.choose(name, caller, task)
         async with AsyncExitStack() as held:
             timeline.enter("queue")
             tab = await held.enter_async_context(self._budgets.tab(caller, target.id))
@@ -181,13 +206,12 @@ class Service:
                 )
             yield LeasedModel(target, lease, caller, arrived, self._cache_owner(caller), tab)
 
-    async def _choose(self, name: str | None, task: Task, caller: Caller) -> Target:
-        try:
-            return await self._pool.choose(name, task, caller.models)
-        except ModelNotFoundError:
-            if not self._accepts_any_name:
-                raise
-        return await self._pool.choose(None, task, caller.models)
+    async def _default_model(self, caller: Caller, task: Task | None) -> Target:
+        """With no task, a server that only embeds or reranks has a default too."""
+        for each in () if task else _ABILITIES:
+            with suppress(ModelNotFoundError):
+                return await self._pool.choose(None, each, caller.models)
+        return await self._pool.choose(None, task or "generate", caller.models)
 
     def _cache_owner(self, caller: Caller) -> CacheOwner:
         if self._share_cache:

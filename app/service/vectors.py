@@ -31,7 +31,7 @@ class Rank:
 
 async def embed(leased: LeasedModel, job: Embed, dimensions: int | None) -> BatchResult[bytes]:
     """Returns vectors of unit length, as little-endian float32."""
-    _check_token_ids(leased, job.inputs)
+    _check_token_ids(leased, job)
     size = leased.info.embedding_size
     dimensions = dimensions or size
     if dimensions > size:
@@ -62,8 +62,8 @@ async def rerank(leased: LeasedModel, job: Rerank) -> BatchResult[Rank]:
     return leased.result(sorted(ranks, key=lambda rank: -rank.logit))
 
 
-def _check_token_ids(leased: LeasedModel, inputs: list[str | list[int]]) -> None:
-    if leased.target.settings.native_token_ids or all(isinstance(item, str) for item in inputs):
+def _check_token_ids(leased: LeasedModel, job: Embed) -> None:
+    if leased.target.settings.native_token_ids or list not in map(type, job.inputs):
         return
     raise InvalidRequestError(
         "'input' holds token ids, which may come from another model's tokenizer. Send text "

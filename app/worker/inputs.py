@@ -34,7 +34,7 @@ class InputTokenizer:
         self._closing = prompts.closing
         self._pair_template = prompts.pair_template
 
-    def inputs(self, values: list[str | list[int]], cut: Truncation) -> list[EncoderInput]:
+    def inputs(self, values: list[str | list[int] | Prompt], cut: Truncation) -> list[EncoderInput]:
         inputs = []
         for index, value in enumerate(values):
             with _blaming(name := f"input[{index}]", "'truncate' or 'truncate_prompt_tokens'"):
@@ -63,14 +63,16 @@ class InputTokenizer:
                 inputs += self._chunks(frame, document, cut, name)
         return inputs
 
-    def _input(self, value: str | list[int], cut: Truncation, name: str) -> EncoderInput:
+    def _input(self, value: str | list[int] | Prompt, cut: Truncation, name: str) -> EncoderInput:
         is_clipped = False
         if isinstance(value, str):
             text = self._clip(value, cut) if cut.to_fit else value
             prompt, is_clipped = Prompt([Text(text)], param="input"), len(text) < len(value)
-            self._prompts.refuse_if_huge(prompt)
+        elif isinstance(value, Prompt):
+            prompt = value
         else:
             prompt = Prompt([Tokens(value)], add_special=False, param="input")
+        self._prompts.refuse_if_huge(prompt)
         tokens, _ = self._prompts.prompt(prompt)
         if not tokens:
             raise InvalidRequestError("'input' has an empty item; remove it.", param="input")
@@ -150,7 +152,10 @@ def _blaming(item: str, fields: str) -> Iterator[None]:
     try:
         yield
     except ContextOverflowError as error:
-        advice = f"'{item}' is too long. Shorten it, or have it cut with {fields}."
+        advice = (
+            f"'{item}' is too large. Shorten it, or have it cut with {fields}. If your client "
+            "cannot send those, set `truncate = true` in the model's `defaults`."
+        )
         raise ContextOverflowError(f"{error.message} {advice}", param=error.param) from None
 
 

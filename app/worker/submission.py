@@ -25,7 +25,7 @@ def size_of(job: Job) -> int:
         case Tokenize():
             return _prompt_size(job.prompt)
         case Embed():
-            return sum(map(len, job.inputs))
+            return sum(_prompt_size(x) if isinstance(x, Prompt) else len(x) for x in job.inputs)
         case Rerank():
             return sum(len(job.query) + len(document) for document in job.documents)
         case Detokenize():

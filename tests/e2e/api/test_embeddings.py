@@ -64,7 +64,7 @@ def test_an_overflow_names_its_item_and_the_fields_that_would_cut_it(tiny_server
     ]:
         error = refusal(tiny_server, path, **body)
         assert error["code"] == "context_length_exceeded"
-        assert f"'{item}' is too long" in error["message"]
+        assert f"'{item}' is too large" in error["message"]
         assert f"'{field}'" in error["message"]
         assert post(tiny_server, path, **body, **{field: 64})["usage"]["prompt_tokens"] < 100
 
