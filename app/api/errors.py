@@ -44,6 +44,7 @@ _ANTHROPIC_TYPES = _TYPES | {
     413: "request_too_large",
     503: "overloaded_error",
 }
+_LLAMA_SERVER_PATHS = (b"/completion", b"/completions", b"/infill")
 # OpenAI's SDKs give up at once on a longer Retry-After.
 _LONGEST_RETRY_SECONDS = 120
 # nginx's status for a client that left. Only the log ever sees it.
@@ -89,19 +90,39 @@ def ollama_envelope(error: CorralError) -> dict[str, str]:
     return {"error": error.message}
 
 
+def llama_server_envelope(error: CorralError, status: int) -> dict[str, Any]:
+    """OpenAI's, except that llama-server's clients know an overflow by its type."""
+    detail: dict[str, Any] = {**openai_envelope(error, status)["error"]}
+    if isinstance(error, ContextOverflowError):
+        detail["type"] = "exceed_context_size_error"
+        detail |= zip(("n_ctx", "n_prompt_tokens"), error.sizes or (), strict=False)
+    return {"error": detail}
+
+
 def error_response(
-    error: CorralError, path: str, status: int | None = None, request_id: str | None = None
+    error: CorralError,
+    path: str,
+    status: int | None = None,
+    request_id: str | None = None,
+    *,
+    is_openai: bool = True,
 ) -> Response:
     status = status or status_of(error)
     if path.startswith("/api/"):
         return JSONResponse(ollama_envelope(error), status, _headers(error))
     if "/v1/messages" in path:
         return JSONResponse(anthropic_envelope(error, status, request_id), status, _headers(error))
-    return JSONResponse(openai_envelope(error, status), status, _headers(error))
+    envelope = openai_envelope if is_openai else llama_server_envelope
+    return JSONResponse(envelope(error, status), status, _headers(error))
 
 
 def error_response_to(scope: Scope, error: CorralError, status: int | None = None) -> Response:
-    return error_response(error, route_path(scope), status, scope["state"]["caller"].request_id)
+    # Only `raw_path` shows whether the client left out `/v1`, as llama-server's do.
+    is_openai = (
+        not scope.get("raw_path", b"").endswith(_LLAMA_SERVER_PATHS) or b"/v1/" in scope["raw_path"]
+    )
+    request_id = scope["state"]["caller"].request_id
+    return error_response(error, route_path(scope), status, request_id, is_openai=is_openai)
 
 
 def _headers(error: CorralError) -> Mapping[str, str]:

@@ -1,10 +1,13 @@
 """The request fields that every generation route shares: sampling, stopping and constraints."""
 
+import re
+import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator
+import msgspec
+from pydantic import Field, field_validator, model_validator
 
 from app.api.bodies import Body, Count, Strings, TokenIds, TokenLimit, Unsupported, token_limit
 from app.config.sampling import SamplingFields
@@ -18,11 +21,22 @@ TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _USE_CONSTRAINT = Unsupported("Use 'response_format', 'json_schema', 'grammar' or 'regex'.")
 _ONLY_ZERO = Unsupported(harmless=(0,))
 _ONLY_FALSE = Unsupported(harmless=(False,))
-# llama-server's short form, as in "kpt".
-_SAMPLER_LETTERS = {
+_USE_COMPLETION = Unsupported("Use /completion.", harmless=(False,))
+# Other servers' names for our fields, each with the value that leaves ours to decide.
+_OTHER_NAMES = {
+    "n_predict": ("max_tokens", -1),
+    "n_cmpl": ("n", 1),
+    "mirostat_mode": ("mirostat", 0),
+}
+# llama-server's other spellings, and its letters, as in "kpt".
+_SAMPLER_NAMES = {
     "e": "penalties", "d": "dry", "s": "top_n_sigma", "k": "top_k", "f": "tfs_z", "y": "typ_p",
-    "p": "top_p", "m": "min_p", "x": "xtc", "t": "temperature",
+    "p": "top_p", "m": "min_p", "x": "xtc", "t": "temperature", "a": "adaptive_p",
+    "nucleus": "top_p", "temp": "temperature", "typical_p": "typ_p", "typical": "typ_p",
+    "typ": "typ_p", "tfs": "tfs_z",
 }  # fmt: skip
+_NUMBER = re.compile(r"-?[0-9]+")
+_BiasedText = Annotated[str, Field(max_length=1024)]
 
 
 class StreamOptions(Body):
@@ -67,14 +81,9 @@ class GenerationFields(Body, SamplingFields):
 
     unsupported: ClassVar[Mapping[str, Unsupported]] = {
         "best_of": Unsupported("Use 'n' with 'logprobs', and choose.", harmless=(1,)),
-        "n_cmpl": Unsupported("Use 'n'.", harmless=(1,)),
-        "n_predict": Unsupported("Use 'max_tokens'.", harmless=(-1,)),
         "t_max_predict_ms": Unsupported("Use 'max_duration_secs'.", harmless=(-1, 0)),
-        "mirostat_mode": Unsupported("Use 'mirostat'.", harmless=(0,)),
-        "logit_bias_type": Unsupported("Give token ids.", harmless=("input_ids",)),
         "n_probs": Unsupported("Use 'logprobs'.", harmless=(0,)),
         "prompt_logprobs": Unsupported("Use 'echo' with 'logprobs' on /v1/completions."),
-        "cache_prompt": Unsupported("Send a fresh 'cache_salt' instead.", harmless=(True,)),
         "lora": Unsupported("Ask for the model 'NAME:ADAPTER'.", harmless=([],)),
         "guided_json": _USE_CONSTRAINT,
         "guided_regex": _USE_CONSTRAINT,
@@ -93,8 +102,8 @@ class GenerationFields(Body, SamplingFields):
         "n_discard": _ONLY_ZERO,
         "min_keep": Unsupported(harmless=(0, 1)),
         "length_penalty": Unsupported(harmless=(1,)),
-        "post_sampling_probs": _ONLY_FALSE,
-        "return_tokens": _ONLY_FALSE,
+        "post_sampling_probs": _USE_COMPLETION,
+        "return_tokens": _USE_COMPLETION,
         "return_token_ids": _ONLY_FALSE,
         "return_tokens_as_token_ids": _ONLY_FALSE,
     }
@@ -103,8 +112,11 @@ class GenerationFields(Body, SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1)
-    logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, fail_fast=True, description="Token id to bias; -100 bans the token."
+    logit_bias: dict[_BiasedText | Count, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, fail_fast=True, description="A token id or a text, and its bias; -100 is a ban."
+    )
+    logit_bias_type: Literal["input_ids", "tokens"] | None = Field(
+        None, description="With `tokens`, even a key that is a number is text."
     )
 
     max_tokens: TokenLimit | None = Field(None, description="-1 sets no limit.")
@@ -127,13 +139,31 @@ class GenerationFields(Body, SamplingFields):
     cache_salt: str = Field("", max_length=1024, description="Only equal salts share prefixes.")
     # `routing.py` reads it, for every route.
     service_tier: str = Field("auto", description="`flex` gets only what other requests leave.")
+    cache_prompt: bool = Field(True, description="False prefills the whole prompt again.")
     profile: bool = Field(False, description="Add a full `profile` to the reply.")
 
-    @field_validator("samplers", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _read_letters(cls, samplers: Any) -> Any:
-        is_letters = isinstance(samplers, str)
-        return [_SAMPLER_LETTERS.get(each, each) for each in samplers] if is_letters else samplers
+    def _read_other_names(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = dict(data)
+        for theirs, (ours, neutral) in _OTHER_NAMES.items():
+            value = data.get(theirs)
+            if value is not None and (value != neutral or data.get(ours) is None):
+                data[ours] = value
+        if isinstance(data.get("samplers"), str | list):
+            data["samplers"] = _read_samplers(data["samplers"], data.get("adaptive_target"))
+        return data
+
+    @field_validator("dry_sequence_breakers", mode="before")
+    @classmethod
+    def _read_list_in_text(cls, breakers: Any) -> Any:
+        """SillyTavern sends the text of its input box, which holds JSON."""
+        if isinstance(breakers, str):
+            with suppress(msgspec.DecodeError):
+                return msgspec.json.decode(breakers or "[]", type=list[str])
+        return breakers
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -148,16 +178,31 @@ class GenerationFields(Body, SamplingFields):
 
     def generation(self) -> dict[str, Any]:
         """Keyword arguments of `GenerationRequest`."""
+        by_id, by_text = self._biases()
         return {
             "model": self.model or None,
             "n": self.n,
-            "sampling": {**self.chosen_sampling(), "logit_bias": self.logit_bias},
+            "sampling": {**self.chosen_sampling(), "logit_bias": by_id},
+            "text_bias": by_text,
             "stopping": self._stopping(),
             "output_format": self._output_format(),
-            "cache_salt": self.cache_salt,
+            "cache_salt": self.cache_salt if self.cache_prompt else uuid.uuid4().hex,
             "min_chunk_tokens": self.min_chunk_tokens,
             "profile": self.profile,
         }
+
+    def _biases(self) -> tuple[dict[int, float], dict[str, float]]:
+        by_id, by_text = {}, {}
+        for key, bias in self.logit_bias.items():
+            is_number = isinstance(key, int) or _NUMBER.fullmatch(key)
+            if is_number and self.logit_bias_type != "tokens" and 0 <= int(key) < 2**31:
+                by_id[int(key)] = bias
+            elif self.logit_bias_type == "tokens" or not (is_number or self.logit_bias_type):
+                by_text[str(key)] = bias
+            else:
+                message = "'logit_bias' has a key that is no token id."
+                raise InvalidRequestError(message, param="logit_bias")
+        return by_id, by_text
 
     def _stopping(self) -> Stopping:
         if self.n_keep and not self.context_shift:
@@ -202,3 +247,16 @@ class GenerationFields(Body, SamplingFields):
                 f"{names} each constrain the reply. Send only one.", param=formats[-1].param
             )
         return formats[0] if formats else None
+
+
+def _read_samplers(samplers: str | list[Any], adaptive_target: Any) -> list[Any]:
+    spelt = (str(each).replace("-", "_") for each in samplers)
+    names = [_SAMPLER_NAMES.get(each, each) for each in spelt]
+    # It does nothing unless it has a target, so clients list it always.
+    if "adaptive_p" in names and isinstance(adaptive_target, int | float) and adaptive_target >= 0:
+        raise InvalidRequestError(
+            "The sampler 'adaptive_p' is not supported. Send a negative 'adaptive_target'.",
+            param="adaptive_target",
+            code="unsupported_parameter",
+        )
+    return [name for name in names if name != "adaptive_p"]

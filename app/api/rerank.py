@@ -1,10 +1,11 @@
 """`POST /v1/rerank`, in the shape that Jina and Cohere share."""
 
-from typing import NotRequired
+from typing import Any, Literal, NotRequired
 
 from fastapi import Request, Response
 from msgspec import structs
-from pydantic import Field
+from pydantic import AliasChoices, Field
+from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypedDict
 
 from app.api.bodies import Count, Unsupported, example
@@ -34,7 +35,9 @@ class RerankBody(TruncationFields):
 
     model: str | None = None
     query: str
-    documents: list[str | Document] = Field(fail_fast=True)
+    documents: list[str | Document] = Field(
+        fail_fast=True, validation_alias=AliasChoices("documents", "texts")
+    )
     top_n: int = Field(0, ge=0, description="Return only this many of the best; 0 returns all.")
     return_documents: bool = False
     max_tokens_per_doc: Count = Field(0, description="Cut each document to this; 0 sets no limit.")
@@ -43,12 +46,16 @@ class RerankBody(TruncationFields):
         0, description="Score a document that is too long by the best of its first so many pieces."
     )
 
+    return_text: bool = Field(False, description="With `texts`, add each result's `text`.")
+    # Its value is read as `documents`. That it was sent decides the reply's shape.
+    texts: SkipJsonSchema[Any] = None
+
     def to_truncation(self) -> Truncation:
         shared = super().to_truncation()
         return structs.replace(
             shared,
             # Cohere's clients send limits meant for its models, which may exceed this context.
-            to_fit=shared.to_fit or bool(self.max_tokens_per_doc or self.max_chunks_per_doc),
+            to_fit=True if self.max_tokens_per_doc or self.max_chunks_per_doc else shared.to_fit,
             query_tokens=self.max_tokens_per_query or None,
             document_tokens=self.max_tokens_per_doc or None,
             chunks=self.max_chunks_per_doc or 1,
@@ -68,6 +75,7 @@ class RerankReply(TypedDict):
     """The documents, best first. Clients differ on the name, so `results` and `data` are equal."""
 
     id: str
+    object: Literal["list"]
     model: str
     results: list[RerankResult]
     data: list[RerankResult]
@@ -77,6 +85,7 @@ class RerankReply(TypedDict):
 @router.post("/v1/rerank", response_model=RerankReply)
 @router.post("/v2/rerank", include_in_schema=False)
 @router.post("/rerank", include_in_schema=False)
+@router.post("/reranking", include_in_schema=False)
 async def rerank(
     body: RerankBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> Response:
@@ -88,12 +97,26 @@ async def rerank(
         {"index": rank.index, "relevance_score": rank.relevance, "logit": rank.logit}
         for rank in ranking.items[: body.top_n or None]
     ]
+    if body.texts is not None:
+        # The shape of Text Embeddings Inference, which llama-server gives too.
+        return json_response(
+            [
+                {"index": each["index"], "score": each["relevance_score"]}
+                | ({"text": texts[each["index"]]} if body.return_text else {})
+                for each in results
+            ]
+        )
     if body.return_documents:
         for result in results:
             result["document"] = {"text": texts[result["index"]]}
     usage = input_usage(ranking.usage.prompt_tokens)
     return json_response(
         RerankReply(
-            id=caller.request_id, model=ranking.model, results=results, data=results, usage=usage
+            id=caller.request_id,
+            object="list",
+            model=ranking.model,
+            results=results,
+            data=results,
+            usage=usage,
         )
     )

@@ -1,18 +1,9 @@
 """Every router, in the order that the interactive docs list them."""
 
-from app.api import (
-    admin,
-    classify,
-    codex,
-    health,
-    infill,
-    keys,
-    pulls,
-    request_list,
-    rerank,
-    tokenize,
-)
+from app.api import admin, classify, codex, health, keys, pulls, request_list, rerank, tokenize
 from app.api.anthropic import routes as anthropic
+from app.api.llamacpp import completion as llama_completion
+from app.api.llamacpp import routes as llamacpp
 from app.api.ollama import routes as ollama
 from app.api.openai import chat, completions, embeddings, models
 from app.api.openai.responses import routes as responses
@@ -27,7 +18,8 @@ ROUTERS = (
     responses.router,
     anthropic.router,
     *ollama.ROUTERS,
-    infill.router,
+    llama_completion.router,
+    llamacpp.router,
     rerank.router,
     classify.router,
     tokenize.router,

@@ -11,8 +11,8 @@ from app.core.jobs import Truncation
 class TruncationFields(Body):
     """The truncation options that different clients send, which all become one `Truncation`."""
 
-    truncate: bool | Literal["NONE", "START", "END"] = Field(
-        False,
+    truncate: bool | Literal["NONE", "START", "END"] | None = Field(
+        None,
         validation_alias=AliasChoices("truncate", "truncation"),
         description="Cut input that is too long, instead of refusing it. Cohere names the side.",
     )
@@ -27,8 +27,9 @@ class TruncationFields(Body):
 
     def to_truncation(self) -> Truncation:
         tokens = self.truncate_prompt_tokens or 0
+        asked = None if self.truncate is None else self.truncate not in (False, "NONE")
         return Truncation(
-            to_fit=self.truncate not in (False, "NONE") or tokens != 0,
+            to_fit=True if tokens else asked,
             tokens=tokens if tokens > 0 else None,
             keeps_end=self.truncate == "START" or self.truncation_side.lower() == "left",
         )

@@ -12,6 +12,7 @@ def bodies(text):
     return {
         CHAT: {"messages": user(text)},
         COMPLETIONS: {"prompt": text},
+        "/completion": {"prompt": text},
         "/infill": {"input_prefix": text, "input_suffix": ""},
         "/v1/responses": {"input": text},
         "/v1/messages": {"messages": user(text)},

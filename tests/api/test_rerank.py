@@ -32,7 +32,8 @@ def test_no_documents_have_no_results(scripted):
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
-        ({"truncate": "NONE", "max_tokens_per_doc": 0}, {}),
+        ({"truncate": "NONE", "max_tokens_per_doc": 0}, {"to_fit": False}),
+        ({}, {}),
         ({"truncation": True}, {"to_fit": True}),
         ({"truncate": "START"}, {"to_fit": True, "keeps_end": True}),
         ({"truncate": True, "truncation_direction": "Left"}, {"to_fit": True, "keeps_end": True}),

@@ -88,6 +88,7 @@ def with_sound_prompts(document):
         "/v1/responses": ("input", "Hello"),
         "/api/chat": ("messages", conversation),
         "/api/generate": ("prompt", "Hello"),
+        "/completion": ("prompt", "Hello"),
         "/infill": ("input_prefix", "Hello"),
     }
     document["paths"] = {path: document["paths"][path] for path in prompts}

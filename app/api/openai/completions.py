@@ -14,7 +14,7 @@ from app.api.deps import CallerDep, ServiceDep
 from app.api.generation import GenerationFields, TopLogprobs
 from app.api.openai.logprobs import CompletionLogprobs, CompletionLogprobsWriter
 from app.api.openai.writer import STREAM_DOCS, ChoicesWriter, GeneratedReply
-from app.api.routing import json_router
+from app.api.routing import convert, json_router
 from app.core.events import TokenLogprob
 from app.core.replies import ChoiceEnd, Echo, FinishReason, ReplyEvent, TextDelta
 from app.core.requests import CompletionRequest
@@ -70,11 +70,12 @@ class Completion(GeneratedReply):
 
 
 @router.post("/v1/completions", response_model=Completion, responses=STREAM_DOCS)
+@router.post("/v1/engines/copilot-codex/completions", include_in_schema=False)
 async def create_completion(
     body: CompletionBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> Response:
     """Continues or scores raw prompts, all in one batch. No chat template is applied."""
-    asked = body.to_request()
+    asked = await convert(request, body.to_request)
     events = service.complete(asked, caller)
     writer = CompletionWriter(body, asked, caller.service_tier)
     return await respond(request, events, writer, stream=body.stream)

@@ -1,16 +1,18 @@
-"""`POST /v1/embeddings`."""
+"""`POST /v1/embeddings`, and llama-server's `POST /embedding`."""
 
 import base64
 import struct
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import Request, Response
-from pydantic import Field
+from pydantic import AliasChoices, Field
+from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypedDict
 
 from app.api.bodies import Inputs, Unsupported, as_batch, example
-from app.api.delivery import while_connected
-from app.api.routing import json_list, json_response, json_router
+from app.api.delivery import Json, while_connected
+from app.api.prompts import RawPrompts, to_prompts
+from app.api.routing import convert, json_list, json_response, json_router
 from app.api.truncation import TruncationFields
 from app.core.jobs import Embed
 from app.service.defaults import PromptChoice
@@ -31,7 +33,11 @@ class EmbeddingBody(TruncationFields):
     }
 
     model: str | None = None
-    input: Inputs
+    input: Inputs | RawPrompts = Field(
+        validation_alias=AliasChoices("input", "content"), union_mode="left_to_right"
+    )
+    # Its value is read as `input`. That it was sent asks for llama-server's shape.
+    content: SkipJsonSchema[Any] = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1, description="Keep this many, and normalise again.")
     input_type: str | None = Field(
@@ -41,6 +47,13 @@ class EmbeddingBody(TruncationFields):
     prompt_name: str | None = Field(
         None, description="Adds the model's prefix of this name. It overrides `input_type`."
     )
+
+    def to_job(self, *, is_llama_server: bool) -> Embed:
+        """Only OpenAI's own forms of token ids may come from another tokenizer."""
+        given: Any = self.input
+        is_ids = isinstance(given, list) and (_are_ids(given) or all(map(_are_ids, given)))
+        inputs = as_batch(given) if is_ids and not is_llama_server else to_prompts(given, "input")
+        return Embed(inputs=[*inputs], truncation=self.to_truncation())
 
     def to_prompt(self) -> PromptChoice | None:
         if self.prompt_name:
@@ -79,20 +92,38 @@ def input_usage(tokens: int) -> InputUsage:
 @router.post("/v1/embeddings", response_model=EmbeddingList)
 async def create_embeddings(body: EmbeddingBody, request: Request) -> Response:
     """Gives one vector of unit length for each input, pooled as the model prescribes."""
+    return await _embed(body, request, is_llama_server=body.content is not None)
+
+
+@router.post("/embedding", tags=["llama.cpp"])
+async def create_bare_embeddings(body: EmbeddingBody, request: Request) -> Response:
+    """Gives the same vectors in llama-server's shape: a list, with each vector inside a list."""
+    return await _embed(body, request, is_llama_server=True)
+
+
+async def _embed(body: EmbeddingBody, request: Request, *, is_llama_server: bool) -> Response:
     # These come in bursts of tiny requests, where resolving dependencies is a fifth of our work.
     service: Service = request.app.state.service
-    job = Embed(inputs=as_batch(body.input), truncation=body.to_truncation())
+    job = await convert(request, lambda: body.to_job(is_llama_server=is_llama_server))
     work = service.embed(body.model, job, body.dimensions, request.state.caller, body.to_prompt())
     result = await while_connected(request.receive, work)
     encode = _base64 if body.encoding_format == "base64" else _floats
 
-    def embedding(index: int) -> Embedding:
+    def embedding(index: int) -> Embedding | Json:
+        if is_llama_server:
+            return {"index": index, "embedding": [_floats(result.items[index])]}
         return {"object": "embedding", "index": index, "embedding": encode(result.items[index])}
 
     is_large = sum(map(len, result.items)) > INLINE_VECTOR_BYTES
     data = await json_list(embedding, range(len(result.items)), is_large=is_large)
+    if is_llama_server:
+        return json_response(data)
     usage = input_usage(result.usage.prompt_tokens)
     return json_response({"object": "list", "model": result.model, "data": data, "usage": usage})
+
+
+def _are_ids(items: Any) -> bool:
+    return isinstance(items, list) and all(isinstance(each, int) for each in items)
 
 
 def _base64(vector: bytes) -> str | list[float]:

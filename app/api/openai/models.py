@@ -1,7 +1,6 @@
 """`GET /v1/models`. It never loads or downloads a model."""
 
 import time
-from collections.abc import Iterator
 from typing import Any, Literal
 
 from typing_extensions import TypedDict
@@ -9,12 +8,25 @@ from typing_extensions import TypedDict
 from app.api.deps import CallerDep, PoolDep
 from app.api.routing import json_router
 from app.core.loading import Task
-from app.core.status import State
+from app.core.status import ModelStatus, State
+from app.hub.facts import ModelFacts
 from app.pool.pool import Pool
 
 router = json_router(tags=["OpenAI"])
 
 _STARTED = int(time.time())
+
+
+class ModelMeta(TypedDict):
+    """Sizes under llama-server's names. `n_ctx` is `max_model_len`. What is not known is null."""
+
+    n_ctx: int | None
+    n_ctx_train: int | None
+    n_vocab: int | None
+    n_embd: int | None
+    n_params: int | None
+    size: int | None
+    ftype: str | None
 
 
 class Model(TypedDict):
@@ -30,6 +42,7 @@ class Model(TypedDict):
     task: Task | None
     vision: bool | None
     max_model_len: int | None
+    meta: ModelMeta
 
 
 class ModelDetails(Model):
@@ -50,7 +63,7 @@ class ModelList(TypedDict):
 async def list_models(pool: PoolDep, caller: CallerDep) -> ModelList:
     """Lists every name that a request can use: models, loaded or not, aliases and adapters."""
     await pool.refresh(None)
-    return {"object": "list", "data": list(_describe(pool, pool.names(caller.models)))}
+    return {"object": "list", "data": await _describe(pool, pool.names(caller.models))}
 
 
 @router.get("/v1/models/{name:path}")
@@ -64,22 +77,35 @@ async def retrieve_model(name: str, pool: PoolDep, caller: CallerDep) -> ModelDe
     stopping = {"max_tokens": configured.max_tokens or own.max_tokens, "stop": stop or None}
     defaults = own.sampling | configured.chosen_sampling() | stopping
     chosen = {field: value for field, value in defaults.items() if value is not None}
-    return {**next(_describe(pool, [name])), "defaults": chosen}
+    return {**(await _describe(pool, [name]))[0], "defaults": chosen}
 
 
-def _describe(pool: Pool, names: list[str]) -> Iterator[Model]:
+async def _describe(pool: Pool, names: list[str]) -> list[Model]:
     statuses = {status.id: status for status in pool.statuses()}
-    for name in dict.fromkeys(names):
-        target = pool.resolve(name)
-        status = statuses[target.id]
-        yield {
-            "id": name,
-            "object": "model",
-            "created": _STARTED,
-            "owned_by": "corral",
-            "parent": None if name == status.id else status.id,
-            "state": status.state,
-            "task": status.task,
-            "vision": status.vision,
-            "max_model_len": status.context or target.settings.context,
-        }
+    targets = {name: pool.resolve(name) for name in names}
+    ids = {target.id for target in targets.values()}
+    facts = {each: await pool.facts(each) for each in ids}
+    return [_model(name, statuses[each.id], facts[each.id]) for name, each in targets.items()]
+
+
+def _model(name: str, status: ModelStatus, facts: ModelFacts) -> Model:
+    return {
+        "id": name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "corral",
+        "parent": None if name == status.id else status.id,
+        "state": status.state,
+        "task": status.task,
+        "vision": status.vision,
+        "max_model_len": status.context,
+        "meta": {
+            "n_ctx": status.context,
+            "n_ctx_train": facts.header.trained_context or None,
+            "n_vocab": facts.header.vocabulary_size or None,
+            "n_embd": facts.header.embedding_size or None,
+            "n_params": facts.parameters or status.parameters,
+            "size": facts.size or None,
+            "ftype": facts.header.quantization or status.quantization,
+        },
+    }
