@@ -14,6 +14,7 @@ from app.api.middleware.limiter import RequestLimiter
 from app.api.middleware.origins import OriginPolicy
 from app.api.middleware.paths import route_path
 from app.api.middleware.start_queue import Pacer
+from app.api.refused import refuse_unserved
 from app.config.settings import Settings
 from app.core.errors import CorralError
 from app.core.fair_executor import current_tenant
@@ -59,6 +60,7 @@ class AdmissionMiddleware:
             try:
                 caller = await self._identify_in_turn(scope)
                 admission.callback(current_tenant.reset, current_tenant.set(caller))
+                refuse_unserved(scope["method"], route_path(scope))
                 if _brings_work(scope):
                     charge = admission.enter_context(self._limiter.admit(caller))
                     receive = await read_json_body(scope, receive, self._limiter.limits, charge)
@@ -107,8 +109,4 @@ class AdmissionMiddleware:
 
 def _brings_work(scope: Scope) -> bool:
     """Only these have their bodies read and limited, so scrapes outlast floods and drains."""
-    path = route_path(scope)
-    # `ollama create` begins by uploading weights. It is refused by name, and not for their size.
-    if path.startswith("/api/blobs/"):
-        return False
-    return scope["method"] == "POST" or path == "/api/delete"
+    return scope["method"] == "POST" or route_path(scope) == "/api/delete"
