@@ -52,6 +52,7 @@ class ChatCompletionBody(GenerationFields, ConversationFields):
 
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    verbose: bool = Field(False, description="Add the prompt to the reply, in `__verbose`.")
     reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] = Field(
         "auto", description="`none` leaves reasoning in the content, and `deepseek-legacy` in both."
     )
@@ -65,6 +66,7 @@ class ChatCompletionBody(GenerationFields, ConversationFields):
             **self.generation(),
             logprobs=self.top_logprobs if self.logprobs else None,
             reasoning_place=_REASONING_PLACES.get(self.reasoning_format, "apart"),
+            verbose=self.verbose,
         )
 
 

@@ -112,6 +112,15 @@ class ConversationFields(ThinkingFields):
 
     def to_chat(self, **others: Any) -> ChatRequest:
         """`others` are the request's fields that do not describe the conversation."""
+        asks_for_turn = (
+            self.add_generation_prompt and "add_generation_prompt" in self.model_fields_set
+        )
+        if asks_for_turn and self.continue_final_message:
+            raise InvalidRequestError(
+                "'add_generation_prompt' starts a turn, and 'continue_final_message' continues "
+                "one. Send only one as true.",
+                param="add_generation_prompt",
+            )
         options = self.reasoning
         budget = _first_set(self.thinking_budget, options.max_tokens)
         return ChatRequest(
