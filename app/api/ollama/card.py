@@ -3,12 +3,14 @@
 import hashlib
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from app.api.delivery import Json
 from app.chat.formats.reasoning import format_in_template
 from app.config.files import read_text
 from app.config.model import ModelSettings
+from app.core.errors import ConfigError
 from app.core.status import ModelStatus
 from app.hub.facts import ModelFacts
 from app.pool.names import Target
@@ -19,6 +21,8 @@ _TEMPLATE = "tokenizer.chat_template"
 # llama.cpp knows the token that opens a gap by one of these keys, or else by its spelling.
 _INFILL_KEYS = ("tokenizer.ggml.fim_pre_token_id", "tokenizer.ggml.prefix_token_id")
 _INFILL_TOKEN = re.compile(r"fim.(prefix|begin)|code_prefix|<PRE>")
+# Continue sends a suffix only to a model whose template has this Go variable.
+_GAP_NOTE = "{# /api/generate fills in the middle, given a .Suffix #}"
 _OPTION_NAMES = {"max_tokens": "num_predict"}
 
 
@@ -48,12 +52,13 @@ class ModelCard:
             "size": files.size,
             "digest": hashlib.sha256(identity.encode(errors="replace")).hexdigest(),
             "details": self._details(),
+            "capabilities": self._capabilities(self._template()),
         }
 
     def in_full(self, name: str) -> Json:
         template, options = self._template(), self._options()
         modelfile = [f"FROM {name}", *(f"PARAMETER {key} {value}" for key, value in options)]
-        own = self._files.defaults
+        own, capabilities = self._files.defaults, self._capabilities(template)
         if own.system:
             modelfile.append(f'SYSTEM """{own.system}"""')
         return {
@@ -61,16 +66,22 @@ class ModelCard:
             "messages": [{"role": role, "content": text} for role, text in own.messages],
             "modelfile": "\n".join(modelfile) + "\n",
             "parameters": "\n".join(f"{key:<30} {value}" for key, value in options),
-            "template": template,
+            "template": _GAP_NOTE + template if "insert" in capabilities else template,
             "details": self._details(),
             "model_info": self._model_info(),
-            "capabilities": self._capabilities(template),
+            "capabilities": capabilities,
             "modified_at": self._files.modified,
         }
 
     @property
     def _parameters(self) -> int:
         return self._files.parameters or self._status.parameters or 0
+
+    @property
+    def _context(self) -> int:
+        """Clients size their prompts by this, so it is the context that is served, once known."""
+        limits = self._files.defaults.context, self._files.header.trained_context
+        return self._status.context or min(filter(None, limits), default=0)
 
     def _details(self) -> Json:
         return {
@@ -82,21 +93,23 @@ class ModelCard:
             "quantization_level": self._files.header.quantization
             or self._status.quantization
             or "",
+            "context_length": self._context,
+            "embedding_length": self._files.header.embedding_size,
         }
 
     def _model_info(self) -> Json:
         info = {key: value for key, value in self._metadata.items() if _TEMPLATE not in key}
         info |= {"general.architecture": self._family, "general.parameter_count": self._parameters}
-        # Clients size their prompts by this, so it is the context that is served, once known.
-        key, wanted = f"{self._family}.context_length", self._files.defaults.context
-        if context := self._status.context or (wanted and min(wanted, info.get(key, wanted))):
-            info[key] = context
+        if self._context:
+            info[f"{self._family}.context_length"] = self._context
         return info
 
     def _template(self) -> str:
         settings = self._settings
         if settings.chat_template_file:
-            return read_text(settings.chat_template_file)
+            # One model's missing file must not fail the list. Its first chat says what is wrong.
+            with suppress(ConfigError):
+                return read_text(settings.chat_template_file)
         return settings.chat_template or str(self._metadata.get(_TEMPLATE, ""))
 
     def _options(self) -> list[tuple[str, str]]:
@@ -105,7 +118,7 @@ class ModelCard:
             **own.sampling,
             "max_tokens": own.max_tokens,
             "stop": own.stop,
-            **self._settings.defaults.model_dump(exclude_defaults=True),
+            **self._settings.defaults.model_dump(exclude_defaults=True, exclude={"truncate"}),
             "num_ctx": self._settings.context or own.context,
         }
         return [

@@ -1,11 +1,15 @@
 """`POST /api/chat` and `POST /api/generate`."""
 
+from collections.abc import Callable
 from contextlib import aclosing
+from functools import partial
 
 from fastapi import Request, Response
 
 from app.api.delivery import respond, while_connected
+from app.api.deps import CallerDep, PoolDep, ServiceDep
 from app.api.ollama.names import find_model, pool_name
+from app.api.ollama.prompts import Context, is_tokens
 from app.api.ollama.request import OllamaChatBody, OllamaGenerateBody, ReplyFields
 from app.api.ollama.router import ollama_router
 from app.api.ollama.writer import (
@@ -19,33 +23,61 @@ from app.api.routing import convert, json_response
 from app.core.caller import Caller
 from app.core.errors import ContextOverflowError
 from app.core.replies import ReplyEvents
-from app.core.requests import ChatRequest
+from app.core.requests import ChatRequest, CompletionRequest
 from app.pool.names import Target
 from app.pool.pool import Pool
+from app.service.limits import check_count
 from app.service.service import Service
 
 router = ollama_router()
 
 
 @router.post("/chat", responses=STREAM_DOCS)
-async def ollama_chat(body: OllamaChatBody, request: Request) -> Response:
+async def ollama_chat(
+    body: OllamaChatBody, request: Request, pool: PoolDep, caller: CallerDep
+) -> Response:
     """Continues a conversation. With no messages, it loads the model or unloads it."""
-    return await _answer(body, request, ChatWriter)
+    writer = ChatWriter(body.model, caller.record)
+    target = await find_model(pool, body.model, caller.models)
+    return await _answer(body, request, target, writer, body.to_request)
 
 
 @router.post("/generate", responses=STREAM_DOCS)
-async def ollama_generate(body: OllamaGenerateBody, request: Request) -> Response:
+async def ollama_generate(
+    body: OllamaGenerateBody,
+    request: Request,
+    pool: PoolDep,
+    service: ServiceDep,
+    caller: CallerDep,
+) -> Response:
     """Answers one prompt. With none, it loads the model or unloads it."""
-    return await _answer(body, request, GenerateWriter)
+    writer = GenerateWriter(body.model, caller.record)
+    target = await find_model(pool, body.model, caller.models)
+    if is_tokens(body.context) and body.converses and not body.is_empty:
+        work = service.detokenize(pool_name(target), body.context, caller, with_control=False)
+        body.prompt = f"{await while_connected(request.receive, work)}\n\n{body.prompt}"
+    numbers = [] if is_tokens(body.context) else body.context
+    earlier = await convert(request, lambda: Context.unpack(numbers))
+    check_count("messages", 2 * len(earlier.turns), request.app.state.settings.limits)
+    earlier.system = body.system or earlier.system
+    if body.template and not earlier.system:
+        earlier.system = (await pool.defaults(target.id)).system
+    if body.converses:
+        writer.asked = earlier, body.prompt
+    return await _answer(body, request, target, writer, partial(body.to_request, earlier=earlier))
 
 
-async def _answer(body: ReplyFields, request: Request, kind: type[OllamaWriter]) -> Response:
+async def _answer(
+    body: ReplyFields,
+    request: Request,
+    target: Target,
+    writer: OllamaWriter,
+    to_request: Callable[[str], ChatRequest | CompletionRequest],
+) -> Response:
     state = request.app.state
     pool: Pool = state.pool
     service: Service = state.service
     caller: Caller = request.state.caller
-    writer = kind(body.model, caller.record)
-    target = await find_model(pool, body.model, caller.models)
     body.warn_of_skipped(caller)
     idle_seconds = body.idle_seconds(caller)
 
@@ -56,7 +88,7 @@ async def _answer(body: ReplyFields, request: Request, kind: type[OllamaWriter])
         pool.keep_alive(target.id, idle_seconds)
         return json_response(writer.only_done("unload" if unloads else "load"))
 
-    asked = await convert(request, lambda: body.to_request(pool_name(target)))
+    asked = await convert(request, lambda: to_request(pool_name(target)))
     if isinstance(asked, ChatRequest):
         events = service.chat(asked, caller)
     else:

@@ -51,7 +51,7 @@ async def ollama_ps(pool: PoolDep, caller: CallerDep) -> Response:
         remaining = timedelta(seconds=min(pool.seconds_until_idle(status.id), _FOREVER_SECONDS))
         name = as_listed(pool, status.id)
         summary = (await ModelCard.read(pool, pool.resolve(status.id))).summary(name)
-        del summary["modified_at"]
+        del summary["modified_at"], summary["capabilities"]
         loaded = {
             "size": sum(use.bytes for use in status.memory),
             "size_vram": sum(use.bytes for use in status.memory if use.device != HOST),

@@ -1,41 +1,51 @@
 """The bodies of `/api/chat` and `/api/generate`, and their conversion to requests."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from app.api.bodies import Strings, Unsupported, example
+from app.api.bodies import Strings, TokenIds, Unsupported, example
 from app.api.generation import TopLogprobs
 from app.api.ollama.messages import OllamaMessage, OllamaTool, to_content, to_messages
 from app.api.ollama.options import ModelFields
+from app.api.ollama.prompts import Context, fill
+from app.core.caller import Caller
+from app.core.caveats import Caveat
 from app.core.errors import InvalidRequestError
 from app.core.requests import ChatRequest, CompletionRequest, Message, OutputFormat
 from app.hub.ollama import DEFAULT_SAMPLING
+
+_LEVELS: dict[str, bool | str | None] = {
+    **{level: level for level in ("minimal", "low", "medium", "high", "xhigh", "max")},
+    **dict.fromkeys(("none", "off", "false"), False),
+    "ultra": "max",
+    "": None,
+}
 
 
 class ReplyFields(ModelFields):
     """The fields that a chat and a generation share."""
 
-    unsupported = {
-        "template": Unsupported("Set `chat_template` in the model's configuration.", ("",)),
-        "context": Unsupported("Send the conversation's messages to /api/chat.", ([],)),
-        "_debug_render_only": Unsupported("Use /apply-template.", (False,)),
-    }
+    unsupported = {"_debug_render_only": Unsupported("Use /apply-template.", (False,))}
 
     stream: bool = True
     format: Literal["", "json"] | dict[str, Any] = Field("", description="Or a JSON schema.")
-    think: bool | Literal["low", "medium", "high", "max"] | None = None
+    think: bool | str | None = Field(None, description="Or a level, such as `low` or `high`.")
     truncate: bool = Field(True, description="Drop the oldest turns if there are too many.")
     shift: bool = Field(False, description="Drop older tokens when the reply fills the context.")
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
 
+    @field_validator("think")
+    @classmethod
+    def _read_level(cls, think: bool | str | None) -> bool | str | None:
+        """The template takes the nearest effort that it knows. Any other word leaves it its own."""
+        return _LEVELS.get(think.lower(), True) if isinstance(think, str) else think
+
     @property
     def is_empty(self) -> bool:
         """Whether it only asks that the model be loaded or unloaded."""
-        raise NotImplementedError
-
-    def to_request(self, model: str) -> ChatRequest | CompletionRequest:
         raise NotImplementedError
 
     def _generation(self, model: str) -> dict[str, Any]:
@@ -65,6 +75,11 @@ class OllamaChatBody(ReplyFields):
     """A conversation to continue."""
 
     model_config = example(model="chat", messages=[{"role": "user", "content": "Name a tree."}])
+    unsupported = {
+        **ReplyFields.unsupported,
+        "template": Unsupported("Set `chat_template` in the model's configuration.", ("",)),
+        "context": Unsupported("Send the whole conversation as 'messages'.", ([],)),
+    }
 
     messages: list[OllamaMessage] = Field([], fail_fast=True)
     tools: list[OllamaTool] = Field([], fail_fast=True)
@@ -79,7 +94,7 @@ class OllamaChatBody(ReplyFields):
 
 
 class OllamaGenerateBody(ReplyFields):
-    """One prompt. It is sent as a user's message, unless `raw` or `suffix` is set."""
+    """One prompt. It is sent as a user's message, unless `raw`, `suffix` or `template` is set."""
 
     model_config = example(model="chat", prompt="Name a tree.")
 
@@ -88,29 +103,56 @@ class OllamaGenerateBody(ReplyFields):
     system: str = ""
     images: Strings = Field([], description="Each in base64.")
     raw: bool = Field(False, description="Apply no chat template.")
+    template: str = Field("", max_length=2**14, description="A simple Go template.")
+    context: TokenIds = Field([], description="The last reply's, to continue its conversation.")
 
     @property
     def is_empty(self) -> bool:
         return not (self.prompt or self.suffix or self.images)
 
-    def to_request(self, model: str) -> ChatRequest | CompletionRequest:
-        if self.raw or self.suffix:
-            return self._completion(model)
-        system = [Message("system", (self.system,))] if self.system else []
-        question = Message("user", to_content(self.prompt, self.images))
-        return self._chat(model, messages=(*system, question))
+    @property
+    def converses(self) -> bool:
+        """Whether it is a turn of a conversation, which `context` carries."""
+        return not self.raw and bool(self.template or not self.suffix)
 
-    def _completion(self, model: str) -> CompletionRequest:
-        for name in ("system", "images", "think"):
+    def warn_of_skipped(self, caller: Caller) -> None:
+        super().warn_of_skipped(caller)
+        # As in Ollama, a gap in code has no place for these.
+        if self.suffix and not self.template:
+            unused = (name for name in ("system", "context") if getattr(self, name))
+            caller.caveats.add(Caveat.SKIPPED_OPTIONS, unused)
+
+    def to_request(self, model: str, earlier: Context) -> ChatRequest | CompletionRequest:
+        if self.raw:
+            self._refuse("raw", "system", "template", "context", "images", "think")
+        elif self.template or self.suffix:
+            self._refuse("template" if self.template else "suffix", "images", "think")
+        else:
+            return self._chat(model, messages=tuple(self._messages(earlier)))
+        return CompletionRequest(
+            **self._generation(model),
+            prompts=[
+                fill(self.template, earlier, self.prompt, self.suffix)
+                if self.template
+                else self.prompt
+            ],
+            suffix=None if self.template else self.suffix or None,
+            is_open_ended=True,
+        )
+
+    def _messages(self, earlier: Context) -> Iterator[Message]:
+        if earlier.system:
+            yield Message("system", (earlier.system,))
+        for prompt, response in earlier.turns:
+            yield Message("user", (prompt,))
+            yield Message("assistant", (response,))
+        yield Message("user", to_content(self.prompt, self.images))
+
+    def _refuse(self, cause: str, *names: str) -> None:
+        for name in names:
             if getattr(self, name):
                 raise InvalidRequestError(
-                    f"'{name}' needs the chat template, which 'raw' and 'suffix' turn off.",
+                    f"'{name}' needs the chat template, which '{cause}' turns off.",
                     param=name,
                     code="unsupported_parameter",
                 )
-        return CompletionRequest(
-            **self._generation(model),
-            prompts=[self.prompt],
-            suffix=self.suffix or None,
-            is_open_ended=True,
-        )

@@ -9,6 +9,7 @@ import msgspec
 
 from app.api.delivery import Json, ReplyStream, ReplyWriter, json_line
 from app.api.errors import ollama_envelope
+from app.api.ollama.prompts import Context
 from app.api.openai.logprobs import content_logprob, top_logprob
 from app.core.caller import RequestRecord
 from app.core.errors import CorralError
@@ -136,10 +137,25 @@ class ChatWriter(OllamaWriter):
 class GenerateWriter(OllamaWriter):
     """The `ReplyWriter` of `/api/generate`, which has no tools."""
 
+    # The conversation before the response, and the prompt. A raw prompt's reply has no `context`.
+    asked: tuple[Context, str] | None = None
+
+    def __init__(self, model: str, record: RequestRecord) -> None:
+        super().__init__(model, record)
+        self._response: list[str] = []
+
     def reply(self, text: str = "", thinking: str = "", calls: list[Json] | None = None) -> Json:
+        self._response.append(text)
         now = datetime.now(UTC)
         reply = {"model": self._model, "created_at": now, "response": text, "done": False}
         return reply | {"thinking": thinking} if thinking else reply
+
+    def _totals(self, end: ReplyEnd) -> Json:
+        if not self.asked:
+            return super()._totals(end)
+        earlier, prompt = self.asked
+        context = Context(earlier.system, [*earlier.turns, (prompt, "".join(self._response))])
+        return super()._totals(end) | {"context": context.pack()}
 
 
 def _describe_calls(calls: Iterable[ToolCall], first: int = 0) -> tuple[list[Json], str]:

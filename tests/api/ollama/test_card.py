@@ -42,6 +42,12 @@ def test_models_are_described_from_their_files_alone(tmp_path):
         "embed": ["embedding"],
     }
     assert shown["plain"]["model_info"]["llama.context_length"] == 777
+    assert [each["capabilities"] for each in listed] == [s["capabilities"] for s in shown.values()]
+    assert (listed[0]["details"]["context_length"], listed[0]["details"]["embedding_length"]) == (
+        777,
+        64,
+    )
+    assert [".Suffix" in each["template"] for each in shown.values()] == [False, True, False]
     assert [each["size"] for each in listed] == [Path(p).stat().st_size for p in models.values()]
     assert len({each["digest"] for each in listed}) == 3
 
