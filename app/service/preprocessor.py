@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 
-from app.chat.attachments.resolve import load_images, read_files, with_fewer_images
+from app.chat.attachments.resolve import load_images, read_files, read_pdfs, with_fewer_images
 from app.chat.chat_model import ChatModel, PreparedChat, UnplacedImageError
 from app.config.model import ModelSettings
 from app.config.settings import Settings
@@ -41,13 +41,14 @@ class ChatPreprocessor:
         return await in_thread(lambda: read_files(request, caller.caveats))
 
     async def prepare(self, leased: LeasedModel, request: ChatRequest) -> PreparedChat:
-        """Loads images and renders. `request` must come from `validate`, or hold only text."""
+        """Loads attachments and renders. `request` must come from `validate`, or hold only text."""
         defaults, has_template = leased.info.defaults, bool(leased.info.chat_template)
         if problem := template_problem(leased.target.settings, defaults, has_template=has_template):
             raise InvalidRequestError(problem, param="model")
         request = with_opening(request, defaults)
         request = with_chat_defaults(request, leased.target.settings.defaults)
         model, caveats = await self.model(leased), leased.caller.caveats
+        request = await read_pdfs(request, self._limits, caveats, vision=leased.info.vision)
         request, images = await load_images(
             request, self._limits, self._image_hosts, caveats, vision=leased.info.vision
         )

@@ -73,7 +73,7 @@ class ContentSource(Body):
 
 
 class DocumentBlock(Body):
-    """A document. Text and images are read, but a PDF is not."""
+    """A document: text, images or a PDF."""
 
     type: Literal["document"]
     source: TextSource | ContentSource | Base64Source | UrlSource | FileSource = Field(

@@ -51,12 +51,12 @@ class ImagePart(Body):
 class InlineFile(Body):
     """A file's content and name."""
 
-    file_data: str | None = Field(default=None, description="Text, as a data URL or as base64.")
+    file_data: str | None = Field(default=None, description="A data URL, or base64.")
     filename: str = ""
 
 
 class FilePart(Body):
-    """An attached text file or image."""
+    """An attached text file, PDF or image."""
 
     type: Literal["file"]
     file: InlineFile = InlineFile()

@@ -1,13 +1,15 @@
-"""Reads data URLs, and tells text files from those that no model here can read."""
+"""Reads data URLs, and tells text files, images and PDFs from files that cannot be read."""
 
 import base64
 import codecs
+import hashlib
 import re
 from urllib.parse import unquote, unquote_to_bytes
 
-from app.core.requests import File, ImageUrl, Unreadable
+from app.core.requests import File, ImageUrl, Pdf, Unreadable
 
 _CHARSET = re.compile(r';\s*charset="?(iso-8859-\d+|windows-\d+|shift_jis|euc-[jk][pr]|gbk|big5)')
+_PDF_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,1000}%PDF-")
 
 
 def is_data_url(url: str) -> bool:
@@ -24,7 +26,7 @@ def read_data_url(url: str) -> bytes:
     return base64.b64decode(compact + "=" * (-len(compact) % 4), b"-_", validate=True)
 
 
-def read_file(file: File) -> str | ImageUrl | Unreadable:
+def read_file(file: File) -> str | ImageUrl | Pdf | Unreadable:
     url = file.data if is_data_url(file.data) else f"data:;base64,{file.data}"
     header = url.partition(",")[0].lower()
     if header.startswith("data:image/") and not header.startswith("data:image/svg"):
@@ -37,12 +39,13 @@ def read_file(file: File) -> str | ImageUrl | Unreadable:
         data = read_data_url(url)
     except ValueError:
         return unreadable("file", "does not hold valid base64. Send a data URL")
-    if header.startswith("data:application/pdf") or data.startswith(b"%PDF-"):
-        return unreadable("pdf", "is a PDF, which this server cannot read. Send its text instead")
+    if header.startswith("data:application/pdf") or _PDF_START.match(data):
+        digest = hashlib.sha256(data).digest()
+        return Pdf(data, digest, file.name, file.param, is_history=file.is_history)
     text = _decode(data, header)
     # Clients label source code with all kinds of types, so the content decides.
     if "\0" in text and not header.startswith("data:text/"):
-        return unreadable("file", "is not a text file. Send text, or an image with its media type")
+        return unreadable("file", "is not a text file. Send text, a PDF, or an image with its type")
     return f"File: {file.name}\n{text}" if file.name else text
 
 

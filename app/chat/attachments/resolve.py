@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from app.chat.attachments.files import read_file
 from app.chat.attachments.images import ImageLoader
+from app.chat.attachments.pdfs import PdfReader
 from app.config.settings import Limits
 from app.core.caveats import Caveat, Caveats
 from app.core.errors import InvalidRequestError
@@ -21,6 +22,7 @@ from app.core.requests import (
     ImageUrl,
     Message,
     Part,
+    Pdf,
     Unreadable,
     count_instructions,
     newest_user_index,
@@ -30,21 +32,45 @@ _NOTE = "[An attachment ({kind}) was left out here, because it cannot be shown t
 
 
 def read_files(request: ChatRequest, caveats: Caveats) -> ChatRequest:
-    """Decodes files, which needs no model. Only text and images are left afterwards."""
+    """Decodes files, which needs no model. Only text, images and PDFs are left afterwards."""
     # Only the opening instructions and the newest user message count as new.
     new = {*range(count_instructions(request.messages)), newest_user_index(request.messages)}
 
     def read(index: int, attachment: Attachment) -> Part:
+        # LiteLLM and others send a PDF as they would an image.
+        if isinstance(attachment, ImageUrl) and attachment.url.startswith("data:application/pdf"):
+            attachment = File(attachment.url, "", "messages")
         if index not in new:
             attachment = replace(attachment, is_history=True)
         part = read_file(attachment) if isinstance(attachment, File) else attachment
-        if not isinstance(part, Unreadable):
-            return part
-        if not part.is_history:
-            raise InvalidRequestError(f"'{part.param}' {part.problem}.", param=part.param)
-        return _note(part.kind, caveats)
+        return _readable(part, caveats)
 
     return _rewritten(request, read)
+
+
+async def read_pdfs(
+    request: ChatRequest, limits: Limits, caveats: Caveats, *, vision: bool
+) -> ChatRequest:
+    """Replaces PDFs with text and images, after `read_files`."""
+    # The newest come first, so that it is the oldest which the limit on time leaves out.
+    pdfs = [part for part in request.parts() if isinstance(part, Pdf)][::-1]
+    if not pdfs:
+        return request
+    reader = PdfReader(limits.images if vision else 0)
+    pages: dict[int, list[Part]] = {}
+    characters = 0
+    for pdf in sorted(pdfs, key=lambda each: each.is_history):
+        # A small file can hold much text, and a request can repeat it.
+        read = await reader.read(pdf) if characters <= limits.body_size else _past_limit(pdf)
+        parts = [_readable(part, caveats) for part in (read if isinstance(read, list) else [read])]
+        characters += sum(len(p.url if isinstance(p, ImageUrl) else str(p)) for p in parts)
+        pages[id(pdf)] = parts
+    return _rewritten(request, lambda _, part: pages.get(id(part), part))
+
+
+def _past_limit(pdf: Pdf) -> Unreadable:
+    problem = "is one PDF too many: once read, they exceed limits.body_size. Send fewer"
+    return Unreadable("pdf", pdf.param, problem, is_history=pdf.is_history)
 
 
 async def load_images(
@@ -55,7 +81,7 @@ async def load_images(
     *,
     vision: bool,
 ) -> tuple[ChatRequest, dict[str, Image]]:
-    """Loads images, after `read_files`. Also returns the pixels of those that remain, by URL."""
+    """Loads images, after `read_pdfs`. Also returns the pixels of those that remain, by URL."""
     wanted = [part for part in request.parts() if isinstance(part, ImageUrl)]
     if not wanted:
         return request, {}
@@ -92,18 +118,34 @@ def with_fewer_images(request: ChatRequest, caveats: Caveats) -> ChatRequest | N
     return _rewritten(request, keep_unless_lost)
 
 
+def _readable(part: Part, caveats: Caveats) -> Part:
+    if not isinstance(part, Unreadable):
+        return part
+    if not part.is_history:
+        raise InvalidRequestError(f"'{part.param}' {part.problem}.", param=part.param)
+    return _note(part.kind, caveats)
+
+
 def _note(kind: str, caveats: Caveats) -> str:
     caveats.add(Caveat.REPLACED_PARTS, [kind])
     return _NOTE.format(kind=kind)
 
 
-def _rewritten(request: ChatRequest, rewrite: Callable[[int, Attachment], Part]) -> ChatRequest:
+def _rewritten(
+    request: ChatRequest, rewrite: Callable[[int, Attachment], Part | list[Part]]
+) -> ChatRequest:
     """`rewrite` is given each attachment in order, with its message's index."""
 
     def rewritten(index: int, message: Message) -> Message:
         if all(isinstance(part, str) for part in message.content):
             return message
-        parts = (p if isinstance(p, str) else rewrite(index, p) for p in message.content)
-        return replace(message, content=tuple(parts))
+        results = (p if isinstance(p, str) else rewrite(index, p) for p in message.content)
+        groups = [each if isinstance(each, list) else [each] for each in results]
+        sources = zip(message.part_sources, groups, strict=False)
+        return replace(
+            message,
+            content=tuple(part for group in groups for part in group),
+            part_sources=tuple(source for source, group in sources for _ in group),
+        )
 
     return replace(request, messages=tuple(rewritten(*at) for at in enumerate(request.messages)))

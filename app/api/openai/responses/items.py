@@ -27,10 +27,10 @@ class ImagePart(Body):
 
 
 class FilePart(Body):
-    """An attached text file or image."""
+    """An attached text file, PDF or image."""
 
     type: Literal["input_file"]
-    file_data: str | None = Field(None, description="A text file, as a data URL or as base64.")
+    file_data: str | None = Field(None, description="A data URL, or base64.")
     file_url: str = Field("", description="Only a data URL is read.")
     filename: str = ""
 
