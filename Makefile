@@ -78,7 +78,7 @@ test-clients: install-dev $(CLIENTS_VENV) $(CONVERT_VENV) tests/clients/node/nod
 	ollama="$(or $(OLLAMA_BINARY),$$($(PYTHON) -m scripts.ollama))" && OLLAMA_BINARY="$$ollama" \
 		$(SLOW_TESTS) tests/clients/test_clients.py tests/clients/test_schemas.py \
 		tests/clients/test_llm_comply.py tests/clients/test_openai_agents.py \
-		tests/clients/test_ollama.py tests/e2e/test_ollama_store.py
+		tests/clients/test_llama_index.py tests/clients/test_ollama.py tests/e2e/test_ollama_store.py
 
 test-agents: install-dev tests/agents/node/node_modules ## Run Codex, Claude Code and opencode, cut off from the network (Linux)
 	$(SLOW_TESTS) tests/agents
