@@ -12,6 +12,7 @@ from app.core.caller import Caller
 from app.core.errors import BudgetSpentError, OverloadedError
 from app.core.events import Accepted, Delta, Finished, JobEvent, Scheduled
 from app.core.jobs import Embed, Job, Rerank
+from app.core.prompt import Prompt, Text, Tokens
 from app.pool.workers.events import Watcher
 from app.state.usage import Account, Ledger, today
 
@@ -181,5 +182,12 @@ def _estimate(job: Embed | Rerank, context: int) -> int:
     if isinstance(job, Rerank):
         sizes = [(len(job.query) + len(each)) // _CHARACTERS_PER_TOKEN for each in job.documents]
     else:
-        sizes = [len(i) // (_CHARACTERS_PER_TOKEN if isinstance(i, str) else 1) for i in job.inputs]
+        sizes = list(map(_tokens_in, job.inputs))
     return sum(min(size + 1, context) for size in sizes)
+
+
+def _tokens_in(item: str | list[int] | Prompt) -> int:
+    if isinstance(item, Prompt):
+        texts = sum(_tokens_in(each.text) for each in item.segments if isinstance(each, Text))
+        return texts + sum(len(each.ids) for each in item.segments if isinstance(each, Tokens))
+    return len(item) // (_CHARACTERS_PER_TOKEN if isinstance(item, str) else 1)
