@@ -1,5 +1,7 @@
 """The request fields that decide a chat's prompt: messages, tools and reasoning."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
@@ -30,11 +32,17 @@ class FunctionDefinition(FunctionName):
         return Tool(self.name, self.description, self.parameters, self.strict)
 
 
+class ChatFunction(FunctionDefinition):
+    """A function among a chat's `tools`."""
+
+    defer_loading: bool = Field(False, description="Shown to the model once a message names it.")
+
+
 class FunctionTool(Body):
     """A tool that the model may call and the client runs."""
 
     type: Literal["function"] = "function"
-    function: FunctionDefinition
+    function: ChatFunction
 
 
 class FunctionChoice(Body):
@@ -140,7 +148,7 @@ class ConversationFields(ThinkingFields):
         )
 
     def _tools(self) -> tuple[Tool, ...]:
-        tools = tuple(tool.function.to_tool() for tool in self.tools)
+        tools = tuple(self._declared_tools())
         names = {tool.name for tool in tools}
         tools += tuple(
             function.to_tool() for function in self.functions if function.name not in names
@@ -154,6 +162,19 @@ class ConversationFields(ThinkingFields):
                 param="tool_choice",
             )
         return tuple(tool for tool in tools if tool.name in allowed)
+
+    def _declared_tools(self) -> Iterator[Tool]:
+        mentions: dict[str, int] = {}
+        if any(tool.function.defer_loading for tool in self.tools):
+            for index, message in enumerate(self.messages):
+                for name in message.mentioned_tools():
+                    mentions.setdefault(name, index)
+        for function in (tool.function for tool in self.tools):
+            tool = function.to_tool()
+            if function.defer_loading:
+                is_forced = self._tool_choice() == NamedTool(tool.name)
+                tool = replace(tool, added_at=mentions.get(tool.name), is_deferred=not is_forced)
+            yield tool
 
     def _tool_choice(self) -> ToolChoice:
         if (older := self.function_call) and "tool_choice" not in self.model_fields_set:

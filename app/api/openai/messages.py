@@ -84,8 +84,19 @@ class ThinkingPart(Body):
         return thinking if isinstance(thinking, str) else "\n".join(t.text for t in thinking)
 
 
+class ToolReferencePart(Body):
+    """A tool that the client's own search found. A deferred one is shown from here on."""
+
+    type: Literal["tool_reference"]
+    name: str
+
+    def to_part(self, param: str) -> Part:
+        return self.name
+
+
 ContentPart = Annotated[
-    TextPart | ImagePart | FilePart | RefusalPart | ThinkingPart | OtherPart, ByType()
+    TextPart | ImagePart | FilePart | RefusalPart | ThinkingPart | ToolReferencePart | OtherPart,
+    ByType(),
 ]
 
 
@@ -159,6 +170,13 @@ class ChatMessage(Body):
             tool_calls=tuple(calls),
             tool_call_id=self.tool_call_id or (function_id if self.role == "function" else None),
         )
+
+    def mentioned_tools(self) -> list[str]:
+        called = [each.function.name for each in self.tool_calls if isinstance(each, PastToolCall)]
+        return [
+            *called,
+            *(each.name for each in self._parts if isinstance(each, ToolReferencePart)),
+        ]
 
     def skipped(self) -> list[str]:
         """The kinds of parts that are left out, because only another server can read them."""

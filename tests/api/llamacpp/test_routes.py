@@ -167,6 +167,29 @@ def test_a_chats_tokens_are_counted_and_its_prompt_shown(tiny):
     assert reply["__verbose"] == post(tiny, "/apply-template", messages=user("Hi"))
 
 
+def test_a_deferred_tool_is_shown_where_a_message_names_it(scripted):
+    tools = [{"function": {"name": "find"}}, {"function": {"name": "buy", "defer_loading": True}}]
+    tools[1]["function"]["description"] = "Pays."
+    call = {"id": "a", "function": {"name": "find"}}
+    found = {
+        "role": "tool",
+        "tool_call_id": "a",
+        "content": [{"type": "tool_reference", "name": "buy"}],
+    }
+    later = [*user("Milk?"), {"role": "assistant", "tool_calls": [call]}, found]
+    before, after = (
+        post(scripted, "/apply-template", messages=each, tools=tools)["prompt"]
+        for each in (later[:1], later)
+    )
+    assert "Pays." not in before
+    assert after.index("Milk?") < after.index("Pays.")
+
+
+def test_a_turn_cannot_be_both_started_and_continued(scripted):
+    both = {"add_generation_prompt": True, "continue_final_message": True}
+    assert refusal(scripted, CHAT, messages=user("Hi"), **both)["param"] == "add_generation_prompt"
+
+
 def test_an_overflow_has_llama_servers_type_on_its_paths(tiny):
     body = {"prompt": [5] * 300}
     error = tiny.http.post("/completion", json=body).json()["error"]
