@@ -112,6 +112,8 @@ class GenerationFields(Body, SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1)
+    n_cmpl: int | None = Field(None, ge=1, description="llama-server's `n`.")
+    mirostat_mode: Literal[0, 1, 2] | None = Field(None, description="Another `mirostat`.")
     logit_bias: dict[_BiasedText | Count, Annotated[float, Field(ge=-100, le=100)]] = Field(
         {}, fail_fast=True, description="A token id or a text, and its bias; -100 is a ban."
     )
@@ -121,6 +123,7 @@ class GenerationFields(Body, SamplingFields):
 
     max_tokens: TokenLimit | None = Field(None, description="-1 sets no limit.")
     max_completion_tokens: TokenLimit | None = Field(None, description="Overrides `max_tokens`.")
+    n_predict: TokenLimit | None = Field(None, description="llama-server's `max_tokens`.")
     min_tokens: Count = Field(0, description="The reply cannot end before this many tokens.")
     stop: str | Strings = []
     stop_token_ids: TokenIds = []

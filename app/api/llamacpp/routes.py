@@ -43,7 +43,7 @@ async def props(
     target = await service.choose(model, caller)
     if not autoload and pool.status(target.id).state != "ready":
         raise InvalidRequestError(f"The model '{target.id}' is not loaded.", param="autoload")
-    info = await while_connected(request.receive, service.describe(target.id, caller))
+    info = await while_connected(request.receive, service.describe(model, caller))
     configured, own = target.settings.defaults, info.defaults
     params = describe_settings(
         Sampling(**{**DEFAULT_SAMPLING, **own.sampling, **configured.chosen_sampling()}),
