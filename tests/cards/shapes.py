@@ -62,12 +62,12 @@ def write_shape(folder, name, **changes):
     stem = name.partition(" (")[0].replace(" ", "-")
     writer = gguf.GGUFWriter(folder / f"{stem}.gguf", shape.architecture)
     _describe(writer, shape)
-    model = _write_sparse(writer, _tensors(shape))
+    model = write_sparse(writer, _tensors(shape))
     projector = _write_siglip(folder / f"mmproj-{stem}.gguf", shape) if shape.vision else None
     return ModelFiles(model, projector)
 
 
-def _write_sparse(writer, tensors):
+def write_sparse(writer, tensors):
     data = 0
     for name, kind, *dimensions in tensors:
         block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
@@ -228,4 +228,4 @@ def _write_siglip(path, shape):
         for name, sides in matrices.items():
             tensors.append((f"v.blk.{layer}.{name}.weight", Type.F16, *sides))
             tensors.append((f"v.blk.{layer}.{name}.bias", Type.F32, sides[1]))
-    return _write_sparse(writer, tensors)
+    return write_sparse(writer, tensors)
