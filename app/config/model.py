@@ -68,6 +68,7 @@ class _CorralSettings(Section):
     split_mode: SplitMode | None = None
     tensor_split: tuple[float, ...] | None = None
     cpu_moe_layers: int | None = Field(default=None, ge=-1)
+    offload_projector: bool | None = None
 
 
 def _config_key(option: structs.FieldInfo) -> tuple[Any, Any]:

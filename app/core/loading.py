@@ -78,6 +78,8 @@ class LlamaOptions(Struct, frozen=True, kw_only=True):
     yarn_beta_fast: float | None = None
     yarn_beta_slow: float | None = None
     yarn_original_context: PositiveInt | None = None
+    # A larger image is scaled down to this.
+    image_max_tokens: PositiveInt | None = None
 
 
 class LoadOptions(LlamaOptions, frozen=True, kw_only=True):
@@ -105,12 +107,19 @@ class LoadOptions(LlamaOptions, frozen=True, kw_only=True):
     cpu_moe_layers: int = 0
     # Of the last such layer's three expert matrices, this many stay on the GPU after all.
     kept_expert_matrices: int = 0
+    offload_projector: bool = True
     # Where the multi-token-prediction head is loaded from, if it is loaded.
     head: Literal["model_file", "side_file"] | None = None
     # The context runs the head, and not the model's own layers.
     runs_head: bool = False
     # Further copies of each sequence's recurrent state. Each lets it take back one drafted token.
     state_snapshots: int = 0
+
+    @property
+    def projector_device(self) -> str | None:
+        """The GPU that a projector runs on, if any."""
+        on_gpu = self.devices and self.gpu_layers != 0 and self.offload_projector
+        return self.devices[self.main_gpu] if on_gpu else None
 
     def for_draft(self) -> "LoadOptions":
         """A draft model has no checkpoints, so it needs a full cache to undo rejected tokens."""

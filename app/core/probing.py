@@ -26,8 +26,11 @@ class ModelTraits(Struct, frozen=True, kw_only=True, tag=True):
     state_bytes: int = 0
     # Likewise the cache of the sliding-window layers, if it holds only their windows.
     window_bytes: int = 0
+    has_projector: bool = False
     # The tokens of an image that must share one micro-batch.
     image_tokens: int = 0
+    # The projector's own limit on an image, if the setting of this name can replace it.
+    image_max_tokens: int = 0
     # The model's own file holds a multi-token-prediction head that can be run.
     has_head: bool = False
     # Its recurrent state can be rolled back, given `state_snapshots`.
@@ -81,6 +84,13 @@ class Project(Struct, frozen=True, tag=True):
     draft: str | None = None
 
 
+class SizeProjector(Struct, frozen=True, tag=True):
+    """Asks for the projector's part of a `Projection`, which opens no GPU."""
+
+    path: str
+    options: LoadOptions
+
+
 class Ready(Struct, frozen=True, tag=True):
     """Sent unasked, once llama.cpp is imported."""
 
@@ -110,5 +120,5 @@ class Refusal(Struct, frozen=True, tag=True):
     reason: str
 
 
-Question = ListDevices | ReadGpus | Inspect | Project
+Question = ListDevices | ReadGpus | Inspect | Project | SizeProjector
 Answer = Ready | Listing | Readings | ModelTraits | Projection | Refusal

@@ -19,8 +19,10 @@ from app.core.probing import (
     Readings,
     Ready,
     Refusal,
+    SizeProjector,
 )
 from app.llama import dry_run, library
+from app.llama.projector_size import projector_memory
 
 
 def answer(question: Question) -> Answer:
@@ -37,6 +39,9 @@ def answer(question: Question) -> Answer:
             case Project():
                 library.start(question.options.rpc_servers)
                 return Projection(dry_run.project(question))
+            case SizeProjector(path, options):
+                library.start()
+                return Projection(projector_memory(path, options))
     except ModelLoadError as error:
         return Refusal(error.message)
 

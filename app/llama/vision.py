@@ -3,23 +3,33 @@
 import ctypes
 import hashlib
 import os
+import re
 import threading
 import weakref
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import llama_cpp
 from llama_cpp import mtmd_cpp
 
+from app.core.devices import HOST
 from app.core.errors import InvalidRequestError, ModelLoadError, OutOfMemoryError, WorkerError
-from app.core.prompt import Image
-from app.engine.runner import UNPOSITIONED, Logits
+from app.core.prompt import MAX_IMAGE_SIDE, Image
+from app.engine.runner import UNPOSITIONED, Logits, StepError
 from app.llama import log
 from app.llama.batch import check_decoded, floats_at
 from app.llama.loaded_model import LoadedModel
 from app.llama.params import projector_params
 
 _CACHE_BYTES = 256 * 2**20
-_BLANK_SIDE = 224
+_PIXELS = ctypes.POINTER(ctypes.c_uint8)
+# Widths and heights among which one nearly always takes as many tokens as any image can.
+_TRIAL_SIZES = (
+    (224, 224),
+    *((MAX_IMAGE_SIDE, side) for side in range(512, MAX_IMAGE_SIDE + 1, 16)),
+)
+_ALLOCATION_FAILED = re.compile("failed to allocate|bad_alloc")
 
 
 class ImagePart:
@@ -44,18 +54,21 @@ class ImagePart:
 
     def decode(self, context: llama_cpp.llama_context_p, slot: int, position: int) -> None:
         assert self.embeddings is not None
-        status = mtmd_cpp.mtmd_helper_decode_image_chunk(
-            self._projector.handle,
-            context,
-            self._chunk,
-            self.embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
-            position,
-            slot,
-            llama_cpp.llama_n_ubatch(context),
-            ctypes.byref(llama_cpp.llama_pos()),
-            mtmd_cpp.mtmd_helper_post_decode_callback(),
-            None,
-        )
+        with self._projector.handle_lock:
+            if not self._projector.handle:
+                raise StepError("The projector could not be loaded again.")
+            status = mtmd_cpp.mtmd_helper_decode_image_chunk(
+                self._projector.handle,
+                context,
+                self._chunk,
+                self.embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
+                position,
+                slot,
+                llama_cpp.llama_n_ubatch(context),
+                ctypes.byref(llama_cpp.llama_pos()),
+                mtmd_cpp.mtmd_helper_post_decode_callback(),
+                None,
+            )
         # Part of the image may be in memory by now, so even a lack of room spoils the slot.
         check_decoded(-abs(status))
         llama_cpp.llama_synchronize(context)
@@ -69,14 +82,16 @@ class Projector:
     """A vision model's image encoder."""
 
     def __init__(self, path: str, model: LoadedModel) -> None:
-        params = projector_params(model.options)
-        handle = mtmd_cpp.mtmd_init_from_file(os.fsencode(path), model.handle, params)
-        if not handle:
+        self._path, self._model = path, model
+        self.handle: mtmd_cpp.mtmd_context_p | None = None
+        # The engine's thread decodes with the handle, which the images' thread may replace.
+        self.handle_lock = threading.Lock()
+        self._open()
+        if not (self.handle and self._is_sound):
             # It was usable in the dry run, so an allocation has failed.
-            raise OutOfMemoryError(f"The projector {path} cannot be loaded: {log.last_errors()}")
-        if not mtmd_cpp.mtmd_support_vision(handle):
+            raise OutOfMemoryError(str(self._failure(f"load the projector {path}")))
+        if not mtmd_cpp.mtmd_support_vision(self.handle):
             raise ModelLoadError(f"The projector {path} cannot be used: it has no vision encoder")
-        self.handle = handle
         self._width = llama_cpp.llama_model_n_embd_inp(model.handle)
         self._micro_batch = llama_cpp.llama_n_ubatch(model.context)
         self._lock = threading.Lock()
@@ -94,45 +109,89 @@ class Projector:
 
     def encode(self, chunk: mtmd_cpp.mtmd_input_chunk_p, cells: int) -> Logits:
         with self._lock:
-            if mtmd_cpp.mtmd_encode_chunk(self.handle, chunk):
-                raise WorkerError(f"An image could not be encoded: {log.last_errors()}")
+            log.capture()
+            if not self._is_sound:
+                self._open()
+            if not (self.handle and self._is_sound) or mtmd_cpp.mtmd_encode_chunk(
+                self.handle, chunk
+            ):
+                self._is_sound = False
+                raise self._failure(f"encode an image of {cells} tokens")
             return floats_at(mtmd_cpp.mtmd_get_output_embd(self.handle), cells, self._width).copy()
 
-    def encode_blank(self) -> Logits:
-        """One slice of a small image, which no cache keeps."""
-        side = _BLANK_SIDE
-        layout, _ = self._slice(Image(side, side, bytes(3 * side * side), "blank"))
-        part = next(part for part in layout if isinstance(part, ImagePart))
-        part.encode()
-        assert part.embeddings is not None
-        return part.embeddings
+    def encode_largest(self) -> Logits:
+        """The largest slice of any image, after which no other needs a larger buffer."""
+
+        def most_cells(size: tuple[int, int]) -> int:
+            with self._chunks(*size, None) as chunks:
+                return max(map(mtmd_cpp.mtmd_input_chunk_get_n_tokens, filter(_is_image, chunks)))
+
+        width, height = max(_TRIAL_SIZES, key=most_cells)
+        with self._chunks(width, height, bytes(3 * width * height)) as chunks:
+            chunk = max(filter(_is_image, chunks), key=mtmd_cpp.mtmd_input_chunk_get_n_tokens)
+            return self.encode(chunk, mtmd_cpp.mtmd_input_chunk_get_n_tokens(chunk))
+
+    def _open(self) -> None:
+        """After a failed allocation ggml keeps its plan for the buffer, and would crash on it."""
+        with self.handle_lock:
+            if self.handle:
+                mtmd_cpp.mtmd_free(self.handle)
+            log.capture()
+            path, params = os.fsencode(self._path), projector_params(self._model.options)
+            self.handle = mtmd_cpp.mtmd_init_from_file(path, self._model.handle, params)
+        # Only the log tells that mtmd failed to reserve its buffer.
+        self._is_sound = not _ALLOCATION_FAILED.search(log.last_errors())
+
+    def _failure(self, action: str) -> WorkerError:
+        if not _ALLOCATION_FAILED.search(errors := log.last_errors()):
+            return WorkerError(f"llama.cpp could not {action}: {errors}")
+        gpu = None if re.search("CPU|bad_alloc", errors) else self._model.options.projector_device
+        return WorkerError(
+            f"{gpu or HOST} has too little memory to {action}. Free some, or lower the model's "
+            f"`image_max_tokens`{', or set `offload_projector = false`' if gpu else ''}."
+        )
 
     def _slice(self, image: Image) -> tuple[Layout, int]:
-        pixels = (ctypes.c_uint8 * len(image.rgb)).from_buffer_copy(image.rgb)
-        bitmap = mtmd_cpp.mtmd_bitmap_init(image.width, image.height, pixels)
+        with self._chunks(image.width, image.height, image.rgb) as chunks:
+            layout = [self._part(chunk, f"{image.digest}/{at}") for at, chunk in enumerate(chunks)]
+        cells = sum(len(part.ids) for part in layout if isinstance(part, ImagePart))
+        # Each cell keeps its embedding and, roughly, 32 x 32 pixels of three floats.
+        return layout, cells * 4 * (self._width + 3 * 32 * 32)
+
+    @contextmanager
+    def _chunks(
+        self, width: int, height: int, rgb: bytes | None
+    ) -> Iterator[list[mtmd_cpp.mtmd_input_chunk_p]]:
+        """Without pixels, mtmd only counts the tokens."""
+        if not self.handle:
+            self._open()
+        if not self.handle:
+            raise self._failure("load the projector again")
+        bitmap = mtmd_cpp.mtmd_bitmap_init(
+            width, height, ctypes.cast(ctypes.c_char_p(rgb), _PIXELS)
+        )
         chunks = mtmd_cpp.mtmd_input_chunks_init()
         marker = mtmd_cpp.mtmd_default_marker()
         text = mtmd_cpp.mtmd_input_text(text=marker, text_len=len(marker), parse_special=True)
         try:
             bitmaps = (mtmd_cpp.mtmd_bitmap_p_ctypes * 1)(bitmap)
+            log.capture()
             if mtmd_cpp.mtmd_tokenize(self.handle, chunks, ctypes.pointer(text), bitmaps, 1):
-                raise InvalidRequestError(
-                    f"The model cannot take an image of {image.width} x {image.height} pixels.",
-                    param="messages",
-                )
-            layout = [
-                self._part(mtmd_cpp.mtmd_input_chunks_get(chunks, index), f"{image.digest}/{index}")
-                for index in range(mtmd_cpp.mtmd_input_chunks_size(chunks))
-            ]
+                image = f"an image of {width} x {height} pixels"
+                if _ALLOCATION_FAILED.search(log.last_errors()):
+                    raise WorkerError(
+                        f"{HOST} has too little memory to scale {image}. Free some, or lower the "
+                        "model's `image_max_tokens`."
+                    )
+                raise InvalidRequestError(f"The model cannot take {image}.", param="messages")
+            count = mtmd_cpp.mtmd_input_chunks_size(chunks)
+            yield [mtmd_cpp.mtmd_input_chunks_get(chunks, index) for index in range(count)]
         finally:
             mtmd_cpp.mtmd_input_chunks_free(chunks)
             mtmd_cpp.mtmd_bitmap_free(bitmap)
-        cells = sum(len(part.ids) for part in layout if isinstance(part, ImagePart))
-        # Each cell keeps its embedding and, roughly, 32 x 32 pixels of three floats.
-        return layout, cells * 4 * (self._width + 3 * 32 * 32)
 
     def _part(self, chunk: mtmd_cpp.mtmd_input_chunk_p, key: str) -> list[int] | ImagePart:
-        if mtmd_cpp.mtmd_input_chunk_get_type(chunk) == mtmd_cpp.MTMD_INPUT_CHUNK_TYPE_TEXT:
+        if not _is_image(chunk):
             count = ctypes.c_size_t()
             tokens = mtmd_cpp.mtmd_input_chunk_get_tokens_text(chunk, ctypes.pointer(count))
             return list(tokens[: count.value]) if tokens else []
@@ -144,3 +203,7 @@ class Projector:
                 param="messages",
             )
         return part
+
+
+def _is_image(chunk: mtmd_cpp.mtmd_input_chunk_p) -> bool:
+    return bool(mtmd_cpp.mtmd_input_chunk_get_type(chunk) != mtmd_cpp.MTMD_INPUT_CHUNK_TYPE_TEXT)

@@ -11,6 +11,8 @@ from app.core.errors import ModelLoadError, WarmUpError, WorkerError
 from app.engine.encoder import EncoderInput, EncoderRunner
 from app.engine.runner import BatchEntry, Logits, NoRoomError, Runner, StepError
 from app.engine.scheduling.chunks import TILE
+from app.llama.loaded_model import LoadedModel
+from app.llama.vision import Projector
 
 # Enough to reach the kernels for a batch. On the CPU a whole micro-batch would take many seconds.
 _CPU_TOKENS = 4
@@ -38,9 +40,14 @@ class WarmUp:
         inputs = [EncoderInput(self._tokens(self._size(longest)))]
         self._check(lambda: encoder.encode(inputs)[0])
 
-    def projector(self, encode: Callable[[], Logits]) -> None:
-        """Only for one on a GPU. On the CPU an image takes seconds, and no pool grows."""
-        self._check(encode)
+    def projector(self, path: str, model: LoadedModel) -> Projector:
+        """Loads it, and on a GPU encodes the largest image. On the CPU that would take minutes."""
+        # mtmd aborts if its weights do not fit, and the front must then retry with less.
+        self.announce()
+        projector = Projector(path, model)
+        if model.options.projector_device:
+            self._check(projector.encode_largest)
+        return projector
 
     def fixed_cost(self, runner: Runner) -> float:
         """The seconds that a prefill pass takes however few its tokens. On the CPU it is slight."""
@@ -79,7 +86,7 @@ class WarmUp:
         try:
             output = run()
         except (NoRoomError, StepError, WorkerError) as error:
-            raise WarmUpError.of(f"{error}.") from None
+            raise WarmUpError.of(f"{str(error).rstrip('.')}.") from None
         if np.isnan(output).any():
             causes = "The file may be damaged, so fetch it again."
             if self.on_gpu:

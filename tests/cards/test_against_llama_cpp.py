@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from app.config.model import ModelSettings
 from app.core.devices import HOST, bytes_by_device
-from app.llama import library, memory
+from app.llama import library
 from app.llama.params import context_params, model_params
+from app.llama.projector_size import projector_memory
 from tests.cards.machine import CARDS, GIB, machine
 from tests.cards.shapes import SHAPES, write_shape
 from tests.cards.table import cell, published
@@ -61,7 +62,7 @@ def their_fit(fit, files, options, margin):
         options = replace(options, max_outputs=options.batch_size)
     margins = (ctypes.c_size_t * llama_cpp.llama_max_devices())(*[margin] * len(devices))
     # As llama-server does.
-    projector = memory.projector_memory(files.projector, options) if files.projector else ()
+    projector = projector_memory(files.projector, options) if files.projector else ()
     margins[0] += bytes_by_device(projector)["RPC0"]
     model, cache = model_params(options), context_params(options)
     weights = fit(files.model.encode(), ctypes.byref(model), ctypes.byref(cache), margins)

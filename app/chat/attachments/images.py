@@ -13,11 +13,9 @@ from app.chat.attachments.files import is_data_url, read_data_url
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
 from app.core.fair_executor import FairExecutor
-from app.core.prompt import Image
+from app.core.prompt import MAX_IMAGE_SIDE, Image
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-# More than any projector looks at. It bounds what a request can hold and send to a worker.
-_MAX_SIDE = 4096
 _MAX_REQUEST_PIXELS_IN_IMAGES = 4
 _CACHE_BYTES = 64 * 2**20
 _FETCH_SECONDS = 20
@@ -183,7 +181,7 @@ def _decode(data: bytes, max_pixels: int) -> Image:
             white = Pillow.new("RGBA", picture.size, "white")
             picture = Pillow.alpha_composite(white, picture.convert("RGBA"))
         picture = picture.convert("RGB")
-        picture.thumbnail((_MAX_SIDE, _MAX_SIDE))
+        picture.thumbnail((MAX_IMAGE_SIDE, MAX_IMAGE_SIDE))
     except (*_BAD_METADATA, EOFError, IndexError):
         raise _refusal(f"An image is damaged, or is none of {', '.join(_FORMATS)}.") from None
     rgb = picture.tobytes()

@@ -32,7 +32,7 @@ _USEFUL_CACHE = 8192
 _CONTEXT_STEP = 256
 _REBALANCES = 4
 _RETRY_FRACTION = 0.8
-_DEMANDS = ("require_gpu", "gpu_layers", "context", "cache_tokens")
+_DEMANDS = ("require_gpu", "gpu_layers", "context", "cache_tokens", "offload_projector")
 
 
 class DoesNotFitError(ModelLoadError):
@@ -165,17 +165,25 @@ class Fit:
         unset = self.sizing.model.cpu_moe_layers is None
         return unset and self.sizing.traits.has_experts and self._may_offload_less
 
+    @property
+    def _may_move_projector(self) -> bool:
+        model = self.sizing.model
+        is_free = model.offload_projector is None and not model.require_gpu
+        return is_free and self.sizing.traits.has_projector
+
     def _attempts(self) -> Iterator[tuple[_Place, LoadOptions]]:
         """Each way to place the model, with the sizes to try it at, in order of preference.
 
-        The cache shrinks to a useful size before any layer leaves the GPU. Smaller caches are
-        tried only when nothing else fits, even on the CPU.
+        The cache shrinks to a useful size, and then the projector leaves the GPU, before any layer
+        does. Smaller caches are tried only when nothing else fits, even on the CPU.
         """
         if self.sizing.model.require_gpu and self.wanted_layers < self._layers:
             raise ModelLoadError("`require_gpu` contradicts `gpu_layers`. Remove one.")
         on_gpu = _tiers(self.sizing.sizes_to_try(gpu=True) if self.groups else [])
         on_cpu = _tiers(self.sizing.sizes_to_try(gpu=False) if self._may_use_cpu else [])
         for gpu_sizes, cpu_sizes in zip(on_gpu, on_cpu, strict=True):
+            if self._may_move_projector:
+                gpu_sizes += [structs.replace(size, offload_projector=False) for size in gpu_sizes]
             for size in gpu_sizes:
                 yield self._whole, size
                 # Few experts work on each token, so moving them costs less than a short context.
@@ -271,6 +279,8 @@ class Fit:
         fixes = ["Unload other models", "raise pool.memory_budget", "use a smaller quantisation"]
         fixes += [f"unset `{name}`" for name in _DEMANDS if getattr(self.sizing.model, name)]
         model = self.sizing.model
+        if self.sizing.traits.image_max_tokens:
+            fixes.append("lower `image_max_tokens`")
         if self._may_use_cpu and model.mmap and not (model.mlock or model.page_weights):
             fixes.append("set `page_weights` to run it slowly from disk")
         return DoesNotFitError(

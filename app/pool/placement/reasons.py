@@ -21,6 +21,12 @@ def shortfalls(fit: Fit, candidate: PlacementOption) -> list[str]:
             "CPU. Try a smaller quantisation, or accept this by setting "
             f"`cpu_moe_layers = {options.cpu_moe_layers}`."
         )
+    if options.devices and not options.offload_projector and sizing.model.offload_projector is None:
+        smaller = ", lower `image_max_tokens`" if sizing.traits.image_max_tokens else ""
+        lost.append(
+            "The projector does not fit on the GPU, and reads images far slower on the CPU. Free "
+            f"some memory{smaller}, or set `offload_projector = true`, which moves layers instead."
+        )
     default = sizing.sizes_to_try(gpu=bool(options.devices))[0]
     cuts = [
         f"`{name}` is {getattr(options, name)} instead of {getattr(default, name)}"
@@ -138,7 +144,7 @@ def _batch(fit: Fit, candidate: PlacementOption) -> str:
         return "`batch_size` or `micro_batch_size` is set."
     if options.task != "generate" and options.batch_size >= options.context:
         return "An input is pooled within one batch."
-    if options.micro_batch_size == fit.sizing.traits.image_tokens:
+    if options.micro_batch_size == fit.sizing.image_batch:
         return "An image must fit one micro-batch."
     if (
         options.cpu_moe_layers

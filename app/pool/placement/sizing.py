@@ -29,6 +29,8 @@ _FEWEST_OUTPUTS = 64
 _HOST_SEQUENCE_ALLOWANCE = 2**30
 _GPU_SEQUENCE_ALLOWANCE = 2**26
 _CONTEXTS_CACHED = (8, 4, 2)
+# Some projectors' own limits are four times this or more, and such an image would fill a card.
+_IMAGE_TOKENS = 4096
 
 
 class TaskTraits(Protocol):
@@ -93,6 +95,17 @@ class Sizing:
         """What each sequence takes, whether or not it is in use."""
         return self.traits.state_bytes + self.traits.window_bytes * self.has_short_windows
 
+    @property
+    def image_max_tokens(self) -> int | None:
+        """The limit on an image, if it is not the projector's own."""
+        is_too_large = self.traits.image_max_tokens > _IMAGE_TOKENS
+        return self.model.image_max_tokens or (_IMAGE_TOKENS if is_too_large else None)
+
+    @property
+    def image_batch(self) -> int:
+        """The tokens of an image that must share one micro-batch."""
+        return self.traits.image_tokens and (self.image_max_tokens or self.traits.image_tokens)
+
     def with_context(self, options: LoadOptions, context: int) -> LoadOptions:
         cache = max(options.cache_tokens, context)
         if self._is_chunked(options):
@@ -139,6 +152,7 @@ class Sizing:
         self._check()
         model, task = self.model, task_of(self.traits, self.model)
         fields = {name: getattr(model, name) for name in LlamaOptions.__struct_fields__}
+        fields["image_max_tokens"] = self.image_max_tokens
         if task != "generate":
             own = "rank" if task == "rerank" else self.traits.pooling or "mean"
             fields["pooling"] = model.pooling or own
@@ -149,6 +163,7 @@ class Sizing:
             batch_threads=model.batch_threads or threads,
             gpu_layers=0,
             cpu_moe_layers=model.cpu_moe_layers or 0,
+            offload_projector=model.offload_projector is not False,
             **fields,
         )
         return self._decoder(options, gpu) if task == "generate" else self._encoder(options, gpu)
@@ -167,6 +182,8 @@ class Sizing:
             )
         if model.cpu_moe_layers and not traits.has_experts:
             raise ModelLoadError("`cpu_moe_layers` is set, but the model has no experts.")
+        if model.image_max_tokens and not traits.has_projector:
+            raise ModelLoadError("`image_max_tokens` is set, but the model takes no images.")
         if model.page_weights and (model.mlock or not model.mmap):
             raise ModelLoadError("`page_weights` needs `mmap`, and contradicts `mlock`.")
         mix = model.yarn_ext_factor
@@ -185,14 +202,14 @@ class Sizing:
         traits, model = self.traits, self.model
         trained = traits.trained_context or _DEFAULT_CONTEXT
         context = model.context or min(trained, model.cache_tokens or _DEFAULT_CONTEXT)
-        micro_batch = model.micro_batch_size or max(_MICRO_BATCH, traits.image_tokens)
+        micro_batch = model.micro_batch_size or max(_MICRO_BATCH, self.image_batch)
         sequences = model.max_sequences or self._default_sequences(gpu)
         batch = model.batch_size or max(_GPU_BATCH if gpu else _MICRO_BATCH, micro_batch)
         cache = model.cache_tokens or max(context, _DEFAULT_CACHE, batch)
         options = _within(options, context, cache, batch, micro_batch, sequences)
-        if options.micro_batch_size < traits.image_tokens:
+        if options.micro_batch_size < self.image_batch:
             raise ModelLoadError(
-                f"An image's {traits.image_tokens} tokens must be read at once. Raise "
+                f"An image's {self.image_batch} tokens must be read at once. Raise "
                 "`micro_batch_size`, `batch_size` and `cache_tokens` to that, or leave them unset."
             )
         return options
@@ -239,7 +256,7 @@ class Sizing:
     def _halved(self, options: LoadOptions) -> LoadOptions:
         model = self.model
         chosen = (model.context, model.cache_tokens, model.batch_size, model.micro_batch_size)
-        least = max(_SMALLEST_CONTEXT, self.traits.image_tokens, *(size or 0 for size in chosen))
+        least = max(_SMALLEST_CONTEXT, self.image_batch, *(size or 0 for size in chosen))
         cache = min(options.cache_tokens, max(options.cache_tokens // 2, least))
         sequences = options.max_sequences
         if self.sequence_bytes and not model.max_sequences:

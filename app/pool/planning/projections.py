@@ -7,10 +7,10 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from app.config.model import ModelSettings
-from app.core.devices import rpc_server_of
+from app.core.devices import merge_memory, rpc_server_of
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse, ModelFiles
-from app.core.probing import Inspect, ModelTraits, Project, Projection
+from app.core.probing import Inspect, ModelTraits, Project, Projection, Question, SizeProjector
 from app.pool.files import with_later_parts
 from app.pool.hardware.probe import Probe
 from app.pool.placement.fit import Measure
@@ -67,13 +67,17 @@ class Projections:
                 except ModelLoadError:
                     if not any(gpu in full_gpus for gpu in options.devices):
                         raise
-            return estimate_from_cpu(await measure(_on_host(options)), options, traits)
+            alone = Project(replace(files, projector=None), _on_host(options), adapters, draft)
+            on_host = await self._ask(probe, alone, Projection, stamp)
+            uses = estimate_from_cpu(on_host.memory, options, traits)
+            if files.projector:
+                images = SizeProjector(files.projector, options)
+                uses += (await self._ask(probe, images, Projection, stamp)).memory
+            return merge_memory(uses)
 
         return measure
 
-    async def _ask(
-        self, probe: Probe, question: Inspect | Project, expected: type[T], stamp: Hashable
-    ) -> T:
+    async def _ask(self, probe: Probe, question: Question, expected: type[T], stamp: Hashable) -> T:
         answer = self._answers.pop((question, stamp), None)
         if not isinstance(answer, expected):
             answer = await probe.ask(question, expected)

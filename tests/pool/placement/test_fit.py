@@ -249,6 +249,46 @@ async def test_layers_make_way_for_a_projector_on_the_main_gpu():
     assert summary(await fit.best()) == ({"A": 9, "B": 1}, 32768)
 
 
+SIGHTED = replace(TRAITS, has_projector=True, image_tokens=1120, image_max_tokens=1120)
+
+
+async def measure_sighted(options):
+    projector = MemoryUse(options.projector_device or "CPU", "weights", 300 * MB)
+    return merge_memory([*await measure(options), projector])
+
+
+@pytest.mark.parametrize(
+    ("room", "chosen", "projector", "layers", "cache"),
+    [
+        (1700, {}, "A", 10, 32768),
+        (1450, {}, "A", 10, 11008),
+        (1400, {}, None, 10, 32768),
+        (1150, {}, None, 10, 11008),
+        (600, {}, None, 5, 12288),
+        (1400, {"offload_projector": True}, "A", 9, 18688),
+        (1400, {"require_gpu": True}, "A", 10, 5376),
+        (1700, {"offload_projector": False}, None, 10, 32768),
+    ],
+)
+async def test_the_projector_leaves_before_any_layer(room, chosen, projector, layers, cache):
+    fit = dataclasses.replace(fit_for({"A": room}, SIGHTED, **chosen), measure=measure_sighted)
+    candidate = await fit.best()
+    assert candidate.options.projector_device == projector
+    assert (summary(candidate)[0]["A"], candidate.options.cache_tokens) == (layers, cache)
+    is_warned = any("`offload_projector" in line for line in shortfalls(fit, candidate))
+    assert is_warned == (not projector and not chosen)
+
+
+@pytest.mark.parametrize(
+    ("own", "chosen", "limit", "micro_batch"),
+    [(1120, None, None, 1120), (1120, 600, 600, 600), (16384, None, 4096, 4096)],
+)
+def test_the_limit_on_images_sets_the_micro_batch(own, chosen, limit, micro_batch):
+    traits = replace(SIGHTED, image_tokens=own, image_max_tokens=own)
+    size = fit_for({}, traits, image_max_tokens=chosen).sizing.sizes_to_try(gpu=True)[0]
+    assert (size.image_max_tokens, size.micro_batch_size) == (limit, micro_batch)
+
+
 @pytest.mark.parametrize("mode", ["row", "tensor"])
 async def test_splitting_within_layers_uses_every_gpu(mode):
     options = (await fit_for({"A": 9000, "B": 9000}, split_mode=mode).best()).options

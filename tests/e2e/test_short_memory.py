@@ -1,0 +1,93 @@
+"""A server whose memory runs short, on stand-in CUDA cards and under a limit on address space."""
+
+import base64
+import io
+import resource
+
+import gguf
+import psutil
+import pytest
+from PIL import Image
+
+from tests.cards.projectors import write_encoder
+from tests.e2e.server import serve
+from tests.fakes.cuda import FakeCuda
+from tests.fakes.tiny_models import write_tiny_model
+
+MIB = 2**20
+PHOTO, THUMBNAIL = (4032, 3024), (320, 240)
+
+
+@pytest.fixture
+def cuda(tmp_path):
+    return FakeCuda(tmp_path / "cuda")
+
+
+@pytest.fixture
+def text(tmp_path):
+    return {"source": write_tiny_model(tmp_path / "text.gguf"), "context": 2048}
+
+
+def vision(folder, text, **changes):
+    """llama.cpp reserves for 256 tokens of image, and makes 1,064 of a photo."""
+    sizes = {"layers": 0, "width": 16, "heads": 1, "output": 64} | changes
+    path = write_encoder(folder / "mmproj.gguf", "Gemma 4", **sizes)
+    # Zeros would look like an unfinished download.
+    for tensor in gguf.GGUFReader(path, "r+").tensors:
+        tensor.data[:] = 0.01
+    return text | {"projector": path}
+
+
+def ask(server, model, size=None):
+    content = [{"type": "text", "text": "What is this?"}]
+    if size:
+        Image.new("RGB", size, "red").save(file := io.BytesIO(), "JPEG")
+        url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+        content.append({"type": "image_url", "image_url": {"url": url}})
+    body = {"model": model, "messages": [{"role": "user", "content": content}], "max_tokens": 1}
+    return server.http.post("/v1/chat/completions", json=body)
+
+
+def workers(server):
+    children = psutil.Process(server.process.pid).children()
+    return [child for child in children if "app.worker" in child.cmdline()]
+
+
+def test_a_photo_needs_no_memory_that_the_load_did_not_take(tmp_path, cuda, text):
+    cuda.write_card()
+    with serve({"eyes": vision(tmp_path, text)}, env=cuda.env) as server:
+        assert ask(server, "eyes").is_success
+        cuda.write_card(free=0)
+        replies = [ask(server, "eyes", size) for size in (PHOTO, PHOTO, (4000, 1000), (999, 3000))]
+        assert [reply.status_code for reply in replies] == [200] * 4, [r.text for r in replies]
+        assert replies[0].json()["usage"]["prompt_tokens"] > 1000
+
+
+def test_an_image_that_finds_no_memory_fails_alone(tmp_path, text):
+    eyes = vision(tmp_path, text, layers=1, feed_forward=8192)
+    with serve({"eyes": eyes, "other": text}) as server:
+        assert ask(server, "eyes", THUMBNAIL).is_success
+        (worker,) = workers(server)
+        limits = worker.rlimit(resource.RLIMIT_AS)
+        worker.rlimit(resource.RLIMIT_AS, (worker.memory_info().vms + 300 * MIB, limits[1]))
+        for reply in [ask(server, "eyes", PHOTO) for _ in range(2)]:
+            assert reply.status_code == 500
+            message = reply.json()["error"]["message"]
+            assert "CPU has too little memory" in message and "`image_max_tokens`" in message
+        assert ask(server, "eyes", (240, 320)).is_success
+        assert ask(server, "eyes").is_success and ask(server, "other").is_success
+        worker.rlimit(resource.RLIMIT_AS, limits)
+        assert ask(server, "eyes", PHOTO).is_success
+        assert worker in workers(server)
+
+
+@pytest.mark.parametrize("full", [0, 1])
+def test_a_full_card_is_listed_as_full_and_the_other_serves(cuda, text, full):
+    cuda.write_card(full, free=0)
+    cuda.write_card(other := 1 - full)
+    with serve({"m": text}, env=cuda.env) as server:
+        assert ask(server, "m").is_success
+        assert server.model("m")["devices"] == [f"CUDA{other}"]
+        assert cuda.opened_by(workers(server)[0].pid) == [other]
+        listed = server.http.get("/admin/devices").json()
+        assert {d["name"]: d["free_bytes"] for d in listed["data"]}[f"CUDA{full}"] == 0
