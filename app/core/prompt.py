@@ -2,6 +2,9 @@
 
 from msgspec import Struct
 
+# More than any projector looks at. It bounds what a request can hold and send to a worker.
+MAX_IMAGE_SIDE = 4096
+
 
 class Text(Struct, frozen=True, tag=True):
     """Prompt text. Neighbours are tokenised as one, so splitting never changes the tokens."""

@@ -9,6 +9,7 @@ from app.core.loading import LoadSpec, ModelInfo
 from app.llama import handles, library, memory
 from app.llama.head import hidden_state_memory
 from app.llama.loaded_model import LoadedModel
+from app.llama.projector_size import projector_memory
 
 
 def describe(
@@ -29,7 +30,7 @@ def describe(
         uses += added if options.head == "side_file" else memory.without_weights(added)
         uses.append(hidden_state_memory(handle, options))
     if spec.files.projector:
-        uses += memory.projector_memory(spec.files.projector, options)
+        uses += projector_memory(spec.files.projector, options)
     layers = handles.block_count(handle) + 1
     offloaded = layers if options.gpu_layers < 0 else min(layers, options.gpu_layers)
     devices = options.devices if options.devices and offloaded else (HOST,)

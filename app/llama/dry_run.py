@@ -20,6 +20,7 @@ from app.llama import handles, head_files, library, log, memory
 from app.llama.head import hidden_state_memory
 from app.llama.lanes import lane_options
 from app.llama.params import expert_pattern, model_params
+from app.llama.projector_size import image_limits, projector_memory
 from app.llama.tensors import read_tensors
 
 _POOLING = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
@@ -56,6 +57,7 @@ def inspect(files: ModelFiles) -> ModelTraits:
         state_bytes = _sequence_bytes(model, full_windows=True)
         vocabulary = llama_cpp.llama_model_get_vocab(model)
         assert vocabulary
+        indivisible, adjustable = image_limits(projector) if projector else (0, 0)
         return ModelTraits(
             architecture=architecture,
             parameters=llama_cpp.llama_model_n_params(model),
@@ -69,7 +71,9 @@ def inspect(files: ModelFiles) -> ModelTraits:
             learned_positions="position_embd.weight" in tensors,
             state_bytes=state_bytes,
             window_bytes=_sequence_bytes(model, full_windows=False) - state_bytes,
-            image_tokens=_image_tokens(projector) if projector else 0,
+            has_projector=projector is not None,
+            image_tokens=indivisible,
+            image_max_tokens=adjustable,
             has_head=head_files.has_head(model, tensors),
             rolls_back=architecture in head_files.ROLLS_BACK,
             name=handles.metadata(model, "general.name"),
@@ -93,7 +97,7 @@ def project(request: Project) -> tuple[MemoryUse, ...]:
         _tensor_sizes(adapter)
     uses += memory.adapter_memory(request.adapters, uses)
     if files.projector:
-        uses += memory.projector_memory(files.projector, options)
+        uses += projector_memory(files.projector, options)
     if request.draft:
         _tensor_sizes(request.draft)
         with _model(request.draft, options.for_draft()) as draft:
@@ -178,12 +182,6 @@ def _hears_only(projector: str) -> bool:
     _tensor_sizes(projector)
     inputs = mtmd_cpp.mtmd_get_cap_from_file(os.fsencode(projector))
     return bool(inputs.inp_audio and not inputs.inp_vision)
-
-
-def _image_tokens(projector: str) -> int:
-    if not memory.projector_memory(projector, LoadOptions()):
-        raise ModelLoadError(f"{projector} is not a usable projector: {log.last_errors()}")
-    return memory.indivisible_image_tokens(projector)
 
 
 def _layer_bytes(tensors: dict[str, int], blocks: int) -> tuple[int, ...]:

@@ -4,17 +4,28 @@ import ctypes
 from collections.abc import Iterable, Sequence
 from itertools import repeat
 from pathlib import Path
+from typing import NamedTuple
 
 import llama_cpp
+from llama_cpp import mtmd_cpp
 
 from app.core.devices import HOST, bytes_by_device, merge_memory
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryKind, MemoryUse
 from app.llama import handles, library, log, private
-from app.llama.params import projector_params
 
 _KINDS: tuple[MemoryKind, ...] = ("weights", "kv_cache", "compute")
 _FLOAT_BYTES = ctypes.sizeof(ctypes.c_float)
+
+
+class ProjectorUsage(NamedTuple):
+    """The outcome of mtmd's dry run. It has no bytes if mtmd refused the file."""
+
+    # Weights and compute buffers together.
+    bytes: int
+    # The most in an image, or -1 if the projector's sizes are fixed.
+    image_tokens: int
+    is_non_causal: bool
 
 
 def breakdown(context: llama_cpp.llama_context_p, options: LoadOptions) -> tuple[MemoryUse, ...]:
@@ -50,20 +61,14 @@ def without_weights(uses: Iterable[MemoryUse]) -> tuple[MemoryUse, ...]:
     return tuple(use for use in uses if use.kind != "weights")
 
 
-def projector_memory(path: str, options: LoadOptions) -> tuple[MemoryUse, ...]:
-    """mtmd gives one figure for weights and compute buffers; the file's size tells them apart."""
-    sizes, _ = _projector_usage(path, options)
-    unplaced = Path(path).stat().st_size
-    uses = []
-    for handle, size in sorted(sizes.items(), key=lambda entry: -entry[1]):
-        device = library.device_name(handle) if handle else HOST
-        weights = min(size, unplaced)
-        unplaced -= weights
-        uses += [
-            MemoryUse(device, "weights", weights),
-            MemoryUse(device, "compute", size - weights),
-        ]
-    return merge_memory(uses)
+def projector_usage(path: str, params: mtmd_cpp.mtmd_context_params) -> ProjectorUsage:
+    try:
+        sizes, limits = private.projector_usage(path, params)
+    except private.UnavailableError as error:
+        raise ModelLoadError(
+            f'A projector cannot be sized. {error} Until then, `projector = ""` serves only text.'
+        ) from None
+    return ProjectorUsage(sum(sizes.values()), limits.image_max_tokens, limits.use_non_causal)
 
 
 def adapter_memory(paths: Iterable[str], model: Iterable[MemoryUse]) -> tuple[MemoryUse, ...]:
@@ -74,21 +79,6 @@ def adapter_memory(paths: Iterable[str], model: Iterable[MemoryUse]) -> tuple[Me
         MemoryUse(device, "weights", size * part // weights.total())
         for device, part in weights.items()
     )
-
-
-def indivisible_image_tokens(path: str) -> int:
-    """The tokens of an image that must share one micro-batch; 0 if images can be split."""
-    _, limits = _projector_usage(path, LoadOptions())
-    return max(limits.image_max_tokens, 0) if limits.use_non_causal else 0
-
-
-def _projector_usage(path: str, options: LoadOptions) -> tuple[dict[int, int], private.ImageLimits]:
-    try:
-        return private.projector_usage(path, projector_params(options))
-    except private.UnavailableError as error:
-        raise ModelLoadError(
-            f'A projector cannot be sized. {error} Until then, `projector = ""` serves only text.'
-        ) from None
 
 
 def _estimate(context: llama_cpp.llama_context_p, options: LoadOptions) -> list[MemoryUse]:

@@ -29,7 +29,6 @@ from app.llama.lanes import LANES, lane_options, shares
 from app.llama.loaded_model import LoadedModel
 from app.llama.runner import LlamaRunner
 from app.llama.samplers import LlamaSamplers
-from app.llama.vision import Projector
 from app.pool.hardware.host import host_memory
 from app.worker.fingerprint import state_key
 from app.worker.preprocessor import Preprocessor
@@ -66,9 +65,9 @@ class Worker:
         self._warm_up = WarmUp(
             bool(options.devices), model.vocabulary.size, model.max_tokens, warming_up
         )
-        projector = Projector(spec.files.projector, model) if spec.files.projector else None
-        if projector and self._on_gpu:
-            self._warm_up.projector(projector.encode_blank)
+        projector = (
+            self._warm_up.projector(spec.files.projector, model) if spec.files.projector else None
+        )
         self._tokenizer = PromptTokenizer(
             model.vocabulary,
             model.max_tokens,
