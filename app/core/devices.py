@@ -16,6 +16,7 @@ DeviceType = Literal["cpu", "gpu", "igpu", "accelerator"]
 Memory = Mapping[str, int]
 
 _RPC_NAME = re.compile(r"RPC(\d+)(\.\d+)?")
+_CARD_NAME = re.compile(r"(CUDA|ROCm)(\d+)")
 
 
 class Device(Struct, frozen=True):
@@ -70,6 +71,18 @@ def rpc_server_of(device_name: str) -> int | None:
 
 def is_remote(device_name: str) -> bool:
     return rpc_server_of(device_name) is not None
+
+
+def card_of(device_name: str) -> tuple[str, int] | None:
+    """The backend and index of a CUDA or ROCm card. One body of code drives both."""
+    match = _CARD_NAME.fullmatch(device_name)
+    return (match[1], int(match[2])) if match else None
+
+
+def is_later_card(device_name: str) -> bool:
+    """Whether it is such a card and not the first. A process aborts if it opens a full one."""
+    card = card_of(device_name)
+    return bool(card and card[1])
 
 
 def merge_memory(uses: Iterable[MemoryUse]) -> tuple[MemoryUse, ...]:

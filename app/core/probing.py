@@ -57,10 +57,14 @@ class ModelTraits(Struct, frozen=True, kw_only=True, tag=True):
 
 
 class ListDevices(Struct, frozen=True, tag=True):
-    """Asks for a `Listing` of the local devices, or of those of one RPC server."""
+    """Asks for a `Listing` of the local devices, of those of one RPC server, or of one card.
+
+    Among the local devices, later cards are not opened, and show no memory.
+    """
 
     rpc_servers: tuple[str, ...] = ()
     server: int | None = None
+    card: str | None = None
 
 
 class ReadGpus(Struct, frozen=True, tag=True):

@@ -1,9 +1,9 @@
-"""`python -m app.llama.probe`: answers the front's questions until its input ends."""
+"""`python -m app.llama.probe [CARD...]`: answers the front's questions until its input ends."""
 
 import os
 import sys
 
-from app.core.devices import BuildInfo, rpc_device_name, rpc_server_of
+from app.core.devices import BuildInfo, Device, is_later_card, rpc_device_name, rpc_server_of
 from app.core.errors import ModelLoadError
 from app.core.framing import FrameDecoder, encode
 from app.core.lifetime import die_with_parent
@@ -21,7 +21,7 @@ from app.core.probing import (
     Refusal,
     SizeProjector,
 )
-from app.llama import dry_run, library
+from app.llama import cards, dry_run, library
 from app.llama.projector_size import projector_memory
 
 
@@ -50,12 +50,18 @@ def _list_devices(question: ListDevices) -> Listing:
     library.start(question.rpc_servers)
     if question.server is not None:
         library.device_handle(rpc_device_name(question.server))
-    devices = [d for d in library.devices() if rpc_server_of(d.name) == question.server]
+    names = [name for name in library.device_names() if rpc_server_of(name) == question.server]
+    closed = [name for name in names if is_later_card(name) and name != question.card]
+    devices = library.devices([question.card] if question.card else {*names} - {*closed})
+    for name in closed:
+        index = names.index(name)
+        devices.insert(index, Device(index, name, "", "gpu", library.backend_of(name), 0, 0))
     return Listing(BuildInfo(library.version(), library.backends()), devices)
 
 
 def main() -> None:
     die_with_parent()
+    cards.show_only(sys.argv[1:])
     # Some backends print to standard output, which would corrupt the answers.
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

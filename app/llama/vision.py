@@ -148,7 +148,7 @@ class Projector:
         gpu = None if re.search("CPU|bad_alloc", errors) else self._model.options.projector_device
         return WorkerError(
             f"{gpu or HOST} has too little memory to {action}. Free some, or lower the model's "
-            f"`image_max_tokens`{', or set `offload_projector = false`' if gpu else ''}."
+            f"`image_max_tokens`{' or turn off `offload_projector`' if gpu else ''}."
         )
 
     def _slice(self, image: Image) -> tuple[Layout, int]:

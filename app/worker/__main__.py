@@ -11,6 +11,7 @@ from app.core.errors import CorralError, OutOfMemoryError
 from app.core.events import Loaded, LoadFailed, LoadProgress
 from app.core.jobs import Command, Load
 from app.core.lifetime import die_with_parent
+from app.llama import cards
 from app.worker.channel import Channel, FrontGoneError
 from app.worker.loop import WorkerLoop
 from app.worker.worker import Worker
@@ -33,6 +34,7 @@ def serve(channel: Channel) -> None:
     def announce_pass() -> None:
         channel.send(LoadProgress(1.0, warming_up=True))
 
+    cards.show_only(commands[0].spec.options.devices)
     try:
         worker = Worker(commands[0].spec, report, announce_pass)
     except (CorralError, OSError) as error:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import builtins
 import logging
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from msgspec.structs import replace
 
 from app.config.settings import PoolSettings
-from app.core.devices import HOST, BuildInfo, Device, GpuReading
+from app.core.devices import HOST, BuildInfo, Device, GpuReading, is_later_card
 from app.core.errors import ModelLoadError
 from app.core.probing import ListDevices, Listing, ReadGpus, Readings
 from app.pool.hardware.host import host_memory
@@ -42,7 +43,8 @@ class Devices:
         self._readings: list[GpuReading] = []
         self._sampling: asyncio.Task[list[GpuReading]] | None = None
         self._discovery = asyncio.Lock()
-        self._monitor: Probe | None = None
+        # One for each later card, and under None one for all other GPUs.
+        self._monitors: defaultdict[str | None, Probe] | None = None
         self._held: Callable[[], Mapping[str, int]] = dict
         # GPUs whose driver does not track use. ggml reports them empty, or a load left no mark.
         self._uncounted: list[str] = []
@@ -50,19 +52,22 @@ class Devices:
 
     @asynccontextmanager
     async def monitored(self, held: Callable[[], Mapping[str, int]]) -> AsyncIterator[None]:
-        """Within this context, a child process asks ggml about the GPUs that have no sensor.
+        """Within this context, child processes ask ggml about the GPUs that have no sensor.
 
         `held` gives what the pool's models take, which stands in where ggml cannot tell either.
         """
-        async with Probe() as monitor:
-            self._monitor, self._held = monitor, held
+        monitors = self._monitors = defaultdict(Probe)
+        self._held = held
+        try:
+            yield
+        finally:
+            self._monitors = None
             try:
-                yield
-            finally:
-                self._monitor = None
                 if self._sampling:
                     self._sampling.cancel()
                     await asyncio.wait([self._sampling])
+            finally:
+                await asyncio.gather(*(monitor.stop() for monitor in monitors.values()))
 
     async def discover(self) -> None:
         async with self._discovery, Probe() as probe:
@@ -70,10 +75,9 @@ class Devices:
                 return
             listing = await probe.ask(ListDevices(), Listing)
             await self.check_rpc_servers(probe)
-            self._sensors = await asyncio.to_thread(
-                find_sensors, listing.devices, self._settings.sysfs
-            )
-            self._local = listing.devices
+            local = await asyncio.gather(*map(_opened, listing.devices))
+            self._sensors = await asyncio.to_thread(find_sensors, local, self._settings.sysfs)
+            self._local = local
             await self.sample()
             self.build = listing.build
         for warning in self.warnings:
@@ -153,7 +157,7 @@ class Devices:
         readings = await asyncio.to_thread(self._read_sensors)
         sensed = {reading.name for reading in readings}
         unsensed = tuple(d.name for d in self._local if d.is_gpu and d.name not in sensed)
-        from_ggml = await self._ask_ggml(unsensed)
+        from_ggml = [reading for gpu in unsensed for reading in await self._ask_ggml(gpu)]
         self._uncounted = [r.name for r in from_ggml if not r.used or r.name in self._unmoved]
         return readings + [r for r in from_ggml if r.name not in self._uncounted]
 
@@ -161,11 +165,12 @@ class Devices:
         readings = (sensor.read(name) for name, sensor in self._sensors.items())
         return [reading for reading in readings if reading]
 
-    async def _ask_ggml(self, gpus: tuple[str, ...]) -> builtins.list[GpuReading]:
-        if not (self._monitor and gpus):
+    async def _ask_ggml(self, gpu: str) -> builtins.list[GpuReading]:
+        if self._monitors is None:
             return []
         try:
-            return (await self._monitor.ask(ReadGpus(gpus), Readings)).gpus
+            monitor = self._monitors[gpu if is_later_card(gpu) else None]
+            return (await monitor.ask(ReadGpus((gpu,)), Readings)).gpus
         except ModelLoadError:
             return []
 
@@ -200,3 +205,13 @@ class Devices:
             for name in self._settings.memory_budget
             if names and name not in names
         ]
+
+
+async def _opened(device: Device) -> Device:
+    """A later card is described by a child that sees no other. If that fails, it counts as full."""
+    if is_later_card(device.name):
+        with suppress(ModelLoadError):
+            async with Probe() as probe:
+                listing = await probe.ask(ListDevices(card=device.name), Listing)
+            return next((each for each in listing.devices if each.name == device.name), device)
+    return device

@@ -7,9 +7,10 @@ from asyncio.subprocess import PIPE, Process
 from typing import Self, TypeVar
 
 from app.core.children import CHILD_ENVIRONMENT, module_command
+from app.core.devices import card_of, is_later_card
 from app.core.errors import ModelLoadError
 from app.core.framing import FrameDecoder, encode
-from app.core.probing import Answer, Question, Refusal
+from app.core.probing import Answer, ListDevices, Project, Question, ReadGpus, Refusal
 
 T = TypeVar("T")
 
@@ -26,31 +27,40 @@ class ProbeCrashedError(ModelLoadError):
 class Probe:
     """Puts the questions in `core/probing.py` to a child process, one at a time.
 
-    The child starts at the first question, and again if it has died. Leaving the context ends it.
+    The child starts at the first question, and again if it has died or sees the wrong cards.
+    Leaving the context ends it.
     """
 
     def __init__(self) -> None:
         self._child: _Child | None = None
+        # The only cards that the child sees, or none if it sees all.
+        self._shown: list[str] = []
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._stop()
+        await self.stop()
 
     async def ask(self, question: Question, expected: type[T], patience: float = _PATIENCE) -> T:
+        if cards := _cards_of(question):
+            # Only the first card is ever opened unasked, so its users need none hidden.
+            shown = cards if all(map(is_later_card, cards)) else []
+            if shown != self._shown:
+                await self.stop()
+                self._shown = shown
         try:
             child = self._child or await self._start()
             child.send(question)
             answer = await asyncio.wait_for(child.receive(), patience)
         except TimeoutError:
-            await self._stop()
+            await self.stop()
             raise ModelLoadError(
                 "llama.cpp did not answer in time. A GPU driver may be stuck, or an RPC server "
                 "unreachable or busy with another client."
             ) from None
         except EOFError as error:
-            await self._stop()
+            await self.stop()
             raise ProbeCrashedError(f"llama.cpp crashed: {error}") from None
         if isinstance(answer, Refusal):
             raise ModelLoadError(answer.reason)
@@ -59,7 +69,7 @@ class Probe:
 
     async def _start(self) -> "_Child":
         process = await asyncio.create_subprocess_exec(
-            *module_command("app.llama.probe"),
+            *module_command("app.llama.probe", *self._shown),
             stdin=PIPE,
             stdout=PIPE,
             stderr=PIPE,
@@ -71,7 +81,7 @@ class Probe:
         await asyncio.wait_for(child.receive(), _PATIENCE)
         return child
 
-    async def _stop(self) -> None:
+    async def stop(self) -> None:
         child, self._child = self._child, None
         if child:
             await child.stop()
@@ -105,6 +115,19 @@ class _Child:
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()
         await asyncio.gather(self._process.wait(), self._answers.read(), self._log_tail)
+
+
+def _cards_of(question: Question) -> list[str]:
+    """The CUDA or ROCm cards that the answer opens."""
+    devices: tuple[str, ...] = ()
+    match question:
+        case Project():
+            devices = question.options.devices
+        case ReadGpus():
+            devices = question.names
+        case ListDevices(card=str(card)):
+            devices = (card,)
+    return sorted(filter(card_of, devices))
 
 
 async def _tail(log: asyncio.StreamReader) -> str:

@@ -95,11 +95,13 @@ def test_every_setting_that_names_a_load_option_is_kept_at_every_size():
         "rope_scaling": "yarn", "rope_freq_base": 5.0, "rope_freq_scale": 0.5,
         "yarn_ext_factor": 0.0, "yarn_attn_factor": 1.5, "yarn_beta_fast": 7.0,
         "yarn_beta_slow": 2.0, "yarn_original_context": 128, "page_weights": False,
+        "image_max_tokens": 90, "offload_projector": False,
     }  # fmt: skip
     placed_by_the_policy = {"devices", "gpu_layers", "main_gpu", "split_mode", "tensor_split"}
     shared = ModelSettings.model_fields.keys() & set(LoadOptions.__struct_fields__)
     assert chosen.keys() == shared - placed_by_the_policy
-    for options in sizing(replace(RECURRENT, expert_bytes=(1, 0)), **chosen).sizes_to_try(gpu=True):
+    traits = replace(RECURRENT, expert_bytes=(1, 0), has_projector=True)
+    for options in sizing(traits, **chosen).sizes_to_try(gpu=True):
         assert {name: getattr(options, name) for name in chosen} == chosen
 
 

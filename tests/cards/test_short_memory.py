@@ -12,9 +12,10 @@ from PIL import Image
 from tests.cards.projectors import write_encoder
 from tests.e2e.server import serve
 from tests.fakes.cuda import FakeCuda
+from tests.fakes.nvml import FakeNvml
 from tests.fakes.tiny_models import write_tiny_model
 
-MIB = 2**20
+MIB, GIB = 2**20, 2**30
 PHOTO, THUMBNAIL = (4032, 3024), (320, 240)
 
 
@@ -53,6 +54,7 @@ def workers(server):
     return [child for child in children if "app.worker" in child.cmdline()]
 
 
+@pytest.mark.slow
 def test_a_photo_needs_no_memory_that_the_load_did_not_take(tmp_path, cuda, text):
     cuda.write_card()
     with serve({"eyes": vision(tmp_path, text)}, env=cuda.env) as server:
@@ -91,3 +93,32 @@ def test_a_full_card_is_listed_as_full_and_the_other_serves(cuda, text, full):
         assert cuda.opened_by(workers(server)[0].pid) == [other]
         listed = server.http.get("/admin/devices").json()
         assert {d["name"]: d["free_bytes"] for d in listed["data"]}[f"CUDA{full}"] == 0
+        cuda.write_card(full, free=GIB)
+        listed = server.http.get("/admin/devices").json()
+        assert {d["name"]: d["free_bytes"] for d in listed["data"]}[f"CUDA{full}"] == GIB
+
+
+@pytest.mark.slow
+def test_cards_keep_their_names_under_the_users_own_choice(cuda, text):
+    for index in range(4):
+        cuda.write_card(index, free=0 if index == 3 else None)
+    model = text | {"devices": ["CUDA2", "CUDA1"], "tensor_split": [1, 1]}
+    with serve({"m": model}, env=cuda.env | {"CUDA_VISIBLE_DEVICES": "3,2,0,1"}) as server:
+        assert ask(server, "m").is_success
+        assert {use["device"] for use in server.model("m")["memory"]} == {"CPU", "CUDA1", "CUDA2"}
+        assert cuda.opened_by(workers(server)[0].pid) == [0, 2]
+
+
+@pytest.mark.slow
+def test_a_load_that_finds_no_room_for_its_largest_image_moves_the_projector(tmp_path, cuda, text):
+    # The driver's reading shows an empty card, but an allocation finds less than was planned.
+    nvml = FakeNvml(tmp_path / "nvml")
+    nvml.write_gpu(total=8 * GIB, used=0)
+    cuda.write_card(free=40 * MIB)
+    eyes = vision(tmp_path, text) | {"cache_tokens": 2048}
+    with serve({"eyes": eyes}, env=cuda.env | nvml.env) as server:
+        assert ask(server, "eyes", PHOTO).is_success
+        assert "CUDA0 has too little memory to encode an image" in server.log
+        status = server.model("eyes")
+        assert status["gpu_layers"] == status["layers"]
+        assert "The projector does not fit on the GPU" in status["warnings"][0]
