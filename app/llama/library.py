@@ -1,14 +1,14 @@
 """llama.cpp's process-wide state: its backends and its devices."""
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import llama_cpp
 
 from app.core.devices import Device, DeviceType, GpuReading, rpc_device_name, rpc_server_of
 from app.core.errors import ModelLoadError
 from app.core.loading import Numa
-from app.llama import log, private
+from app.llama import cards, log, private
 
 _DEVICE_TYPES: dict[int, DeviceType] = {
     private.GGML_BACKEND_DEVICE_TYPE_CPU: "cpu",
@@ -53,15 +53,20 @@ def backends() -> tuple[str, ...]:
     return tuple(private.backend_name(handle).decode() for handle in handles)
 
 
-def devices() -> list[Device]:
-    """Local devices, then those of RPC servers in use. This opens a context on every GPU."""
-    return [_describe(index, *entry) for index, entry in enumerate(_handles().items())]
+def device_names() -> list[str]:
+    """Local devices, then those of RPC servers in use."""
+    return list(_handles())
+
+
+def devices(names: Container[str] | None = None) -> list[Device]:
+    """Those with these names, or all. This opens a context on each that is a GPU."""
+    listed = enumerate(_handles().items())
+    return [_describe(at, *entry) for at, entry in listed if names is None or entry[0] in names]
 
 
 def gpu_readings(names: Sequence[str]) -> list[GpuReading]:
     """Of those that answer. No other device is opened."""
-    found = [_describe(0, name, handle) for name, handle in _handles().items() if name in names]
-    return [gpu.reading() for gpu in found if gpu.total_bytes]
+    return [gpu.reading() for gpu in devices(names) if gpu.total_bytes]
 
 
 def device_handle(name: str) -> int:
@@ -87,7 +92,8 @@ def backend_of(device: str) -> str:
 
 def _handles() -> dict[str, int]:
     local = map(private.device_at, range(private.device_count()))
-    return {private.device_name(handle).decode(): handle for handle in local} | _remote
+    named = {private.device_name(handle).decode(): handle for handle in local}
+    return cards.renamed(named) | _remote
 
 
 def _connect(server: int) -> None:
