@@ -18,6 +18,7 @@ _VISIBILITY: dict[Vendor, list[tuple[str, ...]]] = {
     "nvidia": [("CUDA_VISIBLE_DEVICES",)],
     "amdgpu": [("ROCR_VISIBLE_DEVICES",), ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")],
 }
+_HEAPS: tuple[str, ...] = ("vram", "gtt")
 _PCI_ID = re.compile(r"([0-9a-f]+):([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 
 
@@ -39,7 +40,9 @@ class Sensor:
 def find_sensors(devices: Sequence[Device], sysfs: Path) -> dict[str, Sensor]:
     """Sensors by ggml's device name. A GPU that this build cannot use is named by its vendor."""
     names = {_pci_id(device.pci_id): device.name for device in reversed(devices) if device.pci_id}
-    integrated = {_pci_id(d.pci_id) for d in devices if d.pci_id and d.type == "igpu"}
+    integrated = {
+        _pci_id(d.pci_id): d.backend for d in reversed(devices) if d.pci_id and d.type == "igpu"
+    }
     found: dict[str, Sensor] = {}
     for sensors in (_nvidia_sensors(), _amd_sensors(sysfs, integrated)):
         # The vendor's runtime has already applied the visibility variables to what ggml lists.
@@ -120,27 +123,27 @@ def _read_nvidia(handle: object, name: str) -> GpuReading | None:
     )
 
 
-def _amd_sensors(sysfs: Path, integrated: set[str]) -> list[Sensor]:
+def _amd_sensors(sysfs: Path, integrated: dict[str, str]) -> list[Sensor]:
+    """`integrated` has the backend of each integrated GPU, by PCI id."""
     files = sysfs.glob("class/drm/card*/device/mem_info_vram_total")
     # A card's `device` links to a folder named for its PCI id.
     folders = sorted({file.parent.resolve() for file in files}, key=lambda folder: folder.name)
-    return [
-        Sensor(
-            "amdgpu",
-            index,
-            folder.name,
-            f"GPU-{read_text(folder / 'unique_id')}",
-            partial(_read_amd, folder, folder.name in integrated),
-            read_number(folder / "mem_info_vram_total") or 0,
-        )
-        for index, folder in enumerate(folders)
-    ]
+    sensors = []
+    for index, folder in enumerate(folders):
+        vram, gtt = (read_number(folder / f"mem_info_{heap}_total") or 0 for heap in _HEAPS)
+        # An integrated GPU's VRAM is a carve-out, and its GTT is host memory.
+        heaps = _HEAPS if folder.name in integrated else ("vram",)
+        if integrated.get(folder.name) == "ROCm":
+            # Vulkan fills both. For ROCm, the kernel allocates only from the larger.
+            heaps = ("gtt",) if vram < gtt else ("vram",)
+        uuid, read = f"GPU-{read_text(folder / 'unique_id')}", partial(_read_amd, folder, heaps)
+        sensors.append(Sensor("amdgpu", index, folder.name, uuid, read, vram * ("vram" in heaps)))
+    return sensors
 
 
-def _read_amd(folder: Path, integrated: bool, name: str) -> GpuReading | None:
-    # An integrated GPU's VRAM is a carve-out; the rest of what it can use is GTT, in host memory.
+def _read_amd(folder: Path, heaps: Sequence[str], name: str) -> GpuReading | None:
     used = total = 0
-    for heap in ("vram", "gtt") if integrated else ("vram",):
+    for heap in heaps:
         heap_used = read_number(folder / f"mem_info_{heap}_used")
         heap_total = read_number(folder / f"mem_info_{heap}_total")
         if heap_used is None or heap_total is None:

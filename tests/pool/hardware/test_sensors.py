@@ -20,7 +20,7 @@ def only_the_fakes(monkeypatch):
 
 
 def listed(name, pci_id, kind="gpu"):
-    return Device(0, name, "", kind, "any", 0, 0, pci_id)
+    return Device(0, name, "", kind, name[:-1], 0, 0, pci_id)
 
 
 def readings(sysfs, *devices):
@@ -48,9 +48,21 @@ def test_what_an_amd_card_does_not_report_is_absent(tmp_path):
     assert readings(tmp_path)[0].power == 15.5
 
 
-def test_an_integrated_gpu_counts_its_share_of_host_memory(tmp_path):
-    (reading,) = readings(write_amd_card(tmp_path), listed("ROCm0", "0000:03:00.0", "igpu"))
-    assert (reading.used, reading.total) == (5 * GIB, 48 * GIB)
+@pytest.mark.parametrize(
+    ("name", "vram", "used", "total", "carve_out"),
+    [("Vulkan0", 16, 5, 48, 16), ("ROCm0", 16, 1, 32, 0), ("ROCm0", 96, 4, 96, 96)],
+)
+def test_an_integrated_gpu_has_what_its_backend_can_use(
+    tmp_path, name, vram, used, total, carve_out
+):
+    sysfs = write_amd_card(tmp_path, mem_info_vram_total=vram * GIB)
+    (sensor,) = sensors.find_sensors([listed(name, "0000:03:00.0", "igpu")], sysfs).values()
+    reading = sensor.read(name)
+    assert (reading.used, reading.total, sensor.carve_out) == (
+        used * GIB,
+        total * GIB,
+        carve_out * GIB,
+    )
 
 
 @pytest.fixture

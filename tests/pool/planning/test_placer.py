@@ -195,11 +195,11 @@ def test_mapped_weights_are_neither_free_nor_freed_twice(monkeypatch, held, free
 def amd_machine(tmp_path, monkeypatch):
     """A placer for one GPU of 16 GiB, with a child that answers for a model of about 8."""
 
-    def build(kind="gpu", total=16 * GIB, crashes=False, **card):
+    def build(kind="gpu", total=16 * GIB, crashes=False, backend="ROCm", **card):
         async def ask(_, question, expected):
             if expected is Listing:
                 cpu = Device(0, "CPU", "", "cpu", "CPU", 0, 0)
-                gpu = Device(1, "ROCm0", "", kind, "ROCm", total, total, "0000:03:00.0")
+                gpu = Device(1, "ROCm0", "", kind, backend, total, total, "0000:03:00.0")
                 return Listing(BuildInfo("", ("ROCm",)), [cpu, gpu])
             if expected is ModelTraits:
                 return ModelTraits(
@@ -233,11 +233,21 @@ async def test_a_gpu_that_was_full_at_start_up_is_used_once_it_empties(amd_machi
 
 
 @pytest.mark.parametrize(
-    ("kind", "held", "on_host"), [("gpu", 0, 0), ("igpu", 0, 6), ("igpu", 3, 8)]
+    ("kind", "backend", "held", "on_host"),
+    [
+        ("gpu", "ROCm", 0, 0),
+        ("igpu", "Vulkan", 0, 6),
+        ("igpu", "Vulkan", 3, 8),
+        ("igpu", "ROCm", 0, 8),
+    ],
 )
-async def test_the_host_is_charged_for_an_integrated_gpu(amd_machine, files, kind, held, on_host):
+async def test_the_host_is_charged_for_an_integrated_gpu(
+    amd_machine, files, kind, backend, held, on_host
+):
     small = {"mem_info_vram_total": 2 * GIB, "mem_info_vram_used": 0} if kind == "igpu" else {}
-    placement = await amd_machine(kind, **small).plan(files, MODEL, held={"ROCm0": held * GIB})
+    placement = await amd_machine(kind, backend=backend, **small).plan(
+        files, MODEL, held={"ROCm0": held * GIB}
+    )
     assert placement.footprint() == {"ROCm0": 8 * GIB, "CPU": on_host * GIB + 1}
 
 
