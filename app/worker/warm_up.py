@@ -33,8 +33,10 @@ class WarmUp:
     def decoder(self, runner: Runner, micro_batch: int) -> None:
         """Runs a prompt chunk and a decode step, and leaves the memory empty."""
         longest = min(runner.capacity.batch_tokens, runner.capacity.cells, micro_batch)
-        for tokens in (self._size(longest), 1):
-            self._prefill(runner, tokens)
+        tokens = self._size(longest)
+        # From 64 rows of logits, some cards first dequantise the whole output matrix.
+        self._prefill(runner, tokens, min(tokens, runner.capacity.outputs) if self.on_gpu else 1)
+        self._prefill(runner, 1)
 
     def encoder(self, encoder: EncoderRunner, longest: int) -> None:
         inputs = [EncoderInput(self._tokens(self._size(longest)))]
@@ -68,8 +70,8 @@ class WarmUp:
         """Varied, so that they reach as many experts as text does."""
         return list(np.random.default_rng(0).integers(self.vocabulary_size, size=count).tolist())
 
-    def _prefill(self, runner: Runner, tokens: int) -> float:
-        entries = [BatchEntry(0, 0, self._tokens(tokens), 1)]
+    def _prefill(self, runner: Runner, tokens: int, rows: int = 1) -> float:
+        entries = [BatchEntry(0, 0, self._tokens(tokens), rows)]
 
         def run() -> Logits:
             runner.launch(entries)

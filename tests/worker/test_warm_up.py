@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import gguf
 import numpy as np
 import pytest
@@ -16,6 +18,14 @@ def test_a_prompt_and_a_decode_step_run_and_leave_nothing_behind(on_gpu, sizes):
     WarmUp(on_gpu, END, 2048, lambda: None).decoder(runner, micro_batch=16)
     assert [len(entry) for (entry,) in runner.batches] == sizes
     assert runner.used_cells == 0
+
+
+@pytest.mark.parametrize(("on_gpu", "rows"), [(True, 128), (False, 1)])
+def test_a_gpu_computes_the_most_rows_of_logits_that_a_step_can_have(on_gpu, rows):
+    runner = FakeRunner(cells=2000, batch_tokens=512, outputs=128)
+    with patch.object(runner, "launch", wraps=runner.launch) as launch:
+        WarmUp(on_gpu, END, 2048, lambda: None).decoder(runner, micro_batch=512)
+    assert max(entry.outputs for call in launch.call_args_list for entry in call.args[0]) == rows
 
 
 def test_no_pass_goes_beyond_the_models_last_position():

@@ -9,8 +9,9 @@ from app.core.loading import MemoryUse
 _HOST_MARGIN = 2**29
 # A worker's GPU runtime takes a context, library workspaces and ggml's pools.
 _ASSUMED_RUNTIME = 2**30
-# Any more than this was another process allocating during the load.
-_LARGEST_RUNTIME = 2**31
+# Any more than this was another process allocating during the load. A pool alone reaches 2.8 GB
+# on a card that dequantises a large output matrix.
+_LARGEST_RUNTIME = 2**32
 # For pools that outgrow the warm-up, and for a desktop that shares the card.
 _GPU_HEADROOM = 2**29
 UNMEASURED_MARGIN = _ASSUMED_RUNTIME + _GPU_HEADROOM

@@ -94,8 +94,8 @@ async def test_a_vulkan_build_says_so_if_it_finds_no_gpu(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("rise", "margin"),
-    [(4300, 300 + 512), (4000, 512), (3000, 1536), (9000, 1536)],
-    ids=["measured", "no runtime", "another process left", "another process came"],
+    [(4300, 300 + 512), (4000, 512), (7200, 3200 + 512), (3000, 1536), (9000, 1536)],
+    ids=["measured", "no runtime", "a large pool", "another process left", "another process came"],
 )
 def test_a_margin_is_assumed_until_a_load_measures_it(rise, margin):
     margins = Margins()
