@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from msgspec.structs import replace
 
 from app.config.model import ModelSettings
-from app.core.devices import HOST, Device, is_remote, merge_memory
+from app.core.devices import HOST, Device, card_of, is_remote, merge_memory
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse
 from app.core.probing import ModelTraits
@@ -71,6 +71,7 @@ def usable_gpus(devices: Sequence[Device], model: ModelSettings) -> list[str]:
 def groups(gpus: Sequence[str], model: ModelSettings, room: Mapping[str, int]) -> list[GpuGroup]:
     """The sets of GPUs to try: few before many, local before remote, and the emptiest first."""
     _check(gpus, model)
+    _check_cache_types(gpus, model)
     if not gpus:
         return []
     main = None if model.main_gpu is None else gpus[model.main_gpu]
@@ -149,3 +150,17 @@ def _check(gpus: Sequence[str], model: ModelSettings) -> None:
             raise ModelLoadError("`tensor_split` needs a positive share, and no negative one.")
         if model.split_mode == "none":
             raise ModelLoadError('`tensor_split` contradicts `split_mode = "none"`. Remove one.')
+
+
+def _check_cache_types(gpus: Sequence[str], model: ModelSettings) -> None:
+    """CUDA and ROCm have no flash attention for iq4_nl, and llama.cpp would not say so."""
+    cards = [gpu for gpu in gpus if card_of(gpu)]
+    # Unless it is forced on, as a quantised V cache does, llama.cpp does without it.
+    is_forced = model.flash_attention or model.cache_type_v not in ("f32", "f16", "bf16")
+    if cards and is_forced and model.offload_kv and model.gpu_layers != 0:
+        for name in ("cache_type_k", "cache_type_v"):
+            if getattr(model, name) == "iq4_nl":
+                raise ModelLoadError(
+                    f'`{name}` is "iq4_nl", for which {cards[0]} has no attention kernel, so '
+                    'attention would run on the CPU. Use "q4_0", which is the same size, or "q8_0".'
+                )

@@ -289,6 +289,22 @@ def test_the_limit_on_images_sets_the_micro_batch(own, chosen, limit, micro_batc
     assert (size.image_max_tokens, size.micro_batch_size) == (limit, micro_batch)
 
 
+@pytest.mark.parametrize("card", ["CUDA0", "ROCm1"])
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        {"cache_type_v": "iq4_nl"},
+        {"cache_type_k": "iq4_nl", "cache_type_v": "q8_0"},
+        {"cache_type_k": "iq4_nl", "flash_attention": True},
+    ],
+)
+async def test_a_cache_that_would_move_attention_to_the_cpu_is_refused(card, chosen):
+    with pytest.raises(ModelLoadError, match=f'`{next(iter(chosen))}` is "iq4_nl".* {card} has no'):
+        await fit_for({card: 9000}, **chosen).best()
+    assert (await fit_for({"Vulkan0": 9000}, **chosen).best()).is_offloaded
+    assert await fit_for({card: 9000}, offload_kv=False, **chosen).best()
+
+
 @pytest.mark.parametrize("mode", ["row", "tensor"])
 async def test_splitting_within_layers_uses_every_gpu(mode):
     options = (await fit_for({"A": 9000, "B": 9000}, split_mode=mode).best()).options
