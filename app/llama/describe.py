@@ -9,6 +9,7 @@ from app.core.loading import LoadSpec, ModelInfo
 from app.llama import handles, library, memory
 from app.llama.head import hidden_state_memory
 from app.llama.loaded_model import LoadedModel
+from app.llama.on_demand import on_demand_credit
 from app.llama.projector_size import projector_memory
 
 
@@ -31,6 +32,7 @@ def describe(
         uses.append(hidden_state_memory(handle, options))
     if spec.files.projector:
         uses += projector_memory(spec.files.projector, options)
+    uses += on_demand_credit(model.path, model.architecture, options)
     layers = handles.block_count(handle) + 1
     offloaded = layers if options.gpu_layers < 0 else min(layers, options.gpu_layers)
     devices = options.devices if options.devices and offloaded else (HOST,)

@@ -19,6 +19,7 @@ from app.core.probing import ModelTraits, Project
 from app.llama import handles, head_files, library, log, memory
 from app.llama.head import hidden_state_memory
 from app.llama.lanes import lane_options
+from app.llama.on_demand import on_demand_credit
 from app.llama.params import expert_pattern, model_params
 from app.llama.projector_size import image_limits, projector_memory
 from app.llama.tensors import read_tensors
@@ -90,6 +91,7 @@ def project(request: Project) -> tuple[MemoryUse, ...]:
         with _context(model, options) as context:
             uses = memory.breakdown(context, options)
             lanes = lane_options(context, options, request.adapters)
+        uses += on_demand_credit(files.model, handles.architecture(model), options)
         for lane in lanes:
             uses += memory.without_weights(_breakdown(model, lane))
         head = _head_memory(model, files, options) if options.head else ()
