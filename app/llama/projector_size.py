@@ -80,7 +80,7 @@ def _measure(path: str, _stamp: int, limit: int | None, flash: bool | None) -> t
             return bare.bytes, reserved, 0
         known = np.array([last - 2, last - 1, last])
         curve = np.polyfit(known**2, [compute(int(side)) for side in known], 2)
-    largest = round(np.polyval(curve, bare.image_tokens))
+    largest = int(np.polyval(curve, bare.image_tokens).round())
     return bare.bytes, max(reserved, largest), max(round(curve[0] * bare.image_tokens**2), 0)
 
 

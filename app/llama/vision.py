@@ -83,20 +83,21 @@ class Projector:
 
     def __init__(self, path: str, model: LoadedModel) -> None:
         self._path, self._model = path, model
-        self.handle: mtmd_cpp.mtmd_context_p | None = None
-        # The engine's thread decodes with the handle, which the images' thread may replace.
-        self.handle_lock = threading.Lock()
-        self._open()
-        if not (self.handle and self._is_sound):
-            # It was usable in the dry run, so an allocation has failed.
-            raise OutOfMemoryError(str(self._failure(f"load the projector {path}")))
-        if not mtmd_cpp.mtmd_support_vision(self.handle):
-            raise ModelLoadError(f"The projector {path} cannot be used: it has no vision encoder")
         self._width = llama_cpp.llama_model_n_embd_inp(model.handle)
         self._micro_batch = llama_cpp.llama_n_ubatch(model.context)
         self._lock = threading.Lock()
         # By the image's digest, least recently used first, each with its size in bytes.
         self._layouts: OrderedDict[str, tuple[Layout, int]] = OrderedDict()
+        self.handle: mtmd_cpp.mtmd_context_p | None = None
+        # The engine's thread decodes with the handle, which the images' thread may replace.
+        self.handle_lock = threading.Lock()
+        self._is_sound = False
+        self._open()
+        if not self._is_sound:
+            # It was usable in the dry run, so an allocation has failed.
+            raise OutOfMemoryError(str(self._failure(f"load the projector {path}")))
+        if not mtmd_cpp.mtmd_support_vision(self.handle):
+            raise ModelLoadError(f"The projector {path} cannot be used: it has no vision encoder")
 
     def lay_out(self, image: Image) -> Layout:
         """Slice an image, which is quick. Its parts stay encoded for as long as they are cached."""
@@ -112,9 +113,7 @@ class Projector:
             log.capture()
             if not self._is_sound:
                 self._open()
-            if not (self.handle and self._is_sound) or mtmd_cpp.mtmd_encode_chunk(
-                self.handle, chunk
-            ):
+            if not self._is_sound or mtmd_cpp.mtmd_encode_chunk(self.handle, chunk):
                 self._is_sound = False
                 raise self._failure(f"encode an image of {cells} tokens")
             return floats_at(mtmd_cpp.mtmd_get_output_embd(self.handle), cells, self._width).copy()
@@ -124,12 +123,12 @@ class Projector:
 
         def most_cells(size: tuple[int, int]) -> int:
             with self._chunks(*size, None) as chunks:
-                return max(map(mtmd_cpp.mtmd_input_chunk_get_n_tokens, filter(_is_image, chunks)))
+                return max(map(_cells, chunks))
 
         width, height = max(_TRIAL_SIZES, key=most_cells)
         with self._chunks(width, height, bytes(3 * width * height)) as chunks:
-            chunk = max(filter(_is_image, chunks), key=mtmd_cpp.mtmd_input_chunk_get_n_tokens)
-            return self.encode(chunk, mtmd_cpp.mtmd_input_chunk_get_n_tokens(chunk))
+            chunk = max(chunks, key=_cells)
+            return self.encode(chunk, _cells(chunk))
 
     def _open(self) -> None:
         """After a failed allocation ggml keeps its plan for the buffer, and would crash on it."""
@@ -140,7 +139,7 @@ class Projector:
             path, params = os.fsencode(self._path), projector_params(self._model.options)
             self.handle = mtmd_cpp.mtmd_init_from_file(path, self._model.handle, params)
         # Only the log tells that mtmd failed to reserve its buffer.
-        self._is_sound = not _ALLOCATION_FAILED.search(log.last_errors())
+        self._is_sound = bool(self.handle) and not _ALLOCATION_FAILED.search(log.last_errors())
 
     def _failure(self, action: str) -> WorkerError:
         if not _ALLOCATION_FAILED.search(errors := log.last_errors()):
@@ -191,7 +190,7 @@ class Projector:
             mtmd_cpp.mtmd_bitmap_free(bitmap)
 
     def _part(self, chunk: mtmd_cpp.mtmd_input_chunk_p, key: str) -> list[int] | ImagePart:
-        if not _is_image(chunk):
+        if not _cells(chunk):
             count = ctypes.c_size_t()
             tokens = mtmd_cpp.mtmd_input_chunk_get_tokens_text(chunk, ctypes.pointer(count))
             return list(tokens[: count.value]) if tokens else []
@@ -205,5 +204,7 @@ class Projector:
         return part
 
 
-def _is_image(chunk: mtmd_cpp.mtmd_input_chunk_p) -> bool:
-    return bool(mtmd_cpp.mtmd_input_chunk_get_type(chunk) != mtmd_cpp.MTMD_INPUT_CHUNK_TYPE_TEXT)
+def _cells(chunk: mtmd_cpp.mtmd_input_chunk_p) -> int:
+    """Those of an image's slice, and none for text."""
+    is_text = mtmd_cpp.mtmd_input_chunk_get_type(chunk) == mtmd_cpp.MTMD_INPUT_CHUNK_TYPE_TEXT
+    return 0 if is_text else int(mtmd_cpp.mtmd_input_chunk_get_n_tokens(chunk))

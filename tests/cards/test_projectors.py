@@ -82,6 +82,41 @@ def test_the_plan_and_the_warm_up_cover_the_largest_image(tmp_path, name, limit)
     assert planned == pytest.approx(warmed, abs=0.05 * compute(path, image_max_tokens=limit))
 
 
+# Another program leaves room for the weights, then for mtmd's own reservation too, then for all.
+RETRY = """
+import os, pathlib, sys, msgspec
+from app.core.errors import WorkerError
+from app.core.probing import Project
+from app.llama import library, vision
+from app.llama.loaded_model import LoadedModel
+
+job = msgspec.json.decode(sys.argv[1], type=Project)
+library.start()
+projector = vision.Projector(job.files.projector, LoadedModel(job.files.model, job.options))
+used = library.gpu_readings(["CUDA0"])[0].used
+for room in (used - 2**20, used - 2**20, used, used, 2**30):
+    pathlib.Path(os.environ["FAKE_CUDA"], "0").write_text(f"{room} 0")
+    try:
+        print(len(projector.encode_largest()))
+    except WorkerError as error:
+        print(error)
+"""
+
+
+@pytest.mark.slow
+def test_a_projector_outlives_failed_encodes_and_failed_reservations(tmp_path):
+    cuda = FakeCuda(tmp_path / "cuda")
+    cuda.write_card()
+    path = write_encoder(tmp_path / "mmproj.gguf", "Gemma 4", **SMALL | {"layers": 0})
+    files = ModelFiles(str(write_tiny_model(tmp_path / "model.gguf")), path)
+    job = Project(files, LoadOptions(devices=("CUDA0",)))
+    command = [sys.executable, "-c", RETRY, msgspec.json.encode(job)]
+    output = subprocess.check_output(command, cwd=ROOT, env=clean_environment(cuda.env), text=True)
+    *failures, cells = output.splitlines()
+    assert len(failures) == 4 and int(cells) > 1100
+    assert all(line.startswith("CUDA0 has too little memory to encode") for line in failures)
+
+
 def test_the_plan_follows_the_limit_past_what_mtmd_reserves_for(tmp_path):
     path = write_encoder(tmp_path / "mmproj.gguf", "Gemma 4", **SMALL)
     reserved = compute(path, image_max_tokens=256)
