@@ -82,6 +82,10 @@ class Batch:
 def check_decoded(status: int) -> None:
     if status == _NO_ROOM:
         raise NoRoomError
+    if status and "failed to allocate" in (errors := log.last_errors()):
+        raise StepError(
+            f"memory ran out ({errors}). Free some, or lower `context` or `micro_batch_size`."
+        )
     if status:
         raise StepError(log.last_errors() or f"llama_decode returned {status}")
 
