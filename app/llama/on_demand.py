@@ -21,7 +21,8 @@ def on_demand_credit(path: str, architecture: str, options: LoadOptions) -> tupl
     size = sum(tensor.size for tensor in tensors if tensor.name == _TABLE)
     if size <= _LARGEST_LOADED:
         return ()
-    # Beside an integrated GPU, llama.cpp maps nothing unless it is told to.
-    is_integrated = any(device.type == "igpu" for device in library.devices(options.devices))
+    # Beside an integrated GPU, other than Apple's, llama.cpp maps nothing unless it is told to.
+    gpus = library.devices(options.devices)
+    is_integrated = any(gpu.type == "igpu" and gpu.backend != "MTL" for gpu in gpus)
     is_mapped = not is_integrated or options.page_weights or (options.mmap and options.mlock)
     return (MemoryUse(HOST, "weights", -size),) if is_mapped else ()
