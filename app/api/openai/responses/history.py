@@ -35,9 +35,9 @@ class ConversationHistory:
     def conversation(self, previous_id: str | None, new: Sequence[InputItem]) -> list[Item]:
         return [*(self._up_to(previous_id) if previous_id else ()), *self._resolved(new)]
 
-    def save(self, items: list[Item], response: dict[str, Any]) -> bool:
+    def save(self, items: list[Item], response: dict[str, Any], goes_first: bool = False) -> bool:
         stored = StoredResponse(msgspec.json.encode(response), _ITEMS.dump_json(items))
-        return self._store.put(self._owner, response["id"], stored)
+        return self._store.put(self._owner, response["id"], stored, goes_first=goes_first)
 
     def _up_to(self, response_id: str) -> list[Item]:
         try:

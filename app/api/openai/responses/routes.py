@@ -43,7 +43,8 @@ async def create_response(
     """Generates a response, and stores it for this API key unless `store` is false."""
     history = ConversationHistory(store, caller.tenant)
     items, registry, chat = await in_thread(lambda: _prepare(body, history, caller.caveats))
-    writer = ResponseWriter(body, registry, caller, partial(history.save, items))
+    save = partial(history.save, items, goes_first=caller.is_batched)
+    writer = ResponseWriter(body, registry, caller, save)
     is_codex = body.stream and _CODEX_HEADER in request.headers
     events = _adapt_errors(service.chat(chat, caller), body.model or "", is_codex=is_codex)
     return await respond(request, events, writer, stream=body.stream)

@@ -40,14 +40,17 @@ class ResponseStore:
             for revoked in self._entries.keys() - owners:
                 del self._entries[revoked], self._used[revoked]
 
-    def put(self, owner: str, response_id: str, stored: StoredResponse) -> bool:
-        """Stores a response, and returns False if there is no room for it."""
+    def put(
+        self, owner: str, response_id: str, stored: StoredResponse, *, goes_first: bool = False
+    ) -> bool:
+        """Returns False if there is no room. One that `goes_first` displaces none of its key's."""
         if stored.size > self.max_bytes:
             return False
         with self._lock:
             if self._owners is not None and owner not in self._owners:
                 return False
             self._entries[owner][response_id] = stored
+            self._entries[owner].move_to_end(response_id, last=not goes_first)
             self._used[owner] += stored.size
             while self._used.total() > self.max_bytes:
                 # The heaviest owner pays, so that one busy key cannot flush out the others.
