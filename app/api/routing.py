@@ -77,7 +77,7 @@ class _JsonRequest(Request):
 
     async def json(self) -> Any:
         data = await self.body()
-        value = _decode(data)
+        value = decode_json(data)
         if not isinstance(value, dict):
             return value
         self.state.caller.record.note_user(value)
@@ -123,14 +123,14 @@ class _JsonRoute(APIRoute):
         return handle_json
 
 
-def _decode(data: bytes) -> Any:
+def decode_json(data: bytes, kind: Any = Any) -> Any:
     """Unlike `json`, msgspec refuses NaN and lone surrogates, which nothing later can encode."""
     try:
-        return msgspec.json.decode(data)
+        return msgspec.json.decode(data, type=kind)
     except msgspec.DecodeError as error:
         # JavaScript can cut a surrogate pair in half, and an agent resends that with every turn.
         with suppress(msgspec.DecodeError):
-            return msgspec.json.decode(_without_lone_surrogates(data))
+            return msgspec.json.decode(_without_lone_surrogates(data), type=kind)
         raise InvalidRequestError(
             f"The request body is not valid JSON ({error}).", code="invalid_json"
         ) from None

@@ -134,6 +134,8 @@ class Limits(Section):
     body_size_per_key: Size = ByteSize(256 * _MIB)
     reader_buffer: Size = ByteSize(16 * _MIB)
     stored_responses: Size = ByteSize(64 * _MIB)
+    file_size: Size = ByteSize(200 * _MIB)
+    files_size_per_key: Size = ByteSize(16384 * _MIB)
 
 
 class PoolSettings(Section):

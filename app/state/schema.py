@@ -16,5 +16,17 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             cached_tokens INTEGER NOT NULL, completion_tokens INTEGER NOT NULL,
             PRIMARY KEY (day, tenant, key, model, user)
         ) WITHOUT ROWID""",
+        # `content` is the file's name in the folder `files`.
+        """CREATE TABLE files (
+            id TEXT PRIMARY KEY, tenant TEXT NOT NULL, content TEXT NOT NULL,
+            filename TEXT NOT NULL, purpose TEXT NOT NULL, bytes INTEGER NOT NULL,
+            created_at INTEGER NOT NULL, expires_at INTEGER NOT NULL)""",
+        "CREATE INDEX files_by_tenant ON files (tenant, id)",
+        # `record` is a `StoredBatch` as JSON. The row has no expiry until the batch has ended.
+        """CREATE TABLE batches (
+            id TEXT PRIMARY KEY, tenant TEXT NOT NULL, input_file_id TEXT NOT NULL,
+            bytes INTEGER NOT NULL, expires_at INTEGER, record TEXT NOT NULL)""",
+        "CREATE INDEX batches_by_tenant ON batches (tenant, id)",
+        "CREATE INDEX batches_by_expiry ON batches (expires_at)",
     ),
 )  # fmt: skip
