@@ -34,8 +34,6 @@ async def read_json_body(
 ) -> Receive:
     """Returns the `receive` that the route should use. `charge` is told each part's size."""
     request = Request(scope, receive)
-    if request.headers.get("content-encoding", "identity").lower() != "identity":
-        raise InvalidRequestError("Compressed bodies are not supported. Send no Content-Encoding.")
     raw = await _read(request, limits, charge)
     is_large = len(raw) > _SCAN_BYTES
     body, containers = await in_thread_if(is_large, lambda: _vet(raw, request.headers, limits))
@@ -52,19 +50,28 @@ async def read_json_body(
 
 
 async def _read(request: Request, limits: Limits, charge: Callable[[int], None]) -> bytes:
-    limit = limits.body_size
-    refusal = f"The request body is larger than {limit:,} bytes (limits.body_size)."
-    if int(request.headers.get("content-length", 0)) > limit:
+    refusal = f"The request body is larger than {limits.body_size:,} bytes (limits.body_size)."
+    body = io.BytesIO()
+    async for part in body_parts(request, limits.body_size, refusal, limits):
+        charge(len(part))
+        body.write(part)
+    return body.getvalue()
+
+
+async def body_parts(
+    request: Request, most: int, refusal: str, limits: Limits
+) -> AsyncIterator[bytes]:
+    """Any body as it arrives. One of more than `most` bytes is refused with these words."""
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise InvalidRequestError("Compressed bodies are not supported. Send no Content-Encoding.")
+    if int(request.headers.get("content-length", 0)) > most:
         raise TooLargeError(refusal)
     # A chunked body declares no length, so it is measured as it arrives.
-    body = io.BytesIO()
-    chunks = request.stream()
+    size, chunks = 0, request.stream()
     while chunk := await _next_chunk(chunks, limits.upload_timeout):
-        if body.tell() + len(chunk) > limit:
+        if (size := size + len(chunk)) > most:
             raise TooLargeError(refusal)
-        charge(len(chunk))
-        body.write(chunk)
-    return body.getvalue()
+        yield chunk
 
 
 async def _next_chunk(chunks: AsyncIterator[bytes], patience: float) -> bytes:
