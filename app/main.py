@@ -14,6 +14,7 @@ from starlette.routing import Route
 
 from app import __version__
 from app.api import error_handlers
+from app.api.batches.runner import BatchRunner
 from app.api.middleware.access_log import AccessLog
 from app.api.middleware.admission import AdmissionMiddleware
 from app.api.middleware.keys import Keyring
@@ -83,7 +84,7 @@ def create_app(
             async with database, ledger:
                 # The pool deletes the spilled prefixes of every key that it has not been told of.
                 await keyring.refresh(force=True)
-                async with pool:
+                async with pool, app.state.batches:
                     yield
         await asyncio.to_thread(tracing.close)
 
@@ -111,6 +112,7 @@ def create_app(
     read = source.reread if source else lambda running: running
     app.state.reloader = Reloader(read, partial(_adopt, app), catalog, pool, hub, metrics.reloads)
     error_handlers.install(app)
+    app.state.batches = BatchRunner(app)
     app.user_middleware = [
         *_outer_middleware(settings),
         # FastAPI's own is outermost, where a 500 would get no request id and no log line.

@@ -2,6 +2,7 @@
 
 from app.api import admin, classify, codex, health, keys, pulls, request_list, rerank, tokenize
 from app.api.anthropic import routes as anthropic
+from app.api.batches import routes as batches
 from app.api.llamacpp import completion as llama_completion
 from app.api.llamacpp import routes as llamacpp
 from app.api.ollama import routes as ollama
@@ -16,6 +17,7 @@ ROUTERS = (
     embeddings.router,
     models.router,
     responses.router,
+    batches.router,
     anthropic.router,
     *ollama.ROUTERS,
     llama_completion.router,

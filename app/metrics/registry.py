@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector, gener
 from app.core.devices import BuildInfo, GpuReading
 from app.core.status import ModelStatus
 from app.metrics import families
+from app.metrics.batches import BatchMetrics
 from app.metrics.job import JobMeter
 from app.metrics.key_usage import KeyUsage
 from app.metrics.model_metrics import ModelMetrics, TokenCounts
@@ -65,6 +66,7 @@ class Metrics:
         for model in model_ids:
             self.add_model(model)
         self.reloads = ReloadMetrics()
+        self.batches = BatchMetrics()
         self._statuses: Callable[[], Sequence[ModelStatus]] = tuple
         self._hardware: Hardware | None = None
         self._registry = CollectorRegistry()
@@ -120,6 +122,7 @@ class Metrics:
         yield from families.worker_usage(statuses)
         yield from families.pool_gauges(statuses)
         yield from self.reloads.collect()
+        yield from self.batches.collect()
         if self._hardware:
             yield from families.gpu_gauges(self._hardware.readings())
             yield families.build_info(self._hardware.build)

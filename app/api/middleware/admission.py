@@ -63,7 +63,9 @@ class AdmissionMiddleware:
                 refuse_unserved(scope["method"], route_path(scope))
                 if _brings_work(scope):
                     charge = admission.enter_context(self._limiter.admit(caller))
-                    receive = await read_json_body(scope, receive, self._limiter.limits, charge)
+                    # A file is not JSON, and its route writes it to disk as it arrives.
+                    if route_path(scope) != "/v1/files":
+                        receive = await read_json_body(scope, receive, self._limiter.limits, charge)
             except ClientDisconnect:
                 return
             except CorralError as error:
