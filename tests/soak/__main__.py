@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tests.e2e.server import serve
 from tests.fakes.tiny_models import write_tiny_model
+from tests.soak.batches import Restarts
 from tests.soak.changes import published_hub
 from tests.soak.flooder import FLOODS
 from tests.soak.floods import Floods, flooded_server
@@ -26,6 +27,7 @@ _SERVER_FIGURES = {
     "Evictions": "corral_model_evictions_total",
     "Crashes seen by the pool": "corral_worker_crashes_total",
     "Preemptions": "corral_preemptions_total",
+    "Lines of batches that were sent again": "corral_batch_retries_total",
 }
 
 
@@ -42,7 +44,7 @@ def _models(folder):
     }
 
 
-async def _run(soak, floods, seconds):
+async def _run(soak, floods, restarts, seconds):
     """Alternates rounds with floods. Whatever goes wrong, the figures so far are still printed."""
     started = time.monotonic()
     await soak.record_answers_alone()
@@ -55,6 +57,8 @@ async def _run(soak, floods, seconds):
         began = time.monotonic()
         with _noting(soak, "a round") as failures:
             await soak.round(round_seconds)
+        with _noting(soak, "a batch through restarts"):
+            restarts.round(soak.alone[PINNED])
         for name in islice(names, per_round):
             with _noting(soak, f"the flood of {name}"):
                 floods.run(name, flood_seconds)
@@ -87,7 +91,7 @@ def _settled(soak):
     return soak.rests[len(soak.rests) // 4]
 
 
-def _problems(soak):
+def _problems(soak, restarts):
     problems = [f"{count} x {what}" for what, count in soak.tally.violations.most_common()]
     growth = zip(Rest._fields, _settled(soak), soak.rests[-1], _ALLOWED_GROWTH, strict=True)
     for name, before, after, allowed in growth:
@@ -95,6 +99,7 @@ def _problems(soak):
             problems.append(f"{name} grew from {before:.0f} to {after:.0f}")
     if not soak.kills:
         problems.append("no worker was killed, so that fault went untested")
+    problems += [f"none of these: {what}" for what, count in restarts.counts.items() if not count]
     if soak.server.metric("corral_worker_crashes_total") > soak.kills:
         problems.append("a worker died that was not killed")
     if "Traceback" in soak.server.log:
@@ -102,7 +107,7 @@ def _problems(soak):
     return problems
 
 
-def _summary(soak, seconds, clients):
+def _summary(soak, restarts, seconds, clients):
     tally, server = soak.tally, soak.server
     yield "Duration", f"{seconds / 60:.1f} minutes, {len(soak.rests)} rounds, {clients} clients"
     yield "Complete replies", ", ".join(f"{n:,} from {model}" for model, n in tally.served.items())
@@ -111,6 +116,8 @@ def _summary(soak, seconds, clients):
     yield "Cancellations", f"{server.metric('corral_requests_total', outcome='cancelled'):,.0f}"
     yield "Workers killed", soak.kills
     yield "Endless replies that were paused and went on", soak.pauses
+    yield "Lines that batches answered in the storms", f"{soak.batch_lines:,}"
+    yield from restarts.counts.items()
     yield from soak.changes.counts.items()
     for label, name in _SERVER_FIGURES.items():
         yield label, f"{server.metric(name):,.0f}"
@@ -132,26 +139,27 @@ def main():
         tempfile.TemporaryDirectory() as folder,
         published_hub(folder) as hub,
         serve(
-            _models(folder),
+            models := _models(folder),
             key=ADMIN_KEY,
-            server={"api_keys": KEYS, "admin_key": ADMIN_KEY},
+            server={"api_keys": KEYS, "admin_key": ADMIN_KEY, "state_dir": Path(folder, "state")},
             pool={"max_models": 2},
             limits={"reader_buffer": "256KB"},
             hub={"endpoint": hub.url, "cache_dir": str(Path(folder, "cache"))},
         ) as server,
     ):
         soak = Soak(server, hub, arguments.clients, arguments.seed)
+        restarts = Restarts(folder, PINNED, models[PINNED])
         with flooded_server(folder) as flooded:
             floods = Floods(flooded)
-            seconds = asyncio.run(_run(soak, floods, 60 * arguments.minutes))
+            seconds = asyncio.run(_run(soak, floods, restarts, 60 * arguments.minutes))
             problems, flooded_log = list(floods.problems()), flooded.log
         print("", *floods.table(), "", "| Figure | Value |", "|---|---|", sep="\n")
         if floods.exit_seconds:
             print(f"| Exit after SIGTERM under the first flood | {floods.exit_seconds:.1f} s |")
         with _noting(soak, "the summary") as failures:
-            for label, value in _summary(soak, seconds, arguments.clients):
+            for label, value in _summary(soak, restarts, seconds, arguments.clients):
                 print(f"| {label} | {value} |")
-        problems += map(str, soak.tally.violations) if failures else _problems(soak)
+        problems += map(str, soak.tally.violations) if failures else _problems(soak, restarts)
         if problems:
             log = Path("build/soak.log")
             log.parent.mkdir(exist_ok=True)

@@ -52,7 +52,7 @@ def flooded_server(folder):
     source = str(write_tiny_model(Path(folder, "flooded.gguf"), context=CONTEXT))
     model = {"source": source, "preload": True, "context": CONTEXT, "cache_tokens": CONTEXT}
     settings = {"api_keys": {"loud": LOUD, "quiet": QUIET}, "drain_timeout": _DRAIN_TIMEOUT}
-    settings["admin_key"] = QUIET
+    settings |= {"admin_key": QUIET, "state_dir": Path(folder, "flooded-state")}
     pool = {"spill_dir": str(Path(folder, "flooded-spill"))}
     with serve({MODEL: model}, key=QUIET, server=settings, pool=pool) as server:
         yield server

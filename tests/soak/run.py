@@ -9,9 +9,13 @@ from typing import NamedTuple
 
 import psutil
 
+from tests.soak.batches import Batch
 from tests.soak.changes import Changes
 from tests.soak.endless import read_without_end
 from tests.soak.traffic import (
+    CHAT,
+    EMBEDDINGS,
+    KEYS,
     PATIENCE,
     Answer,
     BrokenPromiseError,
@@ -34,6 +38,7 @@ _STORM_EMBED = _CALM_EMBED | {"disconnect": 2}
 _AFTER_A_KILL = ("worker_failed", "unavailable")
 # The soak's reader buffer is small. On a busy machine even a client that reads can fall behind it.
 _LARGER_THAN_THE_BUFFER = ("stall", "outgrow")
+_BATCH_LINES = 360
 COUNTERS = (
     "corral_prompt_tokens_total",
     "corral_cached_prompt_tokens_total",
@@ -55,6 +60,9 @@ class Soak:
         self.rests = []
         self.kills = 0
         self.pauses = 0
+        self.batch_lines = 0
+        # What each probe text gave each model when it had the server to itself.
+        self.alone = {}
         self.changes = Changes(server, hub, kept=PINNED, changed="hybrid")
         # The tokens for which counters and usage were compared exactly.
         self.audited = Counter()
@@ -78,6 +86,7 @@ class Soak:
             pairs = list(combinations(first.alone.values(), 2))
             confused = sum(agree(*pair) for pair in pairs)
             require(confused < len(pairs) / 2, f"{model}'s answers are too alike to show a mix-up")
+            self.alone[model] = first.alone
             for client in others:
                 client.alone = first.alone
 
@@ -102,6 +111,7 @@ class Soak:
     async def _phase(self, seconds, *, storm):
         """Returns how far the server's counters and the clients' usage each rose."""
         counted, used = self._counters(), self.tally.usage.copy()
+        batches = self._start_batches() if storm else []
         deadline = time.monotonic() + seconds
         async with asyncio.TaskGroup() as group:
             for client in self._clients:
@@ -111,8 +121,23 @@ class Soak:
             if storm:
                 group.create_task(self._kill_once(seconds / 4, deadline))
                 group.create_task(self._change())
+        for batch in batches:
+            self._check_batch(batch)
         self.server.wait_until(self._idle, "every request to end")
         return self._counters() - counted, self.tally.usage - used
+
+    def _start_batches(self):
+        def start(endpoint, *models):
+            alone = {model: self.alone[model] for model in models}
+            return Batch(self.server, KEYS["batches"], endpoint, alone, _BATCH_LINES)
+
+        return [start(CHAT, PINNED, "hybrid"), start(EMBEDDINGS, "embed")]
+
+    def _check_batch(self, batch):
+        try:
+            self.batch_lines += batch.check(self.server)["request_counts"]["completed"]
+        except BrokenPromiseError as error:
+            self._expect(False, str(error))
 
     async def _endless(self):
         """Calm traffic for the model that an endless reply keeps out, until the reply is back."""

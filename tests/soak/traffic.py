@@ -13,7 +13,7 @@ import httpx2
 
 CHAT, EMBEDDINGS = "/v1/chat/completions", "/v1/embeddings"
 CONTEXT = 1024
-KEYS = {name: f"sk-soak-{name}-key" for name in ("clients", "endless")}
+KEYS = {name: f"sk-soak-{name}-key" for name in ("clients", "endless", "batches")}
 ADMIN_KEY = "sk-soak-admin-key"
 # Longer than any queue or load here, so that reaching it means a hang.
 PATIENCE = 180
