@@ -20,7 +20,7 @@ VULKAN_VENV ?= .venv-vulkan
 .PHONY: test-vision test-fuzz test-templates search-turns test-page test-clients test-eval
 .PHONY: test-deploy test-image test-image-vulkan test-ray test-cards test-vulkan
 .PHONY: bundle test-bundle test-selftest test-models test-convert
-.PHONY: test-agents search-reuse
+.PHONY: test-agents test-batches search-reuse
 .PHONY: bump
 
 help: ## List the targets
@@ -71,13 +71,16 @@ test-models: install-dev $(CONVERT_VENV) ## Run a trained tool caller and reason
 test-convert: install-dev $(CONVERT_VENV) ## Convert trained models with llama.cpp's own converter
 	$(SLOW_TESTS) tests/hub/test_real_converter.py
 
+test-batches: install-dev ## Run batches through more faults than `make test` does
+	$(SLOW_TESTS) tests/api/batches
+
 test-page: install-dev ## Drive the web page in Chromium, which must be on PATH
 	$(SLOW_TESTS) tests/api/web/browser
 
 test-clients: install-dev $(CLIENTS_VENV) $(CONVERT_VENV) tests/clients/node/node_modules ## Run real client libraries and Ollama (needs micromamba)
 	ollama="$(or $(OLLAMA_BINARY),$$($(PYTHON) -m scripts.ollama))" && OLLAMA_BINARY="$$ollama" \
 		$(SLOW_TESTS) tests/clients/test_clients.py tests/clients/test_schemas.py \
-		tests/clients/test_llm_comply.py tests/clients/test_openai_agents.py \
+		tests/clients/test_llm_comply.py tests/clients/test_openai_agents.py tests/clients/test_batches.py \
 		tests/clients/test_llama_index.py tests/clients/test_ollama.py tests/e2e/test_ollama_store.py
 
 test-agents: install-dev tests/agents/node/node_modules ## Run Codex, Claude Code and opencode, cut off from the network (Linux)
