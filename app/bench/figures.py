@@ -50,6 +50,7 @@ FIGURES = {
     "chat_slowdown": Figure("chat's time, beside the job over alone", "x"),
     "job_rate": Figure("job's rate, beside the chat over alone", "x", True),
     "flex_rate": Figure("job's rate, in the background over normal", "x", True),
+    "width": Figure("client loop's best width", ""),
     "loads": Figure("loads", ""),
     "outside_llama_cpp": Figure("outside llama.cpp", "%"),
     "memory": Figure("memory", "MB"),

@@ -7,9 +7,10 @@ at 4,000 chunks a second is 31% of a core instead of 6%.
 """
 
 import asyncio
+import secrets
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from urllib.parse import urlsplit
 
 import httptools
@@ -20,6 +21,25 @@ from app.core.errors import ConfigError, CorralError
 
 class BenchError(CorralError):
     """A server refused, failed or broke off a request."""
+
+
+class Form(NamedTuple):
+    """A body that is sent as multipart/form-data."""
+
+    fields: dict[str, str]
+    file: bytes
+
+
+def _encode(body: object) -> tuple[str, bytes]:
+    """A body's content type and bytes."""
+    if not isinstance(body, Form):
+        return "application/json", b"" if body is None else msgspec.json.encode(body)
+    boundary = secrets.token_hex()
+    start = f"--{boundary}\r\nContent-Disposition: form-data; name="
+    head = "".join(f'{start}"{name}"\r\n\r\n{text}\r\n' for name, text in body.fields.items())
+    head += f'{start}"file"; filename="file"\r\n\r\n'
+    payload = head.encode() + body.file + f"\r\n--{boundary}--\r\n".encode()
+    return f"multipart/form-data; boundary={boundary}", payload
 
 
 class _Connection(asyncio.Protocol):
@@ -100,7 +120,7 @@ class Http:
         except ValueError:
             raise ConfigError(f"{url} is not a URL such as http://127.0.0.1:8000.") from None
         self._prefix = parts.path.rstrip("/").removesuffix("/v1")
-        self._headers = f"Host: {parts.netloc}\r\nContent-Type: application/json\r\n"
+        self._headers = f"Host: {parts.netloc}\r\n"
         if api_key:
             self._headers += f"Authorization: Bearer {api_key}\r\n"
         self._idle: list[_Connection] = []
@@ -117,8 +137,8 @@ class Http:
 
     async def stream(self, path: str, body: object, consume: Callable[[bytes], None]) -> None:
         """POST `body`, or GET if it is None. Cancelling the call closes the connection."""
-        method, payload = ("GET", b"") if body is None else ("POST", msgspec.json.encode(body))
-        head = f"{method} {self._prefix}{path} HTTP/1.1\r\n{self._headers}"
+        method, (kind, payload) = "GET" if body is None else "POST", _encode(body)
+        head = f"{method} {self._prefix}{path} HTTP/1.1\r\n{self._headers}Content-Type: {kind}\r\n"
         request = f"{head}Content-Length: {len(payload)}\r\n\r\n".encode() + payload
         connection = await self._connect()
         try:

@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from random import Random
 from string import Formatter
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _CHOICES = {
     "person": "Amara Okafor|Ben Lindgren|Carla Mendes|David Novak|Elena Rossi|Farid Khan|"
@@ -113,6 +116,9 @@ class Texts:
         """Fill all the templates with the same facts, and shuffle them."""
         facts = {name: self._random.choice(options) for name, options in _OPTIONS.items()}
         return [text.format_map(facts) for text in self._random.sample(templates, len(templates))]
+
+    def shuffled(self, items: Sequence[T]) -> list[T]:
+        return self._random.sample(items, len(items))
 
     def essay_request(self) -> str:
         return self._unasked(_ESSAYS)

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from app.bench.agent import agent
+from app.bench.batch import batch
 from app.bench.beside import background_alone, beside
 from app.bench.client import OTHER_MODEL, Client, Reply
 from app.bench.figures import Figures, RunResult, gap_figures, wait
@@ -303,6 +304,7 @@ WORKLOADS = {
         _beside("beside", "default", 4),
         _beside("beside-flex", "flex", 1.5),
         Workload("flex", background_alone, (Goal("flex_rate", bound=0.95),), two_keys=True),
+        Workload("batch", batch, (Goal("seconds", 2, 2),), "-np 16 -c 16384"),
         Workload("embed", embed, (Goal("texts_per_second", 1, 1),), model="embed"),
         Workload("overfull", overfull, (Goal("finished", bound=100),), once=True),
         Workload("revive", revive, _REVIVE_GOALS),
@@ -344,7 +346,7 @@ def choose(typed: Sequence[str], *, peer: bool, embedder: bool, random_model: bo
     if random_model:
         usual = [name for name in GENERAL if name not in NEED_TRAINING]
     elif peer:
-        usual = [name for name in known if name != "full"]
+        usual = [name for name in known if name not in ("full", "batch")]
     else:
         usual = [name for name in GENERAL if embedder or name != "embed"]
     names = {name.strip().lower() for text in typed or usual for name in text.split(",")} - {""}

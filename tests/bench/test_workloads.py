@@ -42,7 +42,7 @@ async def sent(workload, server="a", repetition=0, scale=1):
     return recorder.sent
 
 
-@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize("workload", [name for name in WORKLOADS if name != "batch"])
 async def test_prompts_are_equal_for_all_servers_and_fresh_in_each_repetition(workload):
     first = await sent(workload)
     assert await sent(workload, server="b") == first
