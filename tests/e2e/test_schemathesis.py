@@ -10,6 +10,7 @@ import pytest
 from fastapi.openapi.utils import get_openapi
 
 from app.api.routes import ROUTERS
+from tests.api.batches.helpers import line, submit, upload
 from tests.e2e.server import ROOT, serve
 from tests.fakes.hub import mock_hub
 from tests.fakes.tiny_models import write_tiny_model
@@ -41,12 +42,16 @@ def document(monkeypatch):
     return get_openapi(title="Corral", version="0", routes=routes)
 
 
-def with_real_names(document, response_id):
+def with_real_names(document, response_id, spare_file, batch):
     """Left alone, nearly every generated request would stop at an unknown model or id."""
     for name, schema in document["components"]["schemas"].items():
         if name in MANAGED:
             schema["properties"]["model"] = {"anyOf": [{"enum": MANAGED[name]}, {"type": "string"}]}
             schema["examples"] = [{"model": model} for model in MANAGED[name]]
+        elif name == "BatchBody":
+            schema["examples"] = [
+                {"input_file_id": batch.input_file_id, "endpoint": batch.endpoint}
+            ]
         elif name == "KeyName":
             schema["examples"] = [{"name": "spare"}]
         elif name.endswith("Body") and "model" in schema.get("properties", {}):
@@ -55,11 +60,15 @@ def with_real_names(document, response_id):
     known = {
         "/v1/models/{name}": "chat",
         "/v1/responses/{response_id}": response_id,
+        "/v1/files/{file_id}": spare_file,
+        "/v1/files/{file_id}/content": batch.input_file_id,
+        "/v1/batches/{batch_id}": batch.id,
+        "/v1/batches/{batch_id}/cancel": batch.id,
         "/static/{name}": "main.js",
         "/api/blobs/{digest}": "sha256-0",
     }
     for path, value in known.items():
-        name = path.partition("{")[2].removesuffix("}")
+        name = path.partition("{")[2].partition("}")[0]
         parameter = {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
         for operation in document["paths"][path].values():
             queries = [each for each in operation.get("parameters", ()) if each["in"] != "path"]
@@ -135,7 +144,11 @@ def test_generated_requests_break_nothing(tmp_path, document, aim):
             server.http.post("/admin/models/pull", json={"model": name}).raise_for_status()
         server.http.post("/admin/keys", json={"name": "spare"}).raise_for_status()
         stored = server.http.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 1})
-        document, start = with_real_names(document, stored.json()["id"]), len(server.log)
+        batch = submit(server, [line(n, max_tokens=1) for n in range(1000)])
+        server.openai.batches.cancel(batch.id)
+        spare_file = upload(server, b"x").id
+        document = with_real_names(document, stored.json()["id"], spare_file, batch)
+        start = len(server.log)
         if aim == "the engine":
             document = with_sound_prompts(document)
         (tmp_path / "openapi.json").write_text(json.dumps(document))
