@@ -38,7 +38,7 @@ _STORM_EMBED = _CALM_EMBED | {"disconnect": 2}
 _AFTER_A_KILL = ("worker_failed", "unavailable")
 # The soak's reader buffer is small. On a busy machine even a client that reads can fall behind it.
 _LARGER_THAN_THE_BUFFER = ("stall", "outgrow")
-_BATCH_LINES = 360
+_BATCH_LINES = 180
 COUNTERS = (
     "corral_prompt_tokens_total",
     "corral_cached_prompt_tokens_total",
@@ -131,7 +131,8 @@ class Soak:
             alone = {model: self.alone[model] for model in models}
             return Batch(self.server, KEYS["batches"], endpoint, alone, _BATCH_LINES)
 
-        return [start(CHAT, PINNED, "hybrid"), start(EMBEDDINGS, "embed")]
+        # One that began with the pinned model would not meet the other's kill.
+        return [start(CHAT, "hybrid"), start(CHAT, PINNED, "hybrid"), start(EMBEDDINGS, "embed")]
 
     def _check_batch(self, batch):
         try:
