@@ -98,10 +98,8 @@ class Results:
         if reply.status != 200:
             self._add(line, _Result(text, is_error=True))
             return
-        usage = msgspec.json.decode(reply.body, type=_Reply).usage
-        details = usage.completion_tokens_details or usage.output_tokens_details
-        used = caller.record.usage or Usage()
-        self._add(line, _Result(text, False, used, details.get("reasoning_tokens", 0)))
+        usage = caller.record.usage or Usage()
+        self._add(line, _Result(text, False, usage, _reasoning_tokens(reply.body)))
 
     def add_error(self, line: int, custom_id: object, error: CorralError) -> None:
         """For a line that reached no route."""
@@ -144,6 +142,16 @@ class Results:
     async def _in_thread(self, work: Callable[[], T]) -> T:
         with self._store.explaining():
             return await asyncio.wrap_future(_thread.submit(work))
+
+
+def _reasoning_tokens(body: bytes) -> int:
+    try:
+        usage = msgspec.json.decode(body, type=_Reply).usage
+    except msgspec.ValidationError:
+        # Embeddings in llama-server's shape have no usage.
+        return 0
+    details = usage.completion_tokens_details or usage.output_tokens_details
+    return details.get("reasoning_tokens", 0)
 
 
 def _add_up(batch: Batch, before: Batch, results: Sequence[_Result]) -> None:

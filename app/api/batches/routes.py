@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Annotated, Any, Generic, Literal, TypeVar, cast
+from typing import Annotated, Any, Generic, Literal, TypeVar, cast, get_args
 
 from fastapi import Depends, Query, Request
 from fastapi.responses import FileResponse
@@ -37,6 +37,7 @@ from app.service.threads import in_thread
 router = json_router(tags=["OpenAI"])
 
 T = TypeVar("T", FileObject, Batch)
+Purpose = Literal["batch", "assistants", "fine-tune", "vision", "user_data", "evals"]
 
 _LONGEST_FILENAME = 255
 _LONGEST_WINDOW = 7 * DAY
@@ -46,7 +47,7 @@ _FORM = {
     "required": ["file", "purpose"],
     "properties": {
         "file": {**_TEXT, "format": "binary"},
-        "purpose": {**_TEXT, "default": "batch"},
+        "purpose": {**_TEXT, "enum": list(get_args(Purpose)), "default": "batch"},
         "expires_after[anchor]": {**_TEXT, "enum": ["created_at"]},
         "expires_after[seconds]": {"type": "integer"},
     },
@@ -64,13 +65,13 @@ class Expiry(Body):
     """How long a file is kept."""
 
     anchor: Literal["created_at"] = "created_at"
-    seconds: int = Field(LIFETIME, ge=3600, le=LIFETIME)
+    seconds: int = Field(default=LIFETIME, ge=3600, le=LIFETIME)
 
 
 class FileFields(Body):
     """What a form says about its file. Only a file for a batch can be used here."""
 
-    purpose: Literal["batch", "assistants", "fine-tune", "vision", "user_data", "evals"]
+    purpose: Purpose
     expires_after: Expiry
 
 
@@ -248,7 +249,7 @@ async def create_batch(
         raise no_room(limits.files_size_per_key)
     with runner.store.explaining():
         total, names = await in_thread(lambda: _survey(path, body.endpoint, limits))
-    found = await find_models(pool, body.endpoint, names)
+    found = await find_models(pool, body.endpoint, names, caller.models)
     models = sorted({model for model, _ in found.values()})
     batch = StoredBatch(
         id=new_id("batch_"),

@@ -1,6 +1,7 @@
 """Takes one batch from wherever it was left to its end."""
 
 import asyncio
+import errno
 import logging
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 # A crash repeats the lines that ended within this time, besides those that were running.
 _COMMIT_SECONDS = 0.25
 _RETRY_SECONDS = 1.0
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _MOST_PENDING_BYTES = 4 * 2**20
 
 
@@ -61,9 +63,9 @@ class Run:
             with suppress(StateError):
                 await self.results.commit()
             raise
-        except StateError:
-            raise
-        except Exception:
+        except Exception as error:
+            if isinstance(error, StateError) or getattr(error, "errno", None) in _SHORTAGES:
+                raise
             logger.exception("The batch %s cannot go on", self.batch.id)
             message = "The batch cannot go on, and keeps its results so far. The log has the cause."
             self.ending = "failed", CorralError(message, code="internal")

@@ -109,9 +109,9 @@ class BatchRunner:
         """Takes whichever steps the stored batches call for, and says whether any is open."""
         async with self._changing:
             batches = await self.store.open_batches()
-            await self._let_go({batch.id for batch in batches})
+            stopped = await self._let_go({batch.id for batch in batches})
             self._stranded = {b.id: self._stranded[b.id] for b in batches if b.id in self._stranded}
-            for batch in batches:
+            for batch in (each for each in batches if each.id not in stopped):
                 if run := self._runs.get(batch.id) or await self._adopt(batch):
                     run.batch = batch
                     if ending := _ending(batch) or await self._key_ending(batch):
@@ -122,7 +122,9 @@ class BatchRunner:
             await self.store.sweep()
         return bool(batches)
 
-    async def _let_go(self, still_open: set[str]) -> None:
+    async def _let_go(self, still_open: set[str]) -> set[str]:
+        """Releases the batches whose runs have stopped, and returns their ids."""
+        held = set(self._runs)
         for batch_id, run in list(self._runs.items()):
             if run.task.done() if run.task else batch_id not in still_open:
                 if run.task and (error := run.task.exception()):
@@ -130,6 +132,7 @@ class BatchRunner:
                 await self._runs.pop(batch_id).results.close()
                 # Its input file may have been deleted meanwhile.
                 self._swept_at = -math.inf
+        return held - self._runs.keys()
 
     async def _adopt(self, batch: StoredBatch) -> Run | None:
         """Servers with other keys or models can share a state folder, and must fail no lines."""
@@ -149,7 +152,7 @@ class BatchRunner:
         return None
 
     async def _lacking(self, batch: StoredBatch) -> str | None:
-        found = await find_models(self._state.pool, batch.endpoint, batch.models)
+        found = await find_models(self._state.pool, batch.endpoint, batch.models, None)
         return next((model for model in batch.models if model not in found), None)
 
     def _hold(self, batch: StoredBatch) -> Run:

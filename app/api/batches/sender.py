@@ -6,7 +6,7 @@ import math
 import time
 import uuid
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -18,6 +18,7 @@ from app.api.batches.input_file import InputFile, Line, LineRequest
 from app.api.batches.objects import BatchError, StoredBatch
 from app.api.batches.results import Results
 from app.core.errors import CorralError, ModelLoadError, WorkerError
+from app.core.loading import Task
 from app.pool.pool import Pool
 
 logger = logging.getLogger(__name__)
@@ -105,7 +106,8 @@ class Sender:
     async def _queues(self, lines: list[Line]) -> list[_Queue]:
         """One for each model and adapter. Those that are loaded come first."""
         pool: Pool = self._state.pool
-        found = await find_models(pool, self._batch.endpoint, {line.model for line in lines})
+        names = {line.model for line in lines}
+        found = await find_models(pool, self._batch.endpoint, names, self._batch.models)
         has_answered = bool(self._batch.model and self._batch.request_counts.completed)
         queues: dict[tuple[str | None, str | None], _Queue] = {}
         for line in lines:
@@ -171,15 +173,14 @@ class Sender:
 
 
 async def find_models(
-    pool: Pool, endpoint: str, names: Iterable[str | None]
+    pool: Pool, endpoint: str, names: Iterable[str | None], allowed: Collection[str] | None
 ) -> dict[str | None, tuple[str, str | None]]:
     """The id and the adapter that each name stands for. An unknown name is left out."""
+    task: Task = "embed" if endpoint == "/v1/embeddings" else "generate"
     found = {}
     for name in names:
         try:
-            target = await pool.choose(
-                name, "embed" if endpoint == "/v1/embeddings" else "generate"
-            )
+            target = await pool.choose(name, task, allowed)
             found[name] = target.id, target.adapter
         except CorralError:
             # Every line of a file can have a wrong name of its own.

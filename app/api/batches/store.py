@@ -163,10 +163,8 @@ class BatchStore:
             for (batch_id,) in db.execute("SELECT id FROM batches WHERE expires_at IS NULL"):
                 known |= {path.name for path in self.result_paths(batch_id)}
             for path in self.folder.iterdir():
-                # An upload may still be arriving, and a database may yet be restored.
-                patience = DAY if path.suffix == UPLOAD_SUFFIX else LIFETIME
                 with suppress(FileNotFoundError):
-                    if path.name not in known and path.stat().st_mtime < now() - patience:
+                    if path.name not in known and _is_abandoned(path):
                         path.unlink()
 
         await self._database.write(sweep)
@@ -174,6 +172,13 @@ class BatchStore:
     async def _select(self, query: str, **values: object) -> list[Row]:
         values["now"] = now()
         return await self._database.read(lambda db: db.execute(query, values).fetchall())
+
+
+def _is_abandoned(path: Path) -> bool:
+    """An upload may still be arriving, and a whole file's database may yet be restored."""
+    status = path.stat()
+    is_whole = status.st_size and path.suffix != UPLOAD_SUFFIX
+    return status.st_mtime < now() - (LIFETIME if is_whole else DAY)
 
 
 def sync_folder(folder: Path) -> None:

@@ -221,6 +221,27 @@ def test_revoking_its_key_ends_it(site):
 
 
 @pytest.mark.slow
+def test_its_lines_are_its_key_s_usage_and_wait_for_its_budget(site, tmp_path):
+    keys = {"api_keys": {"guest": "guest"}, "admin_key": "me"}
+    keys["key_limits"] = {"guest": {"daily_tokens": 300, "models": ["chat"]}}
+    models = {"hidden": site.model(tmp_path / "hidden"), "chat": site.script}
+    lines = [*(line(n, user="ann") for n in range(20)), line("hidden", model="hidden")]
+    with site.serve(models, server=keys, key="guest") as server:
+        batch = wait(server, submit(server, lines), lambda now: now.paused)
+        assert (batch.paused["code"], batch.model) == ("insufficient_quota", "chat")
+        assert batch.request_counts.completed < 10
+        server.config_path.write_text(server.config_path.read_text().replace("= 300", "= 9000"))
+        server.process.send_signal(signal.SIGHUP)
+        batch, output, errors = results(server, batch)
+
+        assert (len(output), ids(errors)) == (20, ["hidden"])
+        assert {each["response"]["body"]["service_tier"] for each in output} == {"flex"}
+        (row,) = server.http.get("/admin/usage").json()["data"]
+        assert (row["key"], row["user"], row["requests"]) == ("guest", "ann", 20)
+        assert row["prompt_tokens"] + row["completion_tokens"] == batch.usage.total_tokens
+
+
+@pytest.mark.slow
 def test_without_a_state_folder_the_server_serves_and_says_why(site):
     site.state.write_text("A file is in the way.")
     with site.serve() as server:
