@@ -34,6 +34,11 @@ class Site:
         table = {"state_dir": self.state, **(server or {})}
         return serve_scripted(models or {"chat": self.script}, server=table, **options)
 
+    def half_done(self, server):
+        batch = wait(server, submit(server, HALF_GATED), answered(10))
+        server.wait_until(lambda: len(jobs_of(self.script)) == len(HALF_GATED))
+        return batch
+
     def sql(self, statement):
         with closing(sqlite3.connect(self.state / "corral.db", timeout=60)) as db, db:
             db.execute(statement)
@@ -42,6 +47,10 @@ class Site:
 @pytest.fixture
 def site(tmp_path):
     return Site(tmp_path)
+
+
+def open_lines(server):
+    return server.metric("corral_requests_running") + server.metric("corral_requests_deferred")
 
 
 def reload(server, old, new):
@@ -53,14 +62,14 @@ def reload(server, old, new):
 
 def test_it_survives_kill_9_a_torn_write_and_a_restart(site):
     with site.serve() as server:
-        batch = wait(server, submit(server, HALF_GATED), answered(10))
+        batch = site.half_done(server)
         server.openai.files.delete(batch.input_file_id)
         server.process.kill()
     # As if it had died while it wrote two more results.
     (output,) = site.state.glob("files/*_output.jsonl")
     output.write_bytes(output.read_bytes() + b'{"line": 11}\n{"line": 12, "cust')
     with site.serve() as server:
-        server.wait_until(lambda: server.metric("corral_requests_running") == 10)
+        server.wait_until(lambda: len(jobs_of(site.script)) == 30)
         assert server.metric("corral_batch_lines_left") == 10
     with site.serve() as server:
         site.gate.touch()
@@ -75,7 +84,7 @@ def test_it_survives_kill_9_a_torn_write_and_a_restart(site):
 @pytest.mark.slow
 def test_it_survives_a_killed_worker_and_a_reload(site):
     with site.serve() as server:
-        batch = wait(server, submit(server, HALF_GATED), answered(10))
+        batch = site.half_done(server)
         os.kill(server.model("chat")["pid"], signal.SIGKILL)
         server.wait_until(lambda: len(jobs_of(site.script)) == 30)
         reload(server, '"batch_threads" = 1', '"batch_threads" = 2')
@@ -115,7 +124,7 @@ def test_cancelling_and_expiry_keep_what_is_done(site):
             assert (batch.status, ids(output + errors)) == (status, ids(HALF_GATED))
             assert [each["error"]["code"] for each in errors] == [f"batch_{status}"] * 10
             assert getattr(batch, f"{status}_at")
-        server.wait_until(lambda: server.metric("corral_requests_running") == 20)
+        server.wait_until(lambda: open_lines(server) == 20)
 
         site.sql("UPDATE files SET expires_at = 1")
         site.sql("UPDATE batches SET expires_at = 1 WHERE expires_at IS NOT NULL")
@@ -130,7 +139,8 @@ def test_cancelling_and_expiry_keep_what_is_done(site):
 def test_two_servers_never_run_a_batch_twice(site, tmp_path):
     second = site.model(tmp_path / "second")
     with site.serve() as first, site.serve({"other": second}) as other:
-        batch = wait(other, submit(first, HALF_GATED), answered(10))
+        batch = site.half_done(first)
+        wait(other, batch, answered(10))
         first.process.kill()
         assert "model 'chat'" in wait(other, batch, lambda now: now.paused).paused["message"]
         assert not jobs_of(second)
@@ -179,10 +189,11 @@ def test_a_disk_or_a_share_that_is_full_pauses_it(site):
 @pytest.mark.slow
 def test_it_takes_no_place_from_its_key_and_waits_for_its_own(site):
     limits = {"requests_per_key": 2, "sequences_per_key": 2, "queue_depth": 8}
-    lines = [line(n, "Wait", n=2) for n in range(12)]
+    lines = [line(n, "Wait", n=2) for n in range(4)]
     with site.serve(limits=limits) as server:
         batch = submit(server, lines)
-        server.wait_until(lambda: server.metric("corral_requests_running") == 2)
+        assert wait(server, batch, lambda now: now.paused).paused["code"] == "overloaded"
+        server.wait_until(lambda: jobs_of(site.script))
         assert server.http.post(CHAT, json=line(0, n=2)["body"]).status_code == 200
         site.gate.touch()
 
@@ -208,11 +219,11 @@ def test_each_model_is_loaded_once_and_one_that_fails_is_waited_for(site, tmp_pa
 def test_revoking_its_key_ends_it(site):
     keys = {"api_keys": {"me": "me", "guest": "guest"}, "admin_key": "me"}
     with site.serve(server=keys, key="guest") as server:
-        batch = wait(server, submit(server, HALF_GATED), answered(10))
+        batch = site.half_done(server)
         server.http.headers["authorization"] = "Bearer me"
         reload(server, '"guest" = "guest"', '"guest" = "new"')
         server.wait_until(lambda: server.metric("corral_batches_ended_total", status="failed"))
-        server.wait_until(lambda: not server.metric("corral_requests_running"))
+        server.wait_until(lambda: not open_lines(server))
 
         reload(server, '"guest" = "new"', '"guest" = "guest"')
         server.http.headers["authorization"] = "Bearer guest"
