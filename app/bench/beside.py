@@ -1,13 +1,11 @@
 """Measures what a job that keeps the model full does to a person who chats, and they to it."""
 
 import asyncio
-from dataclasses import replace
 from statistics import mean
 from time import perf_counter
 
 from app.bench.client import Client, Reply
 from app.bench.figures import RunResult
-from app.bench.http import Http
 from app.bench.messages import user
 from app.bench.texts import Texts
 
@@ -63,7 +61,7 @@ class _Job:
     """Keeps `width` short extractions open, under a key of its own."""
 
     def __init__(self, client: Client, texts: Texts, width: int, tier: str) -> None:
-        self._client = replace(client, http=Http(client.http.url, JOB_KEY))
+        self._client = client.with_key(JOB_KEY)
         self._texts, self._width, self._tier = texts, width, tier
         self._replies: list[Reply] = []
         self._ended = asyncio.Semaphore(0)

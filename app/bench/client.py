@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
@@ -154,6 +154,9 @@ class Client:
     http: Http
     model: str
     embedding_model: str
+
+    def with_key(self, api_key: str) -> "Client":
+        return replace(self, http=Http(self.http.url, api_key))
 
     async def chat(self, messages: list[Message], max_tokens: int, **fields: object) -> Reply:
         return await self.fill(Reply(messages), max_tokens, **fields)

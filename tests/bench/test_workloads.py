@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -13,6 +14,7 @@ from app.bench.workloads import WORKLOADS
 
 class Recorder:
     model = "chat"
+    http = Mock()
 
     def __init__(self):
         self.sent = []
@@ -28,6 +30,9 @@ class Recorder:
         reply.begun.set()
         return reply
 
+    def with_key(self, api_key):
+        return self
+
     async def tokenize(self, messages, **fields):
         return [0]
 
@@ -42,7 +47,11 @@ async def sent(workload, server="a", repetition=0, scale=1):
     return recorder.sent
 
 
-@pytest.mark.parametrize("workload", [name for name in WORKLOADS if name != "batch"])
+# How much the others send depends on the server.
+FIXED = [name for name in WORKLOADS if name not in ("batch", "beside", "beside-flex")]
+
+
+@pytest.mark.parametrize("workload", FIXED)
 async def test_prompts_are_equal_for_all_servers_and_fresh_in_each_repetition(workload):
     first = await sent(workload)
     assert await sent(workload, server="b") == first

@@ -120,7 +120,7 @@ class Worker:
         self.running = {}
         self.usage = {}
         self.pausing = set()
-        self.background = False
+        self.background = set()
 
     def serve(self):
         decoder = FrameDecoder(jobs.Command)
@@ -146,7 +146,7 @@ class Worker:
             self.load(command.spec)
         elif isinstance(command, jobs.Submit):
             self.usage[command.id] = ev.Usage()
-            self.background = command.job.background
+            self.background |= {command.id} if command.job.background else set()
             self.running[command.id] = self.run(command.id, command.job)
         elif isinstance(command, jobs.Cancel) and self.running.pop(command.id, None):
             self.report([ev.Finished(command.id, self.usage.pop(command.id), cancelled=True)])
@@ -199,7 +199,7 @@ class Worker:
         prefill = sum(e.prompt_tokens for e in events if isinstance(e, ev.Accepted))
         decode = sum(e.tokens for e in events if isinstance(e, ev.Delta))
         step = ev.Step(
-            background=self.background,
+            background=any(event.job in self.background for event in events),
             prefill_tokens=prefill,
             prefill_seconds=prefill / 1000,
             decode_tokens=decode,
@@ -211,7 +211,12 @@ class Worker:
 
     def report(self, events, step=None):
         cells = sum(u.prompt_tokens + u.generated_tokens for u in self.usage.values())
-        occupancy = ev.Occupancy(running=len(self.running), active_cells=cells, used_cells=cells)
+        occupancy = ev.Occupancy(
+            running=len(self.running),
+            background=len(self.background & self.running.keys()),
+            active_cells=cells,
+            used_cells=cells,
+        )
         self.send(ev.Frame(events, occupancy, step))
 
     def run(self, job_id, job):
