@@ -96,7 +96,8 @@ class Traffic:
             logprobs=0 if is_scored else None,
             score_from=max(0, len(items) - random.randrange(300)) if is_scored else None,
             adapter=earlier.job.adapter if earlier else adapter,
-            tenant=random.choice("ppq"),
+            tenant=(owner := random.choice("pPq")).lower(),
+            background=owner.isupper(),
         )
 
 
