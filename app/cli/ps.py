@@ -83,7 +83,7 @@ def _admin_row(model: dict[str, Any]) -> tuple[object, ...]:
         model["backend"] and f"{model['gpu_layers']}/{model['layers']}",
         ", ".join(f"{device} {format_size(size)}" for device, size in memory.items()) or None,
         model["running"],
-        model["waiting"],
+        model["waiting"] + model["deferred"],
         model["task"],
     )
 

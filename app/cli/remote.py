@@ -10,9 +10,7 @@ import httpx2
 from app.core.errors import CorralError, ForbiddenError, UnauthorizedError
 
 _CONNECT_SECONDS = 5
-_KEY_ADVICE = (
-    "The server needs a valid key. Pass it with --api-key, CORRAL_API_KEY or CORRAL_ADMIN_KEY."
-)
+_KEY_ADVICE = "Pass a valid key with --api-key, CORRAL_API_KEY or CORRAL_ADMIN_KEY."
 
 
 class ServerClient:
@@ -54,7 +52,9 @@ class ServerClient:
         try:
             with self._client.stream(method, self._url + path, json=body) as response:
                 if response.status_code == httpx2.codes.UNAUTHORIZED:
-                    raise UnauthorizedError(_KEY_ADVICE)
+                    # The server's first sentence has the cause, and the rest is about headers.
+                    cause = json.loads(response.read())["error"]["message"].partition(". ")[0]
+                    raise UnauthorizedError(f"{cause.rstrip('.')}. {_KEY_ADVICE}")
                 if not response.is_success:
                     is_forbidden = response.status_code == httpx2.codes.FORBIDDEN
                     kind = ForbiddenError if is_forbidden else CorralError
