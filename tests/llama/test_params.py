@@ -218,6 +218,8 @@ def test_no_option_is_left_untested():
     }
     # The tests of MTP heads load real ones with these.
     singly |= {"head", "runs_head", "state_snapshots"}
+    # And those of projectors with these.
+    singly |= {"image_max_tokens", "offload_projector"}
     # The scheduler enforces `context`; llama.cpp never sees it.
     assert set(LoadOptions.__struct_fields__) - tabled - singly == {"context"}
 
