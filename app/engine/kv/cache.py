@@ -102,7 +102,7 @@ class KVCache:
         else:
             if source in self._idle:
                 self._touch(source, background)
-            slot = self._open(namespace)
+            slot = self._open(namespace, sparing=source)
         self._hold(slot, background)
         return slot, 0 if source is None else self._resume(source, slot, tokens, length)
 
@@ -188,9 +188,10 @@ class KVCache:
         while len(self._idle) > self._max_idle or self._has_too_many_idle_cells():
             self.evict()
 
-    def evict(self) -> bool:
+    def evict(self, sparing: int | None = None) -> bool:
         """Free the least recently used idle slot, if there is one."""
-        slot = min(self._idle, key=self._idle.__getitem__, default=None)
+        others = (slot for slot in self._idle if slot != sparing)
+        slot = min(others, key=self._idle.__getitem__, default=None)
         if slot is None:
             return False
         if not self._resumes_anywhere(slot) or self._tree.private_cells(slot) >= MIN_SPILL_TOKENS:
@@ -271,9 +272,10 @@ class KVCache:
                 return other
         return None
 
-    def _open(self, namespace: str) -> int:
+    def _open(self, namespace: str, sparing: int | None = None) -> int:
+        """Background work's prefix may be the oldest even when it is about to be shared."""
         if not self._free:
-            self.evict()
+            self.evict(sparing)
         # Recurrent models batch only neighbouring slots, so keep the numbers low and dense.
         slot = min(self._free)
         self._free.remove(slot)

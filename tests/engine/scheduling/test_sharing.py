@@ -192,3 +192,12 @@ def test_a_pause_at_once_needs_no_pass():
     rig.engine.pause(paused, at_once=True)
     assert isinstance(rig.engine.events[-1], Paused)
     assert len(rig.runner.batches) == 1
+
+
+def test_the_prefix_that_a_job_shares_is_not_evicted_for_the_job_s_slot():
+    rig, alone = Rig(FakeRunner(slots=2)), Rig()
+    rig.run([1] * 20, job(background=True))
+    rig.run([2] * 20)
+    sharer = rig.run([1] * 10 + [3], job(background=True))
+    assert rig.end(sharer).usage.cached_tokens == 10
+    assert rig.text(sharer) == alone.text(alone.run([1] * 10 + [3]))
