@@ -146,7 +146,7 @@ async def add_key(body: NewKey, request: Request, keyring: _KeyringDep, pool: Po
     stays_open = request.app.state.settings.server.allow_anonymous
     was_open = not keyring.requires_key
     if not (keyring.stored.ever_used or stays_open or body.force):
-        await _refuse_to_lock_out(ledger)
+        await _refuse_to_lock_out(ledger, is_open=was_open)
     secret = f"sk-corral-{secrets.token_hex(24)}"
     limits = KeyLimits(**body.model_dump(include=set(KeyLimits.model_fields)))
     key = Key(body.name, digest_of(secret), limits, time.time())
@@ -192,13 +192,19 @@ async def usage(
     return json_response({"since": since.date(), "data": rows, "totals": totals})
 
 
-async def _refuse_to_lock_out(ledger: Ledger) -> None:
+async def _refuse_to_lock_out(ledger: Ledger, *, is_open: bool) -> None:
     """The first stored key closes every server that shares the state folder."""
     if days := await ledger.report(today() - _RECENT, ANONYMOUS, ["day"]):
+        # On a server that has keys, `allow_anonymous` would open it, and spare nobody.
+        otherwise = (
+            "To serve them while you hand out keys, set server.allow_anonymous = true and reload."
+            if is_open
+            else "This server already needs a key, so they may be the clients of another that "
+            "shares its state folder. If so, give each server its own server.state_dir."
+        )
         raise InvalidRequestError(
             f"Clients without a key were served as lately as {days[-1]['day']}, and the first key "
-            "would shut them out. To do that, pass --force. To serve them while you hand out "
-            "keys, set server.allow_anonymous = true and reload.",
+            f"would shut them out. To do that, pass --force. {otherwise}",
             param="force",
             code="would_lock_out",
         )

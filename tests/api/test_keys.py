@@ -145,12 +145,15 @@ async def test_the_first_key_locks_nobody_out_by_surprise(start):
     await keyless.usage()
 
     lone = await start(admin_key=None, api_key="root")
-    assert "--force" in (await lone.post("/admin/keys", json={"name": "ann"})).text
+    refusal = (await lone.post("/admin/keys", json={"name": "ann"})).text
+    assert ["--force" in refusal, "state_dir" in refusal] == [True, True]
+    assert "allow_anonymous" not in refusal, "that advice would open this server"
     assert await keyless.status("") == 200
     key = await lone.add("ann", force=True)
     assert await lone.status("root", "/admin/keys") == 200
     assert [await keyless.status("", path) for path in ("/v1/models", "/metrics")] == [401, 401]
     assert await keyless.status(key, "/admin/keys") == 403
+    assert "needs the admin key" in (await lone.get("/admin/keys", headers=bearer(key))).text
     assert await (await start(allow_anonymous=True)).status("") == 200
 
 

@@ -89,8 +89,13 @@ class Keyring:
     async def refresh(self, *, force: bool = False) -> None:
         """Follow the changes that this or another server has made to the stored keys."""
         if await self.stored.refresh(force=force):
-            before = self.names
+            before, was_open = self.names, not self.requires_key
             self._combine()
+            if was_open and self.requires_key:
+                logger.warning(
+                    "Requests need a key, because one has been stored in server.state_dir. "
+                    "If that was meant for another server, give each its own folder."
+                )
             if self.names != before:
                 self.on_change()
 
@@ -177,7 +182,8 @@ class Keyring:
         is_own = caller.key_digest and only_reads and path in _OWN_PATHS
         if path.startswith(_ADMIN_PATHS) and not caller.is_admin and not is_own:
             error = ForbiddenError if caller.key_digest else UnauthorizedError
-            if self._server.admin_key or not caller.key_digest:
+            has_admin = any(self._holding(Caller(), key).is_admin for key in self.keys.values())
+            if has_admin or not caller.key_digest:
                 raise error("This route needs the admin key, sent as 'Authorization: Bearer KEY'.")
             raise error(
                 "This route needs an admin key, and this key is not one. "
