@@ -33,5 +33,5 @@ def file_part(data: str | None, name: str, param: str) -> File | Unreadable:
 
 
 def not_inline(kind: str, param: str) -> Unreadable:
-    problem = "does not hold its content, and this server keeps no files. Send the data itself"
+    problem = "does not hold its content, and only batches read uploads. Send the data itself"
     return Unreadable(kind, param, problem)

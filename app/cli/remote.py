@@ -10,7 +10,10 @@ import httpx2
 from app.core.errors import CorralError, ForbiddenError, UnauthorizedError
 
 _CONNECT_SECONDS = 5
-_KEY_ADVICE = "Pass a valid key with --api-key, CORRAL_API_KEY or CORRAL_ADMIN_KEY."
+_KEY_ADVICE = (
+    "Pass a valid key with --api-key, CORRAL_API_KEY or CORRAL_ADMIN_KEY. "
+    "Only one is sent, so check both variables."
+)
 
 
 class ServerClient:
@@ -18,7 +21,7 @@ class ServerClient:
 
     def __init__(self, url: str, api_key: str | None) -> None:
         # People paste the address that they give to OpenAI's SDK.
-        self._url = url.rstrip("/").removesuffix("/v1")
+        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._client = httpx2.Client(
             headers={b"authorization": f"Bearer {api_key}".encode()} if api_key else {},
             # A first reply may wait for a download.

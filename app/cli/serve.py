@@ -47,6 +47,9 @@ def serve(
     gc.enable()
 
     configure_logging()
+    for name in sources or ():
+        if name.lower().endswith(".toml"):
+            raise ConfigError(f"{name} is a config file, and not a model. Put --config before it.")
     if context is not None and not sources:
         raise ConfigError("--context needs a SOURCE. In a file, set context in the model's table.")
     flags = {

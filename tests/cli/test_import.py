@@ -171,6 +171,13 @@ def test_names_and_sources(command, name, aliases, source):
     assert (result.name, len(result.model.aliases), result.model.source) == (name, aliases, source)
 
 
+def test_a_chat_model_that_was_served_for_embeddings_still_embeds(tiny_model):
+    assert imported(f"llama-server -m {tiny_model} --embedding").model.pooling == "mean"
+    assert (
+        imported(f"llama-server -m {tiny_model} --embedding --pooling last").model.pooling == "last"
+    )
+
+
 def test_adapters(folder):
     model = imported("llama-server -m m.gguf --lora a.gguf --lora-scaled b/a.gguf:0.5").model
     adapters = [(each.path, each.scale, each.fixed) for each in model.adapters.values()]

@@ -138,6 +138,7 @@ def test_sources_and_flags_become_settings(corral, monkeypatch, tmp_path):
         (["--config", "keys.toml"], "keys.txt: No such file"),
         (["--config", "tls.toml", "--port", 0], "must be a matching pair of PEM files"),
         (["a/m.gguf", "b/m.gguf"], 'would both be called "m"'),
+        (["keys.toml"], "Put --config before it"),
         (["--context", 64], "--context needs a SOURCE"),
         (["--port", 99999], "command line: server.port = 99999"),
     ],

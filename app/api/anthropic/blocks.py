@@ -41,7 +41,7 @@ class UrlSource(Body):
 
 
 class FileSource(Body):
-    """A reference to an uploaded file. This server keeps no files, so it cannot be read."""
+    """A reference to an uploaded file. Only batches read those."""
 
     type: Literal["file"]
 

@@ -179,12 +179,15 @@ def _folder(path: Path) -> dict[str, str]:
 
 def _model(draft: Draft, options: Options, name: str = "") -> None:
     _source(draft, options, name)
-    if (embedding := options.take("embedding")) and embedding.value:
-        draft.comment(embedding, embedding.rule.why)
+    embedding = options.take("embedding")
     for part in (_companions, _load_options, _chat, _sampler_lists):
         part(draft, options)
     sizes = Options(options.take_all("ctx-size", "parallel", "kv-unified", "kv-unified-per-slot"))
     draft.apply(options)
+    if embedding and embedding.value and draft.header and draft.generates:
+        draft.set("pooling", "mean", f"{embedding}, on a model that has no pooling of its own")
+    elif embedding and embedding.value:
+        draft.comment(embedding, embedding.rule.why)
     generates = draft.generates and not (embedding and embedding.value)
     _sizes(draft, sizes, generates)
     if generates:
