@@ -1,6 +1,5 @@
 """Builds each step's batch from the running sequences, and records its outcome."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -85,7 +84,8 @@ class Scheduler:
         self._shares = TimeShares()
         # The tenants whose last pass was a prefill.
         self._prefilled_last: set[str] = set()
-        self._since_people = math.inf
+        # A model is often loaded for a person, whose request comes just behind the waiting jobs.
+        self._since_people = 0.0
 
     @property
     def is_held(self) -> bool:

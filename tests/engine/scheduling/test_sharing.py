@@ -123,7 +123,15 @@ def test_a_long_prompt_gets_its_share_beside_many_keys_streams(monkeypatch, devi
     assert seconds(6) <= 3.2 * seconds(0)
 
 
+def test_a_fresh_worker_starts_background_work_with_a_short_pass(monkeypatch):
+    rig = Clocked(monkeypatch, CPU)
+    rig.step_job(background=True)
+    assert rig.runner.tokens_run == 64
+
+
 def test_with_nobody_there_background_work_runs_the_same_passes(monkeypatch):
+    monkeypatch.setattr("app.engine.scheduling.scheduler._WARY_SECONDS", 0)
+
     def passes(background):
         rig = Clocked(monkeypatch, CPU)
         while rig.finished < 40:
