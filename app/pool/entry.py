@@ -124,6 +124,8 @@ class PoolEntry:
         self.exiting: asyncio.Task[None] | None = None
         # Gives the fraction of the download or the load that is done.
         self.progress: Callable[[], float] | None = None
+        # While its load waits for people to leave other models, this wakes that load.
+        self.standing_back: asyncio.Event | None = None
         self.failures = Failures(model, self.metrics)
         self.watch = FileWatch(lambda: self.busy, self._file_changed)
         self.idle = IdleTimer(self._advance)

@@ -74,7 +74,6 @@ class Loader:
         self._turn_began = 0.0
         self._swap_timer: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
-        self._standing_back: WeakKeyDictionary[PoolEntry, asyncio.Event] = WeakKeyDictionary()
         # The GPU memory of workers that have exited, each with the time until which it is awaited.
         self._returning: list[tuple[float, Memory]] = []
         self._abandoned: WorkerClient | None = None
@@ -86,8 +85,8 @@ class Loader:
         if entry.needs_load:
             entry.begin_load(partial(self._load_whole_files, entry))
         self._changed.set()
-        if changed := self._standing_back.get(entry):
-            changed.set()
+        if entry.standing_back:
+            entry.standing_back.set()
 
     def worker_exited(self, memory: Memory) -> None:
         """Count on this memory coming back, so that no model is evicted while the driver lags."""
@@ -132,12 +131,15 @@ class Loader:
 
     async def _stand_back(self, entry: PoolEntry, until: float) -> None:
         """Wait, with no lock held, for as long as only background work wants the model."""
-        changed = self._standing_back[entry] = asyncio.Event()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(until - time.monotonic()):
-                while entry.demand.waiters and not entry.demand.people_wait:
-                    await changed.wait()
-                    changed.clear()
+        changed = entry.standing_back = asyncio.Event()
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(until - time.monotonic()):
+                    while entry.demand.waiters and not entry.demand.people_wait:
+                        await changed.wait()
+                        changed.clear()
+        finally:
+            entry.standing_back = None
 
     async def _load_in_turn(
         self, entry: PoolEntry, sources: Sources, shrink: bool

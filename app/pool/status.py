@@ -5,7 +5,7 @@ import time
 from app.core.devices import merge_memory
 from app.core.events import Occupancy
 from app.core.loading import MemoryUse, Task
-from app.core.status import DeviceMemory, ModelStatus
+from app.core.status import DeviceMemory, ModelStatus, State
 from app.hub.facts import ModelFacts
 from app.pool.entry import PoolEntry
 from app.pool.names import selectable_adapters
@@ -28,10 +28,11 @@ def status_of(entry: PoolEntry, facts: ModelFacts | None) -> ModelStatus:
     background = instance.worker.background_jobs if instance else 0
     running_background = min(occupancy.background, background)
     running_people = min(occupancy.running - occupancy.background, jobs - background)
+    state: State = "ready" if entry.state == "draining" else entry.state
     now = time.monotonic()
     return ModelStatus(
         id=entry.id,
-        state="ready" if entry.state == "draining" else entry.state,
+        state="unloaded" if entry.standing_back else state,
         pid=instance.worker.pid if instance else None,
         progress=entry.progress() if entry.progress else None,
         error=entry.failures.message,

@@ -21,7 +21,8 @@ async def h(tmp_path, monkeypatch):
 
 
 async def stands_back(h, name):
-    await until(lambda: h.entry(name) in h.pool._loader._standing_back)
+    await until(lambda: h.entry(name).standing_back)
+    assert h.status(name).state == "unloaded"
 
 
 async def test_it_gives_up_its_model_at_once_and_waits_for_the_person_to_leave(h):
