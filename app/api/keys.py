@@ -183,7 +183,11 @@ async def usage(
         BeforeValidator(relative_to_now(-1)),
         Query(description='A date, or a time ago such as "7d".', validate_default=True),
     ] = "7d",  # type: ignore[assignment]
-    by: Annotated[tuple[Column, ...], Query(description="The columns to group by.")] = COLUMNS,
+    by: Annotated[
+        tuple[Column, ...],
+        BeforeValidator(lambda given: ",".join(given).split(",")),
+        Query(description="The columns to group by."),
+    ] = COLUMNS,
 ) -> Response:
     """Gives token counts by day, key, model and user. Only an admin sees those of other keys."""
     ledger: Ledger = request.app.state.ledger

@@ -289,6 +289,7 @@ async def test_usage_is_by_key_model_and_user_and_private(start, folder, monkeyp
     assert (await server.usage(await server.add("ann")))["data"] == []
     assert (await server.usage(by="key"))["data"][0] == {"key": "ann", **totals}
     assert (await server.usage(since="2999-01-01"))["data"] == []
+    assert await server.usage(by="key,model") == await server.usage(by=["key", "model"])
     for query in ("since=lately", "since=7", "by=tenant"):
         assert query.partition("=")[0] in (await server.get(f"/admin/usage?{query}")).text
 

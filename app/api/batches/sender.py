@@ -17,7 +17,7 @@ from app.api.batches.dispatch import Dispatcher, Reply
 from app.api.batches.input_file import InputFile, Line, LineRequest
 from app.api.batches.objects import BatchError, StoredBatch
 from app.api.batches.results import Results
-from app.core.errors import CorralError, ModelLoadError, WorkerError
+from app.core.errors import CorralError, ModelLoadError, ModelNotFoundError, WorkerError
 from app.core.loading import Task
 from app.pool.pool import Pool
 
@@ -62,6 +62,8 @@ class _Queue:
 
     window: Window
     has_answered: bool
+    # The model was here, so only a reload can have taken it away, and another may bring it back.
+    was_found: bool
     lines: deque[Line] = field(default_factory=deque)
     load_deadline: float = math.inf
 
@@ -113,7 +115,7 @@ class Sender:
         for line in lines:
             target = found.get(line.model, (None, None))
             if target not in queues:
-                queues[target] = _Queue(self._windows[target[0]], has_answered)
+                queues[target] = _Queue(self._windows[target[0]], has_answered, line.model in found)
             queues[target].lines.append(line)
         loaded = {None, *(status.id for status in pool.statuses() if status.state == "ready")}
         return [queues[t] for t in sorted(queues, key=lambda t: (t[0] not in loaded, t[0] or ""))]
@@ -159,6 +161,9 @@ class Sender:
             deadline = time.monotonic() + _LOAD_PATIENCE_SECONDS
             queue.load_deadline = min(queue.load_deadline, deadline)
             if not queue.has_answered and time.monotonic() > queue.load_deadline:
+                return False
+        elif error.code == ModelNotFoundError.default_code:
+            if not queue.was_found:
                 return False
         elif reply.status not in (429, 503):
             return False

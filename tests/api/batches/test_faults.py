@@ -95,6 +95,20 @@ def test_it_survives_a_killed_worker_and_a_reload(site):
         assert server.metric("corral_batch_lines_total", outcome="completed") == 20
 
 
+def test_it_waits_for_a_model_that_a_reload_has_taken_away(site):
+    # With this queue, it sends two lines at a time.
+    with site.serve(limits={"queue_depth": 8}) as server:
+        batch = submit(server, [line(n, "Wait", model="chat") for n in range(5)])
+        server.wait_until(lambda: open_lines(server) == 2)
+        reload(server, '"chat"', '"renamed"')
+        site.gate.touch()
+        wait(server, batch, lambda each: each.paused)
+        reload(server, '"renamed"', '"chat"')
+        _, output, errors = results(server, batch)
+
+    assert (len(output), errors) == (5, [])
+
+
 @pytest.mark.slow
 def test_a_line_that_crashes_its_worker_fails_alone(site):
     lines = [line(n, "Poison" if n == 7 else "Hi") for n in range(40)]
