@@ -1,6 +1,10 @@
 # `make help` lists the targets; docs/install.md explains the variables.
 
-PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
+ifeq ($(OS),Windows_NT)
+$(error Corral does not run on Windows itself. Run `wsl --install`, and clone it inside WSL2)
+endif
+
+PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$name -c 'import tomllib' 2>/dev/null && echo $$name && break; done)
 BIN := .venv/bin
 INSTALL = $(PYTHON) -m scripts.install
@@ -16,7 +20,7 @@ VULKAN_VENV ?= .venv-vulkan
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help python install install-dev serve lint format test bench bench-step soak lock
+.PHONY: help python install install-dev wheel serve lint format test bench bench-step soak lock
 .PHONY: test-vision test-fuzz test-templates search-turns test-page test-clients test-eval
 .PHONY: test-deploy test-image test-image-vulkan test-ray test-cards test-vulkan
 .PHONY: bundle test-bundle test-selftest test-models test-convert
@@ -31,11 +35,14 @@ python:
 		echo "error: Python 3.11 or later was not found. Install it, or name it with PYTHON=." >&2; \
 		exit 1; }
 
-install: python ## Build llama.cpp and install .venv/bin/corral (BACKEND=auto|cpu|cuda|rocm|vulkan)
+install: python ## Install .venv/bin/corral (BACKEND=auto|cpu|cuda|rocm|vulkan, or WHEEL=path or URL)
 	@$(INSTALL)
 
 install-dev: python ## Install the test and lint tools too
 	@$(INSTALL) dev
+
+wheel: python ## Build llama.cpp into dist/, for other machines (BACKEND=cpu|cuda|rocm|vulkan)
+	@$(PYTHON) -m scripts.wheel
 
 serve: install ## Run the server (ARGS="SOURCE --port 8080")
 	@exec $(BIN)/corral serve $(ARGS)
@@ -92,9 +99,9 @@ test-eval: install-dev $(CLIENTS_VENV) ## Compare lm-evaluation-harness on Corra
 test-fuzz: install-dev $(SCHEMATHESIS_VENV) ## Send Schemathesis's generated requests to every route
 	$(SLOW_TESTS) tests/e2e/test_schemathesis.py
 
-test-deploy: install-dev $(DEPLOY_VENV) ## Check docker/ with its own tools and a real Prometheus
+test-deploy: install-dev $(DEPLOY_VENV) ## Check docker/ and .github/ with their own tools and a real Prometheus
 	$(SLOW_TESTS) tests/deploy/test_validators.py tests/deploy/test_dashboard_schema.py \
-		tests/deploy/test_prometheus.py
+		tests/deploy/test_prometheus.py tests/deploy/test_workflow.py
 
 test-image: install-dev ## Build the CPU image with buildah, and run it (needs root)
 	$(SLOW_TESTS) --capture=no -k '[cpu]' tests/deploy/test_image.py

@@ -1,17 +1,20 @@
 """Brings .venv up to date. It does nothing, quickly, when nothing has changed."""
 
 import argparse
+import ctypes
 import hashlib
 import os
-import shutil
-import subprocess
-import sys
+import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
-from scripts.native import PACKAGE, Native, run
+from scripts.native import PACKAGE, Native, create_venv, run
 from scripts.toolchain import SetupError, Toolchain, exit_without_traceback, say
+
+# What is remembered in place of a backend, once a wheel has been given.
+_GIVEN = "wheel"
 
 
 class Installer:
@@ -24,19 +27,71 @@ class Installer:
         self._lock = root / "requirements.lock"
         self._project = tomllib.loads((root / "pyproject.toml").read_text())
 
-    def install(self, groups: list[str]) -> Native:
-        backend = os.environ.get("BACKEND", "").lower() or self._recall("backend") or "auto"
-        native = Native(self._python, self._pinned_version(), Toolchain.for_backend(backend))
-        self._create_venv()
-        # First, or pip would compile the bindings by itself, with none of our flags.
-        self._once("llama-cpp", native.key, lambda: self._install_wheel(native.wheel()))
-        self._remember("backend", backend)
+    def install(self, groups: list[str]) -> None:
+        # The bindings come first, or pip would compile them by itself, with none of our flags.
+        if wheel := os.environ.get("WHEEL"):
+            self._install_given(wheel)
+        elif self._backend() != _GIVEN:
+            self._install_compiled()
+        elif not self._recall("llama-cpp").startswith(f"{self._pinned_version()} "):
+            raise SetupError(
+                f"The wheel in {self._venv} is not {PACKAGE} {self._pinned_version()}. Give one "
+                "that is with WHEEL=, or compile it with BACKEND=auto."
+            )
         self._install_packages("corral", ["--editable", str(self._root)])
         for group in groups:
             self._install_packages(group, self._project["dependency-groups"][group])
         # pip compiles no editable package, and under PYTHONDONTWRITEBYTECODE nor would Python.
         run(self._python, "-m", "compileall", "-q", self._root / "app")
-        return native
+
+    def native(self) -> Native:
+        backend = "auto" if self._backend() == _GIVEN else self._backend()
+        return Native(self._python, self._pinned_version(), Toolchain.for_backend(backend))
+
+    def _backend(self) -> str:
+        return os.environ.get("BACKEND", "").lower() or self._recall("backend") or "auto"
+
+    def _install_compiled(self) -> None:
+        native = self.native()
+        self._create_venv()
+        self._once("llama-cpp", native.key, lambda: self._install_wheel(str(native.wheel())))
+        self._remember("backend", self._backend())
+
+    def _install_given(self, wheel: str) -> None:
+        if os.environ.get("BACKEND"):
+            raise SetupError(
+                "A wheel has its backend built in, so give WHEEL or BACKEND, not both."
+            )
+        version = self._pinned_version()
+        if "://" in wheel:
+            name, identity = Path(unquote(urlsplit(wheel).path)).name, wheel
+        elif (path := Path(wheel).expanduser().resolve()).is_file():
+            wheel, name, identity = str(path), path.name, f"{path} {path.stat().st_mtime_ns}"
+        else:
+            raise SetupError(f"WHEEL={wheel} is neither a file nor a URL.")
+        prefix = f"{PACKAGE.replace('-', '_')}-{version}"
+        if not re.fullmatch(rf"{re.escape(prefix)}[-+].*\.whl", name):
+            raise SetupError(f"WHEEL names {name}, but Corral needs {prefix}-*.whl, by that name.")
+
+        def install() -> None:
+            self._install_wheel(wheel)
+            self._check_it_loads()
+
+        self._create_venv()
+        # A digest, since a URL may hold a password.
+        self._once("llama-cpp", f"{version} {_digest(identity)}", install)
+        self._remember("backend", _GIVEN)
+
+    def _check_it_loads(self) -> None:
+        """A wheel's name does not say which glibc and libstdc++ it was built for."""
+        for library in self._venv.glob("lib/python*/site-packages/llama_cpp/lib/libllama.so"):
+            try:
+                ctypes.CDLL(str(library))
+            except OSError as error:
+                raise SetupError(
+                    f"This wheel does not load here ({error}). Use one for this machine's GPU, "
+                    "built on a system no newer than this one, or compile with BACKEND=auto."
+                ) from None
 
     def _pinned_version(self) -> str:
         requirements: list[str] = self._project["project"]["dependencies"]
@@ -48,17 +103,12 @@ class Installer:
         if self._venv.exists():
             raise SetupError(f"{self._python} is gone. Delete {self._venv} and try again.")
         say(f"Creating {self._venv}.")
-        if subprocess.run([sys.executable, "-m", "venv", self._venv], stdout=2).returncode:
-            shutil.rmtree(self._venv, ignore_errors=True)
-            raise SetupError(
-                "Python could not create a virtual environment. "
-                "On Debian and Ubuntu, run `apt install python3-venv`."
-            )
+        create_venv(self._venv)
 
-    def _install_wheel(self, wheel: Path) -> None:
-        say(f"Installing {wheel}.")
+    def _install_wheel(self, wheel: str) -> None:
+        say(f"Installing {Path(urlsplit(wheel).path).name if '://' in wheel else wheel}.")
         # Every backend's wheel has the same name and version, so pip must be forced.
-        self._pip("--force-reinstall", "--no-deps", str(wheel))
+        self._pip("--force-reinstall", "--no-deps", wheel)
 
     def _install_packages(self, name: str, requirements: list[str]) -> None:
         def install() -> None:
@@ -66,7 +116,7 @@ class Installer:
             self._pip("--constraint", str(self._lock), *requirements)
 
         recipe = repr((requirements, self._project["project"], self._lock.read_text()))
-        self._once(f"packages-{name}", hashlib.sha256(recipe.encode()).hexdigest(), install)
+        self._once(f"packages-{name}", _digest(recipe), install)
 
     def _pip(self, *arguments: str) -> None:
         run(self._python, "-m", "pip", "install", "-q", "--disable-pip-version-check", *arguments)
@@ -88,6 +138,10 @@ class Installer:
         stamp.write_text(value)
 
 
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help="dependency groups of pyproject.toml to add")
@@ -98,8 +152,10 @@ def main() -> None:
     arguments = parser.parse_args()
     with exit_without_traceback():
         root = Path(__file__).resolve().parent.parent
-        native = Installer(root, arguments.venv).install(arguments.groups)
+        installer = Installer(root, arguments.venv)
+        installer.install(arguments.groups)
         if arguments.path:
+            native = installer.native()
             print(native.peer() if arguments.path == "peer" else native.source())
 
 

@@ -6,19 +6,25 @@ pip's own cache ignores CMAKE_ARGS, so it would hand a CPU wheel to someone who 
 import fcntl
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from scripts.toolchain import SetupError, Toolchain, say
+from scripts import cuda
+from scripts.toolchain import SetupError, Toolchain, c_compiler, say
 
 PACKAGE = "llama-cpp-python"
 _LEAN = Path(__file__).with_name("lean.cmake")
-_DURATIONS = {"cpu": "about 4 minutes on 2 cores", "vulkan": "10 to 20 minutes on 2 cores"}
+_CONTAINED = Path(__file__).with_name("contained.cmake")
+# On 2 cores, for one kind of card.
+_MINUTES = {"cpu": 4, "vulkan": 15, "cuda": 25, "rocm": 25}
 PEER_FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
     # The folder is renamed after the build, so its libraries must be found by a relative path.
@@ -47,6 +53,8 @@ class Native:
     def key(self) -> str:
         """A name for the build, which differs whenever the compiled code would."""
         recipe = repr((self._toolchain, _LEAN.read_text()))
+        if self._toolchain.portable or self._toolchain.backend == "cuda":
+            recipe += _CONTAINED.read_text()
         digest = hashlib.sha256(recipe.encode()).hexdigest()[:12]
         return f"{self._version}-{self._toolchain.backend}-{digest}"
 
@@ -63,24 +71,61 @@ class Native:
         return cached(f"peer-{self.key}", self._build_peer) / "bin" / "llama-server"
 
     def _build_wheel(self, output: Path, scratch: Path) -> None:
-        environment = self._toolchain.environment()
-        backend = self._toolchain.backend
-        duration = _DURATIONS.get(backend, "up to an hour")
-        say(f"Compiling llama.cpp for {backend}. This takes {duration}, once per machine.")
-        say("docs/install.md shows how to use a prebuilt wheel instead.")
-        # A copy, since CMAKE_ARGS is split at spaces and the checkout's path may have some.
-        lean = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={shutil.copy(_LEAN, scratch)}"
-        environment["CMAKE_ARGS"] = shlex.join([lean, *self._toolchain.flags])
-        arguments = ["wheel", "--no-cache-dir", "--wheel-dir", str(output), *self._from_source()]
-        run(self._python, "-m", "pip", *arguments, environment=environment)
+        toolchain = self._toolchain
+        fetched = self._fetched_cuda()
+        environment = toolchain.environment(fetched)
+        # A copy, since the build writes into it. Its fixed place beside `build` lets ccache hit.
+        source = shutil.copytree(self.source().parents[1], scratch / "source", symlinks=True)
+        # Copies, since CMAKE_ARGS is split at spaces and the checkout's path may have some.
+        lean, contained = (shutil.copy(path, scratch) for path in (_LEAN, _CONTAINED))
+        include = contained if toolchain.portable or fetched else lean
+        environment |= {
+            "CMAKE_ARGS": shlex.join(
+                [f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={include}", *toolchain.flags]
+            ),
+            "SKBUILD_BUILD_DIR": str(scratch / "build"),
+            "SKBUILD_CMAKE_VERBOSE": "false",
+        }
+        if toolchain.portable:
+            say(f"Compiling llama.cpp for {toolchain.backend}, for other machines.")
+        else:
+            say(
+                f"Compiling llama.cpp for {toolchain.backend}, once per machine. On 2 cores this "
+                f"takes about {_MINUTES[toolchain.backend]} minutes; docs/install.md shows how to "
+                "use a wheel instead."
+            )
+        arguments = ["--no-cache-dir", "--wheel-dir", output, "--verbose", "--no-deps", source]
+        _compile(self._python, "-m", "pip", "wheel", *arguments, environment=environment)
+
+    def _fetched_cuda(self) -> Path | None:
+        if not self._toolchain.fetches_cuda():
+            return None
+        return cached(f"cuda-{cuda.VERSION}", self._fetch_cuda)
+
+    def _fetch_cuda(self, output: Path, scratch: Path) -> None:
+        compiler = c_compiler()
+        say(
+            f"Downloading NVIDIA's compiler and libraries for {cuda.PYPI} from PyPI, 1 GB unpacked."
+        )
+        packages = output.with_name("packages")
+        options = ["--no-cache-dir", "--only-binary=:all:", "--no-warn-conflicts"]
+        run(self._python, "-m", "pip", "install", *options, "--target", packages, cuda.PACKAGES)
+        for part in (packages / cuda.FOLDER).iterdir():
+            part.rename(output / part.name)
+        cuda.add_link_names(output)
+        source, stub = scratch / "stub.c", output / "lib/stubs/libcuda.so"
+        source.write_text(cuda.driver_stub(output))
+        stub.parent.mkdir()
+        run(*compiler, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", stub, source)
 
     def _fetch_source(self, output: Path, scratch: Path) -> None:
         say(f"Downloading the source of {PACKAGE} {self._version}.")
-        run(self._python, "-m", "pip", "download", "-q", "--dest", scratch, *self._from_source())
+        wanted = ["--no-deps", "--no-binary", PACKAGE, f"{PACKAGE}=={self._version}"]
+        run(self._python, "-m", "pip", "download", "-q", "--dest", scratch, *wanted)
         run("tar", "-xzf", next(scratch.glob("*.tar.gz")), "-C", output)
 
     def _build_peer(self, output: Path, scratch: Path) -> None:
-        environment = self._toolchain.environment()
+        environment = self._toolchain.environment(self._fetched_cuda())
         source = self.source()
         say("Compiling llama-server. For the CPU this takes about 12 minutes on 2 cores, once.")
         if not (shutil.which("cmake") and shutil.which("ninja")):
@@ -91,8 +136,14 @@ class Native:
         run("cmake", "--build", scratch, "--target", "llama-server", environment=environment)
         shutil.move(scratch / "bin", output)
 
-    def _from_source(self) -> list[str]:
-        return ["--no-deps", "--no-binary", PACKAGE, f"{PACKAGE}=={self._version}"]
+
+def create_venv(folder: Path) -> None:
+    if subprocess.run([sys.executable, "-m", "venv", folder], stdout=2).returncode:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise SetupError(
+            "Python could not create a virtual environment. "
+            "On Debian and Ubuntu, run `apt install python3-venv`."
+        )
 
 
 def run(*command: str | Path, environment: Mapping[str, str] | None = None) -> None:
@@ -104,6 +155,25 @@ def run(*command: str | Path, environment: Mapping[str, str] | None = None) -> N
         raise SetupError(f"{words[0]} was not found. Install it and try again.") from None
     except subprocess.CalledProcessError:
         raise SetupError(f"This command failed; its reason is above: {shlex.join(words)}") from None
+
+
+def _compile(*command: str | Path, environment: Mapping[str, str]) -> None:
+    """Runs a build and shows its progress. The rest of its output is shown if it fails."""
+    words = [str(word) for word in command]
+    log, shown, started = [], 0, time.monotonic()
+    with subprocess.Popen(
+        words, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+    ) as process:
+        for line in process.stdout or ():
+            # Ninja counts steps, and make prints a percentage.
+            if not (step := re.match(r"\s*\[ *(\d+)(?:/(\d+)|%)\] ", line)):
+                log.append(line)
+            elif (percent := 100 * int(step[1]) // int(step[2] or 100)) >= shown + 2:
+                shown = percent
+                say(f"Compiled {percent}% in {(time.monotonic() - started) / 60:.1f} minutes.")
+    if process.returncode:
+        sys.stderr.writelines(log)
+        raise SetupError(f"This command failed; its reason is above: {shlex.join(words)}")
 
 
 def cached(name: str, build: Callable[[Path, Path], None]) -> Path:

@@ -4,6 +4,7 @@ Without this a build would stop many minutes in, with an error that names no pac
 """
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -40,6 +41,29 @@ def missing_for_cuda(nvcc: Sequence[str], flags: Sequence[str]) -> list[str]:
     return _missing(nvcc, parts)
 
 
+def compiles_cuda(nvcc: Sequence[str]) -> bool:
+    """Whether nvcc works at all. An old one refuses a new GCC, and a new glibc's headers."""
+    return _links([*nvcc, "-x", "cu"])
+
+
+def missing_for_rocm(hipconfig: str, compiler: Sequence[str]) -> list[str]:
+    """Each part that this ROCm lacks, with its package in AMD's repository and in Debian."""
+    version = re.match(r"(\d+)\.(\d+)", output(hipconfig, "--version"))
+    if version and (int(version[1]), int(version[2])) < (6, 3):
+        return [f"ROCm 6.3 or later (this is {version[0]})"]
+    parts = [
+        _Part("HIP's headers", "hip-dev or libamdhip64-dev", _has("hip/hip_runtime.h")),
+        _Part("hipBLAS", "hipblas-dev or libhipblas-dev", _has("hipblas/hipblas.h")),
+        _Part("rocBLAS", "rocblas-dev or librocblas-dev", _has("rocblas/rocblas.h")),
+    ]
+    return _missing([*compiler, f"-I{output(hipconfig, '-R')}/include"], parts)
+
+
+def compiles_every_arm_kernel(compiler: Sequence[str]) -> bool:
+    """The newest of ggml's Arm kernels need GCC 14."""
+    return _links([*compiler, "-march=armv9.2-a+sme"])
+
+
 def missing_for_vulkan(compiler: Sequence[str]) -> list[str]:
     """Each part that is neither in VULKAN_SDK nor on the system, with its Debian package."""
     sdk = os.environ.get("VULKAN_SDK")
@@ -52,6 +76,15 @@ def missing_for_vulkan(compiler: Sequence[str]) -> list[str]:
     ]
     glslc = (sdk and shutil.which("glslc", path=f"{sdk}/bin")) or shutil.which("glslc")
     return ([] if glslc else ["glslc (package glslc)"]) + _missing([*compiler, *search], parts)
+
+
+def output(*command: str) -> str:
+    """What a command prints, or nothing if it is missing or fails."""
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.strip()
 
 
 def _has(header: str) -> str:

@@ -1,79 +1,29 @@
 """The installer, with stand-ins for pip and for the vendors' tools."""
 
 import re
+import subprocess
+import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
+from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from scripts import lavapipe, toolchain
 from scripts.install import Installer
 from scripts.toolchain import SetupError, Toolchain
+from tests.scripts.machine import (
+    ROOT,
+    VERSION,
+    installed_flags,
+    verbs,
+    write_program,
+    write_vulkaninfo,
+)
 
-ROOT = Path(__file__).parents[2]
-# Logs each call, and leaves a wheel that holds the flags it was built with.
-FAKE_PYTHON = """
-[ "$2" != compileall ] || { echo "$4" > "$CALLS.compiled"; exit; }
-echo "$3 $*" >> "$CALLS"
-[ -z "$BROKEN" ] || exit 1
-[ "$3" != wheel ] || echo "$CMAKE_ARGS epoch=$SOURCE_DATE_EPOCH" > "$6/llama.whl"
-"""
+pytestmark = pytest.mark.usefixtures("tools")
 
-
-def write_program(path, body=""):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"#!/bin/sh\n{body}\n")
-    path.chmod(0o755)
-
-
-@pytest.fixture(autouse=True)
-def tools(tmp_path, monkeypatch):
-    """The only folder on PATH, on a machine with compilers and no GPU."""
-    folder = tmp_path / "bin"
-    for compiler in "cc", "c++":
-        write_program(folder / compiler)
-    for name in "BACKEND", "CC", "CXX", "CUDACXX", "VULKAN_SDK", *toolchain._SEARCH_VARIABLES:
-        monkeypatch.delenv(name, raising=False)
-    for name in "CUDA_HOME", "ROCM_PATH", "BUILD_CACHE", "CALLS":
-        monkeypatch.setenv(name, str(tmp_path / name))
-    monkeypatch.setenv("PATH", str(folder))
-    monkeypatch.setattr(toolchain, "_AMD_NODES", tmp_path / "nodes")
-    monkeypatch.setattr(toolchain, "_RENDER_NODES", tmp_path / "dri")
-    return folder
-
-
-@pytest.fixture
-def install(tmp_path):
-    """Installs into a checkout, and returns what pip was asked to do."""
-
-    def run(checkout="checkout", venv=".venv"):
-        root = tmp_path / checkout
-        if not (root / venv).exists():
-            write_program(root / venv / "bin/python", FAKE_PYTHON)
-            for name in "pyproject.toml", "requirements.lock":
-                (root / name).write_text((ROOT / name).read_text())
-        calls = tmp_path / "CALLS"
-        calls.write_text("")
-        Installer(root, venv).install([])
-        return calls.read_text().splitlines()
-
-    return run
-
-
-def write_vulkaninfo(tools, *types):
-    lines = [f"echo 'deviceType = PHYSICAL_DEVICE_TYPE_{name}'" for name in types]
-    write_program(tools / "vulkaninfo", "\n".join(lines))
-
-
-def verbs(calls):
-    return [call.split()[0] for call in calls]
-
-
-def installed_flags(calls):
-    forced = next(call for call in calls if "--force-reinstall" in call)
-    return Path(forced.split("--no-deps ")[1]).read_text()
+WHEEL = f"llama_cpp_python-{VERSION}-1cpu-py3-none-linux_x86_64.whl"
 
 
 @pytest.mark.parametrize(
@@ -81,14 +31,14 @@ def installed_flags(calls):
     [
         ([], 0, "cpu"),
         (["nvcc"], 0, "cpu"),
-        (["nvidia-smi"], 0, "cpu"),
+        (["nvidia-smi"], 0, "cuda"),
         (["nvidia-smi", "nvcc"], 0, "cuda"),
         (["hipconfig"], 0, "cpu"),
         ([], 110000, "cpu"),
         (["hipconfig"], 110000, "rocm"),
     ],
 )
-def test_a_backend_needs_both_its_gpu_and_its_toolchain(
+def test_a_backend_needs_its_gpu_and_only_rocm_needs_its_toolchain(
     tools, tmp_path, programs, amd_version, backend
 ):
     for name in programs:
@@ -108,12 +58,6 @@ def test_a_gpu_that_the_user_cannot_open_is_mentioned(tools, tmp_path, capsys):
     assert "cannot open" in capsys.readouterr().err
 
 
-def test_a_gpu_without_its_toolchain_is_mentioned(tools, capsys):
-    write_program(tools / "nvidia-smi", "echo 9.0")
-    toolchain.detect_backend()
-    assert "CUDA toolkit" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     ("types", "programs", "backend"),
     [
@@ -122,8 +66,7 @@ def test_a_gpu_without_its_toolchain_is_mentioned(tools, capsys):
         (["CPU"], ["glslc"], "cpu"),
         ([], ["glslc"], "cpu"),
         (["DISCRETE_GPU"], [], "cpu"),
-        (["DISCRETE_GPU"], ["glslc", "nvidia-smi"], "vulkan"),
-        (["DISCRETE_GPU"], ["glslc", "nvidia-smi", "nvcc"], "cuda"),
+        (["DISCRETE_GPU"], ["glslc", "nvidia-smi"], "cuda"),
     ],
 )
 def test_vulkan_is_chosen_for_a_real_gpu_with_nothing_better(tools, types, programs, backend):
@@ -177,7 +120,8 @@ def test_a_missing_part_stops_the_build_unless_the_flags_hold_a_path(
     install, tools, monkeypatch, capsys, variable, value
 ):
     write_program(tools / "nvcc", 'read -r line < "$1"; case $line in *nvml.h*) exit 1; esac')
-    monkeypatch.setenv("BACKEND", "cuda")
+    # Too old for PyPI's toolkit to stand in.
+    write_program(tools / "nvidia-smi", "echo 6.1")
     with pytest.raises(SetupError, match="package cuda-nvml-dev"):
         install()
     monkeypatch.setenv(variable, value)
@@ -220,17 +164,113 @@ def test_new_flags_or_another_processor_rebuild(install, monkeypatch):
     assert verbs(install()) == ["wheel", "install"]
 
 
-def test_a_failed_build_is_not_cached(install, tmp_path, monkeypatch):
+def test_a_failed_build_is_not_cached(install, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("BROKEN", "1")
     with pytest.raises(SetupError, match="pip wheel"):
         install()
-    assert {path.name for path in (tmp_path / "BUILD_CACHE").iterdir()} <= {"locks"}
+    left = {path.name for path in (tmp_path / "BUILD_CACHE").iterdir()}
+    assert left == {"locks", f"source-{VERSION}"}
+    assert "the compiler's complaint" in capsys.readouterr().err
+
+
+def test_a_build_shows_its_progress_and_not_its_log(install, capsys):
+    install()
+    said = capsys.readouterr().err
+    assert re.findall(r"Compiled (\d+)%", said) == ["25", "100"]
+    assert "complaint" not in said
+
+
+@pytest.mark.parametrize("place", ["", "https://user:secret@host.invalid/v1/"])
+def test_a_wheel_needs_no_compiler_and_is_remembered(
+    install, tools, tmp_path, monkeypatch, capsys, place
+):
+    (tools / "c++").unlink()
+    (tmp_path / WHEEL).touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WHEEL", place + WHEEL)
+
+    calls = install()
+    assert verbs(calls) == ["install", "install"]
+    assert calls[0].endswith(place + WHEEL if place else str(tmp_path / WHEEL))
+    assert "secret" not in capsys.readouterr().err
+    assert install() == []
+    monkeypatch.delenv("WHEEL")
+    (tmp_path / WHEEL).unlink()
+    assert install() == []
+
+    write_program(tools / "c++")
+    monkeypatch.setenv("BACKEND", "auto")
+    assert verbs(install()) == ["wheel", "install"]
+
+
+def test_a_remembered_wheel_does_not_outlive_its_version(install, monkeypatch):
+    monkeypatch.setenv("WHEEL", f"https://host.invalid/{WHEEL}")
+    install()
+    monkeypatch.delenv("WHEEL")
+    monkeypatch.setattr(Installer, "_pinned_version", lambda _: "9.9.9")
+    with pytest.raises(SetupError, match=r"is not llama-cpp-python 9\.9\.9.*WHEEL=.*BACKEND=auto"):
+        install()
+
+
+@pytest.mark.parametrize(
+    ("wheel", "backend", "message"),
+    [
+        (f"/nowhere/{WHEEL}", "", "neither a file nor a URL"),
+        (f"https://host.invalid/{WHEEL.replace(VERSION, VERSION + '1')}", "", f"-{VERSION}-*.whl"),
+        (f"https://host.invalid/{WHEEL}", "cuda", "not both"),
+    ],
+)
+def test_an_unusable_wheel_is_refused(install, monkeypatch, wheel, backend, message):
+    monkeypatch.setenv("WHEEL", wheel)
+    monkeypatch.setenv("BACKEND", backend)
+    with pytest.raises(SetupError, match=re.escape(message)):
+        install()
+
+
+def test_a_wheel_that_does_not_load_is_not_kept(install, tmp_path, monkeypatch):
+    install()
+    write_program(tmp_path / "checkout/.venv/lib/python3/site-packages/llama_cpp/lib/libllama.so")
+    monkeypatch.setenv("WHEEL", f"https://host.invalid/{WHEEL}")
+    with pytest.raises(SetupError, match="does not load here"):
+        install()
+    monkeypatch.delenv("WHEEL")
+    assert verbs(install()) == ["install"]
+
+
+def test_a_wheel_for_other_machines_is_named_for_its_backend(build_wheel, monkeypatch):
+    first = build_wheel("cpu")
+    assert parse_wheel_filename(first.name)[2] == (1, "cpu")
+    assert "-DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON" in first.read_text()
+    # This machine's processor has no part in it.
+    monkeypatch.setattr(toolchain, "_cpu", lambda: "another")
+    monkeypatch.setenv("BROKEN", "1")
+    assert build_wheel("cpu") == first
+
+
+@pytest.mark.parametrize(
+    ("compiler", "flag"),
+    [("", "ALL_VARIANTS=ON"), ("case $1 in *+sme) exit 1; esac", "ARM_ARCH=armv8.2-a+dotprod")],
+)
+def test_an_arm_wheel_has_the_kernels_that_its_compiler_knows(
+    build_wheel, tools, monkeypatch, compiler, flag
+):
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    write_program(tools / "c++", compiler)
+    assert f"-DGGML_CPU_{flag}" in build_wheel("cpu").read_text()
+
+
+def test_windows_is_sent_to_wsl2(monkeypatch):
+    monkeypatch.undo()
+    script = "import sys; sys.platform = 'win32'; import scripts.install"
+    for command in [sys.executable, "-c", script], ["make", "OS=Windows_NT", "help"]:
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode and "WSL2" in done.stderr and "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize(
     ("backend", "message"),
     [
-        ("cuda", "needs nvcc"),
+        ("cuda", "nvidia-smi lists no GPU"),
         ("rocm", "needs hipconfig"),
         ("vulkan", "needs glslc (package glslc)"),
         ("tpu", "auto, cpu"),
