@@ -17,7 +17,8 @@ _ORIGINS = {
 }
 
 
-def _explain(failure: str) -> str | None:
+def explain(failure: str) -> str | None:
+    """What to do about a library that the loader did not find."""
     for pattern, origin in _ORIGINS.items():
         if missing := re.search(rf"((?:{pattern})\S*): cannot open shared object file", failure):
             return (
@@ -30,7 +31,7 @@ def _explain(failure: str) -> str | None:
 try:
     import llama_cpp  # noqa: F401
 except RuntimeError as error:
-    if reason := _explain(str(error)):
+    if reason := explain(str(error)):
         # Every importer is a child process, and its parent quotes the last line that it wrote.
         sys.exit(reason)
     raise

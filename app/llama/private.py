@@ -134,6 +134,7 @@ device_type = Function("ggml_backend_dev_type", c_int, _DEVICE)
 device_properties = Function("ggml_backend_dev_get_props", None, _DEVICE, POINTER(DeviceProperties))
 device_backend = Function("ggml_backend_dev_backend_reg", _BACKEND, _DEVICE)
 
+load_backends = Function("ggml_backend_load_all_from_path", None, c_char_p)
 backend_count = Function("ggml_backend_reg_count", c_size_t)
 backend_at = Function("ggml_backend_reg_get", _BACKEND, c_size_t)
 backend_named = Function("ggml_backend_reg_by_name", _BACKEND, c_char_p)
