@@ -1,14 +1,18 @@
 """llama.cpp's process-wide state: its backends and its devices."""
 
+import ctypes
+import os
 import platform
+import sys
 from collections.abc import Container, Sequence
+from pathlib import Path
 
 import llama_cpp
 
 from app.core.devices import Device, DeviceType, GpuReading, rpc_device_name, rpc_server_of
 from app.core.errors import ModelLoadError
 from app.core.loading import Numa
-from app.llama import cards, log, private
+from app.llama import cards, explain, log, private
 
 _DEVICE_TYPES: dict[int, DeviceType] = {
     private.GGML_BACKEND_DEVICE_TYPE_CPU: "cpu",
@@ -30,10 +34,25 @@ _remote: dict[str, int] = {}
 def start(rpc_servers: Sequence[str] = (), numa: Numa = "disabled") -> None:
     """An RPC server takes one client at a time, so none is contacted until a device is named."""
     log.capture()
+    if not private.backend_count():
+        _load_backends()
     llama_cpp.llama_backend_init()
     llama_cpp.llama_numa_init(_NUMA[numa])
     _rpc_servers[:] = rpc_servers
     _remote.clear()
+
+
+def _load_backends() -> None:
+    """A wheel for other machines links no backend, and has a CPU backend for each processor."""
+    folder = Path(os.getenv("LLAMA_CPP_LIB_PATH") or Path(llama_cpp.__file__).with_name("lib"))
+    for name in "cuda", "hip", "vulkan":
+        # ggml skips a backend that does not load, and models would run on the CPU in silence.
+        if (module := folder / f"libggml-{name}.so").exists():
+            try:
+                ctypes.CDLL(str(module))
+            except OSError as error:
+                sys.exit(explain(str(error)) or str(error))
+    private.load_backends(bytes(folder))
 
 
 def version() -> str:
