@@ -11,19 +11,19 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends build-essential ca-certificates python3-venv \
     && rm -rf /var/lib/apt/lists/*
 WORKDIR /src
-COPY --from=pin /pin.txt ./
-COPY scripts/lean.cmake scripts/
-COPY docker/compile.sh docker/
-RUN sh docker/compile.sh
+COPY --from=pin /pin.txt requirements.lock
+COPY scripts/__init__.py scripts/cuda.py scripts/native.py scripts/prerequisites.py \
+    scripts/toolchain.py scripts/wheel.py scripts/contained.cmake scripts/lean.cmake scripts/
+RUN python3 -m scripts.wheel
 
 COPY pyproject.toml requirements.lock README.md LICENSE ./
-COPY docker/install.sh docker/
 COPY app app/
-RUN sh docker/install.sh /opt/corral
+RUN python3 -m venv /opt/corral \
+    && /opt/corral/bin/pip install --no-cache-dir --constraint requirements.lock dist/*.whl .
 
 FROM debian:${DEBIAN_VERSION}-slim
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates curl libgomp1 python3 \
+    && apt-get install -y --no-install-recommends ca-certificates curl python3 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --no-log-init --create-home --home-dir /data corral
 COPY --from=build /opt/corral /opt/corral

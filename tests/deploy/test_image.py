@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -24,6 +25,12 @@ import importlib, pkgutil, app
 for module in pkgutil.walk_packages(app.__path__, "app."):
     if not module.name.startswith("app.cluster.") and not module.name.endswith("__main__"):
         print(importlib.import_module(module.name).__name__)
+"""
+PRINT_FEATURES = """
+import llama_cpp
+from app.llama import library
+library.start()
+print(llama_cpp.llama_print_system_info())
 """
 
 
@@ -152,10 +159,9 @@ def test_it_holds_all_of_corral_and_what_that_imports(idle):
 
 
 def test_it_holds_one_copy_of_each_library(service, idle):
-    files = {path.resolve() for path in idle.root.glob("opt/corral/**/libggml*.so*")}
-    names = [path.name.partition(".")[0] for path in files]
+    names = [path.name.partition(".")[0] for path in idle.root.glob("opt/corral/**/libggml*.so*")]
 
-    assert f"libggml-{service.backend.lower()}" in names
+    assert any(name.startswith(f"libggml-{service.backend.lower()}") for name in names)
     assert len(names) == len(set(names))
 
 
@@ -172,6 +178,12 @@ def test_it_serves_as_its_own_user(service):
         assert server.metric("corral_model_info", backend=service.backend) == 2
         assert "<title>Corral" in server.http.get("/").text
         assert {uid for child in inside(server.process) for uid in child.uids()} == {10001}
+
+
+def test_it_uses_avx_512_exactly_where_the_processor_has_it(idle):
+    features = run(*idle.command(["python", "-c", PRINT_FEATURES]))
+
+    assert ("AVX512 = 1" in features) == ("avx512bw" in Path("/proc/cpuinfo").read_text())
 
 
 def test_a_new_container_serves_from_the_cache_while_the_hub_is_down(service):
