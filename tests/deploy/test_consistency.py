@@ -1,6 +1,8 @@
 """The deployment files agree with the server and with each other. No outside tool is needed."""
 
 import re
+import shutil
+import sys
 from itertools import combinations
 
 import pytest
@@ -18,6 +20,7 @@ from tests.deploy.tools import (
     panels,
     read_yaml,
     rules,
+    run,
 )
 from tests.e2e.server import ROOT
 
@@ -139,10 +142,13 @@ def test_the_images_copy_exactly_the_files_that_reach_the_build():
 
 
 @each_image
-def test_an_image_copies_the_scripts_that_it_runs(dockerfile):
-    scripts = re.findall(r"docker/[\w-]+\.sh", " ".join(instructions(dockerfile, "RUN")))
+def test_an_image_copies_the_scripts_that_it_runs(dockerfile, tmp_path):
+    (tmp_path / "scripts").mkdir()
+    for path in copied_into(dockerfile):
+        if path.parent.name == "scripts":
+            shutil.copy(path, tmp_path / "scripts")
 
-    assert set() < {ROOT / script for script in scripts} <= copied_into(dockerfile)
+    run(sys.executable, "-ESm", "scripts.wheel", "--help", cwd=tmp_path)
 
 
 @each_image
