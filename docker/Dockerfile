@@ -12,8 +12,9 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 WORKDIR /src
 COPY --from=pin /pin.txt requirements.lock
-COPY scripts/__init__.py scripts/cuda.py scripts/native.py scripts/prerequisites.py \
-    scripts/toolchain.py scripts/wheel.py scripts/contained.cmake scripts/lean.cmake scripts/
+COPY scripts/__init__.py scripts/cuda.py scripts/machine.py scripts/native.py \
+    scripts/prerequisites.py scripts/toolchain.py scripts/wheel.py \
+    scripts/contained.cmake scripts/lean.cmake scripts/
 RUN python3 -m scripts.wheel
 
 COPY pyproject.toml requirements.lock README.md LICENSE ./

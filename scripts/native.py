@@ -94,8 +94,8 @@ class Native:
                 f"takes about {_MINUTES[toolchain.backend]} minutes; docs/install.md shows how to "
                 "use a wheel instead."
             )
-        arguments = ["--no-cache-dir", "--wheel-dir", output, "--verbose", "--no-deps", source]
-        _compile(self._python, "-m", "pip", "wheel", *arguments, environment=environment)
+        options = ["--no-cache-dir", "--wheel-dir", str(output), "--verbose", "--no-deps"]
+        _compile(self._python, "-m", "pip", "wheel", *options, source, environment=environment)
 
     def _fetched_cuda(self) -> Path | None:
         if not self._toolchain.fetches_cuda():

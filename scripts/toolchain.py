@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from scripts import cuda
+from scripts import cuda, machine
 from scripts.prerequisites import (
     compiles_cuda,
     compiles_every_arm_kernel,
@@ -50,10 +50,6 @@ _COMMON_AMD_TARGETS = (
     "gfx908", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151",
     "gfx1200", "gfx1201",
 )  # fmt: skip
-# One compile of a GPU kernel can take this much memory.
-_BYTES_PER_JOB = 2 * 2**30
-_PCI_DEVICES = Path("/sys/bus/pci/devices")
-_AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _RENDER_NODES = Path("/dev/dri")
 
 
@@ -94,10 +90,10 @@ class Toolchain:
             backend = detect_backend()
         if backend not in BACKENDS:
             raise SetupError(f"BACKEND={backend} is unknown. Use auto, {', '.join(BACKENDS)}.")
-        found = gpus(backend)
+        found = machine.gpus(backend)
         # Native code only: an older driver than the toolkit's cannot compile its virtual code.
         targets = [f"{name}-real" for name in found] if backend == "cuda" else found
-        return cls(backend, _flags(backend, targets), " ".join([_cpu(), *found]))
+        return cls(backend, _flags(backend, targets), " ".join([machine.cpu(), *found]))
 
     @classmethod
     def for_other_machines(cls, backend: str) -> "Toolchain":
@@ -125,7 +121,7 @@ class Toolchain:
         if obstacle := _cuda_obstacle():
             raise SetupError(f"{obstacle} Or use BACKEND=vulkan.")
         if not (nvcc := toolkit("cuda")):
-            if not (gpus("cuda") or _names_targets("cuda")):
+            if not (machine.gpus("cuda") or _names_targets("cuda")):
                 raise SetupError(
                     "nvidia-smi lists no GPU to compile for. Check the driver, or name one, as in "
                     "CMAKE_ARGS=-DCMAKE_CUDA_ARCHITECTURES=89-real."
@@ -147,7 +143,7 @@ class Toolchain:
             self._require(missing_for_vulkan(compiler))
         if self.backend not in _TOOLKITS:
             return environment
-        environment.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(_jobs()))
+        environment.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(machine.compile_jobs()))
         if fetched_cuda:
             if len(compiler) == 1 and (environment.get("CXX") or not shutil.which("gcc")):
                 # nvcc would otherwise run `gcc`.
@@ -220,11 +216,6 @@ def _cpu_kernels() -> str:
     return "-DGGML_CPU_ALL_VARIANTS=ON"
 
 
-def _jobs() -> int:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(1, min(os.cpu_count() or 1, memory // _BYTES_PER_JOB))
-
-
 def detect_backend() -> str:
     """The best backend that can be built. Says why each GPU's own backend was passed over."""
     passed_over = False
@@ -232,10 +223,10 @@ def detect_backend() -> str:
         ("cuda", "NVIDIA", _cuda_obstacle),
         ("rocm", "AMD", _rocm_obstacle),
     ):
-        if gpus(backend):
+        if machine.gpus(backend):
             if not (obstacle := obstacle_of()):
                 return backend
-        elif backend == "cuda" and _has_nvidia_card():
+        elif backend == "cuda" and machine.has_nvidia_card():
             obstacle = "nvidia-smi does not list it. Install a current NVIDIA driver, and reboot."
         else:
             continue
@@ -269,15 +260,7 @@ def _named_toolkit() -> cuda.Toolkit | None:
 
 def _cards() -> list[int]:
     """The architectures that the toolkit must know. Those that the user names are their affair."""
-    return [] if _names_targets("cuda") else [int(name) for name in gpus("cuda")]
-
-
-def _has_nvidia_card() -> bool:
-    """Whether one is plugged in, whatever the state of its driver. Class 3 is display devices."""
-    return any(
-        _read(device / "vendor").startswith("0x10de") and _read(device / "class").startswith("0x03")
-        for device in _PCI_DEVICES.glob("*")
-    )
+    return [] if _names_targets("cuda") else [int(name) for name in machine.gpus("cuda")]
 
 
 def _rocm_obstacle() -> str | None:
@@ -305,23 +288,6 @@ def _vulkan_is_ready(*, has_gpu: bool) -> bool:
     return not missing
 
 
-def gpus(backend: str) -> list[str]:
-    """The architectures of this machine's GPUs for a backend, such as 89 or gfx1100."""
-    found: list[str] = []
-    if backend == "cuda":
-        listed = output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
-        found = ["".join(parts) for parts in re.findall(r"^(\d+)\.(\d)\b", listed, re.MULTILINE)]
-    elif backend == "rocm":
-        # CPUs are listed too, with version 0.
-        for node in _AMD_NODES.glob("*/properties"):
-            versions = re.findall(r"gfx_target_version ([1-9]\d*)(\d\d)(\d\d)", _read(node))
-            # With this, ROCm takes the card for another, and loads only that one's code.
-            posing = re.findall(r"(\d+)\.(\d+)\.(\d+)", os.getenv("HSA_OVERRIDE_GFX_VERSION", ""))
-            for parts in (posing or versions) if versions else ():
-                found.append("gfx{}{:x}{:x}".format(*map(int, parts)))
-    return sorted(set(found))
-
-
 def toolkit(backend: str) -> str | None:
     name, variable, default_home, _ = _TOOLKITS[backend]
     home = Path(os.environ.get(variable, default_home))
@@ -346,16 +312,3 @@ def _require_compiler(variable: str, language: str, names: tuple[str, ...]) -> l
             "`apt install build-essential`, `dnf install gcc-c++` or `xcode-select --install`."
         )
     return [found, *chosen[1:]]
-
-
-def _cpu() -> str:
-    features = re.search(r"^(?:flags|Features)\s*:(.*)", _read(Path("/proc/cpuinfo")), re.MULTILINE)
-    model = features[1] if features else output("sysctl", "-n", "machdep.cpu.brand_string")
-    return " ".join([platform.system(), platform.machine(), *platform.libc_ver(), model])
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""

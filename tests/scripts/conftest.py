@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from scripts import cuda, toolchain, wheel
+from scripts import cuda, machine, toolchain, wheel
 from scripts.install import Installer
-from tests.scripts.machine import FAKE_PYTHON, ROOT, VERSION, write_program
+from tests.scripts.stand_ins import FAKE_PYTHON, ROOT, VERSION, write_program
 
 
 @pytest.fixture
@@ -22,9 +22,9 @@ def tools(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path / name))
     (tmp_path / f"BUILD_CACHE/source-{VERSION}/bindings/vendor/llama.cpp").mkdir(parents=True)
     monkeypatch.setenv("PATH", str(folder))
-    monkeypatch.setattr(toolchain, "_AMD_NODES", tmp_path / "nodes")
+    monkeypatch.setattr(machine, "_AMD_NODES", tmp_path / "nodes")
     monkeypatch.setattr(toolchain, "_RENDER_NODES", tmp_path / "dri")
-    monkeypatch.setattr(toolchain, "_PCI_DEVICES", tmp_path / "pci")
+    monkeypatch.setattr(machine, "_PCI_DEVICES", tmp_path / "pci")
     monkeypatch.setattr(cuda, "_MODULE_VERSION", tmp_path / "module-version")
     return folder
 

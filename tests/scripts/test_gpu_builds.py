@@ -7,7 +7,7 @@ import pytest
 from scripts import cuda, toolchain
 from scripts.toolchain import SetupError, Toolchain
 from tests.fakes.sysfs import write_files
-from tests.scripts.machine import installed_flags, verbs, write_program, write_vulkaninfo
+from tests.scripts.stand_ins import installed_flags, verbs, write_program, write_vulkaninfo
 
 ARCHITECTURES = {
     "12.0": "50 52 53 60 61 62 70 72 75 80 86 87 89 90",

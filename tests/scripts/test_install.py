@@ -9,10 +9,10 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
-from scripts import lavapipe, toolchain
+from scripts import lavapipe, machine, toolchain
 from scripts.install import Installer
 from scripts.toolchain import SetupError, Toolchain
-from tests.scripts.machine import (
+from tests.scripts.stand_ins import (
     ROOT,
     VERSION,
     installed_flags,
@@ -160,7 +160,7 @@ def test_new_flags_or_another_processor_rebuild(install, monkeypatch):
     install()
     monkeypatch.setenv("CMAKE_ARGS", "-DGGML_BLAS=ON")
     assert "-DGGML_BLAS=ON" in installed_flags(install())
-    monkeypatch.setattr(toolchain, "_cpu", lambda: "another")
+    monkeypatch.setattr(machine, "cpu", lambda: "another")
     assert verbs(install()) == ["wheel", "install"]
 
 
@@ -242,7 +242,7 @@ def test_a_wheel_for_other_machines_is_named_for_its_backend(build_wheel, monkey
     assert parse_wheel_filename(first.name)[2] == (1, "cpu")
     assert "-DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON" in first.read_text()
     # This machine's processor has no part in it.
-    monkeypatch.setattr(toolchain, "_cpu", lambda: "another")
+    monkeypatch.setattr(machine, "cpu", lambda: "another")
     monkeypatch.setenv("BROKEN", "1")
     assert build_wheel("cpu") == first
 
