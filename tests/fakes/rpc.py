@@ -57,7 +57,10 @@ def _serve(address, count, memory):
     die_with_parent()
     library.start()
     text, size, pointer = ctypes.c_char_p, ctypes.c_size_t, ctypes.c_void_p
-    start = private.Function("ggml_backend_rpc_start_server", None, text, text, size, size, pointer)
+    # Through the registry, since a wheel for other machines does not link this backend.
+    rpc = private.backend_named(b"RPC")
+    found = private._backend_function(rpc, b"ggml_backend_rpc_start_server")
+    start = ctypes.CFUNCTYPE(None, text, text, size, size, pointer)(found)
     devices = (pointer * count)(*[library.device_handle("CPU")] * count)
     if memory:
         # A ggml device starts with its functions, and the third reports its memory.
