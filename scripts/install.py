@@ -65,10 +65,9 @@ class Installer:
         version = self._pinned_version()
         if "://" in wheel:
             name, identity = Path(unquote(urlsplit(wheel).path)).name, wheel
-        elif (path := Path(wheel).expanduser().resolve()).is_file():
-            wheel, name, identity = str(path), path.name, f"{path} {path.stat().st_mtime_ns}"
         else:
-            raise SetupError(f"WHEEL={wheel} is neither a file nor a URL.")
+            path = _find(wheel)
+            wheel, name, identity = str(path), path.name, f"{path} {path.stat().st_mtime_ns}"
         prefix = f"{PACKAGE.replace('-', '_')}-{version}"
         if not re.fullmatch(rf"{re.escape(prefix)}[-+].*\.whl", name):
             raise SetupError(f"WHEEL names {name}, but Corral needs {prefix}-*.whl, by that name.")
@@ -136,6 +135,17 @@ class Installer:
         stamp = self._venv / "stamps" / name
         stamp.parent.mkdir(exist_ok=True)
         stamp.write_text(value)
+
+
+def _find(pattern: str) -> Path:
+    """No shell expands the `*` in `WHEEL=dist/*.whl`."""
+    path = Path(pattern).expanduser().resolve()
+    found = [path] if path.is_file() else sorted(filter(Path.is_file, path.parent.glob(path.name)))
+    if not found:
+        raise SetupError(f"WHEEL={pattern} is neither a file nor a URL.")
+    if len(found) > 1:
+        raise SetupError(f"WHEEL={pattern} matches {' and '.join(map(str, found))}. Name one.")
+    return found[0]
 
 
 def _digest(text: str) -> str:

@@ -203,6 +203,15 @@ def test_a_wheel_needs_no_compiler_and_is_remembered(
     assert verbs(install()) == ["wheel", "install"]
 
 
+def test_a_pattern_may_name_one_wheel(install, tmp_path, monkeypatch):
+    (tmp_path / WHEEL).touch()
+    monkeypatch.setenv("WHEEL", f"{tmp_path}/*.whl")
+    assert install()[0].endswith(WHEEL)
+    (tmp_path / WHEEL.replace("cpu", "cuda")).touch()
+    with pytest.raises(SetupError, match=r"1cpu.* and .*1cuda.*Name one"):
+        install()
+
+
 def test_a_remembered_wheel_does_not_outlive_its_version(install, monkeypatch):
     monkeypatch.setenv("WHEEL", f"https://host.invalid/{WHEEL}")
     install()
