@@ -69,7 +69,7 @@ def main():
     parser.add_argument("--pairs", type=int, default=9)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     given = parser.parse_args()
-    job = given.model or chat_model(), given.threads
+    job = given.model or chat_model().model, given.threads
     with tempfile.TemporaryDirectory() as folder:
         clone = Path(folder, "corral")
         seconds = first_answer(clone, given.wheel.resolve())
