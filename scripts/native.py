@@ -23,8 +23,7 @@ from scripts.toolchain import SetupError, Toolchain, c_compiler, say
 PACKAGE = "llama-cpp-python"
 _LEAN = Path(__file__).with_name("lean.cmake")
 _CONTAINED = Path(__file__).with_name("contained.cmake")
-# On 2 cores, for one kind of card.
-_MINUTES = {"cpu": 4, "vulkan": 15, "cuda": 25, "rocm": 25}
+_DURATIONS = {"cpu": "about 4 minutes", "vulkan": "10 to 20 minutes"}
 PEER_FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
     # The folder is renamed after the build, so its libraries must be found by a relative path.
@@ -89,11 +88,9 @@ class Native:
         if toolchain.portable:
             say(f"Compiling llama.cpp for {toolchain.backend}, for other machines.")
         else:
-            say(
-                f"Compiling llama.cpp for {toolchain.backend}, once per machine. On 2 cores this "
-                f"takes about {_MINUTES[toolchain.backend]} minutes; docs/install.md shows how to "
-                "use a wheel instead."
-            )
+            duration = _DURATIONS.get(toolchain.backend, "up to an hour")
+            say(f"Compiling llama.cpp for {toolchain.backend}. This takes {duration} on 2 cores.")
+            say("It is done once per machine. docs/install.md shows how to use a wheel instead.")
         options = ["--no-cache-dir", "--wheel-dir", str(output), "--verbose", "--no-deps"]
         _compile(self._python, "-m", "pip", "wheel", *options, source, environment=environment)
 
