@@ -262,6 +262,10 @@ class Pool:
         """What the model's files say. If they cannot be read, its first request says why."""
         return await self._facts.find(self._entry(name).settings) or ModelFacts()
 
+    def known_facts(self, name: str) -> ModelFacts:
+        """As far as `refresh` has found them. A listing must not wait while it holds names."""
+        return self._facts.known(self._entry(name).settings) or ModelFacts()
+
     async def task(self, name: str) -> Task | None:
         """What the model does, if its files or an earlier listing tell. It never asks the Hub."""
         return await self._task_of(self._entry(name), asks_hub=False)

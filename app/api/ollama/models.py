@@ -33,11 +33,12 @@ async def ollama_tags(pool: PoolDep, caller: CallerDep) -> Response:
     """Lists every name that a request can use: models, loaded or not, aliases and adapters."""
     await pool.refresh(None)
     targets = {as_listed(pool, name): pool.resolve(name) for name in pool.names(caller.models)}
-    models = []
-    for name, target in targets.items():
-        # A reload may remove a model while another's files are being read.
-        if target.id in pool.names():
-            models.append((await ModelCard.read(pool, target)).summary(name))
+    models = [
+        ModelCard(target.settings, pool.status(target.id), pool.known_facts(target.id)).summary(
+            name
+        )
+        for name, target in targets.items()
+    ]
     return json_response({"models": models})
 
 

@@ -63,7 +63,7 @@ class ModelList(TypedDict):
 async def list_models(pool: PoolDep, caller: CallerDep) -> ModelList:
     """Lists every name that a request can use: models, loaded or not, aliases and adapters."""
     await pool.refresh(None)
-    return {"object": "list", "data": await _describe(pool, pool.names(caller.models))}
+    return {"object": "list", "data": _describe(pool, pool.names(caller.models))}
 
 
 @router.get("/v1/models/{name:path}")
@@ -77,15 +77,12 @@ async def retrieve_model(name: str, pool: PoolDep, caller: CallerDep) -> ModelDe
     stopping = {"max_tokens": configured.max_tokens or own.max_tokens, "stop": stop or None}
     defaults = own.sampling | configured.chosen_sampling() | stopping
     chosen = {field: value for field, value in defaults.items() if value is not None}
-    return {**(await _describe(pool, [name]))[0], "defaults": chosen}
+    return {**_describe(pool, [name])[0], "defaults": chosen}
 
 
-async def _describe(pool: Pool, names: list[str]) -> list[Model]:
+def _describe(pool: Pool, names: list[str]) -> list[Model]:
     statuses = {status.id: status for status in pool.statuses()}
-    targets = {name: pool.resolve(name) for name in names}
-    ids = {target.id for target in targets.values()}
-    facts = {each: await pool.facts(each) for each in ids}
-    return [_model(name, statuses[each.id], facts[each.id]) for name, each in targets.items()]
+    return [_model(name, statuses[pool.resolve(name).id], pool.known_facts(name)) for name in names]
 
 
 def _model(name: str, status: ModelStatus, facts: ModelFacts) -> Model:
