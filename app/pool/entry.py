@@ -188,7 +188,7 @@ class PoolEntry:
             can_resume = not self._is_superseded and instance.files.exist()
             has_ended = self._grace.has_ended(instance.load_seconds, can_resume=can_resume)
             is_urgent = demand.people_wait or (makes_room and self._is_awaited_by_people)
-            at_once = is_urgent and can_resume and not demand.people_hold
+            at_once = is_urgent and not demand.people_hold
             instance.worker.set_pausing(has_ended or at_once, at_once=at_once)
         else:
             self._grace.reset()

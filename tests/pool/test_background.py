@@ -35,6 +35,12 @@ async def test_it_gives_up_its_model_at_once_and_waits_for_the_person_to_leave(h
     assert len(h.commands("b", Load)) == 1
 
 
+async def test_a_person_does_not_wait_for_it_to_finish_on_a_replaced_file(h):
+    async with endless(h, background=True):
+        h.pool.renew("a", "a newer one was pulled")
+        assert await h.ask("a") == HELLO
+
+
 async def test_it_goes_on_once_they_have_left(h, monkeypatch):
     monkeypatch.setattr("app.pool.placement.swapping._LONGEST_TURN_SECONDS", 0.2)
     async with endless(h, background=True) as stream:
