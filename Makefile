@@ -149,11 +149,11 @@ tests/agents/node/node_modules: tests/agents/node/package-lock.json
 	@command -v npm >/dev/null || { echo "error: npm was not found. Install Node.js." >&2; exit 1; }
 	npm ci --ignore-scripts --prefix $(@D)
 
-# Converting Granite takes the `convert` extra. If that fails, its workloads are skipped.
-bench: GRANITE := ibm-granite/granite-4.0-350m
+# Converting the Granites takes the `convert` extra. If that fails, their workloads are skipped.
+bench: GRANITES := ibm-granite/granite-4.0-350m ibm-granite/granite-3.1-1b-a400m-instruct
 bench: install ## Race llama-server, in 30 to 45 minutes (PEER=an existing binary)
-	-@$(BIN)/corral list | grep -q '^$(GRANITE):Q8_0 .* ready' || \
-		{ $(MAKE) $(CONVERT_VENV) && $(CONVERT_VENV)/bin/python -m app.cli pull $(GRANITE); }
+	-@for model in $(GRANITES); do $(BIN)/corral list | grep -q "^$$model:Q8_0 .* ready" || \
+		{ $(MAKE) $(CONVERT_VENV) && $(CONVERT_VENV)/bin/python -m app.cli pull $$model; }; done
 	@peer="$(or $(PEER),$$($(INSTALL) --path peer))" && \
 		$(BIN)/corral bench --peer "$$peer" --output build/bench $(ARGS)
 

@@ -40,6 +40,7 @@ _BARE_LOOPS = {
     # About one pass for each field, as if each value were known at once.
     "schema": partial(BareLoop, together=False, stride=12, forced=True),
     "edit": partial(BareLoop, together=False, stride=128),
+    "predicted": partial(BareLoop, together=False, stride=128),
 }
 _STEP_SECONDS = ("corral_prefill_seconds_total", "corral_decode_seconds_total")
 _LOADS = "corral_model_loads_total"

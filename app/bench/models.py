@@ -11,6 +11,7 @@ from app.hub.store import Hub
 CHAT = "HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2:F16"
 GRANITE = "ibm-granite/granite-4.0-350m"
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 class UnavailableError(SourceError):
@@ -32,7 +33,7 @@ class Models:
         self._chat = chat or CHAT
         self._embedder = embedder or EMBEDDER
         self._shape = shape
-        self._granite_error: SourceError | None = None
+        self._unavailable: dict[str, str] = {}
         self.files: dict[Model, str] = {}
 
     def describe(self) -> dict[str, str]:
@@ -56,16 +57,18 @@ class Models:
             case "embed":
                 return self._hub.fetch(self._embedder).model
             case "granite":
-                return self._fetch_granite()
+                return self._fetch_optional(GRANITE)
+            case "experts":
+                return self._fetch_optional(GRANITE_MOE)
             case "fast":
                 return write_fast_model(self._folder / "fast.gguf", Path(self.get("granite")))
             case "attention" | "window" | "hybrid":
                 return write_replay_model(self._folder / f"{model}.gguf", model)
 
-    def _fetch_granite(self) -> str:
-        if not self._granite_error:
+    def _fetch_optional(self, source: str) -> str:
+        if source not in self._unavailable:
             try:
-                return self._hub.fetch(GRANITE).model
+                return self._hub.fetch(source).model
             except SourceError as error:
-                self._granite_error = error
-        raise UnavailableError(self._granite_error.message)
+                self._unavailable[source] = f"for want of {source}. {error.message}"
+        raise UnavailableError(self._unavailable[source])

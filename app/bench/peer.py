@@ -10,7 +10,7 @@ from pathlib import Path
 from app.bench.benchmark import Benchmark, notes
 from app.bench.comparison import SERVERS, Comparison, Setup
 from app.bench.machine import processor
-from app.bench.models import GRANITE, Models, UnavailableError
+from app.bench.models import Models, UnavailableError
 from app.bench.results import Results
 from app.bench.workloads import models_of
 from app.config.load import load_settings
@@ -72,7 +72,7 @@ def _get_models(workloads: Sequence[str], models: Models) -> list[str]:
                 skipped.append(name)
                 reason = error.message
     if skipped:
-        problem = f"Skipping {', '.join(skipped)}, for want of {GRANITE}. {reason}"
+        problem = f"Skipping {', '.join(skipped)}, {reason}"
         if len(skipped) == len(workloads):
             raise ConfigError(problem)
         notes.print(f"warning: {problem}")

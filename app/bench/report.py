@@ -10,7 +10,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from app.bench import footprint
-from app.bench.comparison import NO_LINGER, PEER, TUNED_PEER
+from app.bench.comparison import BARE_LOOP, NO_LINGER, PEER, TUNED_PEER
 from app.bench.figures import FIGURES
 from app.bench.results import Results, Spread
 from app.bench.workloads import FOOTPRINT, WORKLOADS, Goal
@@ -80,6 +80,7 @@ def _score(results: Results, workload: str, goal: Goal) -> Score:
         PEER: goal.against_defaults,
         TUNED_PEER: goal.against_best,
         NO_LINGER: goal.against_no_linger,
+        BARE_LOOP: goal.against_bare_loop,
     }
     return Score(
         workload=workload,

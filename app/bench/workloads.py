@@ -24,7 +24,7 @@ from app.bench.texts import Texts
 from app.core.errors import ConfigError
 
 # The user can choose `chat` and `embed`. The others are fixed.
-Model = Literal["chat", "embed", "fast", "granite", "attention", "window", "hybrid"]
+Model = Literal["chat", "embed", "fast", "granite", "experts", "attention", "window", "hybrid"]
 
 _SAMPLED = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "ignore_eos": True}
 
@@ -39,6 +39,7 @@ class Goal(NamedTuple):
     bound: float | None = None
     # The ratio that it must reach to Corral with `pool.swap_linger = 0`.
     against_no_linger: float | None = None
+    against_bare_loop: float | None = None
 
 
 @dataclass(frozen=True)
@@ -156,12 +157,15 @@ async def schema(client: Client, texts: Texts, scale: int) -> RunResult:
     return RunResult(replies)
 
 
-async def edit(client: Client, texts: Texts, scale: int) -> RunResult:
+async def edit(client: Client, texts: Texts, scale: int, *, predicts: bool = False) -> RunResult:
     # Without an example, a small model often comments on the passage instead.
     example = user("Notice 12. We open at nine.")
     lesson = [system("Repeat the text exactly."), example, example | {"role": "assistant"}]
-    prompts = [[*lesson, user(texts.document(150))] for _ in range(2)]
-    return RunResult([await client.chat(prompt, 150) for prompt in prompts])
+    replies = []
+    for passage in [texts.document(150) for _ in range(2)]:
+        fields = {"prediction": {"type": "content", "content": passage}} if predicts else {}
+        replies.append(await client.chat([*lesson, user(passage)], 150, **fields))
+    return RunResult(replies)
 
 
 async def rework(client: Client, texts: Texts, scale: int) -> RunResult:
@@ -203,6 +207,16 @@ async def ollama(client: Client, texts: Texts, scale: int) -> RunResult:
         return RunResult(replies)
     cost = {dialect: seconds[dialect] / tokens[dialect] for dialect in chats}
     return RunResult(replies, {"ollama_cost": cost["ollama"] / cost["openai"]})
+
+
+async def cold(client: Client, texts: Texts, scale: int) -> RunResult:
+    return RunResult([await client.chat(_summary_request(texts, 2100), 4)])
+
+
+async def first(client: Client, texts: Texts, scale: int) -> RunResult:
+    """Measure what a server adds to a first token, where the model itself takes almost no time."""
+    prompts = [[user(texts.essay_request())] for _ in range(20)]
+    return RunResult([await client.chat(prompt, 4, **_SAMPLED) for prompt in prompts])
 
 
 async def prime_deep(client: Client, texts: Texts) -> Reply:
@@ -288,6 +302,7 @@ _REPLAYS = [
 ]
 _SWAP_GOALS = (Goal("loads", against_no_linger=4), Goal("seconds", against_no_linger=2))
 _STALL_GOALS = (Goal("gap_worst", 15, 1), Goal("short_wait", 8), Goal("long_wait", 1 / 1.35))
+_PREDICTED_GOALS = (Goal("tokens_per_second", against_bare_loop=0.9),)
 _REVIVE_GOALS = (Goal("cold_wait"), Goal("revived_wait"), Goal("revival", bound=5))
 # Workloads that share a model are adjacent, so that they can share servers too.
 WORKLOADS = {
@@ -300,6 +315,7 @@ WORKLOADS = {
         Workload("stall", stall, _STALL_GOALS, "-b 64"),
         Workload("schema", schema, (Goal("seconds", 2.5, 2.5),)),
         Workload("edit", edit, (Goal("tokens_per_second", 1.7, 1.5),), "--spec-default"),
+        Workload("predicted", partial(edit, predicts=True), _PREDICTED_GOALS, "--spec-default"),
         Workload("rework", rework, (Goal("tokens_per_second", 1.8),)),
         _beside("beside", "default", 4),
         _beside("beside-flex", "flex", 1.5),
@@ -312,24 +328,28 @@ WORKLOADS = {
         Workload("full", full, (Goal("seconds"),)),
         Workload("lone", lone, (Goal("tokens_per_second", 1.1),), model="fast"),
         Workload("many", many, (Goal("tokens_per_second", None, 2),), "-np 32 -c 32768", "fast"),
+        Workload("first", first, (Goal("first_token_p50", 1 / 1.5),), model="fast"),
         Workload("ollama", ollama, (Goal("ollama_cost", bound=1.03),), model="fast"),
         Workload("granite", single, (Goal("tokens_per_second", 0.97),), model="granite"),
         Workload(
             "agent", agent, (Goal("seconds", None, 2.7),), "--spec-default -c 16384", "granite"
         ),
+        Workload("cold", cold, (Goal("first_token_p50", 1),), model="granite"),
         Workload("deep", deep, (Goal("tokens_per_second", 1),), model="granite", prime=prime_deep),
+        Workload("experts", single, (Goal("tokens_per_second", 0.97),), model="experts"),
         *_REPLAYS,
     )
 }
 # These workloads are meaningful on any server, however it is configured.
 GENERAL = ("single", "crowd", "shared", "turns", "stall", "schema", "edit", "rework", "embed")
 # A random model cannot close a JSON string, copy a passage or embed.
-NEED_TRAINING = ("schema", "edit", "rework", "embed", "revive")
+NEED_TRAINING = ("schema", "edit", "predicted", "rework", "embed", "revive")
 # This one measures Corral's own processes, so it has no entry above and needs --peer.
 FOOTPRINT = "footprint"
 # These are defined by the models and settings that --peer gives the servers.
 _NEED_PEER = (
-    "swap", "granite", "beside", "beside-flex", "flex", *(each.name for each in _REPLAYS), FOOTPRINT
+    "swap", "granite", "experts", "beside", "beside-flex", "flex",
+    *(each.name for each in _REPLAYS), FOOTPRINT,
 )  # fmt: skip
 
 
