@@ -57,6 +57,9 @@ class Usage(Struct, frozen=True, kw_only=True):
     forced_tokens: int = 0
     accepted_draft_tokens: int = 0
     drafted_tokens: int = 0
+    # The prediction's tokens that the choices hold, and those that they lack.
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
 
 class Resources(Struct, frozen=True, kw_only=True):

@@ -36,6 +36,8 @@ class Generate(_Owned, frozen=True, kw_only=True, tag=True):
     stopping: Stopping = Stopping()
     grammar: Grammar | None = None
     thinking: Thinking | None = None
+    # Text that the reply is expected to hold. It is only drafted from.
+    prediction: str = ""
     # Report each token's log-probability with this many alternatives.
     logprobs: int | None = None
     # Those are of the distribution that the token was drawn from, and not of the raw logits.

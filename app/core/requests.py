@@ -174,6 +174,8 @@ class GenerationRequest:
     output_format: OutputFormat | None = None
     # The number of alternatives for each token. None reports no log-probabilities.
     logprobs: int | None = None
+    # As in `Generate`.
+    prediction: str = ""
     cache_salt: str = ""
     min_chunk_tokens: int = 1
     profile: bool = False

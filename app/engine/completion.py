@@ -37,6 +37,11 @@ class Completion:
     def is_full(self) -> bool:
         return len(self.sequence.tokens) >= self.context
 
+    @property
+    def reply(self) -> list[int]:
+        """Its tokens so far, less any that a context shift has dropped."""
+        return self.sequence.tokens[max(0, len(self.sequence.tokens) - self.output.generated) :]
+
     def begin(self) -> None:
         """Append what is decided before any logits, so that it is prefilled with the prompt."""
         if self.job.stopping.max_tokens == 0:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from app.core.errors import ContextOverflowError, CorralError, InvalidRequestError, WorkerError
-from app.core.events import Accepted, Finished, Scheduled, TokenLogprob
+from app.core.events import Accepted, Finished, Scheduled, TokenLogprob, Usage
 from app.core.jobs import Generate
 from app.core.prompt import Boundary
 from app.engine.completion import Completion
@@ -25,6 +25,7 @@ from app.engine.sampling.logprobs import describe, log_softmax
 from app.engine.sampling.sampler import Sampler, SamplerChain
 from app.engine.sampling.stages import NativeSamplers
 from app.engine.sequence import Sequence
+from app.engine.speculation.prediction import count_accepted
 from app.engine.speculation.speculator import Speculator
 from app.engine.vocabulary import Vocabulary, check_ids, ending_at
 
@@ -34,6 +35,8 @@ _log = logging.getLogger(__name__)
 _MIN_SHIFTED_TOKENS = 4
 # llama.cpp would cut a longer one short.
 _BREAKER_BYTES = 40
+# In characters. No ordinary text averages as many.
+_LONG_TOKEN = 8
 
 
 def as_failure(error: Exception) -> CorralError:
@@ -76,14 +79,23 @@ class Request:
         assert digest
         if self.usage.scheduled is not None:
             timings = replace(timings, cache_miss=digest.miss)
-        usage = self.usage.counts()
         return Finished(
             self.id,
-            usage,
+            self._counts(),
             timings,
             cancelled=cancelled,
             prompt_record=digest.record,
             drafts=self.usage.drafts,
+        )
+
+    def _counts(self) -> Usage:
+        usage = self.usage.counts()
+        if not (predicted := self.completions[0].sequence.prediction):
+            return usage
+        accepted = sum(count_accepted(predicted, each.reply) for each in self.completions)
+        rejected = len(predicted) * len(self.completions) - accepted
+        return replace(
+            usage, accepted_prediction_tokens=accepted, rejected_prediction_tokens=rejected
         )
 
     def score_prompt(self, rows: Logits) -> bool:
@@ -153,12 +165,14 @@ class RequestBuilder:
         close = vocabulary.encode_fragment(job.thinking.closing) if job.thinking else []
         bias = LogitBias(job.sampling, job.stopping, vocabulary)
         stops = StopStrings(job.stopping.strings)
+        predicted = self._prediction(job.prediction) if job.prediction else []
 
         def make(index: int) -> Completion:
             constraint = compiled.copy() if compiled else None
             thinking = ThinkingTracker(job.thinking, close) if job.thinking else None
             chain = SamplerChain(job.sampling, index, tokens, vocabulary, self.native)
             sequence, sampler = self._sequence(job, tokens, media), Sampler(chain, bias, constraint)
+            sequence.prediction = predicted
             forced = ForcedTokens(constraint, thinking) if constraint or thinking else None
             output = OutputProcessor(job, vocabulary, stops, usage, thinking)
             return Completion(
@@ -166,6 +180,10 @@ class RequestBuilder:
             )
 
         return list(map(make, range(job.n)))
+
+    def _prediction(self, text: str) -> list[int]:
+        """As much of it as a reply could hold."""
+        return self.vocabulary.encode_fragment(text[: self.context * _LONG_TOKEN])[: self.context]
 
     def _sequence(self, job: Generate, tokens: list[int], media: dict[int, Media]) -> Sequence:
         wanted = self.context if job.stopping.max_tokens is None else job.stopping.max_tokens

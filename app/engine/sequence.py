@@ -27,6 +27,8 @@ class Sequence:
     background: bool = False
     # Tokens that would end it, so that a draft stops short of them.
     end_ids: frozenset[int] = frozenset()
+    # Tokens that its caller expects the reply to hold.
+    prediction: list[int] = field(default_factory=list)
     # Image parts, by the index of their first cell.
     media: dict[int, Media] = field(default_factory=dict)
     # The next token of the prompt whose log-probability is wanted, if any is left.

@@ -13,7 +13,7 @@ Outcome = Literal["success", "cancelled", "invalid", "error"]
 EvictionReason = Literal["room", "idle", "admin", "changed", "removed"]
 
 # Their series start at 0, so that `increase` sees a first draft. Any other's starts when it drafts.
-_DRAFTERS = ("mtp", "prompt_lookup", "history", "grammar", "draft_model", "padding")
+_DRAFTERS = ("mtp", "prediction", "prompt_lookup", "history", "grammar", "draft_model", "padding")
 
 # vLLM's buckets, so that its dashboards and alert thresholds carry over. Those of `_INTER_TOKEN`
 # below 10 ms and at 15 ms, and of `_DURATION` below 0.3 s, are added for a GPU's times.

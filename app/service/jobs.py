@@ -38,6 +38,7 @@ def make_job(
         thinking=thinking
         if stopping.strings or (thinking and thinking.budget is not None)
         else None,
+        prediction=request.prediction,
         logprobs=request.logprobs,
         adapter=leased.target.adapter,
         cache_salt=leased.cache_salt(request.cache_salt),

@@ -21,7 +21,9 @@ def size_of(job: Job) -> int:
     """The characters and token ids in all of the job's sequences."""
     match job:
         case Generate():
-            return _prompt_size(job.prompt) * job.n + len(job.sampling.logit_bias)
+            return (_prompt_size(job.prompt) + len(job.prediction)) * job.n + len(
+                job.sampling.logit_bias
+            )
         case Tokenize():
             return _prompt_size(job.prompt)
         case Embed():

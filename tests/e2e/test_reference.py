@@ -165,3 +165,18 @@ def test_a_projector_on_a_gpu_passes_its_warm_up():
     with RpcServer() as rpc, serve({"eye": model}, pool={"rpc_servers": [rpc.address]}) as server:
         loaded = server.http.post("/admin/models/load", json={"model": "eye"}).raise_for_status()
         assert loaded.json()["devices"] == ["RPC0"] and not loaded.json()["warnings"]
+
+
+def test_a_prediction_is_counted_in_the_models_own_tokens(real_server):
+    def ask(**fields):
+        messages = [{"role": "user", "content": "List the first ten elements, one on each line."}]
+        return real_server.openai.chat.completions.create(
+            model="chat", messages=messages, temperature=0, max_tokens=40, **fields
+        )
+
+    lines = ask().choices[0].message.content.splitlines(keepends=True)
+    parts = [{"type": "text", "text": text} for text in (*lines, "\nThis line is never written.")]
+    reply = ask(prediction={"type": "content", "content": parts})
+    details = reply.usage.completion_tokens_details
+    assert details.accepted_prediction_tokens > 30
+    assert 4 <= details.rejected_prediction_tokens < 15

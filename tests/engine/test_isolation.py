@@ -60,6 +60,7 @@ def arrivals(draw):
         sampling=draw(st.sampled_from([GREEDY, Sampling(temperature=0.4, seed=7), NUCLEUS])),
         grammar=draw(st.sampled_from([None, None, GRAMMAR])),
         thinking=draw(st.sampled_from([None, None, BUDGET])),
+        prediction=draw(st.sampled_from(["", "", "abcdhgfeabahgfe" * 3])),
         logprobs=1 if scored else None,
         score_from=draw(st.integers(0, len(tokens))) if scored else None,
         adapter=draw(st.sampled_from([None, None, None, "x", "y"])),

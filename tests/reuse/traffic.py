@@ -87,8 +87,11 @@ class Traffic:
         is_scored = random.random() < 0.15 and _size(items) == len(items)
         adapter = "x" if self._spec.adapters and random.random() < 0.4 else None
         segments = [each if isinstance(each, Image) else Tokens([each]) for each in items]
+        # Partly right, if an earlier reply had the same start or the same favourite tokens.
+        predicted = bytes(earlier.replies.get(0, [])).decode() if earlier else ""
         return Generate(
             prompt=Prompt(segments, add_special=False),
+            prediction=predicted,
             n=random.choice([1, 1, 1, 1, 3]),
             sampling=Sampling(temperature=random.choice([0, 0, 1]), seed=1, logit_bias=bias),
             stopping=Stopping(max_tokens=random.choice([1, 8, 30, 30, _LONGEST_REPLY])),

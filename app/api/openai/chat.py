@@ -7,12 +7,13 @@ from fastapi import Request, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from app.api.bodies import Unsupported, example
+from app.api.bodies import Body, Unsupported, example
 from app.api.delivery import Json, respond
 from app.api.deps import CallerDep, ServiceDep
 from app.api.generation import GenerationFields, TopLogprobs
 from app.api.openai.conversation import ConversationFields
 from app.api.openai.logprobs import ChatLogprobs, chat_logprobs
+from app.api.openai.messages import TextPart
 from app.api.openai.writer import STREAM_DOCS, ChoicesWriter, GeneratedReply
 from app.api.routing import convert, json_router
 from app.core.errors import InvalidRequestError
@@ -31,6 +32,18 @@ from app.service.collect import Choice
 router = json_router(tags=["OpenAI"])
 
 _REASONING_PLACES: dict[str, ReasoningPlace] = {"none": "content", "deepseek-legacy": "both"}
+
+
+class Prediction(Body):
+    """Text that the reply is expected to repeat, such as a file to edit. It only saves time."""
+
+    type: Literal["content"] = "content"
+    content: str | list[TextPart]
+
+    @property
+    def text(self) -> str:
+        content = self.content
+        return content if isinstance(content, str) else "".join(part.text for part in content)
 
 
 class ChatCompletionBody(GenerationFields, ConversationFields):
@@ -52,6 +65,7 @@ class ChatCompletionBody(GenerationFields, ConversationFields):
 
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    prediction: Prediction | None = None
     verbose: bool = Field(False, description="Add the prompt to the reply, in `__verbose`.")
     reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] = Field(
         "auto", description="`none` leaves reasoning in the content, and `deepseek-legacy` in both."
@@ -66,6 +80,7 @@ class ChatCompletionBody(GenerationFields, ConversationFields):
             **self.generation(),
             logprobs=self.top_logprobs if self.logprobs else None,
             reasoning_place=_REASONING_PLACES.get(self.reasoning_format, "apart"),
+            prediction=self.prediction.text if self.prediction else "",
             verbose=self.verbose,
         )
 

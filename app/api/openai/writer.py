@@ -36,9 +36,11 @@ class PromptTokensDetails(TypedDict):
 
 
 class CompletionTokensDetails(TypedDict):
-    """How many of the generated tokens were reasoning."""
+    """How many of the generated tokens were reasoning, and how much of a prediction came true."""
 
     reasoning_tokens: int
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
 
 
 class TokenUsage(TypedDict):
@@ -67,7 +69,11 @@ def token_usage(usage: Usage, reasoning_tokens: int = 0) -> TokenUsage:
     return {
         **_counts(usage.prompt_tokens, usage.generated_tokens),
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        "completion_tokens_details": {
+            "reasoning_tokens": reasoning_tokens,
+            "accepted_prediction_tokens": usage.accepted_prediction_tokens,
+            "rejected_prediction_tokens": usage.rejected_prediction_tokens,
+        },
     }
 
 

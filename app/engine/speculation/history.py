@@ -5,13 +5,12 @@ from weakref import WeakKeyDictionary
 from app.engine.sequence import Sequence
 from app.engine.speculation.acceptance import AcceptanceRates
 from app.engine.speculation.drafter import Drafter, DraftResources, Proposal
-from app.engine.speculation.ngrams import FIRST_RATES, Match, NgramIndex
+from app.engine.speculation.ngrams import END_OF_TEXT, FIRST_RATES, Match, NgramIndex
 
 _NGRAM_SIZE = 3
 # An indexed token takes about 170 bytes, so all histories together take about 11 MB.
 _TOKENS_PER_HISTORY = 16_384
 _TOKENS_IN_ALL = 65_536
-_END_OF_REPLY = -1
 
 
 class HistoryDrafter(Drafter):
@@ -54,7 +53,7 @@ class HistoryDrafter(Drafter):
         owner = sequence.tenant, sequence.namespace
         history = self._histories.pop(owner, None) or NgramIndex([], (_NGRAM_SIZE,))
         self._tokens -= len(history.tokens)
-        history.append([*reply, _END_OF_REPLY])
+        history.append([*reply, END_OF_TEXT])
         if len(history.tokens) > _TOKENS_PER_HISTORY:
             history = NgramIndex(history.tokens[-_TOKENS_PER_HISTORY // 2 :], (_NGRAM_SIZE,))
         self._histories[owner] = history

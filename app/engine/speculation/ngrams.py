@@ -9,6 +9,8 @@ from app.engine.speculation.acceptance import AcceptanceRates
 from app.engine.speculation.drafter import Proposal
 from app.engine.speculation.lookahead import GrammarLookahead
 
+# No guess goes past this, or past any other negative id, which is part of an image.
+END_OF_TEXT = -1
 # Longer matches are no more telling.
 _MAX_MATCH = 24
 _GRADE_OF_MATCH = [0, 0, 1, 2, 3, 3, *[4] * 4, *[5] * (_MAX_MATCH - 10), 6]
@@ -87,6 +89,11 @@ class Match:
         self.length = 0
         # Where the last long copy broke off, in the source and in the sequence.
         self._broke_at: tuple[int, int] | None = None
+        self._awaits_start = False
+
+    def expect_start(self, length: int) -> None:
+        """A sequence of this length is expected to go on with the indexed text, from its start."""
+        self._seen, self._awaits_start = length, True
 
     def propose(
         self, sequence: Sequence, limit: int, least: float, lookahead: GrammarLookahead | None
@@ -106,6 +113,10 @@ class Match:
     def update(self, tokens: list[int]) -> None:
         """Catch up with `tokens`, and learn from each guess, whether or not it was drafted."""
         source = self._index.tokens
+        # A reply that starts otherwise, as with reasoning, finds the text by a search.
+        if self._awaits_start and tokens[self._seen : self._seen + 1] == source[:1]:
+            self.length = _MAX_MATCH
+        self._awaits_start = False
         while self.length and self._seen < len(tokens):
             hit = source[self._cursor] == tokens[self._seen]
             self._rates.record(self._grade(0), hit)
@@ -124,8 +135,7 @@ class Match:
         # A match that runs into the present is a loop, and goes round again.
         if source is tokens and len(guess) < count:
             guess = (guess * count)[:count]
-        # A negative id is an image, or the end of a text.
-        return list(takewhile((-1).__lt__, guess))
+        return list(takewhile(END_OF_TEXT.__lt__, guess))
 
     def _search(self, tokens: list[int]) -> None:
         """The longest match wins, and of equal ones the nearest after the place that was copied."""

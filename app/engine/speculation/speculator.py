@@ -18,10 +18,12 @@ from app.engine.speculation.grammar import GrammarDrafter
 from app.engine.speculation.history import HistoryDrafter
 from app.engine.speculation.lookahead import GrammarLookahead
 from app.engine.speculation.mtp import MtpDrafter
+from app.engine.speculation.prediction import PredictionDrafter
 from app.engine.speculation.prompt_lookup import PromptLookupDrafter
 
 # Each makes a drafter, or None if the model lacks what that drafter needs.
 DRAFTERS: tuple[Callable[[DraftResources], Drafter | None], ...] = (
+    PredictionDrafter,
     PromptLookupDrafter,
     HistoryDrafter,
     GrammarDrafter,

@@ -112,7 +112,9 @@ def test_a_batch_adds_up_its_usage_and_keeps_what_it_was_given(server):
         "input_tokens": sum(each["prompt_tokens"] for each in used),
         "input_tokens_details": {"cached_tokens": 4},
         "output_tokens": 9,
-        "output_tokens_details": used[0]["completion_tokens_details"],
+        "output_tokens_details": {
+            "reasoning_tokens": used[0]["completion_tokens_details"]["reasoning_tokens"]
+        },
         "total_tokens": sum(each["total_tokens"] for each in used),
     }
     assert batch.usage.output_tokens_details.reasoning_tokens
