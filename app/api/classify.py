@@ -10,9 +10,9 @@ from app.api.bodies import Body, Strings, example
 from app.api.delivery import while_connected
 from app.api.deps import CallerDep, ServiceDep
 from app.api.generation import TopLogprobs
-from app.api.openai.logprobs import TopLogprob, spell, top_logprob
-from app.api.openai.writer import TokenUsage, token_usage
+from app.api.logprobs import TopLogprob, spell, top_logprob
 from app.api.routing import json_list, json_response, json_router
+from app.api.usage import TokenUsage, token_usage
 from app.service.classify import ClassifyRequest, LabelScore
 
 router = json_router(tags=["Scoring"])

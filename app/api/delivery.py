@@ -22,6 +22,12 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 DONE = b"data: [DONE]\n\n"
+STREAM_DOCS: dict[int | str, dict[str, Any]] = {
+    200: {
+        "description": "The reply. With `stream`, its chunks as events, ending in `[DONE]`.",
+        "content": {"text/event-stream": {}},
+    }
+}
 # How long a stream that is cut at shutdown may take to deliver its last event.
 _LAST_EVENT_SECONDS = 1.0
 _encode = msgspec.json.Encoder().encode

@@ -11,12 +11,12 @@ from typing_extensions import TypedDict
 from app.api.anthropic import routes as anthropic
 from app.api.anthropic.request import MessagesBody
 from app.api.bodies import Body, TokenIds, Unsupported, example
-from app.api.delivery import while_connected
+from app.api.delivery import Json, while_connected
 from app.api.deps import CallerDep, ServiceDep
 from app.api.dialects import Dialect, dialect_of
+from app.api.logprobs import spell
 from app.api.openai.chat import ChatCompletionBody
 from app.api.openai.conversation import ConversationFields
-from app.api.openai.logprobs import spell
 from app.api.openai.messages import ChatMessage
 from app.api.openai.responses import routes as responses
 from app.api.openai.responses.request import ResponsesBody
@@ -230,6 +230,16 @@ async def apply_template(
     work = service.apply_template(await _to_chat(request, body, store, caller), caller)
     with _own_field_names(body):
         return {"prompt": await while_connected(request.receive, work)}
+
+
+@router.post("/v1/chat/completions/input_tokens")
+async def count_chat_tokens(
+    body: ChatCompletionBody, request: Request, service: ServiceDep, caller: CallerDep
+) -> Json:
+    """Counts the tokens of the prompt that a chat would get."""
+    work = service.count_tokens(await convert(request, body.to_request), caller)
+    count = await while_connected(request.receive, work)
+    return {"object": "response.input_tokens", "input_tokens": count}
 
 
 async def _to_chat(

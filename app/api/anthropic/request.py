@@ -19,8 +19,8 @@ from app.api.anthropic.turns import (
 )
 from app.api.bodies import Body, Strings, TokenLimit, Unsupported, example, token_limit
 from app.api.generation import GenerationFields
-from app.api.hosted_tools import HostedTool
 from app.api.parts import Parts
+from app.api.tools import HostedTool
 from app.core.requests import ChatRequest, Message, NamedTool, OutputFormat, Tool, ToolChoice
 
 # Claude Code opens its system prompt with this line and changes it in every request, which would

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Discriminator, Field, Tag
 
 from app.api.bodies import Body, Parameters, TypeName
-from app.api.hosted_tools import HostedTool
+from app.api.tools import HostedTool
 from app.core.requests import Tool
 
 

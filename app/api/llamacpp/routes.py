@@ -1,4 +1,4 @@
-"""llama-server's `/props` and count of a chat's tokens, and llama-cpp-python's `/extras`."""
+"""llama-server's `/props`, and llama-cpp-python's `/extras`."""
 
 from typing import Annotated
 
@@ -10,8 +10,7 @@ from app.api.delivery import Json, while_connected
 from app.api.deps import CallerDep, PoolDep, ServiceDep
 from app.api.llamacpp.completion import DEFAULT_SAMPLING
 from app.api.llamacpp.writer import describe_settings
-from app.api.openai.chat import ChatCompletionBody
-from app.api.routing import convert, json_router
+from app.api.routing import json_router
 from app.api.tokenize import DetokenizeBody
 from app.core.errors import InvalidRequestError
 from app.core.jobs import Tokenize
@@ -69,16 +68,6 @@ async def props(
         "endpoint_metrics": True,
         "is_sleeping": False,
     }
-
-
-@router.post("/v1/chat/completions/input_tokens")
-async def count_chat_tokens(
-    body: ChatCompletionBody, request: Request, service: ServiceDep, caller: CallerDep
-) -> Json:
-    """Counts the tokens of the prompt that a chat would get."""
-    work = service.count_tokens(await convert(request, body.to_request), caller)
-    count = await while_connected(request.receive, work)
-    return {"object": "response.input_tokens", "input_tokens": count}
 
 
 @router.post("/extras/tokenize")

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from app.api.delivery import Json, frame
 from app.api.errors import llama_server_envelope, status_of
-from app.api.openai.logprobs import spell
+from app.api.logprobs import spell
 from app.api.routing import json_list
 from app.core.caller import Caller
 from app.core.caveats import Caveat

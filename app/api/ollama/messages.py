@@ -7,8 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from app.api.bodies import Body, Strings
-from app.api.openai.conversation import FunctionDefinition
-from app.api.openai.messages import CalledFunction
+from app.api.tools import CalledFunction, FunctionDefinition
 from app.chat.attachments.files import is_data_url
 from app.core.requests import ImageUrl, Message, Part, Role, Tool, ToolCall
 

@@ -9,8 +9,8 @@ import msgspec
 
 from app.api.delivery import Json, ReplyStream, ReplyWriter, json_line
 from app.api.errors import ollama_envelope
+from app.api.logprobs import content_logprob, top_logprob
 from app.api.ollama.prompts import Context
-from app.api.openai.logprobs import content_logprob, top_logprob
 from app.core.caller import RequestRecord
 from app.core.errors import CorralError
 from app.core.events import Timings, TokenLogprob

@@ -1,5 +1,6 @@
 """`POST /v1/completions`."""
 
+import codecs
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
@@ -9,11 +10,11 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from app.api.bodies import Inputs, Unsupported, as_batch, example
-from app.api.delivery import respond
+from app.api.delivery import STREAM_DOCS, respond
 from app.api.deps import CallerDep, ServiceDep
 from app.api.generation import GenerationFields, TopLogprobs
-from app.api.openai.logprobs import CompletionLogprobs, CompletionLogprobsWriter
-from app.api.openai.writer import STREAM_DOCS, ChoicesWriter, GeneratedReply
+from app.api.logprobs import spell
+from app.api.openai.writer import ChoicesWriter, GeneratedReply
 from app.api.routing import convert, json_router
 from app.core.events import TokenLogprob
 from app.core.replies import ChoiceEnd, Echo, FinishReason, ReplyEvent, TextDelta
@@ -51,6 +52,15 @@ class CompletionBody(GenerationFields):
             logprobs=None if self.logprobs is False else self.logprobs,
             is_open_ended=self._max_tokens() == -1,
         )
+
+
+class CompletionLogprobs(TypedDict):
+    """Parallel lists, with one entry for each token. An echoed prompt's first has no score."""
+
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
 
 
 class CompletionChoice(TypedDict):
@@ -116,3 +126,40 @@ class CompletionWriter(ChoicesWriter):
         logprobs = self._logprobs[index].describe(scores, echo) if self._wants_logprobs else None
         text = echo.text + text if echo else text
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": None}
+
+
+class CompletionLogprobsWriter:
+    """Describes one choice's tokens in turn, keeping track of their offsets in its text."""
+
+    def __init__(self) -> None:
+        self._offset = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def describe(self, entries: Sequence[TokenLogprob], echo: Echo | None) -> CompletionLogprobs:
+        pieces = [entry.chosen.piece for entry in entries]
+        scores: list[TokenLogprob | None] = list(entries)
+        if echo:
+            # A BOS, or the space that SentencePiece adds, is in the tokens but not in the text.
+            self._offset = len(echo.text) - len(b"".join(echo.pieces).decode(errors="replace"))
+            pieces = [*echo.pieces, *pieces]
+            scores = [None, *(echo.logprobs or ()), *scores]
+        return {
+            "tokens": [spell(piece) for piece in pieces],
+            "token_logprobs": [score.chosen.logprob if score else None for score in scores],
+            "top_logprobs": [_alternatives(score) if score else None for score in scores],
+            "text_offset": [self._advance(piece) for piece in pieces],
+        }
+
+    def _advance(self, piece: bytes) -> int:
+        start = max(self._offset, 0)
+        self._offset += len(self._decoder.decode(piece))
+        return start
+
+
+def _alternatives(entry: TokenLogprob) -> dict[str, float]:
+    # Harnesses compare the chosen token with the best here, so a token that is spelt like a
+    # likelier one must not replace it.
+    alternatives: dict[str, float] = {}
+    for candidate in (*entry.top, entry.chosen):
+        alternatives.setdefault(spell(candidate.piece), candidate.logprob)
+    return alternatives

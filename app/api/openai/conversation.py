@@ -6,30 +6,14 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from app.api.bodies import Body, Parameters, TokenLimit, token_limit
+from app.api.bodies import Body, TokenLimit, token_limit
 from app.api.openai.messages import ChatMessage, to_messages
+from app.api.tools import FunctionDefinition, FunctionName
 from app.core.errors import InvalidRequestError
 from app.core.requests import ChatRequest, NamedTool, Tool, ToolChoice
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
-
-
-class FunctionName(Body):
-    """A function, by name."""
-
-    name: str = Field(min_length=1)
-
-
-class FunctionDefinition(FunctionName):
-    """A function that the model may call. With `strict`, an unenforceable schema is refused."""
-
-    description: str = ""
-    parameters: Parameters = {}
-    strict: bool = False
-
-    def to_tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters, self.strict)
 
 
 class ChatFunction(FunctionDefinition):

@@ -14,6 +14,7 @@ from app.api.delivery import Json, while_connected
 from app.api.prompts import RawPrompts, to_prompts
 from app.api.routing import convert, json_list, json_response, json_router
 from app.api.truncation import TruncationFields
+from app.api.usage import InputUsage, input_usage
 from app.core.jobs import Embed
 from app.service.defaults import PromptChoice
 from app.service.service import Service
@@ -69,13 +70,6 @@ class Embedding(TypedDict):
     embedding: list[float] | str
 
 
-class InputUsage(TypedDict):
-    """The number of tokens in the input."""
-
-    prompt_tokens: int
-    total_tokens: int
-
-
 class EmbeddingList(TypedDict):
     """One embedding for each input, in order."""
 
@@ -83,10 +77,6 @@ class EmbeddingList(TypedDict):
     model: str
     data: list[Embedding]
     usage: InputUsage
-
-
-def input_usage(tokens: int) -> InputUsage:
-    return {"prompt_tokens": tokens, "total_tokens": tokens}
 
 
 @router.post("/v1/embeddings", response_model=EmbeddingList)

@@ -8,6 +8,7 @@ from pydantic import AliasChoices, Field
 
 from app.api.bodies import Body, ByType
 from app.api.parts import OtherPart, file_part
+from app.api.tools import CalledFunction
 from app.core.requests import ImageUrl, Message, Part, Role, ToolCall
 
 
@@ -98,18 +99,6 @@ ContentPart = Annotated[
     TextPart | ImagePart | FilePart | RefusalPart | ThinkingPart | ToolReferencePart | OtherPart,
     ByType(),
 ]
-
-
-class CalledFunction(Body):
-    """A function that the model called earlier, with its arguments."""
-
-    name: str
-    arguments: str | dict[str, Any] = "{}"
-
-    def to_call(self, call_id: str) -> ToolCall:
-        arguments = self.arguments
-        text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-        return ToolCall(call_id, self.name, text)
 
 
 class PastToolCall(Body):

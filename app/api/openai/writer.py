@@ -12,43 +12,14 @@ from app.api.delivery import DONE, Json, frame
 from app.api.errors import openai_envelope, status_of
 from app.api.generation import GenerationFields
 from app.api.routing import json_list
+from app.api.usage import TokenUsage, token_counts, token_usage
 from app.core.errors import CorralError
-from app.core.events import Usage
 from app.core.replies import ChoiceEnd, ReplyEnd, ReplyEvent, ReplyEvents, Started
 from app.service.collect import Choice, collect
 from app.service.telemetry import ReplyProfile, ReplyTimings
 
 # Rendering more log-probabilities than this would hold up other streams for milliseconds.
 _INLINE_LOGPROBS = 256
-
-STREAM_DOCS: dict[int | str, dict[str, Any]] = {
-    200: {
-        "description": "The reply. With `stream`, its chunks as events, ending in `[DONE]`.",
-        "content": {"text/event-stream": {}},
-    }
-}
-
-
-class PromptTokensDetails(TypedDict):
-    """How many of the prompt's tokens came from the prefix cache."""
-
-    cached_tokens: int
-
-
-class CompletionTokensDetails(TypedDict):
-    """How many of the generated tokens were reasoning."""
-
-    reasoning_tokens: int
-
-
-class TokenUsage(TypedDict):
-    """The tokens that a request used."""
-
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-    prompt_tokens_details: NotRequired[PromptTokensDetails]
-    completion_tokens_details: NotRequired[CompletionTokensDetails]
 
 
 class GeneratedReply(TypedDict):
@@ -61,22 +32,6 @@ class GeneratedReply(TypedDict):
     usage: TokenUsage
     timings: ReplyTimings
     profile: NotRequired[ReplyProfile]
-
-
-def token_usage(usage: Usage, reasoning_tokens: int = 0) -> TokenUsage:
-    return {
-        **_counts(usage.prompt_tokens, usage.generated_tokens),
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
-    }
-
-
-def _counts(prompt: int, generated: int) -> TokenUsage:
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": generated,
-        "total_tokens": prompt + generated,
-    }
 
 
 class ChoicesWriter(ABC):
@@ -151,7 +106,7 @@ class ChoicesWriter(ABC):
 
     def chunk(self, choice: Mapping[str, Any], **extra: Any) -> bytes:
         if self._options.continuous_usage_stats:
-            extra["usage"] = _counts(self._prompt_tokens, self._generated_tokens)
+            extra["usage"] = token_counts(self._prompt_tokens, self._generated_tokens)
         elif self._options.include_usage:
             extra["usage"] = None
         return frame({**self._heading, "choices": [choice], **extra})

@@ -1,4 +1,4 @@
-from app.api.openai.logprobs import CompletionLogprobsWriter
+from app.api.openai.completions import CompletionLogprobsWriter
 from app.core.events import Candidate, TokenLogprob
 from app.core.replies import Echo
 

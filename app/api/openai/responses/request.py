@@ -8,7 +8,6 @@ from pydantic import AliasChoices, BeforeValidator, FailFast, Field, field_valid
 
 from app.api.bodies import Body, OrText, Strings, TokenLimit, Unsupported, example, token_limit
 from app.api.generation import GenerationFields, TopLogprobs
-from app.api.hosted_tools import HostedTool
 from app.api.openai.conversation import ReasoningEffort, ThinkingFields, Verbosity, with_verbosity
 from app.api.openai.responses.items import (
     AdditionalTools,
@@ -18,6 +17,7 @@ from app.api.openai.responses.items import (
     to_messages,
 )
 from app.api.openai.responses.tools import AnyTool, AnyToolChoice, ToolRegistry
+from app.api.tools import HostedTool
 from app.core.errors import InvalidRequestError
 from app.core.requests import ChatRequest, Message, OutputFormat, Tool
 from app.core.sampling import Sampling

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Discriminator, Field, Tag, field_validator
 
 from app.api.bodies import Body, Parameters, Unsupported
-from app.api.hosted_tools import HostedTool
+from app.api.tools import HostedTool
 from app.core.errors import InvalidRequestError
 from app.core.requests import NamedTool, Tool, ToolChoice
 

@@ -7,7 +7,7 @@ from contextlib import aclosing
 
 from app.api.delivery import DONE, Json, frame
 from app.api.errors import openai_envelope, status_of
-from app.api.openai.logprobs import content_logprob
+from app.api.logprobs import content_logprob
 from app.api.openai.responses.history import item_id, new_response_id
 from app.api.openai.responses.output import (
     Answer,
