@@ -16,9 +16,8 @@ from app import __version__
 from app.api import error_handlers
 from app.api.batches.runner import BatchRunner
 from app.api.middleware.access_log import AccessLog
-from app.api.middleware.admission import AdmissionMiddleware
+from app.api.middleware.admission import AdmissionMiddleware, RequestLimiter
 from app.api.middleware.keys import Keyring
-from app.api.middleware.limiter import RequestLimiter
 from app.api.middleware.paths import OptionalVersion, PathPrefix
 from app.api.openai.responses.store import ResponseStore
 from app.api.request_list import RequestList

@@ -7,8 +7,7 @@ from fastapi import Request
 from pydantic import BaseModel, Field
 
 from app.api.bodies import Body, Unsupported
-from app.api.deps import PoolDep
-from app.api.routing import json_router
+from app.api.routing import PoolDep, json_router
 from app.config.model import ModelSettings
 from app.control.reload import Reloaded, Reloader, ReloadStatus
 from app.core.status import ModelStatus

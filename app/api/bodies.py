@@ -1,16 +1,17 @@
-"""What all request bodies share: their base class and common field types."""
+"""What all request bodies share: their base class, common field types and content parts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
-from typing import Annotated, Any, ClassVar, get_args
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Discriminator,
+    FailFast,
     Field,
     GetCoreSchemaHandler,
     GetJsonSchemaHandler,
@@ -20,6 +21,9 @@ from pydantic import (
 from pydantic_core import CoreSchema
 
 from app.core.errors import InvalidRequestError
+from app.core.requests import File, Unreadable
+
+T = TypeVar("T")
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 TokenLimit = Annotated[int, Field(ge=-1)]
@@ -109,3 +113,30 @@ def as_batch(inputs: Inputs) -> list[str | list[int]]:
     items: Any = inputs
     is_single = isinstance(items, str) or (items and isinstance(items[0], int))
     return [items] if is_single else list(items)
+
+
+def _as_parts(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+# A list of content parts. A plain string stands for one text part.
+Parts = Annotated[list[T], FailFast(), BeforeValidator(_as_parts), OrText()]
+
+
+class OtherPart(Body):
+    """A part that no model here can read, such as audio or video."""
+
+    type: TypeName
+
+    def to_part(self, param: str) -> Unreadable:
+        problem = f"has the type '{self.type}', which this server cannot read. Send text or images"
+        return Unreadable(self.type, param, problem)
+
+
+def file_part(data: str | None, name: str, param: str) -> File | Unreadable:
+    return not_inline("file", param) if data is None else File(data, name, param)
+
+
+def not_inline(kind: str, param: str) -> Unreadable:
+    problem = "does not hold its content, and only batches read uploads. Send the data itself"
+    return Unreadable(kind, param, problem)

@@ -8,10 +8,9 @@ from typing_extensions import TypedDict
 
 from app.api.bodies import Body, Strings, example
 from app.api.delivery import while_connected
-from app.api.deps import CallerDep, ServiceDep
 from app.api.generation import TopLogprobs
 from app.api.logprobs import TopLogprob, spell, top_logprob
-from app.api.routing import json_list, json_response, json_router
+from app.api.routing import CallerDep, ServiceDep, json_list, json_response, json_router
 from app.api.usage import TokenUsage, token_usage
 from app.service.classify import ClassifyRequest, LabelScore
 

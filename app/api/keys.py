@@ -11,9 +11,8 @@ from pydantic import BeforeValidator, Field, field_validator
 from typing_extensions import TypedDict
 
 from app.api.bodies import Body, example
-from app.api.deps import CallerDep, PoolDep
 from app.api.middleware.keys import ANONYMOUS, Keyring, digest_of
-from app.api.routing import json_response, json_router
+from app.api.routing import CallerDep, PoolDep, json_response, json_router
 from app.config.keys import ADMIN
 from app.config.settings import KeyLimits
 from app.config.types import Moment, relative_to_now

@@ -13,13 +13,11 @@ from fastapi import Request
 from pydantic import BaseModel
 from starlette.types import Scope
 
-from app.api.deps import CallerDep
 from app.api.errors import CLIENT_CLOSED
 from app.api.middleware.paths import route_path
-from app.api.routing import json_router
-from app.core.caller import Caller, RequestRecord
+from app.api.routing import CallerDep, json_router
+from app.core.caller import Caller, Phase, RequestRecord
 from app.core.events import Usage
-from app.core.timeline import Phase
 from app.service.telemetry import ReplyCacheMiss, reply_cache_miss
 
 router = json_router(prefix="/admin", tags=["Admin"])

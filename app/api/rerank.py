@@ -10,8 +10,7 @@ from typing_extensions import TypedDict
 
 from app.api.bodies import Count, Unsupported, example
 from app.api.delivery import while_connected
-from app.api.deps import CallerDep, ServiceDep
-from app.api.routing import json_response, json_router
+from app.api.routing import CallerDep, ServiceDep, json_response, json_router
 from app.api.truncation import TruncationFields
 from app.api.usage import InputUsage, input_usage
 from app.core.jobs import Rerank, Truncation

@@ -1,13 +1,13 @@
-"""How every route reads and writes JSON."""
+"""What routes are built from: their router and dependencies, and how they read and write JSON."""
 
 import re
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import GetCoreSchemaHandler, ValidationError
 from pydantic_core import CoreSchema, core_schema
@@ -15,8 +15,11 @@ from pydantic_core import CoreSchema, core_schema
 from app.api.bodies import Body
 from app.api.error_handlers import explain
 from app.api.errors import ErrorEnvelope
+from app.core.caller import Caller
 from app.core.errors import InvalidRequestError
+from app.pool.pool import Pool
 from app.service.limits import check_count
+from app.service.service import Service
 from app.service.threads import in_thread, in_thread_if
 
 T = TypeVar("T")
@@ -26,6 +29,24 @@ _INLINE_BODY_BYTES = 32 * 1024
 _HIGH, _LOW = rb"[dD][89abAB][0-9a-fA-F]{2}", rb"[dD][c-fC-F][0-9a-fA-F]{2}"
 # It starts with a literal, which `re` scans for quickly.
 _LONE_SURROGATE = re.compile(rb"\\u(?:%b(?!\\u%b)|(?<!\\u%b\\u)%b)" % (_HIGH, _LOW, _HIGH, _LOW))
+
+
+# Each getter is async, because FastAPI runs a plain one in a thread.
+async def _service(request: Request) -> Service:
+    return cast(Service, request.app.state.service)
+
+
+async def _pool(request: Request) -> Pool:
+    return cast(Pool, request.app.state.pool)
+
+
+async def _caller(request: Request) -> Caller:
+    return cast(Caller, request.state.caller)
+
+
+ServiceDep = Annotated[Service, Depends(_service)]
+PoolDep = Annotated[Pool, Depends(_pool)]
+CallerDep = Annotated[Caller, Depends(_caller)]
 
 
 def json_response(content: Any) -> Response:

@@ -12,7 +12,6 @@ from app.api.anthropic import routes as anthropic
 from app.api.anthropic.request import MessagesBody
 from app.api.bodies import Body, TokenIds, Unsupported, example
 from app.api.delivery import Json, while_connected
-from app.api.deps import CallerDep, ServiceDep
 from app.api.dialects import Dialect, dialect_of
 from app.api.logprobs import spell
 from app.api.openai.chat import ChatCompletionBody
@@ -21,7 +20,7 @@ from app.api.openai.messages import ChatMessage
 from app.api.openai.responses import routes as responses
 from app.api.openai.responses.request import ResponsesBody
 from app.api.openai.responses.store import ResponseStore
-from app.api.routing import BodyChooser, convert, json_response, json_router
+from app.api.routing import BodyChooser, CallerDep, ServiceDep, convert, json_response, json_router
 from app.core.caller import Caller
 from app.core.errors import InvalidRequestError
 from app.core.events import Tokenized

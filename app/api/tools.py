@@ -7,7 +7,7 @@ import msgspec
 from pydantic import BaseModel, Field
 
 from app.api.bodies import Body, Parameters, TypeName
-from app.core.caveats import Caveat, Caveats
+from app.core.caller import Caveat, Caveats
 from app.core.requests import Tool, ToolCall
 
 

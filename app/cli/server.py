@@ -15,9 +15,8 @@ from contextlib import contextmanager, suppress
 import uvicorn
 from fastapi import FastAPI
 
-from app.api.middleware.limiter import RequestLimiter
-from app.cli.acceptor import Acceptor
-from app.cli.connection import Connection, connection_middleware
+from app.api.middleware.admission import RequestLimiter
+from app.cli.connection import Acceptor, Connection, connection_middleware
 from app.config.settings import ServerSettings
 from app.core.errors import ConfigError
 from app.pool.pool import Pool

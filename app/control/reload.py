@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 
 from app.chat.formats.choice import check_formats
 from app.chat.templates.sandbox import check_syntax
-from app.config.changes import without_restart
 from app.config.files import read_text
 from app.config.model import ModelSettings
-from app.config.settings import Settings
+from app.config.settings import Settings, without_restart
 from app.control.catalog import Catalog, ModelChanges, named_sources
 from app.core.errors import ConfigError, InvalidRequestError, ModelLoadError, SourceError
 from app.hub.sources import parse

@@ -21,7 +21,7 @@ from app.core.events import (
     Usage,
     Vectors,
 )
-from app.core.fair_queue import FairQueue
+from app.core.fairness import FairQueue
 from app.engine.runner import Capacity, Logits, NoRoomError, StepError
 
 _FILLERS_TRIED = 32

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -19,6 +20,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
     get_session,
     hf_raise_for_status,
+    parse_ratelimit_headers,  # type: ignore[attr-defined]
 )
 
 from app.config.settings import HubSettings
@@ -27,7 +29,6 @@ from app.hub import hf_cache, selection
 from app.hub.cache import partial_path, publish, require_space, size_of
 from app.hub.facts import refuse_audio
 from app.hub.gguf_header import pass_header
-from app.hub.rate_limit import requested_wait
 from app.hub.sources import HubSource
 
 T = TypeVar("T")
@@ -44,6 +45,8 @@ _PARALLEL_HEADERS = 4
 # A header with the largest vocabularies has about 16 MB. One that goes on past this is damaged.
 _LONGEST_HEADER = 2**27
 _TOKEN_HELP = "set HF_TOKEN or hub.token"
+
+_BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 
 
 class Repository:
@@ -356,3 +359,19 @@ def _verify(file: RepoFile, partial: Path) -> None:
             f"{file.path} arrived damaged: it does not match the Hub's checksum. "
             "It has been deleted; try again."
         )
+
+
+def requested_wait(response: httpx2.Response) -> float | None:
+    """Seconds, from `RateLimit` or `Retry-After`. None if the response does not ask for a wait."""
+    if response.status_code not in _BUSY:
+        return None
+    limit = parse_ratelimit_headers(response.headers)
+    if limit and limit.remaining == 0:
+        return limit.reset_in_seconds
+    after = response.headers.get("Retry-After", "").strip()
+    if after.isdecimal():
+        return float(after)
+    try:
+        return max(parsedate_to_datetime(after).timestamp() - time.time(), 0)
+    except ValueError:
+        return None

@@ -3,10 +3,10 @@
 import os
 import sys
 
+from app.core.children import die_with_parent
 from app.core.devices import BuildInfo, Device, is_later_card, rpc_device_name, rpc_server_of
 from app.core.errors import ModelLoadError
 from app.core.framing import FrameDecoder, encode
-from app.core.lifetime import die_with_parent
 from app.core.probing import (
     Answer,
     Inspect,

@@ -1,6 +1,7 @@
 """The registry that /metrics renders. Nothing is locked, so use it only from the event loop."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
@@ -9,11 +10,13 @@ from app.core.devices import BuildInfo, GpuReading
 from app.core.status import ModelStatus
 from app.metrics import families
 from app.metrics.batches import BatchMetrics
-from app.metrics.job import JobMeter
-from app.metrics.key_usage import KeyUsage
+from app.metrics.meters import JobMeter, RequestMeter
 from app.metrics.model_metrics import ModelMetrics, TokenCounts
 from app.metrics.reloads import ReloadMetrics
-from app.metrics.request import RequestMeter
+
+MOST_PAIRS = 2048
+# Up to this many pairs, each has its series from the start, so that `increase` sees its first use.
+_FEW_PAIRS = 256
 
 _ANONYMOUS = "anonymous"
 _NO_MODEL = ""
@@ -29,6 +32,34 @@ _REASON_OF_CODE = {
 }
 _MODEL_REASONS = ("invalid", "overloaded", "unavailable", "load_failed")
 _REASONS = (*_MODEL_REASONS, "unauthorized", "forbidden", "not_found", "too_large")
+
+
+class KeyUsage:
+    """Token counts for each pair of an API key and a model.
+
+    It holds only the pairs that have been used, since most keys never use most models.
+    """
+
+    def __init__(self) -> None:
+        # The least recently used comes first.
+        self._pairs: dict[tuple[str, str], TokenCounts] = {}
+
+    def counts(self, key: str, model: str) -> TokenCounts:
+        counts = self._pairs[key, model] = self._pairs.pop((key, model), TokenCounts())
+        if len(self._pairs) > MOST_PAIRS:
+            del self._pairs[next(iter(self._pairs))]
+        return counts
+
+    def keep_only(self, keys: Collection[str]) -> None:
+        self._pairs = {pair: each for pair, each in self._pairs.items() if pair[0] in keys}
+
+    def among(
+        self, keys: Collection[str], models: Collection[str]
+    ) -> Mapping[tuple[str, str], TokenCounts]:
+        """The counts of the keys and models that are still configured."""
+        if len(keys) * len(models) <= _FEW_PAIRS:
+            return {pair: self._pairs.get(pair) or TokenCounts() for pair in product(keys, models)}
+        return {(k, m): each for (k, m), each in self._pairs.items() if k in keys and m in models}
 
 
 class Hardware(Protocol):

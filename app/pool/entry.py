@@ -22,7 +22,7 @@ from typing import Literal
 from app.config.model import ModelSettings
 from app.core.devices import Memory
 from app.core.errors import CorralError, OverloadedError, UnavailableError
-from app.core.fair_executor import current_tenant
+from app.core.fairness import current_tenant
 from app.core.loading import MemoryUse, ModelInfo
 from app.core.prompt_log import PromptLog
 from app.core.status import State

@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import copy_context
 
+from app.core.caller import Timeline
 from app.core.errors import CorralError, UnavailableError
 from app.core.jobs import Job
 from app.core.loading import ModelInfo
-from app.core.timeline import Timeline
 from app.pool.demand import Claim
 from app.pool.entry import ModelInstance, PoolEntry
 from app.pool.files import FileChange

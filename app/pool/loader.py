@@ -21,7 +21,7 @@ from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
 from app.core.devices import HOST, Memory, is_remote, shortfall, total
 from app.core.errors import ModelLoadError, OutOfMemoryError
-from app.core.fair_lock import FairLock
+from app.core.fairness import FairLock
 from app.core.loading import Adapter, EngineOptions, LoadSpec, SpillStore
 from app.pool.defaults import model_defaults
 from app.pool.entry import ModelInstance, PoolEntry

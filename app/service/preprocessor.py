@@ -9,8 +9,7 @@ from app.chat.attachments.resolve import load_images, read_files, read_pdfs, wit
 from app.chat.chat_model import ChatModel, PreparedChat, UnplacedImageError
 from app.config.model import ModelSettings
 from app.config.settings import Settings
-from app.core.caller import Caller
-from app.core.caveats import Caveat, Caveats
+from app.core.caller import Caller, Caveat, Caveats
 from app.core.errors import InvalidRequestError, ModelLoadError
 from app.core.loading import ModelInfo
 from app.core.prompt import Image

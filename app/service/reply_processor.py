@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from app.core.caveats import Caveat
+from app.core.caller import Caveat
 from app.core.events import (
     Accepted,
     Delta,

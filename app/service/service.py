@@ -9,8 +9,7 @@ from msgspec import structs
 from app.chat.chat_model import PreparedChat
 from app.chat.grammar.constraints import output_grammar
 from app.config.settings import Settings
-from app.core.caller import Caller
-from app.core.caveats import Caveat
+from app.core.caller import Caller, Caveat
 from app.core.errors import InvalidRequestError, ModelNotFoundError
 from app.core.events import Detokenized, Tokenized
 from app.core.jobs import Detokenize, Embed, Rerank, Tokenize

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from app.core.fair_executor import FairExecutor
+from app.core.fairness import FairExecutor
 
 T = TypeVar("T")
 

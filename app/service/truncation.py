@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from app.chat.chat_model import PreparedChat
-from app.core.caveats import Caveat
+from app.core.caller import Caveat
 from app.core.errors import ContextOverflowError
 from app.core.events import Tokenized
 from app.core.jobs import MOST_TOKENIZED_CHARACTERS, Tokenize

@@ -4,7 +4,7 @@ import math
 import struct
 from dataclasses import dataclass
 
-from app.core.caveats import Caveat
+from app.core.caller import Caveat
 from app.core.errors import InvalidRequestError, WorkerError
 from app.core.events import Ranks, Vectors
 from app.core.jobs import Embed, Rerank

@@ -7,10 +7,10 @@ import signal
 import socket
 import sys
 
+from app.core.children import die_with_parent
 from app.core.errors import CorralError, OutOfMemoryError
 from app.core.events import Loaded, LoadFailed, LoadProgress
 from app.core.jobs import Command, Load
-from app.core.lifetime import die_with_parent
 from app.llama import cards
 from app.worker.channel import Channel, FrontGoneError
 from app.worker.loop import WorkerLoop

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from app.core.errors import CorralError, InvalidRequestError
 from app.core.events import Detokenized, Failed, Finished, JobEvent, Tokenized
-from app.core.fair_executor import FairExecutor
+from app.core.fairness import FairExecutor
 from app.core.jobs import (
     MOST_TOKENIZED_CHARACTERS,
     Detokenize,

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from app.chat.chat_model import ChatModel
 from app.config.settings import Settings
-from app.core.caveats import Caveat, Caveats
+from app.core.caller import Caveat, Caveats
 from app.main import create_app
 from app.service import service
 from tests.api.wire import CHAT, COMPLETIONS, user

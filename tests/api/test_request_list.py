@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from app.core import timeline
+from app.core.caller import Timeline
 from tests.api.wire import CHAT, pending, post, user
 from tests.e2e.server import CORRAL, clean_environment, serve_scripted
 from tests.fakes.pool import Reply, write_script
@@ -33,8 +33,8 @@ def ps(server):
 
 def test_a_timeline_gives_every_instant_to_one_phase(monkeypatch):
     clock = iter([0, 1, 3, 20, 24, 24])
-    monkeypatch.setattr(timeline, "perf_counter", lambda: next(clock))
-    line = timeline.Timeline()
+    monkeypatch.setattr("app.core.caller.perf_counter", lambda: next(clock))
+    line = Timeline()
     line.enter("load")
     line.enter("queue")
     line.enter("prefill", at=10)

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import uvloop
 
-from app.cli.acceptor import Acceptor
+from app.cli.connection import Acceptor
 
 
 def test_waiting_connections_are_accepted_in_a_few_iterations():

@@ -1,7 +1,7 @@
 import os
 import sys
 
-from app.cli.log_writer import LogWriter
+from app.cli.logs import LogWriter
 
 
 def test_an_unread_pipe_costs_a_flood_its_lines_and_nobody_else_theirs(monkeypatch):

@@ -2,7 +2,7 @@ import threading
 import weakref
 from concurrent.futures import wait
 
-from app.core.fair_executor import FairExecutor
+from app.core.fairness import FairExecutor
 
 
 def test_a_tenant_gets_a_thread_while_another_holds_all_that_it_may():

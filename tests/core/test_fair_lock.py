@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from app.core.fair_lock import FairLock
+from app.core.fairness import FairLock
 
 
 @pytest.mark.parametrize("cancelled", ["never", "while waiting", "as its turn comes"])

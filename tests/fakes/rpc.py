@@ -51,7 +51,7 @@ def _claim_memory(_, free, total):
 
 
 def _serve(address, count, memory):
-    from app.core.lifetime import die_with_parent
+    from app.core.children import die_with_parent
     from app.llama import library, private
 
     die_with_parent()

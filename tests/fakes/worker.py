@@ -19,9 +19,9 @@ from msgspec import Struct, field
 
 from app.core import events as ev
 from app.core import jobs
+from app.core.children import die_with_parent
 from app.core.errors import ContextOverflowError
 from app.core.framing import FrameDecoder, encode
-from app.core.lifetime import die_with_parent
 from app.core.loading import MemoryUse, ModelInfo, Task, VocabularyInfo
 from app.core.prompt import Text, Tokens
 

@@ -1,6 +1,5 @@
 from app.core.events import Finished, Usage
-from app.metrics.key_usage import MOST_PAIRS, KeyUsage
-from app.metrics.registry import Metrics
+from app.metrics.registry import MOST_PAIRS, KeyUsage, Metrics
 
 
 def test_tokens_are_counted_for_each_pair_of_key_and_model():

@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from app.core.caller import Timeline
 from app.core.errors import ModelLoadError, UnavailableError
 from app.core.events import Accepted, Delta
 from app.core.jobs import Load, Pause, Submit
-from app.core.timeline import Timeline
 from tests.pool.harness import HELLO, generate, running, until
 
 SLOW = {"script": {"step_seconds": 0.002}}

@@ -3,7 +3,7 @@ import logging
 
 import pytest
 
-from app.core.fair_executor import current_tenant
+from app.core.fairness import current_tenant
 from app.core.jobs import Load
 from tests.pool.harness import HELLO, running, until
 

@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from app.api.bodies import Body, ByType
-from app.api.parts import OtherPart, Parts, not_inline
+from app.api.bodies import Body, ByType, OtherPart, Parts, not_inline
 from app.core.requests import File, ImageUrl, Message, Part, ToolCall
 
 

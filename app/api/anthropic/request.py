@@ -17,9 +17,8 @@ from app.api.anthropic.turns import (
     skipped_blocks,
     to_messages,
 )
-from app.api.bodies import Body, Strings, TokenLimit, Unsupported, example, token_limit
+from app.api.bodies import Body, Parts, Strings, TokenLimit, Unsupported, example, token_limit
 from app.api.generation import GenerationFields
-from app.api.parts import Parts
 from app.api.tools import HostedTool
 from app.core.requests import ChatRequest, Message, NamedTool, OutputFormat, Tool, ToolChoice
 

@@ -5,8 +5,7 @@ from fastapi import Request, Response
 from app.api.anthropic.request import MessagesBody
 from app.api.anthropic.writer import MessageWriter
 from app.api.delivery import respond, while_connected
-from app.api.deps import CallerDep, ServiceDep
-from app.api.routing import json_response, json_router
+from app.api.routing import CallerDep, ServiceDep, json_response, json_router
 from app.api.tools import warn_of_skipped
 from app.core.caller import Caller
 from app.core.requests import ChatRequest

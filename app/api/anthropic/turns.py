@@ -20,8 +20,7 @@ from app.api.anthropic.blocks import (
     parts_of,
 )
 from app.api.anthropic.tools import ClientTool, ToolChangeBlock
-from app.api.bodies import Body, ByType
-from app.api.parts import Parts
+from app.api.bodies import Body, ByType, Parts
 from app.core.requests import Message
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]

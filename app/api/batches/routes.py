@@ -27,9 +27,8 @@ from app.api.batches.sender import find_models
 from app.api.batches.store import UPLOAD_SUFFIX, no_room
 from app.api.batches.upload import Upload
 from app.api.bodies import Body, example
-from app.api.deps import CallerDep, PoolDep
 from app.api.error_handlers import explain
-from app.api.routing import json_router
+from app.api.routing import CallerDep, PoolDep, json_router
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
 from app.service.threads import in_thread

@@ -14,7 +14,7 @@ from app.api.batches.results import Results
 from app.api.batches.sender import Sender
 from app.api.batches.store import BatchStore, no_room
 from app.core.errors import CorralError
-from app.core.fair_executor import current_tenant
+from app.core.fairness import current_tenant
 from app.state.database import StateError
 
 logger = logging.getLogger(__name__)

@@ -9,11 +9,10 @@ from pydantic import AliasChoices, Field, model_validator
 
 from app.api.bodies import Body, Count, Strings, example
 from app.api.delivery import STREAM_DOCS, respond, while_connected
-from app.api.deps import CallerDep, ServiceDep
 from app.api.generation import GenerationFields, TopLogprobs
 from app.api.llamacpp.writer import ResultWriter
 from app.api.prompts import RawPrompts, to_prompts
-from app.api.routing import convert, json_response, json_router
+from app.api.routing import CallerDep, ServiceDep, convert, json_response, json_router
 from app.core.caller import Caller
 from app.core.prompt import Prompt, Snippet, Text
 from app.core.requests import CompletionRequest

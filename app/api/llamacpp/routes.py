@@ -7,10 +7,9 @@ from fastapi import Query, Request
 from app import __version__
 from app.api.bodies import Body, example
 from app.api.delivery import Json, while_connected
-from app.api.deps import CallerDep, PoolDep, ServiceDep
 from app.api.llamacpp.completion import DEFAULT_SAMPLING
 from app.api.llamacpp.writer import describe_settings
-from app.api.routing import json_router
+from app.api.routing import CallerDep, PoolDep, ServiceDep, json_router
 from app.api.tokenize import DetokenizeBody
 from app.core.errors import InvalidRequestError
 from app.core.jobs import Tokenize

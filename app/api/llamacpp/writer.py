@@ -11,8 +11,7 @@ from app.api.delivery import Json, frame
 from app.api.errors import llama_server_envelope, status_of
 from app.api.logprobs import spell
 from app.api.routing import json_list
-from app.core.caller import Caller
-from app.core.caveats import Caveat
+from app.core.caller import Caller, Caveat
 from app.core.errors import CorralError
 from app.core.events import Candidate, StopReason, TokenLogprob
 from app.core.replies import ChoiceEnd, Echo, ReplyEnd, ReplyEvent, ReplyEvents, Started, TextDelta

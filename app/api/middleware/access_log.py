@@ -11,8 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from app.api.errors import CLIENT_CLOSED
 from app.api.middleware.paths import route_path
 from app.api.request_list import RequestList, phase_milliseconds
-from app.core.caller import Caller, RequestRecord
-from app.core.caveats import Caveat
+from app.core.caller import Caller, Caveat, RequestRecord
 
 logger = logging.getLogger("corral.access")
 

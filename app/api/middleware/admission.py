@@ -1,7 +1,11 @@
 """Decides whether a request reaches its route. Its body is read only after that."""
 
 import asyncio
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from time import thread_time
+from typing import NamedTuple
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -10,15 +14,136 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from app.api.errors import drop_tracebacks, error_response_to, record_error, shutdown_error
 from app.api.middleware.json_body import read_json_body
 from app.api.middleware.keys import PROBES, Keyring
-from app.api.middleware.limiter import RequestLimiter
 from app.api.middleware.origins import OriginPolicy
 from app.api.middleware.paths import route_path
-from app.api.middleware.start_queue import Pacer
 from app.api.refused import refuse_unserved
-from app.config.settings import Settings
-from app.core.errors import CorralError
-from app.core.fair_executor import current_tenant
+from app.config.settings import Limits, Settings
+from app.core.errors import CorralError, OverloadedError, UnavailableError
+from app.core.fairness import FairQueue, current_tenant
 from app.metrics.registry import Metrics
+
+# The cost that one iteration of the loop takes on. A unit is a millisecond or two of work: a
+# request, or this much of its body.
+_BUDGET = 4
+_BYTES_PER_UNIT = 4096
+# A larger body arrives over several iterations, and is checked in a thread.
+_MOST_UNITS = 8
+# Each iteration also takes this share of the queue, which therefore cannot grow without bound.
+_QUEUE_SHARE = 1 / 256
+# A body's size can hide its cost, as with 2,048 short prompts. After starts that took longer than
+# this, the queue rests for as long again, and the requests that are under way get the loop.
+_SLOW_SECONDS = 0.015
+_LONGEST_REST_SECONDS = 0.1
+
+
+class RequestLimiter:
+    """Counts the open requests of each key, and the bytes of their bodies."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.draining = False
+        self.limits = limits
+        self._open: Counter[str] = Counter()
+        self._body_bytes: Counter[str] = Counter()
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    @property
+    def open_requests(self) -> int:
+        return self._open.total()
+
+    @contextmanager
+    def admit(self, caller: str) -> Iterator[Callable[[int], None]]:
+        """Yields a function that charges the key for each part of the body as it arrives."""
+        self._check_room(caller)
+        charged = 0
+
+        def charge(size: int) -> None:
+            nonlocal charged
+            charged += size
+            self._body_bytes[caller] += size
+            # A key's only request is limited by `body_size` alone, since retrying cannot help it.
+            if self._body_bytes[caller] > max(self.limits.body_size_per_key, charged):
+                raise OverloadedError(
+                    f"This key's open requests hold more than {self.limits.body_size_per_key:,} "
+                    "bytes (limits.body_size_per_key). Send the request again when one has ended."
+                )
+
+        self._open[caller] += 1
+        self._idle.clear()
+        try:
+            yield charge
+        finally:
+            self._body_bytes[caller] -= charged
+            self._open[caller] -= 1
+            if not self.open_requests:
+                self._idle.set()
+
+    def _check_room(self, caller: str) -> None:
+        if self.draining:
+            raise UnavailableError("The server is shutting down. Send the request again.")
+        if self._open[caller] >= (limit := self.limits.requests_per_key):
+            raise OverloadedError(
+                f"This key already has {limit} requests open (limits.requests_per_key). "
+                "Send the request again when one has ended."
+            )
+
+    async def drain(self) -> None:
+        """Refuses new work, and returns when the last open request has ended."""
+        self.draining = True
+        await self._idle.wait()
+
+
+class _Waiter(NamedTuple):
+    lane: str
+    cost: int
+    turn: asyncio.Future[None]
+
+
+class Pacer:
+    """Starts requests a few at a time, so that a burst from one key cannot hold the event loop.
+
+    It lets them through until this iteration's budget is spent, and the rest queue by lane.
+    The loop runs everything that is ready before it polls again, and a reply needs a dozen
+    iterations. So a thousand requests started together would delay every other one for seconds.
+    """
+
+    def __init__(self) -> None:
+        self._queue: FairQueue[_Waiter] = FairQueue(lambda waiter: waiter.lane)
+        self._waiting = 0
+        self._spent = 0
+
+    async def wait(self, lane: str, body_bytes: int) -> None:
+        loop = asyncio.get_running_loop()
+        cost = min(1 + body_bytes // _BYTES_PER_UNIT, _MOST_UNITS)
+        if self._spent >= _BUDGET:
+            waiter = _Waiter(lane, cost, loop.create_future())
+            self._queue.append(waiter)
+            self._waiting += 1
+            await waiter.turn
+            return
+        if not self._spent:
+            loop.call_soon(self._end_iteration, thread_time())
+        self._spent += cost
+
+    def _end_iteration(self, started: float) -> None:
+        seconds = thread_time() - started
+        if self._queue and seconds > _SLOW_SECONDS:
+            rest = min(seconds, _LONGEST_REST_SECONDS)
+            asyncio.get_running_loop().call_later(rest, self._next_iteration)
+        else:
+            self._next_iteration()
+
+    def _next_iteration(self) -> None:
+        self._spent = 0
+        budget = _BUDGET + self._waiting * _QUEUE_SHARE
+        while self._queue and self._spent < budget:
+            waiter = self._queue.pop()
+            self._waiting -= 1
+            if not waiter.turn.cancelled():
+                waiter.turn.set_result(None)
+                self._spent += waiter.cost
+        if self._spent:
+            asyncio.get_running_loop().call_soon(self._end_iteration, thread_time())
 
 
 class AdmissionMiddleware:

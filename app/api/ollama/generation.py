@@ -7,7 +7,6 @@ from functools import partial
 from fastapi import Request, Response
 
 from app.api.delivery import respond, while_connected
-from app.api.deps import CallerDep, PoolDep, ServiceDep
 from app.api.ollama.names import find_model, pool_name
 from app.api.ollama.prompts import Context, is_tokens
 from app.api.ollama.request import OllamaChatBody, OllamaGenerateBody, ReplyFields
@@ -19,7 +18,7 @@ from app.api.ollama.writer import (
     NdjsonStream,
     OllamaWriter,
 )
-from app.api.routing import convert, json_response
+from app.api.routing import CallerDep, PoolDep, ServiceDep, convert, json_response
 from app.core.caller import Caller
 from app.core.errors import ContextOverflowError
 from app.core.replies import ReplyEvents

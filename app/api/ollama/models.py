@@ -4,12 +4,11 @@ from datetime import UTC, datetime, timedelta
 
 from fastapi import Response
 
-from app.api.deps import CallerDep, PoolDep
 from app.api.ollama.card import ModelCard
 from app.api.ollama.names import as_listed, find_model
 from app.api.ollama.options import NamedModel
 from app.api.ollama.router import ollama_router
-from app.api.routing import json_response
+from app.api.routing import CallerDep, PoolDep, json_response
 from app.core.devices import HOST
 
 router = ollama_router()

@@ -16,8 +16,7 @@ from pydantic import (
 from app.api.bodies import Body, OrText, Strings, token_limit
 from app.config.sampling import SamplingFields
 from app.config.types import Seconds
-from app.core.caller import Caller
-from app.core.caveats import Caveat
+from app.core.caller import Caller, Caveat
 from app.core.sampling import Stopping
 
 # Ollama reloads a model for these. Here a model is loaded once for all of its clients.

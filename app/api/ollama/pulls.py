@@ -9,13 +9,12 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from app.api.delivery import Json, while_connected
-from app.api.deps import PoolDep
 from app.api.errors import ollama_envelope, record_route_error
 from app.api.ollama.names import HUB_HOSTS, find_model, respelt
 from app.api.ollama.options import NamedModel
 from app.api.ollama.router import ollama_router
 from app.api.ollama.writer import NDJSON, STREAM_DOCS, line
-from app.api.routing import json_response
+from app.api.routing import PoolDep, json_response
 from app.control.pulls import PullProgress, Pulls
 from app.core.errors import CorralError, InvalidRequestError, ModelNotFoundError
 

@@ -10,8 +10,7 @@ from app.api.generation import TopLogprobs
 from app.api.ollama.messages import OllamaMessage, OllamaTool, to_content, to_messages
 from app.api.ollama.options import ModelFields
 from app.api.ollama.prompts import Context, fill
-from app.core.caller import Caller
-from app.core.caveats import Caveat
+from app.core.caller import Caller, Caveat
 from app.core.errors import InvalidRequestError
 from app.core.requests import ChatRequest, CompletionRequest, Message, OutputFormat
 from app.hub.ollama import DEFAULT_SAMPLING

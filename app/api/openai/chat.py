@@ -9,12 +9,11 @@ from typing_extensions import TypedDict
 
 from app.api.bodies import Unsupported, example
 from app.api.delivery import STREAM_DOCS, Json, respond
-from app.api.deps import CallerDep, ServiceDep
 from app.api.generation import GenerationFields, TopLogprobs
 from app.api.logprobs import ChatLogprobs, chat_logprobs
 from app.api.openai.conversation import ConversationFields
 from app.api.openai.writer import ChoicesWriter, GeneratedReply
-from app.api.routing import convert, json_router
+from app.api.routing import CallerDep, ServiceDep, convert, json_router
 from app.core.errors import InvalidRequestError
 from app.core.replies import (
     ChoiceEnd,

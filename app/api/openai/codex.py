@@ -5,9 +5,8 @@ Codex offers its `apply_patch` tool only to a model that it finds in a catalogue
 
 from typing import Any
 
-from app.api.deps import CallerDep, PoolDep
 from app.api.openai.models import Model, list_models
-from app.api.routing import json_router
+from app.api.routing import CallerDep, PoolDep, json_router
 
 router = json_router(tags=["Agents"])
 

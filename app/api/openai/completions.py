@@ -11,11 +11,10 @@ from typing_extensions import TypedDict
 
 from app.api.bodies import Inputs, Unsupported, as_batch, example
 from app.api.delivery import STREAM_DOCS, respond
-from app.api.deps import CallerDep, ServiceDep
 from app.api.generation import GenerationFields, TopLogprobs
 from app.api.logprobs import spell
 from app.api.openai.writer import ChoicesWriter, GeneratedReply
-from app.api.routing import convert, json_router
+from app.api.routing import CallerDep, ServiceDep, convert, json_router
 from app.core.events import TokenLogprob
 from app.core.replies import ChoiceEnd, Echo, FinishReason, ReplyEvent, TextDelta
 from app.core.requests import CompletionRequest

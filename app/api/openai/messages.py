@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from pydantic import AliasChoices, Field
 
-from app.api.bodies import Body, ByType
-from app.api.parts import OtherPart, file_part
+from app.api.bodies import Body, ByType, OtherPart, file_part
 from app.api.tools import CalledFunction
 from app.core.requests import ImageUrl, Message, Part, Role, ToolCall
 

@@ -5,8 +5,7 @@ from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
-from app.api.deps import CallerDep, PoolDep
-from app.api.routing import json_router
+from app.api.routing import CallerDep, PoolDep, json_router
 from app.core.loading import Task
 from app.core.status import ModelStatus, State
 from app.hub.facts import ModelFacts

@@ -18,7 +18,7 @@ from pydantic import Field
 
 from app.api.bodies import Body
 from app.api.routing import json_response, json_router
-from app.core.fair_executor import FairExecutor
+from app.core.fairness import FairExecutor
 
 router = json_router(prefix="/page", include_in_schema=False)
 

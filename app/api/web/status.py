@@ -6,10 +6,9 @@ from typing import Self
 
 from fastapi import Request
 
-from app.api.deps import CallerDep, PoolDep
 from app.api.middleware.keys import ANONYMOUS
 from app.api.request_list import RequestList, RequestSummary
-from app.api.routing import json_router
+from app.api.routing import CallerDep, PoolDep, json_router
 from app.core.errors import ModelNotFoundError
 from app.core.loading import Task
 from app.core.status import ModelStatus, State

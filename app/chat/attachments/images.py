@@ -12,7 +12,7 @@ from contextlib import suppress
 from app.chat.attachments.files import is_data_url, read_data_url
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
-from app.core.fair_executor import FairExecutor
+from app.core.fairness import FairExecutor
 from app.core.prompt import MAX_IMAGE_SIDE, Image
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")

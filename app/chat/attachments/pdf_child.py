@@ -12,8 +12,8 @@ from typing import Any
 
 import msgspec
 
+from app.core.children import die_with_parent
 from app.core.jobs import MOST_TOKENIZED_CHARACTERS
-from app.core.lifetime import die_with_parent
 
 CPU_SECONDS = 20
 _MEMORY_BYTES = 2**30

@@ -12,7 +12,7 @@ import msgspec
 
 from app.chat.attachments.pdf_child import CPU_SECONDS, FEW_CHARACTERS, Page, Result
 from app.core.children import CHILD_ENVIRONMENT, module_command
-from app.core.fair_executor import FairExecutor
+from app.core.fairness import FairExecutor
 from app.core.requests import ImageUrl, Part, Pdf, Unreadable
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from app.chat.attachments.files import read_file
 from app.chat.attachments.images import ImageLoader
 from app.chat.attachments.pdfs import PdfReader
 from app.config.settings import Limits
-from app.core.caveats import Caveat, Caveats
+from app.core.caller import Caveat, Caveats
 from app.core.errors import InvalidRequestError
 from app.core.prompt import Image
 from app.core.requests import (

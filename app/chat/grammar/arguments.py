@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from app.chat.formats.specials import STAND_IN, Specials
+from app.chat.formats.spec import STAND_IN, Specials
 from app.chat.grammar.characters import as_attribute, as_python
 from app.chat.grammar.errors import GrammarError
 from app.chat.grammar.lark import AFTER_NUMBER, ANY_TEXT, Lark, either, quote

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import product
 
-from app.chat.formats.spec import ReplySpec
-from app.chat.formats.specials import STAND_IN
+from app.chat.formats.spec import STAND_IN, ReplySpec
 from app.chat.grammar.lark import Lark, either, quote
 from app.chat.grammar.text import ANY_SPACE, SPACE, TextGrammar
 from app.core.call_syntax import Head, is_untagged, named

@@ -9,8 +9,7 @@ from functools import lru_cache
 import msgspec
 
 from app.chat.formats.reasoning import ReasoningFormat
-from app.chat.formats.spec import ReplySpec
-from app.chat.formats.specials import STAND_IN
+from app.chat.formats.spec import STAND_IN, ReplySpec
 from app.chat.grammar.arguments import argument_grammar
 from app.chat.grammar.calls import CallGrammar
 from app.chat.grammar.constraints import output_expression

@@ -6,7 +6,7 @@ only at a special token, at the end of a lazy lexeme, or where the text is barre
 
 import re
 
-from app.chat.formats.specials import STAND_IN, Specials
+from app.chat.formats.spec import STAND_IN, Specials
 from app.chat.grammar.lark import ANY_TEXT, NO_TEXT, Lark, either, quote, tokens
 from app.core.call_syntax import ID, ID_PATTERN
 

@@ -1,6 +1,6 @@
 """Turns a call's arguments, in any format's syntax, into JSON text as they arrive."""
 
-from app.chat.formats.specials import Specials
+from app.chat.formats.spec import Specials
 from app.chat.parsers.reader import Reader, Reading, Sink
 from app.core.call_syntax import dump
 

@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from app.chat.formats.specials import Specials
+from app.chat.formats.spec import Specials
 from app.chat.grammar.schema import TYPES
 from app.chat.parsers.arguments import ArgumentParser
 from app.chat.parsers.expected import ExpectedValue

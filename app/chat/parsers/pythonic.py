@@ -3,7 +3,7 @@
 import string
 import sys
 
-from app.chat.formats.specials import Specials
+from app.chat.formats.spec import Specials
 from app.chat.parsers.arguments import ArgumentParser
 from app.chat.parsers.reader import Reader, Reading
 from app.core.call_syntax import PYTHON_WORDS, dump

@@ -1,6 +1,6 @@
 """Turns arguments written between tags into JSON text as they arrive."""
 
-from app.chat.formats.specials import STAND_IN
+from app.chat.formats.spec import STAND_IN
 from app.chat.parsers.arguments import ArgumentParser
 from app.chat.parsers.expected import ExpectedValue
 from app.chat.parsers.pythonic import python_as_json

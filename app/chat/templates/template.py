@@ -1,6 +1,6 @@
 """A chat template, together with what trial renders have shown that it can do."""
 
-from app.chat.formats.specials import Specials
+from app.chat.formats.spec import Specials
 from app.chat.templates.escaping import Escaper
 from app.chat.templates.reasoning_support import ReasoningSupport
 from app.chat.templates.tool_support import ToolSupport

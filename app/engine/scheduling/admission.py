@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from app.core.fair_queue import FairQueue
+from app.core.fairness import FairQueue
 from app.engine.kv.cache import KVCache
 from app.engine.kv.prefix_tree import common_length
 from app.engine.scheduling.checkpoint_plan import plan_checkpoints

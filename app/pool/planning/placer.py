@@ -14,8 +14,7 @@ from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
 from app.core.devices import HOST, Memory, bytes_by_device, rpc_server_of, total
 from app.core.errors import ModelLoadError
-from app.core.fair_executor import current_tenant
-from app.core.fair_lock import FairLock
+from app.core.fairness import FairLock, current_tenant
 from app.core.loading import LoadOptions, MemoryUse, ModelFiles
 from app.core.probing import ModelTraits
 from app.pool.defaults import file_warnings, with_default_context

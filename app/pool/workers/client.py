@@ -41,7 +41,7 @@ from app.core.jobs import (
 )
 from app.core.loading import LoadSpec, ModelInfo
 from app.core.prompt_log import PromptLog
-from app.metrics.job import JobMeter
+from app.metrics.meters import JobMeter
 from app.metrics.registry import Metrics
 from app.pool.workers.events import Events, PausedJob
 from app.pool.workers.outbox import Outbox

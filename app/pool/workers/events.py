@@ -9,7 +9,7 @@ from typing import NamedTuple
 from app.core.errors import CorralError, OverloadedError
 from app.core.events import Delta, Failed, Finished, JobEvent
 from app.core.jobs import Generate
-from app.metrics.job import JobMeter
+from app.metrics.meters import JobMeter
 
 # Roughly what each object costs in memory.
 _DELTA_BYTES = 200

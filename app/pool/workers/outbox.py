@@ -2,7 +2,7 @@
 
 import asyncio
 
-from app.core.fair_queue import FairQueue
+from app.core.fairness import FairQueue
 
 
 class Outbox:

@@ -1,6 +1,6 @@
 import asyncio
 
-from app.api.middleware.start_queue import Pacer
+from app.api.middleware.admission import Pacer
 
 
 async def test_a_burst_starts_a_few_at_a_time_and_another_key_overtakes_it():

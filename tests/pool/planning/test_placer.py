@@ -13,7 +13,7 @@ from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
 from app.core.devices import BuildInfo, Device, GpuReading, bytes_by_device
 from app.core.errors import ModelLoadError
-from app.core.fair_executor import current_tenant
+from app.core.fairness import current_tenant
 from app.core.loading import MemoryUse, ModelFiles
 from app.core.probing import ListDevices, Listing, ModelTraits, Projection
 from app.pool.hardware import devices as devices_module

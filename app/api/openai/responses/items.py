@@ -7,10 +7,18 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from app.api.bodies import Body, ByType, TypeName, Unsupported
+from app.api.bodies import (
+    Body,
+    ByType,
+    OtherPart,
+    Parts,
+    TypeName,
+    Unsupported,
+    file_part,
+    not_inline,
+)
 from app.api.openai.messages import RefusalPart, TextPart
 from app.api.openai.responses.tools import AnyTool, flat_name
-from app.api.parts import OtherPart, Parts, file_part, not_inline
 from app.chat.attachments.files import is_data_url
 from app.core.requests import ImageUrl, Message, Part, ToolCall
 

@@ -8,17 +8,15 @@ from typing import Annotated, cast
 from fastapi import Depends, Request, Response
 
 from app.api.delivery import respond, while_connected
-from app.api.deps import CallerDep, ServiceDep
 from app.api.openai.responses.history import ConversationHistory
 from app.api.openai.responses.items import Item
 from app.api.openai.responses.request import ResponsesBody
 from app.api.openai.responses.store import ResponseStore
 from app.api.openai.responses.tools import ToolRegistry
 from app.api.openai.responses.writer import ResponseWriter
-from app.api.routing import json_response, json_router
+from app.api.routing import CallerDep, ServiceDep, json_response, json_router
 from app.api.tools import warn_of_skipped
-from app.core.caller import Caller
-from app.core.caveats import Caveats
+from app.core.caller import Caller, Caveats
 from app.core.errors import ContextOverflowError, InvalidRequestError
 from app.core.replies import ReplyEvents, Started
 from app.core.requests import ChatRequest
