@@ -10,7 +10,6 @@ from fastapi import FastAPI
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.middleware.errors import ServerErrorMiddleware
-from starlette.routing import Route
 
 from app import __version__
 from app.api import error_handlers
@@ -18,11 +17,11 @@ from app.api.batches.runner import BatchRunner
 from app.api.middleware.access_log import AccessLog
 from app.api.middleware.admission import AdmissionMiddleware, RequestLimiter
 from app.api.middleware.keys import Keyring
-from app.api.middleware.paths import OptionalVersion, PathPrefix
+from app.api.middleware.paths import PathPrefix, RouteFinder
 from app.api.openai.responses.store import ResponseStore
 from app.api.request_list import RequestList
 from app.api.routes import ROUTERS
-from app.api.tracing import Tracing
+from app.api.tracing import start_tracing
 from app.chat.formats.choice import check_formats
 from app.config.origins import origins_pattern
 from app.config.settings import Limits, Settings
@@ -60,7 +59,7 @@ def create_app(
     database = Database(state_folder(settings.server))
     keyring = Keyring(settings.server, StoredKeys(database))
     ledger = Ledger(database)
-    tracing = Tracing()
+    tracing = start_tracing()
     limiter = RequestLimiter(settings.limits)
     _warn_if_unfair(settings.limits, keyring)
     metrics = Metrics(list(settings.models), keyring.names)
@@ -85,7 +84,9 @@ def create_app(
                 await keyring.refresh(force=True)
                 async with pool, app.state.batches:
                     yield
-        await asyncio.to_thread(tracing.close)
+        if tracing:
+            # This waits until the last spans are sent.
+            await asyncio.to_thread(tracing.shutdown)
 
     app = FastAPI(
         title="Corral",
@@ -158,9 +159,7 @@ def _outer_middleware(settings: Settings) -> list[Middleware]:
     """These wrap admission, so that its refusals are logged and a web page can read them."""
     server = settings.server
     stack = [Middleware(PathPrefix, server.root_path)] if server.root_path else []
-    routes = (route for router in ROUTERS for route in router.routes)
-    paths = [route.path for route in routes if isinstance(route, Route)]
-    stack += [Middleware(OptionalVersion, paths), Middleware(AccessLog)]
+    stack += [Middleware(RouteFinder, ROUTERS), Middleware(AccessLog)]
     if server.cors_origins:
         cors = Middleware(
             CORSMiddleware,

@@ -7,6 +7,7 @@ from fastapi import Request
 from pydantic import BaseModel, Field
 
 from app.api.bodies import Body, Unsupported
+from app.api.middleware.paths import POLLED
 from app.api.routing import PoolDep, json_router
 from app.config.model import ModelSettings
 from app.control.reload import Reloaded, Reloader, ReloadStatus
@@ -32,7 +33,7 @@ class PoolState(BaseModel):
     data: list[ModelStatus]
 
 
-@router.get("/models")
+@router.get("/models", dependencies=[POLLED])
 async def list_model_states(pool: PoolDep) -> PoolState:
     """Lists every configured model, loaded or not. This never loads a model."""
     await pool.refresh(None)
@@ -60,14 +61,14 @@ async def reload(request: Request) -> Reloaded:
     return await reloader.reload()
 
 
-@router.get("/reload")
+@router.get("/reload", dependencies=[POLLED])
 async def reload_status(request: Request) -> ReloadStatus:
     """Says what the last reload left undone, whether this API or SIGHUP asked for it."""
     reloader: Reloader = request.app.state.reloader
     return reloader.status
 
 
-@router.get("/devices")
+@router.get("/devices", dependencies=[POLLED])
 async def list_devices(request: Request) -> dict[str, Any]:
     """Lists the devices that llama.cpp can use, with their current free memory."""
     devices: Devices = request.app.state.devices

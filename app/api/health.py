@@ -6,8 +6,9 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
 from app.api.middleware.keys import ANONYMOUS
+from app.api.middleware.paths import POLLED
 
-router = APIRouter(tags=["probes"])
+router = APIRouter(tags=["probes"], dependencies=[POLLED])
 
 
 class Probe(BaseModel):

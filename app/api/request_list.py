@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from starlette.types import Scope
 
 from app.api.errors import CLIENT_CLOSED
-from app.api.middleware.paths import route_path
+from app.api.middleware.paths import POLLED, is_marked, route_path
 from app.api.routing import CallerDep, json_router
 from app.core.caller import Caller, Phase, RequestRecord
 from app.core.events import Usage
@@ -75,7 +75,8 @@ class RequestList:
         self._recent = deque((each for each in self._recent if each[0] in tenants), RECENT_REQUESTS)
 
     def begin(self, scope: Scope) -> None:
-        if scope["method"] == "POST" and not route_path(scope).startswith(("/admin/", "/page/")):
+        is_work = scope["method"] == "POST" and not route_path(scope).startswith("/admin/")
+        if is_work and not is_marked(scope, POLLED):
             self._running[id(scope)] = scope, time.time()
 
     def end(self, scope: Scope, *, is_delivered: bool) -> None:
@@ -155,7 +156,7 @@ class Requests(BaseModel):
     data: list[RequestSummary]
 
 
-@router.get("/requests")
+@router.get("/requests", dependencies=[POLLED])
 async def list_requests(request: Request, caller: CallerDep) -> Requests:
     """Lists running and recent requests. Only the admin key sees those of other keys."""
     requests: RequestList = request.app.state.requests

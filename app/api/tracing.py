@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import time
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 _SWITCHES = (
     "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_TRACES_EXPORTER",
 )  # fmt: skip
@@ -31,27 +29,12 @@ _OPERATIONS = {
 }
 
 
-class Tracing:
-    """Exports spans if the `OTEL_*` variables ask for that. Otherwise it imports nothing."""
-
-    def __init__(self) -> None:
-        try:
-            self._provider = _provider()
-        except ValueError as error:
-            raise ConfigError(f"An OTEL_* variable is wrong: {error}") from None
-
-    def close(self) -> None:
-        """Blocks until the last spans are sent."""
-        if self._provider:
-            self._provider.shutdown()
-
-    def trace(self, scope: Scope, status: int) -> str | None:
-        """Records a POST that has ended. Returns the id of any request's trace, if it has one."""
-        headers = Headers(scope=scope)
-        if self._provider and scope["method"] == "POST" and "/page/" not in scope["path"]:
-            return _export(self._provider, scope, headers, status)
-        parent = _TRACEPARENT.match(headers.get("traceparent", ""))
-        return parent[1] if parent else None
+def start_tracing() -> "TracerProvider | None":
+    """None unless the `OTEL_*` variables ask for spans, and then nothing is imported."""
+    try:
+        return _provider()
+    except ValueError as error:
+        raise ConfigError(f"An OTEL_* variable is wrong: {error}") from None
 
 
 def _provider() -> "TracerProvider | None":
@@ -84,7 +67,8 @@ def _provider() -> "TracerProvider | None":
     return provider
 
 
-def _export(provider: "TracerProvider", scope: Scope, headers: Headers, status: int) -> str:
+def export(provider: "TracerProvider", scope: Scope, status: int) -> str:
+    """Records a POST that has ended, and returns the id of its trace."""
     from opentelemetry import propagate, trace
 
     caller: Caller = scope["state"]["caller"]
@@ -113,7 +97,7 @@ def _export(provider: "TracerProvider", scope: Scope, headers: Headers, status: 
     tracer = provider.get_tracer("corral", __version__)
     span = tracer.start_span(
         (f"{operation} {record.model or ''}" if operation else f"POST {route}").strip(),
-        propagate.extract(headers),
+        propagate.extract(Headers(scope=scope)),
         trace.SpanKind.SERVER,
         {name: value for name, value in attributes.items() if value is not None},
         start_time=at,

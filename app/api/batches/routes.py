@@ -28,6 +28,7 @@ from app.api.batches.store import UPLOAD_SUFFIX, no_room
 from app.api.batches.upload import Upload
 from app.api.bodies import Body, example
 from app.api.error_handlers import explain
+from app.api.middleware.paths import UPLOAD
 from app.api.routing import CallerDep, PoolDep, json_router
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
@@ -135,6 +136,7 @@ def _page(items: Sequence[T], limit: int) -> Page[T]:
 
 @router.post(
     "/v1/files",
+    dependencies=[UPLOAD],
     openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": _FORM}}}},
 )
 async def create_file(request: Request, runner: RunnerDep, caller: CallerDep) -> FileObject:

@@ -9,24 +9,16 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api.errors import CLIENT_CLOSED
-from app.api.middleware.paths import route_path
+from app.api.middleware.paths import POLLED, is_marked, route_path
 from app.api.request_list import RequestList, phase_milliseconds
+from app.api.tracing import export
 from app.core.caller import Caller, Caveat, RequestRecord
 
 logger = logging.getLogger("corral.access")
 
 # A client's own id is kept, so that a proxy's log and ours can be joined.
 _CLIENT_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-_POLLED = (
-    "/health",
-    "/ready",
-    "/metrics",
-    "/admin/models",
-    "/admin/devices",
-    "/admin/reload",
-    "/admin/requests",
-    "/static/",
-)
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 _LONGEST_PATH = 200
 
 
@@ -68,13 +60,22 @@ class AccessLog:
         finally:
             requests.end(scope, is_delivered=is_delivered)
             status = caller.record.status or CLIENT_CLOSED
-            _log(scope, status, scope["app"].state.tracing.trace(scope, status))
+            _log(scope, status, _trace(scope, status))
+
+
+def _trace(scope: Scope, status: int) -> str | None:
+    """The id of the request's trace, if this server or the client has given it one."""
+    provider = scope["app"].state.tracing
+    if provider and scope["method"] == "POST" and not is_marked(scope, POLLED):
+        return export(provider, scope, status)
+    parent = _TRACEPARENT.match(Headers(scope=scope).get("traceparent", ""))
+    return parent[1] if parent else None
 
 
 def _log(scope: Scope, status: int, trace_id: str | None) -> None:
-    path = route_path(scope)
-    is_poll = path.startswith("/page/") or (scope["method"] == "GET" and path.startswith(_POLLED))
-    level = logging.DEBUG if is_poll and status in (200, 304, 503) else logging.INFO
+    level = (
+        logging.DEBUG if is_marked(scope, POLLED) and status in (200, 304, 503) else logging.INFO
+    )
     if not logger.isEnabledFor(level):
         return
     caller: Caller = scope["state"]["caller"]
@@ -83,7 +84,7 @@ def _log(scope: Scope, status: int, trace_id: str | None) -> None:
         "trace_id": trace_id,
         "method": scope["method"],
         # Never the query, where a client may have put its key.
-        "path": path[:_LONGEST_PATH],
+        "path": route_path(scope)[:_LONGEST_PATH],
         "status": status,
         "client": scope["client"][0] if scope.get("client") else None,
         "caller": caller.name,

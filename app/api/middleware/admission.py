@@ -15,7 +15,7 @@ from app.api.errors import drop_tracebacks, error_response_to, record_error, shu
 from app.api.middleware.json_body import read_json_body
 from app.api.middleware.keys import PROBES, Keyring
 from app.api.middleware.origins import OriginPolicy
-from app.api.middleware.paths import route_path
+from app.api.middleware.paths import UPLOAD, is_marked, route_path
 from app.api.refused import refuse_unserved
 from app.config.settings import Limits, Settings
 from app.core.errors import CorralError, OverloadedError, UnavailableError
@@ -185,11 +185,11 @@ class AdmissionMiddleware:
             try:
                 caller = await self._identify_in_turn(scope)
                 admission.callback(current_tenant.reset, current_tenant.set(caller))
-                refuse_unserved(scope["method"], route_path(scope))
+                if not scope["state"]["route"]:
+                    refuse_unserved(scope["method"], route_path(scope))
                 if _brings_work(scope):
                     charge = admission.enter_context(self._limiter.admit(caller))
-                    # A file is not JSON, and its route writes it to disk as it arrives.
-                    if route_path(scope) != "/v1/files":
+                    if not is_marked(scope, UPLOAD):
                         receive = await read_json_body(scope, receive, self._limiter.limits, charge)
             except ClientDisconnect:
                 return

@@ -1,8 +1,28 @@
-"""Other spellings of a route's path: with a reverse proxy's prefix, or with or without `/v1`."""
+"""Which route a request is for, however its path is spelt, and how that route is marked."""
 
-from collections.abc import Collection
+from collections.abc import Iterable
 
+from fastapi import APIRouter, Depends
+from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
+
+
+async def _polled() -> None:
+    """A program asks again and again. It is logged only to debug, and is not listed or traced."""
+
+
+async def _upload() -> None:
+    """The body is not JSON, and the route writes it to disk as it arrives."""
+
+
+# Marks, for the `dependencies` of a route or of a whole router.
+POLLED = Depends(_polled)
+UPLOAD = Depends(_upload)
+
+
+def is_marked(scope: Scope, mark: object) -> bool:
+    route: APIRoute | None = scope["state"]["route"]
+    return route is not None and mark in route.dependencies
 
 
 def route_path(scope: Scope) -> str:
@@ -27,24 +47,32 @@ class PathPrefix:
         await self._app(scope, receive, send)
 
 
-class OptionalVersion:
-    """Lets a route be reached with or without `/v1`, since clients differ on their base URLs.
+class RouteFinder:
+    """Finds a request's route for the middleware that comes after it, with or without `/v1`.
 
-    It runs before `AdmissionMiddleware`, which then checks keys against the route's own path.
+    Clients differ on their base URLs. `AdmissionMiddleware` checks keys against the route's own.
     """
 
-    def __init__(self, app: ASGIApp, paths: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, routers: Iterable[APIRouter]) -> None:
         self._app = app
-        self._exact = frozenset(paths)
-        self._parents = tuple(path.partition("{")[0] for path in paths if "{" in path)
+        self._exact: dict[str, list[APIRoute]] = {}
+        self._patterns: list[APIRoute] = []
+        for route in (each for router in routers for each in router.routes):
+            assert isinstance(route, APIRoute)
+            if route.param_convertors:
+                self._patterns.append(route)
+            else:
+                self._exact.setdefault(route.path, []).append(route)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             path = route_path(scope)
             other = path.removeprefix("/v1") if path.startswith("/v1/") else f"/v1{path}"
-            if not self._is_route(path) and self._is_route(other):
+            if not (routes := self._at(path)) and (routes := self._at(other)):
                 scope["path"] = scope.get("root_path", "") + other
+            allowed = (route for route in routes if scope["method"] in route.methods)
+            scope.setdefault("state", {})["route"] = next(allowed, None)
         await self._app(scope, receive, send)
 
-    def _is_route(self, path: str) -> bool:
-        return path in self._exact or path.startswith(self._parents)
+    def _at(self, path: str) -> list[APIRoute]:
+        return self._exact.get(path) or [r for r in self._patterns if r.path_regex.match(path)]

@@ -5,6 +5,7 @@ from pathlib import Path
 from fastapi import APIRouter
 from fastapi.responses import FileResponse
 
+from app.api.middleware.paths import POLLED
 from app.core.errors import NotFoundError
 
 # Named here because `mimetypes` follows the host's tables, and browsers refuse a mistyped module.
@@ -43,7 +44,7 @@ async def page() -> FileResponse:
     return await asset("index.html")
 
 
-@router.get("/static/{name}")
+@router.get("/static/{name}", dependencies=[POLLED])
 async def asset(name: str) -> FileResponse:
     path = _FILES.get(name)
     if path is None:

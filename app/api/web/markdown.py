@@ -17,10 +17,11 @@ from markdown_it.utils import EnvType
 from pydantic import Field
 
 from app.api.bodies import Body
+from app.api.middleware.paths import POLLED
 from app.api.routing import json_response, json_router
 from app.core.fairness import FairExecutor
 
-router = json_router(prefix="/page", include_in_schema=False)
+router = json_router(prefix="/page", include_in_schema=False, dependencies=[POLLED])
 
 # Parsing holds the GIL, and the page shows text without it. So keys take turns on one thread, which
 # no request to a model waits for.

@@ -7,13 +7,14 @@ from typing import Self
 from fastapi import Request
 
 from app.api.middleware.keys import ANONYMOUS
+from app.api.middleware.paths import POLLED
 from app.api.request_list import RequestList, RequestSummary
 from app.api.routing import CallerDep, PoolDep, json_router
 from app.core.errors import ModelNotFoundError
 from app.core.loading import Task
 from app.core.status import ModelStatus, State
 
-router = json_router(prefix="/page", include_in_schema=False)
+router = json_router(prefix="/page", include_in_schema=False, dependencies=[POLLED])
 
 _LISTED_REQUESTS = 20
 
