@@ -6,6 +6,7 @@
 import functools
 import math
 import os
+import re
 import runpy
 import struct
 from collections.abc import Mapping
@@ -23,6 +24,10 @@ _SCALARS = {number: struct.Struct(f"<{code}") for number, code in _CODES.items()
 _UINT32, _STRING, _ARRAY, _UINT64 = 4, 8, 9, 10
 _LONGEST_ARRAY = 256
 _TOKENS = "tokenizer.ggml.tokens"
+_TEMPLATE = "tokenizer.chat_template"
+# llama.cpp knows the token that opens a gap by one of these keys, or else by its spelling.
+_INFILL_KEYS = ("tokenizer.ggml.fim_pre_token_id", "tokenizer.ggml.prefix_token_id")
+_INFILL_TOKEN = re.compile(r"fim.(prefix|begin)|code_prefix|<PRE>")
 _ENCODERS = ("t5", "t5encoder")
 _POOLING = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
 _CHUNK_BYTES = 2**17
@@ -75,6 +80,18 @@ class GgufHeader:
     @property
     def pooling(self) -> str | None:
         return _POOLING.get(str(self.metadata.get(f"{self.architecture}.pooling_type")))
+
+    @property
+    def chat_template(self) -> str:
+        return str(self.metadata.get(_TEMPLATE, ""))
+
+    @property
+    def has_infill(self) -> bool:
+        is_named = any(key in self.metadata for key in _INFILL_KEYS)
+        return is_named or any(map(_INFILL_TOKEN.search, self.tags))
+
+    def without_templates(self) -> dict[str, Any]:
+        return {key: value for key, value in self.metadata.items() if _TEMPLATE not in key}
 
     def _count(self, key: str) -> int:
         value = self.metadata.get(f"{self.architecture}.{key}")

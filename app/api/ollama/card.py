@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from contextlib import suppress
 from typing import Any
 
@@ -17,10 +16,6 @@ from app.pool.names import Target
 from app.pool.placement.sizing import task_of
 from app.pool.pool import Pool
 
-_TEMPLATE = "tokenizer.chat_template"
-# llama.cpp knows the token that opens a gap by one of these keys, or else by its spelling.
-_INFILL_KEYS = ("tokenizer.ggml.fim_pre_token_id", "tokenizer.ggml.prefix_token_id")
-_INFILL_TOKEN = re.compile(r"fim.(prefix|begin)|code_prefix|<PRE>")
 # Continue sends a suffix only to a model whose template has this Go variable.
 _GAP_NOTE = "{# /api/generate fills in the middle, given a .Suffix #}"
 _OPTION_NAMES = {"max_tokens": "num_predict"}
@@ -33,8 +28,8 @@ class ModelCard:
         self._settings = settings
         self._status = status
         self._files = files
-        self._metadata = files.header.metadata
-        self._family = self._metadata.get("general.architecture") or status.architecture or ""
+        self._header = files.header
+        self._family = files.header.architecture or status.architecture or ""
 
     @classmethod
     async def read(cls, pool: Pool, target: Target) -> "ModelCard":
@@ -80,7 +75,7 @@ class ModelCard:
     @property
     def _context(self) -> int:
         """Clients size their prompts by this, so it is the context that is served, once known."""
-        limits = self._files.defaults.context, self._files.header.trained_context
+        limits = self._files.defaults.context, self._header.trained_context
         return self._status.context or min(filter(None, limits), default=0)
 
     def _details(self) -> Json:
@@ -90,15 +85,13 @@ class ModelCard:
             "family": self._family,
             "families": [self._family] if self._family else [],
             "parameter_size": _shortened(self._parameters),
-            "quantization_level": self._files.header.quantization
-            or self._status.quantization
-            or "",
+            "quantization_level": self._header.quantization or self._status.quantization or "",
             "context_length": self._context,
-            "embedding_length": self._files.header.embedding_size,
+            "embedding_length": self._header.embedding_size,
         }
 
     def _model_info(self) -> Json:
-        info = {key: value for key, value in self._metadata.items() if _TEMPLATE not in key}
+        info = self._header.without_templates()
         info |= {"general.architecture": self._family, "general.parameter_count": self._parameters}
         if self._context:
             info[f"{self._family}.context_length"] = self._context
@@ -110,7 +103,7 @@ class ModelCard:
             # One model's missing file must not fail the list. Its first chat says what is wrong.
             with suppress(ConfigError):
                 return read_text(settings.chat_template_file)
-        return settings.chat_template or str(self._metadata.get(_TEMPLATE, ""))
+        return settings.chat_template or self._header.chat_template
 
     def _options(self) -> list[tuple[str, str]]:
         own = self._files.defaults
@@ -129,13 +122,10 @@ class ModelCard:
         ]
 
     def _capabilities(self, template: str) -> list[str]:
-        if (task := self._status.task or task_of(self._files.header, self._settings)) != "generate":
+        if (task := self._status.task or task_of(self._header, self._settings)) != "generate":
             return ["embedding"] if task == "embed" else []
-        has_infill = any(key in self._metadata for key in _INFILL_KEYS) or any(
-            map(_INFILL_TOKEN.search, self._files.header.tags)
-        )
         optional = {
-            "insert": has_infill,
+            "insert": self._header.has_infill,
             "vision": self._status.vision or self._files.has_projector,
             "thinking": format_in_template(template),
         }

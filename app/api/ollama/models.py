@@ -33,10 +33,8 @@ async def ollama_tags(pool: PoolDep, caller: CallerDep) -> Response:
     await pool.refresh(None)
     targets = {as_listed(pool, name): pool.resolve(name) for name in pool.names(caller.models)}
     models = [
-        ModelCard(target.settings, pool.status(target.id), pool.known_facts(target.id)).summary(
-            name
-        )
-        for name, target in targets.items()
+        ModelCard(each.settings, pool.status(each.id), pool.known_facts(each.id)).summary(name)
+        for name, each in targets.items()
     ]
     return json_response({"models": models})
 
