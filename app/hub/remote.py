@@ -20,7 +20,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
     get_session,
     hf_raise_for_status,
-    parse_ratelimit_headers,  # type: ignore[attr-defined]
+    parse_ratelimit_headers,
 )
 
 from app.config.settings import HubSettings

@@ -70,7 +70,7 @@ class RouteFinder:
             other = path.removeprefix("/v1") if path.startswith("/v1/") else f"/v1{path}"
             if not (routes := self._at(path)) and (routes := self._at(other)):
                 scope["path"] = scope.get("root_path", "") + other
-            allowed = (route for route in routes if scope["method"] in route.methods)
+            allowed = (route for route in routes if scope["method"] in (route.methods or ()))
             scope.setdefault("state", {})["route"] = next(allowed, None)
         await self._app(scope, receive, send)
 
