@@ -27,9 +27,9 @@ from app.api.batches.sender import find_models
 from app.api.batches.store import UPLOAD_SUFFIX, no_room
 from app.api.batches.upload import Upload
 from app.api.bodies import Body, example
-from app.api.deps import CallerDep, PoolDep
 from app.api.error_handlers import explain
-from app.api.routing import json_router
+from app.api.middleware.paths import UPLOAD
+from app.api.routing import CallerDep, PoolDep, json_router
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
 from app.service.threads import in_thread
@@ -136,6 +136,7 @@ def _page(items: Sequence[T], limit: int) -> Page[T]:
 
 @router.post(
     "/v1/files",
+    dependencies=[UPLOAD],
     openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": _FORM}}}},
 )
 async def create_file(request: Request, runner: RunnerDep, caller: CallerDep) -> FileObject:

@@ -4,12 +4,11 @@ from datetime import UTC, datetime, timedelta
 
 from fastapi import Response
 
-from app.api.deps import CallerDep, PoolDep
 from app.api.ollama.card import ModelCard
 from app.api.ollama.names import as_listed, find_model
 from app.api.ollama.options import NamedModel
 from app.api.ollama.router import ollama_router
-from app.api.routing import json_response
+from app.api.routing import CallerDep, PoolDep, json_response
 from app.core.devices import HOST
 
 router = ollama_router()
@@ -34,10 +33,8 @@ async def ollama_tags(pool: PoolDep, caller: CallerDep) -> Response:
     await pool.refresh(None)
     targets = {as_listed(pool, name): pool.resolve(name) for name in pool.names(caller.models)}
     models = [
-        ModelCard(target.settings, pool.status(target.id), pool.known_facts(target.id)).summary(
-            name
-        )
-        for name, target in targets.items()
+        ModelCard(each.settings, pool.status(each.id), pool.known_facts(each.id)).summary(name)
+        for name, each in targets.items()
     ]
     return json_response({"models": models})
 
