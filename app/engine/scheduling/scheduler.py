@@ -224,6 +224,9 @@ class Scheduler:
             # only fills up their last tile.
             if batch.entries and wanted > room:
                 room = min(room, -batch.tokens % TILE)
+            elif wanted > room and not room % TILE:
+                # The part that fills no tile goes first, where attention costs least.
+                room -= -wanted % TILE
             if not (wanted and room and outputs_left):
                 break
             count, outputs = _fit_outputs(sequence, min(wanted, room), outputs_left)

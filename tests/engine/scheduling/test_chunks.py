@@ -5,6 +5,7 @@ import pytest
 from app.engine.runner import BatchEntry
 from app.engine.scheduling.chunks import ChunkSizer
 from app.worker import warm_up
+from tests.engine.rig import Rig, job
 from tests.fakes.runner import END, FakeRunner
 
 BUDGET = 0.15
@@ -83,3 +84,10 @@ def test_chunks_stay_small_if_the_fixed_cost_is_ignored(seconds, rate):
 
 def test_a_fixed_cost_that_was_measured_in_a_slow_spell_corrects_itself():
     assert prefill(ChunkSizer(BUDGET, 3.0), dense_on_a_card)[1] <= BUDGET
+
+
+@pytest.mark.parametrize(("length", "chunks"), [(300, [108, 128, 64]), (256, [128, 128])])
+def test_a_long_prompt_ends_in_whole_tiles(length, chunks):
+    rig = Rig(FakeRunner(cells=1000, batch_tokens=128))
+    rig.run([1] * length, job(1))
+    assert [len(batch[0]) for batch in rig.runner.batches] == chunks

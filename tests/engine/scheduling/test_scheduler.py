@@ -138,7 +138,7 @@ def test_streams_get_a_token_between_small_chunks_and_chunks_grow_when_none_runs
     rig.step()
     rig.run([2] * 150, job(1))
     sizes = [sum(map(len, batch)) for batch in rig.runner.batches]
-    assert sizes == [1, 1, 16, 1, 16, 1, 64, 54]
+    assert sizes == [1, 1, 16, 1, 16, 1, 54, 64]
 
 
 def test_short_prompts_overtake_a_long_one_but_not_for_ever():
