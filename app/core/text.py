@@ -1,16 +1,25 @@
 """Small tools for text: decoding it from bytes, and searching it for many words at once."""
 
-import json
 import os.path
 import re
 from collections.abc import Iterable
 from itertools import groupby
 
+import webencodings
 
-def decode_text(data: bytes) -> str:
-    """Reads UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
-    # The detection relies only on the first characters being ASCII or a mark.
-    return data.decode(json.detect_encoding(data)).lstrip("\ufeff")
+# Not ASCII, which senders declare by default whatever they send, and which UTF-8 covers.
+_CHARSET = re.compile(r'charset="?(?!(?:us-)?ascii)([\w-]+)', re.IGNORECASE)
+
+
+def decode_text(data: bytes, content_type: str = "", errors: str = "strict") -> str:
+    """Reads UTF-8, unless a byte-order mark or the type's charset says otherwise."""
+    text: str = webencodings.decode(data, declared_encoding(content_type), errors)[0]
+    return text
+
+
+def declared_encoding(content_type: str) -> webencodings.Encoding:
+    declared = _CHARSET.search(content_type)
+    return (declared and webencodings.lookup(declared[1])) or webencodings.UTF8
 
 
 def any_of(words: Iterable[str]) -> str:

@@ -83,7 +83,7 @@ def test_a_misspelt_variable_gets_a_suggestion(load, caplog):
     ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_any_editor_may_save_the_file(load, encoding, newline):
     assert load(SAMPLE.replace("\n", newline).encode(encoding)) == load(SAMPLE)

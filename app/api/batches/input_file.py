@@ -1,6 +1,5 @@
 """Reads a batch's requests one at a time, and finds the order in which they are cheapest."""
 
-import json
 import threading
 import zlib
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+import webencodings
 from msgspec import Raw, Struct
 
 from app.api.bodies import as_batch
@@ -72,10 +72,11 @@ class InputFile:
     """A file of JSON lines, as any system saves it. Its methods block."""
 
     def __init__(self, path: Path, endpoint: str, limits: Limits) -> None:
+        # Lines are read out of order, so only the file's start can go through the decoder.
         with path.open("rb") as file:
-            encoding = json.detect_encoding(file.read(4))
+            _, encoding = webencodings.decode(file.read(4), webencodings.UTF8)
         # Bytes that are not UTF-8 must reach their line, so that it fails alone.
-        self._file = path.open(encoding=encoding, errors="surrogateescape")
+        self._file = path.open(encoding=encoding.name, errors="surrogateescape")
         self._endpoint = endpoint
         self._limits = limits
         # A read that was cancelled goes on in its thread.

@@ -1,25 +1,21 @@
 """Reads a request's body within its limits, and hands it on as plain UTF-8 JSON."""
 
 import asyncio
-import codecs
 import io
-import json
-import re
 from array import array
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from itertools import accumulate
 
+import webencodings
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope
 
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError, TooLargeError, UploadTimeoutError
-from app.core.text import decode_text
+from app.core.text import declared_encoding
 from app.service.threads import in_thread_if
 
-_CHARSET = re.compile(r'charset="?(iso-8859-1|latin-?1|windows-1252)\b', re.IGNORECASE)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 # As signed bytes: one level in, and one level out.
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
@@ -96,15 +92,12 @@ def _slices(body: bytes) -> Iterator[bytes]:
 
 
 def _as_utf8(body: bytes, headers: Headers) -> bytes:
+    encoding, output = declared_encoding(headers.get("content-type", "")), io.BytesIO()
     try:
-        if json.detect_encoding(body) != "utf-8":
-            return decode_text(body).encode()
-        deque(codecs.iterdecode(_slices(body), "utf-8"), maxlen=0)
-        return body
+        texts, _ = webencodings.iter_decode(_slices(body), encoding, "strict")
+        output.writelines(map(str.encode, texts))
+        return output.getvalue()
     except UnicodeError:
-        # Windows PowerShell sends this. It is believed only when declared, never guessed.
-        if _CHARSET.search(headers.get("content-type", "")):
-            return body.decode("cp1252", errors="replace").encode()
         raise InvalidRequestError(
             "The request body is not UTF-8. Save or send it as UTF-8.", code="invalid_json"
         ) from None

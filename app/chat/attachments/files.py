@@ -1,14 +1,13 @@
 """Reads data URLs, and tells text files, images and PDFs from files that cannot be read."""
 
 import base64
-import codecs
 import hashlib
 import re
 from urllib.parse import unquote, unquote_to_bytes
 
 from app.core.requests import File, ImageUrl, Pdf, Unreadable
+from app.core.text import decode_text
 
-_CHARSET = re.compile(r';\s*charset="?(iso-8859-\d+|windows-\d+|shift_jis|euc-[jk][pr]|gbk|big5)')
 _PDF_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,1000}%PDF-")
 
 
@@ -42,18 +41,8 @@ def read_file(file: File) -> str | ImageUrl | Pdf | Unreadable:
     if header.startswith("data:application/pdf") or _PDF_START.match(data):
         digest = hashlib.sha256(data).digest()
         return Pdf(data, digest, file.name, file.param, is_history=file.is_history)
-    text = _decode(data, header)
+    text = decode_text(data, header, errors="replace")
     # Clients label source code with all kinds of types, so the content decides.
     if "\0" in text and not header.startswith("data:text/"):
         return unreadable("file", "is not a text file. Send text, a PDF, or an image with its type")
     return f"File: {file.name}\n{text}" if file.name else text
-
-
-def _decode(data: bytes, header: str) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    declared = _CHARSET.search(header)
-    try:
-        return data.decode(declared[1] if declared else "utf-8-sig", errors="replace")
-    except LookupError:
-        return data.decode(errors="replace")

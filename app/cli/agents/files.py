@@ -10,6 +10,7 @@ from pathlib import Path
 from app.cli.agents.settings import AgentSettings
 from app.cli.toml_text import toml_header, toml_pair
 from app.core.errors import CorralError
+from app.core.text import decode_text
 
 
 def render(settings: AgentSettings, path: Path) -> str:
@@ -43,7 +44,7 @@ def update(path: Path, settings: AgentSettings) -> Path | None:
 
 def _read(path: Path) -> AgentSettings:
     try:
-        text = path.read_text(encoding="utf-8") if path.exists() else ""
+        text = decode_text(path.read_bytes()) if path.exists() else ""
         parsed = tomllib.loads(text) if path.suffix == ".toml" else json.loads(text.strip() or "{}")
     except ValueError as error:
         raise CorralError(f"Cannot parse {path}: {error}. Fix it, or move it away.") from None

@@ -19,12 +19,12 @@ async def message(client, body, **headers):
     return reply.status_code, reply.json()["error"]["message"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-async def test_any_unicode_encoding_reads_the_same(connect, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+async def test_a_body_with_a_byte_order_mark_reads_the_same(connect, encoding):
     client = connect()
     clean = await message(client, TEXT.encode())
     assert "café" in clean[1]
-    assert await message(client, TEXT.encode(encoding)) == clean
+    assert await message(client, f"\ufeff{TEXT}".encode(encoding)) == clean
 
 
 async def test_a_legacy_encoding_is_read_only_when_declared(connect):
@@ -32,6 +32,12 @@ async def test_a_legacy_encoding_is_read_only_when_declared(connect):
     declared = {"content-type": "application/json; charset=ISO-8859-1"}
     assert "café" in (await message(client, body, **declared))[1]
     assert "not UTF-8" in (await message(client, body))[1]
+
+
+@pytest.mark.parametrize("charset", ["UTF-8", "us-ascii", "utf8mb4"])
+async def test_a_charset_that_names_no_other_encoding_leaves_utf8(connect, charset):
+    declared = {"content-type": f"application/json; charset={charset}"}
+    assert "café" in (await message(connect(), TEXT.encode(), **declared))[1]
 
 
 async def test_a_compressed_body_is_refused_by_name(connect):
