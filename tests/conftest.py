@@ -1,5 +1,8 @@
 """Models and servers that the whole suite shares. A test must leave a shared server as it was."""
 
+import faulthandler
+import os
+import signal
 from tempfile import TemporaryDirectory
 
 import pytest
@@ -8,6 +11,35 @@ from fastapi import FastAPI
 from tests.api.conformance import Judge
 from tests.e2e import recorder
 from tests.e2e.server import serve
+
+# Each covers a test with its fixtures, which may download models or, if it is slow, compile.
+TIME_LIMIT = 15 * 60
+SLOW_TIME_LIMIT = 4 * 3600
+STDERR = pytest.StashKey[int]()
+
+
+def pytest_configure(config):
+    # A shell's background job ignores SIGINT, and a child inherits that unless it is handled.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # During a test, the descriptor itself is captured.
+    config.stash[STDERR] = os.dup(2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Fails a test at its time limit, and ends the process if even that does not stop it.
+
+    The alarm repeats, because cleaning up may wait for the same thing that the test did.
+    """
+    limit = SLOW_TIME_LIMIT if item.get_closest_marker("slow") else TIME_LIMIT
+    signal.signal(signal.SIGALRM, lambda *_: pytest.fail(f"The test ran for over {limit} s."))
+    signal.setitimer(signal.ITIMER_REAL, limit, limit / 10)
+    faulthandler.dump_traceback_later(2 * limit, exit=True, file=item.config.stash[STDERR])
+    try:
+        return (yield)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        faulthandler.cancel_dump_traceback_later()
 
 
 @pytest.fixture(scope="session", autouse=True)

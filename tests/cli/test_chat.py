@@ -102,12 +102,9 @@ def test_a_session_at_the_prompt(server):
     ours, theirs = pty.openpty()
     command = [*CORRAL, "chat", "--url", server.url, "--api-key", server.key]
     streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
-    # A shell's background job ignores SIGINT, and a child inherits that unless it is handled.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen(
         command, cwd=ROOT, env=clean_environment({"TERM": "xterm"}), **streams
     )
-    signal.signal(signal.SIGINT, inherited)
     try:
         screen = Screen(ours)
         screen.enter("/model", "agent")
