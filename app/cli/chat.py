@@ -1,13 +1,12 @@
 """`corral chat`: a terminal client for a running server."""
 
 import sys
-from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from app.cli.options import DEFAULT_URL, ServerUrlOption, UserKeyOption
+from app.cli.options import DEFAULT_URL, ServerUrlOption, UserKeyOption, open_server
 from app.core.errors import CorralError
 from app.core.text import decode_text
 
@@ -30,10 +29,9 @@ def chat(
 ) -> None:
     """Chat with a model on a running server. Piped input is sent as one message."""
     from app.cli.conversation import Conversation
-    from app.cli.remote import ServerClient
     from app.cli.terminal import Terminal
 
-    with closing(ServerClient(url, api_key)) as server:
+    with open_server(url, api_key) as server:
         conversation = Conversation(server, model, system)
         for path in image or []:
             conversation.attach(path)

@@ -1,7 +1,6 @@
 """`corral connect`: prints or writes the settings that point a coding agent at a server."""
 
 import shlex
-from contextlib import closing
 from functools import partial
 from typing import Annotated, Literal
 from urllib.parse import quote
@@ -10,7 +9,7 @@ import typer
 
 from app.cli.agents import files
 from app.cli.agents.settings import AGENTS, KEY_VARIABLE, Agent, Endpoint
-from app.cli.options import DEFAULT_URL, ServerUrlOption, UserKeyOption
+from app.cli.options import DEFAULT_URL, ServerUrlOption, UserKeyOption, open_server
 
 # Only the settings go to standard output, so that they can be redirected into a file.
 _tell = partial(typer.echo, err=True)
@@ -47,12 +46,10 @@ def connect(
 
 def _inspect(url: str, api_key: str | None, name: str | None) -> tuple[Endpoint, str]:
     """The endpoint, and the id under which its model is configured."""
-    from app.cli.remote import ServerClient
-
     # A context is only known for sure once the model has loaded. One token also shows that it
     # can chat, and which model is the default.
     body = {"model": name, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-    with closing(ServerClient(url, api_key)) as server:
+    with open_server(url, api_key) as server:
         *_, last = server.stream("/v1/chat/completions", {**body, "stream": True})
         name = name or last["model"]
         model = server.get(f"/v1/models/{quote(name)}")

@@ -1,11 +1,10 @@
 """`corral load`, `corral unload` and `corral reload`, which change a running server."""
 
-from contextlib import closing
 from typing import Annotated
 
 import typer
 
-from app.cli.options import DEFAULT_URL, ApiKeyOption, ServerUrlOption
+from app.cli.options import DEFAULT_URL, ApiKeyOption, ServerUrlOption, open_server
 from app.cli.ps import print_models
 
 Models = Annotated[list[str], typer.Argument(metavar="MODEL ...", help="Ids or aliases.")]
@@ -25,9 +24,7 @@ def unload(
 
 def reload(url: ServerUrlOption = DEFAULT_URL, api_key: ApiKeyOption = None) -> None:
     """Have a running server read its configuration again. A mistake in it changes nothing."""
-    from app.cli.remote import ServerClient
-
-    with closing(ServerClient(url, api_key)) as server:
+    with open_server(url, api_key) as server:
         reloaded = server.post("/admin/reload", {})
     typer.echo("Reloaded.")
     for change, models in reloaded["models"].items():
@@ -38,9 +35,7 @@ def reload(url: ServerUrlOption = DEFAULT_URL, api_key: ApiKeyOption = None) -> 
 
 
 def _change(action: str, names: list[str], url: str, api_key: str | None) -> None:
-    from app.cli.remote import ServerClient
-
-    with closing(ServerClient(url, api_key)) as server:
+    with open_server(url, api_key) as server:
         ids = {server.post(f"/admin/models/{action}", {"model": name})["id"] for name in names}
         # Their states are asked for again, since a later load may have evicted an earlier one.
         print_models([model for model in server.get("/admin/models")["data"] if model["id"] in ids])

@@ -1,13 +1,12 @@
 """`corral keys` and `corral usage`: a running server's API keys, and what they have used."""
 
 import json
-from contextlib import closing
 from typing import Annotated, Any
 from urllib.parse import urlencode
 
 import typer
 
-from app.cli.options import DEFAULT_URL, ApiKeyOption, ServerUrlOption
+from app.cli.options import DEFAULT_URL, ApiKeyOption, ServerUrlOption, open_server
 from app.cli.tables import print_table
 
 keys = typer.Typer(no_args_is_help=True, help="Add, list and revoke a running server's API keys.")
@@ -105,9 +104,7 @@ def usage(
 
 
 def _ask(url: str, api_key: str | None, path: str, body: object = None) -> Any:
-    from app.cli.remote import ServerClient
-
-    with closing(ServerClient(url, api_key)) as server:
+    with open_server(url, api_key) as server:
         return server.get(path) if body is None else server.post(path, body)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from app.cli.options import ConfigOption
+from app.cli.options import ConfigOption, open_server
 from app.cli.tables import print_table
 from app.core.errors import ConfigError, SourceError, UnloadableError
 
@@ -118,11 +118,9 @@ def remove(
 
 
 def _connect(url: str, api_key: str | None, config: Path | None) -> "closing[ServerClient]":
-    from app.cli.remote import ServerClient
-
     if config:
         raise ConfigError("Pass --url or --config, not both. A server has its own configuration.")
-    return closing(ServerClient(url, api_key))
+    return open_server(url, api_key)
 
 
 def _pull_on(server: "ServerClient", source: str) -> str:

@@ -1,9 +1,13 @@
-"""Options that several commands share."""
+"""Options that several commands share, and the client that those for a server lead to."""
 
+from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from app.cli.remote import ServerClient
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 # The first that is set wins.
@@ -25,3 +29,9 @@ ApiKeyOption = Annotated[
 UserKeyOption = Annotated[
     str | None, typer.Option("--api-key", envvar=_KEY_VARIABLES[::-1], help="The server's API key.")
 ]
+
+
+def open_server(url: str, api_key: str | None) -> "closing[ServerClient]":
+    from app.cli.remote import ServerClient
+
+    return closing(ServerClient(url, api_key))

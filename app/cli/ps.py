@@ -1,13 +1,12 @@
 """`corral ps`: prints a running server's models, or its requests, as a table."""
 
 from collections import Counter
-from contextlib import closing
 from datetime import datetime
 from typing import Annotated, Any
 
 import typer
 
-from app.cli.options import DEFAULT_URL, ApiKeyOption, ServerUrlOption
+from app.cli.options import DEFAULT_URL, ApiKeyOption, ServerUrlOption, open_server
 from app.cli.tables import print_table
 from app.core.devices import format_size
 from app.core.errors import ForbiddenError, UnauthorizedError
@@ -29,9 +28,7 @@ def ps(
     ] = False,
 ) -> None:
     """Show a running server's models, or where its requests spent their time."""
-    from app.cli.remote import ServerClient
-
-    with closing(ServerClient(url, api_key)) as server:
+    with open_server(url, api_key) as server:
         listing = "requests" if requests else "models"
         try:
             entries = server.get(f"/admin/{listing}")["data"]

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple, get_args
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
+
+from app.metrics.families import family
 
 BatchState = Literal["queued", "running", "paused"]
 
@@ -28,15 +30,12 @@ class BatchMetrics:
     def collect(self) -> Iterator[Metric]:
         batches = list(self.read_open())
         states = {state: sum(b.state == state for b in batches) for state in get_args(BatchState)}
-        for kind, name, help_text, label, counts in (
-            (GaugeMetricFamily, "batches_open", "Batches that have not ended.", "state", states),
-            (CounterMetricFamily, "batches_ended", "Batches that ended.", "status", self.ended),
-            (CounterMetricFamily, "batch_lines", "Lines that ended.", "outcome", self.lines),
+        for name, help_text, label, counts in (
+            ("batches_open", "Batches that have not ended.", "state", states),
+            ("batches_ended_total", "Batches that ended.", "status", self.ended),
+            ("batch_lines_total", "Lines that ended.", "outcome", self.lines),
         ):
-            family = kind(f"corral_{name}", help_text, labels=[label])
-            for value, count in counts.items():
-                family.add_metric([value], count)
-            yield family
+            yield family(name, help_text, [label], (([value], n) for value, n in counts.items()))
         left = sum(batch.lines for batch in batches)
-        yield GaugeMetricFamily("corral_batch_lines_left", "Lines with no result yet.", left)
-        yield CounterMetricFamily("corral_batch_retries", "Lines put back to wait.", self.retries)
+        yield family("batch_lines_left", "Lines with no result yet.", [], [([], left)])
+        yield family("batch_retries_total", "Lines put back to wait.", [], [([], self.retries)])

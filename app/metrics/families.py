@@ -17,13 +17,13 @@ Row = tuple[Sequence[str], float | None]
 Counts = Iterable[tuple[str, float]]
 
 
-def _family(name: str, help_text: str, labels: Sequence[str], rows: Iterable[Row]) -> Metric:
+def family(name: str, help_text: str, labels: Sequence[str], rows: Iterable[Row]) -> Metric:
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = kind(f"corral_{name}", help_text, labels=labels)
+    made = kind(f"corral_{name}", help_text, labels=labels)
     for values, value in rows:
         if value is not None:
-            family.add_metric(values, value)
-    return family
+            made.add_metric(values, value)
+    return made
 
 
 def _share(cells: int, capacity: int | None) -> float:
@@ -110,42 +110,42 @@ _KEY_COUNTERS: tuple[tuple[str, str, Callable[[TokenCounts], float]], ...] = (
 
 def model_counters(models: Sequence[ModelMetrics]) -> Iterator[Metric]:
     for name, help_text, read in _MODEL_COUNTERS:
-        yield _family(name, help_text, ["model"], (([m.model], read(m)) for m in models))
+        yield family(name, help_text, ["model"], (([m.model], read(m)) for m in models))
     for name, help_text, label, counts in _MODEL_BREAKDOWNS:
         rows = (([m.model, value], count) for m in models for value, count in counts(m))
-        yield _family(name, help_text, ["model", label], rows)
+        yield family(name, help_text, ["model", label], rows)
 
 
 def key_counters(keys: Mapping[str, TokenCounts]) -> Iterator[Metric]:
     for name, help_text, read in _KEY_COUNTERS:
-        yield _family(name, help_text, ["key"], (([key], read(keys[key])) for key in keys))
+        yield family(name, help_text, ["key"], (([key], read(keys[key])) for key in keys))
 
 
 def key_model_counters(pairs: Mapping[tuple[str, str], TokenCounts]) -> Iterator[Metric]:
     for name, help_text, read in _KEY_COUNTERS:
         name, help_text = name.replace("key_", "key_model_"), help_text.replace(".", " and model.")
-        yield _family(name, help_text, ["key", "model"], ((p, read(pairs[p])) for p in pairs))
+        yield family(name, help_text, ["key", "model"], ((p, read(pairs[p])) for p in pairs))
 
 
 def rejections(counts: Mapping[tuple[str, str], int]) -> Metric:
     help_text = "Requests refused before they reached a worker."
-    return _family("requests_rejected_total", help_text, ["model", "reason"], counts.items())
+    return family("requests_rejected_total", help_text, ["model", "reason"], counts.items())
 
 
 def model_gauges(statuses: Sequence[ModelStatus]) -> Iterator[Metric]:
     for name, help_text, read in _MODEL_GAUGES:
-        yield _family(name, help_text, ["model"], (([s.id], read(s)) for s in statuses))
+        yield family(name, help_text, ["model"], (([s.id], read(s)) for s in statuses))
     for name, help_text, labels, series in _LABELLED_GAUGES:
         rows = (([s.id, *values], value) for s in statuses for values, value in series(s))
-        yield _family(name, help_text, ["model", *labels], rows)
+        yield family(name, help_text, ["model", *labels], rows)
 
 
 def worker_usage(statuses: Sequence[ModelStatus]) -> Iterator[Metric]:
     usage = {status.id: _process_usage(status.pid) for status in statuses}
     cpu = (([model], seconds) for model, (seconds, _) in usage.items())
     memory = (([model], size) for model, (_, size) in usage.items())
-    yield _family("worker_cpu_seconds_total", "CPU time of the current worker.", ["model"], cpu)
-    yield _family("worker_resident_memory_bytes", "The worker's resident set.", ["model"], memory)
+    yield family("worker_cpu_seconds_total", "CPU time of the current worker.", ["model"], cpu)
+    yield family("worker_resident_memory_bytes", "The worker's resident set.", ["model"], memory)
 
 
 def _process_usage(pid: int | None) -> tuple[float, int]:
@@ -165,17 +165,17 @@ def pool_gauges(statuses: Sequence[ModelStatus]) -> Iterator[Metric]:
         ("requests_waiting", "Requests waiting.", sum(s.waiting for s in statuses)),
         ("kv_cache_usage_ratio", "KV use of the fullest model.", fullest),
     ):
-        yield _family(f"pool_{name}", help_text, [], [([], value)])
+        yield family(f"pool_{name}", help_text, [], [([], value)])
 
 
 def gpu_gauges(readings: Sequence[GpuReading]) -> Iterator[Metric]:
     for name, help_text, read in _GPU_GAUGES:
-        family = _family(name, help_text, ["gpu"], (([gpu.name], read(gpu)) for gpu in readings))
-        if family.samples:
-            yield family
+        made = family(name, help_text, ["gpu"], (([gpu.name], read(gpu)) for gpu in readings))
+        if made.samples:
+            yield made
 
 
 def build_info(build: BuildInfo | None) -> Metric:
     """The series appears once the devices are discovered, so that its labels never change."""
     rows = [([__version__, build.llama_cpp, ",".join(build.backends)], 1)] if build else []
-    return _family("build_info", "Versions in use.", ["version", "llama_cpp", "backends"], rows)
+    return family("build_info", "Versions in use.", ["version", "llama_cpp", "backends"], rows)

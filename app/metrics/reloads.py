@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
+
+from app.metrics.families import family
 
 # Success, and then the codes of the errors with which a reload can be refused.
 _OUTCOMES = ("success", "invalid_config", "empty_config", "no_keys_left")
@@ -25,22 +27,10 @@ class ReloadMetrics:
         self._succeeded = False
 
     def collect(self) -> Iterator[Metric]:
-        reloads = CounterMetricFamily(
-            "corral_config_reloads_total", "Reloads of the configuration.", labels=["outcome"]
-        )
-        for outcome, count in self._outcomes.items():
-            reloads.add_metric([outcome], count)
-        yield reloads
-        yield GaugeMetricFamily(
-            "corral_config_last_reload_successful",
-            "0 if the last reload was refused.",
-            self._succeeded,
-        )
-        pending = GaugeMetricFamily(
-            "corral_config_needs_restart",
-            "1 for each changed setting that waits for a restart.",
-            labels=["setting"],
-        )
-        for setting in self._needs_restart:
-            pending.add_metric([setting], 1)
-        yield pending
+        outcomes = (([outcome], count) for outcome, count in self._outcomes.items())
+        yield family("config_reloads_total", "Reloads of the configuration.", ["outcome"], outcomes)
+        help_text = "0 if the last reload was refused."
+        yield family("config_last_reload_successful", help_text, [], [([], self._succeeded)])
+        help_text = "1 for each changed setting that waits for a restart."
+        pending = (([setting], 1) for setting in self._needs_restart)
+        yield family("config_needs_restart", help_text, ["setting"], pending)
