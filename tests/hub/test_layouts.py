@@ -123,7 +123,7 @@ def test_a_converted_model_keeps_its_prompts(get, remote, tmp_path):
 def sleeps(remote, monkeypatch):
     remote.publish("acme/x", {"x-Q4_0.gguf": bytes(range(250))})
     sleeps = []
-    clock = SimpleNamespace(sleep=sleeps.append)
+    clock = SimpleNamespace(sleep=sleeps.append, time=time.time)
     monkeypatch.setattr("app.hub.remote.time", clock)
     monkeypatch.setattr("huggingface_hub.utils._http.time", clock)
     return sleeps
