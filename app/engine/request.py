@@ -15,7 +15,7 @@ from app.engine.kv.store import namespace_of
 from app.engine.output.processor import OutputProcessor
 from app.engine.output.stop_strings import StopStrings
 from app.engine.output.thinking import ThinkingTracker
-from app.engine.output.usage import UsageTracker
+from app.engine.output.usage import UsageTracker, count_accepted
 from app.engine.prompt_digest import PromptDigest
 from app.engine.runner import Logits, Media
 from app.engine.sampling.bias import LogitBias
@@ -25,7 +25,6 @@ from app.engine.sampling.logprobs import describe, log_softmax
 from app.engine.sampling.sampler import Sampler, SamplerChain
 from app.engine.sampling.stages import NativeSamplers
 from app.engine.sequence import Sequence
-from app.engine.speculation.prediction import count_accepted
 from app.engine.speculation.speculator import Speculator
 from app.engine.vocabulary import Vocabulary, check_ids, ending_at
 

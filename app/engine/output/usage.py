@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 from app.core.events import Timings, Usage
 
+# Fewer tokens in a row than this are in both a prediction and a reply by chance.
+_RUN = 3
+
 
 @dataclass(slots=True)
 class UsageTracker:
@@ -77,3 +80,12 @@ class UsageTracker:
             inter_token_p50=gaps[len(gaps) // 2],
             inter_token_p95=gaps[len(gaps) * 95 // 100],
         )
+
+
+def count_accepted(predicted: list[int], reply: list[int]) -> int:
+    """The predicted tokens that appear in the reply, whichever of them happened to be drafted."""
+    size = min(_RUN, len(predicted))
+    written = {tuple(reply[at : at + size]) for at in range(len(reply))}
+    starts = (at for at in range(len(predicted)) if tuple(predicted[at : at + size]) in written)
+    found = {place for at in starts for place in range(at, min(at + size, len(predicted)))}
+    return min(len(found), len(reply))

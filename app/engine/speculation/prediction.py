@@ -11,8 +11,6 @@ from app.engine.speculation.ngrams import END_OF_TEXT, Match, NgramIndex
 _NGRAM_SIZES = (8, 3, 2)
 # Above `ngrams.FIRST_RATES`, since this text is meant to be copied, and in order.
 _FIRST_RATES = (0.3, 0.5, 0.7, 0.8, 0.9, 0.96, 0.99, 0.95, 0.15)
-# Fewer tokens in a row than this are in both texts by chance.
-_RUN = 3
 
 
 class PredictionDrafter(Drafter):
@@ -38,12 +36,3 @@ class PredictionDrafter(Drafter):
         match = self._matches.get(sequence)
         lookahead = self._lookaheads.get(sequence)
         return match.propose(sequence, limit, min_acceptance, lookahead) if match else None
-
-
-def count_accepted(predicted: list[int], reply: list[int]) -> int:
-    """The predicted tokens that appear in the reply, whichever of them happened to be drafted."""
-    size = min(_RUN, len(predicted))
-    written = {tuple(reply[at : at + size]) for at in range(len(reply))}
-    starts = (at for at in range(len(predicted)) if tuple(predicted[at : at + size]) in written)
-    found = {place for at in starts for place in range(at, min(at + size, len(predicted)))}
-    return min(len(found), len(reply))

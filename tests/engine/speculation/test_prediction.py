@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from app.core.sampling import Sampling
+from app.engine.output.usage import count_accepted
 from app.engine.sequence import Sequence
 from app.engine.speculation.drafter import DraftResources
-from app.engine.speculation.prediction import PredictionDrafter, count_accepted
+from app.engine.speculation.prediction import PredictionDrafter
 from tests.engine.rig import VOCABULARY, Rig, job
 
 TEXT = list(range(100, 400))
