@@ -69,7 +69,7 @@ def to_messages(messages: Iterable[OllamaMessage]) -> Iterator[Message]:
             reasoning=message.thinking or None,
             tool_calls=calls,
             tool_call_id=answered.id if answered else message.tool_call_id or None,
-        )
+        ).at(index)
 
 
 class _Unanswered:
