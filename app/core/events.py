@@ -123,6 +123,8 @@ class Scheduled(Struct, frozen=True, tag=True):
     tokenize_seconds: float
     cached_tokens: int = 0
     cache_miss: CacheMiss | None = None
+    # The cached tokens that were prefilled ahead, and that no earlier job has used.
+    ahead_tokens: int = 0
 
 
 class PromptLogprobs(Struct, frozen=True, tag=True):
@@ -266,6 +268,7 @@ class Step(Struct, kw_only=True):
     # The part of the step spent outside llama.cpp.
     overhead_seconds: float = 0.0
     background: bool = False
+    is_ahead: bool = False
 
 
 class Occupancy(Struct, frozen=True, kw_only=True):

@@ -57,6 +57,9 @@ class Generate(_Owned, frozen=True, kw_only=True, tag=True):
     profile: bool = False
     # From `Paused`. The job goes on from there, and repeats none of its events.
     progress: bytes | None = None
+    # This makes it work ahead: the prompt, up to its last boundary, is predicted to follow the one
+    # with this `PromptRecord.end`. The worker ends it at once if it would not pay.
+    ahead_of: int | None = None
 
 
 def for_each_prompt(job: Generate, prompts: list[Prompt]) -> list[Generate]:

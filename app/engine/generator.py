@@ -253,7 +253,9 @@ class Generator:
             self._deadlines[request] = request.usage.arrived + request.job.stopping.max_seconds
         if request.rebuild_seconds is not None:
             self._pausing.note_resumed(request)
-        if request.is_scoring:
+        if self._admission.declines(request.completions[0].sequence):
+            self._end(request)
+        elif request.is_scoring:
             self._enqueue(request, request.completions[0])
         elif request.rebuild_seconds is not None:
             for completion in sorted(request.unfinished, key=lambda each: each.index):

@@ -31,6 +31,7 @@ class PromptDigest:
     end: int
     miss: CacheMiss | None = field(default=None, init=False)
     record: PromptRecord | None = field(default=None, init=False)
+    ahead_tokens: int = field(default=0, init=False)
 
     @classmethod
     def of(cls, tokens: list[int], boundaries: list[Boundary], owner: str) -> "PromptDigest":
@@ -48,6 +49,10 @@ class PromptDigest:
     @property
     def length(self) -> int:
         return len(self.prefixes) - 1
+
+    @property
+    def end_hash(self) -> int:
+        return int(self.prefixes[self.end])
 
     def points(self) -> list[int]:
         """The lengths at which the prompt's prefixes are remembered."""

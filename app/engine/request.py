@@ -71,7 +71,9 @@ class Request:
         digest, usage = self.completions[0].sequence.digest, self.usage
         assert digest and usage.scheduled is not None
         tokenize, cached = usage.accepted - usage.arrived, usage.counts().cached_tokens
-        return Scheduled(self.id, usage.scheduled, tokenize, cached, digest.miss)
+        return Scheduled(
+            self.id, usage.scheduled, tokenize, cached, digest.miss, digest.ahead_tokens
+        )
 
     def finished(self, now: float, *, cancelled: bool) -> Finished:
         digest, timings = self.completions[0].sequence.digest, self.usage.timings(now)
@@ -135,17 +137,21 @@ class RequestBuilder:
         arrived: float,
         boundaries: Iterable[Boundary] = (),
     ) -> Request:
+        boundaries = list(boundaries)
+        if job.ahead_of is not None:
+            # The text after it was tokenised too, since it may join the last token before it.
+            tokens = tokens[: boundaries[-1].offset]
         self._check_prompt(job, tokens, bool(media))
         self._check_options(job, len(tokens), bool(media))
         usage = UsageTracker(len(tokens), arrived, arrived)
         completions = self._completions(job, tokens, media, usage)
         first = completions[0].sequence
-        first.boundaries = list(boundaries)
+        first.boundaries = boundaries
         # Keys may be set to share a cache, but never what is known of their conversations.
         first.digest = PromptDigest.of(
             tokens, first.boundaries, repr((first.namespace, job.tenant))
         )
-        if self.speculator:
+        if self.speculator and job.ahead_of is None:
             self.speculator.prepare([each.sequence for each in completions], job.grammar)
         if job.score_from is not None and max(job.score_from, 1) < len(tokens):
             first.unscored = max(job.score_from, 1)
@@ -194,6 +200,7 @@ class RequestBuilder:
             adapter=job.adapter,
             tenant=job.tenant,
             background=job.background,
+            ahead_of=job.ahead_of,
             media=media,
             end_ids=frozenset() if job.stopping.ignore_eos else ends,
         )

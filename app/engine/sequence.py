@@ -37,10 +37,14 @@ class Sequence:
     boundaries: list[Boundary] = field(default_factory=list)
     # Only a request's first sequence has one, since a prompt counts once.
     digest: PromptDigest | None = None
+    # For work ahead, the `end_hash` of the prompt that this one is predicted to follow.
+    ahead_of: int | None = None
 
     # The rest is the scheduler's state.
     slot: int = field(default=NO_SLOT, init=False)
     computed: int = field(default=0, init=False)
+    # The part of those that came with its slot.
+    reused: int = field(default=0, init=False)
     # Tokens up to here are prefilled in chunks, and later ones are decoded.
     prefill_end: int = field(default=0, init=False)
     # Prompts are prefilled in the order of this value.

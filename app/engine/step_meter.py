@@ -36,6 +36,7 @@ class StepMeter:
         self._step.sequences = len(batch.entries)
         self._step.passes += 1
         self._step.background = batch.is_background
+        self._step.is_ahead = batch.sequences[0].ahead_of is not None
 
     def report(self, preemptions: int) -> Step | None:
         step = self._step

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 
 from app.core.events import Finished
 from app.core.jobs import Generate
@@ -37,6 +38,8 @@ class Arrival:
     # If so, first drop this many tokens from its end, as an edit does.
     edit: int
     boundaries: list
+    # It is work ahead for the last conversation, which it continues whatever `follows` says.
+    is_ahead: bool
 
 
 @st.composite
@@ -71,7 +74,8 @@ def arrivals(draw):
     offsets = sorted(draw(st.sets(st.integers(0, len(tokens)), max_size=6)))
     boundaries = [Boundary(offset, n, draw(rarely)) for n, offset in enumerate(offsets)]
     steps, edit = draw(st.integers(0, 12)), draw(st.sampled_from([0, 0, 7, 20]))
-    return Arrival(tokens, spec, media, steps, draw(rarely), draw(st.booleans()), edit, boundaries)
+    cancel, follows, is_ahead = draw(rarely), draw(st.booleans()), draw(rarely)
+    return Arrival(tokens, spec, media, steps, cancel, follows, edit, boundaries, is_ahead)
 
 
 @pytest.mark.parametrize("memory", ["attention", "sliding_window", "recurrent"])
@@ -113,6 +117,7 @@ def test_each_request_yields_what_it_yields_alone(
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch("app.engine.kv.cache.MIN_SPILL_TOKENS", 8),
+        mock.patch("app.engine.kv.cache._MIN_AHEAD_TOKENS", 2),
         mock.patch("app.engine.kv.checkpoints._MIN_SPACING", 3),
     ):
         store = DiskStore(SpillStore(folder, 4000), "key", rewinds=memory == "attention")
@@ -133,8 +138,13 @@ def test_each_request_yields_what_it_yields_alone(
 
     assert rig.cache.active_cells == 0
     for job_id, arrival in submitted.items():
+        if arrival.job.ahead_of is not None and not rig.deltas(job_id):
+            assert isinstance(rig.end(job_id), Finished)
+            continue
         alone = Rig(FakeRunner(cells=1000, batch_tokens=100, outputs=100), context=CONTEXT)
-        expected = alone.run(arrival.tokens, arrival.job, arrival.media)
+        expected = alone.run(
+            arrival.tokens, structs.replace(arrival.job, ahead_of=None), arrival.media
+        )
         end = rig.end(job_id)
         assert isinstance(end, Finished)
         choices = range(arrival.job.n)
@@ -164,12 +174,19 @@ def play(rig, traffic, checkpoint_bytes):
     rig.scheduler.schedule = people_first
     for arrival in traffic:
         earlier = [job_id for job_id in submitted if not submitted[job_id].media]
-        if arrival.follows and earlier and not arrival.media:
+        is_ahead = arrival.is_ahead and earlier and not arrival.media
+        if is_ahead:
+            rig.drain()
+        if is_ahead or (arrival.follows and earlier and not arrival.media):
             reply = rig.builder.vocabulary.encode_fragment(rig.text(earlier[-1]))
             history = submitted[earlier[-1]].tokens + reply
             kept = history[: min(CONTEXT - 20, len(history) - arrival.edit)]
             arrival.tokens = [*kept, 6, *arrival.tokens[-12:]]
             arrival.boundaries = [b for b in arrival.boundaries if b.offset < len(arrival.tokens)]
+        if is_ahead and (record := rig.end(earlier[-1]).prompt_record):
+            last = submitted[earlier[-1]].job
+            arrival.job = job(1, ahead_of=record.end, background=True, adapter=last.adapter)
+            arrival.boundaries.append(Boundary(len(arrival.tokens)))
         job_id = rig.submit(arrival.tokens, arrival.job, arrival.media, arrival.boundaries)
         submitted[job_id] = arrival
         rig.step(arrival.steps)

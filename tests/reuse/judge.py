@@ -3,14 +3,14 @@
 import tempfile
 from collections import Counter, defaultdict
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
 
 import llama_cpp
 import numpy as np
 
-from app.core.events import Delta, Failed, Finished
+from app.core.events import Delta, Failed, Finished, Scheduled
 from app.engine.request import RequestBuilder
 from app.llama.samplers import LlamaSamplers
 from app.worker.worker import Worker
@@ -21,6 +21,7 @@ from tests.reuse.traffic import POISON, Traffic
 # The most that any logit may differ, by the least precision on its way. Their deviation is 3.
 TOLERANCES = {"f32": 0.0002, "f16": 0.02, "gpu": 0.1}
 _REQUESTS = 16
+_TURNS_AHEAD = 2
 _MOST_STEPS = 20_000
 
 
@@ -78,8 +79,27 @@ class _Run:
                     self._start()
                     self.counts["restarts"] += 1
             self._step(_MOST_STEPS)
+            for _ in range(_TURNS_AHEAD):
+                self._work_ahead(traffic, random)
         finally:
             self._stop()
+
+    def _work_ahead(self, traffic, random):
+        """A reply, work ahead that may be stopped or overtaken, and then the next turn."""
+        self._submit(asked := traffic.draw())
+        self._step(_MOST_STEPS)
+        if POISON in asked.items:
+            return
+        after = self._ends[len(self._jobs) - 1].prompt_record.end
+        ahead, following = traffic.predict(asked, after, random)
+        for _ in range(random.choice([1, 2])):
+            self._submit(ahead)
+            self._step(random.choice([1, 3, _MOST_STEPS]))
+            if random.random() < 0.8:
+                self._worker.engine.cancel(len(self._jobs) - 1)
+            ahead = replace(ahead, replies={})
+        self._submit(following)
+        self._step(_MOST_STEPS)
 
     def see_pass(self, batch, logits):
         rows = iter(logits.copy())
@@ -191,6 +211,8 @@ class _Run:
                 replies.setdefault(event.choice, []).extend(text.encode())
             elif isinstance(event, Finished | Failed):
                 self._ends[event.job] = event
+            elif isinstance(event, Scheduled):
+                self.counts["ahead_tokens_used"] += event.ahead_tokens
             if isinstance(event, Finished):
                 self._count(event)
         events.clear()

@@ -31,6 +31,7 @@ SEEDS = {
 EVERYWHERE = (
     "cached_tokens shares long_prompts accepted_drafts rejected_drafts drafts_of_draft_model "
     "forced_tokens cancels preemptions spills_restored restarts poisoned_requests "
+    "ahead_tokens_used "
 )
 BESIDES = {
     "attention": "ragged_passes images",

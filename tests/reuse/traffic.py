@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from app.core.jobs import Generate
 from app.core.prompt import Boundary, Image, Prompt, Tokens
 from app.core.sampling import Grammar, Sampling, Stopping
@@ -61,6 +63,25 @@ class Traffic:
         self._asked.append(Asked(items, boundaries, job))
         return self._asked[-1]
 
+    def predict(self, asked, after, random):
+        """Work ahead that drops a part of this request, and the request that then uses it."""
+        items = asked.items + asked.replies.get(0, [])
+        cut = random.choice([0, *(each.offset for each in asked.boundaries)][-3:])
+        kept = next(n for n in range(len(items) + 1) if _size(items[:n]) >= cut)
+        items = items[:kept] + items[kept + random.randint(1, 40) :]
+        while _size(items) > self._room - 20:
+            items.pop()
+        items += random.choices(_TOKENS, k=10)
+        boundaries = [each for each in asked.boundaries if each.offset <= cut]
+        boundaries.append(Boundary(_size(items)))
+        job = replace(
+            asked.job, n=1, grammar=None, logprobs=None, score_from=None, prompt=_prompt(items)
+        )
+        ahead = replace(job, ahead_of=after, background=True, stopping=Stopping(max_tokens=1))
+        asked_next = items + random.choices(_TOKENS, k=random.randint(1, 10))
+        following = replace(job, prompt=_prompt(asked_next), stopping=Stopping(max_tokens=8))
+        return Asked(items, boundaries, ahead), Asked(asked_next, boundaries[:-1], following)
+
     def _text(self, most):
         length = self._random.randint(1, max(1, most))
         return self._random.choices(_TOKENS, k=length)
@@ -86,11 +107,10 @@ class Traffic:
             bias |= dict.fromkeys(random.sample(_TOKENS, random.choice([1, 2])), 30.0)
         is_scored = random.random() < 0.15 and _size(items) == len(items)
         adapter = "x" if self._spec.adapters and random.random() < 0.4 else None
-        segments = [each if isinstance(each, Image) else Tokens([each]) for each in items]
         # Partly right, if an earlier reply had the same start or the same favourite tokens.
         predicted = bytes(earlier.replies.get(0, [])).decode() if earlier else ""
         return Generate(
-            prompt=Prompt(segments, add_special=False),
+            prompt=_prompt(items),
             prediction=predicted,
             n=random.choice([1, 1, 1, 1, 3]),
             sampling=Sampling(temperature=random.choice([0, 0, 1]), seed=1, logit_bias=bias),
@@ -102,6 +122,11 @@ class Traffic:
             tenant=(owner := random.choice("pPq")).lower(),
             background=owner.isupper(),
         )
+
+
+def _prompt(items):
+    segments = [each if isinstance(each, Image) else Tokens([each]) for each in items]
+    return Prompt(segments, add_special=False)
 
 
 def _size(items):

@@ -26,6 +26,10 @@ _CACHES_SAVED_AT_UNLOAD = 2
 _PAUSE_NANOSECONDS = PERSON_PAUSE_SECONDS * 10**9
 # Those people's idle prefixes may keep this share of the cells, and of the slots, from it.
 _KEPT_CELLS, _KEPT_SLOTS = 0.75, 0.25
+# Fewer tokens share a pass with the user's next message, and add nothing to the wait.
+_MIN_AHEAD_TOKENS = 16
+# The time of last use that puts a prefix first in line for eviction, here and on the disk.
+_SUPERSEDED = 0
 
 
 class Room(NamedTuple):
@@ -64,6 +68,10 @@ class KVCache:
         self._idle: dict[int, int] = {}
         # The slots that were last held for background work.
         self._background: set[int] = set()
+        # For idle slots, the hash of the prompt whose reply or work ahead left them.
+        self._left_by: dict[int, int | None] = {}
+        # The slots that are held for work ahead, each with its conversation's last use.
+        self._ahead: dict[int, int] = {}
         self.checkpoints = Checkpoints(checkpoint_bytes, free_host_bytes)
         self.history = PromptHistory(earlier_prompts)
         self.extend = self._tree.extend
@@ -101,27 +109,68 @@ class KVCache:
             slot = source
         else:
             if source in self._idle:
-                self._touch(source, background)
+                self._touch(source, _now(background))
             slot = self._open(namespace, sparing=source)
         self._hold(slot, background)
         return slot, 0 if source is None else self._resume(source, slot, tokens, length)
 
-    def release(self, slot: int) -> None:
+    def may_work_ahead(self, after: int, namespace: str, tokens: list[int]) -> bool:
+        """Whether to prefill `tokens`, which are predicted to follow the prompt with this hash.
+
+        They may displace what that prompt left, and prefixes that nobody has used lately.
+        """
+        own = self._slots_left_by(after)
+        source, cached = self._best_match(namespace, tokens)
+        if not own or len(tokens) - cached < _MIN_AHEAD_TOKENS:
+            return False
+        since, cells_of = time.time_ns() - _PAUSE_NANOSECONDS, self._tree.cells_of
+        kept = {slot for slot, used in self._idle.items() if used > since} - own | self._held
+        shared = 0
+        if source is not None:
+            shared = min(cached, cells_of([source]) + cells_of(kept) - cells_of([*kept, source]))
+        return cells_of(kept) + len(tokens) - shared <= self.capacity.cells
+
+    def acquire_ahead(self, after: int, namespace: str, tokens: list[int]) -> tuple[int, int]:
+        """Like `acquire`, but it is no use of any prefix, and never waits for the disk.
+
+        The new slot takes the place of the earlier prompt's slots in the order of eviction.
+        """
+        own = self._slots_left_by(after)
+        last_use = max((self._idle[slot] for slot in own), default=_SUPERSEDED)
+        self._idle |= dict.fromkeys(own, _SUPERSEDED)
+        source, length = self._best_match(namespace, tokens)
+        is_whole = source is not None and self._tree.length(source) == length
+        is_spare = source in own and (is_whole or not self._free)
+        if source is not None and (is_spare or self._should_take_over(source, length)):
+            if not is_whole:
+                self._spill(source)
+            slot, last_use = source, max(last_use, self._idle.pop(source))
+        else:
+            slot = self._open(namespace, sparing=source)
+        for superseded in own & self._idle.keys():
+            self.checkpoints.demote(superseded)
+        self._hold(slot, background=True)
+        self._ahead[slot] = last_use
+        return slot, 0 if source is None else self._resume(source, slot, tokens, length)
+
+    def release(self, slot: int, left_by: int | None = None) -> None:
         """Keep the slot as an idle prefix, unless another slot serves as well."""
         self._held.remove(slot)
-        background = slot in self._background
-        self._touch(slot, background)
+        used = self._ahead.pop(slot, _now(slot in self._background))
+        self._touch(slot, used)
+        self._left_by[slot] = left_by
         twin = self._twin(slot)
         if twin is not None:
             self.checkpoints.share(slot, twin, self._tree.length(slot))
         if twin is not None or not self._tree.length(slot):
             self.discard(slot)
         if twin is not None and twin in self._idle:
-            self._touch(twin, background)
+            self._touch(twin, used)
 
     def discard(self, slot: int) -> None:
         self._held.discard(slot)
-        self._idle.pop(slot, None)
+        for each in self._idle, self._left_by, self._ahead:
+            each.pop(slot, None)
         self._runner.rewind(slot, 0)
         self._tree.close(slot)
         self.checkpoints.close(slot)
@@ -158,7 +207,8 @@ class KVCache:
             slot, self._tree.length(slot), self._runner.save_partial(slot)
         ):
             return
-        if (fork := self.fork(slot, tokens)) is not None:
+        # A fork may evict a conversation, which is worth more than a prediction's checkpoint.
+        if slot not in self._ahead and (fork := self.fork(slot, tokens)) is not None:
             self.release(fork)
 
     def common_prefix(self, namespace: str, tokens: list[int]) -> int:
@@ -203,6 +253,9 @@ class KVCache:
         """Save the most recently used prefixes, newest first, in case time runs out."""
         budget = _CACHES_SAVED_AT_UNLOAD * self.capacity.cells
         for slot in self._newest_first():
+            # Whoever waits for the unload must not wait for two copies of one conversation.
+            if self._idle[slot] == _SUPERSEDED:
+                break
             if self._tree.length(slot) <= budget and self._spill(slot):
                 budget -= self._tree.length(slot)
 
@@ -286,8 +339,10 @@ class KVCache:
         self._held.add(slot)
         (self._background.add if background else self._background.discard)(slot)
 
-    def _touch(self, slot: int, background: bool) -> None:
-        used = time.time_ns() - background * _PAUSE_NANOSECONDS
+    def _slots_left_by(self, prompt: int) -> set[int]:
+        return {slot for slot in self._idle if self._left_by.get(slot) == prompt}
+
+    def _touch(self, slot: int, used: int) -> None:
         self._idle[slot] = max(used, self._idle.pop(slot, 0))
 
     def _newest_first(self) -> list[int]:
@@ -351,7 +406,7 @@ class KVCache:
             self.discard(slot)
             return True
         self._tree.extend(slot, saved.tokens)
-        self._touch(slot, background)
+        self._touch(slot, _now(background))
         # Under a tight budget, the checkpoint that this prompt needs must be the last to go.
         common = self._tree.matches(namespace, tokens).get(slot, 0)
         needed = max((length for length in saved.checkpoints if length <= common), default=0)
@@ -359,3 +414,7 @@ class KVCache:
         for length, state in saved.checkpoints.items():
             self.checkpoints.add(slot, length, state)
         return True
+
+
+def _now(background: bool) -> int:
+    return time.time_ns() - background * _PAUSE_NANOSECONDS

@@ -14,6 +14,8 @@ _BYTES_PER_TOKEN = 2**19
 # How many are assumed to fit, until the first one shows their size.
 _ASSUMED_COUNT = 16
 _DEFAULT_BYTES = 2**31
+# In uses.
+_LONG_AGO = 2**32
 
 
 def checkpoint_budget(configured: int | None, free_host_bytes: int) -> int:
@@ -72,6 +74,10 @@ class Checkpoints:
         self._uses += 1
         own = self._own(slot)
         own.anchors, own.last_use = lengths, self._uses
+
+    def demote(self, slot: int) -> None:
+        """Make the checkpoints that only this slot has the first to be dropped."""
+        self._own(slot).last_use = -_LONG_AGO
 
     def add(self, slot: int, length: int, state: memoryview) -> bool:
         """False if the state is larger than the whole budget."""

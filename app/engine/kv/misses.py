@@ -5,8 +5,11 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from app.core.events import CacheMiss, MissCause
 from app.core.prompt_log import PromptRecord
+from app.engine.kv.ahead import AheadLog
 from app.engine.prompt_digest import BLOCK, PromptDigest
 
 # Two generations of this many hashes cover a few million tokens, in about 10 MB.
@@ -32,6 +35,8 @@ class PromptHistory:
     def __init__(self, earlier: Iterable[PromptRecord] = ()) -> None:
         self._recent: dict[int, _Seen] = {}
         self._older: dict[int, _Seen] = {}
+        # Kept apart, since no client has sent these prompts.
+        self.ahead = AheadLog()
         for record in earlier:
             self._remember(record, "unloaded")
 
@@ -42,11 +47,17 @@ class PromptHistory:
         where it has the tokens but no checkpoint to resume from.
         """
         known, seen = self._longest_known(prompt)
-        prompt.miss = self._explain(prompt, known, seen, cached, matched, reusable)
+        prompt.ahead_tokens, is_foreseen = self.ahead.claim(prompt, cached)
+        missed = prompt.length - cached
+        if prompt.ahead_tokens and cached > known:
+            # Work ahead makes a change cheaper, and does not move it.
+            cached = matched = max(known, cached - prompt.ahead_tokens)
+        miss = not is_foreseen and self._explain(prompt, known, seen, cached, matched, reusable)
+        prompt.miss = replace(miss, tokens=missed) if miss else None
         # Naming `known` again clears its `is_end`, now that the conversation has gone past it.
         prefixes = prompt.prefixes[[at for at in (known, *prompt.points()) if at]]
         hashes = prefixes.tobytes() + array("Q", prompt.passages).tobytes()
-        prompt.record = PromptRecord(hashes, int(prompt.prefixes[prompt.end]))
+        prompt.record = PromptRecord(hashes, prompt.end_hash)
         self._remember(prompt.record, "evicted")
 
     def abandon(self, prompt: PromptDigest, computed: int) -> None:
@@ -64,11 +75,10 @@ class PromptHistory:
         matched: int,
         reusable: int,
     ) -> CacheMiss | None:
-        missed = prompt.length - cached
-        new = CacheMiss("new", cached, None, missed)
+        new = CacheMiss("new", cached)
         if not seen.is_end and cached >= known + BLOCK:
             # Only the cache knows this conversation, as after a restart with a kept spill store.
-            return None if cached >= missed else new
+            return None if cached >= prompt.length - cached else new
         # The hashes place a change within a block, and the cache's tokens place it exactly.
         position = matched if known < matched < known + BLOCK else known
         has_grown = seen.is_end or position >= min(prompt.end, prompt.length - 1)
@@ -81,13 +91,13 @@ class PromptHistory:
         # Where a conversation has both changed and been lost, the costlier of the two is named.
         if lost > _SLACK and (has_grown or lost > prompt.length - position):
             cause = "no_checkpoint" if matched >= expected else seen.if_missing
-            return CacheMiss(cause, cached, None, missed)
+            return CacheMiss(cause, cached)
         if has_grown:
             return None
         # Chats open with the same instructions, so sharing those makes no known conversation.
         if boundary and boundary.is_first_turn and not self._is_familiar(prompt, position):
             return new
-        return CacheMiss("changed", position, boundary.message if boundary else None, missed)
+        return CacheMiss("changed", position, boundary.message if boundary else None)
 
     def _longest_known(self, prompt: PromptDigest) -> tuple[int, _Seen]:
         prefixes = prompt.prefixes

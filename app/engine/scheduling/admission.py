@@ -58,6 +58,12 @@ class Admission:
             return self.running
         return [each for each in self.running if not each.background]
 
+    def declines(self, sequence: Sequence) -> bool:
+        """Whether it is work ahead that would gain too little, or would cost others their room."""
+        return sequence.ahead_of is not None and not self._cache.may_work_ahead(
+            sequence.ahead_of, sequence.namespace, sequence.tokens
+        )
+
     def add(self, sequence: Sequence) -> None:
         self._people += not sequence.background
         self._waiting[sequence.background].append(sequence)
@@ -171,7 +177,8 @@ class Admission:
 
     def _is_fetched(self, sequence: Sequence) -> bool:
         """Running sequences go on while a spilled prefix is read. With none, it is waited for."""
-        if not self.contenders or self._cache.prefetch(sequence.namespace, sequence.reusable):
+        needs_no_wait = not self.contenders or sequence.ahead_of is not None
+        if needs_no_wait or self._cache.prefetch(sequence.namespace, sequence.reusable):
             return True
         self._worth_admitting = True
         return False
@@ -232,10 +239,15 @@ class Admission:
         """Returns how many of its tokens the cache had, including those that it could not give."""
         cache, reusable = self._cache, sequence.reusable
         matched = 0 if cache.rewinds_freely else cache.common_prefix(sequence.namespace, reusable)
-        sequence.slot, sequence.computed = cache.acquire(
-            sequence.namespace, reusable, not self._suspects, background=sequence.background
-        )
-        sequence.prefill_end = len(sequence.tokens)
+        if sequence.ahead_of is None:
+            sequence.slot, sequence.computed = cache.acquire(
+                sequence.namespace, reusable, not self._suspects, background=sequence.background
+            )
+        else:
+            sequence.slot, sequence.computed = cache.acquire_ahead(
+                sequence.ahead_of, sequence.namespace, reusable
+            )
+        sequence.reused, sequence.prefill_end = sequence.computed, len(sequence.tokens)
         sequence.leader, sequence.fork_at = self._find_leader(sequence, reusable)
         if cache.rewinds_freely:
             return sequence.computed
@@ -247,7 +259,8 @@ class Admission:
 
     def _explain(self, sequence: Sequence, matched: int) -> None:
         """Give a prompt to the history once, when it is clear which prefix it starts from."""
-        if sequence.digest and not sequence.digest.record and not sequence.leader:
+        is_clear = not sequence.leader and sequence.ahead_of is None
+        if sequence.digest and not sequence.digest.record and is_clear:
             self._cache.history.admit(
                 sequence.digest,
                 cached=sequence.computed,
@@ -276,8 +289,12 @@ class Admission:
 
     def _stop(self, sequence: Sequence, *, keep_prefix: bool = True) -> None:
         self.running.remove(sequence)
-        if keep_prefix:
-            self._cache.release(sequence.slot)
+        digest = sequence.digest
+        if keep_prefix and digest and sequence.ahead_of is not None:
+            self._cache.history.ahead.add(digest, sequence.reused, sequence.computed)
+            self._cache.release(sequence.slot, sequence.ahead_of)
+        elif keep_prefix:
+            self._cache.release(sequence.slot, digest.end_hash if digest else None)
         else:
             self._cache.discard(sequence.slot)
         sequence.slot, sequence.computed = NO_SLOT, 0

@@ -16,6 +16,7 @@ from app.engine.speculation.speculator import Speculator
 
 # A pass cannot be interrupted, so whoever comes must wait for it. For this much of the device's
 # time after serving a person, background work keeps its prefills this short.
+# Work ahead always does.
 _WARY_SECONDS = 30.0
 _WARY_CHUNK_SECONDS = 0.1
 
@@ -194,7 +195,7 @@ class Scheduler:
             return self._decode_batch(self._shares.decoding(decoding))
         prefilling = sorted(self._shares.level(prefilling), key=lambda each: each.tenant != lead)
         first, room = prefilling[0], self._capacity.batch_tokens
-        if first.background and self._since_people < _WARY_SECONDS:
+        if first.ahead_of is not None or (first.background and self._since_people < _WARY_SECONDS):
             room = min(room, self._sizer.chunk_tokens(first.computed, _WARY_CHUNK_SECONDS))
         elif streams or len(prompts) > 1:
             room = min(room, self._sizer.chunk_tokens(first.computed))
