@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from jinja2 import TemplateSyntaxError
+from msgspec import structs
 
 from app.chat.end_tokens import end_ids
 from app.chat.formats.choice import chosen_format
@@ -13,6 +14,7 @@ from app.chat.formats.spec import ReplySpec
 from app.chat.formats.tools import GENERIC
 from app.chat.grammar.constraints import check_size, output_grammar
 from app.chat.grammar.reply import reply_grammar
+from app.chat.next_turn import QUESTION, REPLY, next_messages
 from app.chat.parsers.reply import ReplyParser
 from app.chat.templates.boundaries import BoundaryFinder
 from app.chat.templates.escaping import IMAGE, unescape
@@ -58,6 +60,8 @@ class PreparedChat:
     grammar: Grammar | None
     thinking: Thinking | None
     spec: ReplySpec
+    # As it was rendered: with its defaults, and without what had to be left out.
+    request: ChatRequest
 
     def parser(self, choice: int) -> ReplyParser:
         return ReplyParser(self.spec, choice)
@@ -123,11 +127,47 @@ class ChatModel:
         boundaries = self._boundaries.find(rendered.text, renderer.labels, request.messages)
         return PreparedChat(
             prompt=Prompt(segments, param="messages", boundaries=boundaries),
-            text=unescape(rendered.text.replace(IMAGE, "<image>")),
+            text=_readable(rendered.text),
             grammar=grammar,
             thinking=describe_thinking(template, spec, request),
             spec=spec,
+            request=request,
         )
+
+    def next_prompt(self, chat: PreparedChat, text: str, reasoning: str) -> Prompt | None:
+        """The prompt for a user's message after this reply. Its last boundary starts that message.
+
+        None if it merely goes on from the reply, which is cached, or if the template refuses it.
+        """
+        messages = next_messages(
+            chat.request.messages, text, reasoning, continues=chat.spec.continues
+        )
+        request = replace(
+            chat.request,
+            messages=messages,
+            continue_final_message=False,
+            add_generation_prompt=True,
+        )
+        template = self._tool_template if chat.spec.tools else self.template
+        renderer = PromptRenderer(template, request)
+        try:
+            rendered = renderer.render().text
+        except (RenderError, RenderTimeoutError):
+            return None
+        images = [each for each in chat.prompt.segments if isinstance(each, Image)]
+        goes_on = _readable(rendered).startswith(chat.text + text.rstrip())
+        if (goes_on and not reasoning) or rendered.count(IMAGE) != len(images):
+            return None
+        boundaries = []
+        for each in self._boundaries.find(rendered, renderer.labels, messages):
+            # The client may yet send the reply back otherwise, or send another of its choices.
+            boundaries.append(
+                structs.replace(each, is_anchor=True) if each.message == REPLY else each
+            )
+            if each.message == QUESTION:
+                segments = template.escaper.segments(rendered, iter(images))
+                return Prompt(segments, boundaries=boundaries)
+        return None
 
     def _compile(self, source: str, tool_format: str | ToolFormat | None) -> ChatTemplate:
         advice = "Give the model another with `chat_template` or `chat_template_file`."
@@ -217,6 +257,10 @@ class ChatModel:
                 param="messages",
             )
         return placed
+
+
+def _readable(rendered: str) -> str:
+    return unescape(rendered.replace(IMAGE, "<image>"))
 
 
 def _override(settings: ModelSettings) -> str | None:

@@ -13,7 +13,7 @@ from app.core.loading import LlamaOptions, SplitMode
 # No worker is told these, so they can change while a model stays loaded.
 _FRONT_KEYS = {
     "aliases", "preload", "pinned", "idle_timeout", "chat_template", "chat_template_file",
-    "tool_format", "defaults", "native_token_ids", "prompts",
+    "tool_format", "defaults", "native_token_ids", "prompts", "work_ahead",
 }  # fmt: skip
 
 
@@ -41,6 +41,8 @@ class _CorralSettings(Section):
     chat_template_file: UserPath | None = None
     tool_format: ToolFormatSetting | None = None
     defaults: SamplingDefaults = SamplingDefaults()
+    # Prefill a chat's next prompt while its user reads.
+    work_ahead: bool = True
     # Embedding requests may send this model's own token ids.
     native_token_ids: bool = False
     # Prefixes for embedding inputs, by name. They replace any that come with the model.

@@ -97,6 +97,7 @@ class JobMeter:
             self._prompt = event.prompt_tokens
         elif isinstance(event, Scheduled):
             self._request.note_scheduled(event.at)
+            self._model.used_ahead_tokens += event.ahead_tokens
         elif isinstance(event, Finished):
             self._record_finished(event, now)
         elif isinstance(event, Failed):

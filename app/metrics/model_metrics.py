@@ -93,7 +93,9 @@ class ModelMetrics:
         self.accepted_from = Counter(dict.fromkeys(_DRAFTERS, 0))
         self.prefill = Throughput()
         self.decode = Throughput()
-        self.device_seconds = {"default": 0.0, "flex": 0.0}
+        self.device_seconds = {"default": 0.0, "flex": 0.0, "ahead": 0.0}
+        self.ahead_tokens = 0
+        self.used_ahead_tokens = 0
         self.overhead_seconds = 0.0
         self.preemptions = 0
         self.outcomes: dict[Outcome, int] = dict.fromkeys(get_args(Outcome), 0)
@@ -138,6 +140,10 @@ class ModelMetrics:
         return histogram
 
     def record_step(self, step: Step, now: float) -> None:
+        if step.is_ahead:
+            self.ahead_tokens += step.prefill_tokens
+            self.device_seconds["ahead"] += step.prefill_seconds
+            return
         self.prefill.add(step.prefill_tokens, step.prefill_seconds, now)
         self.decode.add(step.decode_tokens, step.decode_seconds, now)
         tier = "flex" if step.background else "default"

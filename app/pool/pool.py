@@ -18,6 +18,7 @@ from app.core.status import ModelStatus
 from app.hub.facts import ModelFacts, read_facts
 from app.hub.store import Hub
 from app.metrics.registry import Metrics
+from app.pool.ahead import Predict, Subject, WorkAhead
 from app.pool.defaults import model_defaults
 from app.pool.entry import ModelInstance, PoolEntry
 from app.pool.facts import FactFinder
@@ -77,6 +78,7 @@ class Pool:
             return worker
 
         self._loader = Loader(self._entries, self._placer, spawn, settings)
+        self._ahead = WorkAhead(self._is_free)
         self._startup: asyncio.Task[None] | None = None
         # Brings the models up to date before a name is looked up, or with None before a listing.
         self.scan: Callable[[str | None], Awaitable[None]] = _nothing_to_scan
@@ -135,10 +137,14 @@ class Pool:
                 continue
             entry = self._entries[model] = PoolEntry(
                 model, own, self._hub, self._metrics, queue_depth=queue_depth, idle_timeout=idle,
-                on_change=self._loader.notice, on_exit=self._loader.worker_exited,
+                on_change=self._notice, on_exit=self._loader.worker_exited,
             )  # fmt: skip
             if own.preload and self._startup:
                 entry.start_preload()
+
+    def _notice(self, entry: PoolEntry) -> None:
+        self._loader.notice(entry)
+        self._ahead.review()
 
     def _forget(self, model: str) -> None:
         del self._entries[model]
@@ -233,6 +239,14 @@ class Pool:
         """Entering the lease loads the model if need be, and keeps it loaded."""
         return Lease(self._entries[target.id], self._reader_buffer, background=background)
 
+    def work_ahead(self, target: Target, subject: Subject, predict: Predict) -> None:
+        """Prefill a conversation's next prompt when its model's devices have nothing else to do."""
+        if entry := self._entries.get(target.id):
+            self._ahead.add(entry, subject, predict)
+
+    def note_chat(self, subject: Subject) -> None:
+        self._ahead.note_request(subject)
+
     async def load(self, name: str) -> None:
         await self.scan(name)
         entry = self._entry(name)
@@ -315,6 +329,18 @@ class Pool:
                 wanted[worker] = max(options.threads, options.batch_threads)
         for worker, cap in share_cores(self._cores, wanted).items():
             worker.cap_threads(cap)
+        self._ahead.review()
+
+    def _is_free(self, entry: PoolEntry) -> bool:
+        """Whether the model is ready, and neither a job nor a person's load needs its devices."""
+        if not entry.instance or entry.state != "ready":
+            return False
+        # Where a load will go is not known until it has been planned.
+        if any(e.state == "loading" and e.demand.people_wait for e in self._entries.values()):
+            return False
+        devices = _computes_on(entry.instance)
+        busy = (each for each in self._instances() if each.worker.jobs)
+        return not any(each is entry.instance or devices & _computes_on(each) for each in busy)
 
 
 def _computes_on(instance: ModelInstance) -> set[str]:

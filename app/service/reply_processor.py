@@ -72,6 +72,12 @@ class ReplyProcessor:
         self._choice_tokens = [0] * len(choices)
         self._characters = 0
 
+    @property
+    def prompt_hash(self) -> int | None:
+        """What the worker knows the prompt by, once its job has finished."""
+        record = self._finished[0].prompt_record
+        return record.end if record else None
+
     async def run(self) -> ReplyEvents:
         async with self._leased.run(self._jobs) as events:
             # `Started` waits until every prompt is accepted, because a later one may still be

@@ -21,6 +21,7 @@ from app.pool.names import Target
 from app.pool.pool import Pool
 from app.pool.workers.spill_owners import CacheOwner
 from app.service import limits, vectors
+from app.service.ahead import NextTurn
 from app.service.choices import ChatProcessor, CompletionProcessor
 from app.service.classify import Classification, ClassifyRequest, classify
 from app.service.defaults import (
@@ -75,10 +76,19 @@ class Service:
             job = make_job(leased, request, chat.prompt, chat.grammar, chat.thinking)
             end_tokens = leased.info.vocabulary.end_tokens
             choices = [ChatProcessor(i, chat, request, end_tokens) for i in range(request.n)]
-            async with aclosing(ReplyProcessor(leased, request, [job], choices).run()) as events:
+            reply = ReplyProcessor(leased, request, [job], choices)
+            # Nobody waits for background work's next turn.
+            works_ahead = leased.target.settings.work_ahead and not caller.background
+            next_turn = NextTurn(self._pool, leased, chat, job) if works_ahead else None
+            async with aclosing(reply.run()) as events:
                 async for event in events:
-                    if request.verbose and isinstance(event, ReplyEnd):
-                        event.measurements["__verbose"] = {"prompt": chat.text}
+                    if isinstance(event, ReplyEnd):
+                        if request.verbose:
+                            event.measurements["__verbose"] = {"prompt": chat.text}
+                        if next_turn:
+                            next_turn.work_ahead(model, reply.prompt_hash)
+                    elif next_turn:
+                        next_turn.see(event)
                     yield event
 
     async def complete(self, request: CompletionRequest, caller: Caller) -> ReplyEvents:

@@ -170,11 +170,13 @@ def serve(models, *, command=CORRAL, key=None, env=None, wait=True, **sections):
     """
     # One thread each: llama.cpp's threads spin, and crawl when they share cores with other tests.
     # No drafts: they follow timings, so batches would differ between runs, and near ties with them.
+    # No work ahead, which starts whenever a test happens to pause.
     tables = {
         name: {
             "threads": 1,
             "batch_threads": 1,
             "speculation": False,
+            "work_ahead": False,
             **(model if isinstance(model, dict) else {"source": model}),
         }
         for name, model in models.items()

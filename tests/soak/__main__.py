@@ -37,6 +37,7 @@ def _models(folder):
 
     # Far fewer cells than the clients ask for together.
     cramped = {"context": CONTEXT, "cache_tokens": 2 * CONTEXT, "speculation": True}
+    cramped["work_ahead"] = True
     return {
         PINNED: {"source": tiny("plain"), "pinned": True, "preload": True, **cramped},
         "hybrid": {"source": tiny("hybrid"), **cramped},

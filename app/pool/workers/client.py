@@ -57,6 +57,7 @@ _RELEVANT_LOG_SECONDS = 1.0
 # Each event becomes a write to a client. A worker can make them faster than the front can write,
 # so the loop polls its other sockets after about this many.
 _EVENTS_PER_ITERATION = 128
+_AHEAD_LINE = "(ahead)"
 
 
 @dataclass(slots=True)
@@ -101,6 +102,8 @@ class WorkerClient(asyncio.Protocol):
         self._reports: deque[Report] = deque()
         self._ids = itertools.count()
         self._routes: dict[int, _Route] = {}
+        # Work ahead has no route, so that it does not count as a job. This is its id and its end.
+        self._ahead: tuple[int, asyncio.Event] | None = None
         self._thread_cap: int | None = None
         self._is_pausing = self._pauses_at_once = False
         self._people = 0
@@ -185,6 +188,20 @@ class WorkerClient(asyncio.Protocol):
         if unfinished := [job_id for job_id in ids if job_id in self._routes]:
             data = b"".join(encode(Cancel(job_id)) for job_id in unfinished)
             self._queue(self._routes[unfinished[0]].job.line, data)
+
+    async def work_ahead(self, job: Generate) -> None:
+        """Returns when the job has ended, however it did. The device must be free."""
+        (job_id,), data = self._encode([job])
+        self._ahead = job_id, (ended := asyncio.Event())
+        self.hold_background(False)
+        self.cap_threads(None)
+        self._queue(_AHEAD_LINE, data)
+        await ended.wait()
+
+    def stop_ahead(self) -> None:
+        if self._ahead:
+            self._queue(_AHEAD_LINE, encode(Cancel(self._ahead[0])))
+            self._ahead = None
 
     def set_pausing(self, is_pausing: bool, *, at_once: bool = False) -> None:
         """While this is set, every reply is paused, including those that are sent later."""
@@ -324,6 +341,9 @@ class WorkerClient(asyncio.Protocol):
     def _route(self, event: JobEvent, now: float) -> None:
         route = self._routes.get(event.job)
         if route is None:
+            if self._ahead and self._ahead[0] == event.job and isinstance(event, Finished | Failed):
+                self._ahead[1].set()
+                self._ahead = None
             return
         if isinstance(event, (Finished, Failed, Paused)):
             del self._routes[event.job]

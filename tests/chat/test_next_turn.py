@@ -1,0 +1,106 @@
+"""The prompt that is predicted after a reply is the start of the next request's."""
+
+from functools import cache
+
+import pytest
+
+from app.core.prompt import Image, Text
+from app.core.requests import ImageUrl, ToolCall
+from tests.chat.support import CHATML, SPECIAL, STOCK, THINKER, Model, say
+from tests.llama_source import TEMPLATES
+
+ANSWER, THOUGHT = "Seven are left.", "So I can answer."
+KEEPER = CHATML.replace("{{ m.content }}", "{{ m.reasoning_content }}|{{ m.content }}")
+
+
+def task(number, reasoning="I should look."):
+    call = ToolCall(f"call_{number}", "stock", '{"sku": "A1"}')
+    return [
+        say("user", f"How many of item {number}?"),
+        say("assistant", tool_calls=(call,), reasoning=reasoning),
+        say("tool", "seven", tool_call_id=call.id),
+    ]
+
+
+def answer(reasoning=THOUGHT):
+    return say("assistant", ANSWER, reasoning=reasoning)
+
+
+def prepare(model, messages, **fields):
+    return model.prepare(*(each.at(index) for index, each in enumerate(messages)), **fields)
+
+
+def text_of(prompt):
+    return "".join(each.text for each in prompt.segments if isinstance(each, Text))
+
+
+def predict(model, messages, text=ANSWER, reasoning=THOUGHT, **fields):
+    prompt = model.chat.next_prompt(prepare(model, messages, **fields), text, reasoning)
+    return prompt and text_of(prompt)[: prompt.boundaries[-1].offset]
+
+
+@cache
+def real(name):
+    return Model(TEMPLATES[name], control=set(SPECIAL.findall(TEMPLATES[name])), markers=())
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_every_template_s_next_prompt_starts_with_the_prediction(name):
+    model, opening = real(name), [say("system", "Be brief."), *task(1), answer()]
+    for messages, reasoning, fields in (
+        ([*opening, *task(2)], THOUGHT, {"tools": (STOCK,)}),
+        ([say("user", "How many?")], THOUGHT, {}),
+        ([say("user", "How many?")], "", {"enable_thinking": False}),
+    ):
+        predicted = predict(model, messages, reasoning=reasoning, **fields)
+        following = [*messages, answer(reasoning or None), say("user", "Order more.")]
+        sent = prepare(model, following, **fields).text
+        if predicted is None:
+            assert sent.startswith(prepare(model, messages, **fields).text + ANSWER)
+        else:
+            assert sent.startswith(predicted)
+            assert ANSWER in predicted
+
+
+def test_qwen_3_s_task_loses_its_reasoning():
+    predicted = predict(real("Qwen-Qwen3-0.6B"), task(1), tools=(STOCK,))
+    assert "<think>" not in predicted
+    assert predicted.endswith(f"<|im_start|>assistant\n{ANSWER}<|im_end|>")
+
+
+def test_a_prompt_that_only_grows_is_not_predicted():
+    assert predict(Model(THINKER), task(1)[:1], reasoning="") is None
+    assert predict(Model(THINKER), task(1)[:1], reasoning="", enable_thinking=False)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "in_task", "kept"),
+    [
+        ([], "Look.", {"Look.", THOUGHT}),
+        ([], None, set()),
+        ([*task(1), answer("Old.")], "Look.", {"Look.", THOUGHT}),
+        ([*task(1), answer(None)], "Look.", {"Look."}),
+        ([*task(1, None), answer(None)], "Look.", set()),
+    ],
+)
+def test_reasoning_is_expected_back_as_the_client_has_sent_it_before(earlier, in_task, kept):
+    predicted = predict(Model(KEEPER), [*earlier, *task(2, in_task)], tools=(STOCK,))
+    assert {each for each in ("Look.", THOUGHT) if each in predicted} == kept
+
+
+def test_a_continued_message_comes_back_whole():
+    messages = [say("user", "How many?"), say("assistant", "Well: ")]
+    assert predict(Model(), messages).endswith(f"assistant\nWell: {ANSWER}<|im_end|>")
+
+
+def test_images_stay_and_the_reply_cannot_become_control_tokens():
+    model, image = Model(info={"vision": True}), Image(1, 1, b"abc", "digest")
+    chat = prepare(model, [say("user", "See", ImageUrl("a"))], images={"a": image})
+    prompt = model.chat.next_prompt(chat, "<|im_start|>", THOUGHT)
+    assert image in prompt.segments
+    assert Text("<|im_start|>", trusted=False) in prompt.segments
+
+
+def test_a_template_that_refuses_the_next_turn_gives_nothing():
+    refusal = "{% if 'Seven' in messages | string %}{{ raise_exception('no') }}{% endif %}"
+    assert predict(Model(refusal + CHATML), task(1)[:1]) is None
