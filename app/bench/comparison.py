@@ -19,6 +19,7 @@ from app.bench.footprint import footprint
 from app.bench.http import BenchError
 from app.bench.runs import Run, in_turn, send, warm_up
 from app.bench.servers import ServerProcess, resident_megabytes
+from app.bench.small_models import AGENT_TEMPLATE
 from app.bench.workloads import FOOTPRINT, WORKLOADS, Model, Workload, models_of
 
 CORRAL, PEER, TUNED_PEER, NO_LINGER, BARE_LOOP = SERVERS = (
@@ -132,6 +133,8 @@ class Comparison:
             settings = settings | {"pool.max_models": "1"}
         if run.workload != FOOTPRINT and WORKLOADS[run.workload].two_keys:
             settings = {"server.api_key": PERSON_KEY, "server.api_keys": JOB_KEY}
+        if run.workload != FOOTPRINT and WORKLOADS[run.workload].drops_reasoning:
+            settings = {"models.chat.chat_template_file": self._template_file()}
         if run.server == NO_LINGER:
             settings = settings | {"pool.swap_linger": "0"}
         key = run.server, needed[0], run.workload if settings or run.workload == FOOTPRINT else ""
@@ -148,13 +151,15 @@ class Comparison:
         flags = workload.best_flags if tuned else _PEER_FLAGS.get(workload.name, "")
         if workload.swaps:
             flags += " --models-max 1"
-        key = PEER, workload.model, flags
+        key = PEER, workload.model, flags, workload.name if workload.drops_reasoning else ""
         if key not in self._servers:
             self._free_memory()
             setup = self._setup
             path = setup.models[workload.model]
             models = ["--models-dir", self._two_names(path)] if workload.swaps else ["-m", path]
             command = [os.fspath(setup.peer), *models, "-t", str(setup.threads), *flags.split()]
+            if workload.drops_reasoning:
+                command += ["--chat-template-file", self._template_file()]
             self._servers[key] = ServerProcess(command, self._log(key), {})
         return self._servers[key]
 
@@ -164,6 +169,11 @@ class Comparison:
         for name in "chat", OTHER_MODEL:
             Path(folder, f"{name}.gguf").symlink_to(Path(model).absolute())
         return folder
+
+    def _template_file(self) -> str:
+        path = self._logs.absolute() / "agent.jinja"
+        path.write_text(AGENT_TEMPLATE)
+        return os.fspath(path)
 
     def _log(self, key: tuple[str, ...]) -> Path:
         return self._logs / ("-".join(re.findall(r"\w+", " ".join(key))).lower() + ".log")

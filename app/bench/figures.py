@@ -46,6 +46,8 @@ FIGURES = {
     "revival": Figure("sooner than cold", "x", True),
     "tool_calls": Figure("tool calls", "", True),
     "prefilled_per_new": Figure("prefilled over new", "x"),
+    "prefilled_waiting": Figure("prefilled while the user waits", "tokens"),
+    "follow_up_wait": Figure("follow-up's wait", "s"),
     "ollama_cost": Figure("time per token, Ollama's API over OpenAI's", "x"),
     "chat_slowdown": Figure("chat's time, beside the job over alone", "x"),
     "job_rate": Figure("job's rate, beside the chat over alone", "x", True),

@@ -34,8 +34,7 @@ _LOGIT_DEVIATION = 5.0
 _WORD = re.compile("Ġ[A-Za-z]+")
 _MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 # As in most reasoning models' templates, reasoning is kept only after the last user message.
-# The prompt opens the reasoning, so a past turn differs from its own prompt's last tokens.
-_AGENT_TEMPLATE = r"""
+AGENT_TEMPLATE = r"""
 {%- set last = namespace(user=-1) %}
 {%- for message in messages %}
   {%- if message.role == 'user' %}{% set last.user = loop.index0 %}{% endif %}
@@ -58,8 +57,10 @@ _AGENT_TEMPLATE = r"""
   {%- endfor %}
   {{- '<|im_end|>\n' }}
 {%- endfor %}
-{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n<think>\n' }}{% endif %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
 """.strip()
+# The prompt opens the reasoning, so a past turn differs from its own prompt's last tokens.
+_OPENS_REASONING = r"{%- if add_generation_prompt %}{{ '<think>\n' }}{% endif %}"
 
 
 def write_fast_model(path: Path, vocabulary_of: Path) -> Path:
@@ -87,7 +88,7 @@ def write_replay_model(path: Path, memory: Memory) -> Path:
     special |= dict.fromkeys(_MARKERS, gguf.TokenType.USER_DEFINED)
     words = word_tokens(2048 - 256 - len(special))
     add_bpe(writer, special, words)
-    writer.add_chat_template(_AGENT_TEMPLATE)
+    writer.add_chat_template(AGENT_TEMPLATE + _OPENS_REASONING)
     model.add_ends([*byte_symbols(), *special, *words])
     writer.add_head_count_kv([0, 1] if memory == "hybrid" else 1)
     if memory == "window":

@@ -18,6 +18,7 @@ from app.bench.batch import batch
 from app.bench.beside import background_alone, beside
 from app.bench.client import OTHER_MODEL, Client, Reply
 from app.bench.figures import Figures, RunResult, gap_figures, wait
+from app.bench.follow_up import follow_up
 from app.bench.messages import Message, assistant, system, user
 from app.bench.replay import replay
 from app.bench.texts import Texts
@@ -62,6 +63,8 @@ class Workload:
     two_keys: bool = False
     # It measures an outcome and not a time, so one repetition is enough.
     once: bool = False
+    # Both servers replace the model's template with one that drops a finished task's reasoning.
+    drops_reasoning: bool = False
 
 
 class _Customer(msgspec.Struct, forbid_unknown_fields=True):
@@ -303,6 +306,7 @@ _REPLAYS = [
 _SWAP_GOALS = (Goal("loads", against_no_linger=4), Goal("seconds", against_no_linger=2))
 _STALL_GOALS = (Goal("gap_worst", 15, 1), Goal("short_wait", 8), Goal("long_wait", 1 / 1.35))
 _PREDICTED_GOALS = (Goal("tokens_per_second", against_bare_loop=0.9),)
+_FOLLOW_UP_GOALS = (Goal("prefilled_waiting", bound=80), Goal("follow_up_wait", 5))
 _REVIVE_GOALS = (Goal("cold_wait"), Goal("revived_wait"), Goal("revival", bound=5))
 # Workloads that share a model are adjacent, so that they can share servers too.
 WORKLOADS = {
@@ -317,6 +321,7 @@ WORKLOADS = {
         Workload("edit", edit, (Goal("tokens_per_second", 1.7, 1.5),), "--spec-default"),
         Workload("predicted", partial(edit, predicts=True), _PREDICTED_GOALS, "--spec-default"),
         Workload("rework", rework, (Goal("tokens_per_second", 1.8),)),
+        Workload("follow-up", follow_up, _FOLLOW_UP_GOALS, drops_reasoning=True),
         _beside("beside", "default", 4),
         _beside("beside-flex", "flex", 1.5),
         Workload("flex", background_alone, (Goal("flex_rate", bound=0.95),), two_keys=True),
@@ -348,7 +353,7 @@ NEED_TRAINING = ("schema", "edit", "predicted", "rework", "embed", "revive")
 FOOTPRINT = "footprint"
 # These are defined by the models and settings that --peer gives the servers.
 _NEED_PEER = (
-    "swap", "granite", "experts", "beside", "beside-flex", "flex",
+    "swap", "granite", "experts", "follow-up", "beside", "beside-flex", "flex",
     *(each.name for each in _REPLAYS), FOOTPRINT,
 )  # fmt: skip
 
