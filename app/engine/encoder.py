@@ -1,7 +1,7 @@
 """The engine for embeddings and reranking: inputs from all requests share each pass."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from itertools import islice
@@ -143,7 +143,7 @@ class EncoderEngine:
         if request := self._requests.get(job_id):
             self._end(request, self._finished(request, cancelled=True))
 
-    def step(self) -> Step | None:
+    def step(self, send_events: Callable[[], None] = lambda: None) -> Step | None:
         """Finish one pass. Others may still be running in their lanes."""
         if self._flights:
             work = self._flights[0].work
@@ -154,6 +154,9 @@ class EncoderEngine:
                 self._launch(work, self._lanes[0])
         else:
             return None
+        # A request counts as running from the start of its first pass.
+        if self.events:
+            send_events()
         run_started = perf_counter()
         try:
             results = self._land() if self._flights else self._encoder.encode(work.inputs)

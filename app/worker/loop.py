@@ -60,7 +60,7 @@ class WorkerLoop:
             if engine.events or not engine.can_step:
                 self._send(None)
             if engine.can_step:
-                step = engine.step()
+                step = engine.step(self._send_events)
                 self._preprocessor.release_backlog(engine.events)
                 if step or engine.events or not engine.is_busy:
                     self._send(step)
@@ -102,6 +102,10 @@ class WorkerLoop:
             engine.events.append(prepared)
         else:
             engine.events += [prepared, Finished(prepared.job)]
+
+    def _send_events(self) -> None:
+        self._preprocessor.release_backlog(self._engine.events)
+        self._send(None)
 
     def _send(self, step: Step | None) -> None:
         events, occupancy = self._engine.events, self._engine.occupancy()

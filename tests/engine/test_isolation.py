@@ -166,9 +166,9 @@ def play(rig, traffic, checkpoint_bytes):
 
     def people_first():
         batch = schedule()
-        people = any(not each.background for each in rig.engine._owners)
+        people = any(not each.background for each in rig.engine._lifecycle.owners)
         assert not batch or {each.background for each in batch.sequences} == {not people}
-        assert batch or not rig.engine._owners
+        assert batch or not rig.engine._lifecycle.owners
         return batch
 
     rig.scheduler.schedule = people_first

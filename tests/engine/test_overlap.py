@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from app.core.events import Failed
+from app.core.events import Failed, Scheduled
 from app.core.sampling import Grammar, Sampling, Stopping
 from app.engine.pacing import Pacing
 from app.engine.runner import StepError
@@ -19,6 +19,22 @@ def test_the_first_token_is_sent_before_the_next_pass_and_later_ones_during_it()
     assert (len(rig.text(job_id)), len(rig.runner.batches)) == (1, 1)
     rig.step()
     assert (len(rig.text(job_id)), len(rig.runner.batches)) == (2, 3)
+
+
+def test_a_prompt_is_reported_as_running_before_its_first_pass():
+    rig, sent = Rig(), []
+    rig.run([1] * 9, job(1))
+    rig.submit([1] * 9 + [2] * 9)
+
+    def send():
+        (event,) = rig.engine.events
+        occupancy, passes = rig.engine.occupancy(), len(rig.runner.batches)
+        sent.append(
+            (type(event), event.cached_tokens, occupancy.running, occupancy.waiting, passes)
+        )
+
+    rig.engine.step(send)
+    assert sent == [(Scheduled, 9, 1, 0, 1)]
 
 
 def test_no_pass_is_wasted_on_a_reply_that_a_stop_string_has_ended():

@@ -27,8 +27,9 @@ STATEFUL = [
 def clock_that_counts(monkeypatch):
     """Each reading takes a second, so that a turn's length follows the work and not the machine."""
     clock = itertools.count(perf_counter()).__next__
-    for module in ("app.engine.generator", "app.engine.progress", "tests.engine.rig"):
-        monkeypatch.setattr(f"{module}.perf_counter", clock)
+    for module in ("generator", "lifecycle", "progress"):
+        monkeypatch.setattr(f"app.engine.{module}.perf_counter", clock)
+    monkeypatch.setattr("tests.engine.rig.perf_counter", clock)
     return clock
 
 

@@ -38,6 +38,7 @@ class Clocked(Rig):
 
         self.runner.launch = timed
         monkeypatch.setattr("app.engine.generator.perf_counter", lambda: self.now)
+        monkeypatch.setattr("app.engine.lifecycle.perf_counter", lambda: self.now)
 
     def fresh(self, prompt, reply, **fields):
         return self.submit([1] * prompt, job(reply, cache_salt=str(next(self._salts)), **fields))
