@@ -332,8 +332,10 @@ WORKLOADS = {
         Workload("swap", swap, _SWAP_GOALS, swaps=True),
         Workload("full", full, (Goal("seconds"),)),
         Workload("lone", lone, (Goal("tokens_per_second", 1.1),), model="fast"),
-        Workload("many", many, (Goal("tokens_per_second", None, 2),), "-np 32 -c 32768", "fast"),
         Workload("first", first, (Goal("first_token_p50", 1 / 1.5),), model="fast"),
+        Workload(
+            "many", many, (Goal("tokens_per_second", None, 2.5),), "-np 32 -c 32768 -bs", "fast"
+        ),
         Workload("ollama", ollama, (Goal("ollama_cost", bound=1.03),), model="fast"),
         Workload("granite", single, (Goal("tokens_per_second", 0.97),), model="granite"),
         Workload(
