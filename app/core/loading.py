@@ -64,6 +64,10 @@ class LlamaOptions(Struct, frozen=True, kw_only=True):
     cache_type_k: CacheType = "f16"
     cache_type_v: CacheType = "f16"
     flash_attention: bool | None = None
+    # Flash attention reads each sequence's own cells, on backends that can.
+    kv_rows: bool | None = None
+    # The device shortlists each row's likeliest tokens. None leaves it to a timing at warm-up.
+    device_sampling: bool | None = None
     offload_kv: bool = True
     offload_ops: bool = True
     # Unless this is true, a sliding-window layer caches only its window.
@@ -124,7 +128,12 @@ class LoadOptions(LlamaOptions, frozen=True, kw_only=True):
     def for_draft(self) -> "LoadOptions":
         """A draft model has no checkpoints, so it needs a full cache to undo rejected tokens."""
         return structs.replace(
-            self, task="generate", full_sliding_window=True, head=None, state_snapshots=0
+            self,
+            task="generate",
+            full_sliding_window=True,
+            head=None,
+            state_snapshots=0,
+            device_sampling=False,
         )
 
     def for_head(self) -> "LoadOptions":

@@ -11,6 +11,7 @@ import llama_cpp
 from app.core.errors import ModelLoadError, OutOfMemoryError
 from app.core.loading import LoadOptions
 from app.llama import log
+from app.llama.attention import choosing_kv_rows
 from app.llama.params import context_params
 
 _FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
@@ -42,7 +43,8 @@ def open_model(path: str, params: llama_cpp.llama_model_params) -> llama_cpp.lla
 
 def open_context(model: llama_cpp.llama_model_p, options: LoadOptions) -> llama_cpp.llama_context_p:
     context: llama_cpp.llama_context_p | None
-    context = llama_cpp.llama_init_from_model(model, context_params(options))
+    with choosing_kv_rows(options):
+        context = llama_cpp.llama_init_from_model(model, context_params(options))
     if not context:
         raise ModelLoadError(
             f"llama.cpp cannot create a context with the model's options: {log.last_errors()}"

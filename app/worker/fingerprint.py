@@ -18,7 +18,10 @@ _IN_EVERY_KEY = (
     "yarn_beta_fast", "yarn_beta_slow", "yarn_original_context",
 )  # fmt: skip
 # These change neither what a KV state holds nor how it is laid out.
-_IN_NO_KEY = ("mmap", "mlock", "page_weights", "numa", "offload_kv", "offload_ops", "pooling")
+_IN_NO_KEY = (
+    "mmap", "mlock", "page_weights", "numa", "offload_kv", "offload_ops", "pooling", "kv_rows",
+    "device_sampling",
+)  # fmt: skip
 # A window model's states without this may have been computed with part of the window missing.
 _WINDOW_REVISION = 2
 

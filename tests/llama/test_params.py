@@ -220,6 +220,8 @@ def test_no_option_is_left_untested():
     singly |= {"head", "runs_head", "state_snapshots"}
     # And those of projectors with these.
     singly |= {"image_max_tokens", "offload_projector"}
+    # These are not among llama.cpp's parameters, and have files of their own.
+    singly |= {"kv_rows", "device_sampling"}
     # The scheduler enforces `context`; llama.cpp never sees it.
     assert set(LoadOptions.__struct_fields__) - tabled - singly == {"context"}
 
