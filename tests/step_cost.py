@@ -8,6 +8,7 @@ import os
 import tempfile
 from pathlib import Path
 from time import monotonic, perf_counter
+from types import SimpleNamespace
 
 import httpx2
 import numpy as np
@@ -20,17 +21,23 @@ from app.engine.generator import Generator
 from app.engine.kv.cache import KVCache
 from app.engine.pacing import Pacing
 from app.engine.request import RequestBuilder
+from app.engine.runner import SHORTLIST_TOKENS, Shortlists
 from app.engine.sampling.batch import BatchSampler
 from app.engine.scheduling.adapters import AdapterRotation
 from app.engine.scheduling.chunks import ChunkSizer
 from app.engine.scheduling.scheduler import Scheduler
 from tests.e2e.server import serve
 from tests.engine.rig import job
-from tests.fakes.runner import FakeRunner, FakeVocabulary
+from tests.fakes.runner import FakeRunner, FakeVocabulary, shortlists_of
 from tests.fakes.tiny_models import write_tiny_model
 
 STREAMS, TOKENS = 32, 400
 LARGE, PASS_SECONDS = 150_000, 0.005
+# A mid-range card on PCIe 4. CUDA's top-k and a sum are 11 kernels, which read the logits 6 times.
+BUS_BYTES_PER_SECOND, CARD_BYTES_PER_SECOND = 24e9, 400e9
+KERNELS, READS, KERNEL_SECONDS = 11, 6, 5e-6
+# A small copy that the host waits for.
+COPY_SECONDS = 15e-6
 SAMPLING = {
     "greedy": {"temperature": 0},
     "temperature 1": {},
@@ -61,35 +68,58 @@ def measure(server, sampling):
 
 
 class TimedRunner(FakeRunner):
-    """A device that computes by itself for `PASS_SECONDS`, and notes how long it waits for work."""
+    """A device that computes by itself, and notes how long it waits for work.
+
+    After the model's `PASS_SECONDS` it makes shortlists, if they are wanted, and then copies every
+    row to the host, as llama.cpp does either way. It is its own `Shortlister`.
+    """
 
     def __init__(self, streams):
         super().__init__(cells=10**6, slots=streams, batch_tokens=512, outputs=streams)
         self._logits = np.random.default_rng(0).standard_normal((streams, LARGE), np.float32) * 5
-        self.gaps, self._done = [], None
+        self.shortlister = SimpleNamespace(is_wanted=False, collect=self._read_shortlists)
+        self._shortlists = shortlists_of(self._logits, SHORTLIST_TOKENS)
+        self.gaps, self.busy, self._done = [], [], None
 
     def launch(self, entries):
         now = perf_counter()
+        self._rows = sum(entry.outputs for entry in entries)
+        size = self._logits[: self._rows].nbytes
+        seconds = PASS_SECONDS + size / BUS_BYTES_PER_SECOND
+        if self.shortlister.is_wanted:
+            seconds += KERNELS * KERNEL_SECONDS + READS * size / CARD_BYTES_PER_SECOND
         if self._done:
             self.gaps.append(now - self._done)
-        self._done, self._rows = now + PASS_SECONDS, sum(entry.outputs for entry in entries)
+            self.busy.append(seconds)
+        self._done = now + seconds
 
     def collect(self):
-        # CUDA spins while it waits, too.
-        while perf_counter() < self._done:
-            pass
+        spin_until(self._done)
         return self._logits[: self._rows]
 
     def rewind(self, slot, position):
         pass
 
+    def _read_shortlists(self, rows):
+        if not self.shortlister.is_wanted:
+            return None
+        spin_until(perf_counter() + 2 * COPY_SECONDS)
+        return Shortlists(*(each[:rows].copy() for each in self._shortlists))
 
-def idle_share(streams, sampling):
-    """The share of the time for which the device has no pass, with frames sent as a worker does."""
+
+def spin_until(end):
+    """CUDA spins while it waits, too."""
+    while perf_counter() < end:
+        pass
+
+
+def idle_share(streams, sampling, *, shortlists):
+    """The share of the time for which the device has no work, and the seconds of a whole step."""
     runner, vocabulary = TimedRunner(streams), FakeVocabulary()
     # The rows never change, so the text would loop, and drafts would hide the steps.
     scheduler = Scheduler(KVCache(runner), ChunkSizer(1), AdapterRotation(1, monotonic), None)
-    engine = Generator(runner, scheduler, BatchSampler(len(os.sched_getaffinity(0))), Pacing())
+    sampler = BatchSampler(len(os.sched_getaffinity(0)), runner.shortlister if shortlists else None)
+    engine = Generator(runner, scheduler, sampler, Pacing())
     builder = RequestBuilder(vocabulary, None, 4096)
     for index in range(streams):
         spec = job(TOKENS, sampling=Sampling(**sampling), cache_salt=str(index))
@@ -99,14 +129,18 @@ def idle_share(streams, sampling):
             if (step := engine.step()) or engine.events:
                 socket.write(encode(Frame(engine.events, engine.occupancy(), step)))
                 engine.events.clear()
-    return sum(runner.gaps) / (sum(runner.gaps) + PASS_SECONDS * len(runner.gaps))
+    total = sum(runner.gaps) + sum(runner.busy)
+    return sum(runner.gaps) / total, total / len(runner.gaps)
 
 
 def main():
-    print("| Streams | Sampling | Device idle, with passes of 5 ms |\n|---|---|---|")
+    print("Device idle, and a whole step, when the model takes 5 ms\n")
+    print("| Streams | Sampling | On the host | With shortlists |\n|---|---|---|---|")
     for streams in (1, STREAMS):
         for name, sampling in SAMPLING.items():
-            print(f"| {streams} | {name} | {idle_share(streams, sampling):.1%} |", flush=True)
+            both = [idle_share(streams, sampling, shortlists=each) for each in (False, True)]
+            cells = " | ".join(f"{idle:.1%}, {1000 * step:.2f} ms" for idle, step in both)
+            print(f"| {streams} | {name} | {cells} |", flush=True)
     print()
     print("| Vocabulary | Sampling | Worker, outside llama.cpp | Front |\n|---|---|---|---|")
     for size in (288, LARGE):

@@ -1,18 +1,20 @@
 """The generation engine: requests in, events out, one forward pass at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
 from app.core.errors import CorralError, WorkerError
 from app.core.events import Delta, JobEvent, Occupancy, PromptLogprobs, Step
+from app.engine.completion import Completion
 from app.engine.lifecycle import Lifecycle, Owner
 from app.engine.pacing import Pacing
 from app.engine.request import Request, as_failure
 from app.engine.runner import Logits, NoRoomError, Runner, StepError, is_poisoned
 from app.engine.sampling.batch import BatchSampler
 from app.engine.sampling.candidates import InvalidLogitsError
+from app.engine.sampling.sampler import Sampler
 from app.engine.scheduling.scheduler import ScheduledBatch, Scheduler
 from app.engine.step_meter import StepMeter
 
@@ -112,6 +114,7 @@ class Generator:
         # On the CPU a launch returns only when its pass is over.
         if batch.is_prefill:
             send_events()
+        self._sampler.expect(self._samplers_of(batch))
         launched = perf_counter()
         try:
             self._runner.use_adapter(self._scheduler.adapters.current)
@@ -178,18 +181,13 @@ class Generator:
             lifecycle.begin(request, request.completions[1:])
 
     def _sample(
-        self,
-        batch: ScheduledBatch,
-        owners: list[Owner],
-        rows: list[int],
-        logits: Logits
+        self, batch: ScheduledBatch, owners: list[Owner], rows: list[int], logits: Logits
     ) -> dict[int, int | Exception]:
         started = perf_counter()
         wanting = [
             (row, each)
             for (_, each), row in zip(owners, rows, strict=True)
-            if each.only_samples and each.sequence.unscored is None
-            if each.sequence not in batch.silent
+            if _only_samples(each, batch)
         ]
         draws = [(row, each.sampler, each.output.generated) for row, each in wanting]
         sampled = self._sampler.sample(logits, draws)
@@ -197,6 +195,11 @@ class Generator:
         for _, each in wanting:
             each.usage.sampling_seconds += share
         return sampled
+
+    def _samplers_of(self, batch: ScheduledBatch) -> Iterator[Sampler]:
+        """Those that the batch's own sampling will draw from."""
+        completions = (self._lifecycle.owners[sequence][1] for sequence in batch.sequences)
+        return (each.sampler for each in completions if _only_samples(each, batch))
 
     def _prepare_samplers(self) -> None:
         for sequence in self._in_flight.batch.sequences if self._in_flight else ():
@@ -237,3 +240,8 @@ class Generator:
         self._lifecycle.emit_held(now)
         self._pacing.flushed(now)
         return self._meter.report(self._scheduler.admission.preemptions)
+
+
+def _only_samples(completion: Completion, batch: ScheduledBatch) -> bool:
+    sequence = completion.sequence
+    return completion.only_samples and sequence.unscored is None and sequence not in batch.silent

@@ -1,7 +1,7 @@
 """The model runner: the interface through which the engine runs a model and edits its KV cache."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ MemoryType = Literal["attention", "sliding_window", "recurrent"]
 # An image stands in a token list as negative ids, one for each cell. Under M-RoPE it has more
 # cells than positions, and the surplus cells have this id.
 UNPOSITIONED = -1
+SHORTLIST_TOKENS = 128
 
 
 class NoRoomError(Exception):
@@ -116,6 +117,25 @@ class Runner(Protocol):
 
     def restore_partial(self, slot: int, state: memoryview) -> bool:
         """Put that part back. The slot must then be rewound to where it was saved, or else to 0."""
+
+
+class Shortlists(NamedTuple):
+    """What a device has found out about each row of a pass's logits."""
+
+    # The tokens with the highest logits, in no order.
+    ids: NDArray[np.int32]
+    # These show a NaN, on which a device's ranking cannot be trusted.
+    sums: Logits
+
+
+class Shortlister(Protocol):
+    """Adds `Shortlists` to a runner's passes, which spares the host from reading whole rows."""
+
+    # For the next pass. One of the same shape as the last may keep to the last one's choice.
+    is_wanted: bool
+
+    def collect(self, rows: int) -> Shortlists | None:
+        """Those of the pass that has just been collected with so many rows, if it has them."""
 
 
 class DraftHead(Protocol):

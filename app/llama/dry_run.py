@@ -22,6 +22,7 @@ from app.llama.lanes import lane_options
 from app.llama.on_demand import on_demand_credit
 from app.llama.params import expert_pattern, model_params
 from app.llama.projector_size import image_limits, projector_memory
+from app.llama.shortlister import LlamaShortlister
 from app.llama.tensors import read_tensors
 
 _POOLING = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
@@ -142,7 +143,8 @@ def _model(path: str, options: LoadOptions, advice: str = "") -> Iterator[llama_
 def _context(
     model: llama_cpp.llama_model_p, options: LoadOptions
 ) -> Iterator[llama_cpp.llama_context_p]:
-    context = handles.open_context(model, options)
+    shortlister = LlamaShortlister.of(model, options)
+    context = handles.open_context(model, options, shortlister)
     try:
         yield context
     finally:

@@ -13,6 +13,7 @@ from app.core.loading import LoadOptions
 from app.llama import log
 from app.llama.attention import choosing_kv_rows
 from app.llama.params import context_params
+from app.llama.shortlister import LlamaShortlister
 
 _FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
 
@@ -41,10 +42,17 @@ def open_model(path: str, params: llama_cpp.llama_model_params) -> llama_cpp.lla
     return model
 
 
-def open_context(model: llama_cpp.llama_model_p, options: LoadOptions) -> llama_cpp.llama_context_p:
+def open_context(
+    model: llama_cpp.llama_model_p,
+    options: LoadOptions,
+    shortlister: LlamaShortlister | None = None,
+) -> llama_cpp.llama_context_p:
+    params = context_params(options)
+    if shortlister:
+        shortlister.attach(params)
     context: llama_cpp.llama_context_p | None
     with choosing_kv_rows(options):
-        context = llama_cpp.llama_init_from_model(model, context_params(options))
+        context = llama_cpp.llama_init_from_model(model, params)
     if not context:
         raise ModelLoadError(
             f"llama.cpp cannot create a context with the model's options: {log.last_errors()}"

@@ -11,6 +11,7 @@ from app.llama import handles
 from app.llama.mapping import release_pages
 from app.llama.memory import has_repacked_weights
 from app.llama.params import model_params
+from app.llama.shortlister import LlamaShortlister
 from app.llama.vocabulary import LlamaVocabulary
 from app.llama.windows import Windows
 
@@ -32,7 +33,7 @@ class LoadedModel:
         self._params.progress_callback = llama_cpp.llama_progress_callback(report)
         with handles.allocating():
             self.handle = handle = handles.open_model(path, self._params)
-            self.context = handles.open_context(handle, options)
+            self._open_context()
         self.architecture = handles.architecture(handle)
         if has_repacked_weights(self.context) and not options.mlock:
             release_pages(path)
@@ -61,7 +62,7 @@ class LoadedModel:
         sibling = copy.copy(self)
         sibling.options = options
         with handles.allocating():
-            sibling.context = handles.open_context(self.handle, options)
+            sibling._open_context()
         sibling._read_context()
         sibling.max_tokens = min(self.max_tokens, sibling.capacity.batch_tokens)
         return sibling
@@ -79,6 +80,10 @@ class LoadedModel:
         llama_cpp.llama_set_n_threads(
             self.context, min(single, most or single), min(batch, most or batch)
         )
+
+    def _open_context(self) -> None:
+        self.shortlister = LlamaShortlister.of(self.handle, self.options)
+        self.context = handles.open_context(self.handle, self.options, self.shortlister)
 
     def _read_context(self) -> None:
         context, options = self.context, self.options

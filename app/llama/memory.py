@@ -12,7 +12,7 @@ from llama_cpp import mtmd_cpp
 from app.core.devices import HOST, bytes_by_device, merge_memory
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryKind, MemoryUse
-from app.llama import handles, library, log, private
+from app.llama import handles, library, log, private, shortlister
 
 _KINDS: tuple[MemoryKind, ...] = ("weights", "kv_cache", "compute")
 _FLOAT_BYTES = ctypes.sizeof(ctypes.c_float)
@@ -42,7 +42,7 @@ def breakdown(context: llama_cpp.llama_context_p, options: LoadOptions) -> tuple
             raise ModelLoadError(f"A model's recurrent state cannot be sized. {error}") from None
         log.warn_once(f"Memory use is only estimated, so plans will be cautious. {error}")
         uses = _estimate(context, options)
-    return merge_memory([*uses, MemoryUse(HOST, "compute", _logits_bytes(context))])
+    return merge_memory([*uses, MemoryUse(HOST, "compute", _logits_bytes(context, options))])
 
 
 def has_repacked_weights(context: llama_cpp.llama_context_p) -> bool:
@@ -108,14 +108,18 @@ def _estimate(context: llama_cpp.llama_context_p, options: LoadOptions) -> list[
     ]
 
 
-def _logits_bytes(context: llama_cpp.llama_context_p) -> int:
+def _logits_bytes(context: llama_cpp.llama_context_p, options: LoadOptions) -> int:
     """llama.cpp allocates a row for each sequence, and leaves it out of its own figures."""
     if llama_cpp.llama_pooling_type(context) != llama_cpp.LLAMA_POOLING_TYPE_NONE:
         return 0
     model = llama_cpp.llama_get_model(context)
     vocabulary = llama_cpp.llama_model_get_vocab(model) if model else None
     row = llama_cpp.llama_vocab_n_tokens(vocabulary) if vocabulary else 0
-    return int(llama_cpp.llama_n_seq_max(context) * row) * _FLOAT_BYTES
+    rows = llama_cpp.llama_n_seq_max(context)
+    if model and shortlister.is_attached(model, options):
+        # Any sampler adds rows for its logits, probabilities and ids, whether it uses them or not.
+        rows = 4 * max(rows, options.max_outputs)
+    return int(rows * row) * _FLOAT_BYTES
 
 
 def _owners(buffer_type: int, devices: Sequence[str]) -> Sequence[str]:

@@ -182,7 +182,12 @@ gguf_data_offset = Function("gguf_get_data_offset", c_size_t, _GGUF)
 
 class _Tensor(Struct):
     c_name, is_whole = "ggml_tensor", False
-    _fields_ = [("", ctypes.c_byte * 152), ("src", c_void_p * 10)]
+    _fields_ = [
+        ("", ctypes.c_byte * 16),
+        ("ne", c_int64 * 4),
+        ("", ctypes.c_byte * 104),
+        ("src", c_void_p * 10),
+    ]
 
 
 reserve_graph = Function(
@@ -195,6 +200,31 @@ reserve_graph = Function(
 _node_count = Function("ggml_graph_n_nodes", c_int, "ggml_cgraph *")
 _node_at = Function("ggml_graph_node", "ggml_tensor *", "ggml_cgraph *", c_int)
 _operation = Function("ggml_op_desc", c_char_p, "const ggml_tensor *")
+
+_TENSOR, _GRAPH = "ggml_tensor *", "ggml_cgraph *"
+
+top_k = Function("ggml_top_k", _TENSOR, "ggml_context *", _TENSOR, c_int)
+sum_rows = Function("ggml_sum_rows", _TENSOR, "ggml_context *", _TENSOR)
+keep_as_output = Function("ggml_set_output", None, _TENSOR)
+add_selected = Function("ggml_build_forward_select", _TENSOR, _GRAPH, f"{_TENSOR}*", c_int, c_int)
+device_supports = Function("ggml_backend_dev_supports_op", c_bool, _DEVICE, f"const {_TENSOR}")
+read_tensor = Function(
+    "ggml_backend_tensor_get", None, f"const {_TENSOR}", c_void_p, c_size_t, c_size_t
+)
+
+
+def shape_of(tensor: int) -> tuple[int, int]:
+    """The length of a row, and the number of rows."""
+    width, rows = _Tensor.from_address(tensor).ne[:2]
+    return width, rows
+
+
+def origin_of_row(row: int) -> int:
+    """The tensor of which this is a padded copy's row, as `build_sampling` makes them."""
+    for operation in (b"VIEW", b"PAD"):
+        if _operation(row) == operation:
+            row = _Tensor.from_address(row).src[0]
+    return row
 
 
 def inputs_of(graph: int, operation: bytes) -> Iterator[list[int | None]]:

@@ -22,6 +22,7 @@ class LlamaRunner:
     def __init__(self, model: LoadedModel, adapters: Sequence[Adapter] = ()) -> None:
         assert model.memory
         self.capacity = model.capacity
+        self.shortlister = model.shortlister
         self._adapters = Adapters(model, adapters)
         self._context = model.context
         self._memory = model.memory

@@ -10,6 +10,8 @@ import numpy as np
 from app.core.errors import ModelLoadError, WarmUpError, WorkerError
 from app.engine.encoder import EncoderInput, EncoderRunner
 from app.engine.runner import BatchEntry, Logits, NoRoomError, Runner, StepError
+from app.engine.sampling.batch import BatchSampler
+from app.engine.sampling.sampler import Sampler
 from app.engine.scheduling.chunks import TILE
 from app.llama.loaded_model import LoadedModel
 from app.llama.vision import Projector
@@ -18,6 +20,9 @@ from app.llama.vision import Projector
 _CPU_TOKENS = 4
 # Each size is timed twice, since its first pass may compile kernels.
 _TIMED_SIZES = (TILE, 3 * TILE) * 2
+_SAMPLED_STREAMS = 16
+# The first step builds a graph, and CUDA captures it in the second.
+_SAMPLED_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,30 @@ class WarmUp:
             seconds[tokens] = min(seconds[tokens], self._prefill(runner, tokens))
         per_token = (seconds[large] - seconds[small]) / (large - small)
         return max(0.0, min(seconds[small] - small * per_token, seconds[large]))
+
+    def sampled_step(self, runner: Runner, sampler: BatchSampler, each: Sampler) -> float:
+        """The seconds that a step of many streams takes, if `each` draws all their tokens."""
+        tokens = self._tokens(min(_SAMPLED_STREAMS, runner.capacity.slots))
+        entries = [BatchEntry(slot, 0, [token], 1) for slot, token in enumerate(tokens)]
+        seconds = []
+
+        def run() -> Logits:
+            started = perf_counter()
+            runner.launch(entries)
+            logits = runner.collect()
+            sampler.sample(logits, [(row, each, 0) for row in range(len(entries))])
+            seconds.append(perf_counter() - started)
+            return logits
+
+        # A pass of another shape, or the graph of an earlier timing would be used again.
+        self._prefill(runner, 1)
+        sampler.expect([each] * len(entries))
+        for _ in range(_SAMPLED_STEPS):
+            self._check(run)
+            for entry in entries:
+                runner.rewind(entry.slot, 0)
+        sampler.expect([])
+        return min(seconds)
 
     def _size(self, longest: int) -> int:
         """A GPU's pools grow with the batch, so it gets the largest."""

@@ -7,6 +7,7 @@ from time import monotonic
 
 from app.core.errors import InvalidRequestError, ModelLoadError
 from app.core.loading import LoadSpec
+from app.core.sampling import Sampling, Stopping
 from app.engine.encoder import EncoderEngine
 from app.engine.generator import Generator
 from app.engine.kv.cache import KVCache
@@ -14,6 +15,8 @@ from app.engine.kv.checkpoints import checkpoint_budget
 from app.engine.pacing import Pacing
 from app.engine.request import RequestBuilder
 from app.engine.sampling.batch import BatchSampler
+from app.engine.sampling.bias import LogitBias
+from app.engine.sampling.sampler import Sampler, SamplerChain
 from app.engine.scheduling.adapters import AdapterRotation
 from app.engine.scheduling.chunks import ChunkSizer
 from app.engine.scheduling.scheduler import Scheduler
@@ -43,6 +46,7 @@ _CPU_PASS_TOKENS = 192
 _GPU_PASS_TOKENS = 2048
 # Vocabularies of one family differ in how far they are padded.
 _DRAFT_VOCABULARY_SLACK = 512
+_USUAL_SAMPLING = Sampling(temperature=0.7, top_k=40, top_p=0.95)
 
 
 class Worker:
@@ -161,7 +165,19 @@ class Worker:
             AdapterRotation(engine.adapter_slice, monotonic),
             self._speculator,
         )
-        return Generator(runner, scheduler, BatchSampler(spec.options.batch_threads), Pacing())
+        return Generator(runner, scheduler, self._batch_sampler(runner), Pacing())
+
+    def _batch_sampler(self, runner: LlamaRunner) -> BatchSampler:
+        """With the device's shortlists if they are asked for, or are timed to be faster."""
+        vocabulary, options = self._model.vocabulary, self._spec.options
+        on_host = BatchSampler(options.batch_threads)
+        if not runner.shortlister:
+            return on_host
+        on_device = BatchSampler(options.batch_threads, runner.shortlister)
+        chain = SamplerChain(_USUAL_SAMPLING, 0, [], vocabulary, LlamaSamplers(vocabulary, 0))
+        usual = Sampler(chain, LogitBias(_USUAL_SAMPLING, Stopping(), vocabulary), None)
+        choices = [on_device] if options.device_sampling else [on_host, on_device]
+        return min(choices, key=lambda each: self._warm_up.sampled_step(runner, each, usual))
 
     def _draft_resources(self) -> DraftResources:
         path = self._spec.draft_model

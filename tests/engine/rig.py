@@ -71,6 +71,7 @@ class Rig:
         hold=0,
         head=None,
         stable_shapes=False,
+        shortlister=None,
         **cache,
     ):
         self.runner = runner = runner or FakeRunner()
@@ -82,7 +83,8 @@ class Rig:
             speculator = EagerSpeculator(resources, rewinds=rewinds, stable_shapes=stable_shapes)
         turns = AdapterRotation(3, itertools.count().__next__)
         self.scheduler = Scheduler(self.cache, FixedSizer(0), turns, speculator)
-        self.engine = Generator(runner, self.scheduler, BatchSampler(), FixedPacing(overlap, hold))
+        sampler = BatchSampler(shortlister=shortlister)
+        self.engine = Generator(runner, self.scheduler, sampler, FixedPacing(overlap, hold))
         self.builder = RequestBuilder(
             vocabulary, None, context or runner.capacity.cells, {"x", "y"}, speculator
         )

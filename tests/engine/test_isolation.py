@@ -16,12 +16,14 @@ from app.core.prompt import Boundary
 from app.core.sampling import Grammar, Sampling, Stopping, Thinking
 from app.worker.spill import DiskStore
 from tests.engine.rig import GREEDY, Rig, job
-from tests.fakes.runner import END, FakeRunner, fake_image
+from tests.fakes.runner import END, FakeRunner, FakeShortlister, fake_image
 
 BUDGET = Thinking(opens=("b",), closes=("hgfe",), closing="hgfe", budget=3)
 CONTEXT = 80
 STEMS = [[], [0, 1, 2, 3] * 3, [0, 1, 2, 3] * 3 + [7, 6, 5] * 6, [5] * 25]
 NUCLEUS = Sampling(temperature=0.6, top_k=5, top_p=0.9, seed=7)
+PENALISED = Sampling(top_k=3, top_p=0.9, presence_penalty=0.7, logit_bias={2: -1.5}, seed=7)
+SAMPLINGS = [GREEDY, Sampling(temperature=0.4, seed=7), NUCLEUS, PENALISED]
 GRAMMAR = Grammar('start: "ab" (/[a-d]{1,5}/ "hgfe")+', "grammar")
 
 
@@ -60,7 +62,7 @@ def arrivals(draw):
     spec = job(
         stopping=stopping,
         n=draw(st.sampled_from([1, 1, 1, 3])),
-        sampling=draw(st.sampled_from([GREEDY, Sampling(temperature=0.4, seed=7), NUCLEUS])),
+        sampling=draw(st.sampled_from(SAMPLINGS)),
         grammar=draw(st.sampled_from([None, None, GRAMMAR])),
         thinking=draw(st.sampled_from([None, None, BUDGET])),
         prediction=draw(st.sampled_from(["", "", "abcdhgfeabahgfe" * 3])),
@@ -90,6 +92,7 @@ def arrivals(draw):
     overlap=st.booleans(),
     hold=st.sampled_from([0, 3]),
     stable_shapes=st.booleans(),
+    shortlists=st.booleans(),
     takes_ragged=st.sampled_from([True, True, True, False]),
     # A checkpoint of the fake runner's takes 8 bytes.
     checkpoint_bytes=st.sampled_from([1000, 1000, 24, 8, 4, 0]),
@@ -108,6 +111,7 @@ def test_each_request_yields_what_it_yields_alone(
     overlap,
     hold,
     stable_shapes,
+    shortlists,
     takes_ragged,
 ):
     runner = FakeRunner(memory, cells=cells, slots=slots, batch_tokens=batch, outputs=max(slots, 6))
@@ -119,6 +123,7 @@ def test_each_request_yields_what_it_yields_alone(
         mock.patch("app.engine.kv.cache.MIN_SPILL_TOKENS", 8),
         mock.patch("app.engine.kv.cache._MIN_AHEAD_TOKENS", 2),
         mock.patch("app.engine.kv.checkpoints._MIN_SPACING", 3),
+        mock.patch("app.engine.sampling.batch._FEWEST_SHORTLISTED", 1),
     ):
         store = DiskStore(SpillStore(folder, 4000), "key", rewinds=memory == "attention")
         rig = Rig(
@@ -131,6 +136,7 @@ def test_each_request_yields_what_it_yields_alone(
             overlap=overlap,
             hold=hold,
             stable_shapes=stable_shapes,
+            shortlister=FakeShortlister(runner) if shortlists else None,
             checkpoint_bytes=checkpoint_bytes,
         )
         submitted = play(rig, traffic, checkpoint_bytes)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 
-from app.engine.runner import UNPOSITIONED, Capacity, NoRoomError
+from app.engine.runner import UNPOSITIONED, Capacity, NoRoomError, Shortlists
 
 LETTERS = b"abcdefgh"
 END = len(LETTERS)
@@ -61,6 +61,27 @@ def logits_after(tokens, adapter=None):
     return row
 
 
+def shortlists_of(logits, width):
+    """As from a device: in no order, and with no rule for ties."""
+    ids = np.argpartition(logits, -width)[:, -width:]
+    return Shortlists(ids.astype(np.int32), logits.sum(axis=1))
+
+
+class FakeShortlister:
+    """Its lists are so short that bans and penalties often use them up."""
+
+    def __init__(self, runner, width=6):
+        self.is_wanted, self.collected = False, 0
+        self._runner, self._width = runner, width
+
+    def collect(self, rows):
+        if not self.is_wanted:
+            return None
+        assert rows == len(self._runner.logits)
+        self.collected += 1
+        return shortlists_of(self._runner.logits, self._width)
+
+
 class FakeRunner:
     """It asserts the rules whose breach aborts llama.cpp or silently corrupts its output."""
 
@@ -70,7 +91,7 @@ class FakeRunner:
         self.slots = [[] for _ in range(slots)]
         self.batches = []
         self.adapter = None
-        self.launched = None
+        self.launched = self.logits = None
         # Once this id has been computed or restored, every row is NaN until the cells are cleared.
         self.poison, self._is_poisoned = None, False
         self.refusals = iter(())
@@ -111,7 +132,8 @@ class FakeRunner:
     def collect(self):
         logits, self.launched = self.launched, None
         assert logits is not None
-        return logits * np.nan if self._is_poisoned else logits
+        self.logits = logits * np.nan if self._is_poisoned else logits
+        return self.logits
 
     def use_adapter(self, name):
         self.adapter = name

@@ -51,6 +51,21 @@ def judge(scenario, models, device=None):
     return run.verdict
 
 
+def _drawn(row, sampling, written, uniform):
+    """The token at this quantile, and any other that float32 could round to."""
+    scores = dict(enumerate(row.tolist()))
+    for token, bias in sampling.logit_bias.items():
+        scores[token] += bias if bias > -100 else -np.inf
+    for token in set(written):
+        scores[token] -= sampling.presence_penalty
+    ranked = sorted(scores, key=lambda token: -scores[token])[: sampling.top_k]
+    ends = np.cumsum([np.exp(scores[token] / sampling.temperature) for token in ranked])
+    roundings = (1 - 1e-5, 1 + 1e-5)
+    totals = [ends[ends >= sampling.top_p * ends[-1] * each][0] for each in roundings]
+    points = [min(uniform * each, 1) * total for each in roundings for total in totals]
+    return {ranked[np.searchsorted(ends, point)] for point in points}
+
+
 class _Run:
     """A real worker's engine in this process, stepped by hand."""
 
@@ -132,6 +147,8 @@ class _Run:
                 )
                 self._compare_rows(f"Request {job_id}, choice {choice}", rows, expected, tolerance)
                 self._check_reply(job_id, asked.job, tokens, len(prompt), expected, tolerance)
+                if asked.job.sampling.top_k and not asked.job.grammar:
+                    self._check_draws(job_id, choice, asked.job.sampling, len(prompt), tokens, rows)
 
     def _check_end(self, job_id, is_poisoned):
         end = self._ends.get(job_id)
@@ -164,6 +181,20 @@ class _Run:
             row = expected[index - 1] + bias
             if row[tokens[index]] < row.max() - 2 * tolerance:
                 self.verdict.faults.append(f"Request {job_id}: token {index} is not the best.")
+                return
+
+    def _check_draws(self, job_id, choice, sampling, start, tokens, rows):
+        """A seed's numbers choose from the whole row, as top-k and top-p are defined."""
+        random = np.random.default_rng([sampling.seed, choice])
+        for index in range(start, len(tokens)):
+            uniform, written = random.random(), tokens[start:index]
+            # A token that was computed again has several rows, which differ by rounding.
+            allowed = [
+                _drawn(row, sampling, written, uniform) for at, row in rows if at == index - 1
+            ]
+            self.counts["seeded_draws"] += 1
+            if tokens[index] not in set().union(*allowed):
+                self.verdict.faults.append(f"Request {job_id}: token {index} is not the seed's.")
                 return
 
     def _start(self):

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 from app.engine.generator import Generator
 from app.engine.pacing import Pacing
+from app.engine.sampling import batch
 from app.engine.scheduling.admission import Admission
 from app.engine.scheduling.chunks import ChunkSizer
 from app.engine.speculation.speculator import Speculator
@@ -62,6 +63,7 @@ def seeded_timings(random):
         patch.object(ChunkSizer, "chunk_tokens", lambda *_: random.choice([24, 64, 320, 2048])),
         patch.object(Pacing, "should_overlap", lambda *_: random.random() < 0.5),
         patch.object(Pacing, "should_hold", lambda *_: random.random() < 0.5),
+        patch("app.engine.sampling.batch._FEWEST_SHORTLISTED", 1),
         patch("app.worker.worker.monotonic", itertools.count(0, 0.5).__next__),
         patch("app.worker.spill.ThreadPoolExecutor", _AtOnce),
         # A warm-up that met the poisoned token would rightly refuse the model.
@@ -89,11 +91,23 @@ def watching(counts, on_pass):
     with ExitStack() as stack:
         for label, (owner, name) in _COUNTED.items():
             stack.enter_context(spy(owner, name, lambda *_, label=label: counts.update([label])))
+        stack.enter_context(spy(batch, "_sample_shortlists", _shortlists(counts)))
         stack.enter_context(spy(LlamaRunner, "_restore", _restores(counts)))
         stack.enter_context(
-            spy(Generator, "_commit", lambda _, batch, logits, *__: on_pass(batch, logits))
+            spy(Generator, "_commit", lambda _, ran, logits, *__: on_pass(ran, logits))
         )
         yield
+
+
+def _shortlists(counts):
+    def see(logits, draws, shortlists):
+        takers = sum(sampler.takes_shortlist for _, sampler, _ in draws)
+        # The warm-up's draws share one sampler.
+        if len({sampler for _, sampler, _ in draws}) == len(draws):
+            counts["shortlisted_rows"] += takers
+            counts["shortlists_beside_whole_rows"] += 0 < takers < len(logits)
+
+    return see
 
 
 def _restores(counts):

@@ -33,6 +33,7 @@ SIZES = {
     "host_experts": (3072, {"micro_batch_size": 2048}),
     # These reach in a few hundred tokens what the defaults reach in thousands.
     "small": (768, {"batch_size": 256, "micro_batch_size": 64}),
+    "shortlisted": (768, {"batch_size": 256, "micro_batch_size": 64, "device_sampling": True}),
 }
 _ADAPTABLE = {"attention": "plain", "window_128": "sliding_window", "hybrid": "hybrid"}
 _TRAITS = ModelTraits(

@@ -10,6 +10,7 @@ import pytest
 from app.config.settings import PoolSettings
 from app.llama.loaded_model import LoadedModel
 from app.llama.runner import LlamaRunner
+from app.llama.shortlister import LlamaShortlister
 from app.llama.windows import Windows
 from app.pool.hardware.devices import Devices
 from tests.reuse.judge import judge
@@ -44,6 +45,17 @@ BESIDES = {
     "head": "ragged_passes drafts_of_mtp",
     "hybrid_head": "ragged_passes drafts_of_mtp checkpoints_restored backups rollbacks",
 }
+SHORTLISTED = {
+    "attention": "shortlisted-1 shortlisted-4",
+    "window_128": "shortlisted-2",
+    "recurrent": "shortlisted-3",
+    "hybrid": "shortlisted-5",
+    "hybrid_head": "shortlisted-8",
+}
+BESIDE_SHORTLISTS = (
+    "seeded_draws shortlists_beside_whole_rows accepted_drafts forced_tokens poisoned_requests "
+    "ragged_passes"
+)
 
 
 @pytest.fixture(scope="module")
@@ -67,15 +79,51 @@ def test_every_row_is_that_of_one_uncached_pass(models, model):
     assert [name for name in (EVERYWHERE + BESIDES[model]).split() if not counts[name]] == []
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("model", ["attention", "window_128", "hybrid_head"])
-def test_the_same_holds_on_a_gpu(models, model):
+@pytest.fixture
+def gpu():
     devices = Devices(PoolSettings())
     asyncio.run(devices.discover())
     if not (gpus := [device.name for device in devices.list() if device.is_gpu]):
         pytest.skip("Needs a GPU")
-    for scenario, verdict in verdicts(model, "gpu-7 small-2 small-4", models, gpus[0]):
+    return gpus[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["attention", "window_128", "hybrid_head"])
+def test_the_same_holds_on_a_gpu(models, model, gpu):
+    for scenario, verdict in verdicts(model, "gpu-7 small-2 small-4", models, gpu):
         assert verdict.counts["rows"] and not verdict.faults, scenario
+
+
+def judge_shortlists(models, device=None):
+    counts = Counter()
+    for model, seeds in SHORTLISTED.items():
+        for scenario, verdict in verdicts(model, seeds, models, device):
+            assert not verdict.faults, f"To repeat: python -m tests.reuse {scenario}"
+            assert verdict.counts["shortlisted_rows"], scenario
+            counts += verdict.counts
+    assert [name for name in BESIDE_SHORTLISTS.split() if not counts[name]] == []
+
+
+def test_shortlists_change_no_logit_and_no_token(models):
+    judge_shortlists(models)
+
+
+@pytest.mark.gpu
+def test_nor_do_a_gpus_shortlists(models, gpu):
+    judge_shortlists(models, gpu)
+
+
+def test_the_judge_sees_a_shortlist_that_lacks_a_likely_token(models, monkeypatch):
+    collect = LlamaShortlister.collect
+
+    def lose_tokens(shortlister, rows):
+        found = collect(shortlister, rows)
+        return found and found._replace(ids=found.ids[:, ::2])
+
+    monkeypatch.setattr(LlamaShortlister, "collect", lose_tokens)
+    ((_, verdict),) = verdicts("attention", "shortlisted-1", models)
+    assert any("is not the seed's" in fault for fault in verdict.faults)
 
 
 def test_the_judge_sees_a_window_that_takes_several_micro_batches(models, monkeypatch):

@@ -113,7 +113,7 @@ class Traffic:
             prompt=_prompt(items),
             prediction=predicted,
             n=random.choice([1, 1, 1, 1, 3]),
-            sampling=Sampling(temperature=random.choice([0, 0, 1]), seed=1, logit_bias=bias),
+            sampling=self._sampling(bias),
             stopping=Stopping(max_tokens=random.choice([1, 8, 30, 30, _LONGEST_REPLY])),
             grammar=_GRAMMAR if random.random() < 0.15 else None,
             logprobs=0 if is_scored else None,
@@ -122,6 +122,15 @@ class Traffic:
             tenant=(owner := random.choice("pPq")).lower(),
             background=owner.isupper(),
         )
+
+    def _sampling(self, bias):
+        random = self._random
+        fields = {"temperature": random.choice([0, 0, 1])}
+        if self._spec.options.device_sampling and random.random() < 0.6:
+            # About 40 tokens of a shortlist are not banned, so it often cannot give the top 40.
+            fields = {"temperature": 2, "top_k": random.choice([5, 20, 40]), "top_p": 0.9}
+            fields["presence_penalty"] = random.choice([0, 0, 2, -1])
+        return Sampling(**fields, seed=1, logit_bias=bias)
 
 
 def _prompt(items):

@@ -1,8 +1,12 @@
-"""Samples the rows of a whole step at once, on several threads where that pays."""
+"""Samples the rows of a whole step at once, from shortlists or on threads where that pays."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from app.engine.runner import Logits
+import numpy as np
+
+from app.engine.runner import Logits, Shortlister, Shortlists
 from app.engine.sampling.candidates import InvalidLogitsError
 from app.engine.sampling.nucleus import INVALID, Nucleus
 from app.engine.sampling.sampler import Sampler
@@ -11,6 +15,8 @@ from app.engine.sampling.sampler import Sampler
 _LOGITS_PER_THREAD = 400_000
 # More threads than this only wait for memory, or for the GIL.
 _MOST_THREADS = 4
+# For fewer rows, a device's kernels and copies take about as long to start as the host to finish.
+_FEWEST_SHORTLISTED = 8
 
 # A row's index, its sampler, and the length of its reply so far.
 Draw = tuple[int, Sampler, int]
@@ -19,12 +25,26 @@ Draw = tuple[int, Sampler, int]
 class BatchSampler:
     """Each sampler has its own random numbers, so a token does not depend on who shares a step."""
 
-    def __init__(self, threads: int = 1) -> None:
+    def __init__(self, threads: int = 1, shortlister: Shortlister | None = None) -> None:
+        self._shortlister = shortlister
         self._threads = min(threads, _MOST_THREADS)
         self._pool = ThreadPoolExecutor(_MOST_THREADS - 1, "sampling")
 
+    def expect(self, samplers: Iterable[Sampler]) -> None:
+        """These will sample from the pass that is about to be launched."""
+        if self._shortlister:
+            takers = sum([each.takes_shortlist for each in samplers])
+            self._shortlister.is_wanted = takers >= _FEWEST_SHORTLISTED
+
     def sample(self, logits: Logits, draws: list[Draw]) -> dict[int, int | Exception]:
         """The token for each row, or the error that sampling that row raised."""
+        shortlists = self._shortlister and self._shortlister.collect(len(logits))
+        if not shortlists:
+            return self._sample_rows(logits, draws)
+        tokens = _sample_shortlists(logits, draws, shortlists)
+        return tokens | self._sample_rows(logits, [each for each in draws if each[0] not in tokens])
+
+    def _sample_rows(self, logits: Logits, draws: list[Draw]) -> dict[int, int | Exception]:
         parts = min(self._threads, len(draws), len(draws) * logits.shape[1] // _LOGITS_PER_THREAD)
         if parts < 2:
             return _sample(logits, draws)
@@ -49,6 +69,7 @@ def _sample(logits: Logits, draws: list[Draw]) -> dict[int, int | Exception]:
                 tokens[row] = sampler.sample(logits[row], generated)
                 continue
             sampler.restrict(logits[row], generated)
+            sampler.chain.penalize(logits[row])
         except Exception as error:
             tokens[row] = error
             continue
@@ -58,5 +79,41 @@ def _sample(logits: Logits, draws: list[Draw]) -> dict[int, int | Exception]:
     for nucleus, start, uniforms in runs:
         sampled = nucleus.sample(logits[start : start + len(uniforms)], uniforms)
         for row, token in enumerate(sampled, start):
+            tokens[row] = InvalidLogitsError() if token == INVALID else token
+    return tokens
+
+
+def _sample_shortlists(
+    logits: Logits, draws: list[Draw], shortlists: Shortlists
+) -> dict[int, int | Exception]:
+    """The tokens that whole rows would give, for the draws that can use a shortlist.
+
+    Edits only lower logits, so no token outside a shortlist ends above the lowest that was on it.
+    If k on it stay higher than that, they are the row's top k.
+    """
+    count, size = logits.shape
+    places = np.sort(shortlists.ids) + np.arange(0, count * size, size)[:, None]
+    floors = logits.take(places, mode="clip").min(axis=1)
+    are_numbers = (shortlists.sums < np.inf).tolist()
+    groups: defaultdict[Nucleus, dict[int, float]] = defaultdict(dict)
+    for row, sampler, generated in draws:
+        chain = sampler.chain
+        if chain.top and sampler.takes_shortlist and are_numbers[row]:
+            sampler.restrict(logits[row], generated)
+            chain.penalize(logits[row])
+            groups[chain.top][row] = chain.uniform()
+
+    order = (-logits.take(places, mode="clip")).argsort(kind="stable")
+    tokens: dict[int, int | Exception] = {}
+    for nucleus, uniforms in groups.items():
+        rows = np.array(list(uniforms))
+        top = places[rows[:, None], order[rows, : nucleus.top_k]]
+        values = logits.take(top)
+        is_whole = values[:, -1] > floors[rows]
+        sure = rows[is_whole].tolist()
+        drawn = nucleus.draw(values[is_whole], top[is_whole] % size, [uniforms[r] for r in sure])
+        tokens.update(zip(sure, drawn, strict=True))
+        for row in rows[~is_whole].tolist():
+            (token,) = nucleus.sample(logits[row : row + 1], [uniforms[row]])
             tokens[row] = InvalidLogitsError() if token == INVALID else token
     return tokens

@@ -17,6 +17,7 @@ class LogitBias:
         biases = {token: b for token, b in sampling.logit_bias.items() if b > _BANNING_BIAS}
         self._biased = np.array(list(biases), np.int64)
         self._biases = np.array(list(biases.values()), np.float32)
+        self.only_lowers = not (self._biases > 0).any()
         banned = {*vocabulary.suppressed_ids, *(sampling.logit_bias.keys() - biases.keys())}
         if stopping.ignore_eos:
             banned |= vocabulary.end_ids

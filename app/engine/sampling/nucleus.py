@@ -48,6 +48,10 @@ class Nucleus(NamedTuple):
         logits, ids = _sorted_top_k(rows, self.top_k)
         # An invalid row has only padding.
         np.putmask(logits[:, 0], ids[:, 0] == INVALID, 0)
+        return self.draw(logits, ids, uniforms)
+
+    def draw(self, logits: Logits, ids: Ids, uniforms: list[float]) -> list[int]:
+        """The same from each row's top k, highest first and ties by id. It edits `logits`."""
         logits *= 1 / max(self.temperature, 1e-6)
         logits -= logits[:, :1].copy()
         weights = np.exp(logits)
@@ -77,6 +81,10 @@ class Nucleus(NamedTuple):
         while weights[count - 1] < self.min_p:
             count -= 1
         return int(ids[bisect_right(ends, min(uniform, 1 - 1e-9) * ends[count - 1])])
+
+
+# The chain that takes the highest logit.
+BEST = Nucleus(1.0, 1, 1.0, 0.0)
 
 
 def _peaks(rows: Logits) -> Logits:
@@ -122,7 +130,7 @@ def _sorted_top_k(rows: Logits, k: int) -> tuple[Logits, Ids]:
     values = values.take(found)
     row, ids = np.divmod(places.take(found), size)
 
-    order = np.lexsort((-values, row))
+    order = np.lexsort((ids, -values, row))
     # `row` is sorted already, so `order` permutes only within each row.
     rank = np.arange(len(row)) - row.searchsorted(row)
     np.minimum(rank, k, out=rank)

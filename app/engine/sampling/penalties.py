@@ -49,6 +49,8 @@ class Penalties:
         self._window = deque(prompt, maxlen=max(0, self._last_n))
         self._recent = _Tally(prompt if self._last_n < 0 else list(self._window))
         self._replied = _Tally([])
+        additive = min(sampling.frequency_penalty, sampling.presence_penalty)
+        self.only_lowers = additive >= 0 and sampling.repeat_penalty >= 1
 
     def accept(self, token: int) -> None:
         self._replied.add(token, 1)

@@ -7,12 +7,13 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from app.core.sampling import Sampling
-from app.engine.runner import Logits
+from app.engine.runner import SHORTLIST_TOKENS, Logits
 from app.engine.sampling.bias import LogitBias, ban
 from app.engine.sampling.candidates import Candidates, InvalidLogitsError, best_token, draw
 from app.engine.sampling.chance import Mirostat, Xtc
 from app.engine.sampling.constraint import Constraint
-from app.engine.sampling.nucleus import INVALID, Nucleus
+from app.engine.sampling.nucleus import BEST, INVALID, Nucleus
+from app.engine.sampling.penalties import Penalties
 from app.engine.sampling.stages import (
     MIROSTAT,
     STAGES,
@@ -22,6 +23,9 @@ from app.engine.sampling.stages import (
     StatefulStage,
 )
 from app.engine.vocabulary import Vocabulary
+
+# The rest of a shortlist stands in for tokens that are banned or penalised.
+_LONGEST_SHORTLISTED = SHORTLIST_TOKENS - 24
 
 
 class Luck(NamedTuple):
@@ -58,10 +62,17 @@ class SamplerChain:
         active = [
             name for name in dict.fromkeys(sampling.samplers) if STAGES[name].is_active(sampling)
         ]
-        # Set if the stages can run as one.
+        # These edit the row in place, so the stages that follow them can still run as one.
+        self.penalties = None
+        if active[:1] == ["penalties"]:
+            self.penalties, active = cast(Penalties, self._stages[0]), active[1:]
+        # Set if they can.
         self.nucleus = None if self._is_greedy else Nucleus.of(sampling, active)
         # The highest logit wins, whatever the others are.
         self.is_argmax = self._is_greedy and not self._stages
+        # Set if the chain reads nothing of a penalised row but its top k.
+        is_best = self._is_greedy and len(self._stages) == bool(self.penalties)
+        self.top = BEST if is_best else self.nucleus
         self.is_stateful = bool(self._stateful)
 
     @cached_property
@@ -71,8 +82,13 @@ class SamplerChain:
     def uniform(self) -> float:
         return self._random.random()
 
+    def penalize(self, row: Logits) -> None:
+        if self.penalties:
+            self.penalties(Candidates(row))
+
     def sample(self, row: Logits) -> int:
         if self.nucleus:
+            self.penalize(row)
             (token,) = self.nucleus.sample(row[None], [self.uniform()])
             if token == INVALID:
                 raise InvalidLogitsError
@@ -118,6 +134,10 @@ class Sampler:
         # The reply's tokens, if the state depends on them. Native state cannot be copied out, so
         # after a pause they are accepted again.
         self.written = array("i")
+        # No edit may lift a token from outside a shortlist, and a mask seldom leaves enough of one.
+        only_lowers = bias.only_lowers and (not chain.penalties or chain.penalties.only_lowers)
+        is_narrow = chain.top is not None and chain.top.top_k <= _LONGEST_SHORTLISTED
+        self.takes_shortlist = is_narrow and only_lowers and constraint is None
 
     def sample(self, row: Logits, generated: int) -> int:
         """Edits `row`. End tokens are banned until `generated` reaches the request's minimum."""
