@@ -1,5 +1,6 @@
 """Samples the rows of a whole step at once, from shortlists or on threads where that pays."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from app.engine.runner import Logits, Shortlister, Shortlists
-from app.engine.sampling.candidates import InvalidLogitsError
+from app.engine.sampling.candidates import Ids, InvalidLogitsError
 from app.engine.sampling.nucleus import INVALID, Nucleus
 from app.engine.sampling.sampler import Sampler
 
@@ -92,28 +93,43 @@ def _sample_shortlists(
     If k on it stay higher than that, they are the row's top k.
     """
     count, size = logits.shape
-    places = np.sort(shortlists.ids) + np.arange(0, count * size, size)[:, None]
-    floors = logits.take(places, mode="clip").min(axis=1)
-    are_numbers = (shortlists.sums < np.inf).tolist()
+    places = shortlists.ids + np.arange(0, count * size, size)[:, None]
+    floors = logits.take(places, mode="clip").min(axis=1).tolist()
+    sums = shortlists.sums.tolist()
     groups: defaultdict[Nucleus, dict[int, float]] = defaultdict(dict)
     for row, sampler, generated in draws:
         chain = sampler.chain
-        if chain.top and sampler.takes_shortlist and are_numbers[row]:
-            sampler.restrict(logits[row], generated)
-            chain.penalize(logits[row])
+        if chain.top and sampler.takes_shortlist and sums[row] < math.inf:
+            sampler.restrict(whole := logits[row], generated)
+            chain.penalize(whole)
             groups[chain.top][row] = chain.uniform()
 
-    order = (-logits.take(places, mode="clip")).argsort(kind="stable")
+    ranked = _ranked(places, logits.take(places, mode="clip"))
     tokens: dict[int, int | Exception] = {}
     for nucleus, uniforms in groups.items():
-        rows = np.array(list(uniforms))
-        top = places[rows[:, None], order[rows, : nucleus.top_k]]
+        top = ranked.take(list(uniforms), axis=0)[:, : nucleus.top_k]
         values = logits.take(top)
-        is_whole = values[:, -1] > floors[rows]
-        sure = rows[is_whole].tolist()
-        drawn = nucleus.draw(values[is_whole], top[is_whole] % size, [uniforms[r] for r in sure])
-        tokens.update(zip(sure, drawn, strict=True))
-        for row in rows[~is_whole].tolist():
-            (token,) = nucleus.sample(logits[row : row + 1], [uniforms[row]])
-            tokens[row] = InvalidLogitsError() if token == INVALID else token
+        is_sure = [
+            last > floors[row] for row, last in zip(uniforms, values[:, -1].tolist(), strict=True)
+        ]
+        if not all(is_sure):
+            for row in [row for row, each in zip(uniforms, is_sure, strict=True) if not each]:
+                (token,) = nucleus.sample(logits[row : row + 1], [uniforms.pop(row)])
+                tokens[row] = InvalidLogitsError() if token == INVALID else token
+            top, values = top[is_sure], values[is_sure]
+        drawn = nucleus.draw(values, top, list(uniforms.values()))
+        tokens.update((row, place % size) for row, place in zip(uniforms, drawn, strict=True))
     return tokens
+
+
+def _ranked(places: Ids, values: Logits) -> Ids:
+    """Each row's places by falling value, and ties by place.
+
+    A float's bits sort as it does once a negative one's are flipped. Sorting them with the place
+    as one integer is faster than a stable `argsort`.
+    """
+    bits = (0 - values).view(np.int32)
+    bits ^= (bits >> 31) & 0x7FFFFFFF
+    keys: Ids = bits.astype(np.int64) << 32 | places
+    keys.sort()
+    return keys & 0xFFFFFFFF
