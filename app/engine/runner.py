@@ -150,9 +150,11 @@ def is_poisoned(rows: Logits) -> bool:
 
     The CPU's kernels for K-quants round it to zero, so a row of zeros counts too.
     """
-    sample = rows[:, :: max(1, rows.shape[1] // 4)]
-    if np.abs(sample).max(axis=1).min(initial=1) > 0:
-        return False
+    # Unused tokens may have logits of zero, and reading every row takes as long as sampling it.
+    for count in (4, 256):
+        sample = rows[:, :: max(1, rows.shape[1] // count)]
+        if np.abs(sample).max(axis=1).min(initial=1) > 0:
+            return False
     return bool(np.isnan(sample).any() or not rows.any(axis=1).all())
 
 

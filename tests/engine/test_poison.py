@@ -2,11 +2,13 @@
 
 import pickle
 
+import numpy as np
 import pytest
 
 from app.core.events import Failed
 from app.core.loading import SpillStore
 from app.core.sampling import Sampling
+from app.engine.runner import is_poisoned
 from app.worker import spill_file
 from app.worker.spill import DiskStore
 from tests.engine.rig import Rig, job
@@ -115,3 +117,13 @@ def test_a_draft_model_that_computes_a_nan_drafts_again_for_other_requests():
     job_id = ask(rig, [4, 5, 6], 4)
     rig.drain()
     assert rig.end(job_id).drafts["draft_model"][1] > 0
+
+
+@pytest.mark.parametrize(("value", "expected"), [(1, False), (0, True), (np.nan, True)])
+@pytest.mark.parametrize("every", [1, 7, 9973])
+def test_zero_logits_are_poison_only_if_they_fill_a_row(every, value, expected):
+    rows = np.zeros((2, 10_000), np.float32)
+    rows[0] = 1
+    rows[1, 1::every] = value
+    rows[1] += value * 0
+    assert is_poisoned(rows) == expected
