@@ -21,6 +21,7 @@ from app.llama.runner import LlamaRunner
 from app.pool.hardware.devices import Devices
 from app.worker.warm_up import WarmUp
 from app.worker.worker import Worker
+from tests.fakes.rpc import RpcServer
 from tests.fakes.tiny_models import write_tiny_model
 from tests.llama.bare import load_bare
 
@@ -34,9 +35,18 @@ def path(tmp_path_factory):
     return str(write_tiny_model(tmp_path_factory.mktemp("models") / "m.gguf", vocab_size=SIZE))
 
 
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module")
+def rpc_server():
+    with RpcServer() as server:
+        yield server
+
+
+@pytest.fixture(params=["cpu", "rpc", pytest.param("gpu", marks=pytest.mark.gpu)])
 def model(request, path):
-    gpus = []
+    gpus, servers = [], ()
+    if request.param == "rpc":
+        gpus, servers = ["RPC0"], (request.getfixturevalue("rpc_server").address,)
+    library.start(servers)
     if request.param == "gpu":
         devices = Devices(PoolSettings())
         asyncio.run(devices.discover())

@@ -20,6 +20,7 @@ from app.core.events import (
     LoadFailed,
     PromptLogprobs,
     Report,
+    Scheduled,
 )
 from app.core.framing import FrameDecoder, encode
 from app.core.jobs import Generate, Load, Shutdown, Submit
@@ -78,6 +79,8 @@ class Worker:
         self.process = process
         self.loaded = None
         self.steps = []
+        # For each frame that says that a job has been scheduled: its step, and how many run.
+        self.schedulings = []
         self.outcomes = defaultdict(Outcome)
         self._socket = connection
         self._decoder = FrameDecoder(Report)
@@ -115,6 +118,8 @@ class Worker:
                     self.loaded = report
                 elif isinstance(report, Frame):
                     self.steps += [report.step] if report.step else []
+                    if any(isinstance(event, Scheduled) for event in report.events):
+                        self.schedulings.append((report.step, report.occupancy.running))
                     for event in report.events:
                         self.outcomes[event.job].append(event)
 
