@@ -1,5 +1,6 @@
 # Corral on the CPU, with Prometheus and Grafana. In this folder: docker compose up
 # docs/operations.md explains the variables, which may go in a .env file here.
+# Keep secrets there: the containers do not run as root, so mounted files must be readable by all.
 name: corral
 
 x-hardened: &hardened
@@ -34,6 +35,7 @@ services:
       # For GGUF files of your own:
       # - ~/models:/models:ro
     # Longer than server.drain_timeout and the 30 s in which models save their caches.
+    # Raise it when you raise that.
     stop_grace_period: 75s
 
   prometheus:

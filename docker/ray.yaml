@@ -18,6 +18,7 @@ applications:
         # Raise this only if each replica has GPUs of its own.
         max_replicas_per_node: 1
         # Beyond this, requests go to a replica that may have to load the model.
+        # The one that holds the fewest models is chosen.
         max_ongoing_requests: 64
         autoscaling_config:
           min_replicas: 1

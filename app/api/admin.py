@@ -35,7 +35,12 @@ class PoolState(BaseModel):
 
 @router.get("/models", dependencies=[POLLED])
 async def list_model_states(pool: PoolDep) -> PoolState:
-    """Lists every configured model, loaded or not. This never loads a model."""
+    """Lists every configured model, loaded or not. This never loads a model.
+
+    It waits up to five seconds for headers from files or the Hub, and leaves null what it has not
+    learnt. `error` says why the last load or worker failed, and `warnings` what the model gave up
+    to fit or could not use. `memory` is what llama.cpp allocated, and `projected_memory` the plan.
+    """
     await pool.refresh(None)
     return PoolState(data=pool.statuses())
 
@@ -49,7 +54,10 @@ async def load_model(body: ModelChoice, pool: PoolDep) -> ModelStatus:
 
 @router.post("/models/unload")
 async def unload_model(body: ModelChoice, pool: PoolDep) -> ModelStatus:
-    """Answers once the model's running requests have finished and its worker has exited."""
+    """Answers once the model's running requests have finished and its worker has exited.
+
+    If new requests arrive, the running ones are paused instead. A download or load is abandoned.
+    """
     await pool.unload(body.model)
     return pool.status(body.model)
 

@@ -1,6 +1,10 @@
 """The only importer of llama_cpp.
 
 It is first loaded here, so that a missing GPU library gives its cause and not a traceback.
+
+An assertion in llama.cpp ends the worker, so sizes, token ids and images are checked first. Corral
+also avoids three features that can abort: the grammar sampler, samplers that read rows of logits
+by themselves, and shifting the KV cache's positions.
 """
 
 import re

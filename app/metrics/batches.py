@@ -33,7 +33,7 @@ class BatchMetrics:
         for name, help_text, label, counts in (
             ("batches_open", "Batches that have not ended.", "state", states),
             ("batches_ended_total", "Batches that ended.", "status", self.ended),
-            ("batch_lines_total", "Lines that ended.", "outcome", self.lines),
+            ("batch_lines_total", "Lines in an output or error file.", "outcome", self.lines),
         ):
             yield family(name, help_text, [label], (([value], n) for value, n in counts.items()))
         left = sum(batch.lines for batch in batches)

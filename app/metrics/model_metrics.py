@@ -132,7 +132,9 @@ class ModelMetrics:
         self.prompt_size = add("request_prompt_tokens", "Prompt tokens per request.", _TOKENS)
         self.reply_size = add("request_generated_tokens", "Generated tokens per request.", _TOKENS)
         self.batch_size = add("batch_sequences", "Sequences in one step.", _BATCH)
-        self.load_time = add("model_load_seconds", "Time for a worker to load the model.", _LOAD)
+        self.load_time = add(
+            "model_load_seconds", "A load, without the download or the wait for room.", _LOAD
+        )
 
     def _histogram(self, name: str, help_text: str, bounds: Sequence[float]) -> Histogram:
         histogram = Histogram(f"corral_{name}", help_text, bounds, self.model)

@@ -1,4 +1,5 @@
 # Rules with a threshold end in "> NUMBER". Tune those to your hardware and your users.
+# Full VRAM and rejected drafts raise nothing, because both are normal on a healthy server.
 groups:
   - name: corral
     rules:

@@ -49,8 +49,7 @@ def test_the_defaults_that_it_states_are_the_real_ones():
     )
 
 
-def test_the_manual_states_every_limit_and_its_default():
-    manual = (ROOT / "docs/security.md").read_text().partition("## Limits")[2]
-    stated = dict(re.findall(r"^\| `(\w+)` \| ([^|]+) \|", manual.replace(",", ""), re.MULTILINE))
+def test_it_states_every_limit_and_its_default():
+    stated = uncommented(line for line in LINES if "# e.g." not in line)["limits"]
     assert stated.keys() == Limits.model_fields.keys()
     assert Limits(**stated) == Limits()

@@ -1,6 +1,7 @@
 """A stand-in for Debian's slim image, made by debootstrap, so that a build needs no registry.
 
 It also carries this machine's way to its packages, which keeps that out of the Dockerfiles.
+`DEBIAN_MIRROR` names the mirror for debootstrap.
 """
 
 import os

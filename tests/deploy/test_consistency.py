@@ -33,8 +33,8 @@ def copied_into(dockerfile):
 
 
 def test_queries_name_real_metrics():
-    # Another test holds that page to what the server exports.
-    exported = set(re.findall(r"corral_\w+", (ROOT / "docs/metrics.md").read_text()))
+    # Another test holds that file to what the server exports.
+    exported = set(re.findall(r"corral_\w+", (ROOT / "tests/interface.txt").read_text()))
     texts = [*(query for _, query in panel_queries()), *(rule["expr"] for rule in rules())]
     texts += [variable["query"] for variable in dashboard()["templating"]["list"]]
     texts.append((DOCKER / "kubernetes/base/scaling.yaml").read_text())

@@ -1,4 +1,8 @@
-"""The CPU and Vulkan images, built from their Dockerfiles and run as compose would run them."""
+"""The CPU and Vulkan images, built from their Dockerfiles and run as compose would run them.
+
+The containers share the machine's network and have no init process, so the published port and
+`init: true` are not tested.
+"""
 
 import os
 import re

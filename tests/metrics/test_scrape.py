@@ -45,11 +45,18 @@ async def test_tokenising_is_not_counted_as_inference(tmp_path):
         assert h.metric("requests_total", outcome="success") == 0
 
 
-async def test_the_manual_lists_exactly_the_metrics_that_exist(tmp_path):
+async def test_a_scrape_or_the_manual_explains_every_metric(tmp_path):
     async with running(tmp_path, {"a": {}}) as h:
+        always = explained(h.metrics)
         h.metrics.watch(h.pool.statuses, FakeDevices([GpuReading("gpu", 1, 2, 0.5, 60, 200)]))
-        families = list(text_string_to_metric_families(h.metrics.render().decode()))
-    exported = {f.name + "_total" * (f.type == "counter") for f in families}
+        exported = explained(h.metrics)
     manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
-    listed = set(re.findall(r"`(corral_\w+)`", manual))
-    assert listed == {name for name in exported if name.startswith("corral_")}
+    named = set(re.findall(r"corral_\w+", manual))
+    assert all(exported.values())
+    # A machine with no GPU shows no help for the GPU's metrics.
+    assert exported.keys() - always.keys() <= named <= exported.keys()
+
+
+def explained(metrics):
+    families = text_string_to_metric_families(metrics.render().decode())
+    return {f.name + "_total" * (f.type == "counter"): f.documentation for f in families}

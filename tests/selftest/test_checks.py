@@ -1,4 +1,16 @@
-"""Each check passes on a sound server, and fails when what it checks is broken there."""
+"""Each check passes on a sound server, and fails when what it checks is broken there.
+
+The limits in `app/selftest/logits.py` lie between these differences, which were measured on logits
+with a standard deviation of 3. The faults are those of `FAULTS`.
+
+    Check          Rounding, on a CPU                     The fault
+    logits         0.03 to 0.07                           0.76
+    batching       0.04                                   7.8
+    shared_prefix  0                                      0.94
+    spill          0.000001                               1.1
+    window         0.0007, or 0.016 with F16 weights      5.8
+    hybrid         0.000002, or 0.007 with F16 weights    7.8
+"""
 
 from contextlib import closing
 

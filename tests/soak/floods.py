@@ -1,4 +1,8 @@
-"""One key floods a server, while the soak times another key's first token and `/health`."""
+"""One key floods a server, while the soak times another key's first token and `/health`.
+
+The flood sends each request again as it ends, and each probe opens a new connection. At the end,
+the server gets SIGTERM in the middle of a flood.
+"""
 
 import json
 import subprocess

@@ -1,4 +1,8 @@
-"""Rounds of traffic. Each is a storm with every fault, a calm, an endless reply and a rest."""
+"""Rounds of traffic. Each is a storm with every fault, a calm, an endless reply and a rest.
+
+Counters are compared with usage exactly only in a calm, because an abandoned request reports no
+usage. Under faults they are never lower.
+"""
 
 import asyncio
 import time

@@ -1,4 +1,8 @@
-# The metric comes through prometheus-adapter; docs/operations.md has its rule.
+# The metric comes through prometheus-adapter, which needs this rule:
+#   - seriesQuery: corral_pool_requests_waiting{namespace!="",pod!=""}
+#     resources:
+#       overrides: {namespace: {resource: namespace}, pod: {resource: pod}}
+#     metricsQuery: sum by (<<.GroupBy>>) (avg_over_time(<<.Series>>{<<.LabelMatchers>>}[1m]))
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
