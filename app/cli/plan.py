@@ -142,7 +142,8 @@ def _record(name: str, entry: PlannedModel) -> dict[str, Any]:
     traits = ("architecture", "parameters", "quantization", "layers", "trained_context")
     sizes = (
         "context", "cache_tokens", "max_sequences", "batch_size", "micro_batch_size", "threads",
-        "batch_threads", "devices", "tensor_split", "cpu_moe_layers",
+        "batch_threads", "devices", "tensor_split", "cpu_moe_layers", "moe_cache_size",
+        "moe_cache_cpu_share", "mmap",
     )  # fmt: skip
     return {
         "id": name,

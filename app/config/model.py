@@ -51,6 +51,8 @@ class _CorralSettings(Section):
 
     speculation: bool = True
     draft_source: Source | None = None
+    # Unset, an MTP head takes only spare room.
+    mtp_head: bool | None = None
     prefill_budget: Seconds | None = None
     adapter_slice: Seconds = 2.0
     max_idle_prefixes: int | None = Field(default=None, ge=0)
@@ -70,6 +72,9 @@ class _CorralSettings(Section):
     split_mode: SplitMode | None = None
     tensor_split: tuple[float, ...] | None = None
     cpu_moe_layers: int | None = Field(default=None, ge=-1)
+    moe_cache_size: Size | Literal["max"] | None = None
+    moe_cache_cpu_share: float | None = Field(default=None, ge=0, le=1)
+    pin_experts: bool | None = None
     offload_projector: bool | None = None
 
 

@@ -15,6 +15,7 @@ Numa = Literal["disabled", "distribute", "isolate", "numactl"]
 RopeScaling = Literal["none", "linear", "yarn", "longrope"]
 Attention = Literal["causal", "non_causal"]
 Pooling = Literal["mean", "cls", "last", "rank"]
+HeadSource = Literal["model_file", "side_file"]
 # The first three are llama.cpp's buffers. The last is what a GPU's runtime takes beside them.
 MemoryKind = Literal["weights", "kv_cache", "compute", "runtime"]
 PositiveFloat = Annotated[float, Meta(gt=0)]
@@ -107,9 +108,12 @@ class LoadOptions(LlamaOptions, frozen=True, kw_only=True):
     cpu_moe_layers: int = 0
     # Of the last such layer's three expert matrices, this many stay on the GPU after all.
     kept_expert_matrices: int = 0
+    # Bytes on the GPUs for the most used of those experts, and the CPU's share of the misses.
+    moe_cache_size: int = 0
+    moe_cache_cpu_share: float = 0.0
     offload_projector: bool = True
     # Where the multi-token-prediction head is loaded from, if it is loaded.
-    head: Literal["model_file", "side_file"] | None = None
+    head: HeadSource | None = None
     # The context runs the head, and not the model's own layers.
     runs_head: bool = False
     # Further copies of each sequence's recurrent state. Each lets it take back one drafted token.
@@ -124,7 +128,12 @@ class LoadOptions(LlamaOptions, frozen=True, kw_only=True):
     def for_draft(self) -> "LoadOptions":
         """A draft model has no checkpoints, so it needs a full cache to undo rejected tokens."""
         return structs.replace(
-            self, task="generate", full_sliding_window=True, head=None, state_snapshots=0
+            self,
+            task="generate",
+            full_sliding_window=True,
+            moe_cache_size=0,
+            head=None,
+            state_snapshots=0,
         )
 
     def for_head(self) -> "LoadOptions":

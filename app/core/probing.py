@@ -17,6 +17,9 @@ class ModelTraits(Struct, frozen=True, kw_only=True, tag=True):
     layer_bytes: tuple[int, ...]
     # The part of each layer that is experts. It is empty for a dense model.
     expert_bytes: tuple[int, ...] = ()
+    # A layer's experts, and how many of them work on each token.
+    experts: int = 0
+    active_experts: int = 0
     causal: bool = True
     pooling: str | None = None
     has_rank_head: bool = False

@@ -7,6 +7,7 @@ import llama_cpp
 from app.core.devices import HOST, merge_memory
 from app.core.loading import LoadSpec, ModelInfo
 from app.llama import handles, library, memory
+from app.llama.dry_run import expert_cache
 from app.llama.head import hidden_state_memory
 from app.llama.loaded_model import LoadedModel
 from app.llama.on_demand import on_demand_credit
@@ -32,6 +33,8 @@ def describe(
         uses.append(hidden_state_memory(handle, options))
     if spec.files.projector:
         uses += projector_memory(spec.files.projector, options)
+    if options.moe_cache_size:
+        uses += expert_cache(model.path, options, memory.breakdown(model.context, options))
     uses += on_demand_credit(model.path, model.architecture, options)
     layers = handles.block_count(handle) + 1
     offloaded = layers if options.gpu_layers < 0 else min(layers, options.gpu_layers)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from math import ceil
 from pathlib import Path
@@ -12,7 +12,7 @@ import llama_cpp
 from llama_cpp import mtmd_cpp
 from msgspec.structs import replace
 
-from app.core.devices import merge_memory
+from app.core.devices import bytes_by_device, merge_memory
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse, ModelFiles
 from app.core.probing import ModelTraits, Project
@@ -66,6 +66,8 @@ def inspect(files: ModelFiles) -> ModelTraits:
             trained_context=llama_cpp.llama_model_n_ctx_train(model),
             layer_bytes=_layer_bytes(tensors, blocks),
             expert_bytes=_layer_bytes(experts, blocks) if experts else (),
+            experts=_count(model, "expert_count"),
+            active_experts=_count(model, "expert_used_count"),
             causal=not (llama_cpp.llama_model_has_encoder(model) or bidirectional),
             pooling=_POOLING.get(handles.metadata(model, f"{architecture}.pooling_type")),
             has_rank_head="cls.weight" in tensors or "cls.output.weight" in tensors,
@@ -94,6 +96,7 @@ def project(request: Project) -> tuple[MemoryUse, ...]:
         uses += on_demand_credit(files.model, handles.architecture(model), options)
         for lane in lanes:
             uses += memory.without_weights(_breakdown(model, lane))
+        cached = _expert_cache(model, options, uses) if options.moe_cache_size else ()
         head = _head_memory(model, files, options) if options.head else ()
     for adapter in request.adapters:
         _tensor_sizes(adapter)
@@ -104,7 +107,30 @@ def project(request: Project) -> tuple[MemoryUse, ...]:
         _tensor_sizes(request.draft)
         with _model(request.draft, options.for_draft()) as draft:
             uses += _breakdown(draft, options.for_draft())
-    return merge_memory(uses + head)
+    return merge_memory(uses + head + cached)
+
+
+def expert_cache(
+    path: str, options: LoadOptions, uses: Iterable[MemoryUse]
+) -> tuple[MemoryUse, ...]:
+    """`_expert_cache` for a model that is loaded, and has these `uses`."""
+    with _model(path, options) as model:
+        return _expert_cache(model, options, uses)
+
+
+def _expert_cache(
+    model: llama_cpp.llama_model_p, options: LoadOptions, uses: Iterable[MemoryUse]
+) -> tuple[MemoryUse, ...]:
+    """llama.cpp counts a cache of experts as KV cache. These uses move it to the weights."""
+    without = _breakdown(model, replace(options, moe_cache_size=0))
+    ours, others = (
+        bytes_by_device(use for use in each if use.kind == "kv_cache") for each in (uses, without)
+    )
+    return tuple(
+        use
+        for device, size in (ours - others).items()
+        for use in (MemoryUse(device, "weights", size), MemoryUse(device, "kv_cache", -size))
+    )
 
 
 def _head_memory(
@@ -170,6 +196,12 @@ def _sequence_bytes(model: llama_cpp.llama_model_p, *, full_windows: bool) -> in
         return sum(use.bytes for use in uses if use.kind == "kv_cache")
 
     return (cache_bytes(1 + added) - cache_bytes(1)) // added
+
+
+def _count(model: llama_cpp.llama_model_p, key: str) -> int:
+    """0 if the number differs by layer, since llama.cpp does not show arrays."""
+    count = handles.metadata(model, f"{handles.architecture(model)}.{key}")
+    return int(count) if count.isdigit() else 0
 
 
 def _sampling(model: llama_cpp.llama_model_p) -> tuple[tuple[str, str], ...]:

@@ -34,8 +34,8 @@ def model_params(options: LoadOptions) -> llama_cpp.llama_model_params:
         split_mode=_constant("LLAMA_SPLIT_MODE", options.split_mode),
         tensor_split=(ctypes.c_float * llama_cpp.llama_max_devices())(*shares),
         load_mode=_load_mode(options),
-        # Repacking for the CPU makes a copy, which could not be paged.
-        use_extra_bufts=not options.page_weights,
+        # Repacking for the CPU makes a copy, which could be neither paged nor cached on a GPU.
+        use_extra_bufts=not (options.page_weights or options.moe_cache_size),
         load_mtp=options.head == "model_file",
     )
     return params
@@ -63,6 +63,8 @@ def context_params(options: LoadOptions) -> llama_cpp.llama_context_params:
         flash_attn_type=_FLASH_ATTENTION[options.flash_attention],
         offload_kqv=options.offload_kv,
         op_offload=options.offload_ops,
+        moe_cache_size=options.moe_cache_size,
+        moe_cache_cpu_share=options.moe_cache_cpu_share,
         swa_full=bool(options.full_sliding_window),
         attention_type=_constant("LLAMA_ATTENTION_TYPE", options.attention),
         pooling_type=_constant("LLAMA_POOLING_TYPE", options.pooling),

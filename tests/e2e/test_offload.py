@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -166,6 +167,19 @@ def test_experts_leave_the_gpu_before_any_layer_does(hardware, tmp_path):
         assert state["gpu_layers"] == LAYERS and "cpu_moe_layers" in state["warnings"][0]
         assert [use["device"] for use in state["memory"] if use["kind"] == "kv_cache"] == [gpu]
         assert 0.5 * hardware.whole < taken(server, gpu) <= 0.6 * hardware.whole
+
+
+def test_a_cache_of_experts_takes_their_room_as_planned(hardware, tmp_path):
+    path = write_tiny_model(tmp_path / "moe.gguf", "moe", layers=LAYERS - 1, width=256)
+    hardware = Hardware(hardware.gpus, hardware.rpc, str(path))
+    cached = {"moe_cache_size": "max", "moe_cache_cpu_share": 0.5, "pin_experts": True}
+    with hardware.serve([0.6], chat=cached, cpu=CPU) as server:
+        assert_answers_as_on_the_cpu(server, "chat")
+        state, gpu = server.model("chat"), hardware.gpus[0]
+        assert state["cpu_moe_layers"] == LAYERS - 1
+        assert 0.55 * hardware.whole < taken(server, gpu) <= 0.6 * hardware.whole
+        assert taken(server, gpu, kind="kv_cache") == taken(server, "CPU", "cpu", kind="kv_cache")
+        assert str(path) not in Path(f"/proc/{state['pid']}/maps").read_text()
 
 
 def test_a_small_embedder_runs_on_the_cpu_rather_than_evict(hardware, tmp_path):

@@ -218,6 +218,8 @@ def test_no_option_is_left_untested():
     }
     # The tests of MTP heads load real ones with these.
     singly |= {"head", "runs_head", "state_snapshots"}
+    # Those of the cache of experts with these.
+    singly |= {"moe_cache_size", "moe_cache_cpu_share"}
     # And those of projectors with these.
     singly |= {"image_max_tokens", "offload_projector"}
     # The scheduler enforces `context`; llama.cpp never sees it.

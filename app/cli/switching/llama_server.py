@@ -244,11 +244,23 @@ def _companions(draft: Draft, options: Options) -> None:
 
 def _load_options(draft: Draft, options: Options) -> None:
     if mode := options.take("load-mode"):
-        if mode.value in ("none", "mmap", "mlock", "mmap+mlock"):
+        if mode.value in ("none", "mmap", "dio", "mlock", "mmap+mlock"):
             draft.set("mmap", "mmap" in mode.value, mode)
             draft.set("mlock", "mlock" in mode.value, mode)
         else:
             draft.comment(mode, "Corral maps the weights, or reads them if `mmap` is false.")
+    cache, share = options.take("moe-cache-mib"), options.take("moe-cache-cpu-share")
+    if cache:
+        draft.set("moe_cache_size", f"{int(_number(cache))}MiB", cache.origin)
+    if share and _number(cache):
+        draft.set("moe_cache_cpu_share", share.value, share.origin)
+    elif share:
+        draft.comment(share, "It has no effect without --moe-cache-mib.")
+    for kinds in options.take_all("spec-type"):
+        if "draft-mtp" in _row(kinds):
+            draft.set("mtp_head", True, kinds)
+        else:
+            draft.comment(kinds, "Corral chooses its drafters by timing them.")
     if scale := options.take("rope-scale"):
         draft.set("rope_freq_scale", 1 / (_number(scale) or 1), scale)
     if split := options.take("tensor-split"):

@@ -18,6 +18,7 @@ from app.pool.placement.layout import (
     EXPERT_MATRICES,
     GpuGroup,
     groups,
+    host_expert_bytes,
     offloaded_bytes,
     split_layers,
 )
@@ -32,7 +33,10 @@ _USEFUL_CACHE = 8192
 _CONTEXT_STEP = 256
 _REBALANCES = 4
 _RETRY_FRACTION = 0.8
-_DEMANDS = ("require_gpu", "gpu_layers", "context", "cache_tokens", "offload_projector")
+_DEMANDS = (
+    "require_gpu", "gpu_layers", "context", "cache_tokens", "offload_projector", "moe_cache_size",
+    "mtp_head",
+)  # fmt: skip
 
 
 class DoesNotFitError(ModelLoadError):
@@ -158,7 +162,12 @@ class Fit:
 
     @property
     def _may_use_cpu(self) -> bool:
-        return self._may_offload_less or not self.gpus
+        return self._may_move_layers or not self.gpus
+
+    @property
+    def _may_move_layers(self) -> bool:
+        """A cache of experts that is too large must fail, and not push the layers off the GPU."""
+        return self._may_offload_less and not self.sizing.fixed_expert_cache
 
     @property
     def _may_move_experts(self) -> bool:
@@ -189,7 +198,7 @@ class Fit:
                 # Few experts work on each token, so moving them costs less than a short context.
                 if self._may_move_experts:
                     yield self._without_experts, size
-            if self._may_offload_less:
+            if self._may_move_layers:
                 yield from ((self._partial, size) for size in gpu_sizes[-1:])
             yield from ((self._on_cpu, size) for size in cpu_sizes)
 
@@ -257,6 +266,8 @@ class Fit:
         for _ in range(_REBALANCES):
             gpu_layers = -1 if layers == self._layers else layers
             options = group.options(size, gpu_layers, group.shares or counts)
+            if not host_expert_bytes(self.sizing.traits, options):
+                options = structs.replace(options, moe_cache_size=0)
             memory = await self.measure(options)
             used = bytes_by_device(memory)
             slack = [room - used[gpu] for gpu, room in zip(group.gpus, rooms, strict=True)]

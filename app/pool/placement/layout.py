@@ -101,6 +101,15 @@ def offloaded_bytes(traits: ModelTraits, options: LoadOptions, layers: int) -> l
     return sizes[traits.layers - layers :]
 
 
+def host_expert_bytes(traits: ModelTraits, options: LoadOptions) -> int:
+    """The experts that a GPU can cache: those of its layers that keep all theirs on the host."""
+    if not options.devices:
+        return 0
+    first = 0 if options.gpu_layers < 0 else traits.layers - options.gpu_layers
+    whole = options.cpu_moe_layers - bool(options.kept_expert_matrices)
+    return sum(traits.expert_bytes[first : traits.layers if whole < 0 else whole])
+
+
 def split_layers(sizes: Sequence[int], shares: Sequence[float]) -> list[int]:
     """How many of these layers each share takes, so that their sizes are in proportion to it."""
     ends = list(accumulate(sizes))
@@ -119,6 +128,7 @@ def estimate_from_cpu(
     counts = split_layers([1] * offloaded, options.tensor_split or [1])
     bounds = accumulate(counts, initial=traits.layers - offloaded)
     layer_bytes = offloaded_bytes(traits, options, traits.layers)
+    cached = min(options.moe_cache_size, host_expert_bytes(traits, options))
     uses = list(on_host)
     for device, (start, end) in zip(options.devices, pairwise(bounds), strict=True):
         weights = sum(layer_bytes[start:end])
@@ -130,6 +140,7 @@ def estimate_from_cpu(
         uses += [
             MemoryUse(device, "weights", weights + copy),
             MemoryUse(HOST, "weights", -weights),
+            MemoryUse(device, "weights", cached * (end - start) // max(offloaded, 1)),
             MemoryUse(device, "kv_cache", cache),
             MemoryUse(HOST, "kv_cache", -cache),
             MemoryUse(device, "compute", sizes["compute"]),

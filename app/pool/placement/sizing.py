@@ -6,8 +6,9 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from app.config.model import ModelSettings
+from app.core.devices import format_size
 from app.core.errors import ModelLoadError
-from app.core.loading import LlamaOptions, LoadOptions, Task
+from app.core.loading import HeadSource, LlamaOptions, LoadOptions, Task
 from app.core.probing import ModelTraits
 
 # A model with less is degraded, as coding agents open with 10,000 to 25,000 tokens.
@@ -31,6 +32,10 @@ _GPU_SEQUENCE_ALLOWANCE = 2**26
 _CONTEXTS_CACHED = (8, 4, 2)
 # Some projectors' own limits are four times this or more, and such an image would fill a card.
 _IMAGE_TOKENS = 4096
+# One for each token of an MTP head's longest draft.
+_MOST_SNAPSHOTS = 3
+# Every sequence gets them, so for many sequences they would take more memory than they are worth.
+_SNAPSHOT_ALLOWANCE = 2**31
 
 
 class TaskTraits(Protocol):
@@ -61,6 +66,8 @@ class Sizing:
     traits: ModelTraits
     model: ModelSettings
     cores: int
+    # An MTP head that every size includes. Otherwise one is added afterwards, if there is room.
+    head: HeadSource | None = None
 
     def sizes_to_try(self, *, gpu: bool) -> list[LoadOptions]:
         """The default sizes, followed by ever smaller KV caches."""
@@ -105,6 +112,24 @@ class Sizing:
     def image_batch(self) -> int:
         """The tokens of an image that must share one micro-batch."""
         return self.traits.image_tokens and (self.image_max_tokens or self.traits.image_tokens)
+
+    @property
+    def fixed_expert_cache(self) -> int:
+        """The bytes of the cache of experts, if the operator has given a number."""
+        size = self.model.moe_cache_size
+        return int(size) if isinstance(size, int) else 0
+
+    @property
+    def least_expert_cache(self) -> int:
+        """llama.cpp needs slots for one token's experts, as many for the CPU's share, and one."""
+        traits = self.traits
+        slots = traits.active_experts * (2 if self.model.moe_cache_cpu_share else 1) + 1
+        return slots * max(traits.expert_bytes) // (traits.experts or slots)
+
+    def most_snapshots(self, options: LoadOptions) -> int:
+        """The copies of each sequence's recurrent state that are worth keeping for a head."""
+        each = self.traits.state_bytes * options.max_sequences
+        return min(_MOST_SNAPSHOTS, _SNAPSHOT_ALLOWANCE // max(each, 1)) * self.traits.rolls_back
 
     def with_context(self, options: LoadOptions, context: int) -> LoadOptions:
         cache = max(options.cache_tokens, context)
@@ -153,6 +178,7 @@ class Sizing:
         model, task = self.model, task_of(self.traits, self.model)
         fields = {name: getattr(model, name) for name in LlamaOptions.__struct_fields__}
         fields["image_max_tokens"] = self.image_max_tokens
+        fields["mmap"] = model.mmap and not (gpu and model.pin_experts)
         if task != "generate":
             own = "rank" if task == "rerank" else self.traits.pooling or "mean"
             fields["pooling"] = model.pooling or own
@@ -163,6 +189,8 @@ class Sizing:
             batch_threads=model.batch_threads or threads,
             gpu_layers=0,
             cpu_moe_layers=model.cpu_moe_layers or 0,
+            moe_cache_size=self.fixed_expert_cache if gpu else 0,
+            moe_cache_cpu_share=model.moe_cache_cpu_share or 0.0,
             offload_projector=model.offload_projector is not False,
             **fields,
         )
@@ -180,8 +208,7 @@ class Sizing:
                 f"`context` is {model.context}, but the model has only "
                 f"{traits.trained_context} positions. Lower it."
             )
-        if model.cpu_moe_layers and not traits.has_experts:
-            raise ModelLoadError("`cpu_moe_layers` is set, but the model has no experts.")
+        self._check_experts()
         if model.image_max_tokens and not traits.has_projector:
             raise ModelLoadError("`image_max_tokens` is set, but the model takes no images.")
         if model.page_weights and (model.mlock or not model.mmap):
@@ -198,6 +225,28 @@ class Sizing:
             _require_order(model, rows, "cache_tokens")
         _require_order(model, "max_sequences", "batch_size")
 
+    def _check_experts(self) -> None:
+        model = self.model
+        for name in ("cpu_moe_layers", "moe_cache_size", "pin_experts"):
+            if getattr(model, name) and not self.traits.has_experts:
+                raise ModelLoadError(f"`{name}` is set, but the model has no experts.")
+        if model.moe_cache_cpu_share and not model.moe_cache_size:
+            raise ModelLoadError("`moe_cache_cpu_share` needs `moe_cache_size`. Set that too.")
+        if model.moe_cache_size and model.split_mode == "tensor":
+            raise ModelLoadError('`moe_cache_size` does not work with `split_mode = "tensor"`.')
+        if self.fixed_expert_cache and self.fixed_expert_cache < self.least_expert_cache:
+            raise ModelLoadError(
+                f"`moe_cache_size` must hold one token's experts. Give it more than "
+                f'{format_size(self.least_expert_cache)}, with a unit, or "max".'
+            )
+        if model.pin_experts and model.page_weights:
+            raise ModelLoadError("`pin_experts` contradicts `page_weights`. Remove one.")
+        if "mmap" in model.model_fields_set and model.pin_experts == model.mmap:
+            raise ModelLoadError(
+                "`pin_experts` contradicts `mmap`, since weights are either pinned or mapped. "
+                "Remove one."
+            )
+
     def _decoder(self, options: LoadOptions, gpu: bool) -> LoadOptions:
         traits, model = self.traits, self.model
         trained = traits.trained_context or _DEFAULT_CONTEXT
@@ -212,6 +261,8 @@ class Sizing:
                 f"An image's {self.image_batch} tokens must be read at once. Raise "
                 "`micro_batch_size`, `batch_size` and `cache_tokens` to that, or leave them unset."
             )
+        if self.head:
+            return replace(options, head=self.head, state_snapshots=self.most_snapshots(options))
         return options
 
     def _encoder(self, options: LoadOptions, gpu: bool) -> LoadOptions:

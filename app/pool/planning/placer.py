@@ -21,6 +21,7 @@ from app.pool.defaults import file_warnings, with_default_context
 from app.pool.hardware.devices import Devices
 from app.pool.hardware.host import mapped_weights, usable_cores
 from app.pool.hardware.probe import Probe
+from app.pool.placement.experts import alternatives, expert_reasons, fill_cache, pin
 from app.pool.placement.fit import Fit, PlacementOption
 from app.pool.placement.growth import can_grow, grow, grow_modestly
 from app.pool.placement.layout import usable_gpus
@@ -28,7 +29,7 @@ from app.pool.placement.margins import Margins
 from app.pool.placement.packing import FitBeside, OtherModel, share_with
 from app.pool.placement.reasons import reasons, shortfalls
 from app.pool.placement.sizing import Sizing
-from app.pool.planning.head import HeadChoice, add_head
+from app.pool.planning.head import HeadChoice, add_head, head_source, required_head
 from app.pool.planning.projections import Projections
 from app.pool.sources import Sources
 
@@ -58,6 +59,8 @@ class Placement:
     light: bool = False
     # A sentence for each choice.
     reasons: Mapping[str, str] = field(default_factory=dict)
+    # Changes to its settings that only a timing can judge, for a model with experts on the host.
+    expert_layouts: tuple[Mapping[str, object], ...] = ()
 
     @property
     def wants_room(self) -> bool:
@@ -177,7 +180,7 @@ class Placer:
             fit = fit_beside([])
             chosen = await fit.best()
             head = await add_head(fit, chosen, sources)
-            plain, chosen = chosen, head.candidate
+            plain, chosen = chosen, await fill_cache(fit, head.candidate)
             beside: tuple[str, ...] = ()
             held_back = None
             if any(freed.values()):
@@ -189,14 +192,17 @@ class Placer:
                     head = await add_head(shared, plain, sources)
                 left_out = [name for name in (*on_disk, *unfetched) if name not in beside]
                 held_back = _held_back(model, left_out, {name: others[name] for name in unfetched})
-                chosen = await (grow_modestly if held_back else grow)(shared, head.candidate)
+                chosen = await fill_cache(shared, head.candidate)
+                chosen = await (grow_modestly if held_back else grow)(shared, chosen)
             if shrink:
                 held_back = "A larger allocation failed."
-                if chosen.options.head:
+                if chosen.options.head and not model.mtp_head:
                     chosen, head = plain, HeadChoice(plain, "A load with the MTP head failed.")
                 else:
                     chosen = await fit.smaller_than(chosen)
+        chosen = pin(fit, chosen)
         lost = shortfalls(fit, chosen)
+        layouts = alternatives(fit, chosen, bool(head_source(traits, model, sources)))
         notes = (*fit.sizing.warnings(), *head.warnings, *self._missing_gpus(model, fit.gpus))
         return Placement(
             replace(chosen.options, rpc_servers=self._settings.rpc_servers),
@@ -206,7 +212,10 @@ class Placer:
             degraded=bool(lost),
             borrowed=fit.borrowed(chosen),
             light=_is_light(fit, chosen),
-            reasons=reasons(fit, chosen, beside, held_back) | head.reasons,
+            reasons=reasons(fit, chosen, beside, held_back)
+            | expert_reasons(fit, chosen, layouts)
+            | head.reasons,
+            expert_layouts=layouts,
         )
 
     async def _survey(
@@ -225,7 +234,8 @@ class Placer:
             traits = await self._projections.traits(probe, sources.files)
             model = with_default_context(model, sources.files, traits)
             measure = self._projections.measure(probe, sources, model, traits, busy, full)
-            sizing, gpus = Sizing(traits, model, cores), usable_gpus(self._devices.list(), model)
+            sizing = Sizing(traits, model, cores, required_head(traits, model, sources))
+            gpus = usable_gpus(self._devices.list(), model)
 
             def fit_beside(others: Sequence[Memory]) -> Fit:
                 coming = [*planned, *others]

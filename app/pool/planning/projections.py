@@ -97,6 +97,7 @@ def _on_host(options: LoadOptions) -> LoadOptions:
         tensor_split=None,
         cpu_moe_layers=0,
         kept_expert_matrices=0,
+        moe_cache_size=0,
     )
 
 

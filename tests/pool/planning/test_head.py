@@ -13,6 +13,7 @@ from app.pool.sources import fetch_sources
 from tests.cards.machine import machine
 from tests.cards.shapes import write_shape
 from tests.fakes.head_models import write_head_model
+from tests.fakes.rpc import RpcServer
 from tests.fakes.tiny_models import write_tiny_model
 
 
@@ -108,3 +109,35 @@ async def test_a_real_shape_loses_no_layer_to_its_head(tmp_path, card, has_head)
         ]
     assert bool(placement.options.head) == has_head
     assert (placement.gpu_layers, placement.degraded) == (without.gpu_layers, without.degraded)
+
+
+async def test_a_head_that_is_asked_for_takes_the_room_of_experts(tmp_path):
+    files = ModelFiles(str(write_head_model(tmp_path / "m.gguf", "qwen35moe", layers=8)))
+    sizes = {"cache_tokens": 512, "batch_size": 64, "max_sequences": 4}
+    with RpcServer() as server:
+
+        async def place(budget, **chosen):
+            settings = PoolSettings(rpc_servers=[server.address], memory_budget={"RPC0": budget})
+            model = ModelSettings(source="model", **sizes, **chosen)
+            return await Placer(Devices(settings), settings).plan(files, model, held={})
+
+        budget = (await place(2**30, mtp_head=False)).footprint()["RPC0"] - 2**17
+        plain, drafting = await place(budget), await place(budget, mtp_head=True)
+    assert not plain.options.head and "`mtp_head = true`" in plain.reasons["drafts"]
+    assert {"mtp_head": True} in plain.expert_layouts and "MTP head" in plain.reasons["tuning"]
+    assert (drafting.options.head, drafting.options.state_snapshots) == ("model_file", 3)
+    assert 0 < plain.options.cpu_moe_layers < drafting.options.cpu_moe_layers
+    assert drafting.gpu_layers == plain.gpu_layers and drafting.footprint()["RPC0"] <= budget
+
+
+@pytest.mark.parametrize(
+    ("holds", "chosen", "message"),
+    [
+        (["model"], {}, "the model has no MTP head"),
+        (["model", "head"], {"speculation": False}, "contradicts `speculation"),
+    ],
+)
+async def test_a_head_that_cannot_be_had_is_refused(tmp_path, holds, chosen, message):
+    files = ModelFiles(str(write_head_model(tmp_path / "m.gguf", holds=holds)))
+    with pytest.raises(ModelLoadError, match=message):
+        await plan(files, mtp_head=True, **chosen)
