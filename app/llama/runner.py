@@ -71,7 +71,9 @@ class LlamaRunner:
     def share(self, source: int, target: int, position: int) -> None:
         if source in self._rolled_back:
             self._finish_rollback(source)
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, position)
+        # Recurrent state is only ever shared whole, and some kinds of it abort on a range.
+        end = _TO_THE_END if self.capacity.memory == "recurrent" else position
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, end)
 
     def rewind(self, slot: int, position: int) -> None:
         if not llama_cpp.llama_memory_seq_rm(self._memory, slot, position, _TO_THE_END):
