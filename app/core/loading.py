@@ -139,8 +139,13 @@ class LoadOptions(LlamaOptions, frozen=True, kw_only=True):
     def for_head(self) -> "LoadOptions":
         """The head has as many cells and sequences as the model, and a row of logits for each."""
         batch = max(min(self.micro_batch_size, _HEAD_BATCH), self.max_sequences)
+        options = self.for_draft()
+        if self.head == "side_file" and self.split_mode == "layer":
+            # An assistant reads the cache of the model's last layers, which are on the last GPU.
+            last = self.devices[-1:]
+            options = structs.replace(options, devices=last, main_gpu=0, tensor_split=None)
         return structs.replace(
-            self.for_draft(),
+            options,
             head="model_file",
             runs_head=True,
             batch_size=batch,

@@ -93,18 +93,22 @@ def project(request: Project) -> tuple[MemoryUse, ...]:
         with _context(model, options) as context:
             uses = memory.breakdown(context, options)
             lanes = lane_options(context, options, request.adapters)
+            head = _head_memory(model, context, files, options) if options.head else ()
         uses += on_demand_credit(files.model, handles.architecture(model), options)
         for lane in lanes:
             uses += memory.without_weights(_breakdown(model, lane))
         cached = _expert_cache(model, options, uses) if options.moe_cache_size else ()
-        head = _head_memory(model, files, options) if options.head else ()
     for adapter in request.adapters:
         _tensor_sizes(adapter)
     uses += memory.adapter_memory(request.adapters, uses)
     if files.projector:
         uses += projector_memory(files.projector, options)
     if request.draft:
-        _tensor_sizes(request.draft)
+        if head_files.is_only_a_head(_tensor_sizes(request.draft)):
+            raise ModelLoadError(
+                f"`draft_source` is {request.draft}, which is an MTP head. Give it a name that "
+                "starts with mtp-."
+            )
         with _model(request.draft, options.for_draft()) as draft:
             uses += _breakdown(draft, options.for_draft())
     return merge_memory(uses + head + cached)
@@ -134,7 +138,10 @@ def _expert_cache(
 
 
 def _head_memory(
-    model: llama_cpp.llama_model_p, files: ModelFiles, options: LoadOptions
+    model: llama_cpp.llama_model_p,
+    context: llama_cpp.llama_context_p,
+    files: ModelFiles,
+    options: LoadOptions,
 ) -> tuple[MemoryUse, ...]:
     hidden, own = hidden_state_memory(model, options), options.for_head()
     if options.head == "model_file":
@@ -143,7 +150,8 @@ def _head_memory(
     tensors = _tensor_sizes(files.head)
     with _model(files.head, own) as head:
         head_files.check_match(model, head, tensors)
-        return (hidden, *_breakdown(head, own))
+        with _context(head, own, context) as drafting:
+            return (hidden, *memory.breakdown(drafting, own))
 
 
 @contextmanager
@@ -166,9 +174,11 @@ def _model(path: str, options: LoadOptions, advice: str = "") -> Iterator[llama_
 
 @contextmanager
 def _context(
-    model: llama_cpp.llama_model_p, options: LoadOptions
+    model: llama_cpp.llama_model_p,
+    options: LoadOptions,
+    drafts_for: llama_cpp.llama_context_p | None = None,
 ) -> Iterator[llama_cpp.llama_context_p]:
-    context = handles.open_context(model, options)
+    context = handles.open_context(model, options, drafts_for)
     try:
         yield context
     finally:

@@ -40,9 +40,16 @@ def open_model(path: str, params: llama_cpp.llama_model_params) -> llama_cpp.lla
     return model
 
 
-def open_context(model: llama_cpp.llama_model_p, options: LoadOptions) -> llama_cpp.llama_context_p:
-    context: llama_cpp.llama_context_p | None
-    context = llama_cpp.llama_init_from_model(model, context_params(options))
+def open_context(
+    model: llama_cpp.llama_model_p,
+    options: LoadOptions,
+    drafts_for: llama_cpp.llama_context_p | None = None,
+) -> llama_cpp.llama_context_p:
+    """A head may read the cache of the context that it `drafts_for`, which must outlive it."""
+    params = context_params(options)
+    if drafts_for:
+        params.ctx_other = drafts_for
+    context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(model, params)
     if not context:
         raise ModelLoadError(
             f"llama.cpp cannot create a context with the model's options: {log.last_errors()}"

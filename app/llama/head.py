@@ -4,6 +4,7 @@ Its input at each position is that position's token and the model's hidden state
 It attends over a KV cache of its own, which has the same slots and positions as the model's.
 """
 
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -47,29 +48,74 @@ class _Backlog:
         del self.tokens[:count], self.hidden[:count]
 
 
-class MtpHead:
-    """Follows a model's slots, and drafts from them.
+class Head(ABC):
+    """Follows a model's slots, and drafts from them. It never fails a step."""
 
-    It never fails a step. Where it lacks part of a slot, such as an image, it starts again after
-    that part, and its drafts are only less likely to be right.
-    """
+    # If not, it needs the model's hidden states only for the tokens that have logits.
+    follows_every_token = True
 
-    def __init__(self, head: LoadedModel) -> None:
-        assert head.memory
+    def __init__(self, head: LoadedModel, *, is_cropped: bool) -> None:
         self._context = head.context
-        self._memory = head.memory
-        self._batch_tokens = head.capacity.batch_tokens
         self._batch = Batch(head)
         self._vocabulary_size = head.vocabulary.size
-        self._is_cropped = head.architecture in CROPPED_STATES
-        llama_cpp.llama_set_embeddings_nextn(head.context, True, self._is_cropped)
+        self._is_cropped = is_cropped
+        llama_cpp.llama_set_embeddings_nextn(head.context, True, is_cropped)
         self.width: int = llama_cpp.llama_model_n_embd_out(head.handle)
         # Stands in for a hidden state that is not known, as before the first token.
         self._blank: Hidden = np.zeros(self.width, np.float32)
+
+    @abstractmethod
+    def follow(self, entry: BatchEntry, hidden: Hidden) -> None:
+        """Take in an entry that the model has computed, with the hidden states after its tokens."""
+
+    @abstractmethod
+    def draft(self, entries: list[BatchEntry], count: int) -> list[list[int]]: ...
+
+    @abstractmethod
+    def share(self, source: int, target: int, position: int) -> None: ...
+
+    @abstractmethod
+    def rewind(self, slot: int, position: int) -> None: ...
+
+    @abstractmethod
+    def clear(self) -> None: ...
+
+    @abstractmethod
+    def state_size(self, slot: int) -> int: ...
+
+    @abstractmethod
+    def save(self, slot: int) -> bytes: ...
+
+    @abstractmethod
+    def restore(self, slot: int, state: memoryview) -> None: ...
+
+    def _predict(self, entries: list[BatchEntry], hidden: Hidden) -> tuple[list[int], Hidden]:
+        """For each entry, the likeliest next token and the head's own last hidden state."""
+        self._batch.decode_with_hidden(entries, hidden)
+        pointer = llama_cpp.llama_get_logits(self._context)
+        if is_poisoned(logits := floats_at(pointer, len(entries), self._vocabulary_size)):
+            self.clear()
+            raise StepError("the head computed a NaN")
+        sizes = [1 if self._is_cropped else len(entry.tokens) for entry in entries]
+        rows = hidden_states(self._context, sum(sizes), self.width)
+        return logits.argmax(axis=1).tolist(), rows[[end - 1 for end in accumulate(sizes)]]
+
+
+class MtpHead(Head):
+    """A head with a KV cache of its own.
+
+    Where it lacks part of a slot, such as an image, it starts again after that part, and its drafts
+    are only less likely to be right.
+    """
+
+    def __init__(self, head: LoadedModel) -> None:
+        super().__init__(head, is_cropped=head.architecture in CROPPED_STATES)
+        assert head.memory
+        self._memory = head.memory
+        self._batch_tokens = head.capacity.batch_tokens
         self._backlogs = [_Backlog(0, [self._blank]) for _ in range(head.capacity.slots)]
 
     def follow(self, entry: BatchEntry, hidden: Hidden) -> None:
-        """Take in an entry that the model has computed, with its hidden state after each token."""
         backlog = self._backlog_at(entry.slot, entry.position)
         backlog.tokens += entry.tokens
         backlog.hidden += [row.copy() for row in hidden]
@@ -106,8 +152,10 @@ class MtpHead:
 
     def share(self, source: int, target: int, position: int) -> None:
         self._catch_up(source)
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, position)
         backlog = self._backlogs[source]
+        # A hybrid is only ever shared whole, and `qwen4exp` aborts on a range.
+        end = position if position < backlog.start else _TO_THE_END
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, end)
         hidden = backlog.hidden[0] if position == backlog.start else self._blank
         self._backlogs[target] = _Backlog(min(position, backlog.start), [hidden])
 
@@ -160,19 +208,13 @@ class MtpHead:
             backlog.drop(size)
             left -= size
 
-    def _predict(self, entries: list[BatchEntry], hidden: Hidden) -> tuple[list[int], Hidden]:
-        """For each entry, the likeliest next token and the head's own last hidden state."""
-        self._batch.decode_with_hidden(entries, hidden)
-        pointer = llama_cpp.llama_get_logits(self._context)
-        if is_poisoned(logits := floats_at(pointer, len(entries), self._vocabulary_size)):
-            self.clear()
-            raise StepError("the head computed a NaN")
-        sizes = [1 if self._is_cropped else len(entry.tokens) for entry in entries]
-        rows = hidden_states(self._context, sum(sizes), self.width)
-        return logits.argmax(axis=1).tolist(), rows[[end - 1 for end in accumulate(sizes)]]
-
     def _remove(self, slot: int, position: int) -> None:
-        llama_cpp.llama_memory_seq_rm(self._memory, slot, position, _TO_THE_END)
+        if not llama_cpp.llama_memory_seq_rm(self._memory, slot, position, _TO_THE_END):
+            # The head of `qwen4exp` has an empty recurrent state, which cannot move back while
+            # slots share it. Restoring it gives the slot one of its own.
+            state = states.save(self._context, slot, states.PARTIAL)
+            states.restore(self._context, slot, state, states.PARTIAL)
+            llama_cpp.llama_memory_seq_rm(self._memory, slot, position, _TO_THE_END)
 
 
 def hidden_states(context: llama_cpp.llama_context_p, rows: int, width: int) -> Hidden:

@@ -7,9 +7,15 @@ import llama_cpp
 from app.core.loading import Adapter
 from app.engine.runner import BatchEntry, Logits, Media, is_poisoned
 from app.llama import states
-from app.llama.head import MtpHead, hidden_states
+from app.llama.assistant import Assistant
+from app.llama.head import Head, MtpHead, hidden_states
+from app.llama.head_files import ASSISTANT
 from app.llama.loaded_model import LoadedModel
 from app.llama.runner import LlamaRunner
+
+
+def head_of(loaded: LoadedModel) -> Head:
+    return Assistant(loaded) if loaded.architecture == ASSISTANT else MtpHead(loaded)
 
 
 class RunnerWithHead(LlamaRunner):
@@ -18,12 +24,11 @@ class RunnerWithHead(LlamaRunner):
     The head's part of a saved state comes last, where a runner without a head does not read it.
     """
 
-    def __init__(self, model: LoadedModel, head: MtpHead, adapters: Sequence[Adapter] = ()) -> None:
+    def __init__(self, model: LoadedModel, head: Head, adapters: Sequence[Adapter] = ()) -> None:
         super().__init__(model, adapters)
         self._head = head
         self._launched: list[BatchEntry] = []
-        # For every token, and not only for those with logits.
-        llama_cpp.llama_set_embeddings_nextn(model.context, True, False)
+        llama_cpp.llama_set_embeddings_nextn(model.context, True, not head.follows_every_token)
 
     def launch(self, entries: list[BatchEntry]) -> None:
         super().launch(entries)
@@ -35,12 +40,14 @@ class RunnerWithHead(LlamaRunner):
 
     def collect(self) -> Logits:
         logits = super().collect()
-        if tokens := sum(len(entry.tokens) for entry in self._launched):
-            hidden = hidden_states(self._context, tokens, self._head.width)
-            for entry in self._launched:
-                if not is_poisoned(own := hidden[: len(entry.tokens)]):
+        is_whole = self._head.follows_every_token
+        sizes = [len(entry.tokens) if is_whole else entry.outputs for entry in self._launched]
+        if rows := sum(sizes):
+            hidden = hidden_states(self._context, rows, self._head.width)
+            for entry, size in zip(self._launched, sizes, strict=True):
+                if not is_poisoned(own := hidden[:size]):
                     self._head.follow(entry, own)
-                hidden = hidden[len(entry.tokens) :]
+                hidden = hidden[size:]
         return logits
 
     def share(self, source: int, target: int, position: int) -> None:

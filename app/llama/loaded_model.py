@@ -19,7 +19,11 @@ class LoadedModel:
     """Owns llama.cpp's handles for the weights and the context, and knows their limits."""
 
     def __init__(
-        self, path: str, options: LoadOptions, progress: Callable[[float], None] | None = None
+        self,
+        path: str,
+        options: LoadOptions,
+        progress: Callable[[float], None] | None = None,
+        drafts_for: "LoadedModel | None" = None,
     ) -> None:
         def report(fraction: float, _: object) -> bool:
             if progress:
@@ -32,7 +36,8 @@ class LoadedModel:
         self._params.progress_callback = llama_cpp.llama_progress_callback(report)
         with handles.allocating():
             self.handle = handle = handles.open_model(path, self._params)
-            self.context = handles.open_context(handle, options)
+            other = drafts_for.context if drafts_for else None
+            self.context: llama_cpp.llama_context_p = handles.open_context(handle, options, other)
         self.architecture = handles.architecture(handle)
         if has_repacked_weights(self.context) and not options.mlock:
             release_pages(path)

@@ -31,6 +31,9 @@ _FALSE_ALARMS = (
     # Notes on an architecture, which are true of every load of it.
     "model has unused tensor",
     "setting new yarn_attn_factor",
+    # Gemma 4's assistant reads its model's cache.
+    "sharing with layer",
+    "to match the shared source cache",
     # The scheduler makes room and tries again.
     "failed to find a memory slot",
 )

@@ -23,8 +23,7 @@ from app.llama import library
 from app.llama.attention import idle_cells_cost_time
 from app.llama.describe import describe
 from app.llama.encoder import LlamaEncoder
-from app.llama.head import MtpHead
-from app.llama.head_runner import RunnerWithHead
+from app.llama.head_runner import RunnerWithHead, head_of
 from app.llama.lanes import LANES, lane_options, shares
 from app.llama.loaded_model import LoadedModel
 from app.llama.runner import LlamaRunner
@@ -109,7 +108,7 @@ class Worker:
         if options.head == "model_file":
             return self._model.sibling(options.for_head())
         assert files.head
-        return LoadedModel(files.head, options.for_head())
+        return LoadedModel(files.head, options.for_head(), drafts_for=self._model)
 
     def _encoder_engine(self) -> EncoderEngine:
         spec, model = self._spec, self._model
@@ -121,7 +120,7 @@ class Worker:
 
     def _generator(self) -> Generator:
         spec, model, engine = self._spec, self._model, self._spec.engine
-        head = MtpHead(self._head) if self._head else None
+        head = head_of(self._head) if self._head else None
         adapters = spec.adapters
         runner = RunnerWithHead(model, head, adapters) if head else LlamaRunner(model, adapters)
         # Building this holds the GIL for up to a second, which would later stop every stream.

@@ -11,19 +11,30 @@ from app.core.loading import ModelFiles
 from app.pool.hardware.devices import Devices
 from app.pool.planning.placer import Placer
 from tests.e2e.server import serve
+from tests.fakes.assistant_models import write_assistant, write_gemma4
 from tests.fakes.head_models import write_head_model
 
 SIZES = {"devices": [], "cache_tokens": 512, "max_sequences": 4, "speculation": True}
+SHAPE = {"layers": 16, "mixing": 0.01}
 
 
-@pytest.mark.parametrize("apart", [False, True], ids=["in the file", "beside it"])
-def test_a_head_drafts_by_default(tmp_path, apart):
-    shape = {"layers": 16, "mixing": 0.01}
-    holds = ["model"] if apart else ["model", "head"]
-    model = str(write_head_model(tmp_path / "m-F32.gguf", holds=holds, **shape))
-    head = None
-    if apart:
-        head = str(write_head_model(tmp_path / "mtp-m-F32.gguf", holds=["head"], **shape))
+def in_the_file(model, _):
+    return str(write_head_model(model, **SHAPE)), None
+
+
+def beside_it(model, head):
+    write_head_model(model, holds=["model"], **SHAPE)
+    return str(model), str(write_head_model(head, holds=["head"], **SHAPE))
+
+
+def assistant(model, head):
+    write_gemma4(model, shared_layers=14, mixing=0.01)
+    return str(model), str(write_assistant(head, mixing=0.01))
+
+
+@pytest.mark.parametrize("write", [in_the_file, beside_it, assistant])
+def test_a_head_drafts_by_default(tmp_path, write):
+    model, head = write(tmp_path / "m-F32.gguf", tmp_path / "mtp-m-F32.gguf")
     placer = Placer(Devices(PoolSettings()), PoolSettings())
     settings = ModelSettings(source=model, **SIZES)
     planned = asyncio.run(placer.plan(ModelFiles(model, head=head), settings, held={}))
@@ -34,5 +45,6 @@ def test_a_head_drafts_by_default(tmp_path, apart):
         assert 0 < accepted == timings["draft_n_accepted"]
         assert server.metric("corral_drafter_drafted_tokens_total") == timings["draft_n"]
         assert server.metric("corral_drafted_tokens_total") == timings["draft_n"]
+        assert "shar" not in server.log
         used = server.metric("corral_model_memory_bytes")
     assert used == pytest.approx(bytes_by_device(planned.memory).total(), rel=0.05)

@@ -1,6 +1,7 @@
 """The real engine on a model with an MTP head, drafting at every step with the head alone."""
 
 from contextlib import contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 import llama_cpp
@@ -10,8 +11,7 @@ from app.core.loading import LoadOptions
 from app.engine.speculation import speculator
 from app.engine.speculation.mtp import MtpDrafter
 from app.llama import library
-from app.llama.head import MtpHead
-from app.llama.head_runner import RunnerWithHead
+from app.llama.head_runner import RunnerWithHead, head_of
 from app.llama.loaded_model import LoadedModel
 from app.llama.runner import LlamaRunner
 from tests.engine.rig import Rig
@@ -22,18 +22,18 @@ OPTIONS = LoadOptions(
 )
 
 
-class RecordingHead(MtpHead):
-    def __init__(self, head):
-        super().__init__(head)
-        # Each draft, with the position of the token that it follows.
-        self.drafts = []
-        self.batch_sizes = set()
+def _recording(head):
+    """Gives it `drafts`, each with the position of the token before it, and `batch_sizes`."""
+    head.drafts, head.batch_sizes, draft = [], set(), head.draft
 
-    def draft(self, entries, count):
-        drafts = super().draft(entries, count)
-        self.drafts += [(e.position, list(d)) for e, d in zip(entries, drafts, strict=True)]
-        self.batch_sizes.add(len(entries))
+    def record(entries, count):
+        drafts = draft(entries, count)
+        head.drafts += [(e.position, list(d)) for e, d in zip(entries, drafts, strict=True)]
+        head.batch_sizes.add(len(entries))
         return drafts
+
+    head.draft = record
+    return head
 
 
 @contextmanager
@@ -50,11 +50,13 @@ def plain_rig(path, **options):
 def head_rig(path, *, side_file=None, drafters=(MtpDrafter.create,), as_gpu=False, **options):
     """Gives the rig and its head. `as_gpu` overlaps passes, holds deltas and pads drafts."""
     library.start(options.get("rpc_servers", ()))
+    beside = Path(path).with_name(f"mtp-{Path(path).name}")
+    side_file = side_file or (beside if beside.exists() else None)
     chosen = replace(OPTIONS, head="side_file" if side_file else "model_file", **options)
     model = LoadedModel(str(path), chosen)
     own = chosen.for_head()
-    loaded = LoadedModel(str(side_file), own) if side_file else model.sibling(own)
-    head = RecordingHead(loaded)
+    loaded = LoadedModel(str(side_file), own, None, model) if side_file else model.sibling(own)
+    head = _recording(head_of(loaded))
     loop = {"overlap": True, "hold": 3, "stable_shapes": True} if as_gpu else {}
     with patch.object(speculator, "DRAFTERS", drafters):
         rig = Rig(RunnerWithHead(model, head), model.vocabulary, drafts=True, head=head, **loop)

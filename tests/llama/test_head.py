@@ -1,6 +1,8 @@
 """MTP heads on real llama.cpp: the output never changes, and the head follows every slot."""
 
 import random
+from collections import Counter
+from contextlib import ExitStack
 from functools import cache
 
 import pytest
@@ -11,12 +13,17 @@ from app.engine.runner import BatchEntry
 from app.engine.speculation.mtp import MtpDrafter
 from app.engine.speculation.prompt_lookup import PromptLookupDrafter
 from tests.engine.rig import job
+from tests.fakes.assistant_models import write_assistant, write_gemma4
 from tests.fakes.head_models import ARCHITECTURES, write_head_model
 from tests.fakes.rpc import RpcServer
+from tests.llama.expert_cache import counting_experts
 from tests.llama.heads import head_rig, plain_rig
 
-# An attention model, a hybrid that drafts with backups, and hybrids that roll back.
-SETUPS = [("glm4moe", 0), ("qwen35", 0), ("qwen35", 1), ("qwen35", 3), ("qwen35moe", 3)]
+# An attention model, one with windows and an assistant, and hybrids with backups or snapshots.
+SETUPS = [
+    ("glm4moe", 0), ("gemma4", 0), ("qwen35", 0), ("qwen35", 1), ("qwen35", 3), ("qwen4exp", 3),
+    ("qwen35moe", 3),
+]  # fmt: skip
 each_setup = pytest.mark.parametrize(("architecture", "snapshots"), SETUPS)
 RECORDS = Grammar(r'start: ("name = " /[a-z]{3,9}/ ", age = " /[0-9]{2}/ ";\n")+', "grammar")
 
@@ -28,6 +35,9 @@ def file(tmp_path_factory):
     @cache
     def write(architecture, holds=("model", "head")):
         path = folder / f"{architecture}-{'-'.join(holds)}.gguf"
+        if architecture == "gemma4":
+            write_assistant(path.with_name(f"mtp-{path.name}"))
+            return write_gemma4(path)
         return write_head_model(path, architecture, holds=holds)
 
     return write
@@ -73,7 +83,9 @@ def crowd(rig):
     )
 
 
-@pytest.mark.parametrize(("architecture", "snapshots"), [*SETUPS, ("qwen3next", 0)])
+@pytest.mark.parametrize(
+    ("architecture", "snapshots"), [*SETUPS, ("qwen3next", 0), ("qwen4exp", 0)]
+)
 def test_a_batch_has_the_same_output(file, architecture, snapshots):
     _, head = assert_same_output(crowd, file(architecture), snapshots)
     assert max(head.batch_sizes) > 1
@@ -132,7 +144,8 @@ def test_turns_that_share_a_reply_have_the_same_output(file, architecture, snaps
     assert_same_output(scenario, path, snapshots)
 
 
-def test_a_branch_resumes_from_a_host_checkpoint_with_the_same_output(file):
+@pytest.mark.parametrize("architecture", ["qwen35", "qwen4exp"])
+def test_a_branch_resumes_from_a_host_checkpoint_with_the_same_output(file, architecture):
     def scenario(rig):
         rig.cache.checkpoints = Checkpoints(2**24)
         tokens, logprobs = [], []
@@ -143,7 +156,8 @@ def test_a_branch_resumes_from_a_host_checkpoint_with_the_same_output(file):
         assert rig.cache.checkpoints.bytes and rig.end(1).usage.cached_tokens > 500
         return tokens, logprobs
 
-    assert_same_output(scenario, file("qwen35"), 3)
+    rig, _ = assert_same_output(scenario, file(architecture), 3)
+    assert all(rig.end(job_id).drafts["mtp"][1] for job_id in rig.events)
 
 
 @each_setup
@@ -156,7 +170,7 @@ def test_preempted_replies_have_the_same_output(file, architecture, snapshots):
     assert rig.scheduler.admission.preemptions
 
 
-@pytest.mark.parametrize(("architecture", "snapshots"), SETUPS[:4])
+@pytest.mark.parametrize(("architecture", "snapshots"), SETUPS[:-1])
 def test_overlapped_and_padded_passes_have_the_same_output(file, architecture, snapshots):
     def scenario(rig):
         rig.cache.checkpoints = Checkpoints(2**24)
@@ -227,9 +241,36 @@ def test_the_head_follows_a_slot_that_is_shared_saved_or_fed_in_pieces(file, arc
             assert guesses(head, slot, 300) == expected
 
 
-def test_the_head_follows_a_rewind(file):
+def test_a_head_rewinds_a_slot_that_shares_its_state(file):
+    tokens = prompt(100)
+    with head_rig(file("qwen4exp")) as (rig, head):
+        feed(rig, 0, tokens)
+        rig.runner.share(0, 1, 100)
+        head.rewind(1, 50)
+        assert len(head.draft([BatchEntry(1, 50, [65], 1)], 3)[0]) == 3
+
+
+def test_an_assistant_reads_the_models_cache_and_leaves_it_alone(file):
+    tokens = prompt(300)
+    with head_rig(file("gemma4")) as (rig, head):
+        feed(rig, 0, tokens)
+        state, expected = bytes(rig.runner.save(0)), guesses(head, 0, 300)
+        assert bytes(rig.runner.save(0)) == state
+        rig.runner.share(0, 1, 300)
+        assert guesses(head, 1, 300) == expected
+        # The same cache without the hidden state, and the same hidden state with another cache.
+        assert rig.runner.restore(2, memoryview(state))
+        feed(rig, 3, prompt(300, 1))
+        head.share(0, 3, 300)
+        assert guesses(head, 2, 300) != expected != guesses(head, 3, 300)
+        head.share(0, 2, 300)
+        assert guesses(head, 2, 300) == expected
+
+
+@pytest.mark.parametrize("architecture", ["glm4moe", "gemma4"])
+def test_the_head_follows_a_rewind(file, architecture):
     tokens = prompt(60)
-    with head_rig(file("glm4moe")) as (rig, head):
+    with head_rig(file(architecture)) as (rig, head):
         feed(rig, 0, tokens)
         feed(rig, 1, tokens[:50])
         rig.runner.launch([BatchEntry(1, 50, tokens[50:] + prompt(40, 1), 50)])
@@ -280,7 +321,26 @@ def test_a_side_file_drafts_as_the_same_head_does_in_the_models_file(file):
     assert drafts[0] == drafts[1] != []
 
 
-def test_an_offloaded_model_has_the_same_output(file):
-    with RpcServer() as server:
-        options = {"rpc_servers": (server.address,), "devices": ("RPC0",)}
-        assert_same_output(crowd, file("qwen35"), 3, **options)
+@pytest.mark.parametrize(("architecture", "snapshots"), [("qwen35", 3), ("gemma4", 0)])
+def test_an_offloaded_model_has_the_same_output(file, architecture, snapshots):
+    with RpcServer() as first, RpcServer() as second:
+        options = {"rpc_servers": (first.address, second.address), "devices": ("RPC0", "RPC1")}
+        assert_same_output(crowd, file(architecture), snapshots, tensor_split=(1, 1), **options)
+
+
+def test_a_head_drafts_beside_a_cache_of_experts(file):
+    """The cache has room for two experts, and the CPU shares its misses."""
+    cache = {
+        "cpu_moe_layers": -1,
+        "moe_cache_size": 5 * 3 * 64 * 64 * 4,
+        "moe_cache_cpu_share": 0.5,
+    }
+    with plain_rig(file("qwen35moe")) as rig:
+        expected, _ = crowd(rig)
+    counts = Counter()
+    with RpcServer() as server, ExitStack() as after:
+        options = {"rpc_servers": (server.address,), "devices": ("RPC0",), **cache}
+        with head_rig(file("qwen35moe"), state_snapshots=3, **options) as (rig, head):
+            assert crowd(rig)[0] == expected and head.drafts
+            after.enter_context(counting_experts(counts))
+    assert counts["expert_hits"] and counts["experts_left_to_the_cpu"]

@@ -1,5 +1,7 @@
 """When the plan takes a model's MTP head, and what it never gives up for one."""
 
+from functools import partial
+
 import pytest
 
 from app.config.model import ModelSettings
@@ -12,6 +14,7 @@ from app.pool.planning.placer import Placer
 from app.pool.sources import fetch_sources
 from tests.cards.machine import machine
 from tests.cards.shapes import write_shape
+from tests.fakes.assistant_models import write_assistant, write_gemma4
 from tests.fakes.head_models import write_head_model
 from tests.fakes.rpc import RpcServer
 from tests.fakes.tiny_models import write_tiny_model
@@ -61,6 +64,7 @@ async def test_a_file_that_only_declares_a_head_is_served_without_one(tmp_path):
         (lambda path: write_head_model(path, vocab_size=300), "vocabulary size is 300"),
         (lambda path: write_head_model(path, "glm4moe"), "architecture is glm4moe"),
         (lambda path: write_head_model(path, holds=["model"]), "holds no head"),
+        (write_assistant, "architecture is gemma4, and the model's is qwen35"),
         (write_tiny_model, "cannot run a head of the architecture llama"),
         (lambda path: path.write_text("nonsense"), "not a GGUF"),
     ],
@@ -81,9 +85,16 @@ async def test_only_a_named_head_replaces_the_models_own(tmp_path, files, is_nam
     assert (await plan(ModelFiles(files.model, head=path), **named)).options.head == head
 
 
-async def test_a_head_under_another_name_is_not_served(tmp_path):
+@pytest.mark.parametrize("write", [partial(write_head_model, holds=["head"]), write_assistant])
+async def test_a_head_under_another_name_is_not_served(tmp_path, write):
     with pytest.raises(ModelLoadError, match="is an MTP head, not a model"):
-        await plan(ModelFiles(str(write_head_model(tmp_path / "m.gguf", holds=["head"]))))
+        await plan(ModelFiles(str(write(tmp_path / "m.gguf"))))
+
+
+async def test_an_assistant_for_another_cache_gives_a_warning(tmp_path):
+    model, head = write_gemma4(tmp_path / "m.gguf"), tmp_path / "mtp-m.gguf"
+    placement = await plan(ModelFiles(str(model), head=str(write_assistant(head, full_head=32))))
+    assert not placement.options.head and "key_length is 32" in placement.warnings[0]
 
 
 def test_drafters_are_told_from_models_by_name():
