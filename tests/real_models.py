@@ -12,6 +12,7 @@ from app.hub.store import Hub
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text(encoding="utf-8"))
 VISION_SOURCE = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B:Q4_0"
 # The environment with the `convert` extra, which the Makefile creates.
 CONVERT_PYTHON = Path(os.environ.get("CONVERT_VENV", ".venv-convert")).absolute() / "bin/python"
@@ -35,6 +36,10 @@ def vision_model():
 
 def tool_model():
     return _fetch_with_extra(GRANITE)
+
+
+def experts_model():
+    return _fetch_with_extra(GRANITE_MOE)
 
 
 def reasoning_model():

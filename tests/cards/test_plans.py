@@ -30,6 +30,15 @@ async def test_a_mixture_keeps_all_attention_and_its_cache_on_the_card(tmp_path)
     assert "Experts go to the CPU first" in placement.reasons["layers"]
 
 
+async def test_a_cache_of_experts_fills_the_card_and_costs_no_context(tmp_path):
+    placement = await plan(tmp_path, MIXTURE, "12 GB", moe_cache_size="max")
+    options, used = placement.options, bytes_by_device(placement.memory)
+    assert (options.cpu_moe_layers, options.context, options.micro_batch_size) == (48, 32768, 2048)
+    assert options.moe_cache_size > 5.5 * GIB and used["CPU"] > 16 * GIB
+    assert 10.4 < used["RPC0"] / GIB <= 10.5
+    assert [use.bytes for use in placement.memory if use.kind == "kv_cache"] == [3 * GIB]
+
+
 async def test_window_layers_leave_room_for_a_long_context(tmp_path):
     placement = await plan(tmp_path, "Gemma 3 27B (windows)", "24 GB")
     assert placement.options.context >= 65536 and not placement.degraded

@@ -2,18 +2,21 @@
 
 import tempfile
 from collections import Counter, defaultdict
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
 
 import llama_cpp
 import numpy as np
+from msgspec import structs
 
 from app.core.events import Delta, Failed, Finished, Scheduled
 from app.engine.request import RequestBuilder
 from app.llama.samplers import LlamaSamplers
 from app.worker.worker import Worker
+from tests.fakes.rpc import RpcServer
+from tests.llama.expert_cache import counting_experts
 from tests.reuse.probes import seeded_timings, watching
 from tests.reuse.reference import Reference
 from tests.reuse.traffic import POISON, Traffic
@@ -36,8 +39,13 @@ class Verdict:
 
 
 def judge(scenario, models, device=None):
-    with tempfile.TemporaryDirectory() as spill:
+    with tempfile.TemporaryDirectory() as spill, ExitStack() as stack:
         spec = scenario.spec(models, Path(spill), device)
+        if spec.options.moe_cache_size and not device:
+            # A cache of experts needs a GPU, and this one is as exact as the CPU.
+            remote = {"rpc_servers": (stack.enter_context(RpcServer()).address,), "gpu_layers": -1}
+            options = structs.replace(spec.options, devices=("RPC0",), **remote)
+            spec = structs.replace(spec, options=options)
         # The CPU looks up Gemma's activation function in a table of half precision.
         precision = "f16" if scenario.model.startswith("window") else spec.options.cache_type_k
         run = _Run(spec, Verdict(precision="gpu" if device else precision))
@@ -176,12 +184,15 @@ class _Run:
         worker = self._worker
         worker.shut_down()
         self._take_events()
-        if worker._head:
+        if self._spec.files.head:
+            worker._head.close()
+        elif worker._head:
             llama_cpp.llama_free(worker._head.context)
         if projector := worker._tokenizer._projector:
             llama_cpp.mtmd_cpp.mtmd_free(projector.handle)
-        for model in worker._models:
-            model.close()
+        with counting_experts(self.counts):
+            for model in worker._models:
+                model.close()
 
     def _submit(self, asked):
         tokens, parts = self._worker._tokenizer.prompt(asked.job.prompt)

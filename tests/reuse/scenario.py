@@ -10,6 +10,7 @@ from app.config.model import ModelSettings
 from app.core.loading import Adapter, EngineOptions, LoadSpec, ModelFiles, SpillStore
 from app.core.probing import ModelTraits
 from app.pool.placement.sizing import Sizing
+from tests.fakes.assistant_models import write_assistant, write_gemma4
 from tests.fakes.head_models import write_head_model
 from tests.fakes.tiny_models import poison, write_lora, write_projector, write_tiny_model
 from tests.reuse.traffic import POISON
@@ -18,6 +19,7 @@ _tiny = partial(write_tiny_model, context=8192)
 MODELS = {
     "attention": _tiny,
     "experts": partial(_tiny, kind="moe"),
+    "cached_experts": partial(_tiny, kind="moe"),
     "window_128": partial(_tiny, kind="sliding_window", window=128),
     "window_1024": partial(_tiny, kind="sliding_window", window=1024),
     "recurrent": partial(_tiny, kind="recurrent"),
@@ -25,6 +27,8 @@ MODELS = {
     "hybrid_window": partial(_tiny, kind="hybrid_window", window=128, layers=4),
     "head": partial(write_head_model, architecture="glm4moe"),
     "hybrid_head": partial(write_head_model, architecture="qwen35"),
+    "sparse_head": partial(write_head_model, architecture="qwen4exp"),
+    "window_assistant": write_gemma4,
 }
 # Each has the longest context that it is drawn with. The first two are the planner's defaults.
 SIZES = {
@@ -35,6 +39,9 @@ SIZES = {
     "small": (768, {"batch_size": 256, "micro_batch_size": 64}),
 }
 _ADAPTABLE = {"attention": "plain", "window_128": "sliding_window", "hybrid": "hybrid"}
+# Rounding would now and then change these models' choice of experts or cells, and so a whole row.
+_EXACT = ("experts", "cached_experts", "sparse_head")
+_EXPERT_BYTES = 3 * 128 * 64 * 4
 _TRAITS = ModelTraits(
     architecture="", parameters=0, quantization="", trained_context=8192, layer_bytes=()
 )
@@ -73,8 +80,10 @@ class Scenario:
             path = models / f"{self.model}.lora"
             adapters = (Adapter("x", _write(path, write_lora, _ADAPTABLE[self.model])),)
         draft = random.choice([None, None, None, "attention", "window_128"])
+        has_side_file = options.head == "side_file"
+        head = _write(models / "assistant.gguf", write_assistant) if has_side_file else None
         return LoadSpec(
-            files=ModelFiles(self._model(models, self.model), projector),
+            files=ModelFiles(self._model(models, self.model), projector, head),
             options=options,
             engine=EngineOptions(
                 max_idle_prefixes=random.choice([None, None, None, 1]),
@@ -89,8 +98,7 @@ class Scenario:
         context, batches = SIZES[self.sizes]
         if self.model == "window_1024":
             context = max(context, 2048)
-        # Rounding would send a token to another expert now and then, which changes its whole row.
-        is_exact = self.model == "experts" or random.random() < 0.4
+        is_exact = self.model in _EXACT or random.random() < 0.4
         cache_type = "f32" if is_exact else "f16"
         settings = ModelSettings(
             source="any.gguf",
@@ -105,8 +113,17 @@ class Scenario:
         )
         options = Sizing(_TRAITS, settings, cores=1).sizes_to_try(gpu=self.sizes != "cpu")[0]
         if self.model.endswith("head"):
-            snapshots = random.choice([0, 1, 3, 3]) * (self.model == "hybrid_head")
+            snapshots = random.choice([0, 1, 3, 3]) * (self.model != "head")
             options = replace(options, head="model_file", state_snapshots=snapshots)
+        if self.model == "window_assistant":
+            options = replace(options, head="side_file")
+        if self.model == "cached_experts":
+            # It holds 4 to 7 of the 8 experts. llama.cpp adds a slot, and two for the CPU's share.
+            share = random.choice([0, 0.5, 1])
+            size = (random.randint(4, 7) + 1 + 2 * bool(share)) * _EXPERT_BYTES
+            options = replace(
+                options, cpu_moe_layers=-1, moe_cache_size=size, moe_cache_cpu_share=share
+            )
         return options
 
     def _model(self, folder, name):

@@ -19,6 +19,7 @@ from tests.reuse.scenario import MODELS, Scenario
 SEEDS = {
     "attention": "gpu-1 small-1 small-2 small-4 small-6 small-7 small-12",
     "experts": "cpu-1 small-4 small-6 small-8 small-12",
+    "cached_experts": "small-4 small-6 small-8",
     "window_128": "gpu-6 gpu-7 cpu-10 small-1 small-4 small-6 small-8",
     "window_1024": "gpu-6 host_experts-3 small-8 small-9 small-12",
     "recurrent": "cpu-1 small-5 small-8 small-11 small-12",
@@ -26,6 +27,8 @@ SEEDS = {
     "hybrid_window": "cpu-3 small-2 small-4 small-11 small-15",
     "head": "cpu-1 small-3 small-4 small-10 small-14",
     "hybrid_head": "gpu-1 small-3 small-4 small-8 small-9 small-14",
+    "sparse_head": "small-3 small-4 small-6",
+    "window_assistant": "small-1 small-4 small-6",
 }
 # What must have happened, or a pass would prove nothing about it.
 EVERYWHERE = (
@@ -36,6 +39,7 @@ EVERYWHERE = (
 BESIDES = {
     "attention": "ragged_passes images",
     "experts": "ragged_passes",
+    "cached_experts": "ragged_passes expert_hits expert_misses experts_left_to_the_cpu",
     "window_128": "ragged_passes images checkpoints_restored window_trims",
     "window_1024": "ragged_passes checkpoints_restored",
     "recurrent": "ragged_passes checkpoints_restored backups",
@@ -43,6 +47,8 @@ BESIDES = {
     "hybrid_window": "checkpoints_restored backups window_trims",
     "head": "ragged_passes drafts_of_mtp",
     "hybrid_head": "ragged_passes drafts_of_mtp checkpoints_restored backups rollbacks",
+    "sparse_head": "ragged_passes drafts_of_mtp checkpoints_restored backups rollbacks",
+    "window_assistant": "ragged_passes drafts_of_mtp checkpoints_restored",
 }
 
 
@@ -68,7 +74,7 @@ def test_every_row_is_that_of_one_uncached_pass(models, model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", ["attention", "window_128", "hybrid_head"])
+@pytest.mark.parametrize("model", ["attention", "window_128", "hybrid_head", "window_assistant"])
 def test_the_same_holds_on_a_gpu(models, model):
     devices = Devices(PoolSettings())
     asyncio.run(devices.discover())

@@ -15,6 +15,11 @@ def shortfalls(fit: Fit, candidate: PlacementOption) -> list[str]:
             f"Only {options.gpu_layers} of {sizing.traits.layers} layers fit on the GPU, and the "
             "rest run far slower on the CPU. Free some memory, or try a smaller quantisation."
         )
+    elif _lost_experts(fit, candidate) and options.moe_cache_size:
+        lost.append(
+            "The experts do not all fit on the GPU, which caches some of them. Try a smaller "
+            f"quantisation, or accept this by setting `cpu_moe_layers = {options.cpu_moe_layers}`."
+        )
     elif _lost_experts(fit, candidate):
         lost.append(
             f"The experts of {options.cpu_moe_layers} layers do not fit on the GPU, and run on the "
