@@ -18,7 +18,12 @@ from app.pool.placement.search import largest
 _STEPS_PER_LAYER = 8
 # The shares that llama.cpp's own tuning script times.
 _CPU_SHARES = (0.0, 0.5, 0.95)
-_TIMED = {"moe_cache_size": "a cache", "pin_experts": "pinning", "mtp_head": "its MTP head"}
+_TIMED = {
+    "moe_cache_size": "a cache",
+    "moe_cache_cpu_share": "the CPU's share of misses",
+    "pin_experts": "pinning",
+    "mtp_head": "its MTP head",
+}
 
 
 async def fill_cache(fit: Fit, candidate: PlacementOption) -> PlacementOption:
@@ -146,7 +151,7 @@ def expert_reasons(
     reasons = {"experts": cache, "pinning": pinning}
     if names := [name for key, name in _TIMED.items() if any(key in each for each in layouts)]:
         reasons["tuning"] = (
-            "With experts on the host, `corral tune` is likely to pay. It times these: "
+            "With experts on the host, `corral tune` is likely to pay. It times: "
             f"{', '.join(names)}."
         )
     return reasons

@@ -114,7 +114,7 @@ async def test_every_alternative_can_be_planned_on_top_of_the_others():
         seen.add((await place({"CUDA0": 1000}, head, **chosen))[1].options)
     assert len(seen) == 1 + len(layouts) == 6
     tuning = expert_reasons(fit, candidate, layouts)["tuning"]
-    assert "`corral tune`" in tuning and "a cache, pinning, its MTP head" in tuning
+    assert all(word in tuning for word in ("`corral tune`", "cache", "share", "pinning", "head"))
 
 
 @pytest.mark.parametrize(
