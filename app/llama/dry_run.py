@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from math import ceil
 from pathlib import Path
@@ -12,7 +12,7 @@ import llama_cpp
 from llama_cpp import mtmd_cpp
 from msgspec.structs import replace
 
-from app.core.devices import merge_memory
+from app.core.devices import bytes_by_device, merge_memory
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse, ModelFiles
 from app.core.probing import ModelTraits, Project
@@ -67,6 +67,8 @@ def inspect(files: ModelFiles) -> ModelTraits:
             trained_context=llama_cpp.llama_model_n_ctx_train(model),
             layer_bytes=_layer_bytes(tensors, blocks),
             expert_bytes=_layer_bytes(experts, blocks) if experts else (),
+            experts=_count(model, "expert_count"),
+            active_experts=_count(model, "expert_used_count"),
             causal=not (llama_cpp.llama_model_has_encoder(model) or bidirectional),
             pooling=_POOLING.get(handles.metadata(model, f"{architecture}.pooling_type")),
             has_rank_head="cls.weight" in tensors or "cls.output.weight" in tensors,
@@ -92,24 +94,55 @@ def project(request: Project) -> tuple[MemoryUse, ...]:
         with _context(model, options) as context:
             uses = memory.breakdown(context, options)
             lanes = lane_options(context, options, request.adapters)
+            head = _head_memory(model, context, files, options) if options.head else ()
         uses += on_demand_credit(files.model, handles.architecture(model), options)
         for lane in lanes:
             uses += memory.without_weights(_breakdown(model, lane))
-        head = _head_memory(model, files, options) if options.head else ()
+        cached = _expert_cache(model, options, uses) if options.moe_cache_size else ()
     for adapter in request.adapters:
         _tensor_sizes(adapter)
     uses += memory.adapter_memory(request.adapters, uses)
     if files.projector:
         uses += projector_memory(files.projector, options)
     if request.draft:
-        _tensor_sizes(request.draft)
+        if head_files.is_only_a_head(_tensor_sizes(request.draft)):
+            raise ModelLoadError(
+                f"`draft_source` is {request.draft}, which is an MTP head. Give it a name that "
+                "starts with mtp-."
+            )
         with _model(request.draft, options.for_draft()) as draft:
             uses += _breakdown(draft, options.for_draft())
-    return merge_memory(uses + head)
+    return merge_memory(uses + head + cached)
+
+
+def expert_cache(
+    path: str, options: LoadOptions, uses: Iterable[MemoryUse]
+) -> tuple[MemoryUse, ...]:
+    """`_expert_cache` for a model that is loaded, and has these `uses`."""
+    with _model(path, options) as model:
+        return _expert_cache(model, options, uses)
+
+
+def _expert_cache(
+    model: llama_cpp.llama_model_p, options: LoadOptions, uses: Iterable[MemoryUse]
+) -> tuple[MemoryUse, ...]:
+    """llama.cpp counts a cache of experts as KV cache. These uses move it to the weights."""
+    without = _breakdown(model, replace(options, moe_cache_size=0))
+    ours, others = (
+        bytes_by_device(use for use in each if use.kind == "kv_cache") for each in (uses, without)
+    )
+    return tuple(
+        use
+        for device, size in (ours - others).items()
+        for use in (MemoryUse(device, "weights", size), MemoryUse(device, "kv_cache", -size))
+    )
 
 
 def _head_memory(
-    model: llama_cpp.llama_model_p, files: ModelFiles, options: LoadOptions
+    model: llama_cpp.llama_model_p,
+    context: llama_cpp.llama_context_p,
+    files: ModelFiles,
+    options: LoadOptions,
 ) -> tuple[MemoryUse, ...]:
     hidden, own = hidden_state_memory(model, options), options.for_head()
     if options.head == "model_file":
@@ -118,7 +151,8 @@ def _head_memory(
     tensors = _tensor_sizes(files.head)
     with _model(files.head, own) as head:
         head_files.check_match(model, head, tensors)
-        return (hidden, *_breakdown(head, own))
+        with _context(head, own, context) as drafting:
+            return (hidden, *memory.breakdown(drafting, own))
 
 
 @contextmanager
@@ -141,10 +175,12 @@ def _model(path: str, options: LoadOptions, advice: str = "") -> Iterator[llama_
 
 @contextmanager
 def _context(
-    model: llama_cpp.llama_model_p, options: LoadOptions
+    model: llama_cpp.llama_model_p,
+    options: LoadOptions,
+    drafts_for: llama_cpp.llama_context_p | None = None,
 ) -> Iterator[llama_cpp.llama_context_p]:
     shortlister = LlamaShortlister.of(model, options)
-    context = handles.open_context(model, options, shortlister)
+    context = handles.open_context(model, options, shortlister, drafts_for)
     try:
         yield context
     finally:
@@ -172,6 +208,12 @@ def _sequence_bytes(model: llama_cpp.llama_model_p, *, full_windows: bool) -> in
         return sum(use.bytes for use in uses if use.kind == "kv_cache")
 
     return (cache_bytes(1 + added) - cache_bytes(1)) // added
+
+
+def _count(model: llama_cpp.llama_model_p, key: str) -> int:
+    """0 if the number differs by layer, since llama.cpp does not show arrays."""
+    count = handles.metadata(model, f"{handles.architecture(model)}.{key}")
+    return int(count) if count.isdigit() else 0
 
 
 def _sampling(model: llama_cpp.llama_model_p) -> tuple[tuple[str, str], ...]:

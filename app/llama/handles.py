@@ -46,8 +46,12 @@ def open_context(
     model: llama_cpp.llama_model_p,
     options: LoadOptions,
     shortlister: LlamaShortlister | None = None,
+    drafts_for: llama_cpp.llama_context_p | None = None,
 ) -> llama_cpp.llama_context_p:
+    """A head may read the cache of the context that it `drafts_for`, which must outlive it."""
     params = context_params(options)
+    if drafts_for:
+        params.ctx_other = drafts_for
     if shortlister:
         shortlister.attach(params)
     context: llama_cpp.llama_context_p | None

@@ -20,7 +20,11 @@ class LoadedModel:
     """Owns llama.cpp's handles for the weights and the context, and knows their limits."""
 
     def __init__(
-        self, path: str, options: LoadOptions, progress: Callable[[float], None] | None = None
+        self,
+        path: str,
+        options: LoadOptions,
+        progress: Callable[[float], None] | None = None,
+        drafts_for: "LoadedModel | None" = None,
     ) -> None:
         def report(fraction: float, _: object) -> bool:
             if progress:
@@ -33,7 +37,7 @@ class LoadedModel:
         self._params.progress_callback = llama_cpp.llama_progress_callback(report)
         with handles.allocating():
             self.handle = handle = handles.open_model(path, self._params)
-            self._open_context()
+            self._open_context(drafts_for.context if drafts_for else None)
         self.architecture = handles.architecture(handle)
         if has_repacked_weights(self.context) and not options.mlock:
             release_pages(path)
@@ -81,9 +85,9 @@ class LoadedModel:
             self.context, min(single, most or single), min(batch, most or batch)
         )
 
-    def _open_context(self) -> None:
+    def _open_context(self, drafts_for: llama_cpp.llama_context_p | None = None) -> None:
         self.shortlister = LlamaShortlister.of(self.handle, self.options)
-        self.context = handles.open_context(self.handle, self.options, self.shortlister)
+        self.context = handles.open_context(self.handle, self.options, self.shortlister, drafts_for)
 
     def _read_context(self) -> None:
         context, options = self.context, self.options
