@@ -21,7 +21,7 @@ _INLINE_CANDIDATES = 2048
 
 
 class ClassifyBody(Body):
-    """Prompts to classify, and optionally the labels to choose among."""
+    """Prompts to classify, as `input`, `prompt` or `prompts`, and any labels to choose among."""
 
     model_config = example(
         input=["Review: Loved it. Sentiment:"], labels=[" positive", " negative"]
@@ -34,7 +34,7 @@ class ClassifyBody(Body):
     )
     top_logprobs: TopLogprobs = 5
     apply_template: bool = Field(False, description="Send each prompt as a user's chat message.")
-    cache_salt: str = Field("", max_length=1024)
+    cache_salt: str = Field("", max_length=1024, description="Only equal salts share prefixes.")
 
     @field_validator("labels")
     @classmethod
@@ -69,7 +69,10 @@ class ClassifyReply(TypedDict):
 async def classify(
     body: ClassifyBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> Response:
-    """Gives each prompt's next token and its labels' probabilities, all in one batch."""
+    """Gives each prompt's next token and its labels' probabilities, all in one batch.
+
+    Usage counts a prompt once more for each label, mostly as cached tokens.
+    """
     asked = ClassifyRequest(
         model=body.model,
         prompts=[body.input] if isinstance(body.input, str) else body.input,

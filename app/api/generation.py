@@ -109,9 +109,9 @@ class GenerationFields(Body, SamplingFields):
     }
 
     model: str | None = Field(None, description="An id or alias. Leave it out for the default.")
-    stream: bool = False
+    stream: bool = Field(False, description="Send the reply as server-sent events.")
     stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1)
+    n: int = Field(1, ge=1, description="Choices. They share one prefill, which usage counts once.")
     n_cmpl: int | None = Field(None, ge=1, description="llama-server's `n`.")
     mirostat_mode: Literal[0, 1, 2] | None = Field(None, description="Another `mirostat`.")
     logit_bias: dict[_BiasedText | Count, Annotated[float, Field(ge=-100, le=100)]] = Field(
@@ -125,16 +125,16 @@ class GenerationFields(Body, SamplingFields):
     max_completion_tokens: TokenLimit | None = Field(None, description="Overrides `max_tokens`.")
     n_predict: TokenLimit | None = Field(None, description="llama-server's `max_tokens`.")
     min_tokens: Count = Field(0, description="The reply cannot end before this many tokens.")
-    stop: str | Strings = []
-    stop_token_ids: TokenIds = []
-    ignore_eos: bool = False
-    max_duration_secs: float | None = Field(None, gt=0, description="A wall-clock limit.")
-    context_shift: bool = Field(False, description="Drop older tokens when the context is full.")
+    stop: str | Strings = Field([], description="Texts that end the reply, and are not sent.")
+    stop_token_ids: TokenIds = Field([], description="Tokens that end the reply.")
+    ignore_eos: bool = Field(False, description="Never sample an end token.")
+    max_duration_secs: float | None = Field(None, gt=0, description="It leaves out any load.")
+    context_shift: bool = Field(False, description="Drop the older half of a full context.")
     n_keep: int = Field(0, ge=-1, lt=2**31, description="Tokens a shift keeps; -1 is the prompt.")
     min_chunk_tokens: int = Field(1, ge=1, description="The fewest tokens in a streamed chunk.")
 
-    response_format: ResponseFormat | None = None
-    json_schema: dict[str, Any] | None = None
+    response_format: ResponseFormat | None = Field(None, description="Send one constraint at most.")
+    json_schema: dict[str, Any] | None = Field(None, description="A bare schema for the reply.")
     grammar: str = Field("", description="A GBNF grammar.")
     grammar_root: str = Field("root", description="The rule that `grammar` starts from.")
     regex: str = Field("", description="A pattern that the whole reply matches.")

@@ -33,12 +33,14 @@ class RerankBody(TruncationFields):
     }
 
     model: str | None = None
-    query: str
+    query: str = Field(description="The text that the documents are ranked against.")
     documents: list[str | Document] = Field(
-        fail_fast=True, validation_alias=AliasChoices("documents", "texts")
+        fail_fast=True,
+        validation_alias=AliasChoices("documents", "texts"),
+        description="Sent as `texts`, they get a bare list of `{index, score}` in reply.",
     )
     top_n: int = Field(0, ge=0, description="Return only this many of the best; 0 returns all.")
-    return_documents: bool = False
+    return_documents: bool = Field(False, description="Add each result's `document`.")
     max_tokens_per_doc: Count = Field(0, description="Cut each document to this; 0 sets no limit.")
     max_tokens_per_query: Count = Field(0, description="Cut the query to this; 0 sets no limit.")
     max_chunks_per_doc: Count = Field(
@@ -88,7 +90,10 @@ class RerankReply(TypedDict):
 async def rerank(
     body: RerankBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> Response:
-    """Orders documents by their relevance to a query, the best first."""
+    """Orders documents by their relevance to a query, the best first.
+
+    Truncation cuts the document, and also cuts to half of the room a query that would fill it.
+    """
     texts = [each if isinstance(each, str) else each["text"] for each in body.documents]
     job = Rerank(query=body.query, documents=texts, truncation=body.to_truncation())
     ranking = await while_connected(request.receive, service.rerank(body.model, job, caller))

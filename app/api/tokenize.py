@@ -56,7 +56,10 @@ class TokenOptions(Body):
 
 
 class TokenizeBody(ConversationFields, TokenOptions):
-    """A text or a conversation to tokenise. Send one of `prompt`, `content` and `messages`."""
+    """A text or a conversation to tokenise. Send one of `prompt`, `content` and `messages`.
+
+    `add_special` is another name for `add_special_tokens`. An image appears as negative ids.
+    """
 
     model_config = example(prompt="Hello, world.")
     unsupported = {"chat_template": Unsupported("Set it in the model's configuration.")}
@@ -113,7 +116,7 @@ class DetokenizeBody(Body):
     model_config = example(tokens=[100, 200])
 
     model: str | None = None
-    tokens: TokenIds
+    tokens: TokenIds = Field(description="Ids in the model's vocabulary.")
 
 
 class TokenPiece(TypedDict):

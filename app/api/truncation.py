@@ -14,7 +14,7 @@ class TruncationFields(Body):
     truncate: bool | Literal["NONE", "START", "END"] | None = Field(
         None,
         validation_alias=AliasChoices("truncate", "truncation"),
-        description="Cut input that is too long, instead of refusing it. Cohere names the side.",
+        description="Cut input that is too long. Cohere names the side. Also `truncation`.",
     )
     truncate_prompt_tokens: int | None = Field(
         None, ge=-1, lt=2**31, description="Cut input to this many tokens; -1 is the context."
@@ -22,7 +22,7 @@ class TruncationFields(Body):
     truncation_side: Literal["left", "right", "Left", "Right"] = Field(
         "right",
         validation_alias=AliasChoices("truncation_side", "truncation_direction"),
-        description="The side that is cut off.",
+        description="The side that is cut off. Also `truncation_direction`.",
     )
 
     def to_truncation(self) -> Truncation:

@@ -14,7 +14,11 @@ class PromptTokensDetails(TypedDict):
 
 
 class CompletionTokensDetails(TypedDict):
-    """How many of the generated tokens were reasoning, and how much of a prediction came true."""
+    """How many of the generated tokens were reasoning, and how much of a prediction came true.
+
+    Predicted tokens are accepted if the reply has them in runs of three or more. Rejected ones are
+    not counted as completion tokens.
+    """
 
     reasoning_tokens: int
     accepted_prediction_tokens: int

@@ -12,7 +12,7 @@ from app.api.tokenize import DetokenizeBody, TokenizeBody
 from app.service.telemetry import ReplyProfile, ReplyTimings
 from tests.api.wire import CHAT, COMPLETIONS, post, user
 
-MANUAL = Path(__file__).parents[2] / "docs" / "api.md"
+ROOT = Path(__file__).parents[2]
 BODIES = (
     ChatCompletionBody, CompletionBody, EmbeddingBody, RerankBody, ClassifyBody, TokenizeBody,
     DetokenizeBody,
@@ -24,10 +24,39 @@ def openapi(scripted):
     return scripted.http.get("/openapi.json").json()
 
 
-def test_the_manual_names_every_field():
-    fields = {name for body in BODIES for name in (*body.model_fields, *body.unsupported)}
-    fields |= {*ReplyProfile.__annotations__, *ReplyTimings.__annotations__}
-    assert fields - set(re.findall(r"`(\w+)`", MANUAL.read_text())) == set()
+def quoted(text):
+    return set(re.findall(r"`(\w+)`", text))
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_every_field_is_explained_in_the_schema_the_manual_or_the_example_config(openapi, body):
+    schemas = openapi["components"]["schemas"]
+    explained = {
+        name
+        for name, field in schemas[body.__name__]["properties"].items()
+        if "description" in field or "description" in schemas.get(referent(field), ())
+    }
+    explained |= quoted(str(schemas[body.__name__]))
+    for page in ("api.md", "chat.md"):
+        explained |= quoted((ROOT / "docs" / page).read_text())
+    defaults = (ROOT / "config.example.toml").read_text().partition("[models.chat.defaults]")[2]
+    explained |= set(re.findall(r"^#(\w+) =", defaults, re.MULTILINE))
+    assert set(body.model_fields) - explained == set()
+
+
+def referent(field):
+    return field.get("$ref", "").rpartition("/")[2]
+
+
+def test_the_manual_names_every_refused_field():
+    refused = {name for body in BODIES for name in body.unsupported}
+    assert refused - quoted((ROOT / "docs" / "api.md").read_text()) == set()
+
+
+@pytest.mark.parametrize("reply", [ReplyProfile, ReplyTimings])
+def test_the_schema_lists_every_timing(openapi, reply):
+    listed = openapi["components"]["schemas"][reply.__name__]["properties"]
+    assert set(listed) == set(reply.__annotations__)
 
 
 @pytest.mark.parametrize(

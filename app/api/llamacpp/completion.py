@@ -89,7 +89,7 @@ class RawCompletionBody(ResultFields):
 
     model_config = example(prompt="The capital of France is", n_predict=8)
 
-    prompt: RawPrompts = Field(description="A text, token ids, a mix of both, or a list of those.")
+    prompt: RawPrompts = Field(description="A text, ids, a mix, `{prompt_string}`, or a list.")
 
     def to_request(self) -> CompletionRequest:
         request = self._request(to_prompts(self.prompt, "prompt"))

@@ -61,7 +61,7 @@ async def ollama_embed(body: OllamaEmbedBody, request: Request) -> Response:
 
 @router.post("/embeddings")
 async def ollama_embeddings(body: OllamaEmbeddingBody, request: Request) -> Response:
-    """Gives one text's vector, of unit length. A text that is too long is refused."""
+    """Gives one text's vector, of unit length. By default, one that is too long is refused."""
     vectors = await _embed(body, request, Embed(inputs=[body.prompt] if body.prompt else []), None)
     return json_response({"embedding": _floats(vectors[0]) if vectors else []})
 

@@ -62,9 +62,9 @@ class ChatCompletionBody(GenerationFields, ConversationFields):
         "suffix": Unsupported("Use /v1/completions.", harmless=("",)),
     }
 
-    logprobs: bool = False
+    logprobs: bool = Field(False, description="Score the tokens of the content.")
     top_logprobs: TopLogprobs = 0
-    prediction: Prediction | None = None
+    prediction: Prediction | None = Field(None, description="What the reply will mostly repeat.")
     verbose: bool = Field(False, description="Add the prompt to the reply, in `__verbose`.")
     reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] = Field(
         "auto", description="`none` leaves reasoning in the content, and `deepseek-legacy` in both."

@@ -69,7 +69,8 @@ class ThinkingFields(Body):
         validation_alias=AliasChoices(
             "thinking_budget", "thinking_token_budget", "thinking_budget_tokens"
         ),
-        description="The most tokens of reasoning; -1 sets no limit.",
+        description="The most tokens of reasoning; -1 sets no limit. "
+        "Its other names are `thinking_token_budget` and `thinking_budget_tokens`.",
     )
 
 
@@ -79,7 +80,7 @@ class ConversationFields(ThinkingFields):
     messages: list[ChatMessage] = Field(fail_fast=True)
     tools: list[FunctionTool] = Field([], fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | FunctionChoice | AllowedChoice = "auto"
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool = Field(True, description="False allows at most one call.")
     functions: list[FunctionDefinition] = Field(
         [], fail_fast=True, description="The older `tools`. The reply has `function_call`."
     )
@@ -89,7 +90,7 @@ class ConversationFields(ThinkingFields):
 
     chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template.")
     verbosity: Verbosity | None = Field(None, description="A variable for the template.")
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool = Field(True, description="Open a new turn for the assistant.")
     continue_final_message: bool | None = Field(
         None, description="By default a last assistant message with no tool calls is continued."
     )

@@ -35,15 +35,18 @@ class EmbeddingBody(TruncationFields):
 
     model: str | None = None
     input: Inputs | RawPrompts = Field(
-        validation_alias=AliasChoices("input", "content"), union_mode="left_to_right"
+        validation_alias=AliasChoices("input", "content"),
+        union_mode="left_to_right",
+        description="A text or a list. Sent as `content`, it gets llama-server's reply.",
     )
     # Its value is read as `input`. That it was sent asks for llama-server's shape.
     content: SkipJsonSchema[Any] = None
-    encoding_format: Literal["float", "base64"] = "float"
+    encoding_format: Literal["float", "base64"] = Field("float", description="How vectors come.")
     dimensions: int | None = Field(None, ge=1, description="Keep this many, and normalise again.")
     input_type: str | None = Field(
         None,
-        description="Adds the model's prefix for `search_query`, `search_document` or the like.",
+        description="Adds any prefix that the model has for `search_query`, `search_document`, "
+        "`classification`, `clustering`, `query`, `document` or `passage`.",
     )
     prompt_name: str | None = Field(
         None, description="Adds the model's prefix of this name. It overrides `input_type`."
