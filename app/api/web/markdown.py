@@ -10,7 +10,8 @@ from time import thread_time
 
 from fastapi import Response
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock, paragraph
+from markdown_it.rules_block import StateBlock, paragraph, table
+from markdown_it.rules_block.table import escapedSplit, getLine
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from markdown_it.utils import EnvType
@@ -38,6 +39,21 @@ _DEEPEST = 32
 _SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 # The page's own headings take the first two levels.
 _HEADINGS = {"h1": "h3", "h2": "h4", "h3": "h5", "h4": "h6", "h5": "h6"}
+# Scripts that put spaces between words. In others, such as Chinese, emphasis does touch letters.
+_LETTER = r"0-9A-Za-z\u00c0-\u04ff"
+# CommonMark would take characters out of these, though a model means every one.
+_VERBATIM = re.compile(
+    rf"""
+      \\\( .*? \\\) | \\\[ .*? \\\] | \$\$ .*? \$\$          # LaTeX
+    | \$ (?!\s) (?: (?!\*\*) [^$`\n] )+ (?<!\s) \$ (?!\d)    # $a_1 * b$, but not $5 or $6
+    | \\ (?![*_`|~\#$]) .?                                   # A backslash that escapes no markup
+    | (?<=[{_LETTER})\]]) \*+ (?=[{_LETTER}(\[])             # 2*3, x**2
+    | (?<=/) \* (?!\*) | \* (?=/) | (?<=/) \*\* (?=/)        # src/**/*.py, /* a */
+    | __ \w+ __                                              # __init__
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_FORMULA_ENDS = {"\\[": "\\]", "$$": "$$"}
 
 Element = tuple[str, dict[str, str], list["Element | str"]]
 Node = Element | str
@@ -162,6 +178,44 @@ def _flatten_deep_block(state: StateBlock, start: int, end: int, silent: bool) -
     return state.level + 2 >= state.md.options.maxNesting and paragraph(state, start, end, silent)
 
 
+def _verbatim(state: StateInline, silent: bool) -> bool:
+    if match := _VERBATIM.match(state.src, state.pos, state.posMax):
+        state.pending += "" if silent else match[0]
+        state.pos = match.end()
+    return bool(match)
+
+
+def _formula(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """In a displayed formula, a line such as `=` or `- b` starts no heading or list."""
+    closer = _FORMULA_ENDS.get(getLine(state, start).strip())
+    if closer and not silent:
+        line = start + 1
+        while line < end and not state.isEmpty(line) and state.sCount[line] >= state.blkIndent:
+            line += 1
+            if closer in getLine(state, line - 1):
+                break
+        state.push("paragraph_open", "p", 1).map = [start, line]
+        state.push("text", "", 0).content = state.getLines(start, line, state.blkIndent, False)
+        state.push("paragraph_close", "p", -1)
+        state.line = line
+    return bool(closer)
+
+
+def _whole_table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """A pipe in a cell, as in P(A|B), makes a row too long. Its last cell keeps the excess."""
+    first = len(state.tokens)
+    is_table = table(state, start, end, silent)
+    rows: dict[int, list[Token]] = {}
+    for token in state.tokens[first:]:
+        if token.type == "inline" and token.map:
+            rows.setdefault(token.map[0], []).append(token)
+    for line, cells in rows.items():
+        written = escapedSplit(getLine(state, line).strip().removeprefix("|"))
+        if any(written[len(cells) :]):
+            cells[-1].content = "|".join(written[len(cells) - 1 :]).removesuffix("|").strip()
+    return is_table
+
+
 class _Parser(MarkdownIt):
     """CommonMark with tables and strikethrough. HTML and links to anything but the web are text."""
 
@@ -170,6 +224,11 @@ class _Parser(MarkdownIt):
         self.enable(["table", "strikethrough"])
         # A link's definition could change a block that has settled.
         self.disable("reference")
+        # Like HTML's tags, its entities are what the model is writing about.
+        self.disable("entity")
+        self.inline.ruler.before("escape", "verbatim", _verbatim)
+        self.block.ruler.after("fence", "formula", _formula, {"alt": ["paragraph"]})
+        self.block.ruler.at("table", _whole_table, {"alt": ["paragraph"]})
         # Within these blocks, and tables, only the rules that can end them are tried at each line.
         self.block.ruler.before("table", "cost", _check_cost, {"alt": ["paragraph", "blockquote"]})
         self.block.ruler.after("cost", "flatten", _flatten_deep_block)

@@ -15,7 +15,7 @@ from tests.e2e.server import PATIENCE
 FRAGMENTS = (
     "\n", "\n", "\n\n", "\r\n", " ", "  ", "    ", "word", "- ", "1. ", "2", ".", "> ", "# ", "#",
     "```", "~~~", "*", "**", "`", "| a | b |\n", "|---|--:|", "|", "---", "===", "[a]", "<b>",
-    "(https://a.example)", ": https://a.example", "é😀",
+    "(https://a.example)", ": https://a.example", "é😀", "$$", "\\[", "\\]",
 )  # fmt: skip
 
 
@@ -61,6 +61,15 @@ def cut(text, size):
             "<ol{'start': '3'}><li>'a'<ul><li>'b'<pre>'c'</></></></></>",
         ),
         ("| a |\n|--:|", "<table><thead><tr><th{'class': 'right'}>'a'</></></></>"),
+        ("**a**(b) _c_", "<p>'**a**(b) '<em>'c'</></>"),
+        ("这是**重点**内容", "<p>'这是'<strong>'重点'</>'内容'</>"),
+        ("**a**/**b**", "<p><strong>'a'</>'/'<strong>'b'</></>"),
+        (r"\$5 or **$6**, \*a\*", "<p>'$5 or '<strong>'$6'</>', *a*'</>"),
+        ("$$\na\n$$\n*b*", "<p>'$$\\na\\n$$'</><p><em>'b'</></>"),
+        (
+            "| a |\n|---|\n| P(A|B) |",
+            "<table><thead><tr><th>'a'</></></><tbody><tr><td>'P(A|B)'</></></></>",
+        ),
         ("[a]() ![b]()", "<p>'a'' ''b'</>"),
         ("[a](https://a.example)", "<p><a{'href': 'https://a.example'}>'a'</></>"),
         ("![a](https://a.example)", "<p><a{'href': 'https://a.example'}>'Image: a'</></>"),
@@ -85,6 +94,23 @@ def test_it_reads_markdown(text, expected):
     ],
 )
 def test_html_and_other_links_stay_text(text):
+    assert whole(text) == [("p", {}, [text])]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2*3*4, (a+b)*(c+d)*e and x**2 + y**2",
+        "__init__.py and __name__",
+        "*args and **kwargs",
+        "src/**/*.py, a/*/b/*/c, /* a */ b /* c */",
+        r"\( x_1 *a* \_ \), \[ \{a\} \\ b \] and $a *b* c$",
+        "\\[\na\n=\n- b\n\\]",
+        r"\\host\share, C:\a\.git and \d+\.",
+        "&lt; and &amp;",
+    ],
+)
+def test_what_is_not_meant_as_markup_stays_as_it_was_written(text):
     assert whole(text) == [("p", {}, [text])]
 
 
