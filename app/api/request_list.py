@@ -49,6 +49,8 @@ class RequestSummary:
     finish_reason: str | None
     prompt_tokens: int
     cached_tokens: int
+    # While it is being prefilled, the share of its uncached tokens that ended passes have computed.
+    progress: float | None
     cache_miss: ReplyCacheMiss | None
     generated_tokens: int
     drafted_tokens: int
@@ -129,6 +131,8 @@ def _summarise(scope: Scope, created: float, outcome: Outcome) -> RequestSummary
     caller: Caller = scope["state"]["caller"]
     record = caller.record
     usage = record.usage or Usage()
+    phase = record.timeline.phase if outcome == "running" else None
+    uncached = max(usage.prompt_tokens - usage.cached_tokens, 1)
     return RequestSummary(
         id=caller.request_id,
         created=created,
@@ -136,12 +140,13 @@ def _summarise(scope: Scope, created: float, outcome: Outcome) -> RequestSummary
         key=caller.name,
         model=record.model,
         outcome=outcome,
-        phase=record.timeline.phase if outcome == "running" else None,
+        phase=phase,
         status=record.status,
         error=record.error,
         finish_reason=record.finish_reason,
         prompt_tokens=usage.prompt_tokens,
         cached_tokens=usage.cached_tokens,
+        progress=min(record.prefilled_tokens / uncached, 1) if phase == "prefill" else None,
         cache_miss=reply_cache_miss(record.cache_miss),
         generated_tokens=usage.generated_tokens,
         drafted_tokens=usage.drafted_tokens,

@@ -117,6 +117,8 @@ class RequestRecord:
     # Whom the client says that it asks for. Usage is recorded under it.
     user: str = ""
     usage: Usage | None = None
+    # Of the passes that did not reach the prompt's end.
+    prefilled_tokens: int = 0
     timings: Timings | None = None
     cache_miss: CacheMiss | None = None
     timeline: Timeline = field(default_factory=Timeline)

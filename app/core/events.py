@@ -127,6 +127,13 @@ class Scheduled(Struct, frozen=True, tag=True):
     ahead_tokens: int = 0
 
 
+class Prefilled(Struct, frozen=True, tag=True):
+    """A pass has computed this many more of the prompt's tokens, and others remain."""
+
+    job: int
+    tokens: int
+
+
 class PromptLogprobs(Struct, frozen=True, tag=True):
     """Scores from token `max(score_from, 1)` on: nothing predicts the first token."""
 
@@ -241,6 +248,7 @@ _ERRORS: dict[str, type[CorralError]] = {
 JobEvent = (
     Accepted
     | Scheduled
+    | Prefilled
     | PromptLogprobs
     | Delta
     | Vectors

@@ -6,6 +6,8 @@ from typing import Literal
 from app.core.loading import MemoryKind, Task
 
 State = Literal["unloaded", "downloading", "loading", "ready", "failed"]
+# The Hub's rate limit, the end of another model's load, or another model's eviction.
+Obstacle = Literal["hub", "turn", "room"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,6 +28,8 @@ class ModelStatus:
     pid: int | None
     # From 0 to 1, while downloading or loading.
     progress: float | None
+    # What holds up its download or load, if anything does.
+    waits_for: Obstacle | None
     # Why the last load failed or the last worker died; cleared by a successful load.
     error: str | None
     warnings: tuple[str, ...]
@@ -72,8 +76,10 @@ class ModelStatus:
     waiting: int
     # Background requests that wait, which `waiting` leaves out.
     deferred: int
+    is_prefilling: bool
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
-    # Counted since the model was added to the pool.
+    # Counted since the model was added to the pool. A pass counts once it has ended.
     prefilled_tokens: int
+    prefill_seconds: float
     generated_tokens: int

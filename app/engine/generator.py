@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from app.core.errors import CorralError, WorkerError
-from app.core.events import Delta, JobEvent, Occupancy, PromptLogprobs, Step
+from app.core.events import Delta, JobEvent, Occupancy, Prefilled, PromptLogprobs, Step
 from app.engine.completion import Completion
 from app.engine.lifecycle import Lifecycle, Owner
 from app.engine.pacing import Pacing
@@ -158,6 +158,8 @@ class Generator:
         for (request, completion), entry, row in zip(owners, batch.entries, rows, strict=True):
             sequence = completion.sequence
             if sequence in batch.silent:
+                if batch.is_prefill:
+                    self.events.append(Prefilled(request.id, len(entry.tokens)))
                 continue
             try:
                 if sequence.unscored is None:

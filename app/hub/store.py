@@ -72,6 +72,7 @@ class Hub:
         *,
         progress: Callable[[int, int], None] | None = None,
         converting: Callable[[], None] | None = None,
+        waiting: Callable[[float], None] | None = None,
         cancelled: threading.Event | None = None,
         refresh: bool = False,
     ) -> ModelFiles:
@@ -87,7 +88,7 @@ class Hub:
         cancelled = cancelled or threading.Event()
         try:
             request = self._request(source, refresh)
-            files = _fetch_in_child(request, cancelled, progress, converting).files
+            files = _fetch_in_child(request, cancelled, progress, converting, waiting).files
             assert files
             return files
         except SourceError as error:
@@ -234,6 +235,7 @@ def _fetch_in_child(
     cancelled: threading.Event,
     progress: Callable[[int, int], None] | None = None,
     converting: Callable[[], None] | None = None,
+    waiting: Callable[[float], None] | None = None,
 ) -> Fetched:
     """The request goes through a pipe, because it holds the token."""
     with subprocess.Popen(
@@ -260,6 +262,8 @@ def _fetch_in_child(
                             seconds,
                             request.source,
                         )
+                        if waiting:
+                            waiting(seconds)
                     case Converting() if converting:
                         converting()
                     case Fetched() as fetched:

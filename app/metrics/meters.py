@@ -72,7 +72,9 @@ class RequestMeter:
 class JobMeter:
     """Follows one job. It records the job's tokens, and tells its request's meter how it ended."""
 
-    __slots__ = ("_counts", "_generated", "_last_token", "_model", "_prompt", "_request")
+    __slots__ = (
+        "_counts", "_generated", "_is_scheduled", "_last_token", "_model", "_prompt", "_request",
+    )  # fmt: skip
 
     def __init__(
         self, model: ModelMetrics, keys: tuple[TokenCounts, ...], request: RequestMeter
@@ -83,6 +85,11 @@ class JobMeter:
         self._prompt = 0
         self._generated = 0
         self._last_token: float | None = None
+        self._is_scheduled = False
+
+    @property
+    def is_prefilling(self) -> bool:
+        return self._is_scheduled and self._last_token is None
 
     def for_jobs(self, count: int, *, is_last: bool = True) -> list["JobMeter"]:
         """Meters for this job and the others of its request, which count as one request."""
@@ -96,6 +103,7 @@ class JobMeter:
         elif isinstance(event, Accepted):
             self._prompt = event.prompt_tokens
         elif isinstance(event, Scheduled):
+            self._is_scheduled = True
             self._request.note_scheduled(event.at)
             self._model.used_ahead_tokens += event.ahead_tokens
         elif isinstance(event, Finished):

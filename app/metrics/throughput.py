@@ -27,7 +27,8 @@ class Throughput:
         self._seconds = self._seconds * kept + seconds
         self._updated = now
 
-    def rate(self, now: float) -> float:
-        if not self._seconds or now - self._updated > _STALE_SECONDS:
+    def rate(self, now: float, *, is_busy: bool = False) -> float:
+        """A pass is reported only at its end, so the last rate stands for as long as one runs."""
+        if not self._seconds or (now - self._updated > _STALE_SECONDS and not is_busy):
             return 0.0
         return self._tokens / self._seconds

@@ -25,7 +25,7 @@ from app.core.errors import CorralError, OverloadedError, UnavailableError
 from app.core.fairness import current_tenant
 from app.core.loading import MemoryUse, ModelInfo
 from app.core.prompt_log import PromptLog
-from app.core.status import State
+from app.core.status import Obstacle, State
 from app.hub.store import Hub
 from app.metrics.model_metrics import EvictionReason
 from app.metrics.registry import Metrics
@@ -124,6 +124,8 @@ class PoolEntry:
         self.exiting: asyncio.Task[None] | None = None
         # Gives the fraction of the download or the load that is done.
         self.progress: Callable[[], float] | None = None
+        # Set by the loader while other models hold up its load.
+        self.waits_for: Obstacle | None = None
         # While its load waits for people to leave other models, this wakes that load.
         self.standing_back: asyncio.Event | None = None
         self.failures = Failures(model, self.metrics)
@@ -259,7 +261,7 @@ class PoolEntry:
         self._unload(crashed=True)
 
     def _load_ended(self, _: asyncio.Task[None]) -> None:
-        self._loading = self.progress = None
+        self._loading = self.progress = self.waits_for = None
         if self.state in ("downloading", "loading"):
             self._enter("unloaded")
         self._advance()

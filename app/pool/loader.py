@@ -165,6 +165,8 @@ class Loader:
         self, entry: PoolEntry, sources: Sources, shrink: bool, may_evict: bool
     ) -> ModelInstance | None:
         """Load the model, unless it must first wait for its turn to evict, or for a busy victim."""
+        if self._load_lock.is_held:
+            entry.waits_for = "turn"
         async with self._load_lock.hold(entry.demand.waiting_tenants):
             worker: WorkerClient | None = None
             began, swapped = 0.0, False
@@ -173,6 +175,7 @@ class Loader:
                     files = FileStamps(sources, entry.settings)
                     await self._require_written(entry, sources, files)
                     placement, need, victims = await self._decide(entry, sources, shrink)
+                    entry.waits_for = "room" if victims else None
                     if victims and not (may_evict and self._may_swap(entry, victims)):
                         return None
                     if not worker:

@@ -75,6 +75,7 @@ class Fetcher:
         self._model = model
         # It is kept so that loading the model again asks the Hub nothing.
         self._fetched: Sources | None = None
+        self.waits_for_hub = False
 
     async def fetch(self, on_download: Callable[[Callable[[], float]], None]) -> Sources:
         """If files are missing, `on_download` is given a function that reports the progress."""
@@ -85,9 +86,12 @@ class Fetcher:
 
         def report(done: int, total: int) -> None:
             nonlocal fraction
-            fraction = done / total if total else 0.0
+            fraction, self.waits_for_hub = done / total if total else 0.0, False
 
-        fetch = partial(self._hub.fetch, progress=report, cancelled=cancelled)
+        def wait(_seconds: float) -> None:
+            self.waits_for_hub = True
+
+        fetch = partial(self._hub.fetch, progress=report, waiting=wait, cancelled=cancelled)
         # A download can take hours, and requests need the event loop's few threads.
         loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "fetch")
         try:
@@ -97,6 +101,7 @@ class Fetcher:
             return self._fetched
         finally:
             cancelled.set()
+            self.waits_for_hub = False
             thread.shutdown(wait=False)
 
     async def local_sources(self) -> Sources | None:

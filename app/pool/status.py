@@ -29,12 +29,14 @@ def status_of(entry: PoolEntry, facts: ModelFacts | None) -> ModelStatus:
     running_background = min(occupancy.background, background)
     running_people = min(occupancy.running - occupancy.background, jobs - background)
     state: State = "ready" if entry.state == "draining" else entry.state
+    is_prefilling = instance.worker.is_prefilling if instance else False
     now = time.monotonic()
     return ModelStatus(
         id=entry.id,
         state="unloaded" if entry.standing_back else state,
         pid=instance.worker.pid if instance else None,
         progress=entry.progress() if entry.progress else None,
+        waits_for="hub" if entry.fetcher.waits_for_hub else entry.waits_for,
         error=entry.failures.message,
         warnings=tuple(instance.placement.warnings) if instance else (),
         aliases=settings.aliases,
@@ -63,9 +65,11 @@ def status_of(entry: PoolEntry, facts: ModelFacts | None) -> ModelStatus:
         running=running_people + running_background,
         waiting=jobs - background - running_people + entry.demand.waiting("person"),
         deferred=background - running_background + entry.demand.waiting("background"),
-        prefill_tokens_per_second=entry.metrics.prefill.rate(now),
+        is_prefilling=is_prefilling,
+        prefill_tokens_per_second=entry.metrics.prefill.rate(now, is_busy=is_prefilling),
         decode_tokens_per_second=entry.metrics.decode.rate(now),
         prefilled_tokens=entry.metrics.prefill.total_tokens,
+        prefill_seconds=entry.metrics.prefill.total_seconds,
         generated_tokens=entry.metrics.tokens.generated,
     )
 

@@ -10,6 +10,7 @@ from app.core.events import (
     Delta,
     Finished,
     JobEvent,
+    Prefilled,
     PromptLogprobs,
     Scheduled,
     StopReason,
@@ -111,6 +112,8 @@ class ReplyProcessor:
                 self._record.note_scheduled(event)
                 self._cached_tokens += event.cached_tokens
                 self._record_usage()
+            case Prefilled():
+                self._record.prefilled_tokens += event.tokens
             case PromptLogprobs():
                 self._prompt_logprobs[index] += event.logprobs
             case Finished():

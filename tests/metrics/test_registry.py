@@ -138,6 +138,12 @@ def test_the_queue_includes_the_wait_for_a_busy_worker_to_read_the_job():
     assert metric(metrics, "request_queue_seconds_sum") == 22
 
 
+def test_the_prefill_rate_stands_during_a_long_pass_and_is_zero_when_idle():
+    prefill = Metrics(["m"]).models["m"].prefill
+    prefill.add(510, 10.0, now=0)
+    assert (prefill.rate(60, is_busy=True), prefill.rate(60)) == (51, 0)
+
+
 def test_a_failed_request_counts_the_work_that_was_seen_and_no_duration():
     metrics = Metrics(["m"])
     meter = metrics.meter("m", "", admitted=0, now=0)

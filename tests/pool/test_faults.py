@@ -159,7 +159,7 @@ class SlowHub:
     def is_local(self, source):
         return "remote" not in source
 
-    def fetch(self, source, *, progress, cancelled):
+    def fetch(self, source, *, progress, waiting, cancelled):
         self.fetches += 1
         if not self.is_local(source):
             progress(1, 4)

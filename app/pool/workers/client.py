@@ -130,6 +130,11 @@ class WorkerClient(asyncio.Protocol):
         return len(self._routes) - self._people
 
     @property
+    def is_prefilling(self) -> bool:
+        meters = (route.meter for route in self._routes.values())
+        return not self.is_held and any(meter and meter.is_prefilling for meter in meters)
+
+    @property
     def has_people(self) -> bool:
         """Whether any of its jobs is not background work."""
         return self._people > 0

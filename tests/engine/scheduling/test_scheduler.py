@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from app.core.events import Failed, Finished
+from app.core.events import Failed, Finished, Prefilled
 from app.core.sampling import Grammar, Sampling, Stopping
 from app.engine.runner import StepError
 from tests.engine.rig import GREEDY, Rig, job
@@ -22,6 +22,16 @@ def test_a_cold_prefix_is_read_once_for_all_who_arrive_together(memory):
     rig.drain()
     assert rig.runner.tokens_run == len(SYSTEM) + 6 * 2
     assert [rig.end(each).usage.cached_tokens for each in ids] == [0, *[len(SYSTEM)] * 5]
+
+
+def test_each_pass_but_the_last_reports_a_prompts_progress():
+    rig = Rig(FakeRunner(batch_tokens=16))
+    job_id = rig.submit(SYSTEM, job(1))
+    while rig.engine.is_busy:
+        computed = rig.runner.tokens_run
+        assert sum(e.tokens for e in rig.events[job_id] if isinstance(e, Prefilled)) == computed
+        rig.step()
+    assert 0 < computed < len(SYSTEM)
 
 
 @pytest.mark.parametrize("memory", MEMORIES)
