@@ -25,7 +25,7 @@ from app.api.tracing import start_tracing
 from app.chat.formats.choice import check_formats
 from app.config.origins import origins_pattern
 from app.config.settings import Limits, Settings
-from app.control.catalog import Catalog
+from app.control.catalog import Catalog, Changes
 from app.control.folders import ServedFolders
 from app.control.pulls import Pulls
 from app.control.reload import Reloader
@@ -108,6 +108,7 @@ def create_app(
     app.state.responses = ResponseStore(settings.limits.stored_responses)
     app.state.requests = RequestList()
     app.state.service = Service(pool, settings, ledger)
+    app.state.catalog = catalog
     app.state.pulls = Pulls(catalog, pool, hub)
     read = source.reread if source else lambda running: running
     app.state.reloader = Reloader(read, partial(_adopt, app), catalog, pool, hub, metrics.reloads)
@@ -124,9 +125,10 @@ def create_app(
     return app
 
 
-def _adopt(app: FastAPI, settings: Settings) -> None:
+def _adopt(app: FastAPI, settings: Settings) -> Changes:
     """Hands reloaded settings to all but the pool's models. Only its first step can fail."""
     state = app.state
+    before = {key.name: key for key in state.keyring.keys.values()}
     state.keyring.update(settings.server)
     _follow_keys(app)
     _warn_if_unfair(settings.limits, state.keyring)
@@ -134,6 +136,7 @@ def _adopt(app: FastAPI, settings: Settings) -> None:
     state.limiter.limits = settings.limits
     state.responses.max_bytes = settings.limits.stored_responses
     state.service.configure(settings)
+    return Changes.between(before, {key.name: key for key in state.keyring.keys.values()})
 
 
 def _follow_keys(app: FastAPI) -> None:

@@ -35,6 +35,7 @@ class DeleteBody(Body):
     """The pulled model to delete."""
 
     model: str = Field(max_length=512)
+    unfinished: bool = Field(False, description="Delete only what interrupted downloads have left.")
 
 
 class Deleted(BaseModel):
@@ -57,7 +58,8 @@ async def pull_model(body: PullBody, request: Request) -> Response:
 async def delete_model(body: DeleteBody, request: Request) -> Deleted:
     """Stops serving a pulled model, and deletes its files once its requests have finished."""
     pulls: Pulls = request.app.state.pulls
-    return Deleted(deleted=await pulls.delete(body.model))
+    delete = pulls.delete_unfinished if body.unfinished else pulls.delete
+    return Deleted(deleted=await delete(body.model))
 
 
 async def _last(progress: AsyncGenerator[PullProgress, None]) -> PullProgress:

@@ -30,6 +30,11 @@ def reload(url: ServerUrlOption = DEFAULT_URL, api_key: ApiKeyOption = None) -> 
     for change, models in reloaded["models"].items():
         if models:
             typer.echo(f"{change.capitalize()}: {', '.join(models)}")
+    for change, keys in reloaded["keys"].items():
+        if keys:
+            typer.echo(f"Keys {change}: {', '.join(keys)}")
+    if settings := reloaded["settings"]:
+        typer.echo(f"Settings changed: {', '.join(settings)}")
     if waiting := reloaded["needs_restart"]:
         typer.echo(f"Restart the server to apply: {', '.join(waiting)}")
 

@@ -135,6 +135,8 @@ def _pull_on(server: "ServerClient", source: str) -> str:
             source = event["model"]
             if event["status"] == "converting":
                 say(f"Converting {source} to GGUF")
+            elif event["status"] == "waiting":
+                say(f"The Hub asks for a wait of {event['wait_seconds']:.0f} s")
             elif event["total"]:
                 show(event["completed"], event["total"])
     return source

@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from app.config.model import ModelSettings
 from app.config.settings import Settings
@@ -20,12 +22,20 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class ModelChanges:
-    """The ids of the models that an update added, changed and removed."""
+class Changes:
+    """The names of the models, or of the keys, that an update added, changed and removed."""
 
     added: list[str]
     changed: list[str]
     removed: list[str]
+
+    @classmethod
+    def between(cls, before: Mapping[str, object], after: Mapping[str, object]) -> Self:
+        return cls(
+            added=[name for name in after if name not in before],
+            changed=[name for name, each in after.items() if before.get(name, each) != each],
+            removed=[name for name in before if name not in after],
+        )
 
 
 class Catalog:
@@ -34,6 +44,8 @@ class Catalog:
     def __init__(self, pool: Pool, hub: Hub, settings: Settings, folders: ServedFolders) -> None:
         self.settings = settings
         self.models = settings.models
+        # Of the start, or of the last reload, pull, delete or change in a served folder.
+        self.updated_at = time.time()
         self._pool = pool
         self._hub = hub
         self._folders = folders
@@ -61,7 +73,7 @@ class Catalog:
         finally:
             self._hub.holds.keep(())
 
-    def configure(self, settings: Settings, pulled: list[HubSource]) -> ModelChanges:
+    def configure(self, settings: Settings, pulled: list[HubSource]) -> Changes:
         self.settings, self._pulled = settings, pulled
         return self._update()
 
@@ -115,7 +127,7 @@ class Catalog:
         if await self._folders.scan(self._hub.cache):
             self._update()
 
-    def _update(self) -> ModelChanges:
+    def _update(self) -> Changes:
         settings, before = self.settings, self.models
         dropped = self._folders.dropped
         models = {name: m for name, m in settings.models.items() if (name, m.source) not in dropped}
@@ -125,11 +137,8 @@ class Catalog:
         others = self._folders.models | pulled
         self.models = models | {name: each for name, each in others.items() if name not in taken}
         self._hub.holds.keep(s for each in self.models.values() for s in hub_sources(each))
-        changes = ModelChanges(
-            added=[name for name in self.models if name not in before],
-            changed=[name for name, each in self.models.items() if before.get(name, each) != each],
-            removed=[name for name in before if name not in self.models],
-        )
+        changes = Changes.between(before, self.models)
+        self.updated_at = time.time()
         for verb, names in (
             ("Added", changes.added), ("Changed", changes.changed), ("Removed", changes.removed),
         ):  # fmt: skip

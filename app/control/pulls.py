@@ -10,7 +10,7 @@ import threading
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -35,10 +35,12 @@ class PullProgress:
 
     # The id under which the model is served.
     model: str
-    status: Literal["starting", "downloading", "converting", "success"]
+    status: Literal["starting", "waiting", "downloading", "converting", "success"]
     # The download's bytes. Both are 0 until its size is known.
     completed: int = 0
     total: int = 0
+    # With the status "waiting", the pause that the Hub has asked for.
+    wait_seconds: float = 0
 
 
 class Pulls:
@@ -98,6 +100,31 @@ class Pulls:
         with self._catalog.removing(source):
             await self._pool.wait_for_removal(model)
             return await asyncio.to_thread(self._hub.pulled.delete, source)
+
+    async def unfinished(self) -> dict[str, int]:
+        """The bytes that interrupted downloads have left, by repository."""
+        sizes = await asyncio.to_thread(
+            lambda: {repo: repo.unfinished_bytes() for repo in self._hub.cache.repos()}
+        )
+        found = {}
+        for repo in filter(sizes.get, sizes):
+            # A download that is still running holds the lock.
+            with suppress(SourceError, OSError), repo.locked(wait=False):
+                if parse_hub(repo.origin):
+                    found[repo.origin] = sizes[repo]
+        return found
+
+    async def delete_unfinished(self, text: str) -> list[str]:
+        """Delete what a repository's interrupted downloads have left, and keep its whole models."""
+        self._require_enabled()
+        repo = self._hub.cache.repo(source := _hub_source(text))
+        if not await asyncio.to_thread(repo.unfinished_bytes):
+            raise _refusal(f"{source.repository} has no unfinished download.")
+        try:
+            await asyncio.to_thread(repo.discard_unfinished)
+        except (SourceError, OSError) as error:
+            raise _not_deleted(text, error) from None
+        return [source.repository]
 
     def why_disabled(self) -> str | None:
         server = self._catalog.settings.server
@@ -189,6 +216,7 @@ class Pulls:
             source.uri,
             progress=downloading,
             converting=lambda: report(PullProgress(model, "converting", size, size)),
+            waiting=lambda seconds: report(PullProgress(model, "waiting", wait_seconds=seconds)),
             cancelled=cancelled,
             refresh=True,
         )

@@ -11,7 +11,7 @@ from app.chat.templates.sandbox import check_syntax
 from app.config.files import read_text
 from app.config.model import ModelSettings
 from app.config.settings import Settings, without_restart
-from app.control.catalog import Catalog, ModelChanges, named_sources
+from app.control.catalog import Catalog, Changes, named_sources
 from app.core.errors import ConfigError, InvalidRequestError, ModelLoadError, SourceError
 from app.hub.sources import parse
 from app.hub.store import Hub
@@ -26,7 +26,11 @@ logger = logging.getLogger(__name__)
 class Reloaded:
     """What a reload did."""
 
-    models: ModelChanges
+    models: Changes
+    # A key has changed if its secret or its limits have.
+    keys: Changes
+    # The other settings that now have new values.
+    settings: list[str]
     # The settings that differ in the file, but keep their old values until a restart.
     needs_restart: list[str]
 
@@ -46,7 +50,7 @@ class Reloader:
     def __init__(
         self,
         read: Callable[[Settings], Settings],
-        adopt: Callable[[Settings], None],
+        adopt: Callable[[Settings], Changes],
         catalog: Catalog,
         pool: Pool,
         hub: Hub,
@@ -54,7 +58,8 @@ class Reloader:
     ) -> None:
         """`read` is given the running settings, and returns the new ones.
 
-        `adopt` hands them to everything but the pool. It may raise, if it has changed nothing.
+        `adopt` hands them to everything but the pool, and says which keys have changed. It may
+        raise, if it has changed nothing.
         """
         self.status = ReloadStatus()
         self._read = read
@@ -74,7 +79,7 @@ class Reloader:
                 await self._require_replacements(settings)
                 # Nothing suspends from here on, so no pull can end between the read and its use.
                 pulled = self._hub.pulled.sources()
-                self._adopt(settings)
+                keys = self._adopt(settings)
             except ConfigError as error:
                 message = f"The reload changed nothing. {error.message}"
                 code = error.code or "invalid_config"
@@ -82,13 +87,14 @@ class Reloader:
                 self._metrics.refused(code)
                 self.status = replace(self.status, error=message)
                 raise InvalidRequestError(message, code=code) from None
-            changes = self._catalog.configure(settings, pulled)
+            changed = _changed_settings(self._catalog.settings, settings)
+            models = self._catalog.configure(settings, pulled)
         self._metrics.applied(needs_restart)
         self.status = ReloadStatus(needs_restart=tuple(needs_restart))
         logger.info("Reloaded the configuration")
         if needs_restart:
             logger.warning("These take effect only after a restart: %s", ", ".join(needs_restart))
-        return Reloaded(changes, needs_restart)
+        return Reloaded(models, keys, changed, needs_restart)
 
     def reload_soon(self) -> None:
         """For a signal handler. The log and the metrics have the outcome."""
@@ -132,6 +138,15 @@ class Reloader:
             if running.models.get(name) != model:
                 _require_files(name, model)
         return settings, needs_restart
+
+
+def _changed_settings(old: Settings, new: Settings) -> list[str]:
+    return [
+        f"{section}.{key}"
+        for section in ("server", "limits", "pool")
+        for key, value in getattr(new, section)
+        if value != getattr(getattr(old, section), key)
+    ]
 
 
 def _require_files(name: str, model: ModelSettings) -> None:

@@ -104,9 +104,20 @@ class RepoCache:
         return all(size_of(self.folder / name) == size for name, size in entry.files.items())
 
     def unfinished_bytes(self) -> int:
+        return sum(map(size_of, self._unfinished()))
+
+    def discard_unfinished(self) -> None:
+        """Raises a `SourceError` while a fetch is running."""
+        with self.locked(wait=False):
+            for path in self._unfinished():
+                path.unlink()
+            if not self.entries():
+                shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _unfinished(self) -> list[Path]:
         listed = {self.folder / name for entry in self.entries() for name in entry.files}
         others = set(self.folder.glob("*/**/*")) - listed
-        return sum(size_of(path) for path in others if path.is_file() and not path.is_symlink())
+        return [path for path in others if path.is_file() and not path.is_symlink()]
 
     @contextmanager
     def locked(self, *, wait: bool = True) -> Iterator[None]:

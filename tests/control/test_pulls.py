@@ -320,3 +320,18 @@ async def test_files_that_another_server_has_configured_are_kept(live, remote, m
         assert await said(other, "theirs") == "First"
     await live.post(PULL, model="o/r")
     assert (await live.post(DELETE, model="o/r")).json() == {"deleted": ["o/r:Q4_0"]}
+
+
+async def test_an_unfinished_download_is_deleted_alone(live, remote, models, tmp_path):
+    await live.start(models=models)
+    await live.post(PULL, model="o/r:Q4_0")
+    (whole,) = cached(tmp_path)
+    assert "no unfinished" in (await live.post(DELETE, model="o/r", unfinished=True)).text
+    (partial := whole.with_name("r-Q8_0.gguf.partial")).write_bytes(b"half")
+    assert await live.state.pulls.unfinished() == {"o/r": 4}
+    with Hub(HubSettings(**live.hub)).cache.repo(parse("o/r")).locked():
+        assert await live.state.pulls.unfinished() == {}
+        assert "being fetched" in (await live.post(DELETE, model="o/r", unfinished=True)).text
+    assert (await live.post(DELETE, model="o/r", unfinished=True)).json() == {"deleted": ["o/r"]}
+    assert not partial.exists()
+    assert (await live.complete("o/r:Q4_0")).is_success

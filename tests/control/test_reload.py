@@ -28,6 +28,8 @@ async def test_models_and_limits_change_and_unchanged_workers_stay(live, model):
     )
     assert reply.json() == {
         "models": {"added": ["new"], "changed": ["tuned"], "removed": ["old"]},
+        "keys": {"added": [], "changed": [], "removed": []},
+        "settings": ["limits.body_size", "limits.batch_inputs"],
         "needs_restart": ["server.port"],
     }
     assert live.metric("config_needs_restart", setting="server.port") == 1
