@@ -295,12 +295,15 @@ async def retrieve_batch(batch_id: str, runner: RunnerDep, caller: CallerDep) ->
 
 @router.post("/v1/batches/{batch_id}/cancel")
 async def cancel_batch(batch_id: str, runner: RunnerDep, caller: CallerDep) -> Batch:
-    """Stops a batch. It keeps its results, and its other lines go to the error file."""
+    """Stops a batch. It keeps its results, and its other lines go to the error file.
+
+    The admin key may stop any key's batch.
+    """
 
     def cancel(batch: StoredBatch) -> None:
         batch.status, batch.cancelling_at = "cancelling", batch.cancelling_at or now()
 
-    batch = await runner.store.update(caller.tenant, batch_id, cancel)
+    batch = await runner.store.update(None if caller.oversees else caller.tenant, batch_id, cancel)
     if not batch.cancelling_at:
         raise InvalidRequestError(
             f"The batch cannot be cancelled, because its status is already {batch.status!r}.",

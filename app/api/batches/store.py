@@ -107,9 +107,11 @@ class BatchStore:
     async def batch(self, tenant: str, batch_id: str) -> StoredBatch:
         return await self._database.read(lambda db: _find_batch(db, tenant, batch_id))
 
-    async def batches(self, tenant: str, after: str | None, limit: int) -> list[StoredBatch]:
+    async def batches(self, tenant: str | None, after: str | None, limit: int) -> list[StoredBatch]:
+        """Newest first. With no tenant, those of all keys."""
         query = """
-            SELECT record FROM batches WHERE tenant = :tenant AND (:after IS NULL OR id < :after)
+            SELECT record FROM batches WHERE tenant = coalesce(:tenant, tenant)
+            AND (:after IS NULL OR id < :after)
             AND (expires_at IS NULL OR expires_at > :now) ORDER BY id DESC LIMIT :limit"""
         return _batches(await self._select(query, tenant=tenant, after=after, limit=limit))
 
@@ -119,7 +121,7 @@ class BatchStore:
         return await self._database.read(lambda db: _batches(db.execute(query).fetchall()))
 
     async def update(
-        self, tenant: str, batch_id: str, change: Callable[[StoredBatch], None]
+        self, tenant: str | None, batch_id: str, change: Callable[[StoredBatch], None]
     ) -> StoredBatch:
         """Changes a batch unless it has ended. If this ends it, its results become files."""
 
@@ -227,8 +229,8 @@ def _save_batch(db: Connection, batch: StoredBatch) -> None:
     db.execute("REPLACE INTO batches VALUES (?, ?, ?, ?, ?, ?)", [*values, batch.model_dump_json()])
 
 
-def _find_batch(db: Connection, tenant: str, batch_id: str) -> StoredBatch:
-    query = """SELECT record FROM batches WHERE id = ? AND tenant = ?
+def _find_batch(db: Connection, tenant: str | None, batch_id: str) -> StoredBatch:
+    query = """SELECT record FROM batches WHERE id = ? AND tenant = coalesce(?, tenant)
         AND (expires_at IS NULL OR expires_at > ?)"""
     if not (found := _batches(db.execute(query, [batch_id, tenant, now()]).fetchall())):
         raise _not_found("batch", batch_id)
