@@ -47,6 +47,10 @@ class Reply(Struct, kw_only=True):
     # After the pieces: "end", "crash" (abort), "hang", "fail" (this job only) or "wait" (keep
     # running, with no more tokens, until cancelled or until the file `Script.gate` exists).
     then: str = "end"
+    # Passes of (tokens, seconds) before the reply. Each waits for `Script.gate`, and takes it away.
+    passes: Sequence[tuple[int, float]] = ()
+    # The index of a piece that waits for the gate in the same way.
+    gated_piece: int | None = None
 
 
 class Script(Struct, kw_only=True):
@@ -120,6 +124,7 @@ class Worker:
         self.running = {}
         self.usage = {}
         self.pausing = set()
+        self.long_pass = None
         self.background = set()
 
     def serve(self):
@@ -207,6 +212,9 @@ class Worker:
             sequences=len(self.running),
             overhead_seconds=0.001,
         )
+        if self.long_pass:
+            step.prefill_tokens, step.prefill_seconds = self.long_pass
+            self.long_pass = None
         self.report(events, step)
 
     def report(self, events, step=None):
@@ -247,13 +255,17 @@ class Worker:
         reply = next(reply for reply in self.script.replies if reply.when in text)
         usage = ev.Usage(prompt_tokens=len(ids), cached_tokens=self.script.cached_tokens)
         self.usage[job_id] = usage
-        if not job.progress:
+        if reply.passes:
+            yield from self.prefill(job_id, job, ids, reply.passes)
+        elif not job.progress:
             yield self.accept(job_id, job, ids)
 
         limit = job.stopping.max_tokens
         count = int(job.progress or 0)
         while count != limit and (reply.endless or count < len(reply.pieces)):
             piece = reply.pieces[count % len(reply.pieces)]
+            if count == reply.gated_piece:
+                yield from self.pass_gate()
             count += 1
             self.usage[job_id] = msgspec.structs.replace(usage, generated_tokens=count * job.n)
             yield [self.delta(job_id, job, choice, piece) for choice in range(job.n)]
@@ -273,6 +285,19 @@ class Worker:
         ]
         timings = ev.Timings(queue=0.001, prefill=len(ids) / 1000, decode=count / 100)
         yield [*ends, ev.Finished(job_id, self.usage[job_id], timings)]
+
+    def pass_gate(self):
+        while not self.gate_is_open():
+            yield []
+        Path(self.script.gate).unlink()
+
+    def prefill(self, job_id, job, ids, passes):
+        self.long_pass = 0, 0.0
+        yield [*self.accept(job_id, job, ids), ev.Scheduled(job_id, time.perf_counter(), 0.0)]
+        for each in passes:
+            yield from self.pass_gate()
+            self.long_pass = each
+            yield [ev.Prefilled(job_id, each[0])]
 
     def accept(self, job_id, job, ids):
         echo = (ids, _pieces(ids)) if job.echo else ()

@@ -12,7 +12,7 @@ from app.api.request_list import RequestList, RequestSummary
 from app.api.routing import CallerDep, PoolDep, json_router
 from app.core.errors import ModelNotFoundError
 from app.core.loading import Task
-from app.core.status import ModelStatus, State
+from app.core.status import ModelStatus, Obstacle, State
 
 router = json_router(prefix="/page", include_in_schema=False, dependencies=[POLLED])
 
@@ -26,6 +26,7 @@ class ModelState:
     id: str
     state: State
     progress: float | None
+    waits_for: Obstacle | None
     task: Task | None
     architecture: str | None
     parameters: int | None
@@ -45,11 +46,15 @@ class PageStatus:
     key: str | None
     may_administer: bool
     why_no_pulls: str | None
+    # When the server started, or its models or settings were last updated.
+    updated_at: float
     models: list[ModelState]
     # None if the caller may list none.
     requests: list[RequestSummary] | None
     # The request whose id was given as `follow`, while it runs.
     followed: RequestSummary | None
+    # While that is being prefilled, its model's last speed in tokens per second. 0 is unknown.
+    prefill_speed: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +65,7 @@ class ChatModel:
     state: State
     # False if its task is unknown, because its files are not here or cannot be read.
     is_certain: bool
+    vision: bool | None
 
 
 @router.get("/status")
@@ -79,13 +85,17 @@ async def status(
     # Callers without a key share one name, so its requests are not this caller's own.
     may_list = key or caller.is_admin
     statuses = pool.statuses(caller.models)
+    followed = requests.find_running(caller, follow) if follow else None
+    prefilling = followed.model if followed and followed.phase == "prefill" else None
     return PageStatus(
         key=key,
         may_administer=caller.is_admin,
         why_no_pulls=state.pulls.why_disabled(),
+        updated_at=state.catalog.updated_at,
         models=[ModelState.of(model) for model in statuses],
         requests=requests.newest_first(caller, limit) if may_list else None,
-        followed=requests.find_running(caller, follow) if follow else None,
+        followed=followed,
+        prefill_speed=sum(m.prefill_tokens_per_second for m in statuses if m.id == prefilling),
     )
 
 
@@ -98,5 +108,6 @@ async def chat_models(pool: PoolDep, caller: CallerDep) -> list[ChatModel]:
         # A reload may remove a model meanwhile.
         with suppress(ModelNotFoundError):
             if (task := await pool.task(name)) in ("generate", None):
-                models.append(ChatModel(name, pool.status(name).state, task is not None))
+                model = pool.status(name)
+                models.append(ChatModel(name, model.state, task is not None, model.vision))
     return models

@@ -37,6 +37,7 @@ def test_a_key_sees_its_rights_and_only_its_own_requests(server):
         "id": "agent",
         "state": "ready",
         "progress": None,
+        "waits_for": None,
         "task": "generate",
         "architecture": "scripted",
         "parameters": 1_000_000,
@@ -53,9 +54,13 @@ def test_callers_without_a_key_see_no_requests_if_there_is_an_admin_key(tmp_path
         seen = status(server)
         assert (seen["key"], seen["may_administer"], seen["requests"]) == (None, False, None)
         assert len(status(server, "admin-key")["requests"]) == 1
+        for name in ("accounts", "downloads"):
+            assert server.http.get(f"/page/{name}").status_code == 403
 
 
-@pytest.mark.parametrize("route", ["GET status", "GET chat-models", "POST markdown"])
+@pytest.mark.parametrize(
+    "route", ["GET status", "GET chat-models", "GET accounts", "GET downloads", "POST markdown"]
+)
 def test_the_pages_routes_need_a_key(server, route):
     method, name = route.split()
     reply = server.http.request(method, f"/page/{name}", headers={"authorization": "Bearer no"})

@@ -35,9 +35,10 @@ export const get = (path, patience = PATIENCE_MS) => post(path, undefined, Abort
 
 export const post = async (path, body, signal) => (await send(path, body, signal)).json().catch(lost);
 
-/** Yields the chunks of a stream of server-sent events. */
-export async function* stream(path, body, signal, headers) {
+/** Yields the chunks of a stream of server-sent events. `onHeaders` is given the response's. */
+export async function* stream(path, body, signal, headers, onHeaders) {
   const response = await send(path, { ...body, stream: true }, signal, headers);
+  onHeaders?.(response.headers);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (;;) {

@@ -24,16 +24,26 @@ export function setNotice(node, message) {
   node.hidden = !message;
 }
 
-/** Replaces the children from `start` on, but keeps those that have not changed. */
+/** Makes the children from `start` on equal `children`, in place: focus, scroll and selection stay. */
 export function patch(parent, children, start = 0) {
   const olds = [];
-  for (let old = parent.children[start]; old; old = old.nextElementSibling) olds.push(old);
-  children.forEach((child, index) => {
-    const old = olds[index];
-    if (!old) parent.append(child);
-    else if (!old.isEqualNode(child)) old.replaceWith(child);
-  });
+  for (let old = parent.childNodes[start]; old; old = old.nextSibling) olds.push(old);
+  children.forEach((child, index) => (olds[index] ? update(olds[index], child) : parent.append(child)));
   for (const old of olds.slice(children.length)) old.remove();
+}
+
+function update(old, node) {
+  if (old.isEqualNode(node)) return;
+  if (old instanceof Text && node instanceof Text) {
+    let same = 0;
+    while (same < old.length && old.data[same] === node.data[same]) same++;
+    old.replaceData(same, old.length, node.data.slice(same));
+  } else if (!old.cloneNode().isEqualNode(node.cloneNode())) {
+    old.replaceWith(node);
+  } else if (!old.matches("button")) {
+    // A button keeps its text and its handler, so its `aria-label` must name what it acts on.
+    patch(old, [...node.childNodes]);
+  }
 }
 
 export function button(label, onclick, attributes = { class: "quiet" }) {

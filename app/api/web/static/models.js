@@ -3,7 +3,7 @@
 import { post, wasStopped } from "./api.js";
 import { button, byId, el, patch, setNotice, setProgress, setText } from "./dom.js";
 import { bytes, compact, count, joined, percent, sum } from "./format.js";
-import { showFailure } from "./status.js";
+import { showForNow } from "./status.js";
 
 const rows = new Map();
 const STATES = {
@@ -15,6 +15,11 @@ const STATES = {
   unknown: "Unknown",
 };
 const TASKS = { generate: "Text", embed: "Embeddings", rerank: "Reranking" };
+export const OBSTACLES = {
+  hub: "Waiting, because the Hub has asked for a pause in the download…",
+  turn: "Waiting for another model to finish loading…",
+  room: "Waiting for another model to finish its work and make room…",
+};
 
 const isBusy = (model) => ["downloading", "loading"].includes(model.state);
 const plain = (sentence) => sentence.replace(/`(.*?)`/g, "“$1”");
@@ -61,6 +66,7 @@ class Row {
   #reasons = el("dl", {});
   #placement = el("details", { class: "muted" }, this.#where, this.#reasons);
   #progress = el("progress", {});
+  #obstacle = el("p", { class: "notice info" });
   #notice = el("p", { class: "notice", role: "status" });
   #refusal = el("p", { class: "notice", role: "status", hidden: "" });
 
@@ -69,13 +75,13 @@ class Row {
       this.#figures.append(el("div", {}, el("dt", { class: "muted" }, term), this.#values[index])),
     );
     const line = [el("div", {}, el("h3", {}, id), this.#facts), this.#state, this.#figures, this.#button];
-    const below = [this.#placement, this.#progress, this.#notice, this.#refusal];
+    const below = [this.#placement, this.#progress, this.#obstacle, this.#notice, this.#refusal];
     this.node = el("li", { class: "model" }, ...line, ...below);
     this.#progress.ariaLabel = `Progress of ${id}`;
   }
 
   update(model, mayManage = this.#mayManage) {
-    if (model.state !== this.#model?.state) showFailure(this.#refusal, null);
+    if (model.state !== this.#model?.state) showForNow(this.#refusal, null);
     // The load goes on without its request, which would hold one of the browser's six connections.
     if (this.#pending?.name === "Load" && isBusy(model)) this.#pending.controller.abort();
     this.#model = model;
@@ -84,7 +90,7 @@ class Row {
   }
 
   markOld() {
-    this.update({ ...this.#model, state: "unknown", error: null });
+    this.update({ ...this.#model, state: "unknown", error: null, waits_for: null });
   }
 
   get #action() {
@@ -95,7 +101,9 @@ class Row {
     const model = this.#model;
     const state = this.#pending?.name === "Unload" && model.state === "ready" ? "Unloading" : STATES[model.state];
     setText(this.#facts, describe(model));
-    setText(this.#state, state + (isBusy(model) ? percent(model.progress) : ""));
+    const obstacle = isBusy(model) && OBSTACLES[model.waits_for];
+    setText(this.#state, obstacle ? "Waiting" : state + (isBusy(model) ? percent(model.progress) : ""));
+    setNotice(this.#obstacle, obstacle || null);
     this.#state.className = `state ${model.state}`;
     figures(model).forEach((figure, index) => setText(this.#values[index], figure));
     this.#figures.hidden = !this.#mayManage;
@@ -107,7 +115,7 @@ class Row {
     this.#button.ariaDisabled = this.#pending !== null;
     setNotice(this.#notice, model.error ?? model.warnings?.join(" "));
     this.#notice.classList.toggle("warning", !model.error);
-    if (model.error === this.#refusal.textContent) showFailure(this.#refusal, null);
+    if (model.error === this.#refusal.textContent) showForNow(this.#refusal, null);
     this.#drawPlacement(model);
   }
 
@@ -123,12 +131,12 @@ class Row {
   async #toggle() {
     if (this.#pending) return;
     const { name, controller } = (this.#pending = { name: this.#action, controller: new AbortController() });
-    showFailure(this.#refusal, null);
+    showForNow(this.#refusal, null);
     this.#draw();
     try {
       this.#model = await post(`admin/models/${name.toLowerCase()}`, { model: this.#model.id }, controller.signal);
     } catch (error) {
-      if (!wasStopped(error)) showFailure(this.#refusal, error);
+      if (!wasStopped(error)) showForNow(this.#refusal, error.message);
     }
     this.#pending = null;
     this.#draw();
@@ -145,7 +153,7 @@ export function showModels(models, mayManage) {
   }
   for (const model of models) rows.get(model.id).update(model, mayManage);
   const ready = models.filter((model) => model.state === "ready").length;
-  setText(byId("models-summary"), `${ready} of ${models.length} loaded`);
+  setText(byId("models-summary"), models.length ? `${ready} of ${models.length} loaded` : "");
 }
 
 export function markModelsOld() {

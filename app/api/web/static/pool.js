@@ -1,18 +1,18 @@
-// The Pool view. A key that may not administer sees only the models' states and its own requests.
+// The Pool view. A key that may not administer sees only the models' states and what is its own.
 
-import "./pull.js";
-import { get } from "./api.js";
-import { Chart, level, rate } from "./chart.js";
+import { showAccounts } from "./accounts.js";
+import { Chart, level, prefillRate, rate } from "./chart.js";
 import { showDevices } from "./devices.js";
 import { byId, setNotice } from "./dom.js";
 import { currentKey } from "./key.js";
 import { markModelsOld, showModels } from "./models.js";
+import { showDownloads } from "./pull.js";
 import { showReloadStatus } from "./reload.js";
 import { showRequests } from "./requests.js";
-import { isCurrent, onStatus, showFailure } from "./status.js";
+import { look, onStatus, onViewerChange } from "./status.js";
 
 const charts = [
-  new Chart("Prefill", [{ measure: rate("prefilled_tokens"), unit: "tokens/s", colour: "blue" }]),
+  new Chart("Prefill", [{ measure: prefillRate, unit: "tokens/s", colour: "blue" }]),
   new Chart("Decode", [{ measure: rate("generated_tokens"), unit: "tokens/s", colour: "accent" }]),
   new Chart("Queue", [
     { measure: level("running"), unit: "running", colour: "green" },
@@ -22,7 +22,7 @@ const charts = [
 
 function rights({ key }) {
   const unknown = currentKey() ? "The server does not know the key that you entered. " : "";
-  const can = key ? `The key “${key}” can chat and see its own requests.` : `${unknown}You can chat without a key.`;
+  const can = key ? `The key “${key}” can chat and see its own requests, batches and usage.` : `${unknown}You can chat without a key.`;
   return `${can} To see activity and memory, or to manage models, enter the admin key.`;
 }
 
@@ -34,15 +34,25 @@ function showAccess(status) {
 }
 
 /** The models are read behind the chat too, so that the charts have its history. */
-async function showAdmin() {
-  const { data: models } = await get("admin/models");
-  if (!isCurrent() || !byId("access").hidden) return;
+async function showActivity() {
+  const { data: models } = await look("admin/models");
   showModels(models, true);
   for (const chart of charts) chart.add(models);
-  if (byId("pool").hidden) return;
-  const [devices, reload] = await Promise.all([get("admin/devices"), get("admin/reload")]);
-  showDevices(devices, models);
-  showReloadStatus(reload);
+  if (!byId("pool").hidden) showDevices(await look("admin/devices"), models);
+}
+
+async function showManagement() {
+  showReloadStatus(await look("admin/reload"));
+  showDownloads(await look("page/downloads"));
+}
+
+/** Runs `show` at each status that `isWanted`. Each part goes at its own pace, and fails alone. */
+function keepShowing(show, notice, isWanted) {
+  onStatus(async (status) => {
+    const error = status && isWanted(status) && (await show().catch((error) => error));
+    // The banner already tells of an outage.
+    setNotice(byId(notice), error?.status ? error.message : null);
+  });
 }
 
 byId("charts").append(...charts.map((chart) => chart.node));
@@ -53,8 +63,18 @@ onStatus((status) => {
   for (const chart of charts) chart.add(null);
 });
 
-onStatus(async (status) => {
-  const error = status?.may_administer && (await showAdmin().catch((error) => error));
-  // The banner already tells of an outage.
-  showFailure(byId("pool-notice"), error?.status ? error : null);
+const isOpen = () => !byId("pool").hidden;
+keepShowing(showActivity, "pool-notice", (status) => status.may_administer);
+keepShowing(showManagement, "downloads-notice", (status) => status.may_administer && isOpen());
+keepShowing(() => look("page/accounts").then(showAccounts), "accounts-notice", (status) => status.requests && isOpen());
+
+onViewerChange(() => {
+  for (const part of document.querySelectorAll(".admin, #access")) part.hidden = true;
+  for (const chart of charts) chart.clear();
+  showModels([], false);
+  showRequests(null);
+  showDevices({ data: [], warnings: [] }, []);
+  showReloadStatus({ needs_restart: [] });
+  showDownloads({ pulled: [], unfinished: {} });
+  showAccounts({ batches: [], usage: [] });
 });

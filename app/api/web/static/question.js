@@ -31,6 +31,11 @@ export class Question {
     return { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
   }
 
+  /** What its editor holds, or undefined if that is closed. */
+  get editedText() {
+    return this.#editor?.elements[0].value;
+  }
+
   edit(text) {
     const field = el("textarea", { "aria-label": "Edited text" }, text);
     const cancel = button("Cancel", () => this.closeEditor().focus());

@@ -2,36 +2,38 @@
 
 import { post } from "./api.js";
 import { byId, setNotice } from "./dom.js";
-import { showFailure } from "./status.js";
+import { report } from "./pull.js";
 
 const trigger = byId("reload");
-const report = byId("reload-report");
 
 export function showReloadStatus({ error, needs_restart }) {
   const waiting = needs_restart.length && `These take effect only after a restart: ${needs_restart.join(", ")}.`;
+  if (error && error !== byId("reload-error").textContent) report();
   setNotice(byId("reload-error"), error);
   setNotice(byId("reload-restart"), waiting || null);
-  if (error) setNotice(report, null);
 }
 
-function describe({ models }) {
-  const changes = Object.entries(models).filter(([, ids]) => ids.length);
-  const listed = changes.map(([verb, ids]) => `${verb} ${ids.join(", ")}`).join("; ");
-  return listed ? `Reloaded: ${listed}.` : "Reloaded. No model changed.";
+function describe({ models, keys, settings }) {
+  const changes = [
+    ...Object.entries(models),
+    ...Object.entries(keys).map(([verb, names]) => [`${verb} the key${names.length > 1 ? "s" : ""}`, names]),
+    ["changed", settings],
+  ];
+  const listed = changes.filter(([, names]) => names.length).map(([what, names]) => `${what} ${names.join(", ")}`);
+  return listed.length ? `Reloaded: ${listed.join("; ")}.` : "Reloaded. No model, key or live setting changed.";
 }
 
 trigger.onclick = async () => {
   if (trigger.ariaDisabled === "true") return;
   trigger.ariaDisabled = true;
-  setNotice(report, null);
-  showFailure(byId("reload-notice"), null);
+  report();
   try {
     const reloaded = await post("admin/reload", {});
     showReloadStatus(reloaded);
-    setNotice(report, describe(reloaded));
+    report(describe(reloaded));
   } catch (error) {
     if (error.status === 400) setNotice(byId("reload-error"), error.message);
-    else showFailure(byId("reload-notice"), error);
+    else report(null, error.message);
   }
   trigger.ariaDisabled = false;
 };

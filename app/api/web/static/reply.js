@@ -3,15 +3,26 @@ import { copyButton } from "./copy.js";
 import { el, setNotice, setProgress, setText } from "./dom.js";
 import { count, duration, percent } from "./format.js";
 import { Markdown } from "./markdown.js";
+import { OBSTACLES } from "./models.js";
 
 export const CONTEXT_ADVICE = "Start a new chat, shorten the last message, or raise the model's “context” setting.";
 
-function waitingFor(request, model) {
-  if (request?.phase === "queue") return "Queued behind other requests…";
-  if (request?.phase === "prefill") return `Reading the prompt (${count(request.prompt_tokens)} tokens)…`;
-  if (request?.phase !== "load") return "Waiting for the model…";
-  if (model?.state === "downloading") return `Downloading the model…${percent(model.progress)}`;
-  return model?.progress ? `Loading the model…${percent(model.progress)}` : "Waiting for the model to load…";
+/** Only a pass that has ended is counted, so within the first, the model's last speed gives a guess. */
+function prefilling({ progress, prompt_tokens, cached_tokens, prefill_ms }, speed) {
+  const guess = Math.min((speed * prefill_ms) / 1000 / (prompt_tokens - cached_tokens), 0.99);
+  const done = progress ? percent(progress) : guess ? ` about${percent(guess)}` : "";
+  return [`Prefilling ${count(prompt_tokens)} tokens, for ${duration(prefill_ms)} so far…${done}`, progress || guess];
+}
+
+/** Gives the words, and then the fraction for a progress bar, if there should be one. */
+function waitingFor({ followed: request, models, prefill_speed }) {
+  if (request?.phase === "queue") return ["Queued behind other requests…"];
+  if (request?.phase === "prefill") return prefilling(request, prefill_speed);
+  if (request?.phase !== "load") return ["Waiting for the model…"];
+  const { state, waits_for, progress = null } = models.find(({ id }) => id === request.model) ?? {};
+  if (waits_for) return [OBSTACLES[waits_for], progress];
+  if (state === "downloading") return [`Downloading the model…${percent(progress)}`, progress];
+  return [progress ? `Loading the model…${percent(progress)}` : "Waiting for the model to load…", progress];
 }
 
 /** An assistant's turn, built up from the chunks of a chat completion or from its saved `record`. */
@@ -21,18 +32,26 @@ export class Reply {
   #thought = new Text();
   #fold = el("details", { hidden: "" }, el("summary", {}, "Reasoning"), el("p", {}, this.#thought));
   #answer = new Markdown();
+  #warning = el("p", { class: "notice warning", hidden: "" });
   #notice = el("p", { class: "notice", hidden: "" });
   #progress = el("progress", { "aria-label": "Progress of the model", hidden: "" });
-  #footer = el("footer", { class: "muted" }, waitingFor());
+  #footer = el("footer", { class: "muted" }, "Waiting for the model…");
   tools = el("div", { class: "tools" });
 
-  constructor({ model, content = "", reasoning = "", facts = ["Stopped"], problem = null }) {
+  constructor({ model, content = "", reasoning = "", facts = ["Stopped"], problem = null, warnings = [] }) {
     // Until the reply ends, its record describes it as a reload would leave it.
-    this.record = { model, content: "", reasoning: "", facts, problem };
-    const parts = [this.#fold, this.#answer.node, this.#notice, this.#progress, this.#footer, this.tools];
+    this.record = { model, content: "", reasoning: "", facts, problem, warnings: [] };
+    const parts = [this.#fold, this.#answer.node, this.#warning, this.#notice, this.#progress, this.#footer, this.tools];
     // While it is busy, a screen reader waits, and then reads the reply once.
     this.node = el("article", { class: "turn assistant", "aria-busy": true }, el("h2", {}, model), ...parts);
     this.#write(content, reasoning);
+    for (const warning of warnings) this.warn(warning);
+  }
+
+  /** Says that the model was not given all that is on screen. */
+  warn(warning) {
+    this.record.warnings = [...new Set([...this.record.warnings, warning])];
+    setNotice(this.#warning, this.record.warnings.join(" "));
   }
 
   get isEmpty() {
@@ -41,11 +60,13 @@ export class Reply {
 
   /** Says what the reply is waiting for, given the server's status or null. */
   showStatus(status) {
-    const model = status?.models.find(({ id }) => id === status.followed?.model);
-    this.#progress.hidden = !(status?.followed?.phase === "load" && this.isEmpty);
-    setProgress(this.#progress, model?.progress);
-    if (!status) setText(this.#footer, "Waiting for the server…");
-    else setText(this.#footer, this.isEmpty ? waitingFor(status.followed, model) : this.#activity);
+    let [words, fraction] = status ? waitingFor(status) : ["Waiting for the server…"];
+    if (status && !this.isEmpty) {
+      words = status.followed?.phase === "load" ? "Paused, until the model is loaded again…" : this.#activity;
+    }
+    this.#progress.hidden = fraction === undefined || !this.isEmpty;
+    setProgress(this.#progress, fraction);
+    setText(this.#footer, words);
   }
 
   add({ choices: [choice], timings, profile }) {

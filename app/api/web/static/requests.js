@@ -1,7 +1,7 @@
 // Running and recent requests: where each one's time went, and why its prompt missed the cache.
 
 import { byId, el, meter, patch } from "./dom.js";
-import { clock, count, duration, joined } from "./format.js";
+import { clock, count, duration, joined, percent } from "./format.js";
 
 const PHASES = { prepare: "Preparing", load: "Loading", queue: "Queued", prefill: "Prefilling", decode: "Decoding" };
 const OUTCOMES = { success: "Done", cancelled: "Cancelled", error: "Failed" };
@@ -13,6 +13,30 @@ const MISSES = {
   unloaded: () => "lost when the model was unloaded",
   no_checkpoint: () => "no checkpoint to resume from",
 };
+// The server keeps only an error's code, since its message may quote the request.
+const ERRORS = {
+  context_length_exceeded: "The prompt did not fit into the context.",
+  model_not_found: "No model has the name that it gave.",
+  model_not_allowed: "Its key may not use the model.",
+  model_load_failed: "The model could not be loaded.",
+  worker_failed: "The model's worker failed.",
+  overloaded: "A queue, or its key's share, was full.",
+  insufficient_quota: "Its key had used its tokens for the day.",
+  unavailable: "The model or the server was not available.",
+  unsupported_parameter: "It had a parameter that is not supported.",
+  invalid_json: "Its body was not valid JSON.",
+  limit_exceeded: "It exceeded one of the server's limits.",
+  request_too_large: "It was too large.",
+  upload_timeout: "Its body stopped arriving.",
+  storage_full: "Its key has no room for more files.",
+};
+
+function failure({ error, status }) {
+  if (ERRORS[error]) return ERRORS[error];
+  if (status === 404) return "What it asked for does not exist.";
+  const isInvalid = error === "invalid_request" || (status >= 400 && status < 500);
+  return isInvalid ? "It was not valid. Its reply says why." : "The server failed. Its log says why.";
+}
 
 function tokens({ prompt_tokens, cached_tokens, generated_tokens }) {
   return joined(
@@ -30,14 +54,14 @@ function time(request) {
 }
 
 function row(request) {
-  const { model, path, key, created, outcome, phase, error, cache_miss: miss } = request;
-  const why = error ?? (miss && `Cache miss: ${MISSES[miss.cause](miss)}`) ?? "";
+  const { model, path, key, created, outcome, phase, progress, cache_miss: miss } = request;
+  const why = outcome === "error" ? failure(request) : miss ? `Cache miss: ${MISSES[miss.cause](miss)}` : "";
   const sender = joined(clock(created), key !== "anonymous" && key, path);
   return el(
     "li",
     { class: "request" },
     el("div", {}, el("p", { class: "name" }, model ?? "No model"), el("p", { class: "muted" }, sender)),
-    el("span", { class: `state ${outcome}` }, PHASES[phase] ?? OUTCOMES[outcome]),
+    el("span", { class: `state ${outcome}` }, (PHASES[phase] ?? OUTCOMES[outcome]) + percent(progress)),
     el("div", {}, el("p", {}, tokens(request)), el("p", { class: "muted" }, why)),
     time(request),
   );

@@ -1,4 +1,4 @@
-// Keeps the end of the conversation in view as it grows, unless the reader has scrolled up.
+// Keeps the end of the conversation in view as it grows, unless the reader is busy further up.
 
 import { byId } from "./dom.js";
 
@@ -12,7 +12,14 @@ export function scrollToEnd() {
   lastTop = scroller.scrollTop;
 }
 
+for (const type of ["focusin", "selectstart"]) {
+  scroller.addEventListener(type, ({ target }) => {
+    if (target.parentElement.closest(".answer")) following = false;
+  });
+}
+
 scroller.onscroll = () => {
+  if (scroller.scrollTop === lastTop) return;
   const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 8;
   following = atEnd || (following && scroller.scrollTop >= lastTop);
   lastTop = scroller.scrollTop;

@@ -13,9 +13,11 @@ from tests.api.web.browser.steps import (
     next_polls,
     picker,
     publish_stalled,
+    row,
     say,
+    serve_too,
 )
-from tests.e2e.server import serve_scripted
+from tests.api.wire import CHAT, user
 from tests.fakes.agent import png, write_agent
 from tests.fakes.pool import write_script
 
@@ -74,8 +76,8 @@ def test_an_image_reaches_the_model(page, server):
     assert "[image]" in server.last_prompt()
 
 
-def test_a_reload_keeps_the_conversation_its_settings_and_the_draft(visit, start, tmp_path):
-    server = start({"other": write_agent(tmp_path / "other.json")})
+def test_a_reload_keeps_the_conversation_its_settings_and_the_draft(visit, server, tmp_path):
+    serve_too(server, {"other": write_agent(tmp_path / "other.json")})
     page = visit(server, "chat")
     configure(page, System_prompt="Be brief.", Temperature="0.25")
     attach(page, png())
@@ -173,26 +175,25 @@ def test_the_last_exchange_can_be_regenerated_and_edited(page, server):
     assert sent(server) == ["One", "Hello there.", "Three"]
 
 
-def test_only_models_that_may_chat_are_offered(visit, tmp_path):
+def test_only_models_that_may_chat_are_offered(visit, server, tmp_path):
     models = {
         "embed": write_script(tmp_path / "embed", task="embed"),
         "far": "owner/repo",
         "rerank": write_script(tmp_path / "rerank", task="rerank"),
-        "chat": write_script(tmp_path / "chat"),
     }
-    with serve_scripted(models, hub={"offline": True, "cache_dir": tmp_path / "cache"}) as server:
-        page = visit(server, "pool")
-        go(page, "Chat")
-        expect(picker(page).locator("option")).to_have_text(["chat", "far"])
-        expect(picker(page).locator("optgroup")).to_have_text("far")
-        expect(picker(page)).to_have_value("chat")
+    serve_too(server, models)
+    page = visit(server, "pool")
+    go(page, "Chat")
+    expect(picker(page).locator("option")).to_have_text(["agent", "far"])
+    expect(picker(page).locator("optgroup")).to_have_text("far")
+    expect(picker(page)).to_have_value("agent")
 
 
-def test_a_message_shows_its_models_download_and_load(visit, start, tmp_path):
+def test_a_message_shows_its_models_download_and_load(visit, server, tmp_path):
     gate = tmp_path / "gate"
     slow = write_agent(tmp_path / "slow.json", load="gate", gate=str(gate))
-    server = start({"far": "o/r", "slow": {"source": slow, "aliases": ["nickname"]}})
-    publish_stalled(server.hub, tmp_path)
+    publish_stalled(server.hub, tmp_path, "o/chat")
+    serve_too(server, {"far": "o/chat", "slow": {"source": slow, "aliases": ["nickname"]}})
     page = visit(server, "chat")
     for model, stage, release in (
         ("far", "Downloading the model… 50%", lambda: let_through(server.hub)),
@@ -205,3 +206,109 @@ def test_a_message_shows_its_models_download_and_load(visit, start, tmp_path):
         release()
         expect(reply).to_contain_text("3 tokens")
         expect(reply.get_by_role("progressbar")).to_have_count(0)
+
+
+def test_a_load_that_waits_for_an_eviction_says_so(visit, server, tmp_path):
+    serve_too(server, {"next": write_agent(tmp_path / "next.json")}, pool={"max_models": 1})
+    page = visit(server, "chat")
+    waiting = "Waiting for another model to finish its work and make room"
+    body = {"model": "agent", "messages": user("Stall"), "stream": True}
+    with server.http.stream("POST", CHAT, json=body):
+        picker(page).select_option("next")
+        reply = say(page, "Hi")
+        expect(reply).to_contain_text(waiting)
+        go(page, "Pool")
+        expect(row(page, "next")).to_contain_text(waiting)
+        expect(row(page, "next").locator(".state")).to_have_text("Waiting")
+    expect(reply).to_contain_text("3 tokens")
+    expect(row(page, "next").locator(".notice:visible")).to_have_count(0)
+
+
+def test_a_removed_model_is_not_replaced_in_silence(visit, server, tmp_path):
+    other = {"other": write_agent(tmp_path / "other.json")}
+    serve_too(server, other)
+    page = visit(server, "chat")
+    picker(page).select_option("other")
+    serve_too(server, {})
+    expect(page.get_by_role("status")).to_contain_text("other is no longer available")
+    composer(page).fill("Hi")
+    composer(page).press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("not sent, because no model is chosen")
+    expect(composer(page)).to_have_value("Hi")
+    serve_too(server, other)
+    expect(picker(page)).to_have_value("other")
+    expect(page.locator(".notice:visible")).to_have_count(0)
+
+
+@pytest.mark.parametrize("heartbeat", [15, 0.01], ids=["in the headers", "after the headers"])
+def test_a_model_that_cannot_see_an_earlier_image_says_so(visit, server, tmp_path, heartbeat):
+    text = write_agent(tmp_path / "text.json", vision=False)
+    serve_too(server, {"text": text}, server={"heartbeat": heartbeat})
+    page = visit(server, "chat")
+    picker(page).select_option("agent")
+    attach(page, png())
+    expect(ask(page, "Look")).not_to_contain_text("cannot see")
+    picker(page).select_option("text")
+    reply = ask(page, "And now?")
+    expect(reply).to_contain_text("cannot see the earlier images")
+    page.reload()
+    expect(reply).to_contain_text("cannot see the earlier images")
+
+
+def test_stopping_before_the_first_token_keeps_the_old_reply_and_the_edit(page, server):
+    server.gate.touch()
+    ask(page, "Gated")
+    button(page, "Regenerate").click()
+    expect(page.locator(".answer")).to_have_text([""])
+    button(page, "Stop").click()
+    expect(page.locator(".answer")).to_have_text(["Hello there."])
+
+    button(page, "Edit").click()
+    editor = page.get_by_label("Edited text")
+    editor.fill("Gated again")
+    page.reload()
+    expect(editor).to_have_value("Gated again")
+    expect(picker(page)).to_have_value("agent")
+    editor.press("Enter")
+    expect(page.locator(".bubble")).to_have_text(["Gated again"])
+    page.keyboard.press("Escape")
+    expect(editor).to_have_value("Gated again")
+    expect(page.locator(".answer")).to_have_text(["Hello there."])
+    expect(button(page, "History")).to_be_hidden()
+
+
+def test_whatever_is_replaced_can_be_had_back(page, server):
+    def reopen(text):
+        button(page, "History").click()
+        page.get_by_role("group", name="History").get_by_role("button", name=text).click()
+
+    ask(page, "Ponder")
+    button(page, "Edit").click()
+    page.get_by_label("Edited text").fill("Stall")
+    button(page, "Resend").click()
+    expect(page.locator(".answer")).to_have_text(["So far"])
+    page.keyboard.press("Escape")
+    expect(page.locator("footer")).to_have_text("Stopped")
+    button(page, "New chat").click()
+    expect(page.locator(".turn")).to_have_count(0)
+    page.reload()
+    reopen("So far")
+    expect(page.locator(".bubble")).to_have_text(["Stall"])
+    reopen("Four.")
+    ask(page, "Why?")
+    assert sent(server) == ["Ponder", "<think>Two and two.</think>Four.", "Why?"]
+    reopen("So far")
+    expect(page.locator(".answer")).to_have_text(["So far"])
+
+
+@pytest.mark.parametrize("has_headers", [True, False])
+def test_the_reason_for_a_cut_stream_stays(page, has_headers):
+    page.route(
+        "**/chat/completions",
+        lambda route: route.fulfill(body=": ping\n\n") if has_headers else route.abort(),
+    )
+    say(page, "Hi")
+    expect(page.get_by_role("alert")).to_contain_text("connection to the server failed")
+    next_polls(page)
+    assert page.get_by_role("alert").is_visible()
+    expect(composer(page)).to_have_value("Hi")

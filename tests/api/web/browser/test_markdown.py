@@ -1,26 +1,17 @@
 import pytest
 
-from tests.api.web.browser.steps import RICH, ask, button, expect, pieces, say
-from tests.fakes.agent import MARKUP, write_agent
-from tests.fakes.pool import Reply
+from tests.api.web.browser.steps import RICH, ask, button, expect, parsed, say
+from tests.fakes.agent import MARKUP
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def answering(visit, start, tmp_path):
-    """Opens a chat with a model that gives these pieces."""
-
-    def answering(pieces, **fields):
-        server = start()
-        write_agent(tmp_path / "agent.json", replies=[Reply(pieces=pieces, **fields)])
-        return visit(server, "chat")
-
-    return answering
+def page(visit, server):
+    return visit(server, "chat")
 
 
-def test_a_reply_reads_as_markdown_before_and_after_a_reload(visit, server):
-    page = visit(server, "chat")
+def test_a_reply_reads_as_markdown_before_and_after_a_reload(page):
     reply = ask(page, "Format")
     for _ in range(2):
         expect(reply.get_by_role("cell", name="Q8_0")).to_be_visible()
@@ -34,10 +25,9 @@ def test_a_reply_reads_as_markdown_before_and_after_a_reload(visit, server):
         page.reload()
 
 
-def test_html_and_scripts_stay_text_and_images_are_not_fetched(answering):
+def test_html_and_scripts_stay_text_and_images_are_not_fetched(page):
     script = "[a](javascript:alert(3))"
-    page = answering([MARKUP, f"\n\n{script} ![cat](https://a.example/c.png)\n```\n<b>\n```"])
-    reply = ask(page, "Hi")
+    reply = ask(page, "Markup")
     expect(reply.locator("pre")).to_have_text("<b>")
     expect(reply).to_contain_text(MARKUP)
     expect(reply).to_contain_text(script)
@@ -46,8 +36,7 @@ def test_html_and_scripts_stay_text_and_images_are_not_fetched(answering):
 
 
 @pytest.mark.parametrize("has_clipboard", [True, False])
-def test_a_reply_and_its_code_can_be_copied(visit, server, has_clipboard):
-    page = visit(server, "chat")
+def test_a_reply_and_its_code_can_be_copied(page, has_clipboard):
     page.evaluate("() => { window.reader = navigator.clipboard }")
     if not has_clipboard:
         page.evaluate("delete Navigator.prototype.clipboard")
@@ -59,24 +48,47 @@ def test_a_reply_and_its_code_can_be_copied(visit, server, has_clipboard):
         assert page.evaluate("reader.readText()").startswith(start)
 
 
-def test_text_shows_without_waiting_for_the_parser(answering):
-    page = answering(["Some ", "*words*"], then="wait")
+def test_text_shows_without_waiting_for_the_parser(page):
     page.route("**/page/markdown", lambda route: route.abort())
-    reply = say(page, "Hi")
+    reply = say(page, "Words")
     expect(reply.locator(".answer")).to_have_text("Some *words*")
     page.unroute("**/page/markdown")
     expect(reply.locator("em")).to_have_text("words")
 
 
-@pytest.mark.parametrize(("opening", "gap"), [("", "\n\n"), ("```\n", "\n")], ids=["prose", "code"])
-def test_a_long_reply_is_whole_and_stays_in_view_at_a_linear_cost(answering, opening, gap):
-    text = opening + ("Words 😀" + " and more" * 10 + gap) * 800 + "The end"
-    page, sizes = answering(pieces(text, 50)), []
-    page.on(
-        "request", lambda r: "markdown" in r.url and sizes.append(len(r.post_data_json["text"]))
-    )
-    reply = ask(page, "Hi")
+@pytest.mark.parametrize(("kind", "cost"), [("prose", 2), ("code", 34)])
+def test_a_long_reply_is_whole_and_stays_in_view_at_a_linear_cost(page, kind, cost):
+    reply = ask(page, f"Long {kind}")
     expect(reply.locator(".unparsed")).to_have_count(0)
-    assert reply.text_content().count("Words 😀") == 800
+    text = reply.text_content()
+    assert text.count("Words 😀") == 800
     expect(reply.locator("footer")).to_be_in_viewport()
-    assert sum(sizes) < (34 if opening else 2) * len(text)
+    assert sum(len(request.post_data_json["text"]) for request in parsed(page)) < cost * len(text)
+
+
+def test_formulas_and_names_stay_as_they_were_written(page):
+    reply = ask(page, "Maths")
+    expect(reply.locator(".unparsed")).to_have_count(0)
+    expect(reply.locator(".answer")).to_have_text(r"So 2*3*4, __init__.py and \( x \)")
+
+
+def test_a_code_block_stays_put_while_it_streams(page, server):
+    reply = say(page, "Code")
+    code = reply.locator("pre")
+    expect(code).to_contain_text("wide")
+    copy = button(reply, "Copy code").element_handle()
+    code.focus()
+    code.evaluate("""pre => {
+        pre.scrollLeft = 200;
+        const text = pre.querySelector(".lines").firstChild;
+        getSelection().setBaseAndExtent(text, 0, text, 5);
+    }""")
+    server.gate.touch()
+    expect(code.locator(".lines")).to_have_count(2)
+    expect(code).to_contain_text("last")
+    expect(code).to_be_focused()
+    assert code.evaluate("pre => [pre.scrollLeft, String(getSelection())]") == [200, "first"]
+    expect(button(reply, "Copy code")).to_be_in_viewport()
+    copy.click()
+    expect(button(reply, "Copy code")).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()").endswith("more\nlast")
