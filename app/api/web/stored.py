@@ -8,13 +8,13 @@ from fastapi import Request
 
 from app.api.batches.objects import RequestCounts
 from app.api.batches.runner import BatchRunner
-from app.api.deps import CallerDep
-from app.api.routing import json_router
+from app.api.middleware.paths import POLLED
+from app.api.routing import CallerDep, json_router
 from app.control.catalog import Catalog
 from app.core.errors import ForbiddenError
 from app.state.usage import Ledger, today
 
-router = json_router(prefix="/page", include_in_schema=False)
+router = json_router(prefix="/page", include_in_schema=False, dependencies=[POLLED])
 
 _RECENT_BATCHES = 5
 _USAGE_DAYS = 7
