@@ -183,6 +183,7 @@ document.addEventListener("keydown", (event) => {
   const closesSomething = document.querySelector(":popover-open, dialog[open]");
   if (event.key === "Escape" && !byId("chat").hidden && !closesSomething) running?.abort();
 });
+byId("model").addEventListener("change", () => showForNow(notice, null));
 byId("stop").onclick = () => running?.abort();
 byId("clear").onclick = () => switchTo([]);
 onOpenEarlier(switchTo);

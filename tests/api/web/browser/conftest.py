@@ -52,19 +52,17 @@ def tab():
 
         page.on("dialog", answer)
         page.on("pageerror", lambda error: page.problems.append(error))
+        # The policy refuses any request to another host, and says so here.
         page.on("console", lambda n: "Security Policy" in n.text and page.problems.append(n))
-        page.on("request", lambda request: page.sent.append(request))
         yield page
 
 
 @pytest.fixture
 def visit(tab, shared_server):
-    """Opens the page. Afterwards, it must have raised nothing and asked only its server."""
-    tab.problems, tab.sent, tab.confirms = [], [], True
-    allowed = ["data:", shared_server.url]
+    """Opens the page. Afterwards, it must have raised nothing and kept to its policy."""
+    tab.problems, tab.confirms = [], True
 
     def visit(server, view):
-        allowed.append(server.url)
         tab.goto(f"{server.url}/?fresh#{view}")
         return tab
 
@@ -73,7 +71,6 @@ def visit(tab, shared_server):
     tab.goto(f"{shared_server.url}/static/icon.svg")
     tab.set_viewport_size(DESKTOP)
     assert not tab.problems
-    assert all(request.url.startswith(tuple(allowed)) for request in tab.sent)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What a user does on the page, and the models that the tests give it."""
 
 import re
+from contextlib import contextmanager
 from pathlib import Path
 
 from playwright.sync_api import expect
@@ -147,9 +148,20 @@ def chart(page, name):
     return page.get_by_role("figure").filter(has_text=name)
 
 
-def parsed(page):
-    """The page's requests to parse Markdown."""
-    return [request for request in page.sent if request.url.endswith("/page/markdown")]
+@contextmanager
+def parses(page):
+    """Collects the page's requests to parse Markdown."""
+    requests = []
+
+    def note(request):
+        if request.url.endswith("/page/markdown"):
+            requests.append(request)
+
+    page.on("request", note)
+    try:
+        yield requests
+    finally:
+        page.remove_listener("request", note)
 
 
 def next_polls(page):

@@ -235,6 +235,7 @@ def test_a_removed_model_is_not_replaced_in_silence(visit, server, tmp_path):
     composer(page).press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("not sent, because no model is chosen")
     expect(composer(page)).to_have_value("Hi")
+    next_polls(page)
     serve_too(server, other)
     expect(picker(page)).to_have_value("other")
     expect(page.locator(".notice:visible")).to_have_count(0)

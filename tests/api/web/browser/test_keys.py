@@ -10,7 +10,7 @@ from tests.api.web.browser.steps import (
     go,
     kill,
     next_polls,
-    parsed,
+    parses,
     restart,
     row,
     serve_too,
@@ -64,11 +64,11 @@ def test_replies_are_not_sent_for_parsing_while_the_key_is_refused(visit, keyed)
     with page.expect_response("**/page/markdown"):
         page.reload()
     expect(page.get_by_role("dialog")).to_contain_text("refused that key")
-    page.sent.clear()
-    page.wait_for_event("request", lambda request: "page/status" in request.url)
-    enter_key(page, "ann-key")
-    expect(reply.locator(".answer p")).to_have_text("Hello there.")
-    assert [request.headers["authorization"] for request in parsed(page)] == ["Bearer ann-key"]
+    with parses(page) as requests:
+        page.wait_for_event("request", lambda request: "page/status" in request.url)
+        enter_key(page, "ann-key")
+        expect(reply.locator(".answer p")).to_have_text("Hello there.")
+    assert [request.headers["authorization"] for request in requests] == ["Bearer ann-key"]
 
 
 def test_a_users_key_is_told_what_it_can_do_and_sees_only_its_own(visit, keyed):

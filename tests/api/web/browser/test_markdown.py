@@ -1,6 +1,6 @@
 import pytest
 
-from tests.api.web.browser.steps import RICH, ask, button, expect, parsed, say
+from tests.api.web.browser.steps import RICH, ask, button, expect, parses, say
 from tests.fakes.agent import MARKUP
 
 pytestmark = pytest.mark.slow
@@ -58,12 +58,13 @@ def test_text_shows_without_waiting_for_the_parser(page):
 
 @pytest.mark.parametrize(("kind", "cost"), [("prose", 2), ("code", 34)])
 def test_a_long_reply_is_whole_and_stays_in_view_at_a_linear_cost(page, kind, cost):
-    reply = ask(page, f"Long {kind}")
-    expect(reply.locator(".unparsed")).to_have_count(0)
+    with parses(page) as requests:
+        reply = ask(page, f"Long {kind}")
+        expect(reply.locator(".unparsed")).to_have_count(0)
     text = reply.text_content()
     assert text.count("Words 😀") == 800
     expect(reply.locator("footer")).to_be_in_viewport()
-    assert sum(len(request.post_data_json["text"]) for request in parsed(page)) < cost * len(text)
+    assert sum(len(request.post_data_json["text"]) for request in requests) < cost * len(text)
 
 
 def test_formulas_and_names_stay_as_they_were_written(page):
@@ -91,4 +92,4 @@ def test_a_code_block_stays_put_while_it_streams(page, server):
     expect(button(reply, "Copy code")).to_be_in_viewport()
     copy.click()
     expect(button(reply, "Copy code")).to_have_text("Copied")
-    assert page.evaluate("navigator.clipboard.readText()").endswith("more\nlast")
+    assert page.evaluate("navigator.clipboard.readText()").count("more") == 60
