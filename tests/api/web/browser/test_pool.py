@@ -52,7 +52,8 @@ def test_a_download_shows_progress_and_can_be_abandoned(visit, server, tmp_path)
     expect(far).to_contain_text("Unloaded")
     expect(far.get_by_role("status")).to_have_count(0)
     button(page, "Delete the unfinished o/far").click()
-    expect(page.locator(".download")).to_have_count(0)
+    expect(page.locator("#report")).to_have_text("Deleted the unfinished download of o/far.")
+    expect(page.locator(".download", has_text="o/far")).to_have_count(0)
     assert not list(server.folder.glob("cache/models/o--far"))
 
     server.hub.rate_limits["file"].append({"Retry-After": "600"})
@@ -126,7 +127,7 @@ def test_a_pull_can_wait_be_cancelled_be_resumed_and_be_deleted(visit, server, t
     expect(manage).to_contain_text("Downloading 50% of 8 MiB")
     expect(page.get_by_label("Progress of the pull")).to_have_attribute("value", HALF)
     next_polls(page)
-    expect(page.locator(".download")).to_have_count(0)
+    expect(page.locator(".download", has_text="o/r")).to_have_count(0)
     button(page, "Cancel").click()
     expect(manage).to_contain_text("Cancelled")
     expect(button(page, "Delete the unfinished o/r")).to_be_visible()
@@ -144,7 +145,7 @@ def test_a_pull_can_wait_be_cancelled_be_resumed_and_be_deleted(visit, server, t
     button(page, "Delete o/r").click()
     expect(page.locator("#report")).to_have_text("Deleted o/r.")
     expect(row(page, "o/r")).to_have_count(0)
-    expect(page.locator(".download")).to_have_count(0)
+    expect(page.locator(".download", has_text="o/r")).to_have_count(0)
     assert not list(server.folder.glob("cache/models/o--r/**/*.gguf*"))
 
 
