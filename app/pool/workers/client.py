@@ -131,7 +131,9 @@ class WorkerClient(asyncio.Protocol):
 
     @property
     def is_prefilling(self) -> bool:
-        meters = (route.meter for route in self._routes.values())
+        """Background work stands still, even within its prompt, while there are people."""
+        routes = self._routes.values()
+        meters = (route.meter for route in routes if not (route.job.background and self._people))
         return not self.is_held and any(meter and meter.is_prefilling for meter in meters)
 
     @property
