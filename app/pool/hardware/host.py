@@ -1,5 +1,6 @@
 """The cores and memory that this process may really use."""
 
+import ctypes
 import math
 import os
 import re
@@ -20,6 +21,9 @@ _MEMORY_FILES = (
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 _STATUS_SIZE = re.compile(r"^(\w+):\s*(\d+) kB$", re.MULTILINE)
+_ATOMS = ("cpu_atom", "cpu_lowpower")
+# Of the fastest core's. It is meant to keep Arm's middle cores, and leave out its little ones.
+_BIG_CORE_CAPACITY = 0.6
 
 
 class HostMemory(NamedTuple):
@@ -29,16 +33,40 @@ class HostMemory(NamedTuple):
     free: int
 
 
+class Cores(NamedTuple):
+    """The processors that this process has, within its affinity mask and its cgroups' quota."""
+
+    # Physical cores, without the efficiency cores of a processor that has both kinds.
+    fast: int
+    physical: int
+    logical: int
+
+
 def usable_cores(sysfs: Path = _SYSFS, membership: Path = _MEMBERSHIP) -> int:
-    """The physical cores within the affinity mask and quota. More threads slow llama.cpp down."""
+    """How many threads llama.cpp should get. They work in lockstep, at the slowest one's pace."""
+    return count_cores(sysfs, membership).fast
+
+
+def count_cores(sysfs: Path = _SYSFS, membership: Path = _MEMBERSHIP) -> Cores:
     if not hasattr(os, "sched_getaffinity"):  # macOS has neither a mask nor a quota.
-        return psutil.cpu_count(logical=False) or 1
-    cores = {
-        read_text(sysfs / f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)
-        for cpu in os.sched_getaffinity(0)
+        physical = psutil.cpu_count(logical=False) or 1
+        logical = psutil.cpu_count(logical=True) or physical
+        return Cores(_apple_performance_cores() or physical, physical, logical)
+    cpus = os.sched_getaffinity(0)
+    folders = {cpu: sysfs / f"devices/system/cpu/cpu{cpu}" for cpu in cpus}
+    core_of = {
+        cpu: read_text(folder / "topology/thread_siblings_list") or str(cpu)
+        for cpu, folder in folders.items()
     }
-    quotas = map(_cpu_quota, _cgroups("cpu", sysfs, membership))
-    return max(1, math.floor(min([len(cores), *quotas])))
+    # Arm ranks its cores by capacity. Intel lists its efficiency cores under their counters' name.
+    capacity = {cpu: read_number(folder / "cpu_capacity") or 0 for cpu, folder in folders.items()}
+    least = _BIG_CORE_CAPACITY * max(capacity.values())
+    big = {cpu for cpu in cpus if capacity[cpu] >= least}
+    efficient = {cpu for name in _ATOMS for cpu in _cpu_list(sysfs / f"devices/{name}/cpus")}
+    fast = {core_of[cpu] for cpu in big - efficient or big}
+    quota = min(map(_cpu_quota, _cgroups("cpu", sysfs, membership)), default=math.inf)
+    counts = len(fast), len(set(core_of.values())), len(cpus)
+    return Cores(*(max(1, math.floor(min(count, quota))) for count in counts))
 
 
 def host_memory(sysfs: Path = _SYSFS, membership: Path = _MEMBERSHIP) -> HostMemory:
@@ -75,6 +103,20 @@ def read_text(path: Path) -> str:
 def read_number(path: Path) -> int | None:
     text = read_text(path)
     return int(text) if text.isdigit() else None
+
+
+def _cpu_list(path: Path) -> Iterator[int]:
+    """Reads the kernel's notation, such as "0-3,8"."""
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", read_text(path)):
+        yield from range(int(first), int(last or first) + 1)
+
+
+def _apple_performance_cores() -> int:
+    count, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    if sysctl := getattr(ctypes.CDLL(None), "sysctlbyname", None):
+        name = b"hw.perflevel0.physicalcpu"
+        sysctl(name, ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return count.value
 
 
 def _cgroups(controller: str, sysfs: Path, membership: Path) -> Iterator[Path]:

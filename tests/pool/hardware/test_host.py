@@ -56,6 +56,45 @@ def test_cores_follow_the_affinity_mask(machine, monkeypatch):
     assert host.usable_cores(*machine("", {})) == 2
 
 
+@pytest.mark.parametrize(
+    ("mask", "quota", "cores"),
+    [
+        (range(32), "max", (8, 24, 32)),
+        (range(12, 20), "max", (2, 6, 8)),
+        (range(16, 32), "max", (16, 16, 16)),
+        (range(32), "1200000", (8, 12, 12)),
+        (range(32), "400000", (4, 4, 4)),
+    ],
+)
+def test_intels_efficiency_cores_are_left_out(machine, monkeypatch, tmp_path, mask, quota, cores):
+    """An i9-14900K: 8 cores of two threads, and then 16 efficiency cores."""
+    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: set(mask))
+    siblings = [f"{n & ~1}-{n | 1}" if n < 16 else n for n in range(32)]
+    topology = {f"cpu{n}/topology/thread_siblings_list": each for n, each in enumerate(siblings)}
+    write_files(tmp_path / "devices/system/cpu", topology)
+    write_files(tmp_path / "devices", {"cpu_core/cpus": "0-15", "cpu_atom/cpus": "16-30,31"})
+    paths = machine(V2, {"pod/app/cpu.max": f"{quota} 100000"})
+    assert host.count_cores(*paths) == cores
+    assert host.usable_cores(*paths) == cores[0]
+
+
+@pytest.mark.parametrize(
+    ("capacities", "cores"),
+    [
+        ([414] * 4 + [1024] * 4, 4),
+        ([325] * 4 + [870] * 3 + [1024], 4),
+        ([718] * 10 + [1024] * 10, 20),
+        ([414] * 4, 4),
+    ],
+)
+def test_arms_little_cores_are_left_out(machine, monkeypatch, tmp_path, capacities, cores):
+    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: set(range(len(capacities))))
+    for cpu, capacity in enumerate(capacities):
+        files = {"cpu_capacity": capacity, "topology/thread_siblings_list": cpu}
+        write_files(tmp_path / f"devices/system/cpu/cpu{cpu}", files)
+    assert host.usable_cores(*machine("", {})) == cores
+
+
 V2_LIMIT = {"pod/app/memory.max": 8 * GIB, "pod/app/memory.current": 5 * GIB}
 V1_LIMIT = {"memory/memory.limit_in_bytes": 8 * GIB, "memory/memory.usage_in_bytes": 5 * GIB}
 
