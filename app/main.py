@@ -37,6 +37,7 @@ from app.pool.pool import Pool
 from app.service.service import Service
 from app.state.database import Database, state_folder
 from app.state.keys import StoredKeys
+from app.state.tunings import Tunings
 from app.state.usage import Ledger
 
 logger = logging.getLogger(__name__)
@@ -72,6 +73,7 @@ def create_app(
         metrics,
         queue_depth=settings.limits.queue_depth,
         reader_buffer=settings.limits.reader_buffer,
+        tunings=Tunings(database.folder),
     )
     pool.spill_owners.set_keys(keyring.chosen_names)
     catalog = Catalog(pool, hub, settings, source.folders if source else ServedFolders({}, None))

@@ -20,6 +20,7 @@ from app.cli.serve import serve
 from app.cli.service import service
 from app.cli.switching.command import import_setup
 from app.cli.switching.hints import HintingCommand
+from app.cli.tune import tune
 from app.core.errors import CorralError
 
 app = typer.Typer(
@@ -45,6 +46,7 @@ app.command()(chat)
 app.command()(connect)
 app.command()(devices)
 app.command(cls=HintingCommand)(plan)
+app.command()(tune)
 app.command()(selftest)
 app.command()(bench)
 

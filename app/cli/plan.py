@@ -39,7 +39,9 @@ def plan(
     from app.config.load import load_settings
     from app.hub.sources import expand
     from app.pool.hardware.devices import Devices
-    from app.pool.planning.placer import Placer
+    from app.pool.planning.tuned import TunedPlacer
+    from app.state.database import state_folder
+    from app.state.tunings import Tunings
 
     configured = {name: model.source for name, model in load_settings(config).models.items()}
     is_configured = source in configured
@@ -48,7 +50,8 @@ def plan(
     chosen = {} if context is None else {"context": context}
     tables = {name: {"source": found, **chosen} for name, found in configured.items()}
     settings = load_settings(config, {"models": tables})
-    placer = Placer(Devices(settings.pool), settings.pool)
+    tunings = Tunings(state_folder(settings.server))
+    placer = TunedPlacer(Devices(settings.pool), settings.pool, tunings)
     with previewing(settings.hub) as previews:
         variants = previews.variants(source) if source and not is_configured else []
         if variants and variants[0].checkpoint:

@@ -30,6 +30,7 @@ from app.pool.placement.eviction import Resident, choose_victims
 from app.pool.placement.fit import DoesNotFitError
 from app.pool.placement.swapping import WaitingLoad, people_leave, swap_time
 from app.pool.planning.placer import Placement, Placer, UnloadedModel
+from app.pool.planning.tuned import TunedPlacer
 from app.pool.sources import Fetcher, Sources
 from app.pool.workers.client import WorkerClient
 
@@ -49,6 +50,10 @@ class _PeopleFirstError(Exception):
 
     def __init__(self, until: float) -> None:
         self.until = until
+
+
+class _TuningFailedError(Exception):
+    """A load with tuned settings failed, and is to be tried without them."""
 
 
 class Loader:
@@ -126,6 +131,8 @@ class Loader:
                 return await self._load_in_turn(entry, sources, shrink)
             except _PeopleFirstError as error:
                 await self._stand_back(entry, error.until)
+            except _TuningFailedError:
+                continue
             if not entry.demand.waiters:
                 return None
 
@@ -342,18 +349,8 @@ class Loader:
         if placement.options.head != "side_file":
             files.note_unused_head()
         defaults = model_defaults(sources.files, placement.traits)
-        spec = LoadSpec(
-            files=placement.traits.usable(sources.files),
-            options=placement.options,
-            engine=msgspec.convert(entry.settings, EngineOptions, from_attributes=True),
-            adapters=(
-                *(Adapter(path, path, fixed=True) for path in sources.files.adapters),
-                *(
-                    Adapter(name, str(adapter.path), adapter.scale, adapter.fixed)
-                    for name, adapter in entry.settings.adapters.items()
-                ),
-            ),
-            draft_model=sources.draft,
+        spec = msgspec.structs.replace(
+            load_spec(sources, entry.settings, placement),
             spill=self.spill,
             earlier_prompts=entry.prompt_log.records,
         )
@@ -363,8 +360,11 @@ class Loader:
         started = time.monotonic()
         try:
             info = msgspec.structs.replace(await worker.load(spec), defaults=defaults)
-        except ModelLoadError:
+        except ModelLoadError as error:
             files.require_untouched()
+            if placement.tuning and isinstance(self._placer, TunedPlacer):
+                self._placer.failed[placement.tuning] = error.message
+                raise _TuningFailedError from None
             raise
         seconds = time.monotonic() - started
         runtime = await self._placer.measure_runtime(entry.id, info.memory, before)
@@ -432,3 +432,19 @@ class Loader:
             for other in sorted(self._entries.values(), key=rank)
             if not other.instance and other is not entry
         }
+
+
+def load_spec(sources: Sources, model: ModelSettings, placement: Placement) -> LoadSpec:
+    return LoadSpec(
+        files=placement.traits.usable(sources.files),
+        options=placement.options,
+        engine=msgspec.convert(model, EngineOptions, from_attributes=True),
+        adapters=(
+            *(Adapter(path, path, fixed=True) for path in sources.files.adapters),
+            *(
+                Adapter(name, str(adapter.path), adapter.scale, adapter.fixed)
+                for name, adapter in model.adapters.items()
+            ),
+        ),
+        draft_model=sources.draft,
+    )

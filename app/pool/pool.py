@@ -30,11 +30,13 @@ from app.pool.loader import Loader
 from app.pool.names import Names, Target
 from app.pool.placement.threads import share_cores
 from app.pool.planning.placer import Placer
+from app.pool.planning.tuned import TunedPlacer
 from app.pool.status import known_task, status_of
 from app.pool.workers.client import WorkerClient
 from app.pool.workers.process import WORKER_COMMAND
 from app.pool.workers.spill_folder import spill_store
 from app.pool.workers.spill_owners import SpillOwners
+from app.state.tunings import Tunings
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +59,7 @@ class Pool:
         reader_buffer: int,
         worker_command: Sequence[str] | None = None,
         placer: Placer | None = None,
+        tunings: Tunings | None = None,
         read_facts: Callable[[ModelFiles], ModelFacts] = read_facts,
     ) -> None:
         self._settings = settings
@@ -67,7 +70,7 @@ class Pool:
         # A removed model keeps its entry until its requests have ended and its worker has gone.
         self._entries: dict[str, PoolEntry] = {}
         self._leaving: dict[str, asyncio.Event] = {}
-        self._placer = placer or Placer(devices, settings, self._worker_pids)
+        self._placer = placer or TunedPlacer(devices, settings, tunings, self._worker_pids)
         self._facts = FactFinder(hub, read_facts)
         command = worker_command or WORKER_COMMAND
         self._workers: WeakSet[WorkerClient] = WeakSet()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from scripts.bundle.installation import Installation
 from scripts.bundle.shell import Shell
@@ -19,6 +20,14 @@ _RACERS = {"Corral", "llama-server"}
 _WORKLOAD_LIMIT = "6m"
 # Named, so that a GPU which cannot be opened fails the self-test, and the CPU does not pass for it.
 _FIRST_DEVICE = {"cpu": "CPU", "cuda": "CUDA0", "rocm": "ROCm0", "vulkan": "Vulkan0"}
+_WRITE_MODEL = (
+    "import pathlib, sys; from app.bench.random_model import SHAPES, write_random_model; "
+    "write_random_model(pathlib.Path(sys.argv[1]), SHAPES[sys.argv[2]])"
+)
+_TUNE_CONFIG = """server.state_dir = "state"
+models.random.source = "./random.gguf"
+models.random.devices = [{device}]
+"""
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,15 @@ class Steps:
     def selftest(self) -> None:
         device = self.device or _FIRST_DEVICE[self.installation.backend]
         self._corral("selftest", "--device", device, report=self.results / "selftest.txt")
+
+    def tune(self) -> None:
+        """The model goes with its folder, so the host's own state is left alone."""
+        device = self.device or _FIRST_DEVICE[self.installation.backend]
+        with TemporaryDirectory(prefix="corral-") as folder:
+            model, config = Path(folder, "random.gguf"), Path(folder, "corral.toml")
+            self.shell.run(self.installation.bin / "python", "-c", _WRITE_MODEL, model, self.shape)
+            config.write_text(_TUNE_CONFIG.format(device=json.dumps(device)))
+            self._corral("tune", "random", "--config", config, report=self.results / "tune.txt")
 
     def build_server(self) -> None:
         self.installation.compile(self.shell, "llama-server")
@@ -99,6 +117,7 @@ STEPS = {
     "install": Step(Steps.install),
     "build": Step(Steps.build, ("install",)),
     "selftest": Step(Steps.selftest, ("build",)),
+    "tune": Step(Steps.tune, ("build",)),
     "build-server": Step(Steps.build_server, ("build",)),
     **{
         f"race-{name}": Step(partial(Steps.race, workload=name), ("build-server",))

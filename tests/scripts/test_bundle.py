@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from app.config.load import load_settings
 from scripts.bundle import cuda, run
 from scripts.bundle.contents import Manifest
 from scripts.bundle.pack import leave_out, pack
@@ -83,6 +84,23 @@ def test_a_race_fails_if_a_server_finished_no_run_and_keeps_the_logs(tmp_path):
     with pytest.raises(SetupError, match=r"^Corral completed no run of crowd"):
         steps.race("crowd")
     assert (tmp_path / "results/corral.log").read_text() == "why\n"
+
+
+def test_the_tuning_step_gives_corral_a_model_and_a_config(tmp_path):
+    seen = []
+
+    def run_command(program, *arguments, report=None):
+        if program.name == "python":
+            subprocess.run([sys.executable, *arguments], check=True)
+        else:
+            settings = load_settings(arguments[-1], environ={})
+            model = settings.models[arguments[1]]
+            seen.append((Path(model.source).exists(), model.devices, report.name))
+            assert settings.server.state_dir.parent == arguments[-1].parent
+
+    installation = SimpleNamespace(bin=tmp_path, backend="cuda")
+    Steps(installation, SimpleNamespace(run=run_command), tmp_path, None, "small", 1).tune()
+    assert seen == [(True, ("CUDA0",), "tune.txt")]
 
 
 def test_steps_are_chosen_by_name():

@@ -61,6 +61,8 @@ class Placement:
     reasons: Mapping[str, str] = field(default_factory=dict)
     # Changes to its settings that only a timing can judge, for a model with experts on the host.
     expert_layouts: tuple[Mapping[str, object], ...] = ()
+    # The id of the result of `corral tune` that changed it, if one did.
+    tuning: str | None = None
 
     @property
     def wants_room(self) -> bool:

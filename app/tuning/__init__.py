@@ -1,0 +1,1 @@
+"""`corral tune`: finds a model's fastest settings on this machine, by timing real workers."""
