@@ -22,7 +22,6 @@ _TIMED = {
     "moe_cache_size": "a cache",
     "moe_cache_cpu_share": "the CPU's share of misses",
     "pin_experts": "pinning",
-    "mtp_head": "its MTP head",
 }
 
 
@@ -95,9 +94,7 @@ def _pinning_setting(fit: Fit) -> str | None:
     return next((name for name, is_set in settings.items() if is_set), None)
 
 
-def alternatives(
-    fit: Fit, candidate: PlacementOption, has_head: bool
-) -> tuple[Mapping[str, object], ...]:
+def alternatives(fit: Fit, candidate: PlacementOption) -> tuple[Mapping[str, object], ...]:
     """Changes to the settings that may be faster, each to be tried on top of the best so far.
 
     None touches a key that is set. Pinning comes first, since the best CPU share depends on it.
@@ -113,9 +110,6 @@ def alternatives(
         if model.moe_cache_cpu_share is None:
             shares = _CPU_SHARES if size else _CPU_SHARES[1:]
             changes += [{**size, "moe_cache_cpu_share": share} for share in shares]
-    if has_head and model.speculation and model.mtp_head is None:
-        is_whole = options.head and options.state_snapshots == fit.sizing.most_snapshots(options)
-        changes.append({"mtp_head": not is_whole})
     return tuple(changes)
 
 

@@ -28,7 +28,7 @@ class HeadChoice:
         return {"drafts": self.reason} if self.reason else {}
 
 
-def head_source(traits: ModelTraits, model: ModelSettings, sources: Sources) -> HeadSource | None:
+def _head_source(traits: ModelTraits, model: ModelSettings, sources: Sources) -> HeadSource | None:
     """Where the model's head is, if it has one that could draft."""
     if task_of(traits, model) != "generate" or model.attention == "non_causal":
         return None
@@ -44,7 +44,7 @@ def required_head(traits: ModelTraits, model: ModelSettings, sources: Sources) -
         return None
     if not model.speculation:
         raise ModelLoadError("`mtp_head` contradicts `speculation = false`. Remove one.")
-    if not (source := head_source(traits, model, sources)):
+    if not (source := _head_source(traits, model, sources)):
         raise ModelLoadError(
             "`mtp_head` is set, but the model has no MTP head that Corral can run. Remove it, or "
             "name an mtp-*.gguf file in `draft_source`."
@@ -55,7 +55,7 @@ def required_head(traits: ModelTraits, model: ModelSettings, sources: Sources) -
 async def add_head(fit: Fit, plain: PlacementOption, sources: Sources) -> HeadChoice:
     """Unless the head is required, `plain` gives up no weights, context or sequence for it."""
     model, files = fit.sizing.model, sources.files
-    if not (source := head_source(fit.sizing.traits, model, sources)):
+    if not (source := _head_source(fit.sizing.traits, model, sources)):
         return HeadChoice(plain)
     path = files.model if source == "model_file" else files.head
     if model.mtp_head:

@@ -29,7 +29,7 @@ from app.pool.placement.margins import Margins
 from app.pool.placement.packing import FitBeside, OtherModel, share_with
 from app.pool.placement.reasons import reasons, shortfalls
 from app.pool.placement.sizing import Sizing
-from app.pool.planning.head import HeadChoice, add_head, head_source, required_head
+from app.pool.planning.head import HeadChoice, add_head, required_head
 from app.pool.planning.projections import Projections
 from app.pool.sources import Sources
 
@@ -204,7 +204,7 @@ class Placer:
                     chosen = await fit.smaller_than(chosen)
         chosen = pin(fit, chosen)
         lost = shortfalls(fit, chosen)
-        layouts = alternatives(fit, chosen, bool(head_source(traits, model, sources)))
+        layouts = alternatives(fit, chosen)
         notes = (*fit.sizing.warnings(), *head.warnings, *self._missing_gpus(model, fit.gpus))
         return Placement(
             replace(chosen.options, rpc_servers=self._settings.rpc_servers),

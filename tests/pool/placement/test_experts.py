@@ -106,29 +106,28 @@ async def test_pinning(room, chosen, is_pinned, why):
 
 async def test_every_alternative_can_be_planned_on_top_of_the_others():
     fit, candidate = await place({"CUDA0": 1000})
-    layouts = alternatives(fit, candidate, has_head=True)
+    layouts = alternatives(fit, candidate)
     chosen, seen = {}, {candidate.options}
     for layout in layouts:
         chosen |= layout
-        head = "model_file" if chosen.get("mtp_head") else None
-        seen.add((await place({"CUDA0": 1000}, head, **chosen))[1].options)
-    assert len(seen) == 1 + len(layouts) == 6
+        seen.add((await place({"CUDA0": 1000}, **chosen))[1].options)
+    assert len(seen) == 1 + len(layouts) == 5
     tuning = expert_reasons(fit, candidate, layouts)["tuning"]
-    assert all(word in tuning for word in ("`corral tune`", "cache", "share", "pinning", "head"))
+    assert all(word in tuning for word in ("`corral tune`", "cache", "share", "pinning"))
 
 
 @pytest.mark.parametrize(
     ("room", "chosen", "keys"),
     [
         (1400, {}, set()),
-        (1000, {"moe_cache_size": 0, "mmap": False, "mtp_head": False}, set()),
+        (1000, {"moe_cache_size": 0, "mmap": False}, set()),
         (1000, {"moe_cache_size": "200MB", "speculation": False, "pin_experts": True},
             {"moe_cache_cpu_share"}),
-        (1000, MAX | {"moe_cache_cpu_share": 0}, {"pin_experts", "mtp_head"}),
+        (1000, MAX | {"moe_cache_cpu_share": 0}, {"pin_experts"}),
     ],
 )  # fmt: skip
 async def test_no_alternative_changes_what_is_set(room, chosen, keys):
-    layouts = alternatives(*await place({"A": room}, **chosen), has_head=True)
+    layouts = alternatives(*await place({"A": room}, **chosen))
     assert set().union(*layouts) == keys
 
 

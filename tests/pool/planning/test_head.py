@@ -135,7 +135,6 @@ async def test_a_head_that_is_asked_for_takes_the_room_of_experts(tmp_path):
         budget = (await place(2**30, mtp_head=False)).footprint()["RPC0"] - 2**17
         plain, drafting = await place(budget), await place(budget, mtp_head=True)
     assert not plain.options.head and "`mtp_head = true`" in plain.reasons["drafts"]
-    assert {"mtp_head": True} in plain.expert_layouts and "MTP head" in plain.reasons["tuning"]
     assert (drafting.options.head, drafting.options.state_snapshots) == ("model_file", 3)
     assert 0 < plain.options.cpu_moe_layers < drafting.options.cpu_moe_layers
     assert drafting.gpu_layers == plain.gpu_layers and drafting.footprint()["RPC0"] <= budget
