@@ -1,9 +1,12 @@
 """Turns a chat request into a prompt and a grammar, without blocking the event loop."""
 
 import asyncio
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from time import thread_time
+from weakref import WeakSet
 
 from app.chat.attachments.resolve import load_images, read_files, read_pdfs, with_fewer_images
 from app.chat.chat_model import ChatModel, PreparedChat, UnplacedImageError
@@ -18,8 +21,11 @@ from app.pool.defaults import template_problem
 from app.service.defaults import with_chat_defaults, with_opening
 from app.service.leased_model import LeasedModel
 from app.service.limits import check_chat
-from app.service.threads import in_thread
+from app.service.threads import in_thread, in_thread_if
 from app.service.truncation import render_to_fit
+
+_BRIEF_MESSAGES, _BRIEF_CHARACTERS = 4, 2048
+_QUICK_SECONDS = 0.003
 
 
 class ChatPreprocessor:
@@ -30,12 +36,14 @@ class ChatPreprocessor:
         self._image_hosts = settings.server.image_hosts
         self._models: dict[str, tuple[ModelInfo, ModelSettings, ChatModel]] = {}
         self._building: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # The models whose latest brief chat was rendered quickly.
+        self._quick: WeakSet[ChatModel] = WeakSet()
 
     async def validate(self, request: ChatRequest, caller: Caller) -> ChatRequest:
         """Does the work that needs no model, so that a request refused here loads none."""
         check_chat(request, self._limits)
         caller.caveats.add(Caveat.SKIPPED_HISTORY, request.skipped_history)
-        if all(isinstance(part, str) for part in request.parts()):
+        if not _has_attachments(request):
             return request
         return await in_thread(lambda: read_files(request, caller.caveats))
 
@@ -47,12 +55,16 @@ class ChatPreprocessor:
         request = with_opening(request, defaults)
         request = with_chat_defaults(request, leased.target.settings.defaults)
         model, caveats = await self.model(leased), leased.caller.caveats
-        request = await read_pdfs(request, self._limits, caveats, vision=leased.info.vision)
-        request, images = await load_images(
-            request, self._limits, self._image_hosts, caveats, vision=leased.info.vision
-        )
+        images: Mapping[str, Image] = {}
+        if _has_attachments(request):
+            request = await read_pdfs(request, self._limits, caveats, vision=leased.info.vision)
+            request, images = await load_images(
+                request, self._limits, self._image_hosts, caveats, vision=leased.info.vision
+            )
 
         async def render(request: ChatRequest) -> PreparedChat:
+            if _is_brief(request):
+                return await self._render_brief(model, request)
             return await in_thread(lambda: _render(model, request, images, caveats))
 
         chat = await (
@@ -82,6 +94,36 @@ class ChatPreprocessor:
                 model = await in_thread(lambda: ChatModel(info, target.settings, self._limits))
                 self._models[target.id] = info, target.settings, model
         return model
+
+    async def _render_brief(self, model: ChatModel, request: ChatRequest) -> PreparedChat:
+        """A thread would add as much delay as such a render takes, unless the template is slow."""
+
+        def timed() -> tuple[PreparedChat, float]:
+            started = thread_time()
+            return model.prepare(request, {}), thread_time() - started
+
+        is_slow = model not in self._quick
+        self._quick.discard(model)
+        chat, seconds = await in_thread_if(is_slow, timed)
+        if seconds < _QUICK_SECONDS:
+            self._quick.add(model)
+        return chat
+
+
+def _has_attachments(request: ChatRequest) -> bool:
+    return not all(isinstance(part, str) for part in request.parts())
+
+
+def _is_brief(request: ChatRequest) -> bool:
+    """Whether it has only a few short texts, and nothing that a grammar is written for."""
+    if request.tools or request.output_format or request.template_kwargs:
+        return False
+    if len(request.messages) > _BRIEF_MESSAGES or any(
+        each.tool_calls or each.reasoning or each.name for each in request.messages
+    ):
+        return False
+    sizes = (len(part) + 1 if isinstance(part, str) else math.inf for part in request.parts())
+    return sum(sizes) <= _BRIEF_CHARACTERS
 
 
 def _render(
