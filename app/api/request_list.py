@@ -18,7 +18,7 @@ from app.api.middleware.paths import POLLED, is_marked, route_path
 from app.api.routing import CallerDep, json_router
 from app.core.caller import Caller, Phase, RequestRecord
 from app.core.events import Usage
-from app.service.telemetry import ReplyCacheMiss, reply_cache_miss
+from app.service.reply_processor import ReplyCacheMiss, reply_cache_miss
 
 router = json_router(prefix="/admin", tags=["Admin"])
 

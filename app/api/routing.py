@@ -17,10 +17,10 @@ from app.api.error_handlers import explain
 from app.api.errors import ErrorEnvelope
 from app.core.caller import Caller
 from app.core.errors import InvalidRequestError
+from app.core.fairness import in_thread, in_thread_if
 from app.pool.pool import Pool
 from app.service.limits import check_count
 from app.service.service import Service
-from app.service.threads import in_thread, in_thread_if
 
 T = TypeVar("T")
 

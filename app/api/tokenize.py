@@ -24,10 +24,10 @@ from app.api.routing import BodyChooser, CallerDep, ServiceDep, convert, json_re
 from app.core.caller import Caller
 from app.core.errors import InvalidRequestError
 from app.core.events import Tokenized
+from app.core.fairness import in_thread, in_thread_if
 from app.core.jobs import Tokenize
 from app.core.prompt import Prompt, Text
 from app.core.requests import ChatRequest
-from app.service.threads import in_thread, in_thread_if
 
 router = json_router(tags=["Tokenizer"])
 

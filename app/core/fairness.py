@@ -166,3 +166,16 @@ class FairExecutor:
             with self._lock:
                 self._running[tenant] -= 1
                 self._dispatch()
+
+
+# The front's threads, which keep slow work off the event loop that carries every open stream.
+# Most of this work holds the GIL, so more threads would only take time from the event loop.
+_front_threads = FairExecutor("front", shared=2, most=8)
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    return await _front_threads.run(work)
+
+
+async def in_thread_if(is_slow: bool, work: Callable[[], T]) -> T:
+    return await in_thread(work) if is_slow else work()

@@ -1,13 +1,13 @@
 """Follows a chat's reply, so that the next turn's prompt can be prefilled while the user reads."""
 
 from app.chat.chat_model import ChatModel, PreparedChat
+from app.core.fairness import in_thread
 from app.core.jobs import Generate
 from app.core.replies import ReasoningDelta, ReplyEvent, TextDelta, ToolCallStart
 from app.core.requests import newest_user_index
 from app.core.sampling import Sampling, Stopping
 from app.pool.pool import Pool
 from app.service.leased_model import LeasedModel
-from app.service.threads import in_thread
 
 
 class NextTurn:

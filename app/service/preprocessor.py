@@ -14,14 +14,14 @@ from app.config.model import ModelSettings
 from app.config.settings import Settings
 from app.core.caller import Caller, Caveat, Caveats
 from app.core.errors import InvalidRequestError, ModelLoadError
+from app.core.fairness import in_thread, in_thread_if
 from app.core.loading import ModelInfo
 from app.core.prompt import Image
 from app.core.requests import ChatRequest
 from app.pool.defaults import template_problem
-from app.service.defaults import with_chat_defaults, with_opening
+from app.service.jobs import with_chat_defaults, with_opening
 from app.service.leased_model import LeasedModel
 from app.service.limits import check_chat
-from app.service.threads import in_thread, in_thread_if
 from app.service.truncation import render_to_fit
 
 _BRIEF_MESSAGES, _BRIEF_CHARACTERS = 4, 2048

@@ -12,6 +12,7 @@ from app.config.settings import Settings
 from app.core.caller import Caller, Caveat
 from app.core.errors import InvalidRequestError, ModelNotFoundError
 from app.core.events import Detokenized, Tokenized
+from app.core.fairness import in_thread
 from app.core.jobs import Detokenize, Embed, Rerank, Tokenize
 from app.core.loading import ModelInfo, Task
 from app.core.prompt import Prompt, Text
@@ -24,19 +25,19 @@ from app.service import limits, vectors
 from app.service.ahead import NextTurn
 from app.service.choices import ChatProcessor, CompletionProcessor
 from app.service.classify import Classification, ClassifyRequest, classify
-from app.service.defaults import (
+from app.service.jobs import (
     PromptChoice,
+    completion_jobs,
+    make_job,
     with_end_ids,
     with_prefix,
     with_text_bias,
     with_truncation,
 )
-from app.service.jobs import completion_jobs, make_job
 from app.service.leased_model import BatchResult, LeasedModel
 from app.service.preprocessor import ChatPreprocessor
 from app.service.quota import Budgets, SequenceQuota
 from app.service.reply_processor import ReplyProcessor
-from app.service.threads import in_thread
 from app.service.vectors import Rank
 from app.state.usage import Ledger
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from app.core.caller import Caveat
 from app.core.errors import InvalidRequestError, WorkerError
 from app.core.events import Ranks, Vectors
+from app.core.fairness import in_thread_if
 from app.core.jobs import Embed, Rerank
 from app.service.leased_model import BatchResult, LeasedModel
-from app.service.threads import in_thread_if
 
 # This much takes about a millisecond. For less, a thread costs more than it saves.
 INLINE_VECTOR_BYTES = 64 * 1024

@@ -9,7 +9,7 @@ from app.api.openai.completions import CompletionBody
 from app.api.openai.embeddings import EmbeddingBody
 from app.api.rerank import RerankBody
 from app.api.tokenize import DetokenizeBody, TokenizeBody
-from app.service.telemetry import ReplyProfile, ReplyTimings
+from app.service.reply_processor import ReplyProfile, ReplyTimings
 from tests.api.wire import CHAT, COMPLETIONS, post, user
 
 ROOT = Path(__file__).parents[2]

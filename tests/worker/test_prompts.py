@@ -9,7 +9,7 @@ from app.core.prompt import Prompt, Text, Tokens
 from app.llama import library
 from app.llama.added_tokens import AddedTokens
 from app.llama.loaded_model import LoadedModel
-from app.service.defaults import PromptChoice, with_prefix
+from app.service.jobs import PromptChoice, with_prefix
 from app.worker.inputs import InputTokenizer
 from app.worker.prompts import PromptTokenizer
 from tests.fakes.tiny_models import write_tiny_model

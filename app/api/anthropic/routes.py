@@ -8,8 +8,8 @@ from app.api.delivery import respond, while_connected
 from app.api.routing import CallerDep, ServiceDep, json_response, json_router
 from app.api.tools import warn_of_skipped
 from app.core.caller import Caller
+from app.core.fairness import in_thread
 from app.core.requests import ChatRequest
-from app.service.threads import in_thread
 
 _ERRORS = {"4XX": {"description": "The request was refused, in Anthropic's error envelope."}}
 

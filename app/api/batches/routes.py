@@ -32,7 +32,7 @@ from app.api.middleware.paths import UPLOAD
 from app.api.routing import CallerDep, PoolDep, json_router
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
-from app.service.threads import in_thread
+from app.core.fairness import in_thread
 
 router = json_router(tags=["OpenAI"])
 

@@ -13,8 +13,8 @@ from starlette.types import Message, Receive, Scope
 
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError, TooLargeError, UploadTimeoutError
+from app.core.fairness import in_thread_if
 from app.core.text import declared_encoding
-from app.service.threads import in_thread_if
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 # As signed bytes: one level in, and one level out.

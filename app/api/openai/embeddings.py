@@ -16,7 +16,7 @@ from app.api.routing import convert, json_list, json_response, json_router
 from app.api.truncation import TruncationFields
 from app.api.usage import InputUsage, input_usage
 from app.core.jobs import Embed
-from app.service.defaults import PromptChoice
+from app.service.jobs import PromptChoice
 from app.service.service import Service
 from app.service.vectors import INLINE_VECTOR_BYTES
 

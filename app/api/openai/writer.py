@@ -16,7 +16,7 @@ from app.api.usage import TokenUsage, token_counts, token_usage
 from app.core.errors import CorralError
 from app.core.replies import ChoiceEnd, ReplyEnd, ReplyEvent, ReplyEvents, Started
 from app.service.collect import Choice, collect
-from app.service.telemetry import ReplyProfile, ReplyTimings
+from app.service.reply_processor import ReplyProfile, ReplyTimings
 
 # Rendering more log-probabilities than this would hold up other streams for milliseconds.
 _INLINE_LOGPROBS = 256

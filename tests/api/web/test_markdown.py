@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from app.api.web import markdown
 from app.api.web.markdown import LONGEST_PIECE, LONGEST_REST, Parsed, parse
-from app.core.fairness import current_tenant
-from app.service.threads import in_thread
+from app.core.fairness import current_tenant, in_thread
 from tests.e2e.server import PATIENCE
 
 FRAGMENTS = (

@@ -10,7 +10,7 @@ from app.config.settings import Limits
 from app.core.loading import ModelInfo
 from app.core.requests import ChatRequest, NamedTool, Tool, ToolCall
 from app.core.sampling import Stopping
-from app.service.defaults import with_end_ids
+from app.service.jobs import with_end_ids
 from tests.chat.support import say, schema
 from tests.chat.turns import vocabularies
 from tests.chat.turns.author import Author, Turn

@@ -18,9 +18,9 @@ from app.api.routing import CallerDep, ServiceDep, json_response, json_router
 from app.api.tools import warn_of_skipped
 from app.core.caller import Caller, Caveats
 from app.core.errors import ContextOverflowError, InvalidRequestError
+from app.core.fairness import in_thread
 from app.core.replies import ReplyEvents, Started
 from app.core.requests import ChatRequest
-from app.service.threads import in_thread
 
 _CODEX_HEADER = "originator"
 
