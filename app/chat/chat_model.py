@@ -10,6 +10,7 @@ from msgspec import structs
 
 from app.chat.end_tokens import end_ids
 from app.chat.formats.choice import chosen_format
+from app.chat.formats.reasoning import EFFORT_BUDGETS
 from app.chat.formats.spec import ReplySpec
 from app.chat.formats.tools import GENERIC
 from app.chat.grammar.constraints import check_size, output_grammar
@@ -21,11 +22,10 @@ from app.chat.templates.escaping import IMAGE, unescape
 from app.chat.templates.rendering import PromptRenderer, Rendered, wants_thinking
 from app.chat.templates.sandbox import RenderError, RenderTimeoutError
 from app.chat.templates.template import ChatTemplate
-from app.chat.thinking import describe_thinking
 from app.config.files import read_text
 from app.config.model import ModelSettings
 from app.config.settings import Limits
-from app.core.call_syntax import ToolFormat
+from app.core.call_syntax import ID, ToolFormat, is_untagged
 from app.core.errors import ConfigError, ContextOverflowError, InvalidRequestError, ModelLoadError
 from app.core.loading import ModelInfo
 from app.core.prompt import Image, Prompt
@@ -129,7 +129,7 @@ class ChatModel:
             prompt=Prompt(segments, param="messages", boundaries=boundaries),
             text=_readable(rendered.text),
             grammar=grammar,
-            thinking=describe_thinking(template, spec, request),
+            thinking=_describe_thinking(template, spec, request),
             spec=spec,
             request=request,
         )
@@ -270,3 +270,39 @@ def _override(settings: ModelSettings) -> str | None:
         return read_text(settings.chat_template_file)
     except ConfigError as error:
         raise ModelLoadError(error.message) from None
+
+
+def _describe_thinking(
+    template: ChatTemplate, spec: ReplySpec, request: ChatRequest
+) -> Thinking | None:
+    """Tells the worker how a reply sets its reasoning apart, and how long that may be."""
+    reasoning = spec.reasoning
+    if reasoning is None:
+        return None
+    may_reason = spec.phase != "after"
+    openings = [o for o in spec.format.openings if spec.triggers and not is_untagged(o)]
+    # Reasoning may merely mention a call's tag, so only a tool's name after it ends the reasoning.
+    calls = ((o + tool.name).partition(ID)[0] for o in openings for tool in spec.tools)
+    frames = {each.replace(ID, "json") for each in reasoning.literals()} - {"", *reasoning.opens}
+    if not reasoning.answer and not may_reason:
+        frames -= set(reasoning.closes)
+    return Thinking(
+        start="reasoning" if spec.phase == "inside" else "answer" if spec.continues else "between",
+        opens=reasoning.opens if may_reason or reasoning.answer else (),
+        closes=reasoning.closes,
+        calls=tuple(dict.fromkeys(calls)) if may_reason else (),
+        frames=tuple(sorted(frames)),
+        budget=_thinking_budget(template, request) if may_reason else None,
+        # In a reply of several messages, the next could be more reasoning. So the answer's header
+        # is forced too, unless a call may follow.
+        closing=reasoning.closing + ("" if spec.tools else reasoning.answer),
+    )
+
+
+def _thinking_budget(template: ChatTemplate, request: ChatRequest) -> int | None:
+    if wants_thinking(request) is False:
+        return 0
+    tokens = request.thinking_budget
+    if tokens is None and not template.thinking.effort_variable:
+        return EFFORT_BUDGETS.get(request.reasoning_effort or "")
+    return None if tokens is None or tokens < 0 else tokens

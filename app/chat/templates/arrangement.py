@@ -1,15 +1,18 @@
-"""Moves, joins and splits messages until a template has a place for each."""
+"""Moves, joins, splits and adds messages until a template has the right place for each."""
 
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from app.chat.templates.escaping import BRIDGE
 from app.chat.templates.template import ChatTemplate
-from app.core.requests import ToolCall
+from app.core.requests import Message, Tool, ToolCall, count_instructions
 
 # The role of a tool's result that the template does not write itself.
 RESULT = "result"
 _INSTRUCTING = ("system", "developer")
+
+_ANNOUNCEMENT = "You can now call these functions too, in the same way as the others:\n{tools}"
 
 
 @dataclass(slots=True)
@@ -121,3 +124,99 @@ def _padded(turns: list[Turn], template: ChatTemplate) -> Iterator[Turn]:
         is_empty = turn.role == "assistant" and not turn.text and not turn.calls
         yield replace(turn, text=BRIDGE) if is_empty and not template.takes_empty_reply else turn
         previous = turn
+
+
+def in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
+    """The messages with each run of results in the order of its calls, and named after them.
+
+    Most templates show no ids, so a model pairs results with calls by their order.
+    """
+    calls: list[ToolCall] = []
+    since: list[Message] = []
+    for message in messages:
+        if message.role != "assistant":
+            since.append(message)
+            continue
+        if since:
+            yield from _answering(calls, since)
+            calls, since = [], []
+        calls += message.tool_calls
+        yield message
+    yield from _answering(calls, since)
+
+
+def _answering(calls: list[ToolCall], messages: list[Message]) -> Iterator[Message]:
+    """The results among `messages`, and then the others, which would part them from their calls."""
+    if not calls:
+        yield from messages
+        return
+    # Some clients give every call the same id.
+    places: defaultdict[str | None, deque[int]] = defaultdict(deque)
+    for place, call in enumerate(calls):
+        places[call.id].append(place)
+    known: dict[int, Message] = {}
+    unknown: deque[Message] = deque()
+    for result in (message for message in messages if message.role == "tool"):
+        if free := places[result.tool_call_id]:
+            known[free.popleft()] = result
+        else:
+            unknown.append(result)
+    for place, call in enumerate(calls):
+        if not (known or unknown):
+            break
+        # A call with no result gets an empty one, or the next call's would pass for its own.
+        if place in known:
+            result = known.pop(place)
+        else:
+            result = unknown.popleft() if unknown else Message("tool", tool_call_id=call.id)
+        yield replace(result, name=result.name or call.name)
+    yield from unknown
+    yield from (message for message in messages if message.role != "tool")
+
+
+def place_tools(
+    messages: Sequence[Message],
+    tools: Sequence[Tool],
+    describe: Callable[[Tool], str],
+    *,
+    is_last_open: bool,
+) -> tuple[list[Message], list[Tool]]:
+    """The messages with a system message for each addition, and the tools to list at the start.
+
+    Tools are described where they join a conversation, so that the prefix before them stays cached.
+    With `is_last_open` the reply continues the last message, so nothing may follow that.
+    """
+    listed: list[Tool] = []
+    late: defaultdict[int, list[Tool]] = defaultdict(list)
+    opening, places = count_instructions(messages), _tool_places(messages, tools)
+    for tool in tools:
+        place = (
+            0 if tool.added_at is None else min(places[tool.added_at], len(messages) - is_last_open)
+        )
+        if place > opening:
+            late[place].append(tool)
+        elif tool.added_at is not None or not tool.is_deferred:
+            listed.append(tool)
+    if not listed:
+        # A template explains how to call tools only when it has some to list.
+        return list(messages), list(tools)
+    placed = list(messages)
+    for place, added in sorted(late.items(), reverse=True):
+        text = _ANNOUNCEMENT.format(tools="\n".join(map(describe, added)))
+        placed.insert(place, Message("system", (text,), source=added[0].added_at))
+    return placed, listed
+
+
+def _tool_places(messages: Sequence[Message], tools: Sequence[Tool]) -> dict[int, int]:
+    """For each `added_at`, the number of messages that come before its tools."""
+    places, place = {}, 0
+    for source in sorted({tool.added_at for tool in tools if tool.added_at is not None}):
+        # Nothing may come between a call and its results.
+        while place < len(messages) and (
+            (own := messages[place].source) is None
+            or own <= source
+            or messages[place].role == "tool"
+        ):
+            place += 1
+        places[source] = place
+    return places

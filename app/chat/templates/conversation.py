@@ -7,12 +7,10 @@ from collections.abc import Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
-from app.chat.templates.arrangement import RESULT, Turn, arranged
+from app.chat.templates.arrangement import RESULT, Turn, arranged, in_call_order, place_tools
 from app.chat.templates.boundaries import label, labelled
 from app.chat.templates.escaping import BRIDGE, IMAGE, SPLICE
-from app.chat.templates.late_tools import place_tools
 from app.chat.templates.reasoning_support import FIELDS
-from app.chat.templates.results import in_call_order
 from app.chat.templates.template import ChatTemplate
 from app.chat.templates.trial import TurnDict
 from app.core.call_syntax import dump

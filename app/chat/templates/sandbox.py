@@ -1,8 +1,12 @@
-"""Jinja as chat templates expect it, in a sandbox and under limits of time and memory."""
+"""Jinja as chat templates expect it, in a sandbox and under limits of time and memory.
+
+The size of an operation's result is estimated first, to refuse it before it is allocated.
+"""
 
 import json
+import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from datetime import datetime
 from functools import wraps
@@ -15,9 +19,9 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from app.chat.templates import result_size
 from app.chat.templates.escaping import MARK
 from app.core.errors import ConfigError
 
@@ -29,6 +33,19 @@ _UNSAFE_METHODS = frozenset({"encode", "to_bytes"})
 _UNSAFE_FILTERS = frozenset({"urlize", "wordwrap"})
 # Jinja adds these to the calls inside a loop or a block.
 _JINJA_KEYWORDS = ("_loop_vars", "_block_vars")
+
+# In characters. A prompt of a million tokens has about a tenth as many.
+MAX_LENGTH = 2**25
+_ITEM_LENGTH = 8
+_MAX_INTEGER_BITS = 4096
+# These never print their operands, and templates apply them to all the messages inside loops.
+_STRUCTURAL = frozenset({
+    "append", "attr", "count", "d", "default", "dictsort", "first", "get", "items", "keys", "last",
+    "length", "list", "map", "pop", "reject", "rejectattr", "reverse", "select", "selectattr",
+    "update", "values",
+})  # fmt: skip
+_PADDING = frozenset({"batch", "center", "ljust", "rjust", "round", "slice", "zfill"})
+_WIDE_FIELD = re.compile(r"(%(\([^()]*\))?|\{[^{}:]*:.?)[-+#<>^=,. \d]{0,16}(\d{4}|[*{])")
 
 
 class RenderError(Exception):
@@ -126,14 +143,14 @@ class _Sandbox(SandboxedEnvironment):
         for part in parts:
             kept.append(part)
             length += len(part)
-            result_size.check_length(length, "the template")
+            _check_length(length, "the template")
         return "".join(kept)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         return attr not in _UNSAFE_METHODS and super().is_safe_attribute(obj, attr, value)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        result_size.check_operator(operator, left, right)
+        _check_operator(operator, left, right)
         return _checked(super().call_binop(context, operator, left, right))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -142,10 +159,10 @@ class _Sandbox(SandboxedEnvironment):
         if isinstance(subject, str | list):
             name, args = function.__name__, tuple(map(_listed, args))
             if name == "join" and args:
-                result_size.check_call(name, args[0], [subject])
+                _check_call(name, args[0], [subject])
             else:
                 given = [value for key, value in kwargs.items() if key not in _JINJA_KEYWORDS]
-                result_size.check_call(name, subject, [*args, *given])
+                _check_call(name, subject, [*args, *given])
         return _checked(super().call(context, function, *args, **kwargs))
 
 
@@ -158,7 +175,7 @@ def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         _LIMITS.get().check()
         subject, *others = args[skipped:]
         subject = _listed(subject) if name in ("join", "sum", "tojson") else subject
-        result_size.check_call(name, subject, [*others, *kwargs.values()])
+        _check_call(name, subject, [*others, *kwargs.values()])
         return function(*args[:skipped], subject, *others, **kwargs)
 
     return guarded
@@ -176,7 +193,7 @@ def _checked(value: Any) -> Any:
 
 def _printable(value: Any) -> Any:
     if not isinstance(value, str):
-        result_size.check_length(result_size.printed_length(value), "printing")
+        _check_length(_printed_length(value), "printing")
     return value
 
 
@@ -206,6 +223,84 @@ def _jsonable(value: Any) -> Any:
 
 def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
+
+
+def _check_length(length: int, operation: str) -> None:
+    if length > MAX_LENGTH:
+        raise SecurityError(f"the result of {operation} is too large")
+
+
+def _printed_length(value: Any) -> int:
+    """Estimates a value's length as text.
+
+    It stops counting at the limit, because a list can hold another many times over.
+    """
+    length, pending = 0, [value]
+    while pending and length <= MAX_LENGTH:
+        item = pending.pop()
+        if isinstance(item, str):
+            length += len(item)
+        elif isinstance(item, Collection):
+            length += _ITEM_LENGTH * len(item)
+            pending += item.items() if isinstance(item, Mapping) else item
+        elif isinstance(item, Namespace):
+            pending.append(item._Namespace__attrs)
+    return length
+
+
+def _check_operator(operator: str, left: Any, right: Any) -> None:
+    length = 0
+    match operator, left, right:
+        case "**", int(), int():
+            length = left.bit_length() * right * MAX_LENGTH // _MAX_INTEGER_BITS
+        case "*", int(), int():
+            length = (left.bit_length() + right.bit_length()) * MAX_LENGTH // _MAX_INTEGER_BITS
+        case ("*", Collection() as items, int(times)) | ("*", int(times), Collection() as items):
+            length = _own_length(items) * times
+        case "+", Collection(), Collection():
+            length = _own_length(left) + _own_length(right)
+        case "%", str(), _:
+            length = _formatted_length(left, right)
+    _check_length(length, operator)
+
+
+def _check_call(name: str, subject: Any, arguments: Sequence[Any]) -> None:
+    """Checks a filter, or a method of `subject`."""
+    if name not in _STRUCTURAL:
+        _check_length(_printed_length([subject, arguments]), name)
+        _check_length(_multiplied_length(name, subject, arguments), name)
+
+
+def _multiplied_length(name: str, subject: Any, arguments: Sequence[Any]) -> int:
+    """For the calls whose result can be far larger than their operands together."""
+    number = max((abs(each) for each in arguments if isinstance(each, int)), default=0)
+    longest = max(map(_printed_length, arguments), default=0)
+    if name in _PADDING:
+        return number * _ITEM_LENGTH
+    match name, arguments:
+        case "format" | "format_map", _:
+            return _formatted_length(subject, arguments)
+        case "replace", [old, new, *_]:
+            return str(subject).count(str(old)) * _printed_length(new)
+        case "join", [separator, *_] if isinstance(subject, Collection):
+            return len(subject) * _printed_length(separator)
+        case "indent", _:
+            return (str(subject).count("\n") + 1) * max(number, longest)
+        case "expandtabs" | "translate" | "tojson", _:
+            per_item = _ITEM_LENGTH if name == "tojson" else 1
+            return _printed_length(subject) // per_item * max(number, longest)
+    return 0
+
+
+def _own_length(items: Collection[Any]) -> int:
+    return len(items) * (1 if isinstance(items, str) else _ITEM_LENGTH)
+
+
+def _formatted_length(pattern: Any, values: Any) -> int:
+    text = str(pattern)
+    if _WIDE_FIELD.search(text):
+        return MAX_LENGTH + 1
+    return (text.count("%") + text.count("{")) * _printed_length(values)
 
 
 _FUNCTIONS: dict[str, Callable[[str], str]] = {

@@ -3,7 +3,7 @@ import gc
 
 import pytest
 
-from app.chat.templates import result_size, sandbox
+from app.chat.templates import sandbox
 from app.chat.templates.sandbox import RenderError, Template
 
 BIG = "{% set big = 'a' * 10000 %}"
@@ -13,7 +13,7 @@ NESTED = "{% set l = ['a'] %}" + "{% set l = [l, l] %}" * 16
 @pytest.fixture
 def small_limits(monkeypatch):
     """So that a missed case fails the test, and does not exhaust this machine."""
-    monkeypatch.setattr(result_size, "MAX_LENGTH", 2**16)
+    monkeypatch.setattr(sandbox, "MAX_LENGTH", 2**16)
     monkeypatch.setattr(sandbox, "_MAX_ADDED_BYTES", 2**24)
 
 
