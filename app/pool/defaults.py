@@ -86,16 +86,16 @@ def file_warnings(model: ModelSettings, files: ModelFiles, traits: ModelTraits) 
             f"The projector {files.projector} has no vision encoder, and Corral takes no audio. "
             "The model takes only text."
         )
-    problem = template_problem(model, defaults, has_template=traits.has_chat_template)
+    problem = "" if traits.has_chat_template else template_problem(model, defaults)
     if problem and traits.causal and not traits.pooling:
         warnings.append(problem)
     return warnings
 
 
-def template_problem(model: ModelSettings, defaults: ModelDefaults, *, has_template: bool) -> str:
-    """Why the model cannot chat, if it cannot."""
+def template_problem(model: ModelSettings, defaults: ModelDefaults) -> str:
+    """Why a model whose file has no chat template cannot chat, if it cannot."""
     overridden = model.chat_template or model.chat_template_file
-    if has_template or overridden or not defaults.has_go_template:
+    if overridden or not defaults.has_go_template:
         return ""
     return (
         "This model has only Ollama's Go template, which Corral cannot run, so it can complete "

@@ -31,12 +31,10 @@ from app.metrics.model_metrics import EvictionReason
 from app.metrics.registry import Metrics
 from app.pool.demand import Claim, Demand, Waiter
 from app.pool.failures import Failures
-from app.pool.files import FileChange, FileStamps
-from app.pool.grace import Grace
-from app.pool.idle import IdleTimer
+from app.pool.files import FileChange, FileStamps, FileWatch
 from app.pool.planning.placer import Placement
 from app.pool.sources import Fetcher, Sources
-from app.pool.watch import FileWatch
+from app.pool.timers import Grace, IdleTimer
 from app.pool.workers.client import WorkerClient
 
 logger = logging.getLogger(__name__)

@@ -1,7 +1,8 @@
 """Notices when the files that a model was loaded from are replaced or written to."""
 
+import asyncio
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,9 @@ from app.core.errors import ModelLoadError, SourceError
 from app.hub import selection
 from app.hub.cache import is_superseded
 from app.pool.sources import Sources
+
+# How often the files of a busy model are checked, besides at each request's start and end.
+_CHECK_SECONDS = 1.0
 
 
 class FileChangedError(ModelLoadError):
@@ -125,3 +129,29 @@ def _stamp(path: str) -> Stamp | None:
     except OSError:
         return None
     return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+class FileWatch:
+    """Reports each change to `files`, which are those of the present worker, if there is one."""
+
+    def __init__(
+        self, is_busy: Callable[[], bool], on_change: Callable[[FileChange], None]
+    ) -> None:
+        self.files: FileStamps | None = None
+        self._is_busy = is_busy
+        self._on_change = on_change
+        self._timer: asyncio.TimerHandle | None = None
+
+    def check(self) -> None:
+        if self.files and (change := self.files.change()):
+            self._on_change(change)
+
+    def keep_checking(self) -> None:
+        """Check for as long as the model is busy. An idle server sets no timers."""
+        if self._is_busy() and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._ring)
+
+    def _ring(self) -> None:
+        self._timer = None
+        self.check()
+        self.keep_checking()

@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from typing import TypeVar
 from weakref import WeakSet
 
 from app.config.model import ModelSettings
@@ -28,7 +29,6 @@ from app.pool.hardware.probe import ProbeCrashedError
 from app.pool.lease import Lease
 from app.pool.loader import Loader
 from app.pool.names import Names, Target
-from app.pool.placement.threads import share_cores
 from app.pool.planning.placer import Placer
 from app.pool.planning.tuned import TunedPlacer
 from app.pool.status import known_task, status_of
@@ -39,6 +39,8 @@ from app.pool.workers.spill_owners import SpillOwners
 from app.state.tunings import Tunings
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Pool:
@@ -355,3 +357,16 @@ def _computes_on(instance: ModelInstance) -> set[str]:
 
 async def _nothing_to_scan(_: str | None) -> None:
     pass
+
+
+def share_cores(cores: int, wanted: Mapping[T, int]) -> dict[T, int | None]:
+    """A thread cap for each busy model, or None where it can have all that it wants.
+
+    llama.cpp's threads spin while they wait for each other, so more threads than cores is slow.
+    """
+    caps: dict[T, int | None] = {}
+    for position, model in enumerate(sorted(wanted, key=wanted.__getitem__)):
+        share = max(cores // (len(wanted) - position), 1)
+        caps[model] = share if share < wanted[model] and len(wanted) > 1 else None
+        cores -= min(share, wanted[model])
+    return caps

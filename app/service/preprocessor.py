@@ -49,11 +49,11 @@ class ChatPreprocessor:
 
     async def prepare(self, leased: LeasedModel, request: ChatRequest) -> PreparedChat:
         """Loads attachments and renders. `request` must come from `validate`, or hold only text."""
-        defaults, has_template = leased.info.defaults, bool(leased.info.chat_template)
-        if problem := template_problem(leased.target.settings, defaults, has_template=has_template):
+        defaults, settings = leased.info.defaults, leased.target.settings
+        if not leased.info.chat_template and (problem := template_problem(settings, defaults)):
             raise InvalidRequestError(problem, param="model")
         request = with_opening(request, defaults)
-        request = with_chat_defaults(request, leased.target.settings.defaults)
+        request = with_chat_defaults(request, settings.defaults)
         model, caveats = await self.model(leased), leased.caller.caveats
         images: Mapping[str, Image] = {}
         if _has_attachments(request):

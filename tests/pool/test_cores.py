@@ -1,6 +1,6 @@
 import pytest
 
-from app.pool.placement.threads import share_cores
+from app.pool.pool import share_cores
 
 
 @pytest.mark.parametrize(
