@@ -5,9 +5,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from app.core.devices import GpuReading
 from app.core.events import Accepted, Delta, Failed, Finished, Scheduled, Step, Timings, Usage
 from app.engine.speculation import draft_model, grammar, history, mtp, prompt_lookup
-from app.metrics.model_metrics import Histogram
+from app.metrics.model_metrics import Histogram, Throughput
 from app.metrics.registry import Metrics
-from app.metrics.throughput import Throughput
 from tests.fakes.pool import FakeDevices
 from tests.pool.harness import metric, samples
 
