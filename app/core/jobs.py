@@ -165,3 +165,14 @@ class Shutdown(Struct, frozen=True, tag=True):
 
 
 Command = Load | Submit | Cancel | Pause | HoldBackground | ShareCpu | Shutdown
+
+
+def namespace_of(job: Generate) -> str:
+    """Only jobs with equal namespaces share prefixes."""
+    return f"{job.cache_owner}\n{(job.adapter, job.cache_salt)!r}"
+
+
+def split_namespace(namespace: str) -> tuple[str, str]:
+    """The owner, and the rest, which is all that tells stored prefixes apart."""
+    owner, _, rest = namespace.rpartition("\n")
+    return owner, rest

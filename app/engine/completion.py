@@ -5,14 +5,12 @@ from time import perf_counter
 
 from app.core.jobs import Generate
 from app.engine.kv.prefix_tree import common_length
-from app.engine.output.processor import OutputProcessor
-from app.engine.output.usage import UsageTracker
-from app.engine.runner import Logits
+from app.engine.output.processor import OutputProcessor, UsageTracker
+from app.engine.runner import Logits, Vocabulary
 from app.engine.sampling.forced import ForcedTokens
 from app.engine.sampling.logprobs import certainty, describe, log_softmax
 from app.engine.sampling.sampler import Sampler
 from app.engine.sequence import Sequence
-from app.engine.vocabulary import Vocabulary
 
 # A long literal is appended over several steps, so that other streams keep flowing.
 _MOST_FORCED_AT_ONCE = 64

@@ -9,14 +9,13 @@ from app.core.errors import CorralError, WorkerError
 from app.core.events import Delta, JobEvent, Occupancy, Prefilled, PromptLogprobs, Step
 from app.engine.completion import Completion
 from app.engine.lifecycle import Lifecycle, Owner
-from app.engine.pacing import Pacing
+from app.engine.pacing import Pacing, StepMeter
 from app.engine.request import Request, as_failure
 from app.engine.runner import Logits, NoRoomError, Runner, StepError, is_poisoned
 from app.engine.sampling.batch import BatchSampler
 from app.engine.sampling.candidates import InvalidLogitsError
 from app.engine.sampling.sampler import Sampler
 from app.engine.scheduling.scheduler import ScheduledBatch, Scheduler
-from app.engine.step_meter import StepMeter
 
 
 class _Pass(NamedTuple):

@@ -8,25 +8,21 @@ from msgspec.structs import replace
 
 from app.core.errors import ContextOverflowError, CorralError, InvalidRequestError, WorkerError
 from app.core.events import Accepted, Finished, Scheduled, TokenLogprob, Usage
-from app.core.jobs import Generate
+from app.core.jobs import Generate, namespace_of
 from app.core.prompt import Boundary
 from app.engine.completion import Completion
-from app.engine.kv.store import namespace_of
-from app.engine.output.processor import OutputProcessor
-from app.engine.output.stop_strings import StopStrings
+from app.engine.kv.misses import PromptDigest
+from app.engine.output.detokenizer import StopStrings
+from app.engine.output.processor import OutputProcessor, UsageTracker, count_accepted
 from app.engine.output.thinking import ThinkingTracker
-from app.engine.output.usage import UsageTracker, count_accepted
-from app.engine.prompt_digest import PromptDigest
-from app.engine.runner import Logits, Media
-from app.engine.sampling.bias import LogitBias
+from app.engine.runner import Logits, Media, Vocabulary, check_ids, ending_at
 from app.engine.sampling.constraint import Constraint
 from app.engine.sampling.forced import ForcedTokens
 from app.engine.sampling.logprobs import describe, log_softmax
-from app.engine.sampling.sampler import Sampler, SamplerChain
+from app.engine.sampling.sampler import LogitBias, Sampler, SamplerChain
 from app.engine.sampling.stages import NativeSamplers
 from app.engine.sequence import Sequence
 from app.engine.speculation.speculator import Speculator
-from app.engine.vocabulary import Vocabulary, check_ids, ending_at
 
 _log = logging.getLogger(__name__)
 

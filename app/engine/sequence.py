@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from app.core.prompt import Boundary
-from app.engine.prompt_digest import PromptDigest
+from app.engine.kv.misses import PromptDigest
 from app.engine.runner import UNPOSITIONED, Media
 
 NO_SLOT = -1

@@ -24,7 +24,7 @@ from app.core.prompt import Image, Prompt
 from app.engine import progress
 from app.engine.encoder import EncoderRequest
 from app.engine.request import Request, RequestBuilder, as_failure
-from app.engine.vocabulary import check_ids
+from app.engine.runner import check_ids
 from app.worker.backlog import Backlog
 from app.worker.boundaries import token_boundaries
 from app.worker.inputs import InputTokenizer

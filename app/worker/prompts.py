@@ -5,7 +5,7 @@ from itertools import groupby
 
 from app.core.errors import ContextOverflowError, InvalidRequestError
 from app.core.prompt import Image, Prompt, Snippet, Text, Tokens
-from app.engine.vocabulary import check_ids
+from app.engine.runner import check_ids
 from app.llama.vision import ImagePart, Projector
 from app.llama.vocabulary import LlamaVocabulary
 from app.worker.infill import fit_round_cursor, snippet_tokens

@@ -18,9 +18,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from app.core.jobs import split_namespace
 from app.core.loading import SpillStore
 from app.engine.kv.prefix_tree import common_length
-from app.engine.kv.store import SavedPrefix, split_namespace
+from app.engine.kv.store import SavedPrefix
 from app.pool.hardware.host import host_memory
 from app.worker import spill_file
 

@@ -15,11 +15,10 @@ from app.engine.kv.checkpoints import checkpoint_budget
 from app.engine.pacing import Pacing
 from app.engine.request import RequestBuilder
 from app.engine.sampling.batch import BatchSampler
-from app.engine.sampling.bias import LogitBias
-from app.engine.sampling.sampler import Sampler, SamplerChain
-from app.engine.scheduling.adapters import AdapterRotation
+from app.engine.sampling.sampler import LogitBias, Sampler, SamplerChain
 from app.engine.scheduling.chunks import ChunkSizer
 from app.engine.scheduling.scheduler import Scheduler
+from app.engine.scheduling.shares import AdapterRotation
 from app.engine.speculation.drafter import DraftResources
 from app.engine.speculation.speculator import Speculator
 from app.llama import library

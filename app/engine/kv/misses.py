@@ -1,16 +1,33 @@
-"""Explains a cache miss by comparing a prompt with the hashes of earlier ones."""
+"""Explains a cache miss by comparing a prompt with the hashes of earlier ones.
 
+A later prompt is recognised by those hashes, so no text is kept.
+"""
+
+import hashlib
 from array import array
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from app.core.events import CacheMiss, MissCause
+from app.core.prompt import Boundary
 from app.core.prompt_log import PromptRecord
-from app.engine.kv.ahead import AheadLog
-from app.engine.prompt_digest import BLOCK, PromptDigest
+
+Hashes = NDArray[np.uint64]
+
+# A prefix is remembered at each multiple of this length, and at each message boundary.
+BLOCK = 32
+_PASSAGES = 32
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+# Each is one turn of a conversation, or a part of one that a request interrupted.
+_MOST_RUNS = 64
 
 # Two generations of this many hashes cover a few million tokens, in about 10 MB.
 _GENERATION = 2**16
@@ -18,6 +35,116 @@ _GENERATION = 2**16
 _SLACK = 8
 # A prompt is like a known one if this share of its passages has been seen.
 _KNOWN_PASSAGES = 0.25
+
+
+@dataclass(slots=True, eq=False)
+class PromptDigest:
+    """A prompt's hashes and, once it has been admitted, what the history made of them."""
+
+    # The hash of the first `i` tokens is at index `i`.
+    prefixes: Hashes
+    # A few passages' hashes, which match wherever a passage stands, and where each one starts.
+    passages: dict[int, int]
+    boundaries: list[Boundary]
+    # The length without the template's opening of the reply, which the next turn may not repeat.
+    end: int
+    miss: CacheMiss | None = field(default=None, init=False)
+    record: PromptRecord | None = field(default=None, init=False)
+    ahead_tokens: int = field(default=0, init=False)
+
+    @classmethod
+    def of(cls, tokens: list[int], boundaries: list[Boundary], owner: str) -> "PromptDigest":
+        """Digests with different owners have nothing in common."""
+        seed = int.from_bytes(hashlib.sha256(owner.encode()).digest()[:8], "little")
+        ids: Hashes = np.array([0, *tokens], np.int64).astype(np.uint64)
+        mixed = _mix(ids + np.uint64(seed))
+        placed = _mix(np.arange(len(ids), dtype=np.uint64) ^ mixed)
+        prefixes = _mix(np.cumsum(placed))
+        start, end = (
+            (boundaries[0].offset, boundaries[-1].offset) if boundaries else (0, len(tokens))
+        )
+        return cls(prefixes, _sample_passages(mixed[1 : end + 1], start), boundaries, end)
+
+    @property
+    def length(self) -> int:
+        return len(self.prefixes) - 1
+
+    @property
+    def end_hash(self) -> int:
+        return int(self.prefixes[self.end])
+
+    def points(self) -> list[int]:
+        """The lengths at which the prompt's prefixes are remembered."""
+        return [
+            *range(BLOCK, self.end, BLOCK),
+            *(each.offset for each in self.boundaries),
+            self.end,
+        ]
+
+    def boundary_before(self, position: int) -> Boundary | None:
+        """The start of the message that holds this position. A raw prompt has none."""
+        starts = self.boundaries[:-1]
+        passed = (each for each in reversed(starts) if each.offset <= position)
+        return next(passed, starts[0] if starts else None)
+
+
+def _mix(values: Hashes) -> Hashes:
+    values = (values ^ (values >> np.uint64(31))) * _ODD
+    return (values ^ (values >> np.uint64(29))) * _ODD
+
+
+def _sample_passages(hashes: Hashes, start: int) -> dict[int, int]:
+    """The smallest hashes of all runs of 32 tokens, so that similar texts choose the same runs."""
+    hashes = hashes[start:]
+    if len(hashes) < BLOCK:
+        return {}
+    for width in (1, 2, 4, 8, 16):
+        hashes = _mix(hashes[:-width]) + hashes[width:]
+    smallest, offsets = (each[:_PASSAGES] for each in np.unique(hashes, return_index=True))
+    return dict(zip(smallest.tolist(), (start + offsets).tolist(), strict=True))
+
+
+@dataclass(slots=True, eq=False)
+class _Run:
+    """Tokens that were prefilled in one go, as the hashes of the prefixes that end at them."""
+
+    start: int
+    hashes: Hashes
+    # It reaches the end of the predicted prompt.
+    is_last: bool
+
+
+class AheadLog:
+    """Remembers which tokens were prefilled ahead, until a prompt comes that has them.
+
+    It goes by hashes and not by slots, so that a trip to the disk does not lose the count.
+    """
+
+    def __init__(self) -> None:
+        self._runs: deque[_Run] = deque(maxlen=_MOST_RUNS)
+
+    def add(self, prompt: PromptDigest, start: int, end: int) -> None:
+        if end > start:
+            hashes = prompt.prefixes[start + 1 : end + 1].copy()
+            self._runs.append(_Run(start, hashes, end == prompt.length))
+
+    def claim(self, prompt: PromptDigest, cached: int) -> tuple[int, bool]:
+        """How many of the `cached` tokens were prefilled ahead, and whether a whole prediction was.
+
+        Each token is claimed once. One that the cache has lost since is forgotten.
+        """
+        used, is_whole = 0, False
+        for run in list(self._runs):
+            own = prompt.prefixes[run.start + 1 :][: len(run.hashes)]
+            if not len(own) or own[0] != run.hashes[0]:
+                continue
+            common = int(np.count_nonzero(own == run.hashes[: len(own)]))
+            used += max(0, min(common, cached - run.start))
+            run.start, run.hashes = run.start + common, run.hashes[common:]
+            if not len(run.hashes):
+                self._runs.remove(run)
+                is_whole |= run.is_last and cached >= run.start
+        return used, is_whole
 
 
 class _Seen(NamedTuple):

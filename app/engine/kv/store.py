@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
-from app.core.jobs import Generate
-
 
 class SavedPrefix(NamedTuple):
     """A slot's whole state, and its checkpoints by length."""
@@ -12,17 +10,6 @@ class SavedPrefix(NamedTuple):
     tokens: list[int]
     state: memoryview
     checkpoints: Mapping[int, memoryview]
-
-
-def namespace_of(job: Generate) -> str:
-    """Only jobs with equal namespaces share prefixes."""
-    return f"{job.cache_owner}\n{(job.adapter, job.cache_salt)!r}"
-
-
-def split_namespace(namespace: str) -> tuple[str, str]:
-    """The owner, and the rest, which is all that tells stored prefixes apart."""
-    owner, _, rest = namespace.rpartition("\n")
-    return owner, rest
 
 
 class PrefixStore(Protocol):

@@ -17,10 +17,6 @@ class LineLimits:
         # None once the line has more than indentation, as the cursor's own line is taken to have.
         self._indent: int | None = None
 
-    @classmethod
-    def of(cls, stopping: Stopping) -> "LineLimits | None":
-        return cls(stopping) if stopping.min_indent or stopping.line_seconds is not None else None
-
     def skip_time(self, seconds: float) -> None:
         if self._first_token is not None:
             self._first_token += seconds

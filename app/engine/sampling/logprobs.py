@@ -3,9 +3,8 @@
 import numpy as np
 
 from app.core.events import Candidate, TokenLogprob
-from app.engine.runner import Logits
+from app.engine.runner import Logits, Vocabulary
 from app.engine.sampling.candidates import best_token
-from app.engine.vocabulary import Vocabulary
 
 # JSON has no infinity; this is what OpenAI reports for an impossible token.
 _FLOOR = -9999.0

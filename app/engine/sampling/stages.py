@@ -12,10 +12,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from app.core.sampling import SamplerName, Sampling
+from app.engine.runner import Vocabulary
 from app.engine.sampling.candidates import BLOCK, Candidates
 from app.engine.sampling.chance import Mirostat, Xtc
 from app.engine.sampling.penalties import Penalties
-from app.engine.vocabulary import Vocabulary
 
 Stage = Callable[[Candidates], Candidates]
 

@@ -1,8 +1,8 @@
-"""Shares the device's time among tenants: whose pass comes next, and who else is in it."""
+"""Shares the device's time among tenants and adapters: whose pass is next, and who is in it."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from app.engine.sequence import Sequence
 
@@ -72,3 +72,24 @@ class TimeShares:
 
 def _size(streams: int) -> int:
     return (streams - 1).bit_length()
+
+
+class AdapterRotation:
+    """An adapter applies to the whole context, so sequences that need different ones alternate."""
+
+    def __init__(self, slice_seconds: float, clock: Callable[[], float]) -> None:
+        self._slice_seconds = slice_seconds
+        self._clock = clock
+        self.current: str | None = None
+        self._started: dict[str | None, float] = {None: clock()}
+
+    def eligible(self, running: list[Sequence]) -> list[Sequence]:
+        wanted = {sequence.adapter for sequence in running}
+        others = wanted - {self.current}
+        if not others:
+            return running
+        now = self._clock()
+        if self.current not in wanted or now - self._started[self.current] >= self._slice_seconds:
+            self.current = min(others, key=lambda name: self._started.get(name, float("-inf")))
+            self._started[self.current] = now
+        return [sequence for sequence in running if sequence.adapter == self.current]

@@ -6,10 +6,9 @@ from operator import mul
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from app.engine.runner import DraftHead, Runner
+from app.engine.runner import DraftHead, Runner, Vocabulary
 from app.engine.sequence import Sequence
 from app.engine.speculation.lookahead import GrammarLookahead
-from app.engine.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, slots=True)

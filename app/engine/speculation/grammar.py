@@ -9,11 +9,11 @@ import re
 from enum import IntEnum
 from weakref import WeakKeyDictionary
 
+from app.engine.runner import Vocabulary
 from app.engine.sequence import Sequence
 from app.engine.speculation.acceptance import AcceptanceRates
 from app.engine.speculation.drafter import Drafter, DraftResources, Proposal
 from app.engine.speculation.lookahead import GrammarLookahead
-from app.engine.vocabulary import Vocabulary
 
 _LETTER = rb"[A-Za-z0-9\x80-\xff]"
 # The start of a value. Past its first words, prompt lookup has enough to go on.

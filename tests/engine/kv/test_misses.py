@@ -5,8 +5,7 @@ import pytest
 from app.core.events import CacheMiss
 from app.core.prompt import Boundary
 from app.core.prompt_log import PromptLog, PromptRecord
-from app.engine.kv.misses import PromptHistory
-from app.engine.prompt_digest import PromptDigest
+from app.engine.kv.misses import PromptDigest, PromptHistory
 from tests.engine.rig import Rig, job
 from tests.fakes.runner import FakeRunner
 

@@ -4,8 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from app.core.events import Piece
-from app.engine.output.detokenizer import Detokenizer
-from app.engine.output.stop_strings import StopStrings
+from app.engine.output.detokenizer import Detokenizer, StopStrings
 
 ALPHABET = "ab 🦩é"
 

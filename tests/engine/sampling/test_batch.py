@@ -8,9 +8,8 @@ import pytest
 from app.core.sampling import Sampling, Stopping
 from app.engine.runner import SHORTLIST_TOKENS
 from app.engine.sampling.batch import BatchSampler
-from app.engine.sampling.bias import LogitBias
 from app.engine.sampling.candidates import InvalidLogitsError
-from app.engine.sampling.sampler import Sampler, SamplerChain
+from app.engine.sampling.sampler import LogitBias, Sampler, SamplerChain
 from tests.engine.rig import VOCABULARY, Rig, job
 from tests.fakes.runner import FakeRunner, FakeShortlister, shortlists_of
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from app.core.sampling import Sampling
-from app.engine.output.usage import count_accepted
+from app.engine.output.processor import count_accepted
 from app.engine.sequence import Sequence
 from app.engine.speculation.drafter import DraftResources
 from app.engine.speculation.prediction import PredictionDrafter

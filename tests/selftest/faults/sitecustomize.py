@@ -117,7 +117,7 @@ def break_reuse():
 
 
 def break_scheduling():
-    from app.engine.scheduling.adapters import AdapterRotation
+    from app.engine.scheduling.shares import AdapterRotation
 
     @around(AdapterRotation, "eligible")
     def _(original, turns, running):
