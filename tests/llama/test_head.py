@@ -11,7 +11,7 @@ from app.core.sampling import Grammar, Sampling, Stopping
 from app.engine.kv.checkpoints import Checkpoints
 from app.engine.runner import BatchEntry
 from app.engine.speculation.mtp import MtpDrafter
-from app.engine.speculation.prompt_lookup import PromptLookupDrafter
+from app.engine.speculation.ngrams import PromptLookupDrafter
 from tests.engine.rig import job
 from tests.fakes.assistant_models import write_assistant, write_gemma4
 from tests.fakes.head_models import ARCHITECTURES, write_head_model

@@ -4,7 +4,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from app.core.devices import GpuReading
 from app.core.events import Accepted, Delta, Failed, Finished, Scheduled, Step, Timings, Usage
-from app.engine.speculation import draft_model, grammar, history, mtp, prompt_lookup
+from app.engine.speculation import draft_model, grammar, mtp, ngrams
 from app.metrics.model_metrics import Histogram, Throughput
 from app.metrics.registry import Metrics
 from tests.fakes.pool import FakeDevices
@@ -112,8 +112,8 @@ def test_a_requests_tokens_and_times():
 
 def test_a_drafters_series_exist_before_its_first_draft():
     drafters = (
-        draft_model.ModelDrafter, grammar.GrammarDrafter, history.HistoryDrafter, mtp.MtpDrafter,
-        prompt_lookup.PromptLookupDrafter,
+        draft_model.ModelDrafter, grammar.GrammarDrafter, ngrams.HistoryDrafter, mtp.MtpDrafter,
+        ngrams.PromptLookupDrafter,
     )  # fmt: skip
     metrics = Metrics(["m"])
     before = series(metrics)

@@ -1,6 +1,6 @@
 """The `Drafter` protocol. To add a drafter, write one and list it in `speculator.DRAFTERS`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import mul
 from typing import Protocol
@@ -9,6 +9,10 @@ from weakref import WeakKeyDictionary
 from app.engine.runner import DraftHead, Runner, Vocabulary
 from app.engine.sequence import Sequence
 from app.engine.speculation.lookahead import GrammarLookahead
+
+_LEARNING_RATE = 0.02
+# The shared rate weighs as much as this many of a sequence's own guesses.
+_PRIOR_WEIGHT = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,3 +71,34 @@ class Drafter(Protocol):
     def finish(self, sequence: Sequence) -> None:
         """Learn from a sequence whose reply is complete."""
         return
+
+
+class AcceptanceRates:
+    """How often one sequence's guesses of each class are right.
+
+    It serves drafters whose guesses fall into a few classes.
+    `shared` holds the same rates over all sequences. It is the prior, and is updated in place.
+    """
+
+    def __init__(self, shared: list[float]) -> None:
+        self._shared = shared
+        self.tries = [0] * len(shared)
+        self.hits = [0] * len(shared)
+
+    def record(self, kind: int, hit: bool) -> None:
+        self.tries[kind] += 1
+        self.hits[kind] += hit
+        self._shared[kind] += _LEARNING_RATE * (hit - self._shared[kind])
+
+    def cumulative(self, kinds: Iterable[int]) -> Iterator[float]:
+        """For each guess in a row, the chance that it and all before it are right.
+
+        A guess matters only if the earlier ones were right, so they count as evidence for it.
+        """
+        supposed = [0] * len(self._shared)
+        chance = 1.0
+        for kind in kinds:
+            hits = self.hits[kind] + supposed[kind] + _PRIOR_WEIGHT * self._shared[kind]
+            chance *= hits / (self.tries[kind] + supposed[kind] + _PRIOR_WEIGHT)
+            supposed[kind] += 1
+            yield chance

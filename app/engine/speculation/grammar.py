@@ -11,8 +11,7 @@ from weakref import WeakKeyDictionary
 
 from app.engine.runner import Vocabulary
 from app.engine.sequence import Sequence
-from app.engine.speculation.acceptance import AcceptanceRates
-from app.engine.speculation.drafter import Drafter, DraftResources, Proposal
+from app.engine.speculation.drafter import AcceptanceRates, Drafter, DraftResources, Proposal
 from app.engine.speculation.lookahead import GrammarLookahead
 
 _LETTER = rb"[A-Za-z0-9\x80-\xff]"

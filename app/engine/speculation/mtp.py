@@ -8,8 +8,7 @@ from weakref import WeakKeyDictionary
 from app.engine.kv.prefix_tree import common_length
 from app.engine.runner import BatchEntry, DraftHead
 from app.engine.sequence import Sequence
-from app.engine.speculation.acceptance import AcceptanceRates
-from app.engine.speculation.drafter import Drafter, DraftResources, Proposal
+from app.engine.speculation.drafter import AcceptanceRates, Drafter, DraftResources, Proposal
 
 # The acceptance rate of each token of a draft, before anything has been seen. A head is trained to
 # look one token ahead, so a longer draft rarely pays.

@@ -1,12 +1,12 @@
-"""N-gram matching, for drafters that copy from an earlier text."""
+"""Drafters that copy from an earlier text, in which they find their place by n-grams."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import takewhile
+from weakref import WeakKeyDictionary
 
 from app.engine.sequence import Sequence
-from app.engine.speculation.acceptance import AcceptanceRates
-from app.engine.speculation.drafter import Proposal
+from app.engine.speculation.drafter import AcceptanceRates, Drafter, DraftResources, Proposal
 from app.engine.speculation.lookahead import GrammarLookahead
 
 # No guess goes past this, or past any other negative id, which is part of an image.
@@ -176,3 +176,116 @@ class Match:
         if length >= _TRUSTED_MATCH and self._index.forks_at(self._cursor + ahead):
             return _FORK
         return _GRADE_OF_MATCH[min(length, _MAX_MATCH)]
+
+
+LOOKUP_SIZES = (3, 2, 1)
+
+
+class PromptLookupDrafter(Drafter):
+    """Proposes what followed the same tokens earlier in the sequence itself.
+
+    Text that began like this before may go on the same way.
+    """
+
+    name = "prompt_lookup"
+
+    def __init__(self, resources: DraftResources) -> None:
+        self._lookaheads = resources.lookaheads
+        self._shared_rates = list(FIRST_RATES)
+        self._matches: WeakKeyDictionary[Sequence, Match] = WeakKeyDictionary()
+
+    def propose(self, sequence: Sequence, limit: int, min_acceptance: float) -> Proposal | None:
+        match = self._matches.get(sequence)
+        if match is None:
+            index = NgramIndex(sequence.tokens, LOOKUP_SIZES)
+            match = self._matches[sequence] = Match(index, AcceptanceRates(self._shared_rates))
+        return match.propose(sequence, limit, min_acceptance, self._lookaheads.get(sequence))
+
+
+_HISTORY_NGRAM = 3
+# An indexed token takes about 170 bytes, so all histories together take about 11 MB.
+_TOKENS_PER_HISTORY = 16_384
+_TOKENS_IN_ALL = 65_536
+
+
+class HistoryDrafter(Drafter):
+    """Proposes what followed the same tokens in a finished reply, as in suffix decoding.
+
+    Agents repeat their own calls. Each API key and cache salt has its own history. Otherwise the
+    speed of a reply would show what another caller had been told.
+    """
+
+    name = "history"
+
+    def __init__(self, resources: DraftResources) -> None:
+        self._lookaheads = resources.lookaheads
+        self._shared_rates = list(FIRST_RATES)
+        # Least recently extended first.
+        self._histories: dict[tuple[str, str], NgramIndex] = {}
+        self._tokens = 0
+        self._prompt_lengths: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
+        self._matches: WeakKeyDictionary[Sequence, Match] = WeakKeyDictionary()
+
+    def prepare(self, sequences: list[Sequence]) -> None:
+        for each in sequences:
+            self._prompt_lengths[each] = len(each.tokens)
+
+    def propose(self, sequence: Sequence, limit: int, min_acceptance: float) -> Proposal | None:
+        match = self._matches.get(sequence)
+        if match is None:
+            history = self._histories.get((sequence.tenant, sequence.namespace))
+            if history is None:
+                return None
+            match = self._matches[sequence] = Match(history, AcceptanceRates(self._shared_rates))
+        return match.propose(sequence, limit, min_acceptance, self._lookaheads.get(sequence))
+
+    def finish(self, sequence: Sequence) -> None:
+        prompt_length = self._prompt_lengths.get(sequence, len(sequence.tokens))
+        if len(sequence.tokens) - prompt_length <= _HISTORY_NGRAM:
+            return
+        # The prompt's last tokens open the model's turn, so they lead to how replies begin.
+        reply = sequence.tokens[max(0, prompt_length - _HISTORY_NGRAM) :]
+        owner = sequence.tenant, sequence.namespace
+        history = self._histories.pop(owner, None) or NgramIndex([], (_HISTORY_NGRAM,))
+        self._tokens -= len(history.tokens)
+        history.append([*reply, END_OF_TEXT])
+        if len(history.tokens) > _TOKENS_PER_HISTORY:
+            history = NgramIndex(history.tokens[-_TOKENS_PER_HISTORY // 2 :], (_HISTORY_NGRAM,))
+        self._histories[owner] = history
+        self._tokens += len(history.tokens)
+        while self._tokens > _TOKENS_IN_ALL:
+            self._tokens -= len(self._histories.pop(next(iter(self._histories))).tokens)
+
+
+# A file repeats short runs often, so a long one is tried first to find the place again.
+_PREDICTION_SIZES = (8, 3, 2)
+# Above `FIRST_RATES`, since this text is meant to be copied, and in order.
+_PREDICTION_RATES = (0.3, 0.5, 0.7, 0.8, 0.9, 0.96, 0.99, 0.95, 0.15)
+
+
+class PredictionDrafter(Drafter):
+    """Proposes what follows in the prediction, and finds its place again after each change.
+
+    That is the text that a caller expects the reply to hold: OpenAI's `prediction`.
+    """
+
+    name = "prediction"
+
+    def __init__(self, resources: DraftResources) -> None:
+        self._lookaheads = resources.lookaheads
+        self._shared_rates = list(_PREDICTION_RATES)
+        self._matches: WeakKeyDictionary[Sequence, Match] = WeakKeyDictionary()
+
+    def prepare(self, sequences: list[Sequence]) -> None:
+        if not (predicted := sequences[0].prediction):
+            return
+        index = NgramIndex([*predicted, END_OF_TEXT], _PREDICTION_SIZES)
+        index.catch_up()
+        for each in sequences:
+            match = self._matches[each] = Match(index, AcceptanceRates(self._shared_rates))
+            match.expect_start(len(each.tokens))
+
+    def propose(self, sequence: Sequence, limit: int, min_acceptance: float) -> Proposal | None:
+        match = self._matches.get(sequence)
+        lookahead = self._lookaheads.get(sequence)
+        return match.propose(sequence, limit, min_acceptance, lookahead) if match else None

@@ -10,8 +10,7 @@ from app.core.sampling import Grammar, Stopping
 from app.engine.runner import BatchEntry
 from app.engine.sampling.constraint import new_matcher
 from app.engine.sequence import Sequence
-from app.engine.speculation.acceptance import AcceptanceRates
-from app.engine.speculation.drafter import DraftResources
+from app.engine.speculation.drafter import AcceptanceRates, DraftResources
 from app.engine.speculation.grammar import FIRST_RATES, Basis, PromptText, ValueGuesser
 from app.engine.speculation.lookahead import GrammarLookahead
 from app.engine.speculation.speculator import Speculator

@@ -5,7 +5,7 @@ from app.core.sampling import Sampling
 from app.engine.output.processor import count_accepted
 from app.engine.sequence import Sequence
 from app.engine.speculation.drafter import DraftResources
-from app.engine.speculation.prediction import PredictionDrafter
+from app.engine.speculation.ngrams import PredictionDrafter
 from tests.engine.rig import VOCABULARY, Rig, job
 
 TEXT = list(range(100, 400))

@@ -8,13 +8,15 @@ from app.core.sampling import Grammar, Sampling, Stopping
 from app.engine.runner import BatchEntry
 from app.engine.scheduling.chunks import ChunkSizer
 from app.engine.sequence import Sequence
-from app.engine.speculation.acceptance import AcceptanceRates
-from app.engine.speculation.costs import DecodeCosts
-from app.engine.speculation.drafter import Drafter, DraftResources, Proposal
-from app.engine.speculation.history import HistoryDrafter
-from app.engine.speculation.ngrams import FIRST_RATES, Match, NgramIndex
-from app.engine.speculation.prompt_lookup import NGRAM_SIZES
-from app.engine.speculation.speculator import DRAFTERS, Speculator
+from app.engine.speculation.drafter import AcceptanceRates, Drafter, DraftResources, Proposal
+from app.engine.speculation.ngrams import (
+    FIRST_RATES,
+    LOOKUP_SIZES,
+    HistoryDrafter,
+    Match,
+    NgramIndex,
+)
+from app.engine.speculation.speculator import DRAFTERS, DecodeCosts, Speculator
 from tests.engine.rig import VOCABULARY, Rig, job
 from tests.fakes.runner import END, FakeRunner, logits_after
 
@@ -61,7 +63,7 @@ def test_a_crowded_batch_gets_no_drafts():
 
 
 def match_in(tokens):
-    return Match(NgramIndex(tokens, NGRAM_SIZES), AcceptanceRates(list(FIRST_RATES)))
+    return Match(NgramIndex(tokens, LOOKUP_SIZES), AcceptanceRates(list(FIRST_RATES)))
 
 
 @pytest.mark.parametrize(("change", "resumed"), [([7], 21), ([7, 8, 9], 20), ([], 35)])
