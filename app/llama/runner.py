@@ -23,7 +23,7 @@ class LlamaRunner:
         assert model.memory
         self.capacity = model.capacity
         self.shortlister = model.shortlister
-        self._adapters = Adapters(model, adapters)
+        self._adapters = Adapters(model, adapters) if adapters else None
         self._context = model.context
         self._memory = model.memory
         self._width = model.vocabulary.size
@@ -59,7 +59,8 @@ class LlamaRunner:
         self._rows = 0
 
     def use_adapter(self, name: str | None) -> None:
-        self._adapters.use(name)
+        if self._adapters:
+            self._adapters.use(name)
 
     def can_rewind(self, slot: int, position: int) -> bool:
         if self.capacity.memory != "sliding_window":

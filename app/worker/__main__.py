@@ -12,8 +12,7 @@ from app.core.errors import CorralError, OutOfMemoryError
 from app.core.events import Loaded, LoadFailed, LoadProgress
 from app.core.jobs import Command, Load
 from app.llama import cards
-from app.worker.channel import Channel, FrontGoneError
-from app.worker.loop import WorkerLoop
+from app.worker.loop import Channel, FrontGoneError, WorkerLoop
 from app.worker.worker import Worker
 
 

@@ -1,10 +1,14 @@
 """The worker's main loop: take commands, run a step, send a frame, and sleep when idle."""
 
+import select
+import socket
 from collections.abc import Callable
+from time import monotonic
 
 from msgspec.structs import replace
 
-from app.core.events import Failed, Finished, Frame, Step
+from app.core.events import Failed, Finished, Frame, Report, Step
+from app.core.framing import FrameDecoder, encode
 from app.core.jobs import (
     Cancel,
     Command,
@@ -19,10 +23,64 @@ from app.core.jobs import (
 from app.engine.encoder import EncoderEngine, EncoderRequest
 from app.engine.generator import Generator
 from app.engine.request import Request
-from app.worker.channel import Channel
-from app.worker.preprocessor import Prepared, Preprocessor
+from app.worker.preprocessor import Prepared, Preprocessor, Submission
 from app.worker.resources import ResourceMeter
-from app.worker.submission import Submission
+
+_READ_BYTES = 2**18
+# The longest that taking in commands may delay the next step.
+_RECEIVE_SECONDS = 0.05
+# A large command comes a socket's buffer at a time. Taking only one between steps would hold up
+# every command behind it, so the front gets this long to send the next.
+_REFILL_MILLISECONDS = 5
+
+
+class FrontGoneError(Exception):
+    """The front closed its end, or died."""
+
+
+class Channel:
+    """Receives commands from the front and sends reports to it, as MessagePack frames."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._decoder: FrameDecoder[Command] = FrameDecoder(Command)
+        self._alarm, self._bell = socket.socketpair()
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
+        self._poll.register(self._alarm, select.POLLIN)
+
+    def receive(self, *, wait: bool) -> list[Command]:
+        """The commands that have arrived. With `wait`, first block until data or `wake`."""
+        commands: list[Command] = []
+        ready = self._poll.poll(None if wait else 0)
+        deadline = monotonic() + _RECEIVE_SECONDS
+        while ready and monotonic() < deadline:
+            for descriptor, _ in ready:
+                if descriptor == self._alarm.fileno():
+                    self._alarm.recv(_READ_BYTES)
+                else:
+                    commands += self._decoder.feed(self._read())
+            ready = self._poll.poll(_REFILL_MILLISECONDS if self._decoder.is_midway else 0)
+        return commands
+
+    def wake(self) -> None:
+        """Safe from any thread."""
+        self._bell.send(b"!")
+
+    def send(self, report: Report) -> None:
+        try:
+            self._socket.sendall(encode(report))
+        except ConnectionError:
+            raise FrontGoneError from None
+
+    def _read(self) -> bytes:
+        try:
+            data = self._socket.recv(_READ_BYTES)
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise FrontGoneError
+        return data
 
 
 class WorkerLoop:
@@ -39,7 +97,8 @@ class WorkerLoop:
         self._preprocessor = preprocessor
         self._engine = engine
         self._limit_threads = limit_threads
-        self._meter = ResourceMeter()
+        # Made for the first job that asks to be profiled.
+        self._meter: ResourceMeter | None = None
         # The jobs of a request whose last `Submit` has yet to arrive.
         self._arriving: dict[int, Job] = {}
         # Jobs to pause once they have been prepared.
@@ -69,6 +128,7 @@ class WorkerLoop:
         match command:
             case Submit(job_id, job, more):
                 if isinstance(job, Generate) and job.profile:
+                    self._meter = self._meter or ResourceMeter()
                     self._meter.watch(job_id)
                 self._arriving[job_id] = job
                 if not more:
@@ -111,6 +171,7 @@ class WorkerLoop:
         events, occupancy = self._engine.events, self._engine.occupancy()
         if self._preprocessor:
             occupancy = replace(occupancy, waiting=occupancy.waiting + len(self._preprocessor))
-        self._meter.sample(events)
+        if self._meter:
+            self._meter.sample(events)
         self._channel.send(Frame(events, occupancy, step))
         events.clear()

@@ -1,14 +1,15 @@
 """Turns jobs into what an engine takes. Slow ones are prepared off the loop's thread."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from time import perf_counter
 
 from msgspec import structs
 
 from app.core.errors import CorralError, InvalidRequestError
-from app.core.events import Detokenized, Failed, Finished, JobEvent, Tokenized
+from app.core.events import Detokenized, Failed, Finished, JobEvent, Paused, Tokenized
 from app.core.fairness import FairExecutor
 from app.core.jobs import (
     MOST_TOKENIZED_CHARACTERS,
@@ -20,16 +21,20 @@ from app.core.jobs import (
     Tokenize,
 )
 from app.core.loading import Task
-from app.core.prompt import Image, Prompt
+from app.core.prompt import Image, Prompt, Tokens
 from app.engine import progress
 from app.engine.encoder import EncoderRequest
 from app.engine.request import Request, RequestBuilder, as_failure
 from app.engine.runner import check_ids
-from app.worker.backlog import Backlog
-from app.worker.boundaries import token_boundaries
 from app.worker.inputs import InputTokenizer
-from app.worker.prompts import PromptTokenizer, count_characters
-from app.worker.submission import Submission, size_of
+from app.worker.prompts import PromptTokenizer, count_characters, token_boundaries
+
+# Costs are in tokens, of about 8 bytes each. A sequence's own objects take as much as this many.
+_SEQUENCE_COST = 1024
+_CHARACTERS_PER_TOKEN = 4
+# Two full batches of short prompts, so that the next is ready before the engine runs dry.
+_WINDOW = 2**22
+_SMALL = 16 * _SEQUENCE_COST
 
 Prepared = Request | EncoderRequest | Tokenized | Detokenized | Failed | Finished
 
@@ -39,6 +44,95 @@ _CHARACTERS_PER_JOB = 128
 # A tenant's further requests between two steps go to a thread, however quick they are.
 _QUICK_REQUESTS = 64
 _TASKS: dict[type, Task] = {Generate: "generate", Embed: "embed", Rerank: "rerank"}
+
+
+@dataclass(slots=True, eq=False)
+class Submission:
+    """Jobs that are accepted or refused together, by their ids. A cancel removes one."""
+
+    tenant: str
+    jobs: dict[int, Job]
+    arrived: float = field(default_factory=perf_counter)
+
+
+def size_of(job: Job) -> int:
+    """The characters and token ids in all of the job's sequences."""
+    match job:
+        case Generate():
+            return (_prompt_size(job.prompt) + len(job.prediction)) * job.n + len(
+                job.sampling.logit_bias
+            )
+        case Tokenize():
+            return _prompt_size(job.prompt)
+        case Embed():
+            return sum(_prompt_size(x) if isinstance(x, Prompt) else len(x) for x in job.inputs)
+        case Rerank():
+            return sum(len(job.query) + len(document) for document in job.documents)
+        case Detokenize():
+            return len(job.ids)
+
+
+def _prompt_size(prompt: Prompt) -> int:
+    ids = sum(len(each.ids) for each in prompt.segments if isinstance(each, Tokens))
+    return count_characters(prompt) + ids
+
+
+class Backlog:
+    """Requests for many sequences, which wait here as plain text until their tenant has room.
+
+    So each tenant has only so many sequences in memory.
+    Other requests need not wait, since the front's limits on requests and bodies bound their cost.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: defaultdict[str, deque[Submission]] = defaultdict(deque)
+        # The tenant and the cost of each job that has been let through and has not ended.
+        self._costs: dict[int, tuple[str, int]] = {}
+        self._held: Counter[str] = Counter()
+
+    def holds_back(self, submission: Submission) -> bool:
+        """Take the request if it is a large one. `released` gives it back."""
+        jobs = submission.jobs.values()
+        is_large = sum(map(_sequences, jobs)) > 1 and sum(map(_cost, jobs)) > _SMALL
+        if is_large:
+            self._waiting[submission.tenant].append(submission)
+        return is_large
+
+    def discard(self, submission: Submission) -> None:
+        if submission in (line := self._waiting.get(submission.tenant, deque())):
+            line.remove(submission)
+
+    def released(self) -> Iterator[Submission]:
+        for tenant, line in list(self._waiting.items()):
+            while line and self._held[tenant] < _WINDOW:
+                submission = line.popleft()
+                for job_id, job in submission.jobs.items():
+                    self._costs[job_id] = tenant, (cost := _cost(job))
+                    self._held[tenant] += cost
+                yield submission
+            if not line:
+                del self._waiting[tenant]
+
+    def note_ended(self, events: list[JobEvent]) -> None:
+        for event in events if self._costs else ():
+            if isinstance(event, Finished | Failed | Paused) and event.job in self._costs:
+                tenant, cost = self._costs.pop(event.job)
+                self._held[tenant] -= cost
+
+
+def _sequences(job: Job) -> int:
+    match job:
+        case Generate():
+            return job.n
+        case Embed():
+            return len(job.inputs)
+        case Rerank():
+            return len(job.documents)
+    return 0
+
+
+def _cost(job: Job) -> int:
+    return _sequences(job) * _SEQUENCE_COST + size_of(job) // _CHARACTERS_PER_TOKEN
 
 
 class Preprocessor:

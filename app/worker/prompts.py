@@ -1,10 +1,14 @@
-"""Turns a prompt's segments into token ids."""
+"""Turns a prompt into tokens: its segments into ids, and its boundaries into counts of them."""
 
+from bisect import bisect_right
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import groupby
 
+from msgspec.structs import replace
+
 from app.core.errors import ContextOverflowError, InvalidRequestError
-from app.core.prompt import Image, Prompt, Snippet, Text, Tokens
+from app.core.prompt import Boundary, Image, Prompt, Snippet, Text, Tokens
 from app.engine.runner import check_ids
 from app.llama.vision import ImagePart, Projector
 from app.llama.vocabulary import LlamaVocabulary
@@ -135,3 +139,48 @@ def count_characters(prompt: Prompt) -> int:
     texts = (each.text for each in prompt.segments if isinstance(each, Text))
     snippets = (len(each.filename) + len(each.text) for each in prompt.snippets or ())
     return sum(map(len, texts)) + len(prompt.suffix or "") + sum(snippets)
+
+
+def token_boundaries(
+    prompt: Prompt, tokens: list[int], vocabulary: LlamaVocabulary
+) -> list[Boundary]:
+    """The prompt's boundaries, each with the number of tokens that lie wholly before it.
+
+    Nothing is tokenised again. A tokenizer may add or drop spaces, and an image adds tokens, so
+    counting starts afresh at each control token.
+    Most boundaries follow one directly, and are therefore exact.
+    """
+    if not prompt.boundaries:
+        return []
+    texts = [each for each in prompt.segments if isinstance(each, Text)]
+    text = "".join(each.text for each in texts)
+    landmarks = _control_token_ends(texts, tokens, vocabulary)
+    converted, character, token, unmatched = [], 0, 0, 0
+    for boundary in prompt.boundaries:
+        landmark = landmarks[bisect_right(landmarks, (boundary.offset, len(tokens))) - 1]
+        if landmark[0] > character:
+            character, token, unmatched = landmark[0], max(token, landmark[1]), 0
+        unmatched += len(text[character : boundary.offset].encode())
+        character = boundary.offset
+        while unmatched and token < len(tokens):
+            size = len(vocabulary.piece(tokens[token]))
+            if size > unmatched:
+                break
+            token, unmatched = token + 1, unmatched - size
+        converted.append(replace(boundary, offset=token))
+    return converted
+
+
+def _control_token_ends(
+    texts: list[Text], tokens: list[int], vocabulary: LlamaVocabulary
+) -> list[tuple[int, int]]:
+    """The characters and the tokens up to the end of each control token in the text."""
+    ends, start = [(0, 0)], 0
+    # One that is missing from the tokens ends the search, which would otherwise be quadratic.
+    with suppress(ValueError):
+        for each in texts:
+            for match in vocabulary.control_pattern.finditer(each.text) if each.trusted else ():
+                index = tokens.index(vocabulary.control_tokens[match.group()], ends[-1][1])
+                ends.append((start + match.end(), index + 1))
+            start += len(each.text)
+    return ends

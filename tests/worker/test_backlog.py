@@ -1,6 +1,5 @@
 from app.core.events import Finished
-from app.worker.backlog import Backlog
-from app.worker.submission import Submission
+from app.worker.preprocessor import Backlog, Submission
 from tests.worker.harness import generate
 
 

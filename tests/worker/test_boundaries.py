@@ -1,7 +1,7 @@
 import re
 
 from app.core.prompt import Boundary, Image, Prompt, Text
-from app.worker.boundaries import token_boundaries
+from app.worker.prompts import token_boundaries
 
 # The second and the fifth have a space that the text lacks, as SentencePiece's do.
 PIECES = ["<s>", " caf\u00e9", " au", "</s>", " <", "/s>", "lait", "<img>", "", "", "<s>", "ok"]
