@@ -138,7 +138,7 @@ class RequestRecord:
     def note_scheduled(self, event: Scheduled) -> None:
         """The first of a request's jobs to be scheduled ends its time in the queue."""
         if self.timeline.phase == "queue":
-            self.cache_miss = event.cache_miss
+            self.cache_miss = event.source.miss
             self.timeline.enter("prefill", event.at)
             self.timeline.reassign(event.tokenize_seconds, "queue", "prepare")
 

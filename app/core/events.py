@@ -83,6 +83,16 @@ class CacheMiss(Struct, frozen=True):
     tokens: int = 0
 
 
+class PromptSource(Struct, frozen=True):
+    """Where a prompt's tokens came from."""
+
+    cached: int = 0
+    # The cached tokens that were prefilled ahead, and that no earlier job has used.
+    ahead: int = 0
+    # Why the others were prefilled.
+    miss: CacheMiss | None = None
+
+
 class Timings(Struct, frozen=True, kw_only=True):
     """Wall-clock seconds in the worker. A shared step counts in full for every job in it."""
 
@@ -98,7 +108,6 @@ class Timings(Struct, frozen=True, kw_only=True):
     inter_token_mean: float = 0.0
     inter_token_p50: float = 0.0
     inter_token_p95: float = 0.0
-    cache_miss: CacheMiss | None = None
 
 
 class Accepted(Struct, frozen=True, tag=True):
@@ -121,10 +130,7 @@ class Scheduled(Struct, frozen=True, tag=True):
     at: float
     # The part of the wait before it that went on tokenising and on encoding images.
     tokenize_seconds: float
-    cached_tokens: int = 0
-    cache_miss: CacheMiss | None = None
-    # The cached tokens that were prefilled ahead, and that no earlier job has used.
-    ahead_tokens: int = 0
+    source: PromptSource = PromptSource()
 
 
 class Prefilled(Struct, frozen=True, tag=True):
@@ -201,6 +207,8 @@ class Finished(Struct, frozen=True, tag=True):
     cancelled: bool = False
     # The front keeps it for the model's next worker.
     prompt_record: PromptRecord | None = None
+    # Empty if the job was never scheduled.
+    source: PromptSource = PromptSource()
 
 
 class Paused(Struct, frozen=True, tag=True):

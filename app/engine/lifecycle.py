@@ -143,9 +143,7 @@ class Lifecycle:
         for sequence in sequences:
             request = self.owners[sequence][0]
             if request.usage.scheduled is None:
-                request.usage.scheduled = now
-                request.usage.cached_tokens = sequence.computed
-                self._events.append(request.scheduled())
+                self._events.append(request.note_scheduled(now, sequence.computed))
 
     def hold(self, request: Request, completion: Completion) -> None:
         """The completion has new tokens, which its next delta will carry."""

@@ -11,6 +11,8 @@ from array import array
 from dataclasses import replace
 from time import perf_counter
 
+from msgspec import structs
+
 from app.core.errors import WorkerError
 from app.engine.completion import Completion
 from app.engine.request import Request
@@ -24,8 +26,8 @@ def save(request: Request) -> bytes:
         for each in request.completions
     ]
     samplers = [each.sampler.save() for each in request.completions]
-    digest = request.completions[0].sequence.digest
-    assert digest
+    # What was worked ahead is this worker's to report.
+    source, record = structs.replace(request.digest.source, ahead=0), request.digest.record
     whole = request.usage, request.completions, request.unfinished, request.prompt_logprobs
     numbers = {
         id(each): number for number, each in enumerate(_rebuilt(request)) if each is not None
@@ -36,7 +38,7 @@ def save(request: Request) -> bytes:
             return numbers.get(id(value))
 
     file = io.BytesIO()
-    Pickler(file).dump((perf_counter(), places, samplers, digest.miss, digest.record, whole))
+    Pickler(file).dump((perf_counter(), places, samplers, source, record, whole))
     return file.getvalue()
 
 
@@ -48,12 +50,10 @@ def restore(request: Request, progress: bytes, speculator: Speculator | None) ->
         def persistent_load(self, number: int) -> object:
             return rebuilt[number]
 
-    paused, places, samplers, miss, record, whole = Unpickler(io.BytesIO(progress)).load()
+    paused, places, samplers, source, record, whole = Unpickler(io.BytesIO(progress)).load()
     arrived = request.usage.arrived
     request.usage, request.completions, request.unfinished, request.prompt_logprobs = whole
-    digest = request.completions[0].sequence.digest
-    assert digest
-    digest.miss, digest.record = miss, record
+    request.digest.source, request.digest.record = source, record
     for each, (tokens, unscored, computed), sampler in zip(
         request.completions, places, samplers, strict=True
     ):

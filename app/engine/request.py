@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from app.core.errors import ContextOverflowError, CorralError, InvalidRequestError, WorkerError
-from app.core.events import Accepted, Finished, Scheduled, TokenLogprob, Usage
+from app.core.events import Accepted, Finished, PromptSource, Scheduled, TokenLogprob, Usage
 from app.core.jobs import Generate, namespace_of
 from app.core.prompt import Boundary
 from app.engine.completion import Completion
@@ -63,30 +63,32 @@ class Request:
         """The first completion scores the prompt, and the others start only once it has."""
         return self.completions[0].sequence.unscored is not None
 
-    def scheduled(self) -> Scheduled:
-        digest, usage = self.completions[0].sequence.digest, self.usage
-        assert digest and usage.scheduled is not None
-        tokenize, cached = usage.accepted - usage.arrived, usage.counts().cached_tokens
-        return Scheduled(
-            self.id, usage.scheduled, tokenize, cached, digest.miss, digest.ahead_tokens
-        )
+    @property
+    def digest(self) -> PromptDigest:
+        digest = self.completions[0].sequence.digest
+        assert digest
+        return digest
+
+    def note_scheduled(self, now: float, cached: int) -> Scheduled:
+        """Its first pass begins now, with so many tokens already computed."""
+        digest, usage = self.digest, self.usage
+        usage.scheduled = now
+        digest.source = replace(digest.source, cached=min(cached, usage.prompt_tokens))
+        return Scheduled(self.id, now, usage.accepted - usage.arrived, digest.source)
 
     def finished(self, now: float, *, cancelled: bool) -> Finished:
-        digest, timings = self.completions[0].sequence.digest, self.usage.timings(now)
-        assert digest
-        if self.usage.scheduled is not None:
-            timings = replace(timings, cache_miss=digest.miss)
         return Finished(
             self.id,
             self._counts(),
-            timings,
+            self.usage.timings(now),
             cancelled=cancelled,
-            prompt_record=digest.record,
+            prompt_record=self.digest.record,
+            source=PromptSource() if self.usage.scheduled is None else self.digest.source,
             drafts=self.usage.drafts,
         )
 
     def _counts(self) -> Usage:
-        usage = self.usage.counts()
+        usage = self.usage.counts(self.digest.source.cached)
         if not (predicted := self.completions[0].sequence.prediction):
             return usage
         accepted = sum(count_accepted(predicted, each.reply) for each in self.completions)

@@ -105,7 +105,7 @@ class JobMeter:
         elif isinstance(event, Scheduled):
             self._is_scheduled = True
             self._request.note_scheduled(event.at)
-            self._model.used_ahead_tokens += event.ahead_tokens
+            self._model.used_ahead_tokens += event.source.ahead
         elif isinstance(event, Finished):
             self._record_finished(event, now)
         elif isinstance(event, Failed):
@@ -143,7 +143,7 @@ class JobMeter:
         model.forced_tokens += usage.forced_tokens
         model.drafted_tokens += usage.drafted_tokens
         model.accepted_draft_tokens += usage.accepted_draft_tokens
-        if miss := finished.timings.cache_miss:
+        if miss := finished.source.miss:
             model.missed_tokens[miss.cause] += miss.tokens
         for drafter, (drafted, accepted) in finished.drafts.items():
             model.drafted_by[drafter] += drafted

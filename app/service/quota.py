@@ -142,7 +142,7 @@ class Tab:
                 job.accepted = event.prompt_tokens
                 return self._start(job.accepted)
             case Scheduled() if not job.is_scheduled:
-                self._schedule(job, event.cached_tokens)
+                self._schedule(job, event.source.cached)
             # A job that was cancelled while it waited has cost nothing.
             case Finished(usage=usage) if job.is_scheduled or not event.cancelled:
                 self._charge(job, usage.prompt_tokens, usage.cached_tokens, usage.generated_tokens)

@@ -111,7 +111,9 @@ class ReplyProfile(TypedDict):
     memory_peak_bytes: int | None
 
 
-def reply_timings(usage: Usage, seconds: Timings, choices: int) -> ReplyTimings:
+def reply_timings(
+    usage: Usage, seconds: Timings, miss: CacheMiss | None, choices: int
+) -> ReplyTimings:
     prefilled = usage.prompt_tokens - usage.cached_tokens
     # Each choice's first token comes out of the prefill, before the decode clock starts.
     decoded = max(usage.generated_tokens - choices, 0)
@@ -127,7 +129,7 @@ def reply_timings(usage: Usage, seconds: Timings, choices: int) -> ReplyTimings:
         "predicted_per_second": _ratio(decoded, seconds.decode),
         "draft_n": usage.drafted_tokens,
         "draft_n_accepted": usage.accepted_draft_tokens,
-        "cache_miss": reply_cache_miss(seconds.cache_miss),
+        "cache_miss": reply_cache_miss(miss),
     }
 
 
@@ -149,7 +151,7 @@ def reply_profile(
     """The profile of a request that has ended, and whose record is therefore complete."""
     usage, record, info = leased.usage, leased.caller.record, leased.info
     worker = record.timings or Timings()
-    rates = reply_timings(usage, worker, len(ends))
+    rates = reply_timings(usage, worker, record.cache_miss, len(ends))
     return {
         "queue_ms": _ms(record.timeline.seconds()["queue"]),
         "load_ms": _ms(leased.lease.load_seconds),
@@ -260,7 +262,7 @@ class ReplyProcessor:
                 self._record_usage()
             case Scheduled():
                 self._record.note_scheduled(event)
-                self._cached_tokens += event.cached_tokens
+                self._cached_tokens += event.source.cached
                 self._record_usage()
             case Prefilled():
                 self._record.prefilled_tokens += event.tokens
@@ -317,9 +319,11 @@ class ReplyProcessor:
         record = self._record
         record.usage = usage = total_usage(finished.usage for finished in self._finished)
         record.timings = _combine([finished.timings for finished in self._finished])
-        record.cache_miss = record.timings.cache_miss
+        misses = (each.source.miss for each in self._finished if each.source.miss)
+        record.cache_miss = max(misses, key=lambda miss: miss.tokens, default=None)
         ends = sorted(self._ends, key=lambda end: end.choice)
-        measured: dict[str, object] = {"timings": reply_timings(usage, record.timings, len(ends))}
+        timings = reply_timings(usage, record.timings, record.cache_miss, len(ends))
+        measured: dict[str, object] = {"timings": timings}
         if self._jobs[0].profile:
             measured["profile"] = reply_profile(
                 self._leased,
@@ -345,8 +349,7 @@ def _text_of(prompt: Prompt) -> str:
 
 def _combine(timings: list[Timings]) -> Timings:
     combined = {}
-    for name in set(Timings.__struct_fields__) - {"cache_miss"}:
+    for name in Timings.__struct_fields__:
         values = [getattr(each, name) for each in timings]
         combined[name] = sum(values) if name in _ADDITIVE_TIMINGS else max(values)
-    misses = (each.cache_miss for each in timings if each.cache_miss)
-    return Timings(**combined, cache_miss=max(misses, key=lambda miss: miss.tokens, default=None))
+    return Timings(**combined)

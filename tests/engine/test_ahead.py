@@ -47,7 +47,7 @@ def prefilled_ahead(rig):
 
 def used_ahead(rig, end):
     (scheduled,) = (each for each in rig.events[end.job] if isinstance(each, Scheduled))
-    return scheduled.ahead_tokens
+    return scheduled.source.ahead
 
 
 def is_cached(rig, messages):
@@ -62,7 +62,7 @@ def test_only_the_new_message_is_left_and_each_token_is_used_once(memory):
     assert rig.end(ahead).prompt_record is None
     first, second = chat(rig, [*PAST, NEXT]), chat(rig, [*PAST, text(9)])
     assert first.usage.cached_tokens == sum(map(len, PAST))
-    assert first.timings.cache_miss is None
+    assert first.source.miss is None
     assert (used_ahead(rig, first), used_ahead(rig, second)) == (NEW_TOKENS, 0)
 
 
@@ -76,7 +76,7 @@ def test_a_request_that_interrupts_it_reuses_the_part_and_is_told_of_the_change(
     assert 32 < done < NEW_TOKENS
     assert end.usage.cached_tokens == 200 + done == 200 + used_ahead(rig, end)
     missed = end.usage.prompt_tokens - end.usage.cached_tokens
-    assert end.timings.cache_miss == CacheMiss("changed", 200, 2, missed)
+    assert end.source.miss == CacheMiss("changed", 200, 2, missed)
 
 
 @every_memory
@@ -106,7 +106,7 @@ def test_a_repeated_request_still_finds_its_prompt(memory):
     rig.drain()
     again = chat(rig, TASK)
     assert again.usage.cached_tokens >= sum(map(len, TASK))
-    assert (again.timings.cache_miss, used_ahead(rig, again)) == (None, 0)
+    assert (again.source.miss, used_ahead(rig, again)) == (None, 0)
 
 
 @every_memory

@@ -30,7 +30,7 @@ def test_a_prompt_is_reported_as_running_before_its_first_pass():
         (event,) = rig.engine.events
         occupancy, passes = rig.engine.occupancy(), len(rig.runner.batches)
         sent.append(
-            (type(event), event.cached_tokens, occupancy.running, occupancy.waiting, passes)
+            (type(event), event.source.cached, occupancy.running, occupancy.waiting, passes)
         )
 
     rig.engine.step(send)

@@ -254,7 +254,7 @@ class _Run:
             elif isinstance(event, Finished | Failed):
                 self._ends[event.job] = event
             elif isinstance(event, Scheduled):
-                self.counts["ahead_tokens_used"] += event.ahead_tokens
+                self.counts["ahead_tokens_used"] += event.source.ahead
             if isinstance(event, Finished):
                 self._count(event)
         events.clear()

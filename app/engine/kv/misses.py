@@ -15,7 +15,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from app.core.events import CacheMiss, MissCause
+from app.core.events import CacheMiss, MissCause, PromptSource
 from app.core.prompt import Boundary
 from app.core.prompt_log import PromptRecord
 
@@ -48,9 +48,9 @@ class PromptDigest:
     boundaries: list[Boundary]
     # The length without the template's opening of the reply, which the next turn may not repeat.
     end: int
-    miss: CacheMiss | None = field(default=None, init=False)
+    # The history sets `ahead` and `miss`, and the request's first pass sets `cached`.
+    source: PromptSource = field(default_factory=PromptSource, init=False)
     record: PromptRecord | None = field(default=None, init=False)
-    ahead_tokens: int = field(default=0, init=False)
 
     @classmethod
     def of(cls, tokens: list[int], boundaries: list[Boundary], owner: str) -> "PromptDigest":
@@ -168,19 +168,21 @@ class PromptHistory:
             self._remember(record, "unloaded")
 
     def admit(self, prompt: PromptDigest, *, cached: int, matched: int, reusable: int) -> None:
-        """Set the prompt's `miss` and `record`, and remember it.
+        """Set the prompt's `source` and `record`, and remember it.
 
         The cache gave `cached` tokens of the `reusable` ones. It holds `matched`, which is more
         where it has the tokens but no checkpoint to resume from.
         """
         known, seen = self._longest_known(prompt)
-        prompt.ahead_tokens, is_foreseen = self.ahead.claim(prompt, cached)
+        ahead, is_foreseen = self.ahead.claim(prompt, cached)
         missed = prompt.length - cached
-        if prompt.ahead_tokens and cached > known:
+        if ahead and cached > known:
             # Work ahead makes a change cheaper, and does not move it.
-            cached = matched = max(known, cached - prompt.ahead_tokens)
+            cached = matched = max(known, cached - ahead)
         miss = not is_foreseen and self._explain(prompt, known, seen, cached, matched, reusable)
-        prompt.miss = replace(miss, tokens=missed) if miss else None
+        prompt.source = replace(
+            prompt.source, ahead=ahead, miss=replace(miss, tokens=missed) if miss else None
+        )
         # Naming `known` again clears its `is_end`, now that the conversation has gone past it.
         prefixes = prompt.prefixes[[at for at in (known, *prompt.points()) if at]]
         hashes = prefixes.tobytes() + array("Q", prompt.passages).tobytes()

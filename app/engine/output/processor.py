@@ -26,7 +26,6 @@ class UsageTracker:
     scheduled: float | None = None
     first_token: float | None = None
     last_token: float = 0.0
-    cached_tokens: int = 0
     generated_tokens: int = 0
     forced_tokens: int = 0
     drafted_tokens: int = 0
@@ -61,10 +60,10 @@ class UsageTracker:
             self.first_token += seconds
             self.last_token += seconds
 
-    def counts(self) -> Usage:
+    def counts(self, cached_tokens: int) -> Usage:
         return Usage(
             prompt_tokens=self.prompt_tokens,
-            cached_tokens=min(self.cached_tokens, self.prompt_tokens),
+            cached_tokens=cached_tokens,
             generated_tokens=self.generated_tokens,
             forced_tokens=min(self.forced_tokens, self.generated_tokens),
             drafted_tokens=self.drafted_tokens,

@@ -37,7 +37,7 @@ def chat(rig, messages, **fields):
 
 
 def miss(rig, messages, **fields):
-    found = chat(rig, messages, **fields).timings.cache_miss
+    found = chat(rig, messages, **fields).source.miss
     return found and (found.cause, found.position, found.message)
 
 
@@ -52,7 +52,7 @@ MESSAGES = [text(seed) for seed in range(6)]
 @every_memory
 def test_a_conversation_that_grows_or_is_repeated_has_no_miss(memory):
     rig = make_rig(memory)
-    assert chat(rig, MESSAGES[:3]).timings.cache_miss == CacheMiss("new", 0, None, 303)
+    assert chat(rig, MESSAGES[:3]).source.miss == CacheMiss("new", 0, None, 303)
     assert [miss(rig, MESSAGES[:count]) for count in (3, 4, 6, 4, 6)] == [None] * 5
     assert miss(rig, [text(9), text(10)]) == ("new", 0, None)
 
@@ -65,7 +65,7 @@ def test_an_edit_is_located_and_costs_only_its_message_and_what_follows(memory, 
         chat(rig, MESSAGES[:count])
     messages = [edited(each, at) if n == index else each for n, each in enumerate(MESSAGES)]
     end = chat(rig, messages)
-    assert end.timings.cache_miss == CacheMiss(
+    assert end.source.miss == CacheMiss(
         "changed", 100 * index + at, index, 603 - end.usage.cached_tokens
     )
     assert end.usage.cached_tokens >= 100 * index
@@ -110,7 +110,7 @@ def test_of_equal_prompts_that_arrive_together_only_the_first_is_new(memory):
     rig = make_rig(memory)
     ids = [submit(rig, MESSAGES, n=2) for _ in range(2)]
     rig.drain()
-    assert [bool(rig.end(each).timings.cache_miss) for each in ids] == [True, False]
+    assert [bool(rig.end(each).source.miss) for each in ids] == [True, False]
 
 
 def test_a_prompt_that_was_cancelled_half_way_was_not_evicted():
@@ -128,7 +128,7 @@ def test_old_prompts_are_forgotten(monkeypatch):
     def cause(seed):
         digest = PromptDigest.of(text(seed, 500), [], "key")
         history.admit(digest, cached=0, matched=0, reusable=499)
-        return digest.miss.cause
+        return digest.source.miss.cause
 
     assert {cause(seed) for seed in range(20)} == {"new"}
     assert (cause(18), cause(0)) == ("evicted", "new")
