@@ -118,7 +118,8 @@ def test_a_prompt_that_was_cancelled_half_way_was_not_evicted():
     job_id = submit(rig, MESSAGES)
     rig.step(2)
     rig.cancel(job_id)
-    assert miss(rig, MESSAGES) == ("new", 256, None)
+    # The first pass is short, since it takes the part that fills no tile.
+    assert miss(rig, MESSAGES) == ("new", 91 + 128, None)
 
 
 def test_old_prompts_are_forgotten(monkeypatch):
