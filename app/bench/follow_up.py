@@ -6,7 +6,7 @@ from time import perf_counter
 import msgspec
 
 from app.bench.client import Client
-from app.bench.figures import RunResult, wait
+from app.bench.figures import RunResult
 from app.bench.messages import ToolCall, assistant, system, tool, tool_result, user
 from app.bench.texts import Texts
 
@@ -31,8 +31,10 @@ async def follow_up(client: Client, texts: Texts, scale: int) -> RunResult:
     answer = await client.chat(history, 48, tools=_TOOLS)
     # The user pauses for as long as the task took, which suits a machine of any speed.
     await asyncio.sleep(_LEAST_PAUSE_SECONDS + perf_counter() - started)
-    last = await client.chat([*history, assistant(answer.text), user(question)], 8, tools=_TOOLS)
-    figures: dict[str, float] = {"prefilled_waiting": last.prompt_tokens - last.cached_tokens}
-    if last.arrivals:
-        figures["follow_up_wait"] = wait(last)
+    # A first token that opens a tool call has no text to time, so the reply ends with it.
+    last = await client.chat([*history, assistant(answer.text), user(question)], 1, tools=_TOOLS)
+    figures = {
+        "prefilled_waiting": last.prompt_tokens - last.cached_tokens,
+        "follow_up_wait": perf_counter() - last.sent,
+    }
     return RunResult([*replies, answer, last], figures)
