@@ -1,7 +1,7 @@
 """`POST /v1/chat/completions`."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import Request, Response
 from pydantic import Field
@@ -37,7 +37,7 @@ class Prediction(Body):
     """Text that the reply is expected to repeat, such as a file to edit. It only saves time."""
 
     type: Literal["content"] = "content"
-    content: str | list[TextPart]
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
 
     @property
     def text(self) -> str:
