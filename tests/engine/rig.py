@@ -58,7 +58,16 @@ class FixedPacing(Pacing):
         return next(self._holds)
 
 
+class SteadyScheduler(Scheduler):
+    """Charges each pass the same, or a busy machine would decide whose turn it is."""
+
+    def _charge(self, batch, seconds):
+        super()._charge(batch, 0.01)
+
+
 class Rig:
+    scheduler_type = SteadyScheduler
+
     def __init__(
         self,
         runner=None,
@@ -82,7 +91,7 @@ class Rig:
         if drafts:
             speculator = EagerSpeculator(resources, rewinds=rewinds, stable_shapes=stable_shapes)
         turns = AdapterRotation(3, itertools.count().__next__)
-        self.scheduler = Scheduler(self.cache, FixedSizer(0), turns, speculator)
+        self.scheduler = self.scheduler_type(self.cache, FixedSizer(0), turns, speculator)
         sampler = BatchSampler(shortlister=shortlister)
         self.engine = Generator(runner, self.scheduler, sampler, FixedPacing(overlap, hold))
         self.builder = RequestBuilder(

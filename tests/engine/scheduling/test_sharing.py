@@ -7,6 +7,7 @@ import pytest
 
 from app.core.events import Paused
 from app.engine.scheduling.chunks import ChunkSizer
+from app.engine.scheduling.scheduler import Scheduler
 from tests.engine.rig import Rig, job
 from tests.fakes.runner import FakeRunner
 
@@ -25,6 +26,8 @@ CPU, GPU = Device(0.010, 0.0025, 1.0), Device(0.012, 0.00015, 0.15)
 
 
 class Clocked(Rig):
+    scheduler_type = Scheduler
+
     def __init__(self, monkeypatch, device):
         super().__init__(FakeRunner(cells=20_000, slots=64, batch_tokens=512, outputs=64))
         self.scheduler._sizer = ChunkSizer(device.prefill_budget)
