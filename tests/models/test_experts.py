@@ -22,8 +22,8 @@ from tests.llama.expert_cache import counting_experts
 # days, and wrong about the numbers.
 PROMPTS = ("Mon Tue Wed Thu Fri Sat Sun Mon Tue Wed", "x1 = 1\nx2 = 2\nx3 = 3\nx")
 TOKENS = 12
-# A third of the experts.
-CACHE = {"moe_cache_size": 400 * 2**20}
+# Over a quarter of the experts. Each of its three tensors must fit lavapipe's limit of 128 MiB.
+CACHE = {"moe_cache_size": 360 * 2**20}
 PINNED = {"mmap": False}
 SHARED = CACHE | {"moe_cache_cpu_share": 0.5}
 

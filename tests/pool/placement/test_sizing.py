@@ -96,7 +96,7 @@ def test_every_setting_that_names_a_load_option_is_kept_at_every_size():
         "yarn_ext_factor": 0.0, "yarn_attn_factor": 1.5, "yarn_beta_fast": 7.0,
         "yarn_beta_slow": 2.0, "yarn_original_context": 128, "page_weights": False,
         "image_max_tokens": 90, "offload_projector": False, "moe_cache_size": 4096,
-        "moe_cache_cpu_share": 0.5,
+        "moe_cache_cpu_share": 0.5, "kv_rows": False, "device_sampling": True,
     }  # fmt: skip
     placed_by_the_policy = {"devices", "gpu_layers", "main_gpu", "split_mode", "tensor_split"}
     shared = ModelSettings.model_fields.keys() & set(LoadOptions.__struct_fields__)
