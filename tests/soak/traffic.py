@@ -181,6 +181,9 @@ class Client:
             ]
         )
         response = await self.http.post(path, content=body)
+        # A stream that waits long for its model has sent its headers, so its refusal is an event.
+        if not response.is_error and '"code":"context_length_exceeded"' in response.text:
+            return
         require(response.is_error, f"a bad request was accepted: {body[:80]}")
         error = ClearError(response.json(), response.status_code)
         if not response.is_client_error:
