@@ -41,7 +41,8 @@ class Previews:
         except SourceError as error:
             if not is_local:
                 raise
-            typer.echo(f"warning: only the cached copy is planned. {error.message}", err=True)
+            if not self._hub.is_offline:
+                typer.echo(f"warning: only the cached copy is planned. {error.message}", err=True)
             return []
         if variants[0].checkpoint:
             return [] if is_local else variants

@@ -82,7 +82,7 @@ class Hub:
         if refresh and not from_hub and repo.entries():
             with suppress(OSError), repo.locked():
                 repo.discard_damaged()
-        refresh = refresh and from_hub and not self._offline
+        refresh = refresh and from_hub and not self.is_offline
         if not refresh and (files := locate(parsed, self.cache)):
             return files
         cancelled = cancelled or threading.Event()
@@ -160,7 +160,7 @@ class Hub:
     def _request(self, source: str, refresh: bool = False) -> FetchRequest:
         parsed = parse(source)
         if (
-            self._offline
+            self.is_offline
             and isinstance(parsed, HubSource)
             and not hf_cache.find(parsed.repository, parsed.selector, parsed.revision)
         ):
@@ -169,7 +169,7 @@ class Hub:
                 f"HF_HUB_OFFLINE is set. Run `corral pull {source}` without it."
             )
         token = self._settings.token.get_secret_value() if self._settings.token else None
-        resolved = {"cache_dir": str(self.cache.folder), "token": token, "offline": self._offline}
+        resolved = {"cache_dir": str(self.cache.folder), "token": token, "offline": self.is_offline}
         return FetchRequest(source, refresh, self._settings.model_dump() | resolved)
 
     def remove(self, source: str) -> list[str]:
@@ -212,7 +212,7 @@ class Hub:
         return [entry.source for entry in removed]
 
     @property
-    def _offline(self) -> bool:
+    def is_offline(self) -> bool:
         variable = os.environ.get("HF_HUB_OFFLINE", "").lower()
         return self._settings.offline or variable in ("1", "on", "yes", "true")
 

@@ -147,7 +147,9 @@ def test_a_repository_is_planned_from_its_headers_as_its_download_is(corral, rem
     assert listed["acme/m:Q8_0"]["size"] == parts + sides
 
 
-def test_a_plan_lists_what_cannot_be_loaded_and_outlives_the_hub(corral, remote, tiny_model):
+def test_a_plan_lists_what_cannot_be_loaded_and_outlives_the_hub(
+    corral, remote, tiny_model, monkeypatch
+):
     remote.publish("acme/m", {"m-Q4_0.gguf": tiny_model.read_bytes(), "m-Q8_0.gguf": b"<html>"})
     status, out, err = corral("plan", "acme/m", "--context", "777")
     assert status == 0
@@ -160,6 +162,9 @@ def test_a_plan_lists_what_cannot_be_loaded_and_outlives_the_hub(corral, remote,
     status, out, err = corral("plan", "acme/m")
     assert status == 0 and "trained on 2048" in out
     assert err.startswith("warning: only the cached copy is planned. acme/m was not found")
+    monkeypatch.setenv("CORRAL_HUB__OFFLINE", "true")
+    status, out, err = corral("plan", "acme/m")
+    assert status == 0 and "trained on 2048" in out and "not in the cache" not in err
 
 
 def test_a_plan_for_the_pool_downloads_no_weights(corral, remote, tiny_model):
