@@ -302,6 +302,8 @@ async def test_two_servers_share_keys_revocations_and_budgets(start, monkeypatch
     async with asyncio.timeout(60):
         while (await first.usage(key))["totals"]["requests"] < 2:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
+    # A report syncs before it reads, so only the next sync is sure to have seen both requests.
+    await first.usage(key)
     assert (await first.complete(key)).status_code == 429
     await second.post("/admin/keys/revoke", json={"name": "stored:ann"})
     assert [await first.status(key), await second.status("another-ann")] == [401, 200]
