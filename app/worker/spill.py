@@ -89,8 +89,12 @@ class DiskStore:
         self._reading = None
 
     def take(self, namespace: str, tokens: list[int]) -> SavedPrefix | None:
-        entry, _ = self._best(namespace, tokens)
-        prefix = self._start_reading(entry).result() if entry else None
+        prefix = None
+        while entry := self._best(namespace, tokens)[0]:
+            prefix = self._start_reading(entry).result()
+            # A file that was replaced or damaged has left the index, and the next best may serve.
+            if prefix or entry in self._entries:
+                break
         self._reading, self._taken = None, entry
         return prefix
 

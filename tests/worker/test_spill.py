@@ -100,6 +100,16 @@ def test_a_damaged_entry_is_a_miss_and_is_removed(tmp_path, damage, offset, chec
     assert not entry.exists()
 
 
+def test_an_entry_whose_file_has_gone_gives_way_to_the_next_best(tmp_path):
+    store_all(open_store(tmp_path), [{"tokens": TOKENS[:150] + [0] * 50}])
+    [other] = tmp_path.glob("*.kv")
+    store_one(tmp_path)
+    store = open_store(tmp_path)
+    [best] = set(tmp_path.glob("*.kv")) - {other}
+    best.unlink()
+    assert store.take("space", TOKENS).tokens[:150] == TOKENS[:150]
+
+
 def test_the_cap_removes_the_oldest_entries_of_any_model(tmp_path):
     for index in range(5):
         store_one(tmp_path, key=f"model{index}", max_bytes=20_000)
