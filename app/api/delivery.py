@@ -30,6 +30,9 @@ STREAM_DOCS: dict[int | str, dict[str, Any]] = {
 }
 # How long a stream that is cut at shutdown may take to deliver its last event.
 _LAST_EVENT_SECONDS = 1.0
+# sse-starlette lets data overtake a ping that it has made. So a heartbeat takes this one's place
+# only as it is sent, and never follows the last event or breaks the order of sequence numbers.
+_PING = b": ping\n\n"
 _encode = msgspec.json.Encoder().encode
 # Unicode's line breaks that JSON lets a string hold unescaped.
 _LINE_BREAKS = [(chr(code).encode(), rb"\u%04x" % code) for code in (0x85, 0x2028, 0x2029)]
@@ -87,7 +90,7 @@ class ReplyStream(EventSourceResponse):
 
     def __init__(self, events: ReplyEvents, writer: ReplyWriter, heartbeat: float) -> None:
         # Looking twice in each period keeps every silence shorter than one period.
-        super().__init__((), ping=heartbeat / 2, ping_message_factory=self._beat)  # type: ignore[arg-type]
+        super().__init__((), ping=heartbeat / 2, ping_message_factory=lambda: _PING)  # type: ignore[arg-type]
         self._events = events
         self._writer = writer
         self._header_wait = heartbeat or None
@@ -97,6 +100,8 @@ class ReplyStream(EventSourceResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_and_track(message: Message) -> None:
+            if message.get("body") is _PING:
+                message["body"] = self._beat()
             await send(message)
             self._is_open = message.get("more_body", message["type"] == "http.response.start")
 

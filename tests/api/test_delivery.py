@@ -92,13 +92,12 @@ def test_hanging_up_during_a_load_leaves_the_queue(slow, stream):
 class Exchange:
     """Runs a stream against a client that stays connected."""
 
-    def __init__(self, events):
+    def __init__(self, events, heartbeat=60):
         self.sent = asyncio.Queue()
         writer = ChatWriter(ChatCompletionBody(messages=user("Hi"), stream=True), "default")
         self.writer = weakref.ref(writer)
         scope = {"type": "http", "method": "POST", "state": {"caller": Caller()}}
-        stream = ReplyStream(events, writer, heartbeat=60)
-        self.stream = weakref.ref(stream)
+        stream = ReplyStream(events, writer, heartbeat)
         self.task = asyncio.create_task(stream(scope, asyncio.Event().wait, self.sent.put))
 
     async def until(self, text):
@@ -129,18 +128,22 @@ async def test_a_stream_cut_at_shutdown_says_so_and_frees_its_work():
     assert freed.is_set()
 
 
-async def test_no_heartbeat_follows_the_last_event():
-    beats = []
-
+@pytest.mark.parametrize("turns", range(1, 9))
+async def test_no_heartbeat_follows_the_last_event(turns):
     async def events():
+        # The timer fires at every turn of the loop, so one of these ends just after it has.
+        for _ in range(20 + turns):
+            await asyncio.sleep(0)
         yield Started("chat", 1)
         yield ReplyEnd(Usage(), [])
-        # The timer can fire while the request's lease is being released.
-        beats.extend(exchange.stream().ping_message_factory() for _ in range(2))
+        # It can also fire while the request's lease is being released.
+        for _ in range(20):
+            await asyncio.sleep(0)
 
-    exchange = Exchange(events())
+    exchange = Exchange(events(), heartbeat=1e-9)
     await exchange.task
-    assert beats == [b"", b""]
+    sent = [exchange.sent.get_nowait().get("body", b"") for _ in range(exchange.sent.qsize())]
+    assert b"".join(sent).endswith(b"data: [DONE]\n\n")
 
 
 async def test_a_bug_ends_the_stream_with_an_error_that_reveals_nothing(caplog):
