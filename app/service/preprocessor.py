@@ -1,12 +1,9 @@
 """Turns a chat request into a prompt and a grammar, without blocking the event loop."""
 
 import asyncio
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from time import thread_time
-from weakref import WeakSet
 
 from app.chat.attachments.resolve import load_images, read_files, read_pdfs, with_fewer_images
 from app.chat.chat_model import ChatModel, PreparedChat, UnplacedImageError
@@ -14,7 +11,7 @@ from app.config.model import ModelSettings
 from app.config.settings import Settings
 from app.core.caller import Caller, Caveat, Caveats
 from app.core.errors import InvalidRequestError, ModelLoadError
-from app.core.fairness import in_thread, in_thread_if
+from app.core.fairness import in_thread
 from app.core.loading import ModelInfo
 from app.core.prompt import Image
 from app.core.requests import ChatRequest
@@ -23,9 +20,6 @@ from app.service.jobs import with_chat_defaults, with_opening
 from app.service.leased_model import LeasedModel
 from app.service.limits import check_chat
 from app.service.truncation import render_to_fit
-
-_BRIEF_MESSAGES, _BRIEF_CHARACTERS = 4, 2048
-_QUICK_SECONDS = 0.003
 
 
 class ChatPreprocessor:
@@ -36,8 +30,6 @@ class ChatPreprocessor:
         self._image_hosts = settings.server.image_hosts
         self._models: dict[str, tuple[ModelInfo, ModelSettings, ChatModel]] = {}
         self._building: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        # The models whose latest brief chat was rendered quickly.
-        self._quick: WeakSet[ChatModel] = WeakSet()
 
     async def validate(self, request: ChatRequest, caller: Caller) -> ChatRequest:
         """Does the work that needs no model, so that a request refused here loads none."""
@@ -63,8 +55,6 @@ class ChatPreprocessor:
             )
 
         async def render(request: ChatRequest) -> PreparedChat:
-            if _is_brief(request):
-                return await self._render_brief(model, request)
             return await in_thread(lambda: _render(model, request, images, caveats))
 
         chat = await (
@@ -95,35 +85,9 @@ class ChatPreprocessor:
                 self._models[target.id] = info, target.settings, model
         return model
 
-    async def _render_brief(self, model: ChatModel, request: ChatRequest) -> PreparedChat:
-        """A thread would add as much delay as such a render takes, unless the template is slow."""
-
-        def timed() -> tuple[PreparedChat, float]:
-            started = thread_time()
-            return model.prepare(request, {}), thread_time() - started
-
-        is_slow = model not in self._quick
-        self._quick.discard(model)
-        chat, seconds = await in_thread_if(is_slow, timed)
-        if seconds < _QUICK_SECONDS:
-            self._quick.add(model)
-        return chat
-
 
 def _has_attachments(request: ChatRequest) -> bool:
     return not all(isinstance(part, str) for part in request.parts())
-
-
-def _is_brief(request: ChatRequest) -> bool:
-    """Whether it has only a few short texts, and nothing that a grammar is written for."""
-    if request.tools or request.output_format or request.template_kwargs:
-        return False
-    if len(request.messages) > _BRIEF_MESSAGES or any(
-        each.tool_calls or each.reasoning or each.name for each in request.messages
-    ):
-        return False
-    sizes = (len(part) + 1 if isinstance(part, str) else math.inf for part in request.parts())
-    return sum(sizes) <= _BRIEF_CHARACTERS
 
 
 def _render(

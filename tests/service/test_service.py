@@ -77,22 +77,3 @@ async def test_a_slow_template_or_schema_holds_up_nobody_else(make_service, monk
     await collect(service.complete(CompletionRequest(prompts=("Hi",)), Caller()))
     others_done.set()
     assert (await waiting).choices[0].text == "Hello there."
-
-
-async def test_only_a_brief_chat_on_a_quick_template_is_rendered_on_the_loop(
-    make_service, monkeypatch
-):
-    service, clock, on_loop = make_service(), [0.0], []
-    costs, prepare = iter([0, 0, 0, 1, 0, 0]), ChatModel.prepare
-
-    def timed(*arguments):
-        on_loop.append(threading.current_thread() is threading.main_thread())
-        clock[0] += next(costs)
-        return prepare(*arguments)
-
-    monkeypatch.setattr(ChatModel, "prepare", timed)
-    monkeypatch.setattr("app.service.preprocessor.thread_time", lambda: clock[0])
-    long = ChatRequest(messages=(Message("user", ("Hi" * 2000,)),))
-    for request in (HELLO, HELLO, long, HELLO, HELLO, HELLO):
-        await service.apply_template(request, Caller())
-    assert on_loop == [False, True, False, True, False, True]
