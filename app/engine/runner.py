@@ -154,11 +154,13 @@ def is_poisoned(rows: Logits) -> bool:
 
     The CPU's kernels for K-quants round it to zero, so a row of zeros counts too.
     """
+    # Every pass comes here, and for so few numbers Python is faster than numpy.
+    if all(sum(map(abs, few)) > 0 for few in rows[:, :: max(1, rows.shape[1] // 4)].tolist()):
+        return False
     # Unused tokens may have logits of zero, and reading every row takes as long as sampling it.
-    for count in (4, 256):
-        sample = rows[:, :: max(1, rows.shape[1] // count)]
-        if np.abs(sample).max(axis=1).min(initial=1) > 0:
-            return False
+    sample = rows[:, :: max(1, rows.shape[1] // 256)]
+    if np.abs(sample).max(axis=1).min(initial=1) > 0:
+        return False
     return bool(np.isnan(sample).any() or not rows.any(axis=1).all())
 
 
