@@ -90,7 +90,7 @@ class ReplyStream(EventSourceResponse):
 
     def __init__(self, events: ReplyEvents, writer: ReplyWriter, heartbeat: float) -> None:
         # Looking twice in each period keeps every silence shorter than one period.
-        super().__init__((), ping=heartbeat / 2, ping_message_factory=lambda: _PING)  # type: ignore[arg-type]
+        super().__init__((), ping=heartbeat / 2, ping_message_factory=lambda: _PING)  # type: ignore[arg-type, return-value]
         self._events = events
         self._writer = writer
         self._header_wait = heartbeat or None
