@@ -81,7 +81,8 @@ class Row {
   }
 
   update(model, mayManage = this.#mayManage) {
-    if (model.state !== this.#model?.state) showForNow(this.#refusal, null);
+    // An outage keeps the refusal, which it may be the cause of.
+    if (![this.#model?.state, "unknown"].includes(model.state)) showForNow(this.#refusal, null);
     // The load goes on without its request, which would hold one of the browser's six connections.
     if (this.#pending?.name === "Load" && isBusy(model)) this.#pending.controller.abort();
     this.#model = model;

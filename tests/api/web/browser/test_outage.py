@@ -72,6 +72,7 @@ def test_after_a_restart_only_what_was_cut_short_is_still_told(visit, tmp_path):
         button(page, "Unload agent").click()
         expect(row(page, "agent")).to_contain_text("Unloading")
         kill(server)
+        next_polls(page)
         expect(row(page, "agent")).to_contain_text("cannot be reached")
         with restart(server):
             expect(manage).to_contain_text("o/rIts download was interrupted after 4 MiB.")
