@@ -7,7 +7,7 @@ import { byId, setNotice } from "./dom.js";
 import { currentKey } from "./key.js";
 import { markModelsOld, showModels } from "./models.js";
 import { showDownloads } from "./pull.js";
-import { showReloadStatus } from "./reload.js";
+import { readReloadStatus, showReloadStatus } from "./reload.js";
 import { showRequests } from "./requests.js";
 import { look, onStatus, onViewerChange } from "./status.js";
 
@@ -42,7 +42,7 @@ async function showActivity() {
 }
 
 async function showManagement() {
-  showReloadStatus(await look("admin/reload"));
+  await readReloadStatus();
   showDownloads(await look("page/downloads"));
 }
 

@@ -3,14 +3,23 @@
 import { post } from "./api.js";
 import { byId, setNotice } from "./dom.js";
 import { report } from "./pull.js";
+import { look } from "./status.js";
 
 const trigger = byId("reload");
+let reloads = 0;
 
 export function showReloadStatus({ error, needs_restart }) {
   const waiting = needs_restart.length && `These take effect only after a restart: ${needs_restart.join(", ")}.`;
   if (error && error !== byId("reload-error").textContent) report();
   setNotice(byId("reload-error"), error);
   setNotice(byId("reload-restart"), waiting || null);
+}
+
+/** A reading that a reload has overtaken would bring back the error that the reload ended. */
+export async function readReloadStatus() {
+  const before = reloads;
+  const status = await look("admin/reload");
+  if (before === reloads) showReloadStatus(status);
 }
 
 function describe({ models, keys, settings }) {
@@ -35,5 +44,6 @@ trigger.onclick = async () => {
     if (error.status === 400) setNotice(byId("reload-error"), error.message);
     else report(null, error.message);
   }
+  reloads++;
   trigger.ariaDisabled = false;
 };

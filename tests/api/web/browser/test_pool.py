@@ -16,6 +16,7 @@ from tests.api.web.browser.steps import (
     row,
     say,
     serve_too,
+    write_config,
 )
 from tests.api.wire import CHAT, post, user
 from tests.fakes.agent import write_agent
@@ -120,10 +121,12 @@ def test_a_pull_can_wait_be_cancelled_be_resumed_and_be_deleted(visit, server, t
     manage = pull(page, "/a/path.gguf")
     expect(page.get_by_role("alert")).to_contain_text("never a path")
 
-    server.hub.rate_limits["file"].append({"Retry-After": "1"})
+    # The Hub goes on asking until the wait has been seen, since a single one is easily missed.
+    server.hub.rate_limits["file"] += [{"Retry-After": "1"}] * 5
     page.get_by_label("Model to pull").fill("o/r")
     button(page, "Pull").dblclick(delay=60)
     expect(manage).to_contain_text("The Hub asks for a wait of 1 s.")
+    server.hub.rate_limits["file"].clear()
     expect(manage).to_contain_text("Downloading 50% of 8 MiB")
     expect(page.get_by_label("Progress of the pull")).to_have_attribute("value", HALF)
     next_polls(page)
@@ -170,6 +173,32 @@ def test_a_reload_shows_its_changes_or_its_error_whoever_asked(visit, server):
     expect(page.locator("#report")).to_be_hidden()
 
 
+def test_a_late_reading_of_the_old_error_does_not_hide_a_reload(visit, server):
+    held = []
+
+    def hold_the_first(route):
+        if held:
+            route.continue_()
+        else:
+            held.append((route, route.fetch()))
+
+    page = visit(server, "pool")
+    server.config_path.write_text("[broken")
+    button(page, "Reload config").click()
+    expect(page.get_by_role("alert")).to_contain_text("changed nothing")
+    page.route("**/admin/reload", hold_the_first)
+    while not held:
+        next_polls(page)
+    write_config(server)
+    button(page, "Reload config").click()
+    expect(page.locator("#report")).to_contain_text("Reloaded")
+    ((route, old_error),) = held
+    route.fulfill(response=old_error)
+    next_polls(page)
+    expect(page.get_by_role("alert")).to_have_count(0)
+    assert page.locator("#report").is_visible()
+
+
 def test_a_long_prefill_shows_its_progress_and_its_true_rate(visit, server, tmp_path):
     slow = [Reply(passes=[(100, 2.0), (300, 6.0)])]
     gate = tmp_path / "gate"
@@ -190,5 +219,6 @@ def test_a_long_prefill_shows_its_progress_and_its_true_rate(visit, server, tmp_
     gate.touch()
     expect(prefill.locator("strong")).to_have_text("0")
     expect(prefill).to_contain_text("peak 50")
+    expect(reply.locator("footer")).to_contain_text("3 tokens")
     expect(say(page, "More")).to_contain_text(re.compile(r"Prefilling.*about \d+%"))
     button(page, "Stop").click()
