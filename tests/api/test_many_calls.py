@@ -1,5 +1,6 @@
 """The work for a conversation grows in step with its tool calls, in every dialect."""
 
+import gc
 import sys
 from unittest.mock import Mock
 
@@ -28,11 +29,14 @@ def lines_run(work):
         return trace
 
     before = sys.gettrace()
+    # A collection would run the finalisers of other tests' garbage, and their lines would count.
+    gc.disable()
     sys.settrace(trace)
     try:
         work()
     finally:
         sys.settrace(before)
+        gc.enable()
     return count
 
 

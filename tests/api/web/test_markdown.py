@@ -113,7 +113,7 @@ def test_what_is_not_meant_as_markup_stays_as_it_was_written(text):
     assert whole(text) == [("p", {}, [text])]
 
 
-@settings(max_examples=500, deadline=None)
+@settings(max_examples=500, derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=40), st.integers(1, 9))
 def test_any_split_gives_what_the_whole_text_gives(fragments, size):
     text = "".join(fragments)

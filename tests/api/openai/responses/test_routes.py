@@ -16,20 +16,24 @@ def custom(syntax, definition):
 
 
 @pytest.fixture(scope="module")
-def gate(tmp_path_factory):
-    return tmp_path_factory.mktemp("responses") / "gate"
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("responses")
+    defaults = {"temperature": 0.25, "top_p": 0.5, "frequency_penalty": 0.75, "max_tokens": 9}
+    tuned = {"tuned": {"source": write_agent(folder / "tuned.json"), "defaults": defaults}}
+    # A heartbeat would send the status, the headers and the first event before they are known.
+    settings = {"api_keys": ["mine", "theirs"], "heartbeat": 120}
+    limits = {"stored_responses": STORE_BYTES}
+    with serve_agent(folder, tuned, key="mine", server=settings, limits=limits) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
-def server(gate):
+def beating(tmp_path_factory):
+    """A server with quick heartbeats, whose model `slow` loads once `gate` exists."""
+    gate = tmp_path_factory.mktemp("beating") / "gate"
     slow = {"slow": write_agent(gate.with_name("slow.json"), load="gate", gate=str(gate))}
-    defaults = {"temperature": 0.25, "top_p": 0.5, "frequency_penalty": 0.75, "max_tokens": 9}
-    tuned = {"tuned": {"source": write_agent(gate.with_name("tuned.json")), "defaults": defaults}}
-    settings = {"api_keys": ["mine", "theirs"], "heartbeat": 1}
-    limits = {"stored_responses": STORE_BYTES}
-    with serve_agent(
-        gate.parent, slow | tuned, key="mine", server=settings, limits=limits
-    ) as server:
+    with serve_agent(gate.parent, slow, server={"heartbeat": 0.5}) as server:
+        server.gate = gate
         yield server
 
 
@@ -251,11 +255,11 @@ def test_the_order_of_events(server, summary, reasoning):
     assert events[-1]["response"]["timings"]["predicted_n"] == 6
 
 
-def test_a_long_load_is_filled_with_progress_events(responses, gate):
-    with responses.stream(model="slow", input="Hi") as stream:
+def test_a_long_load_is_filled_with_progress_events(beating):
+    with beating.openai.responses.stream(model="slow", input="Hi") as stream:
         kinds = [next(stream).type for _ in range(3)]
         assert kinds == ["response.created", "response.in_progress", "response.in_progress"]
-        gate.touch()
+        beating.gate.touch()
         assert stream.get_final_response().output_text == "Hello there."
 
 
@@ -266,9 +270,9 @@ def test_a_long_load_is_filled_with_progress_events(responses, gate):
         ("Start a patch", {"type": "custom_tool_call", "input": ""}),
     ],
 )
-def test_progress_in_the_middle_of_an_item_holds_what_was_sent_of_it(server, text, built):
+def test_progress_in_the_middle_of_an_item_holds_what_was_sent_of_it(beating, text, built):
     body = {"input": text, "stream": True, "tools": [PATCH]}
-    with server.http.stream("POST", "/v1/responses", json=body) as reply:
+    with beating.http.stream("POST", "/v1/responses", json=body) as reply:
         events = named_events(reply.iter_lines())
         added = next(e for e in events if e["type"] == "response.output_item.added")
         progress = next(e for e in events if e["type"] == "response.in_progress")

@@ -1,14 +1,28 @@
 import pytest
 
 from tests.api.web.browser.steps import RICH, ask, button, expect, parses, say
+from tests.e2e.server import wait_until
 from tests.fakes.agent import MARKUP
 
 pytestmark = pytest.mark.slow
+
+NOTE_TEXTS = """node => {
+    const texts = [];
+    new MutationObserver(() => texts.push(node.textContent)).observe(node, {childList: true});
+    return texts;
+}"""
 
 
 @pytest.fixture
 def page(visit, server):
     return visit(server, "chat")
+
+
+def answer_to_click(control):
+    """What a button says next, which it does too briefly for `expect` to be sure of seeing."""
+    texts = control.evaluate_handle(NOTE_TEXTS)
+    control.click()
+    return wait_until(texts.json_value, "the button's answer")[0]
 
 
 def test_a_reply_reads_as_markdown_before_and_after_a_reload(page):
@@ -43,8 +57,7 @@ def test_a_reply_and_its_code_can_be_copied(page, has_clipboard):
     reply = ask(page, "Format")
     expect(reply.get_by_role("cell", name="Q8_0")).to_be_visible()
     for label, start in (("Copy reply", RICH.strip()), ("Copy code", "def double(x):\n    return")):
-        button(reply, label).click()
-        expect(button(reply, label)).to_have_text("Copied")
+        assert answer_to_click(button(reply, label)) == "Copied"
         assert page.evaluate("reader.readText()").startswith(start)
 
 
@@ -90,6 +103,5 @@ def test_a_code_block_stays_put_while_it_streams(page, server):
     expect(code).to_be_focused()
     assert code.evaluate("pre => [pre.scrollLeft, String(getSelection())]") == [200, "first"]
     expect(button(reply, "Copy code")).to_be_in_viewport()
-    copy.click()
-    expect(button(reply, "Copy code")).to_have_text("Copied")
+    assert answer_to_click(copy) == "Copied"
     assert page.evaluate("navigator.clipboard.readText()").count("more") == 60
