@@ -174,7 +174,8 @@ class Pulls:
         loop = asyncio.get_running_loop()
         fetch = loop.run_in_executor(thread, self._fetch, source, report, cancelled)
         try:
-            while not fetch.done():
+            # The download may end while a slow reader still holds up an earlier report.
+            while not fetch.done() or latest != sent:
                 await asyncio.wait([fetch], timeout=_PROGRESS_SECONDS)
                 if latest and latest != sent:
                     yield (sent := latest)

@@ -1,6 +1,8 @@
 import asyncio
 import errno
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from pathlib import Path
 
@@ -48,7 +50,7 @@ def cached(tmp_path):
 async def test_a_model_is_pulled_kept_updated_and_deleted(live, remote, models, tmp_path):
     await live.start(models=models)
     reply = await live.post(PULL, model="https://huggingface.co/o/r", stream=True)
-    *events, done = [line[6:] for line in reply.text.splitlines() if line]
+    *events, done = [line[6:] for line in reply.text.splitlines() if line.startswith("data: ")]
     first, *_, downloaded, last = map(json.loads, events)
     assert (first["status"], last["status"], done) == ("starting", "success", "[DONE]")
     assert downloaded["completed"] == downloaded["total"] == cached(tmp_path)[0].stat().st_size
@@ -128,6 +130,25 @@ async def test_a_cancelled_pull_adds_nothing_and_the_next_resumes(live, remote, 
     remote.cut_after, remote.stall = None, False
     assert (await live.post(PULL, model="o/r")).is_success
     assert remote.downloads[-1] == ("r-Q4_0.gguf", 100)
+
+
+async def test_a_slow_reader_is_told_that_the_download_is_whole(live, models, monkeypatch):
+    thread, may_end = ThreadPoolExecutor(1), threading.Event()
+
+    def fetch(_, source, *, progress, **options):
+        progress(1, 4)
+        may_end.wait(100)
+        progress(4, 4)
+
+    await live.start(models=models)
+    monkeypatch.setattr(Hub, "fetch", fetch)
+    monkeypatch.setattr("app.control.pulls.ThreadPoolExecutor", lambda *_: thread)
+    async with aclosing(live.state.pulls._download(parse("o/r"))) as progress:
+        assert (await anext(progress)).completed == 1
+        may_end.set()
+        # The thread takes this up only after the download.
+        await asyncio.wrap_future(thread.submit(int))
+        assert [each.completed async for each in progress] == [4]
 
 
 async def test_a_model_that_the_disk_cannot_hold_adds_nothing(live, remote, models, monkeypatch):
