@@ -46,7 +46,8 @@ def imported(command):
 def folder(tmp_path, monkeypatch):
     """An empty working folder, and none of the variables that either server reads."""
     monkeypatch.chdir(tmp_path)
-    for name in os.environ.keys() - {"PATH", "HOME", "PYTHONPATH", "PYTEST_CURRENT_TEST"}:
+    kept = {"PATH", "HOME", "PYTHONPATH", "PYTEST_CURRENT_TEST", "XDG_STATE_HOME"}
+    for name in os.environ.keys() - kept:
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     return tmp_path

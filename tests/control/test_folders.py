@@ -103,6 +103,8 @@ def test_an_unfinished_file_is_never_loaded_however_it_is_named(tiny_model, tmp_
     path.write_bytes(whole[: len(whole) * 85 // 100].ljust(len(whole), b"\0"))
     body = {"model": "m", "prompt": "Hi", "max_tokens": 2}
     with launch(path) as server:
+        # A preload that began later could find the old file, and fail the last request with it.
+        server.wait_for_log("failed to load")
         assert "m.gguf is unfinished" in server.http.post("/v1/completions", json=body).text
         path.write_bytes(whole)
         assert server.http.post("/v1/completions", json=body).is_success

@@ -15,10 +15,14 @@ from tests.pool.harness import until
 FIELDS = ("task", "architecture", "quantization", "vision")
 
 
+@pytest.fixture(autouse=True)
+def patient_listings(monkeypatch):
+    monkeypatch.setattr("app.pool.facts._PATIENCE_SECONDS", 100)
+
+
 @pytest.fixture
 def remote(live, monkeypatch, hf_cache):
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-    monkeypatch.setattr("app.pool.facts._PATIENCE_SECONDS", 100)
     with mock_hub() as hub:
         live.hub["endpoint"] = hub.url
         yield hub

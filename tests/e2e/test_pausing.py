@@ -3,7 +3,8 @@
 import json
 import shutil
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -81,10 +82,15 @@ def endless(server, model):
         yield reply.raise_for_status().iter_lines()
 
 
+def request_id(name, stream):
+    return f"{name}-{stream}"
+
+
 def meaning(server, name, stream):
     """The words and the facts of a reply, however they were divided among its events."""
     path, body = REQUESTS[name]
-    reply = server.http.post(path, json=body | {"model": "a", "stream": stream})
+    headers = {"x-request-id": request_id(name, stream)}
+    reply = server.http.post(path, json=body | {"model": "a", "stream": stream}, headers=headers)
     assert reply.is_success, reply.text
     found = {}
 
@@ -113,25 +119,29 @@ def test_every_kind_of_reply_goes_on_where_it_was_paused(server):
     alone = {case: meaning(server, *case) for case in cases}
     assert all(max(map(len, each.values())) > 100 for each in alone.values())
 
-    def listed():
-        requests = server.http.get("/admin/requests").json()["data"]
-        return {each["id"]: each for each in requests if each["model"] == "a"}
+    paused, is_over = set(), threading.Event()
 
-    earlier, paused = set(listed()), set()
+    def ask_until_paused(case):
+        """A reply may fit into one turn, since a turn that begins slowly lasts longer."""
+        while not is_over.is_set() and request_id(*case) not in paused:
+            assert meaning(server, *case) == alone[case], case
 
     def all_have_been_paused_midway():
-        now = {name: each for name, each in listed().items() if name not in earlier}
-        for name, each in now.items():
-            assert each["outcome"] == "running" or name in paused, each
-            if each["phase"] == "load" and each["generated_tokens"]:
-                paused.add(name)
+        for reply in filter(Future.done, replies):
+            reply.result()
+        for each in server.http.get("/admin/requests").json()["data"]:
+            if each["model"] == "a" and each["phase"] == "load" and each["generated_tokens"]:
+                paused.add(each["id"])
         return len(paused) == len(cases)
 
     with ThreadPoolExecutor(len(cases)) as threads, endless(server, "b"):
-        replies = {case: threads.submit(meaning, server, *case) for case in cases}
-        server.wait_until(all_have_been_paused_midway)
-    for case, reply in replies.items():
-        assert reply.result() == alone[case], case
+        replies = [threads.submit(ask_until_paused, case) for case in cases]
+        try:
+            server.wait_until(all_have_been_paused_midway)
+        finally:
+            is_over.set()
+    for reply in replies:
+        reply.result()
 
 
 def test_a_paused_stream_ends_with_the_cause_if_its_file_is_replaced(server):
@@ -139,5 +149,6 @@ def test_a_paused_stream_ends_with_the_cause_if_its_file_is_replaced(server):
         next(lines)
         with endless(server, "b"):
             Path(shutil.copy(server.weights, f"{server.weights}.new")).replace(server.weights)
-        error = json.loads(next(line for line in lines if '"error"' in line)[6:])["error"]
+            # If "a" has had its next turn already, only this request will pause it again.
+            error = json.loads(next(line for line in lines if '"error"' in line)[6:])["error"]
     assert "a file of the model 'a' was replaced" in error["message"]

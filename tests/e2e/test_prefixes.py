@@ -97,7 +97,8 @@ def test_a_reply_from_a_checkpoint_is_the_models_own(server, model):
     def ask(last, salt):
         messages = [*map(say, ["system", "user", "assistant"], texts), say("user", last)]
         body = {"max_tokens": 1, "logprobs": True, "top_logprobs": 5, "cache_salt": salt}
-        reply = post(server, ROUTES["chat"], model=model, messages=messages, **body)
+        # An end token, if one were drawn, would have no entry.
+        reply = post(server, ROUTES["chat"], model=model, messages=messages, temperature=0, **body)
         top = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
         return reply["timings"]["cache_n"], [each["logprob"] for each in top]
 

@@ -15,6 +15,9 @@ class RpcServer:
         self._arguments = [str(devices), str(memory)]
         with socket.create_server(("127.0.0.1", 0)) as unused:
             self._port = unused.getsockname()[1]
+            # This leaves the port in TIME_WAIT, so that it is given to no other test meanwhile.
+            with socket.create_connection(unused.getsockname()):
+                unused.accept()[0].close()
         self.address = f"127.0.0.1:{self._port}"
         self._process = None
 

@@ -5,6 +5,7 @@ import pytest
 
 from app.core.fairness import current_tenant
 from app.core.jobs import Load
+from app.pool.workers.client import WorkerClient
 from tests.pool.harness import HELLO, running, until
 
 MODELS = {"a": {}, "b": {}}
@@ -65,7 +66,11 @@ async def test_the_log_names_the_memory_that_was_short(tmp_path, caplog):
 
 @pytest.mark.parametrize("max_models", [1, None])
 @pytest.mark.parametrize("wanted", ["quiet", "m5"])
-async def test_keys_take_turns_at_loading(tmp_path, wanted, max_models):
+async def test_keys_take_turns_at_loading(tmp_path, monkeypatch, wanted, max_models):
+    order, load = [], WorkerClient.load
+    monkeypatch.setattr(
+        WorkerClient, "load", lambda w, spec: order.append(w.model) or load(w, spec)
+    )
     flood = [f"m{number}" for number in range(6)]
     models = {name: {} for name in [*flood, "quiet"]} | {"m0": {"script": {"load": "gate"}}}
     async with running(tmp_path, models, max_models=max_models, swap_linger=0) as h:
@@ -76,5 +81,5 @@ async def test_keys_take_turns_at_loading(tmp_path, wanted, max_models):
         await until(lambda: h.entry(wanted).failures.tried_files)
         h.open_gate("m0")
         assert await quiet == HELLO
-        assert sum(bool(h.commands(name, Load)) for name in models) <= 4
+        assert wanted in order[:3]
         await asyncio.gather(*tasks)
