@@ -10,6 +10,7 @@ from app.engine.pacing import Pacing
 from app.engine.sampling import batch
 from app.engine.scheduling.admission import Admission
 from app.engine.scheduling.chunks import ChunkSizer
+from app.engine.scheduling.scheduler import Scheduler
 from app.engine.speculation.speculator import Speculator
 from app.llama.runner import LlamaRunner
 from app.llama.windows import Windows
@@ -40,12 +41,16 @@ class _AtOnce:
         pass
 
 
+def _seconds(ran):
+    return 0.001 + ran.tokens / 20_000
+
+
 @contextmanager
 def seeded_timings(random):
     """Any choice that a timing could lead to may be drawn, and a seed repeats it."""
     pads = random.random() < 0.5
     speculator = Speculator.__init__
-    best_proposal = Speculator._best_proposal
+    best_proposal, charge = Speculator._best_proposal, Scheduler._charge
 
     def best_width(self, options, entries, curve, room):
         width = random.choice([0, 0, 2, 3, 4, 4, 8, 32])
@@ -60,6 +65,8 @@ def seeded_timings(random):
         patch.object(Speculator, "_best_proposal", lambda s, each, _: best_proposal(s, each, 0)),
         patch.object(Speculator, "_best_width", best_width),
         patch.object(Speculator, "record", lambda s, entries, _: s._costs.record(entries, 1.0)),
+        # A pass's time decides which tenant leads the next, and so every later draw.
+        patch.object(Scheduler, "_charge", lambda s, ran, _: charge(s, ran, _seconds(ran))),
         patch.object(ChunkSizer, "chunk_tokens", lambda *_: random.choice([24, 64, 320, 2048])),
         patch.object(Pacing, "should_overlap", lambda *_: random.random() < 0.5),
         patch.object(Pacing, "should_hold", lambda *_: random.random() < 0.5),
