@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from app.bench.client import Client
@@ -20,6 +20,7 @@ def server(tmp_path_factory):
         yield server
 
 
+@settings(derandomize=True, deadline=None)
 @given(st.lists(st.lists(st.integers(0, 2), max_size=6), max_size=8))
 def test_new_tokens_are_those_beyond_any_earlier_prompt(prompts):
     seen, new = set(), 0

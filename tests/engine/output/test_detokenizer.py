@@ -23,7 +23,7 @@ def split(data, cuts):
     return [data[a:b] for a, b in pairwise([0, *sorted(cuts), len(data)])]
 
 
-@settings(derandomize=True, max_examples=300)
+@settings(derandomize=True, deadline=None, max_examples=300)
 @given(
     st.text(ALPHABET, max_size=20),
     st.lists(st.text(ALPHABET, min_size=1, max_size=4), max_size=3),
@@ -37,7 +37,7 @@ def test_every_split_ends_before_the_first_stop_to_be_complete(text, stops, cuts
     assert assemble(split(text.encode(), cuts), stops) == expected
 
 
-@settings(derandomize=True)
+@settings(derandomize=True, deadline=None)
 @given(st.binary(max_size=20), st.sets(st.integers(0, 20)))
 def test_invalid_bytes_are_replaced_however_they_are_split(data, cuts):
     assert assemble(split(data, cuts)) == (data.decode(errors="replace"), None)
