@@ -54,6 +54,11 @@ def workers(server):
     return [child for child in children if "app.worker" in child.cmdline()]
 
 
+def free_bytes(server, card):
+    listed = server.http.get("/admin/devices").json()["data"]
+    return {each["name"]: each["free_bytes"] for each in listed}[f"CUDA{card}"]
+
+
 @pytest.mark.slow
 def test_a_photo_needs_no_memory_that_the_load_did_not_take(tmp_path, cuda, text):
     cuda.write_card()
@@ -91,11 +96,10 @@ def test_a_full_card_is_listed_as_full_and_the_other_serves(cuda, text, full):
         assert ask(server, "m").is_success
         assert server.model("m")["devices"] == [f"CUDA{other}"]
         assert cuda.opened_by(workers(server)[0].pid) == [other]
-        listed = server.http.get("/admin/devices").json()
-        assert {d["name"]: d["free_bytes"] for d in listed["data"]}[f"CUDA{full}"] == 0
+        assert free_bytes(server, full) == 0
         cuda.write_card(full, free=GIB)
-        listed = server.http.get("/admin/devices").json()
-        assert {d["name"]: d["free_bytes"] for d in listed["data"]}[f"CUDA{full}"] == GIB
+        # A listing does without a reading that is late.
+        server.wait_until(lambda: free_bytes(server, full) == GIB, "the freed memory")
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -67,7 +68,8 @@ def test_the_child_ends_with_a_parent_that_is_killed(hub, remote):
     # Only the child's death frees the lock.
     with hub.cache.repo(parse("acme/m")).locked():
         assert partial_bytes(hub) <= 400_000
-    wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+    with suppress(psutil.NoSuchProcess):
+        wait_until(lambda: child.status() == psutil.STATUS_ZOMBIE)
 
 
 def test_concurrent_callers_share_one_download_and_conversion(get, remote, tmp_path):

@@ -145,11 +145,21 @@ def test_a_failed_command_keeps_its_report_and_its_log(tmp_path):
     assert sorted(log.read_text().split()) == ["found", "why"]
 
 
-def test_the_time_limit_stops_all_that_a_command_started(tmp_path):
-    log = tmp_path / "log"
+def test_the_time_limit_stops_all_that_a_command_started(tmp_path, monkeypatch):
+    pid, follow = tmp_path / "pid", Shell._follow
+
+    def follow_once_started(*given):
+        wait_until(lambda: pid.exists() and pid.read_text(), "the grandchild")
+        return follow(*given)
+
+    # No time passes until there is a grandchild to stop.
+    monkeypatch.setattr("scripts.bundle.shell.time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr(Shell, "_follow", follow_once_started)
     with pytest.raises(OutOfTimeError):
-        Shell(log, 2).run("sh", "-c", "sleep 600 & echo $!; wait")
-    wait_until(lambda: has_ended(int(log.read_text())), "the grandchild's end")
+        Shell(tmp_path / "log", 0.1).run(
+            "sh", "-c", "sleep 600 & echo $! > pid; wait", folder=tmp_path
+        )
+    wait_until(lambda: has_ended(int(pid.read_text())), "the grandchild's end")
 
 
 def has_ended(pid):

@@ -134,6 +134,8 @@ async def test_real_workers_restore_the_depth_and_compute_the_rest(tmp_path, mon
         return events
 
     monkeypatch.setattr(workers._Worker, "_run", counting)
+    # So that only the context limits the sizes, and never the speed that was measured.
+    monkeypatch.setattr("app.tuning.turn._AMPLE_SECONDS", 10**6)
     spec = LoadSpec(files=ModelFiles(str(write_tiny_model(tmp_path / "tiny.gguf", kind))))
     options = LoadOptions(context=1024, cache_tokens=2048, max_sequences=8)
     with spill_store(PoolSettings()) as store:

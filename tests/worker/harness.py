@@ -78,19 +78,19 @@ class Worker:
     def __init__(self, connection, process):
         self.process = process
         self.loaded = None
+        self.ids = itertools.count()
         self.steps = []
         # For each frame that says that a job has been scheduled: its step, and how many run.
         self.schedulings = []
         self.outcomes = defaultdict(Outcome)
         self._socket = connection
         self._decoder = FrameDecoder(Report)
-        self._ids = itertools.count()
 
     def send(self, *commands):
         self._socket.sendall(b"".join(map(encode, commands)))
 
     def submit(self, *jobs):
-        ids = [next(self._ids) for _ in jobs]
+        ids = [next(self.ids) for _ in jobs]
         self.send(*map(Submit, ids, jobs))
         return ids
 

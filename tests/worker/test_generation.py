@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from app.core.events import Failed, LoadFailed, PromptLogprobs, Tokenized
-from app.core.jobs import Cancel, Tokenize
+from app.core.jobs import Cancel, Submit, Tokenize
 from app.core.loading import Adapter, EngineOptions
 from app.core.prompt import Prompt, Text
 from app.core.sampling import Grammar, Sampling, Stopping, Thinking
@@ -136,8 +136,9 @@ def test_a_bad_job_is_refused_by_name_and_the_next_one_runs(plain, job, param):
 
 def test_a_job_cancelled_during_preparation_ends_once(plain):
     job = generate("a", 2000, grammar=Grammar("start: /[a-z]*/", "grammar"))
-    (job_id,) = plain.submit(job)
-    plain.send(Cancel(job_id), Cancel(job_id))
+    job_id = next(plain.ids)
+    # In one write, or the reply could end before the cancels come.
+    plain.send(Submit(job_id, job), Cancel(job_id), Cancel(job_id))
     (outcome,) = plain.wait(job_id)
     plain.run(replace(job, stopping=Stopping(max_tokens=1)))
     assert outcome[-1].cancelled
