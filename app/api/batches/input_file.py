@@ -89,7 +89,7 @@ class InputFile:
         """Counts the requests and names their models, or refuses the whole file."""
         total, models = 0, set()
         try:
-            for _, _, request in self._requests():
+            for _, _, request in self.requests():
                 total += 1
                 if not request.error:
                     models.add(request.model)
@@ -104,7 +104,7 @@ class InputFile:
     def plan(self) -> list[Line]:
         """Every request, with those whose prompts begin alike next to each other."""
         keyed, ids = [], set()
-        for number, position, request in self._requests():
+        for number, position, request in self.requests():
             prefix, sequences = self._measure(request.body)
             mark = hash(repr(request.custom_id))
             keyed.append((prefix, Line(number, position, request.model, sequences, mark in ids)))
@@ -120,7 +120,8 @@ class InputFile:
             return _bad(request.custom_id, message, "duplicate_custom_id", "custom_id")
         return request
 
-    def _requests(self) -> Iterator[tuple[int, int, LineRequest]]:
+    def requests(self) -> Iterator[tuple[int, int, LineRequest]]:
+        """Each with its line's number and position, in the order of the file."""
         for number in count(1):
             position = self._file.tell()
             if not (text := self._next_line()):

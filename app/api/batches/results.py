@@ -186,7 +186,10 @@ def _recover(path: Path, committed: int) -> _Recovered:
         for text in file:
             if size + len(text) > committed or not text.endswith(b"\n"):
                 break
-            lines.append(msgspec.json.decode(text, type=_Numbered).line)
+            try:
+                lines.append(msgspec.json.decode(text, type=_Numbered).line)
+            except msgspec.DecodeError:
+                break
             size += len(text)
         file.truncate(size)
     return _Recovered(lines, size)

@@ -3,8 +3,9 @@
 import asyncio
 import errno
 import logging
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import islice
 
 from starlette.datastructures import State
 
@@ -58,17 +59,16 @@ class Run:
         try:
             if not await self.results.recover():
                 return
-            await self._work_through(planning)
+            if not self.ending:
+                with self._failing(), self._open_input() as file:
+                    await self._work_through(file, planning)
+            if self.ending:
+                with self._failing(), self._open_input() as file:
+                    await self._give_up(file, self.ending[1])
         except asyncio.CancelledError:
             with suppress(StateError):
                 await self.results.commit()
             raise
-        except Exception as error:
-            if isinstance(error, StateError) or getattr(error, "errno", None) in _SHORTAGES:
-                raise
-            logger.exception("The batch %s cannot go on", self.batch.id)
-            message = "The batch cannot go on, and keeps its results so far. The log has the cause."
-            self.ending = "failed", CorralError(message, code="internal")
         ended = await self._insist(self._finish)
         self._state.metrics.batches.ended[ended.status] += 1
         counts = ended.request_counts
@@ -77,22 +77,29 @@ class Run:
             *(ended.id, ended.status, counts.completed, counts.total),
         )
 
-    async def _work_through(self, planning: asyncio.Lock) -> None:
-        path = self._store.folder / self.batch.input_file_id
-        with closing(InputFile(path, self.batch.endpoint, self._state.settings.limits)) as file:
-            async with planning:
-                lines = await asyncio.to_thread(file.plan)
-            if not self.ending:
-                await self._insist(_start)
-                await self._check_room()
-                await self._send(file, self._unanswered(lines))
-            if self.ending and (left := self._unanswered(lines)):
-                await self._give_up(file, sorted(left), self.ending[1])
-            else:
-                self.ending = None
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        """Fails the batch at any error that resuming it would not cure."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, StateError) or getattr(error, "errno", None) in _SHORTAGES:
+                raise
+            logger.exception("The batch %s cannot go on", self.batch.id)
+            message = "The batch cannot go on, and keeps its results so far. The log has the cause."
+            self.ending = "failed", CorralError(message, code="internal")
 
-    def _unanswered(self, lines: list[Line]) -> list[Line]:
-        return [line for line in lines if line.number not in self.results.done]
+    def _open_input(self) -> closing[InputFile]:
+        path = self._store.folder / self.batch.input_file_id
+        return closing(InputFile(path, self.batch.endpoint, self._state.settings.limits))
+
+    async def _work_through(self, file: InputFile, planning: asyncio.Lock) -> None:
+        async with planning:
+            lines = await asyncio.to_thread(file.plan)
+        if not self.ending:
+            await self._insist(_start)
+            await self._check_room()
+            await self._send(file, [line for line in lines if line.number not in self.results.done])
 
     async def _send(self, file: InputFile, lines: list[Line]) -> None:
         """Commits results as they come, until every line has one or the batch must end."""
@@ -137,14 +144,18 @@ class Run:
                 self._note(None)
                 return batch
 
-    async def _give_up(self, file: InputFile, lines: list[Line], reason: CorralError) -> None:
-        def ids(some: list[Line]) -> list[object]:
-            return [file.read(line).custom_id for line in some]
-
-        for start in range(0, len(lines), 1000):
-            some = lines[start : start + 1000]
-            for line, custom_id in zip(some, await asyncio.to_thread(ids, some), strict=True):
-                self.results.add_error(line.number, custom_id, reason)
+    async def _give_up(self, file: InputFile, reason: CorralError) -> None:
+        """Puts the unanswered lines in the error file. It needs no plan, which may have failed."""
+        done = self.results.done
+        if len(done) == self.batch.request_counts.total:
+            self.ending = None
+            return
+        left = (
+            (number, each.custom_id) for number, _, each in file.requests() if number not in done
+        )
+        while some := await asyncio.to_thread(lambda: list(islice(left, 1000))):
+            for number, custom_id in some:
+                self.results.add_error(number, custom_id, reason)
             if not self._has_room():
                 await self._insist()
 

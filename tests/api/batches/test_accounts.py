@@ -1,0 +1,103 @@
+"""Each line of a batch is accounted for once: in a file, in its key's usage and in the log."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import httpx2
+import pytest
+
+from app.api.batches.input_file import InputFile
+from app.api.batches.sender import Sender
+from app.config.settings import Settings
+from app.main import create_app
+from tests.api.batches.helpers import CHAT, ENDED, ids, jsonl, line
+from tests.e2e.server import PATIENCE
+from tests.fakes.pool import Reply, scripted_pool, write_script
+
+REPLIES = [
+    Reply(when="Wait", then="wait"),
+    Reply(when="Poison", then="crash"),
+    Reply(when="Forever", endless=True),
+    Reply(),
+]
+
+
+class Client(httpx2.AsyncClient):
+    async def read(self, path):
+        return (await self.get(path)).raise_for_status().json()
+
+    async def until(self, path, condition):
+        async with asyncio.timeout(PATIENCE):
+            while not condition(value := await self.read(path)):
+                await asyncio.sleep(0.02)
+        return value
+
+    async def submit(self, lines):
+        """Returns the batch's path."""
+        form = {"files": {"file": jsonl(lines).encode()}, "data": {"purpose": "batch"}}
+        file = (await self.post("/v1/files", **form)).raise_for_status().json()
+        body = {"input_file_id": file["id"], "endpoint": CHAT}
+        return f"/v1/batches/{(await self.post('/v1/batches', json=body)).json()['id']}"
+
+    async def results(self, path):
+        batch = await self.until(path, lambda batch: batch["status"] in ENDED)
+
+        async def records(file):
+            text = (await self.get(f"/v1/files/{file}/content")).text if file else ""
+            return sorted(map(json.loads, text.splitlines()), key=lambda each: each["line"])
+
+        return batch, await records(batch["output_file_id"]), await records(batch["error_file_id"])
+
+
+@pytest.fixture
+def serving(tmp_path):
+    """A whole app in this process. Its `Wait` replies end once the file `gate` exists."""
+    script = write_script(tmp_path / "chat", replies=REPLIES, gate=str(tmp_path / "gate"), context=256)
+
+    @asynccontextmanager
+    async def serving(**limits):
+        keys = {"api_keys": {"ann": "ann"}, "key_limits": {"ann": limits}}
+        server = {"state_dir": tmp_path / "state", **keys}
+        settings = Settings(server=server, models={"chat": {"source": script}})
+        app = create_app(settings, make_pool=scripted_pool)
+        options = {"base_url": "http://127.0.0.1", "headers": {"x-api-key": "ann"}}
+        async with (
+            app.router.lifespan_context(app),
+            Client(transport=httpx2.ASGITransport(app), **options) as client,
+        ):
+            yield client
+
+    return serving
+
+
+def answered(count):
+    return lambda batch: batch["request_counts"]["completed"] == count
+
+
+@pytest.mark.parametrize(("broken", "good"), [((InputFile, "plan"), 0), ((Sender, "_may_pass"), 1)])
+async def test_a_bug_leaves_no_line_without_a_result(serving, monkeypatch, broken, good):
+    monkeypatch.setattr(*broken, lambda *_: 1 / 0)
+    # Lines are sent one at a time, in the order of the file.
+    monkeypatch.setattr("app.api.batches.sender._WINDOW", 1)
+    monkeypatch.setattr(InputFile, "_measure", lambda *_: (b"", 1))
+    lines = [line("good"), "", line("refused", max_tokens="many"), line("last", "Wait")]
+    async with serving() as client:
+        batch, output, errors = await client.results(await client.submit(lines))
+
+    assert (batch["status"], batch["errors"]["data"][0]["code"]) == ("failed", "internal")
+    assert batch["request_counts"] == {"total": 3, "completed": good, "failed": 3 - good}
+    assert ids(output + errors) == ["good", "refused", "last"]
+    assert [each["line"] for each in output + errors] == [1, 3, 4]
+    assert {each["error"]["code"] for each in errors} == {"internal"}
+
+
+async def test_a_damaged_result_is_computed_again(serving, tmp_path):
+    async with serving() as client:
+        path = await client.submit([line("first"), line("second", "Wait")])
+        await client.until(path, answered(1))
+    (file,) = tmp_path.glob("state/files/*_output.jsonl")
+    file.write_bytes(b"\0" + file.read_bytes()[1:])
+    (tmp_path / "gate").touch()
+    async with serving() as client:
+        assert ids((await client.results(path))[1]) == ["first", "second"]
