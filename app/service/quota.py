@@ -1,5 +1,6 @@
 """What a key may take: the sequences that it has open, and its tokens for the day."""
 
+from asyncio import CancelledError
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -9,7 +10,7 @@ from functools import partial
 
 from app.config.settings import Limits
 from app.core.caller import Caller
-from app.core.errors import BudgetSpentError, OverloadedError
+from app.core.errors import BudgetSpentError, CorralError, OverloadedError
 from app.core.events import Accepted, Delta, Finished, JobEvent, Scheduled
 from app.core.jobs import Embed, Job, Rerank
 from app.core.prompt import Prompt, Text, Tokens
@@ -58,11 +59,16 @@ class Budgets:
         if caller.daily_tokens:
             await self._ledger.catch_up()
         account = self._ledger.account(caller.tenant, caller.name, model, caller.record.user)
-        tab = Tab(self._ledger, self._queued, account, caller.daily_tokens)
+        tab = Tab(self._ledger, self._queued, account, caller)
         if refusal := tab.refusal():
             raise refusal
         try:
             yield tab
+        except (CorralError, CancelledError) as error:
+            # A line that outran its budget pays, or its batch would repeat it without end.
+            if not isinstance(error, BudgetSpentError):
+                tab.held.clear()
+            raise
         finally:
             tab.close()
 
@@ -85,15 +91,20 @@ class Tab:
     A request starts if its key is under budget, counting the prompts that wait before it, so that
     a burst cannot slip past together. It is then cut short only if the key gets a whole context
     past the budget, which lets an ordinary reply finish and stops an endless one.
+
+    A batch's line is sent again if it is cut short, so its charge is held until it has ended.
     """
 
     def __init__(
-        self, ledger: Ledger, queued: Counter[str], account: Account, budget: int | None
+        self, ledger: Ledger, queued: Counter[str], account: Account, caller: Caller
     ) -> None:
         self._ledger = ledger
         self._account = account
-        self._budget = budget
-        # Prompt tokens that are accepted but not yet charged: each tenant's, and this request's.
+        self._budget = caller.daily_tokens
+        self._is_batched = caller.is_batched
+        # The prompt, cached and generated tokens that a batch's line will be charged.
+        self.held: Counter[str] = Counter()
+        # Tokens that are accepted or held, and not yet charged: each tenant's, and this request's.
         self._queued = queued
         self._own_queued = 0
         self._is_started = self._is_counted = self._is_refused = self._is_closed = False
@@ -125,6 +136,8 @@ class Tab:
     def close(self) -> None:
         self._is_closed = True
         self._dequeue(self._own_queued)
+        if held := self.held:
+            self._ledger.add(self._account, 1, held["prompt"], held["cached"], held["generated"])
 
     def _see(
         self, charges: list[_Charge], context: int, index: int, event: JobEvent
@@ -155,14 +168,17 @@ class Tab:
             self._is_refused = True
             return refusal
         self._is_started = True
-        self._own_queued += prompt_tokens
-        self._queued[self._account.tenant] += prompt_tokens
+        self._enqueue(prompt_tokens)
         return None
 
     def _schedule(self, job: _Charge, cached: int) -> None:
         job.is_scheduled = True
         self._dequeue(job.accepted)
         self._charge(job, job.accepted, cached, 0)
+
+    def _enqueue(self, tokens: int) -> None:
+        self._own_queued += tokens
+        self._queued[self._account.tenant] += tokens
 
     def _dequeue(self, tokens: int) -> None:
         tokens = min(tokens, self._own_queued)
@@ -172,10 +188,13 @@ class Tab:
     def _charge(self, job: _Charge, prompt: int, cached: int, generated: int) -> None:
         """Brings a job's charge up to these totals."""
         more = prompt - job.prompt, cached - job.cached, generated - job.generated
-        if any(more):
+        job.prompt, job.cached, job.generated = prompt, cached, generated
+        if any(more) and not self._is_batched:
             self._ledger.add(self._account, int(not self._is_counted), *more)
-            job.prompt, job.cached, job.generated = prompt, cached, generated
             self._is_counted = True
+        elif any(more) and not self._is_closed:
+            self.held.update(prompt=more[0], cached=more[1], generated=more[2])
+            self._enqueue(more[0] + more[2])
 
 
 def _estimate(job: Embed | Rerank, context: int) -> int:

@@ -101,3 +101,56 @@ async def test_a_damaged_result_is_computed_again(serving, tmp_path):
     (tmp_path / "gate").touch()
     async with serving() as client:
         assert ids((await client.results(path))[1]) == ["first", "second"]
+
+
+async def charged(client):
+    rows = (await client.read("/admin/usage"))["data"]
+    names = "requests", "prompt_tokens", "completion_tokens"
+    return [sum(row[name] for row in rows) for name in names]
+
+
+def reported(batch):
+    usage = batch["usage"]
+    return [batch["request_counts"]["completed"], usage["input_tokens"], usage["output_tokens"]]
+
+
+async def until_generated(client, tokens):
+    async with asyncio.timeout(PATIENCE):
+        counted = f'corral_generated_tokens_total{{model="chat"}} {tokens}.0'
+        while counted not in (await client.get("/metrics")).text:
+            await asyncio.sleep(0.02)
+
+
+async def test_a_line_that_a_restart_repeats_is_charged_once(serving, tmp_path):
+    async with serving() as client:
+        path = await client.submit([line(0), line(1, "Wait"), line(2, "Wait")])
+        batch = await client.until(path, answered(1))
+        await until_generated(client, 9)
+        # Reading the usage saves it, so this is all that `kill -9` would leave.
+        assert await charged(client) == reported(batch)
+    (tmp_path / "gate").touch()
+    async with serving() as client:
+        batch, output, _ = await client.results(path)
+        assert len(output) == 3
+        assert await charged(client) == reported(batch)
+
+
+async def test_a_line_that_a_crash_repeats_is_charged_once(serving, tmp_path):
+    async with serving() as client:
+        path = await client.submit([line(0, "Wait")])
+        await until_generated(client, 3)
+        assert (await client.post(CHAT, json=line(0, "Poison", user="x")["body"])).is_server_error
+        (tmp_path / "gate").touch()
+        batch, *_ = await client.results(path)
+        rows = (await client.read("/admin/usage"))["data"]
+
+    (row,) = (row for row in rows if not row["user"])
+    assert [row["requests"], row["prompt_tokens"], row["completion_tokens"]] == reported(batch)
+
+
+async def test_a_running_line_counts_against_its_budget_and_pays_for_outrunning_it(serving):
+    async with serving(daily_tokens=100) as client:
+        path = await client.submit([line(0, "Forever", n=4, max_tokens=150)])
+        batch = await client.until(path, lambda now: now["paused"] or now["status"] in ENDED)
+        assert batch["paused"]["code"] == "insufficient_quota"
+        assert sum((await charged(client))[1:]) >= 100 + 256
