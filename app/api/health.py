@@ -43,20 +43,23 @@ def _readiness(request: Request) -> Probe:
         return Probe(status="draining")
     if not state.pool.ready:
         return Probe(status="starting")
-    if not (failures := state.pool.failures()):
+    if not state.pool.failures():
         return Probe(status="ok")
     # A server that is not ready is sent no requests, so nothing else would try its models again.
     state.pool.retry_failed()
     # The route is public, and the causes hold paths.
     if state.keyring.requires_key and request.state.caller.name == ANONYMOUS:
         return Probe(status="failed", cause="No model can be loaded. Send an API key to see why.")
-    return Probe(status="failed", cause=" ".join(failures))
+    return Probe(status="failed", cause=" ".join(state.pool.failures(request.state.caller.models)))
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics(request: Request) -> Response:
     """Gives the metrics of the whole pool, in Prometheus's text format."""
-    registry, caller = request.app.state.metrics, request.state.caller
-    shows_all = request.app.state.keyring.shows_all_metrics(caller, request.headers)
-    text = await registry.scrape(None if shows_all else caller.tenant)
-    return Response(text, media_type=registry.content_type)
+    state, caller = request.app.state, request.state.caller
+    if state.keyring.shows_all_metrics(caller, request.headers):
+        text = await state.metrics.scrape()
+    else:
+        models = caller.models and state.pool.ids(caller.models)
+        text = await state.metrics.scrape(caller.tenant, models)
+    return Response(text, media_type=state.metrics.content_type)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from itertools import product
 from typing import Protocol
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client import Metric, ProcessCollector, generate_latest
 
 from app.core.devices import BuildInfo, GpuReading
 from app.core.status import ModelStatus
@@ -100,9 +100,7 @@ class Metrics:
         self.batches = BatchMetrics()
         self._statuses: Callable[[], Sequence[ModelStatus]] = tuple
         self._hardware: Hardware | None = None
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self._process = ProcessCollector(registry=None)
 
     def add_model(self, model: str) -> ModelMetrics:
         if model not in self.models:
@@ -157,21 +155,29 @@ class Metrics:
         if self._hardware:
             yield from families.gpu_gauges(self._hardware.readings())
             yield families.build_info(self._hardware.build)
+        yield from self._process.collect()
 
-    async def scrape(self, tenant: str | None = None) -> bytes:
+    async def scrape(
+        self, tenant: str | None = None, models: Collection[str] | None = None
+    ) -> bytes:
         if self._hardware:
             await self._hardware.sample()
-        return self.render(tenant)
+        return self.render(tenant, models)
 
-    def render(self, tenant: str | None = None) -> bytes:
-        """With a tenant, the series of all other keys are left out."""
+    def render(self, tenant: str | None = None, models: Collection[str] | None = None) -> bytes:
+        """With a tenant, other keys' series are left out, and with `models` other models' are."""
         names = {key: name for key, name in self._names.items() if tenant in (None, key)}
-        pairs = self._key_usage.among(names, self.models)
-        by_key = _Families(
+        shown = {id_: each for id_, each in self.models.items() if models is None or id_ in models}
+        pairs = self._key_usage.among(names, shown)
+        members = (
+            *self.collect(),
             *families.key_counters({name: self._keys[key] for key, name in names.items()}),
             *families.key_model_counters({(names[k], m): each for (k, m), each in pairs.items()}),
         )
+        if hidden := self.models.keys() - shown.keys():
+            for member in members:
+                member.samples = [s for s in member.samples if s.labels.get("model") not in hidden]
         parts = []
-        for family in zip(*(model.histograms for model in self.models.values()), strict=True):
+        for family in zip(*(model.histograms for model in shown.values()), strict=True):
             parts += [family[0].header, *(histogram.text() for histogram in family)]
-        return generate_latest(self._registry) + generate_latest(by_key) + "".join(parts).encode()
+        return generate_latest(_Families(*members)) + "".join(parts).encode()

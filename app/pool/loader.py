@@ -230,9 +230,9 @@ class Loader:
         missing = self._missing(need, self._still_returning())
         victims = choose_victims(residents, missing, self.settings.max_models)
         if victims is None:
-            pinned = ", ".join(resident.id for resident in residents if resident.pinned)
+            # They are not named, since this reaches keys that may not see them.
             raise ModelLoadError(
-                f"Pinned models ({pinned}) take all {self.settings.max_models} places. "
+                f"Pinned models take all {self.settings.max_models} places. "
                 "Raise pool.max_models, or unpin or unload one."
             )
         return placement, need, victims

@@ -174,9 +174,9 @@ class Pool:
         """Whether every preload has ended. A failed one must not keep the others out of service."""
         return self._startup is not None and self._startup.done()
 
-    def failures(self) -> list[str]:
+    def failures(self, allowed: Collection[str] | None = None) -> list[str]:
         """Why no model can serve. It is empty if any is loaded, or might load."""
-        failures = [self._entries[model].failures.cause for model in self._models]
+        failures = [self._entries[model].failures.cause for model in self.ids(allowed)]
         return [failure.message for failure in failures if failure] if all(failures) else []
 
     def retry_failed(self) -> None:
@@ -222,9 +222,12 @@ class Pool:
         """Every name that a request may use: ids, aliases, and either with `:ADAPTER`."""
         return self._names.only(allowed).all()
 
-    def statuses(self, allowed: Collection[str] | None = None) -> list[ModelStatus]:
+    def ids(self, allowed: Collection[str] | None = None) -> list[str]:
         shown = set(self._names.only(allowed).by_preference())
-        return [self._status(self._entries[model]) for model in self._models if model in shown]
+        return [model for model in self._models if model in shown]
+
+    def statuses(self, allowed: Collection[str] | None = None) -> list[ModelStatus]:
+        return [self._status(self._entries[model]) for model in self.ids(allowed)]
 
     def status(self, name: str) -> ModelStatus:
         return self._status(self._entry(name))

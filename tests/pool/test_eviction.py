@@ -48,7 +48,7 @@ async def test_a_pinned_model_stays(tmp_path):
     models = {"a": {"pinned": True}, "b": {}}
     async with running(tmp_path, models, max_models=1, idle_timeout=0) as h:
         await h.ask("a")
-        with pytest.raises(ModelLoadError, match=r"Pinned models \(a\).*max_models"):
+        with pytest.raises(ModelLoadError, match=r"Pinned models take all 1 .*max_models"):
             await h.ask("b")
         assert h.loaded() == {"a"}
 
