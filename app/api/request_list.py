@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from operator import attrgetter
 from typing import Literal
 from urllib.parse import quote
@@ -28,6 +28,8 @@ RECENT_REQUESTS = 256
 _LONGEST_PATH = 200
 # Requests without a valid key are left out, or anyone could push the others off the list.
 _STRANGERS = (401, 403)
+# These POSTs ask no model for work.
+_UNLISTED = ("/admin/", "/v1/files", "/v1/batches", "/api/pull", "/api/show")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -69,15 +71,19 @@ class RequestList:
     def __init__(self) -> None:
         # Scopes and not callers, because admission replaces the caller once it knows the key.
         self._running: dict[int, tuple[Scope, float]] = {}
-        # Each with its tenant.
+        # Each with its tenant. Batches' lines are apart, or they would push all others off.
         self._recent: deque[tuple[str, RequestSummary]] = deque(maxlen=RECENT_REQUESTS)
+        self._lines = self._recent.copy()
 
     def keep_only(self, tenants: Collection[str]) -> None:
         """Forgets the requests of keys that have been revoked."""
-        self._recent = deque((each for each in self._recent if each[0] in tenants), RECENT_REQUESTS)
+        self._recent, self._lines = (
+            deque((each for each in ended if each[0] in tenants), RECENT_REQUESTS)
+            for ended in (self._recent, self._lines)
+        )
 
     def begin(self, scope: Scope) -> None:
-        is_work = scope["method"] == "POST" and not route_path(scope).startswith("/admin/")
+        is_work = scope["method"] == "POST" and not route_path(scope).startswith(_UNLISTED)
         if is_work and not is_marked(scope, POLLED):
             self._running[id(scope)] = scope, time.time()
 
@@ -86,12 +92,13 @@ class RequestList:
         is_known = caller.tenant in scope["app"].state.keyring.names
         if entry and is_known and caller.record.status not in _STRANGERS:
             summary = _summarise(*entry, _outcome(caller.record, is_delivered))
-            self._recent.append((caller.tenant, summary))
+            (self._lines if caller.batch else self._recent).append((caller.tenant, summary))
 
     def newest_first(self, viewer: Caller, limit: int | None = None) -> list[RequestSummary]:
-        """What `viewer` may see. `limit` applies to running and to ended requests."""
+        """What `viewer` may see. `limit` applies to running and to ended requests, lines last."""
         running = (_summarise(*entry, "running") for entry in self._running_for(viewer))
-        ended = (each for tenant, each in reversed(self._recent) if _may_see(viewer, tenant))
+        recent = chain(reversed(self._recent), reversed(self._lines))
+        ended = (each for tenant, each in recent if _may_see(viewer, tenant))
         listed = [*islice(running, limit), *islice(ended, limit)]
         return sorted(listed, key=attrgetter("created"), reverse=True)
 
@@ -103,7 +110,8 @@ class RequestList:
 
     def _running_for(self, viewer: Caller) -> Iterator[tuple[Scope, float]]:
         """The oldest come first, since those are the ones that a model is working on."""
-        for scope, created in self._running.values():
+        entries = self._running.values()
+        for scope, created in sorted(entries, key=lambda e: bool(e[0]["state"]["caller"].batch)):
             if _may_see(viewer, scope["state"]["caller"].tenant):
                 yield scope, created
 

@@ -157,8 +157,8 @@ class Caller:
     is_admin: bool = False
     # Its work gets only what other requests leave, and may wait without limit.
     background: bool = False
-    # It is a line of a batch, and must take nothing that its key's other requests need.
-    is_batched: bool = False
+    # The id of the batch that it is a line of. It must take nothing that other requests need.
+    batch: str | None = None
     # The only models that it may see and use, as its key names them. None allows all.
     models: tuple[str, ...] | None = None
     daily_tokens: int | None = None

@@ -101,7 +101,7 @@ class Tab:
         self._ledger = ledger
         self._account = account
         self._budget = caller.daily_tokens
-        self._is_batched = caller.is_batched
+        self._is_batched = bool(caller.batch)
         # The prompt, cached and generated tokens that a batch's line will be charged.
         self.held: Counter[str] = Counter()
         # Tokens that are accepted or held, and not yet charged: each tenant's, and this request's.

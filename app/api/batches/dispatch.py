@@ -10,7 +10,8 @@ from starlette.datastructures import Headers
 from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.types import Message, Scope
 
-from app.api.errors import error_response, internal_error
+from app.api.errors import CLIENT_CLOSED, error_response, internal_error, record_error
+from app.api.middleware.access_log import log_request
 from app.api.middleware.json_body import read_json_body
 from app.core.caller import Caller
 from app.core.errors import CorralError
@@ -39,8 +40,18 @@ class Dispatcher:
     async def post(self, path: str, body: bytes, caller: Caller) -> Reply:
         scope: Scope = {
             "type": "http", "method": "POST", "path": path, "query_string": b"", "headers": [],
-            "app": self._app, "state": {"caller": caller},
+            "app": self._app, "state": {"caller": caller, "route": None},
         }  # fmt: skip
+        self._app.state.requests.begin(scope)
+        try:
+            reply = await self._answer(scope, body)
+            caller.record.status = reply.status
+            return reply
+        finally:
+            self._app.state.requests.end(scope, is_delivered=True)
+            log_request(scope, caller.record.status or CLIENT_CLOSED)
+
+    async def _answer(self, scope: Scope, body: bytes) -> Reply:
         # Once the body has been taken, a route waits on this queue for a disconnect.
         incoming: asyncio.Queue[Message] = asyncio.Queue()
         incoming.put_nowait({"type": "http.request", "body": body})
@@ -57,7 +68,8 @@ class Dispatcher:
             if not isinstance(error, CorralError):
                 logger.exception("A batch's line failed")
             failure = error if isinstance(error, CorralError) else internal_error()
-            response = error_response(failure, path)
+            record_error(scope, failure)
+            response = error_response(failure, scope["path"])
             return Reply(response.status_code, response.headers, bytes(response.body))
         start, *parts = sent
         content = b"".join(part.get("body", b"") for part in parts)

@@ -142,7 +142,7 @@ class Sender:
             self._pause(BatchError(code=error.code, message=error.message))
         else:
             request_id = f"req_{uuid.uuid4().hex}"
-            caller = replace(holder, request_id=request_id, background=True, is_batched=True)
+            caller = replace(holder, request_id=request_id, background=True, batch=self._batch.id)
             reply = await self._dispatcher.post(self._batch.endpoint, request.body, caller)
             if reply.status == 200 or not self._may_pass(reply, line, queue):
                 queue.has_answered |= reply.status == 200

@@ -60,7 +60,7 @@ class AccessLog:
         finally:
             requests.end(scope, is_delivered=is_delivered)
             status = caller.record.status or CLIENT_CLOSED
-            _log(scope, status, _trace(scope, status))
+            log_request(scope, status, _trace(scope, status))
 
 
 def _trace(scope: Scope, status: int) -> str | None:
@@ -72,7 +72,7 @@ def _trace(scope: Scope, status: int) -> str | None:
     return parent[1] if parent else None
 
 
-def _log(scope: Scope, status: int, trace_id: str | None) -> None:
+def log_request(scope: Scope, status: int, trace_id: str | None = None) -> None:
     level = (
         logging.DEBUG if is_marked(scope, POLLED) and status in (200, 304, 503) else logging.INFO
     )
@@ -88,6 +88,7 @@ def _log(scope: Scope, status: int, trace_id: str | None) -> None:
         "status": status,
         "client": scope["client"][0] if scope.get("client") else None,
         "caller": caller.name,
+        "batch": caller.batch,
         "service_tier": "flex" if caller.background else None,
         "truncated": caller.caveats.headers().get(Caveat.TRUNCATED.header),
         **_describe(caller.record),

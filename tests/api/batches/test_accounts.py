@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 from contextlib import asynccontextmanager
 
 import httpx2
@@ -27,11 +28,12 @@ class Client(httpx2.AsyncClient):
     async def read(self, path):
         return (await self.get(path)).raise_for_status().json()
 
-    async def until(self, path, condition):
+    async def until(self, path, condition, decode=httpx2.Response.json):
         async with asyncio.timeout(PATIENCE):
-            while not condition(value := await self.read(path)):
+            while True:
+                if condition(value := decode(await self.get(path))):
+                    return value
                 await asyncio.sleep(0.02)
-        return value
 
     async def submit(self, lines):
         """Returns the batch's path."""
@@ -53,7 +55,9 @@ class Client(httpx2.AsyncClient):
 @pytest.fixture
 def serving(tmp_path):
     """A whole app in this process. Its `Wait` replies end once the file `gate` exists."""
-    script = write_script(tmp_path / "chat", replies=REPLIES, gate=str(tmp_path / "gate"), context=256)
+    script = write_script(
+        tmp_path / "chat", replies=REPLIES, gate=str(tmp_path / "gate"), context=256
+    )
 
     @asynccontextmanager
     async def serving(**limits):
@@ -115,10 +119,8 @@ def reported(batch):
 
 
 async def until_generated(client, tokens):
-    async with asyncio.timeout(PATIENCE):
-        counted = f'corral_generated_tokens_total{{model="chat"}} {tokens}.0'
-        while counted not in (await client.get("/metrics")).text:
-            await asyncio.sleep(0.02)
+    counted = f'corral_generated_tokens_total{{model="chat"}} {tokens}.0'
+    await client.until("/metrics", lambda text: counted in text, lambda reply: reply.text)
 
 
 async def test_a_line_that_a_restart_repeats_is_charged_once(serving, tmp_path):
@@ -154,3 +156,47 @@ async def test_a_running_line_counts_against_its_budget_and_pays_for_outrunning_
         batch = await client.until(path, lambda now: now["paused"] or now["status"] in ENDED)
         assert batch["paused"]["code"] == "insufficient_quota"
         assert sum((await charged(client))[1:]) >= 100 + 256
+
+
+async def test_lines_are_logged_and_listed_and_the_batchs_own_posts_are_not_listed(
+    serving, caplog, tmp_path
+):
+    caplog.set_level(logging.INFO, "corral.access")
+    async with serving() as client:
+        path = await client.submit([line(0, "Wait"), line(1, max_tokens="many")])
+        await client.until(path, lambda batch: batch["request_counts"]["failed"])
+        await until_generated(client, 3)
+        rows = (await client.read("/page/status"))["requests"]
+        assert sorted(row["outcome"] for row in rows) == ["error", "running"]
+        (tmp_path / "gate").touch()
+        batch, output, errors = await client.results(path)
+        rows = {row["id"]: row for row in (await client.read("/page/status"))["requests"]}
+
+    good, bad = (each["response"]["request_id"] for each in output + errors)
+    assert rows.keys() == {good, bad}
+    assert [rows[good][name] for name in ("outcome", "model", "generated_tokens")] == [
+        "success",
+        "chat",
+        3,
+    ]
+    fields = (record.fields for record in caplog.records if record.name == "corral.access")
+    logged = [(f["id"], f["status"], f["caller"], f["batch"]) for f in fields if f["path"] == CHAT]
+    assert logged == [(bad, 400, "ann", batch["id"]), (good, 200, "ann", batch["id"])]
+
+
+async def test_lines_push_no_other_request_off_the_list(serving, monkeypatch):
+    monkeypatch.setattr("app.api.request_list.RECENT_REQUESTS", 2)
+    monkeypatch.setattr("app.api.web.status._LISTED_REQUESTS", 1)
+    async with serving() as client:
+        await client.post(CHAT, json=line(0)["body"], headers={"x-request-id": "ended"})
+        path = await client.submit([*map(line, range(3)), line("running", "Wait")])
+        await client.until(path, answered(3))
+        await until_generated(client, 15)
+        body, headers = line(0, "Wait")["body"], {"x-request-id": "running"}
+        chat = asyncio.create_task(client.post(CHAT, json=body, headers=headers))
+        await until_generated(client, 18)
+        rows = (await client.read("/page/status"))["requests"]
+        chat.cancel()
+        await asyncio.wait([chat])
+
+    assert [row["id"] for row in rows] == ["running", "ended"]

@@ -41,7 +41,7 @@ async def create_response(
     """Generates a response, and stores it for this API key unless `store` is false."""
     history = ConversationHistory(store, caller.tenant)
     items, registry, chat = await in_thread(lambda: _prepare(body, history, caller.caveats))
-    save = partial(history.save, items, goes_first=caller.is_batched)
+    save = partial(history.save, items, goes_first=bool(caller.batch))
     writer = ResponseWriter(body, registry, caller, save)
     is_codex = body.stream and _CODEX_HEADER in request.headers
     events = _adapt_errors(service.chat(chat, caller), body.model or "", is_codex=is_codex)

@@ -28,7 +28,6 @@ const ERRORS = {
   limit_exceeded: "It exceeded one of the server's limits.",
   request_too_large: "It was too large.",
   upload_timeout: "Its body stopped arriving.",
-  storage_full: "Its key has no room for more files.",
 };
 
 function failure({ error, status }) {
