@@ -9,7 +9,6 @@ import typer
 from app.cli.options import DEFAULT_URL, ApiKeyOption, ServerUrlOption, open_server
 from app.cli.tables import print_table
 from app.core.devices import format_size
-from app.core.errors import ForbiddenError, UnauthorizedError
 
 _HEADINGS = ("MODEL", "STATE", "ARCH", "PARAMS", "QUANT", "CONTEXT")
 _ADMIN_HEADINGS = (*_HEADINGS, "GPU LAYERS", "MEMORY", "RUNNING", "WAITING", "TASK")
@@ -30,15 +29,13 @@ def ps(
     """Show a running server's models, or where its requests spent their time."""
     with open_server(url, api_key) as server:
         listing = "requests" if requests else "models"
-        try:
+        # Trying the admin's route instead would leave a refusal in the server's log.
+        is_admin = server.get("/page/status")["may_administer"]
+        entries = None if is_admin else server.get("/page/status?complete=true")[listing]
+        if entries is None:
             entries = server.get(f"/admin/{listing}")["data"]
-        except (UnauthorizedError, ForbiddenError):
-            if (entries := server.get("/page/status?complete=true")[listing]) is None:
-                raise
-            typer.echo("This is what a user may see. The admin key shows more.", err=True)
-            is_admin = False
         else:
-            is_admin = True
+            typer.echo("This is what a user may see. The admin key shows more.", err=True)
     if requests:
         print_table(_REQUEST_HEADINGS, map(_request_row, entries))
     elif is_admin:
