@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
-from typing import Annotated, Any, ClassVar, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import (
     BaseModel,
@@ -21,7 +21,7 @@ from pydantic import (
 from pydantic_core import CoreSchema
 
 from app.core.errors import InvalidRequestError
-from app.core.requests import File, Unreadable
+from app.core.requests import File, Part, Unreadable
 
 T = TypeVar("T")
 
@@ -121,6 +121,16 @@ def _as_parts(content: object) -> object:
 
 # A list of content parts. A plain string stands for one text part.
 Parts = Annotated[list[T], FailFast(), BeforeValidator(_as_parts), OrText()]
+
+
+class TextPart(Body):
+    """Plain text."""
+
+    type: Literal["text", "input_text", "output_text"]
+    text: str
+
+    def to_part(self, param: str) -> Part:
+        return self.text
 
 
 class OtherPart(Body):

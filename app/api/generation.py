@@ -9,7 +9,16 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from pydantic import Field, field_validator, model_validator
 
-from app.api.bodies import Body, Count, Strings, TokenIds, TokenLimit, Unsupported, token_limit
+from app.api.bodies import (
+    Body,
+    Count,
+    Strings,
+    TextPart,
+    TokenIds,
+    TokenLimit,
+    Unsupported,
+    token_limit,
+)
 from app.config.sampling import SamplingFields
 from app.core.errors import InvalidRequestError
 from app.core.requests import JsonSchema, OutputFormat
@@ -76,6 +85,18 @@ class ResponseFormat(Body):
         return {"type": "object"} if schema is None else schema
 
 
+class Prediction(Body):
+    """Text that the reply is expected to repeat, such as a file to edit. It only saves time."""
+
+    type: Literal["content"] = "content"
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
+
+    @property
+    def text(self) -> str:
+        content = self.content
+        return content if isinstance(content, str) else "".join(part.text for part in content)
+
+
 class GenerationFields(Body, SamplingFields):
     """The base of each dialect's body. A dialect adds its own spellings by overriding the hooks."""
 
@@ -139,6 +160,7 @@ class GenerationFields(Body, SamplingFields):
     grammar_root: str = Field("root", description="The rule that `grammar` starts from.")
     regex: str = Field("", description="A pattern that the whole reply matches.")
 
+    prediction: Prediction | None = Field(None, description="What the reply will mostly repeat.")
     cache_salt: str = Field("", max_length=1024, description="Only equal salts share prefixes.")
     # `routing.py` reads it, for every route.
     service_tier: str = Field("auto", description="`flex` gets only what other requests leave.")
@@ -189,6 +211,7 @@ class GenerationFields(Body, SamplingFields):
             "text_bias": by_text,
             "stopping": self._stopping(),
             "output_format": self._output_format(),
+            "prediction": self.prediction.text if self.prediction else "",
             "cache_salt": self.cache_salt if self.cache_prompt else uuid.uuid4().hex,
             "min_chunk_tokens": self.min_chunk_tokens,
             "profile": self.profile,

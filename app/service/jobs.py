@@ -84,8 +84,8 @@ def completion_jobs(
     )
     if len(msgpack.encode(shared)) * (len(request.prompts) - 1) > limits.body_size:
         raise TooLargeError(
-            "The suffix, constraint, stop strings and biases are too large to repeat for "
-            "every prompt. Send fewer prompts at once.",
+            "The suffix, prediction, constraint, stop strings and biases are too large to repeat "
+            "for every prompt. Send fewer prompts at once.",
             param="prompt",
         )
     return for_each_prompt(shared, [_raw_prompt(each, request.suffix) for each in request.prompts])

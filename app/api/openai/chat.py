@@ -1,18 +1,17 @@
 """`POST /v1/chat/completions`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Any, Literal, NotRequired
 
 from fastapi import Request, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from app.api.bodies import Body, Unsupported, example
+from app.api.bodies import Unsupported, example
 from app.api.delivery import STREAM_DOCS, Json, respond
 from app.api.generation import GenerationFields, TopLogprobs
 from app.api.logprobs import ChatLogprobs, chat_logprobs
 from app.api.openai.conversation import ConversationFields
-from app.api.openai.messages import TextPart
 from app.api.openai.writer import ChoicesWriter, GeneratedReply
 from app.api.routing import CallerDep, ServiceDep, convert, json_router
 from app.core.errors import InvalidRequestError
@@ -31,18 +30,6 @@ from app.service.collect import Choice
 router = json_router(tags=["OpenAI"])
 
 _REASONING_PLACES: dict[str, ReasoningPlace] = {"none": "content", "deepseek-legacy": "both"}
-
-
-class Prediction(Body):
-    """Text that the reply is expected to repeat, such as a file to edit. It only saves time."""
-
-    type: Literal["content"] = "content"
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
-
-    @property
-    def text(self) -> str:
-        content = self.content
-        return content if isinstance(content, str) else "".join(part.text for part in content)
 
 
 class ChatCompletionBody(GenerationFields, ConversationFields):
@@ -64,7 +51,6 @@ class ChatCompletionBody(GenerationFields, ConversationFields):
 
     logprobs: bool = Field(False, description="Score the tokens of the content.")
     top_logprobs: TopLogprobs = 0
-    prediction: Prediction | None = Field(None, description="What the reply will mostly repeat.")
     verbose: bool = Field(False, description="Add the prompt to the reply, in `__verbose`.")
     reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] = Field(
         "auto", description="`none` leaves reasoning in the content, and `deepseek-legacy` in both."
@@ -79,7 +65,6 @@ class ChatCompletionBody(GenerationFields, ConversationFields):
             **self.generation(),
             logprobs=self.top_logprobs if self.logprobs else None,
             reasoning_place=_REASONING_PLACES.get(self.reasoning_format, "apart"),
-            prediction=self.prediction.text if self.prediction else "",
             verbose=self.verbose,
         )
 

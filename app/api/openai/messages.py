@@ -6,19 +6,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from pydantic import AliasChoices, Field
 
-from app.api.bodies import Body, ByType, OtherPart, file_part
+from app.api.bodies import Body, ByType, OtherPart, TextPart, file_part
 from app.api.tools import CalledFunction
 from app.core.requests import ImageUrl, Message, Part, Role, ToolCall
-
-
-class TextPart(Body):
-    """Plain text."""
-
-    type: Literal["text", "input_text", "output_text"]
-    text: str
-
-    def to_part(self, param: str) -> Part:
-        return self.text
 
 
 class RefusalPart(Body):

@@ -12,12 +12,13 @@ from app.api.bodies import (
     ByType,
     OtherPart,
     Parts,
+    TextPart,
     TypeName,
     Unsupported,
     file_part,
     not_inline,
 )
-from app.api.openai.messages import RefusalPart, TextPart
+from app.api.openai.messages import RefusalPart
 from app.api.openai.responses.tools import AnyTool, flat_name
 from app.chat.attachments.files import is_data_url
 from app.core.requests import ImageUrl, Message, Part, ToolCall
