@@ -1,6 +1,6 @@
 """Explains a placement: why each choice was made, and what the model lost for lack of memory."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from app.core.devices import HOST, format_size
 from app.pool.placement.fit import Fit, PlacementOption
@@ -49,7 +49,11 @@ def shortfalls(fit: Fit, candidate: PlacementOption) -> list[str]:
 
 
 def reasons(
-    fit: Fit, candidate: PlacementOption, beside: Sequence[str], held_back: str | None
+    fit: Fit,
+    candidate: PlacementOption,
+    beside: Sequence[str],
+    held_back: str | None,
+    tuned: Collection[str],
 ) -> dict[str, str]:
     """A sentence for each choice. `held_back` says why the model was not let into spare room."""
     return {
@@ -57,7 +61,7 @@ def reasons(
         "context": _context(fit, candidate, beside, held_back),
         "cache": _cache(fit, candidate),
         "sequences": _sequences(fit),
-        "batch": _batch(fit, candidate),
+        "batch": _batch(fit, candidate, tuned),
     }
 
 
@@ -143,8 +147,10 @@ def _sequences(fit: Fit) -> str:
     return "They take no memory of their own."
 
 
-def _batch(fit: Fit, candidate: PlacementOption) -> str:
+def _batch(fit: Fit, candidate: PlacementOption, tuned: Collection[str]) -> str:
     options, model = candidate.options, fit.sizing.model
+    if "micro_batch_size" in tuned:
+        return "`micro_batch_size` is tuned."
     if model.micro_batch_size or model.batch_size:
         return "`batch_size` or `micro_batch_size` is set."
     if options.task != "generate" and options.batch_size >= options.context:

@@ -1,7 +1,7 @@
 """Decides how a model is to be loaded, from projections of the memory that it would take."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -168,11 +168,13 @@ class Placer:
         planned: Sequence[Memory] = (),
         others: Mapping[str, UnloadedModel] = _NOTHING,
         places: int | None = None,
+        tuned: Collection[str] = (),
     ) -> Placement:
         """Find the best placement that fits, and then let it grow into the spare room.
 
         It leaves room for up to `places` of `others`, of which the first matter most. `shrink`
-        asks for a smaller placement, after the usual one has run out of memory.
+        asks for a smaller placement, after the usual one has run out of memory. `tuned` has the
+        keys of `model` that tuning has set, and not the user.
         """
         async with self._planning.hold(lambda: _LOADS), Probe() as probe:
             traits = await self._projections.traits(probe, files)
@@ -214,8 +216,8 @@ class Placer:
             degraded=bool(lost),
             borrowed=fit.borrowed(chosen),
             light=_is_light(fit, chosen),
-            reasons=reasons(fit, chosen, beside, held_back)
-            | expert_reasons(fit, chosen, layouts)
+            reasons=reasons(fit, chosen, beside, held_back, tuned)
+            | expert_reasons(fit, chosen, layouts, tuned)
             | head.reasons,
             expert_layouts=layouts,
         )

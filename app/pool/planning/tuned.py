@@ -20,7 +20,8 @@ from app.pool.hardware.host import count_cores
 from app.pool.planning.placer import Placement, Placer
 from app.state.tunings import Changes, Finding, Tuning, Tunings, UnusableTuningError, merged, spell
 
-Plan = Callable[[ModelSettings], Awaitable[Placement]]
+# `Placer.plan`, with all but the model's settings and `tuned` given.
+Plan = Callable[..., Awaitable[Placement]]
 
 # The only keys that tuning may set. With each are the other keys by which a user decides it too.
 _TUNABLE: dict[str, tuple[str, ...]] = {
@@ -91,10 +92,7 @@ class TunedPlacer(Placer):
                     used.append(each)
                 except CostlyChangeError as error:
                     warnings.append(f"The tuned `{spell(each.changes)}` is left out. {error}")
-        reasons = {
-            choice: reason if reason == default.reasons.get(choice) else _as_tuned(reason)
-            for choice, reason in placement.reasons.items()
-        }
+        reasons = dict(placement.reasons)
         if (now := placement.options.context) < (was := default.options.context):
             reasons["context"] += f" Untuned, it would be {was - now} tokens longer."
         return replace(
@@ -163,7 +161,7 @@ async def plan_changed(
     # Left unset, `batch_threads` would follow a change to `threads`.
     table = model.model_dump(exclude_unset=True) | {"batch_threads": default.options.batch_threads}
     try:
-        placement = await plan(ModelSettings.model_validate(table | changes))
+        placement = await plan(ModelSettings.model_validate(table | changes), tuned=changes)
     except ValidationError as error:
         raise CostlyChangeError(f"{error.errors()[0]['msg']}.") from None
     except ModelLoadError as error:
@@ -179,11 +177,6 @@ async def plan_changed(
     if before.projector_device and not after.projector_device:
         raise CostlyChangeError("It would move the projector to the CPU.")
     return placement
-
-
-def _as_tuned(reason: str) -> str:
-    """The planner cannot tell a tuned key from one in the config."""
-    return reason.replace("` is set", "` is tuned")
 
 
 def summary(tuning: Tuning, used: list[Finding]) -> str:

@@ -154,3 +154,10 @@ async def test_what_cannot_be_honoured_is_refused(chosen, message):
 def test_nonsense_is_refused_by_name(chosen):
     with pytest.raises(ValidationError, match=next(iter(chosen))):
         fit_for({}, **chosen)
+
+
+@pytest.mark.parametrize("pinned", [True, False])
+@pytest.mark.parametrize(("tuned", "word"), [(["threads"], "set"), (["pin_experts"], "tuned")])
+async def test_the_reason_for_pinning_says_who_chose_it(pinned, tuned, word):
+    fit, candidate = await place({"A": 1000}, pin_experts=pinned)
+    assert f"`pin_experts` is {word}" in expert_reasons(fit, candidate, (), tuned)["pinning"]
