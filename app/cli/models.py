@@ -55,7 +55,9 @@ def pull(
     for name in sources or settings.models:
         model = settings.models.get(name)
         needed = (
-            (model.source, model.projector, model.draft_source) if model else expand(name).values()
+            (model.source, model.projector, model.draft_source)
+            if model
+            else expand(name, settings.models).values()
         )
         for source in filter(None, needed):
             files = _update(hub, source)

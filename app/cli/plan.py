@@ -46,7 +46,7 @@ def plan(
     configured = {name: model.source for name, model in load_settings(config).models.items()}
     is_configured = source in configured
     if source is not None:
-        configured = {source: configured[source]} if is_configured else expand(source)
+        configured = {source: configured[source]} if is_configured else expand(source, configured)
     chosen = {} if context is None else {"context": context}
     tables = {name: {"source": found, **chosen} for name, found in configured.items()}
     settings = load_settings(config, {"models": tables})

@@ -46,7 +46,7 @@ def tune(
     settings = load_settings(config)
     aliases = {alias: name for name, each in settings.models.items() for alias in each.aliases}
     if (name := aliases.get(model, model)) not in settings.models:
-        (name, source), *others = expand(model).items()
+        (name, source), *others = expand(model, settings.models).items()
         if others:
             raise ConfigError(
                 f"{model} holds {len(others) + 1} models. Name one, such as {source}."

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,9 +76,16 @@ def parse_hub(source: str) -> HubSource | None:
     return found if found and _on_hub(found.uri) == found else None
 
 
-def expand(source: str) -> dict[str, str]:
-    """Map the id of each model in a command-line source to a source for that model alone."""
-    parsed = parse(source)
+def expand(source: str, configured: Collection[str] = ()) -> dict[str, str]:
+    """Map the id of each model in a command-line source to a source for that model alone.
+
+    `configured` has the names that the command would also have taken.
+    """
+    try:
+        parsed = parse(source)
+    except SourceError as error:
+        hint = f" Configured models: {', '.join(configured)}." if configured else ""
+        raise SourceError(error.message + hint) from None
     if isinstance(parsed, HubSource):
         return {source: source}
     path = parsed.path
