@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from app.bench.http import BenchError
-from app.core.children import model_environment, module_command
+from app.core.children import kill, model_environment, module_command
 
 
 class BareLoop(Struct, frozen=True, kw_only=True):
@@ -38,9 +38,8 @@ class BareLoop(Struct, frozen=True, kw_only=True):
         try:
             output, log = await child.communicate(msgspec.json.encode(self))
         finally:
-            if child.returncode is None:
-                child.kill()
-                await child.wait()
+            kill(child)
+            await child.wait()
         if child.returncode:
             raise BenchError(f"The bare loop failed: {log.decode(errors='replace')[-500:]}")
         return float(output)

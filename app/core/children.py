@@ -6,6 +6,11 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from asyncio.subprocess import Process
 
 # numpy's threads would fight llama.cpp's, and ggml's backtrace handler starts a debugger.
 CHILD_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "GGML_NO_BACKTRACE": "1"}
@@ -28,6 +33,13 @@ def model_environment() -> dict[str, str]:
     """Return the environment of a child that runs a model. The user's own tunables prevail."""
     tunables = ":".join(filter(None, (_HUGE_PAGES, os.environ.get("GLIBC_TUNABLES"))))
     return os.environ | CHILD_ENVIRONMENT | {"GLIBC_TUNABLES": tunables}
+
+
+def kill(child: "Process") -> None:
+    """`Process.kill` polls first, and so can reap a child whose exit status asyncio waits for."""
+    if child.returncode is None:
+        with suppress(ProcessLookupError):
+            os.kill(child.pid, signal.SIGKILL)
 
 
 def die_with_parent() -> None:

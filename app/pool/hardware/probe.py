@@ -1,12 +1,11 @@
 """Asks llama.cpp about devices and models in a child process, so the front never imports it."""
 
 import asyncio
-import contextlib
 import os
 from asyncio.subprocess import PIPE, Process
 from typing import Self, TypeVar
 
-from app.core.children import CHILD_ENVIRONMENT, module_command
+from app.core.children import CHILD_ENVIRONMENT, kill, module_command
 from app.core.devices import card_of, is_later_card
 from app.core.errors import ModelLoadError
 from app.core.framing import FrameDecoder, encode
@@ -112,8 +111,7 @@ class _Child:
     async def stop(self) -> None:
         """Waits for the exit, which frees the child's GPU contexts and RPC connections."""
         self._questions.close()
-        with contextlib.suppress(ProcessLookupError):
-            self._process.kill()
+        kill(self._process)
         await asyncio.gather(self._process.wait(), self._answers.read(), self._log_tail)
 
 
