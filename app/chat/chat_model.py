@@ -25,7 +25,7 @@ from app.chat.templates.template import ChatTemplate
 from app.config.files import read_text
 from app.config.model import ModelSettings
 from app.config.settings import Limits
-from app.core.call_syntax import ID, ToolFormat, is_untagged
+from app.core.call_syntax import ID, ToolFormat
 from app.core.errors import ConfigError, ContextOverflowError, InvalidRequestError, ModelLoadError
 from app.core.loading import ModelInfo
 from app.core.prompt import Image, Prompt
@@ -280,9 +280,8 @@ def _describe_thinking(
     if reasoning is None:
         return None
     may_reason = spec.phase != "after"
-    openings = [o for o in spec.format.openings if spec.triggers and not is_untagged(o)]
     # Reasoning may merely mention a call's tag, so only a tool's name after it ends the reasoning.
-    calls = ((o + tool.name).partition(ID)[0] for o in openings for tool in spec.tools)
+    calls = ((o + tool.name).partition(ID)[0] for o, _ in spec.tagged_heads for tool in spec.tools)
     frames = {each.replace(ID, "json") for each in reasoning.literals()} - {"", *reasoning.opens}
     if not reasoning.answer and not may_reason:
         frames -= set(reasoning.closes)

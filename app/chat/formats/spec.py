@@ -101,16 +101,28 @@ class ReplySpec:
         return self.output_format is not None and self.output_format.kind == "json_schema"
 
     @property
-    def triggers(self) -> tuple[str, ...]:
-        """The tags that open calls after text, spelt."""
-        openings = self.format.openings if self.calls_follow_text else ()
-        return tuple(dict.fromkeys(self.trigger(o) for o in openings if not is_untagged(o)))
+    def heads_at_start(self) -> tuple[Head, ...]:
+        """The heads with which a call may open a message."""
+        if not self.tools:
+            return ()
+        return self.format.heads if self.format.alone else self.format.bare_heads
 
     @property
     def heads_in_text(self) -> tuple[Head, ...]:
         """The heads with which a call may follow the text of an answer."""
-        bare = (head for head in self.format.bare_heads if not is_untagged(head[0]))
-        return (*self.format.heads, *bare) if self.calls_follow_text else ()
+        if not self.calls_follow_text:
+            return ()
+        return (*self.format.heads, *_tagged(self.format.bare_heads))
+
+    @property
+    def tagged_heads(self) -> tuple[Head, ...]:
+        """Those that a tag gives away, and with which a call may therefore end the reasoning."""
+        return _tagged(self.format.heads) if self.calls_follow_text else ()
+
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        """The tags that open calls after text, spelt."""
+        return tuple(dict.fromkeys(self.trigger(opening) for opening, _ in self.tagged_heads))
 
     def trigger(self, opening: str) -> str:
         """The spelt start of `opening` that marks a call: its first token, tag or bracket."""
@@ -119,3 +131,7 @@ class ReplySpec:
         spelt = self.specials.spell(opening).partition(ID)[0]
         ends = filter(None, (STAND_IN.search(spelt), _FIRST_TAG.match(spelt)))
         return spelt[: min((each.end() for each in ends), default=None)]
+
+
+def _tagged(heads: tuple[Head, ...]) -> tuple[Head, ...]:
+    return tuple(head for head in heads if not is_untagged(head[0]))

@@ -75,8 +75,8 @@ class ReplyParser:
             yield from self._message()
 
     def _message(self) -> Reading[None]:
-        reasoning, form = self._spec.reasoning, self._spec.format
-        if (yield from self._tool_calls(form.heads if form.alone else form.bare_heads)):
+        reasoning = self._spec.reasoning
+        if (yield from self._tool_calls(self._spec.heads_at_start)):
             return
         if reasoning and reasoning.answer:
             if (yield from self._optional_reasoning(reasoning)):
@@ -106,11 +106,10 @@ class ReplyParser:
         return False
 
     def _reasoning(self, reasoning: ReasoningFormat, *, trim_start: bool) -> Reading[None]:
-        reader, spec = self._reader, self._spec
+        reader, heads = self._reader, self._spec.tagged_heads
         self.in_reasoning = self._has_reasoned = True
         if trim_start:
             yield from reader.take(str.isspace)
-        heads = [head for head in spec.format.heads if spec.triggers and not is_untagged(head[0])]
         stops = self._stops(reasoning.closes, heads)
         while stop := (yield from reader.until(stops, self._emit_trimmed)):
             if (yield from self._tool_calls(heads)):
@@ -188,7 +187,7 @@ class ReplyParser:
     def _tool_calls(self, heads: Sequence[Head]) -> Reading[bool]:
         """Reads calls if one of `heads` comes next."""
         reader, form = self._reader, self._spec.format
-        if not (self._spec.tools and heads):
+        if not heads:
             return False
         start = reader.position
         tool = yield from self._head(heads)
