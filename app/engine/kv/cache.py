@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 from app.core.jobs import PERSON_PAUSE_SECONDS
 from app.core.prompt_log import PromptRecord
@@ -24,17 +23,8 @@ _SPACINGS_FOR_HOST = 4
 _CACHES_SAVED_AT_UNLOAD = 2
 # A person may be back within this long. Background work's prefixes count as that much older.
 _PAUSE_NANOSECONDS = PERSON_PAUSE_SECONDS * 10**9
-# Those people's idle prefixes may keep this share of the cells, and of the slots, from it.
-_KEPT_CELLS, _KEPT_SLOTS = 0.75, 0.25
-# Fewer tokens share a pass with the user's next message, and add nothing to the wait.
-_MIN_AHEAD_TOKENS = 16
 # The time of last use that puts a prefix first in line for eviction, here and on the disk.
 _SUPERSEDED = 0
-
-
-class Room(NamedTuple):
-    cells: int
-    slots: int
 
 
 class KVCache:
@@ -74,7 +64,7 @@ class KVCache:
         self._ahead: dict[int, int] = {}
         self.checkpoints = Checkpoints(checkpoint_bytes, free_host_bytes)
         self.history = PromptHistory(earlier_prompts)
-        self.extend = self._tree.extend
+        self.extend, self.cells_of = self._tree.extend, self._tree.cells_of
 
     @property
     def used_cells(self) -> int:
@@ -84,26 +74,41 @@ class KVCache:
     def active_cells(self) -> int:
         return self._tree.cells_of(self._held)
 
-    def left_for_background(self) -> Room:
-        """What is neither held, nor the latest conversations of people who may soon go on."""
-        cells, slots = self.capacity.cells, self.capacity.slots
+    @property
+    def held(self) -> frozenset[int]:
+        return frozenset(self._held)
+
+    def recently_used(self) -> list[int]:
+        """The idle slots of people who may soon go on, newest first."""
         since = time.time_ns() - _PAUSE_NANOSECONDS
-        kept: list[int] = []
-        for slot in self._newest_first():
-            if self._idle[slot] <= since or len(kept) + 1 > _KEPT_SLOTS * slots:
+        return [slot for slot in self._newest_first() if self._idle[slot] > since]
+
+    def slots_left_by(self, prompt: int) -> set[int]:
+        """The idle slots that the reply to the prompt with this hash, or its work ahead, left."""
+        return {slot for slot in self._idle if self._left_by.get(slot) == prompt}
+
+    def best_match(self, namespace: str, tokens: list[int]) -> tuple[int | None, int]:
+        """The slot that can give the most of `tokens`, and how many it can give."""
+        matches = self._tree.matches(namespace, tokens)
+        best: tuple[int | None, int] = (None, 0)
+        # Among equals the shortest wins: it may be taken over whole.
+        for slot in sorted(matches, key=lambda slot: (-matches[slot], self._tree.length(slot))):
+            length = matches[slot]
+            if length <= best[1]:
                 break
-            if self._tree.cells_of([*kept, slot]) <= _KEPT_CELLS * cells:
-                kept.append(slot)
-        taken = [*self._held, *kept]
-        return Room(cells - self._tree.cells_of(taken), slots - len(taken))
+            if not self._can_rewind(slot, tokens, length):
+                length = self.checkpoints.before(slot, length)
+            if length > best[1]:
+                best = slot, length
+        return best
 
     def acquire(
         self, namespace: str, tokens: list[int], restores: bool = True, *, background: bool = False
     ) -> tuple[int, int]:
         """Hold a slot with the longest usable prefix of `tokens`; gives the slot and its length."""
-        source, length = self._best_match(namespace, tokens)
+        source, length = self.best_match(namespace, tokens)
         if restores and self._restore(namespace, tokens, length, background):
-            source, length = self._best_match(namespace, tokens)
+            source, length = self.best_match(namespace, tokens)
         if source is not None and self._should_take_over(source, length):
             del self._idle[source]
             slot = source
@@ -114,31 +119,15 @@ class KVCache:
         self._hold(slot, background)
         return slot, 0 if source is None else self._resume(source, slot, tokens, length)
 
-    def may_work_ahead(self, after: int, namespace: str, tokens: list[int]) -> bool:
-        """Whether to prefill `tokens`, which are predicted to follow the prompt with this hash.
-
-        They may displace what that prompt left, and prefixes that nobody has used lately.
-        """
-        own = self._slots_left_by(after)
-        source, cached = self._best_match(namespace, tokens)
-        if not own or len(tokens) - cached < _MIN_AHEAD_TOKENS:
-            return False
-        since, cells_of = time.time_ns() - _PAUSE_NANOSECONDS, self._tree.cells_of
-        kept = {slot for slot, used in self._idle.items() if used > since} - own | self._held
-        shared = 0
-        if source is not None:
-            shared = min(cached, cells_of([source]) + cells_of(kept) - cells_of([*kept, source]))
-        return cells_of(kept) + len(tokens) - shared <= self.capacity.cells
-
     def acquire_ahead(self, after: int, namespace: str, tokens: list[int]) -> tuple[int, int]:
         """Like `acquire`, but it is no use of any prefix, and never waits for the disk.
 
         The new slot takes the place of the earlier prompt's slots in the order of eviction.
         """
-        own = self._slots_left_by(after)
+        own = self.slots_left_by(after)
         last_use = max((self._idle[slot] for slot in own), default=_SUPERSEDED)
         self._idle |= dict.fromkeys(own, _SUPERSEDED)
-        source, length = self._best_match(namespace, tokens)
+        source, length = self.best_match(namespace, tokens)
         is_whole = source is not None and self._tree.length(source) == length
         is_spare = source in own and (is_whole or not self._free)
         if source is not None and (is_spare or self._should_take_over(source, length)):
@@ -220,7 +209,7 @@ class KVCache:
         """Start reading what `acquire` would restore. True once it would not wait for the disk."""
         if not self._store or len(tokens) < MIN_SPILL_TOKENS:
             return True
-        _, resident = self._best_match(namespace, tokens)
+        _, resident = self.best_match(namespace, tokens)
         is_wanted = self._store_beats(namespace, tokens, resident)
         return not is_wanted or self._store.prefetch(namespace, tokens)
 
@@ -276,20 +265,6 @@ class KVCache:
         longest = max(map(self._tree.length, self._idle), default=0)
         return self.used_cells - self.active_cells > _IDLE_CELLS + _LONG_IDLE_PREFIXES * longest
 
-    def _best_match(self, namespace: str, tokens: list[int]) -> tuple[int | None, int]:
-        matches = self._tree.matches(namespace, tokens)
-        best: tuple[int | None, int] = (None, 0)
-        # Among equals the shortest wins: it may be taken over whole.
-        for slot in sorted(matches, key=lambda slot: (-matches[slot], self._tree.length(slot))):
-            length = matches[slot]
-            if length <= best[1]:
-                break
-            if not self._can_rewind(slot, tokens, length):
-                length = self.checkpoints.before(slot, length)
-            if length > best[1]:
-                best = slot, length
-        return best
-
     def _resume(self, source: int, slot: int, tokens: list[int], length: int) -> int:
         """Give `slot`, which is empty or is the source, that prefix. Returns the length it got."""
         checkpoint = self.checkpoints.of(source).get(length)
@@ -338,9 +313,6 @@ class KVCache:
     def _hold(self, slot: int, background: bool) -> None:
         self._held.add(slot)
         (self._background.add if background else self._background.discard)(slot)
-
-    def _slots_left_by(self, prompt: int) -> set[int]:
-        return {slot for slot in self._idle if self._left_by.get(slot) == prompt}
 
     def _touch(self, slot: int, used: int) -> None:
         self._idle[slot] = max(used, self._idle.pop(slot, 0))

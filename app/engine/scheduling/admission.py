@@ -6,6 +6,7 @@ from app.core.fairness import FairQueue
 from app.engine.kv.cache import KVCache
 from app.engine.kv.prefix_tree import common_length
 from app.engine.scheduling.checkpoint_plan import plan_checkpoints
+from app.engine.scheduling.spare_room import left_for_background, may_work_ahead
 from app.engine.sequence import NO_SLOT, Sequence
 
 # Waiting for another sequence to prefill a shorter prefix costs more than prefilling it.
@@ -60,8 +61,8 @@ class Admission:
 
     def declines(self, sequence: Sequence) -> bool:
         """Whether it is work ahead that would gain too little, or would cost others their room."""
-        return sequence.ahead_of is not None and not self._cache.may_work_ahead(
-            sequence.ahead_of, sequence.namespace, sequence.tokens
+        return sequence.ahead_of is not None and not may_work_ahead(
+            self._cache, sequence.ahead_of, sequence.namespace, sequence.tokens
         )
 
     def add(self, sequence: Sequence) -> None:
@@ -94,7 +95,7 @@ class Admission:
         cache = self._cache
         is_short = cache.used_cells + cells > cache.capacity.cells
         if is_short and len(self.running) > 1 and any(each.background for each in self.running):
-            return cells <= cache.left_for_background().cells and cache.make_room(cells)
+            return cells <= left_for_background(cache).cells and cache.make_room(cells)
         return cache.make_room(cells)
 
     def preempt_newest(self) -> None:
@@ -217,14 +218,14 @@ class Admission:
     def _try_admit(self, sequence: Sequence) -> bool:
         if len(self.running) >= self._max_running:
             return False
-        if sequence.background and self.running and not self._cache.left_for_background().slots:
+        if sequence.background and self.running and not left_for_background(self._cache).slots:
             return False
         self.running.append(sequence)
         matched = self._assign_slot(sequence)
         promised = sum(_cells_to_come(each) for each in self.contenders)
         room = self._cache.capacity.cells - self._cache.active_cells
         if sequence.background:
-            room = self._cache.left_for_background().cells
+            room = left_for_background(self._cache).cells
         if promised > room and len(self.running) > 1:
             # Nothing overtakes it: a large request would otherwise starve behind small ones.
             self._stop(sequence)

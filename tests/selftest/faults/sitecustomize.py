@@ -73,7 +73,7 @@ def break_cache():
             llama_cpp.llama_memory_seq_rm(runner._memory, slot, 100, 101)
         return restored
 
-    @around(KVCache, "_best_match")
+    @around(KVCache, "best_match")
     def _(original, *given):
         return (None, 0) if fault() == "nothing is shared" else original(*given)
 
