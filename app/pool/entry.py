@@ -7,7 +7,7 @@ Each event records what has happened and then calls `_advance`, which never awai
 sees a state that is half changed, and none of this needs a lock.
 
 An entry asks nothing of the loader. It only announces that it has changed, and the loader decides
-what follows. Its neighbours `watch`, `idle`, `grace` and `failures` keep timers and policies, and
+what follows. Its neighbours `files`, `timers` and `failures` keep timers and policies, and
 `demand` knows who holds the model and who waits for it.
 """
 

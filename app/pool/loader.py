@@ -1,4 +1,4 @@
-"""Loads a model: plans its placement, evicts other models if it must, and starts its worker.
+"""Loads a model: waits for its turn, evicts other models if it must, and starts its worker.
 
 `Loader._decide` is where a model is chosen for eviction to make room, and `Loader._may_swap` is
 where the moment is. The loader changes no state itself. It asks entries to drain and to evict, and
@@ -6,11 +6,9 @@ returns the loaded model to its entry.
 """
 
 import asyncio
-import dataclasses
 import logging
-import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -19,7 +17,7 @@ import msgspec
 
 from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
-from app.core.devices import HOST, Memory, is_remote, shortfall, total
+from app.core.devices import Memory
 from app.core.errors import ModelLoadError, OutOfMemoryError
 from app.core.fairness import FairLock
 from app.core.loading import Adapter, EngineOptions, LoadSpec, SpillStore
@@ -29,15 +27,14 @@ from app.pool.files import FileChangedError, FileStamps
 from app.pool.placement.eviction import Resident, choose_victims
 from app.pool.placement.fit import DoesNotFitError
 from app.pool.placement.swapping import WaitingLoad, people_leave, swap_time
-from app.pool.planning.placer import Placement, Placer, UnloadedModel
+from app.pool.planning.placer import Placement, Placer
 from app.pool.planning.tuned import TunedPlacer
+from app.pool.residents import Residents
 from app.pool.sources import Fetcher, Sources
 from app.pool.workers.client import WorkerClient
 
 logger = logging.getLogger(__name__)
 
-# Drivers report a process's GPU memory as free only a second or so after it has exited.
-_RETURN_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 # A file that changes during this many loads in a row is still being written.
 _FILE_ATTEMPTS = 3
@@ -63,6 +60,7 @@ class Loader:
         self,
         entries: Mapping[str, PoolEntry],
         placer: Placer,
+        residents: Residents,
         spawn: Callable[[str], WorkerClient],
         settings: PoolSettings,
     ) -> None:
@@ -70,6 +68,7 @@ class Loader:
         self.spill: SpillStore | None = None
         self._entries = entries
         self._placer = placer
+        self._residents = residents
         self._spawn = spawn
         # One model loads at a time, since free memory means little while another is allocating.
         self._load_lock = FairLock()
@@ -79,8 +78,6 @@ class Loader:
         self._turn_began = 0.0
         self._swap_timer: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
-        # The GPU memory of workers that have exited, each with the time until which it is awaited.
-        self._returning: list[tuple[float, Memory]] = []
         self._abandoned: WorkerClient | None = None
         # Each model's files as they were when they were found whole, so that a swap checks none.
         self._written: WeakKeyDictionary[Fetcher, FileStamps] = WeakKeyDictionary()
@@ -92,14 +89,6 @@ class Loader:
         self._changed.set()
         if entry.standing_back:
             entry.standing_back.set()
-
-    def worker_exited(self, memory: Memory) -> None:
-        """Count on this memory coming back, so that no model is evicted while the driver lags."""
-        now = time.monotonic()
-        # The host and an RPC server have their memory back as soon as the process has gone.
-        on_gpus = {gpu: size for gpu, size in memory.items() if gpu != HOST and not is_remote(gpu)}
-        self._returning = [each for each in self._returning if each[0] > now]
-        self._returning.append((now + _RETURN_SECONDS, on_gpus))
 
     async def _load_whole_files(self, entry: PoolEntry, sources: Sources) -> ModelInstance | None:
         """Returns None if every waiter left while the model was waiting for room.
@@ -188,7 +177,7 @@ class Loader:
                     if not worker:
                         # It starts now, so that its imports overlap the victims' spill and exit.
                         worker, began = self._spawn(entry.id), time.monotonic()
-                    if not victims and not self._awaits_memory(need):
+                    if not victims and not self._residents.awaits_memory(need):
                         break
                     # Free memory will have changed, so the model is then planned again.
                     await self._make_room(entry, need, victims)
@@ -222,13 +211,14 @@ class Loader:
         while True:
             for other in list(self._entries.values()):
                 await other.wait_for_exit()
-            placement, need = await self._plan_for_waiters(entry, sources, shrink)
+            placement, need = await self._residents.plan(
+                entry, sources, shrink, self.settings.max_models
+            )
             # A model that was unloaded meanwhile is no longer a resident, yet still has its memory.
             if not any(other.exiting for other in self._entries.values()):
                 break
-        residents = self._residents(for_people=entry.demand.people_wait)
-        missing = self._missing(need, self._still_returning())
-        victims = choose_victims(residents, missing, self.settings.max_models)
+        residents = self._residents.describe(for_people=entry.demand.people_wait)
+        victims = choose_victims(residents, self._residents.missing(need), self.settings.max_models)
         if victims is None:
             # They are not named, since this reaches keys that may not see them.
             raise ModelLoadError(
@@ -236,49 +226,6 @@ class Loader:
                 "Raise pool.max_models, or unpin or unload one."
             )
         return placement, need, victims
-
-    async def _plan_for_waiters(
-        self, entry: PoolEntry, sources: Sources, shrink: bool
-    ) -> tuple[Placement, Memory]:
-        """A context follows the free memory, but a paused reply must get its own back if it can."""
-        placement, need = await self._plan(entry, entry.settings, sources, shrink)
-        wanted = entry.demand.paused_context
-        if placement.options.context < wanted and entry.settings.context is None and not shrink:
-            settings = entry.settings.model_copy(update={"context": wanted})
-            with suppress(DoesNotFitError):
-                placement, need = await self._plan(entry, settings, sources, shrink)
-                reason = {"context": f"{wanted:,} tokens, which a paused reply began with."}
-                placement = dataclasses.replace(placement, reasons={**placement.reasons, **reason})
-        return placement, need
-
-    async def _plan(
-        self, entry: PoolEntry, settings: ModelSettings, sources: Sources, shrink: bool
-    ) -> tuple[Placement, Memory]:
-        """A placement, and the memory that it needs if it counts on any being freed.
-
-        The model is first planned beside every resident. If it would not fit there, or would be
-        degraded, it is planned as if only the pinned models stayed.
-        """
-        residents = self._residents()
-        most = self.settings.max_models
-        places = most and max(most - len(residents) - 1, 0)
-
-        async def plan(staying: Iterable[Resident], freed: Memory) -> Placement:
-            held = total(resident.memory for resident in staying)
-            return await self._placer.plan(
-                sources.files, settings, held=held, freed=freed, draft=sources.draft,
-                shrink=shrink, others=self._unloaded_models(entry), places=places,
-            )  # fmt: skip
-
-        freeable = total([self._still_returning(), *(r.memory for r in residents if not r.pinned)])
-        if not freeable:
-            return await plan(residents, {}), {}
-        with suppress(DoesNotFitError):
-            placement = await plan(residents, {})
-            if not placement.wants_room:
-                return placement, {}
-        placement = await plan((resident for resident in residents if resident.pinned), freeable)
-        return placement, placement.footprint()
 
     def _may_swap(self, entry: PoolEntry, victims: list[Resident]) -> bool:
         """Whether the victims can go now. They start to drain once their turn has ended."""
@@ -321,7 +268,7 @@ class Loader:
 
     async def _make_room(self, entry: PoolEntry, need: Memory, victims: list[Resident]) -> None:
         """Evict the victims, and wait until the drivers report their memory as free."""
-        missing = self._missing(need, self._still_returning())
+        missing = self._residents.missing(need)
         lacks = [f"{size / 2**20:,.0f} MiB more on {device}" for device, size in missing.items()]
         why = f"{entry.id} needs {' and '.join(lacks) or 'its place under pool.max_models'}"
         leaving = [self._entries[victim.id] for victim in victims]
@@ -330,7 +277,7 @@ class Loader:
         for other in leaving:
             await other.wait_for_exit()
         await self._placer.refresh()
-        while self._awaits_memory(need):
+        while self._residents.awaits_memory(need):
             await asyncio.sleep(_POLL_SECONDS)
             await self._placer.refresh()
 
@@ -376,62 +323,6 @@ class Loader:
         entry.metrics.load_time.observe(seconds)
         logger.info("Loaded %s on %s in %.1f s", entry.id, ", ".join(info.devices), seconds)
         return ModelInstance(worker, info, placement, runtime, files, time.monotonic() - began)
-
-    def _still_returning(self) -> Memory:
-        now = time.monotonic()
-        return total(memory for deadline, memory in self._returning if deadline > now)
-
-    def _awaits_memory(self, need: Memory) -> bool:
-        """Whether some of `need` is memory that a driver has yet to report as free."""
-        returning = self._still_returning()
-        # Other devices are left out, since their free memory may differ between the two readings.
-        need = {device: size for device, size in need.items() if device in returning}
-        return self._missing(need, {}) != self._missing(need, returning)
-
-    def _missing(self, need: Memory, freed: Memory) -> Memory:
-        held = total(resident.memory for resident in self._residents())
-        return shortfall(need, self._placer.room(held, freed)) if need else {}
-
-    def _residents(self, *, for_people: bool = False) -> list[Resident]:
-        residents = []
-        for entry in self._entries.values():
-            if not (instance := entry.instance):
-                continue
-            demand, people = entry.demand, entry.demand.by_people
-            uses = [people] if for_people else [people, demand.by_background]
-            has_people = demand.people_hold or demand.people_wait
-            resident = Resident(
-                entry.id,
-                instance.memory,
-                demand.last_wanted,
-                pinned=entry.settings.pinned,
-                busy=demand.people_hold if for_people else entry.busy,
-                draining=entry.state == "draining",
-                load_seconds=instance.load_seconds,
-                last_admitted=max(use.admitted for use in uses),
-                last_served=max(use.served for use in uses),
-                last_with_people=math.inf if has_people else people.served,
-            )
-            residents.append(resident)
-        return residents
-
-    def _unloaded_models(self, entry: PoolEntry) -> dict[str, UnloadedModel]:
-        """The other models that are not loaded, with those likeliest to be needed first."""
-
-        def rank(other: PoolEntry) -> tuple[bool, bool, float, bool]:
-            settings = other.settings
-            return (
-                not settings.pinned,
-                not other.demand.waiters,
-                -other.demand.last_used,
-                not settings.preload,
-            )
-
-        return {
-            other.id: UnloadedModel(other.settings, other.fetcher.local_sources)
-            for other in sorted(self._entries.values(), key=rank)
-            if not other.instance and other is not entry
-        }
 
 
 def load_spec(sources: Sources, model: ModelSettings, placement: Placement) -> LoadSpec:

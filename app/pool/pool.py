@@ -31,6 +31,7 @@ from app.pool.loader import Loader
 from app.pool.names import Names, Target
 from app.pool.planning.placer import Placer
 from app.pool.planning.tuned import TunedPlacer
+from app.pool.residents import Residents
 from app.pool.status import known_task, status_of
 from app.pool.workers.client import WorkerClient
 from app.pool.workers.process import WORKER_COMMAND
@@ -82,7 +83,8 @@ class Pool:
             self._workers.add(worker)
             return worker
 
-        self._loader = Loader(self._entries, self._placer, spawn, settings)
+        self._residents = Residents(self._entries, self._placer)
+        self._loader = Loader(self._entries, self._placer, self._residents, spawn, settings)
         self._ahead = WorkAhead(self._is_free)
         self._startup: asyncio.Task[None] | None = None
         # Brings the models up to date before a name is looked up, or with None before a listing.
@@ -142,7 +144,7 @@ class Pool:
                 continue
             entry = self._entries[model] = PoolEntry(
                 model, own, self._hub, self._metrics, queue_depth=queue_depth, idle_timeout=idle,
-                on_change=self._notice, on_exit=self._loader.worker_exited,
+                on_change=self._notice, on_exit=self._residents.worker_exited,
             )  # fmt: skip
             if own.preload and self._startup:
                 entry.start_preload()

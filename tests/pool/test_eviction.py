@@ -112,7 +112,7 @@ async def test_an_unread_reply_does_not_keep_its_model(tmp_path, monkeypatch):
 
 
 async def test_a_load_waits_for_the_driver_to_give_memory_back(tmp_path, monkeypatch):
-    monkeypatch.setattr("app.pool.loader._RETURN_SECONDS", 1000)
+    monkeypatch.setattr("app.pool.residents._RETURN_SECONDS", 1000)
     async with running(tmp_path, {"a": on_gpu(8), "b": on_gpu(8)}, memory_budget={"GPU0": 10}) as h:
         await h.ask("a")
         await h.pool.unload("a")
