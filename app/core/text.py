@@ -22,13 +22,18 @@ def declared_encoding(content_type: str) -> webencodings.Encoding:
     return (declared and webencodings.lookup(declared[1])) or webencodings.UTF8
 
 
-def any_of(words: Iterable[str]) -> str:
-    """A pattern for the longest word that matches. It is a trie, so thousands cost no more."""
+def any_of(words: Iterable[str], between: str = "") -> str:
+    """A pattern for the longest word that matches. It is a trie, so thousands cost no more.
+
+    The pattern `between` follows each of a word's characters.
+    """
     ordered = sorted(set(words))
     if not ordered:
         return "(?!)"
     shared = os.path.commonprefix(ordered)  # noqa: RUF071
     rests = [word.removeprefix(shared) for word in ordered]
-    branches = [any_of(group) for _, group in groupby(filter(None, rests), lambda rest: rest[0])]
+    groups = groupby(filter(None, rests), lambda rest: rest[0])
+    branches = [any_of(group, between) for _, group in groups]
+    start = "".join(re.escape(character) + between for character in shared)
     optional = "" if rests[0] else "?"
-    return re.escape(shared) + (f"(?:{'|'.join(branches)}){optional}" if branches else "")
+    return start + (f"(?:{'|'.join(branches)}){optional}" if branches else "")

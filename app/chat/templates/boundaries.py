@@ -13,6 +13,7 @@ from app.chat.templates.escaping import IMAGE, LABEL, unescape
 from app.core.loading import VocabularyInfo
 from app.core.prompt import Boundary
 from app.core.requests import Message, count_instructions, newest_user_index
+from app.core.text import any_of
 
 _LABEL = re.compile(rf"{LABEL}(\d*);")
 # Templates trim a text, and test whether it starts or ends with a tag, so labels stay inside these.
@@ -69,7 +70,7 @@ class BoundaryFinder:
 
     def __init__(self, vocabulary: VocabularyInfo) -> None:
         self._closers = [
-            re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
+            re.compile(any_of(tokens))
             for tokens in (list(filter(None, vocabulary.end_tokens)), vocabulary.control_tokens)
             if tokens
         ]

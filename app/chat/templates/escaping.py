@@ -6,10 +6,10 @@ template then joins, trims or removes, a token that begins at a mark is known to
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import groupby
 from typing import Any
 
 from app.core.prompt import Image, Segment, Text
+from app.core.text import any_of
 
 # Printable, so that JSON and repr() leave it alone. A digit after it gives its meaning.
 MARK = "\u2bd1"
@@ -26,7 +26,6 @@ LABEL = MARK + "6"
 _BRACKETS = "<["
 _TAG = re.compile(r"</?[\w:|]+>|\[/?[A-Z_]+\]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_NOTHING = "(?!)"
 
 
 class Escaper:
@@ -40,9 +39,9 @@ class Escaper:
         brackets = {token[0] for token in tokens}.intersection(_BRACKETS)
         others = [token for token in tokens if token[0] not in _BRACKETS]
         self._opener = re.compile(
-            f"(?={_any_of([*brackets, *others])})(?!{_any_of(kept)})(.)", re.DOTALL
+            f"(?={any_of([*brackets, *others])})(?!{any_of(kept)})(.)", re.DOTALL
         )
-        marked = _any_of(tokens, between=f"(?:{_CALLERS})?")
+        marked = any_of(tokens, between=f"(?:{_CALLERS})?")
         self._special = re.compile(f"({IMAGE}|(?=.{_CALLERS}){marked})", re.DOTALL)
 
     def escape_text(self, text: str) -> str:
@@ -71,17 +70,3 @@ class Escaper:
 
 def unescape(text: str) -> str:
     return text.replace(_CALLERS, "").replace(_ITSELF, MARK)
-
-
-def _any_of(words: Iterable[str], between: str = "") -> str:
-    """A pattern shaped as a trie, which stays fast with the thousands of tokens of some models."""
-    ordered = sorted(set(words))
-    if not ordered:
-        return _NOTHING
-    branches = [
-        re.escape(first) + between + _any_of((word[1:] for word in group), between)
-        for first, group in groupby(filter(None, ordered), key=lambda word: word[0])
-    ]
-    if not ordered[0]:
-        branches.append("")
-    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
