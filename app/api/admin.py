@@ -7,14 +7,14 @@ from fastapi import Request
 from pydantic import BaseModel, Field
 
 from app.api.bodies import Body, Unsupported
-from app.api.middleware.paths import POLLED
+from app.api.middleware.paths import CONTROL, POLLED
 from app.api.routing import PoolDep, json_router
 from app.config.model import ModelSettings
 from app.control.reload import Reloaded, Reloader, ReloadStatus
 from app.core.status import ModelStatus
 from app.pool.hardware.devices import Devices
 
-router = json_router(prefix="/admin", tags=["Admin"])
+router = json_router(prefix="/admin", tags=["Admin"], dependencies=[CONTROL])
 
 
 class ModelChoice(Body):

@@ -12,6 +12,7 @@ from typing_extensions import TypedDict
 
 from app.api.bodies import Body, example
 from app.api.middleware.keys import ANONYMOUS, Keyring, digest_of
+from app.api.middleware.paths import CONTROL
 from app.api.routing import CallerDep, PoolDep, json_response, json_router
 from app.config.keys import ADMIN
 from app.config.settings import KeyLimits
@@ -20,7 +21,7 @@ from app.core.errors import ForbiddenError, InvalidRequestError, NotFoundError
 from app.state.keys import Key, name_taken
 from app.state.usage import COLUMNS, COUNTS, Column, Ledger, today
 
-router = json_router(prefix="/admin", tags=["Admin"])
+router = json_router(prefix="/admin", tags=["Admin"], dependencies=[CONTROL])
 
 # The names that the server itself gives.
 _RESERVED = re.compile(rf"{ADMIN}|{ANONYMOUS}|key-\d+")

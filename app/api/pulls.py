@@ -11,12 +11,13 @@ from starlette.types import Receive, Scope, Send
 from app.api.bodies import Body, Unsupported, example
 from app.api.delivery import DONE, frame, while_connected
 from app.api.errors import openai_envelope, record_route_error, status_of
+from app.api.middleware.paths import CONTROL
 from app.api.routing import json_response, json_router
 from app.config.model import ModelSettings
 from app.control.pulls import PullProgress, Pulls
 from app.core.errors import CorralError
 
-router = json_router(prefix="/admin", tags=["Admin"])
+router = json_router(prefix="/admin", tags=["Admin"], dependencies=[CONTROL])
 
 
 class PullBody(Body):

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from starlette.types import Scope
 
 from app.api.errors import CLIENT_CLOSED
-from app.api.middleware.paths import POLLED, is_marked, route_path
+from app.api.middleware.paths import CONTROL, POLLED, is_marked, route_path
 from app.api.routing import CallerDep, json_router
 from app.core.caller import Caller, Phase, RequestRecord
 from app.core.events import Usage
@@ -28,8 +28,6 @@ RECENT_REQUESTS = 256
 _LONGEST_PATH = 200
 # Requests without a valid key are left out, or anyone could push the others off the list.
 _STRANGERS = (401, 403)
-# These POSTs ask no model for work.
-_UNLISTED = ("/admin/", "/v1/files", "/v1/batches", "/api/pull", "/api/show")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -83,8 +81,7 @@ class RequestList:
         )
 
     def begin(self, scope: Scope) -> None:
-        is_work = scope["method"] == "POST" and not route_path(scope).startswith(_UNLISTED)
-        if is_work and not is_marked(scope, POLLED):
+        if scope["method"] == "POST" and not any(is_marked(scope, m) for m in (CONTROL, POLLED)):
             self._running[id(scope)] = scope, time.time()
 
     def end(self, scope: Scope, *, is_delivered: bool) -> None:

@@ -28,13 +28,13 @@ from app.api.batches.store import UPLOAD_SUFFIX, no_room
 from app.api.batches.upload import Upload
 from app.api.bodies import Body, example
 from app.api.error_handlers import explain
-from app.api.middleware.paths import UPLOAD
+from app.api.middleware.paths import CONTROL, UPLOAD
 from app.api.routing import CallerDep, PoolDep, json_router
 from app.config.settings import Limits
 from app.core.errors import InvalidRequestError
 from app.core.fairness import in_thread
 
-router = json_router(tags=["OpenAI"])
+router = json_router(tags=["OpenAI"], dependencies=[CONTROL])
 
 T = TypeVar("T", FileObject, Batch)
 Purpose = Literal["batch", "assistants", "fine-tune", "vision", "user_data", "evals"]

@@ -11,12 +11,17 @@ async def _polled() -> None:
     """A program asks again and again. It is logged only to debug, and is not listed or traced."""
 
 
+async def _control() -> None:
+    """It asks no model for a reply, so it is not in the list of requests."""
+
+
 async def _upload() -> None:
     """The body is not JSON, and the route writes it to disk as it arrives."""
 
 
 # Marks, for the `dependencies` of a route or of a whole router.
 POLLED = Depends(_polled)
+CONTROL = Depends(_control)
 UPLOAD = Depends(_upload)
 
 

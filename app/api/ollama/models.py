@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from fastapi import Response
 
+from app.api.middleware.paths import CONTROL
 from app.api.ollama.card import ModelCard
 from app.api.ollama.names import as_listed, find_model
 from app.api.ollama.options import NamedModel
@@ -60,7 +61,7 @@ async def ollama_ps(pool: PoolDep, caller: CallerDep) -> Response:
     return json_response({"models": models})
 
 
-@router.post("/show")
+@router.post("/show", dependencies=[CONTROL])
 async def ollama_show(body: NamedModel, pool: PoolDep, caller: CallerDep) -> Response:
     """Gives a model's capabilities, context length, template and metadata."""
     card = await ModelCard.read(pool, await find_model(pool, body.model, caller.models))

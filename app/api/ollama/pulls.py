@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from app.api.delivery import Json, while_connected
 from app.api.errors import ollama_envelope, record_route_error
+from app.api.middleware.paths import CONTROL
 from app.api.ollama.names import HUB_HOSTS, find_model, respelt
 from app.api.ollama.options import NamedModel
 from app.api.ollama.router import ollama_router
@@ -29,7 +30,7 @@ class OllamaPullBody(NamedModel):
     stream: bool = True
 
 
-@router.post("/pull", responses=STREAM_DOCS)
+@router.post("/pull", responses=STREAM_DOCS, dependencies=[CONTROL])
 async def ollama_pull(body: OllamaPullBody, request: Request, pool: PoolDep) -> Response:
     """Downloads a model from the Hub and serves it. Closing the connection cancels the pull."""
     # Any other OWNER/NAME is in Ollama's library, and a stranger may own that name on the Hub.
