@@ -24,6 +24,12 @@ logger = logging.getLogger(__name__)
 _RPC_PATIENCE = 10.0
 _DRIVER_PATIENCE = 3.0
 _BUILDS = {"nvidia": ("an NVIDIA", "cuda"), "amdgpu": ("an AMD", "rocm")}
+_DRIVER_ADVICE = {
+    "CUDA": "Check that `nvidia-smi` lists one. After a driver's update, reboot.",
+    "ROCm": "Check that `rocminfo` lists one, and that this user can open /dev/kfd.",
+    "Vulkan": "Install the GPU's Vulkan driver, and put this user in the group that owns "
+    "/dev/dri/renderD*.",
+}
 
 
 class Devices:
@@ -187,15 +193,14 @@ class Devices:
         if not self.build or any(device.is_gpu for device in self._local):
             return []
         gpus = sorted({_BUILDS[sensor.vendor] for sensor in self._sensors.values()})
-        if {"CUDA", "ROCm", "Vulkan"} & set(self.build.backends):
+        built = [name for name in self.build.backends if name in _DRIVER_ADVICE]
+        # A driver that is broken has no sensor either.
+        if not gpus:
+            return [f"This {name} build found no GPU. {_DRIVER_ADVICE[name]}" for name in built]
+        if built:
             fix = "llama.cpp cannot open it. Check the driver's version and the device permissions."
         else:
             fix = "llama.cpp was built without it. Rebuild with `make install BACKEND={}`."
-        if not gpus and "Vulkan" in self.build.backends:
-            return [
-                "This Vulkan build found no GPU. Install the GPU's Vulkan driver, and put this "
-                "user in the group that owns /dev/dri/renderD*."
-            ]
         return [f"This machine has {gpu} GPU, but {fix.format(backend)}" for gpu, backend in gpus]
 
     def _unused_budgets(self) -> builtins.list[str]:

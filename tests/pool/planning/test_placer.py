@@ -298,3 +298,13 @@ async def test_one_keys_questions_keep_no_load_and_no_other_key_waiting(files, m
     assert len(asked) == len(copies)
     assert (known, other) == (1, 2)
     assert load <= 3
+
+
+@pytest.mark.parametrize("backend", ["CUDA", "ROCm", "Vulkan"])
+def test_a_gpu_build_that_finds_neither_a_gpu_nor_its_sensor_says_so(backend):
+    devices = Devices(PoolSettings())
+    devices.build = BuildInfo("any", (backend, "RPC", "CPU"))
+    [warning] = devices.warnings
+    assert warning.startswith(f"This {backend} build found no GPU.")
+    devices.build = BuildInfo("any", ("RPC", "CPU"))
+    assert devices.warnings == []
