@@ -35,8 +35,8 @@ class Installer:
             self._install_compiled()
         elif not self._recall("llama-cpp").startswith(f"{self._pinned_version()} "):
             raise SetupError(
-                f"The wheel in {self._venv} is not {PACKAGE} {self._pinned_version()}. Give one "
-                "that is with WHEEL=, or compile it with BACKEND=auto."
+                f"{self._venv} has no working wheel of {PACKAGE} {self._pinned_version()}. "
+                "Give one with WHEEL=, or compile it with BACKEND=auto."
             )
         self._install_packages("corral", ["--editable", str(self._root)])
         for group in groups:
@@ -72,8 +72,15 @@ class Installer:
         if not re.fullmatch(rf"{re.escape(prefix)}[-+].*\.whl", name):
             raise SetupError(f"WHEEL names {name}, but Corral needs {prefix}-*.whl, by that name.")
 
+        earlier = self._recall("llama-cpp")
+
         def install() -> None:
-            self._install_wheel(wheel)
+            try:
+                self._install_wheel(wheel)
+            except SetupError:
+                # A pip that fails leaves the earlier wheel, and this machine may have no compiler.
+                self._remember("llama-cpp", earlier)
+                raise
             self._check_it_loads()
 
         self._create_venv()

@@ -10,6 +10,7 @@ FAKE_PYTHON = f"""
 [ "$2" != compileall ] || {{ echo "$4" > "$CALLS.compiled"; exit; }}
 echo "$3 $*" >> "$CALLS"
 case "$*" in
+*host.invalid/missing/*) exit 1 ;;
 *--target*)
     /bin/mkdir -p "$8/nvidia/cu13/lib" "$8/nvidia/cu13/include"
     echo "CUresult CUDAAPI cuInit(unsigned int Flags);" > "$8/nvidia/cu13/include/cuda.h"

@@ -217,7 +217,9 @@ def test_a_remembered_wheel_does_not_outlive_its_version(install, monkeypatch):
     install()
     monkeypatch.delenv("WHEEL")
     monkeypatch.setattr(Installer, "_pinned_version", lambda _: "9.9.9")
-    with pytest.raises(SetupError, match=r"is not llama-cpp-python 9\.9\.9.*WHEEL=.*BACKEND=auto"):
+    with pytest.raises(
+        SetupError, match=r"wheel of llama-cpp-python 9\.9\.9.*WHEEL=.*BACKEND=auto"
+    ):
         install()
 
 
@@ -234,6 +236,16 @@ def test_an_unusable_wheel_is_refused(install, monkeypatch, wheel, backend, mess
     monkeypatch.setenv("BACKEND", backend)
     with pytest.raises(SetupError, match=re.escape(message)):
         install()
+
+
+def test_a_wheel_that_cannot_be_fetched_leaves_the_earlier_one(install, monkeypatch):
+    monkeypatch.setenv("WHEEL", f"https://host.invalid/{WHEEL}")
+    install()
+    monkeypatch.setenv("WHEEL", f"https://host.invalid/missing/{WHEEL}")
+    with pytest.raises(SetupError, match="This command failed"):
+        install()
+    monkeypatch.delenv("WHEEL")
+    assert install() == []
 
 
 def test_a_wheel_that_does_not_load_is_not_kept(install, tmp_path, monkeypatch):
