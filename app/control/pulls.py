@@ -10,7 +10,7 @@ import threading
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Literal
 
@@ -89,7 +89,7 @@ class Pulls:
         try:
             if self._pulling[source.repository.lower()]:
                 raise SourceError(f"{source.repository} is being pulled. Try again afterwards.")
-            with self._hub.cache.repo(source).locked(wait=False):
+            with self._hub.cache.repo(source).locked():
                 pass
             # A caller that leaves must not stop it halfway.
             return await asyncio.shield(self._delete(model, source))
@@ -103,16 +103,15 @@ class Pulls:
 
     async def unfinished(self) -> dict[str, int]:
         """The bytes that interrupted downloads have left, by repository."""
-        sizes = await asyncio.to_thread(
-            lambda: {repo: repo.unfinished_bytes() for repo in self._hub.cache.repos()}
-        )
-        found = {}
-        for repo in filter(sizes.get, sizes):
-            # A download that is still running holds the lock.
-            with suppress(SourceError, OSError), repo.locked(wait=False):
-                if parse_hub(repo.origin):
-                    found[repo.origin] = sizes[repo]
-        return found
+
+        def look() -> dict[str, int]:
+            return {
+                repo.origin: size
+                for repo in self._hub.cache.repos()
+                if (size := repo.unfinished_bytes()) and parse_hub(repo.origin) and repo.is_idle()
+            }
+
+        return await asyncio.to_thread(look)
 
     async def delete_unfinished(self, text: str) -> list[str]:
         """Delete what a repository's interrupted downloads have left, and keep its whole models."""

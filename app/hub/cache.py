@@ -13,6 +13,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
@@ -108,7 +109,7 @@ class RepoCache:
 
     def discard_unfinished(self) -> None:
         """Raises a `SourceError` while a fetch is running."""
-        with self.locked(wait=False):
+        with self.locked():
             for path in self._unfinished():
                 path.unlink()
             if not self.entries():
@@ -120,19 +121,37 @@ class RepoCache:
         return [path for path in others if path.is_file() and not path.is_symlink()]
 
     @contextmanager
-    def locked(self, *, wait: bool = True) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Hold the lock that every change needs. The kernel frees it if the process dies."""
-        # The lock is outside this folder, since its holder may delete the folder.
-        path = self.folder.parent / ".locks" / self.folder.name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a") as lock:
+        with self._open_lock(".locks") as lock:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise SourceError(
                     f"A model of {self.origin} is being fetched. Try again afterwards."
                 ) from None
             yield
+
+    @contextmanager
+    def fetching(self) -> Iterator[None]:
+        """Wait for that lock, and hold it with a second one, which `is_idle` tests."""
+        with self._open_lock(".locks") as lock, self._open_lock(".fetches") as sign:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            fcntl.flock(sign, fcntl.LOCK_EX)
+            yield
+
+    def is_idle(self) -> bool:
+        """Whether no fetch is running. Testing the first lock would refuse a delete meanwhile."""
+        with suppress(OSError), self._open_lock(".fetches") as sign:
+            fcntl.flock(sign, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return True
+        return False
+
+    def _open_lock(self, kind: str) -> IO[str]:
+        # A lock is outside this folder, since its holder may delete the folder.
+        path = self.folder.parent / kind / self.folder.name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("a+")
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -147,7 +166,7 @@ class RepoCache:
     def sweep(self) -> None:
         """Delete the scratch folder that a killed fetch left. A running fetch keeps its own."""
         if self._scratch.exists():
-            with suppress(SourceError, OSError), self.locked(wait=False):
+            with suppress(SourceError, OSError), self.locked():
                 self._discard_scratch()
 
     def _discard_scratch(self) -> None:

@@ -31,7 +31,7 @@ def pull(text: str, settings: HubSettings, report: Reporter, *, refresh: bool) -
     source, cache = parse(text), Cache(settings)
     repo = cache.repo(source)
     try:
-        with repo.locked():
+        with repo.fetching():
             # Another caller may have done the work while this one waited for the lock.
             if (files := locate(source, cache)) and not refresh:
                 return files

@@ -72,7 +72,7 @@ class PulledModels:
         changed nothing.
         """
         repo = self._cache.repo(source)
-        with self._locked() as sources, repo.locked(wait=False):
+        with self._locked() as sources, repo.locked():
             others = [each for each in sources if self.identity(each) != self.identity(source)]
             needed = [entry for other in others for entry in self._entries(other)]
             unused = [e for e in self._entries(source) if e not in needed and not is_held(repo, e)]

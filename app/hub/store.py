@@ -80,7 +80,7 @@ class Hub:
         parsed = parse(source)
         repo, from_hub = self.cache.repo(parsed), isinstance(parsed, HubSource)
         if refresh and not from_hub and repo.entries():
-            with suppress(OSError), repo.locked():
+            with suppress(OSError), repo.fetching():
                 repo.discard_damaged()
         refresh = refresh and from_hub and not self.is_offline
         if not refresh and (files := locate(parsed, self.cache)):
@@ -190,7 +190,7 @@ class Hub:
             repo = self.cache.repo(parsed)
             if not repo.folder.exists():
                 raise self._not_cached(source)
-            with repo.locked(wait=False):
+            with repo.locked():
                 entries, selector, revision = repo.entries(), parsed.selector, parsed.revision
                 is_all = not selector and revision == DEFAULT_REVISION
                 removed = [

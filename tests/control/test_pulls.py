@@ -1,5 +1,6 @@
 import asyncio
 import errno
+import fcntl
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -267,7 +268,7 @@ async def test_a_delete_during_a_download_changes_nothing(live, remote, models, 
             await until(lambda: "o/r:Q4_0" not in pool.names())
             await live.reload()
             assert await live.listed() == ["own"]
-        fetch = hub.cache.repo(parse("o/r:Q8_0")).locked()
+        fetch = hub.cache.repo(parse("o/r:Q8_0")).fetching()
         fetch.__enter__()
     reply = await (live.post(DELETE, model="o/r:Q4_0") if locked == "before" else request)
     fetch.__exit__(None, None, None)
@@ -343,6 +344,25 @@ async def test_files_that_another_server_has_configured_are_kept(live, remote, m
     assert (await live.post(DELETE, model="o/r")).json() == {"deleted": ["o/r:Q4_0"]}
 
 
+async def test_a_look_at_unfinished_downloads_does_not_refuse_a_delete(live, models, monkeypatch):
+    await live.start(models=models)
+    hub = Hub(HubSettings(**live.hub))
+    repo = hub.cache.repo(parse("o/r"))
+    with repo.fetching():
+        (repo.folder / "files").mkdir(parents=True)
+        (repo.folder / "files/r.gguf.partial").write_bytes(b"half")
+    flock, removed = fcntl.flock, []
+
+    def meanwhile(*arguments):
+        flock(*arguments)
+        monkeypatch.setattr(fcntl, "flock", flock)
+        removed.extend(hub.remove("o/r"))
+
+    monkeypatch.setattr(fcntl, "flock", meanwhile)
+    await live.state.pulls.unfinished()
+    assert removed == ["o/r"]
+
+
 async def test_an_unfinished_download_is_deleted_alone(live, remote, models, tmp_path):
     await live.start(models=models)
     await live.post(PULL, model="o/r:Q4_0")
@@ -350,7 +370,7 @@ async def test_an_unfinished_download_is_deleted_alone(live, remote, models, tmp
     assert "no unfinished" in (await live.post(DELETE, model="o/r", unfinished=True)).text
     (partial := whole.with_name("r-Q8_0.gguf.partial")).write_bytes(b"half")
     assert await live.state.pulls.unfinished() == {"o/r": 4}
-    with Hub(HubSettings(**live.hub)).cache.repo(parse("o/r")).locked():
+    with Hub(HubSettings(**live.hub)).cache.repo(parse("o/r")).fetching():
         assert await live.state.pulls.unfinished() == {}
         assert "being fetched" in (await live.post(DELETE, model="o/r", unfinished=True)).text
     assert (await live.post(DELETE, model="o/r", unfinished=True)).json() == {"deleted": ["o/r"]}

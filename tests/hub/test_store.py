@@ -66,7 +66,7 @@ def test_the_child_ends_with_a_parent_that_is_killed(hub, remote):
         finally:
             parent.kill()
     # Only the child's death frees the lock.
-    with hub.cache.repo(parse("acme/m")).locked():
+    with hub.cache.repo(parse("acme/m")).fetching():
         assert partial_bytes(hub) <= 400_000
     with suppress(psutil.NoSuchProcess):
         wait_until(lambda: child.status() == psutil.STATUS_ZOMBIE)
