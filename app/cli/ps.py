@@ -30,8 +30,9 @@ def ps(
     with open_server(url, api_key) as server:
         listing = "requests" if requests else "models"
         # Trying the admin's route instead would leave a refusal in the server's log.
-        is_admin = server.get("/page/status")["may_administer"]
-        entries = None if is_admin else server.get("/page/status?complete=true")[listing]
+        status = server.get("/page/status?complete=true")
+        is_admin = status["may_administer"]
+        entries = None if is_admin else status[listing]
         if entries is None:
             entries = server.get(f"/admin/{listing}")["data"]
         else:
