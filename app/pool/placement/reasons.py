@@ -90,7 +90,7 @@ def _layers(fit: Fit, candidate: PlacementOption) -> str:
         return "`gpu_layers` is set."
     if not fit.gpus:
         chosen = model.devices is not None or model.gpu_layers == 0
-        return "The settings keep it on the CPU." if chosen else "There is no GPU."
+        return "The settings keep it on the CPU." if chosen else "llama.cpp found no GPU."
     if not options.devices:
         return "No GPU has room for a layer."
     if _lost_layers(fit, candidate):

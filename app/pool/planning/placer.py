@@ -258,7 +258,7 @@ class Placer:
         wants_any = model.devices is None and model.gpu_layers != 0
         warnings = self._devices.missing if wants_any else []
         if model.gpu_layers and not gpus:
-            warnings.append("`gpu_layers` is set, but there is no GPU: the model runs on the CPU.")
+            warnings.append("`gpu_layers` is set, but no GPU is usable: the model runs on the CPU.")
         return warnings
 
 

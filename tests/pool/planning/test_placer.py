@@ -308,3 +308,13 @@ def test_a_gpu_build_that_finds_neither_a_gpu_nor_its_sensor_says_so(backend):
     assert warning.startswith(f"This {backend} build found no GPU.")
     devices.build = BuildInfo("any", ("RPC", "CPU"))
     assert devices.warnings == []
+
+
+async def test_a_plan_does_not_deny_the_gpu_whose_driver_it_warns_of(files):
+    devices = Devices(settings := PoolSettings())
+    await devices.discover()
+    devices.build = BuildInfo("any", ("CUDA", "RPC", "CPU"))
+    model = MODEL.model_copy(update={"gpu_layers": 3})
+    placement = await Placer(devices, settings).plan(files, model, held={})
+    said = " ".join([*placement.warnings, placement.reasons["layers"]]).lower()
+    assert "nvidia-smi" in said and "there is no gpu" not in said
