@@ -83,6 +83,12 @@ def driver() -> int | None:
     return int(version[1]) if version else None
 
 
+def out_of_reach() -> list[str]:
+    """The major releases whose code this machine's driver is too old to run."""
+    found, majors = driver(), sorted({major for major, _ in _DRIVERS})
+    return [f"no CUDA {major}" for major in majors if found and found < _first_driver((major, 0))]
+
+
 def _first_driver(release: tuple[int, int]) -> int:
     return max((first for since, first in _DRIVERS.items() if since <= release), default=0)
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from scripts import machine
 from scripts.native import PACKAGE, Native, create_venv, run
 from scripts.toolchain import SetupError, Toolchain, exit_without_traceback, say
 
@@ -56,6 +57,19 @@ class Installer:
         self._create_venv()
         self._once("llama-cpp", native.key, lambda: self._install_wheel(str(native.wheel())))
         self._remember("backend", self._backend())
+        if self._backend() == "cpu":
+            self._mention_new_cards()
+
+    def _mention_new_cards(self) -> None:
+        """Whoever chose the CPU chose it over the cards of that time, and over no others."""
+        cards = machine.cards()
+        if os.environ.get("BACKEND"):
+            self._remember("cards", " ".join(cards))
+        elif cards.difference(self._recall("cards").split()):
+            say(
+                "A GPU is present, but BACKEND=cpu is remembered. To use the GPU, run "
+                "`make install BACKEND=auto`. Pass BACKEND=cpu once more to end this notice."
+            )
 
     def _install_given(self, wheel: str) -> None:
         if os.environ.get("BACKEND"):

@@ -10,6 +10,7 @@ from scripts.prerequisites import output
 # One compile of a GPU kernel can take this much memory.
 _BYTES_PER_JOB = 2 * 2**30
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
+_NVIDIA, _AMD, _INTEL = "0x10de", "0x1002", "0x8086"
 _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
 
@@ -31,11 +32,23 @@ def gpus(backend: str) -> list[str]:
 
 
 def has_nvidia_card() -> bool:
-    """Whether one is plugged in, whatever the state of its driver. Class 3 is display devices."""
-    return any(
-        _read(device / "vendor").startswith("0x10de") and _read(device / "class").startswith("0x03")
+    """Whether one is plugged in, whatever the state of its driver."""
+    return any(card.startswith(_NVIDIA) for card in _plugged_in())
+
+
+def cards() -> set[str]:
+    """A word for each kind of GPU here. Under WSL2, only its driver tells of a card."""
+    return {*_plugged_in(), *gpus("cuda")}
+
+
+def _plugged_in() -> list[str]:
+    """The ids of the GPUs on the PCI bus, as VENDOR:DEVICE. Class 3 is display devices."""
+    return [
+        f"{vendor}:{_read(device / 'device').strip()}"
         for device in _PCI_DEVICES.glob("*")
-    )
+        if (vendor := _read(device / "vendor").strip()) in (_NVIDIA, _AMD, _INTEL)
+        and _read(device / "class").startswith("0x03")
+    ]
 
 
 def cpu() -> str:

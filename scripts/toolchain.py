@@ -91,9 +91,13 @@ class Toolchain:
         if backend not in BACKENDS:
             raise SetupError(f"BACKEND={backend} is unknown. Use auto, {', '.join(BACKENDS)}.")
         found = machine.gpus(backend)
-        # Native code only: an older driver than the toolkit's cannot compile its virtual code.
-        targets = [f"{name}-real" for name in found] if backend == "cuda" else found
-        return cls(backend, _flags(backend, targets), " ".join([machine.cpu(), *found]))
+        targets, hardware = found, [machine.cpu(), *found]
+        if backend == "cuda":
+            # Native code only: an older driver than the toolkit's cannot compile its virtual code.
+            targets = [f"{name}-real" for name in found]
+            # The driver is checked only for a compile, so an old one must miss a newer one's build.
+            hardware += cuda.out_of_reach()
+        return cls(backend, _flags(backend, targets), " ".join(hardware))
 
     @classmethod
     def for_other_machines(cls, backend: str) -> "Toolchain":

@@ -117,6 +117,49 @@ def test_a_card_whose_driver_does_not_answer_is_mentioned(
     assert ("NVIDIA driver" in capsys.readouterr().err) == is_mentioned
 
 
+def test_a_cached_build_is_not_used_with_a_driver_that_is_too_old_for_it(
+    install, tools, monkeypatch
+):
+    monkeypatch.setenv("BACKEND", "cuda")
+    write_driver(tools, "580.65.06", "8.9")
+    install()
+    write_driver(tools, "590.44.01", "8.9")
+    assert install() == []
+
+    write_driver(tools, "550.54.14", "8.9")
+    for checkout in "checkout", "another checkout":
+        with pytest.raises(SetupError, match="driver 580 or later, and this machine has 550"):
+            install(checkout)
+    write_nvcc(tools, "12.0")
+    assert f"nvcc={tools}/nvcc " in installed_flags(install())
+    (tools / "nvcc").unlink()
+    assert install() == []
+
+
+@pytest.mark.parametrize("vendor", ["0x10de", "0x1002", "0x8086", None])
+def test_a_card_that_came_after_the_cpu_was_chosen_is_mentioned(
+    install, tools, tmp_path, monkeypatch, capsys, vendor
+):
+    def is_mentioned(backend=""):
+        monkeypatch.setenv("BACKEND", backend)
+        install()
+        return "BACKEND=auto" in capsys.readouterr().err
+
+    write_files(tmp_path / "pci/0000:00:02.0", {"vendor": "0x8086", "class": "0x030000"})
+    assert not is_mentioned("cpu")
+    # A server's management chip.
+    write_files(tmp_path / "pci/0000:03:00.0", {"vendor": "0x1a03", "class": "0x030000"})
+    assert not is_mentioned()
+    if vendor:
+        card = {"vendor": vendor, "device": "0x2684", "class": "0x030000"}
+        write_files(tmp_path / "pci/0000:01:00.0", card)
+    else:
+        # WSL2 shows a card only through its driver.
+        write_driver(tools, "580.65.06", "8.9")
+    assert is_mentioned() and is_mentioned()
+    assert not is_mentioned("cpu") and not is_mentioned()
+
+
 def test_named_architectures_outrank_the_cards(install, tools, monkeypatch):
     write_driver(tools, "580.65.06", "6.1", "8.6")
     monkeypatch.setenv("CMAKE_ARGS", "-DCMAKE_CUDA_ARCHITECTURES=86")
