@@ -54,7 +54,7 @@ def _inspect(url: str, api_key: str | None, name: str | None) -> tuple[Endpoint,
         name = name or last["model"]
         model = server.get(f"/v1/models/{quote(name)}")
     endpoint = Endpoint(
-        url=url.rstrip("/").removesuffix("/v1"),
+        url=server.url,
         needs_key=bool(api_key),
         model=name,
         context=model["max_model_len"],

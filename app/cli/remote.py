@@ -21,7 +21,7 @@ class ServerClient:
 
     def __init__(self, url: str, api_key: str | None) -> None:
         # People paste the address that they give to OpenAI's SDK.
-        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._client = httpx2.Client(
             headers={b"authorization": f"Bearer {api_key}".encode()} if api_key else {},
             # A first reply may wait for a download.
@@ -53,7 +53,7 @@ class ServerClient:
     @contextmanager
     def _request(self, method: str, path: str, body: object = None) -> Iterator[httpx2.Response]:
         try:
-            with self._client.stream(method, self._url + path, json=body) as response:
+            with self._client.stream(method, self.url + path, json=body) as response:
                 if response.status_code == httpx2.codes.UNAUTHORIZED:
                     # The server's first sentence has the cause, and the rest is about headers.
                     cause = json.loads(response.read())["error"]["message"].partition(". ")[0]
@@ -65,10 +65,10 @@ class ServerClient:
                 yield response
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             raise CorralError(
-                f"Cannot reach {self._url}: {error}. Start `corral serve`, or pass --url."
+                f"Cannot reach {self.url}: {error}. Start `corral serve`, or pass --url."
             ) from error
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-            raise CorralError(f"{self._url} does not answer like Corral. Check --url.") from error
+            raise CorralError(f"{self.url} does not answer like Corral. Check --url.") from error
         except ValueError:
             raise CorralError(
                 "The request holds text that is not UTF-8, or a number that is too large."

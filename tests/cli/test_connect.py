@@ -33,8 +33,8 @@ def connect(server, tmp_path, monkeypatch, capsys):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
 
-    def run(*arguments):
-        options = ["--url", f"{server.url}/v1/", "--api-key", KEY]
+    def run(*arguments, url=f"{server.url}/v1/"):
+        options = ["--url", url, "--api-key", KEY]
         monkeypatch.setattr(sys, "argv", ["corral", "connect", *arguments, *options])
         with pytest.raises(SystemExit) as stopped:
             main()
@@ -64,6 +64,11 @@ def test_it_prints_the_default_models_settings_and_writes_nothing(
     assert "CORRAL_API_KEY" in settings and KEY not in settings + advice
     assert "warning" not in advice
     assert not list(tmp_path.iterdir())
+
+
+def test_an_address_with_no_scheme_gets_one_in_the_settings(connect, server):
+    _, settings, _ = connect("claude", url=server.url.removeprefix("http://"))
+    assert json.loads(settings)["env"]["ANTHROPIC_BASE_URL"] == server.url
 
 
 def test_a_short_context_is_the_real_one_and_comes_with_the_setting_to_raise(connect):
