@@ -1,5 +1,6 @@
-"""Options that several commands share, and the client that those for a server lead to."""
+"""What several commands share: options, the client for a running server, and signals."""
 
+import signal
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -35,3 +36,10 @@ def open_server(url: str, api_key: str | None) -> "closing[ServerClient]":
     from app.cli.remote import ServerClient
 
     return closing(ServerClient(url, api_key))
+
+
+def interrupt_on_sigterm() -> None:
+    """Treat SIGTERM as Ctrl-C, so that a command stops what it has started and cleans up."""
+    # A script's background job starts with SIGINT ignored, and could then be stopped by neither.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))

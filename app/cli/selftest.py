@@ -1,13 +1,12 @@
 """`corral selftest`: runs the checks in `app.selftest`, and prints their report."""
 
 import asyncio
-import signal
 from typing import Annotated
 
 import msgspec
 import typer
 
-from app.cli.options import ConfigOption
+from app.cli.options import ConfigOption, interrupt_on_sigterm
 
 
 def selftest(
@@ -22,10 +21,7 @@ def selftest(
     from app.config.load import load_settings
     from app.selftest.run import run_selftest
 
-    # Treat SIGTERM as Ctrl-C, so that the server is stopped and its folder is removed. A shell's
-    # background job starts with SIGINT ignored, and could then be stopped by neither.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    interrupt_on_sigterm()
     report = asyncio.run(run_selftest(load_settings(config).pool, device, _announce))
     typer.echo(msgspec.json.format(msgspec.json.encode(report)) if as_json else report.text())
     if not report.passed:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import asyncio
 import json
 import math
-import signal
 import time
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
 
-from app.cli.options import ConfigOption
+from app.cli.options import ConfigOption, interrupt_on_sigterm
 from app.cli.tables import print_table
 from app.core.errors import ConfigError
 
@@ -66,8 +65,7 @@ def tune(
         typer.echo(f"[{minute}:{second:02}] {text}", err=True)
 
     tuner = Tuner(settings, name, fetch_sources(settings.models[name], hub.fetch), tunings, say)
-    # Treat SIGTERM as Ctrl-C, so that the worker is stopped and what is known is stored.
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    interrupt_on_sigterm()
     try:
         asyncio.run(tuner.run(minutes))
     finally:

@@ -37,7 +37,7 @@ def corral(tiny_model, tmp_path, monkeypatch):
     )
     monkeypatch.setattr(quiet, "cpu_share", lambda _: 1.0)
     monkeypatch.setattr(run, "Workers", lambda *_: card)
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)}
 
     def invoke(*arguments):
         card.saved = {}
@@ -45,11 +45,14 @@ def corral(tiny_model, tmp_path, monkeypatch):
 
     invoke.card, invoke.folder = card, tmp_path / "state"
     yield invoke
-    signal.signal(signal.SIGTERM, handler)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 def test_an_interrupted_run_keeps_what_it_knows_and_the_next_goes_on(corral):
     card = corral.card
+    # As in a script's background job.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     card.fault = lambda each: each.micro_batch_size == 256 and signal.raise_signal(signal.SIGTERM)
     first = corral("tune", "c", "--json")
     result = json.loads(first.stdout)
