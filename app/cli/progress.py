@@ -9,6 +9,7 @@ from typing import Any
 
 from app.config.settings import HubSettings
 from app.core.loading import ModelFiles
+from app.hub.messages import Converting, DownloadProgress, Progress, Reporter
 from app.hub.store import Hub
 
 OnProgress = Callable[[int, int], None]
@@ -23,18 +24,19 @@ class ProgressHub(Hub):
         self._say = say
         self._display = ProgressBars() if bars else partial(progress_lines, say)
 
-    def fetch(
-        self, source: str, *, progress: OnProgress | None = None, **options: Any
-    ) -> ModelFiles:
-        options.setdefault("converting", lambda: self._say(f"Converting {source} to GGUF"))
+    def fetch(self, source: str, *, report: Reporter | None = None, **options: Any) -> ModelFiles:
         with self._display(source) as show:
 
-            def report(done: int, total: int) -> None:
-                show(done, total)
-                if progress:
-                    progress(done, total)
+            def show_and_report(event: Progress) -> None:
+                match event:
+                    case DownloadProgress(done, total):
+                        show(done, total)
+                    case Converting():
+                        self._say(f"Converting {source} to GGUF")
+                if report:
+                    report(event)
 
-            files = super().fetch(source, progress=report, **options)
+            files = super().fetch(source, report=show_and_report, **options)
         self.found_any = True
         return files
 

@@ -8,7 +8,7 @@ import ipaddress
 import logging
 import threading
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from app.control.catalog import Catalog, hub_sources
 from app.core.errors import ConfigError, ForbiddenError, InvalidRequestError, SourceError
 from app.core.loading import ModelFiles
 from app.hub.local import locate
+from app.hub.messages import DownloadProgress, Progress, Waiting
 from app.hub.sources import HubSource, parse_hub
 from app.hub.store import Hub
 from app.pool.pool import Pool
@@ -41,6 +42,14 @@ class PullProgress:
     total: int = 0
     # With the status "waiting", the pause that the Hub has asked for.
     wait_seconds: float = 0
+
+    def after(self, event: Progress) -> "PullProgress":
+        match event:
+            case DownloadProgress(done, total):
+                return PullProgress(self.model, "downloading", done, total)
+            case Waiting(seconds):
+                return PullProgress(self.model, "waiting", wait_seconds=seconds)
+        return PullProgress(self.model, "converting", self.total, self.total)
 
 
 class Pulls:
@@ -160,23 +169,25 @@ class Pulls:
         yield PullProgress(model, "success", last.total, last.total)
 
     async def _download(self, source: HubSource) -> AsyncGenerator[PullProgress, None]:
-        latest: PullProgress | None = None
-        sent = latest
+        latest = sent = PullProgress(str(source), "starting")
 
-        def report(progress: PullProgress) -> None:
+        def report(event: Progress) -> None:
             nonlocal latest
-            latest = progress
+            latest = latest.after(event)
 
         before = await self._cached_files(source)
         # A download can take hours, and requests need the event loop's few threads.
         thread, cancelled = ThreadPoolExecutor(1, "pull"), threading.Event()
-        loop = asyncio.get_running_loop()
-        fetch = loop.run_in_executor(thread, self._fetch, source, report, cancelled)
+        fetch = asyncio.wrap_future(
+            thread.submit(
+                self._hub.fetch, source.uri, report=report, cancelled=cancelled, refresh=True
+            )
+        )
         try:
             # The download may end while a slow reader still holds up an earlier report.
             while not fetch.done() or latest != sent:
                 await asyncio.wait([fetch], timeout=_PROGRESS_SECONDS)
-                if latest and latest != sent:
+                if latest != sent:
                     yield (sent := latest)
             fetch.result()
         finally:
@@ -200,25 +211,6 @@ class Pulls:
         ]
         return await asyncio.to_thread(
             lambda: {use: locate(use[1], self._hub.cache) for use in uses}
-        )
-
-    def _fetch(
-        self, source: HubSource, report: Callable[[PullProgress], None], cancelled: threading.Event
-    ) -> None:
-        model, size = str(source), 0
-
-        def downloading(done: int, total: int) -> None:
-            nonlocal size
-            size = total
-            report(PullProgress(model, "downloading", done, total))
-
-        self._hub.fetch(
-            source.uri,
-            progress=downloading,
-            converting=lambda: report(PullProgress(model, "converting", size, size)),
-            waiting=lambda seconds: report(PullProgress(model, "waiting", wait_seconds=seconds)),
-            cancelled=cancelled,
-            refresh=True,
         )
 
     async def _serve(self, source: HubSource) -> str:

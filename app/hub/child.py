@@ -17,14 +17,7 @@ from app.config.settings import HubSettings
 from app.core.errors import SourceError, UnloadableError
 from app.hub import selection
 from app.hub.cache import Cache
-from app.hub.messages import (
-    DownloadProgress,
-    Fetched,
-    FetchEvent,
-    FetchFailed,
-    FetchRequest,
-    Waiting,
-)
+from app.hub.messages import DownloadProgress, Fetched, FetchEvent, FetchFailed, FetchRequest
 from app.hub.preview import preview
 from app.hub.remote import open_repository, safetensors_of
 from app.hub.sources import HubSource, parse
@@ -68,7 +61,7 @@ def _serve(request: FetchRequest, report: _Reporter) -> Fetched:
         from app.hub.pull import pull
 
         return Fetched(pull(request.source, settings, report, refresh=request.refresh))
-    repository = open_repository(source, settings, lambda wait: report(Waiting(wait)))
+    repository = open_repository(source, settings, report)
     names = list(repository.files)
     selector = source.selector or Cache(settings).repo(source).default(names, source.revision)
     if request.goal == "look_up":

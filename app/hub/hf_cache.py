@@ -5,7 +5,7 @@ were downloaded at each commit, usually as links to `blobs/CHECKSUM`. `refs/BRAN
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -50,9 +50,7 @@ class CachedRepository:
             for model in selection.models(names)
         }
 
-    def download(
-        self, targets: Mapping[str, Path], _progress: Callable[[int, int], None] | None = None
-    ) -> None:
+    def download(self, targets: Mapping[str, Path], _progress: object = None) -> None:
         for name, path in targets.items():
             if not path.exists():
                 link(self.paths[name], path)

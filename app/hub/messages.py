@@ -1,5 +1,6 @@
 """The messages between `Hub` and its child process. Each is one line of JSON."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
@@ -66,4 +67,6 @@ class FetchFailed(Struct, frozen=True, tag=True):
     is_unloadable: bool = False
 
 
-FetchEvent = DownloadProgress | Waiting | Converting | Fetched | FetchFailed
+Progress = DownloadProgress | Waiting | Converting
+Reporter = Callable[[Progress], None]
+FetchEvent = Progress | Fetched | FetchFailed

@@ -20,11 +20,9 @@ from app.hub.convert.upstream.installation import Installation
 from app.hub.convert.upstream.staging import CARD
 from app.hub.facts import checkpoint_facts
 from app.hub.local import folder_state, locate
-from app.hub.messages import Converting, DownloadProgress, FetchEvent, Waiting
+from app.hub.messages import Converting, Reporter
 from app.hub.remote import AnyRepository, Repository, open_repository, safetensors_of
 from app.hub.sources import HubSource, LocalSource, list_folder, parse
-
-Reporter = Callable[[FetchEvent], None]
 
 
 def pull(text: str, settings: HubSettings, report: Reporter, *, refresh: bool) -> ModelFiles:
@@ -42,7 +40,7 @@ def pull(text: str, settings: HubSettings, report: Reporter, *, refresh: bool) -
                 if isinstance(source, HubSource):
                     # Only the Hub itself can say that a cached model has a successor.
                     opening = Repository if files else open_repository
-                    repository = opening(source, settings, lambda wait: report(Waiting(wait)))
+                    repository = opening(source, settings, report)
                     entry = job.with_configs(job.from_hub(repository), repository)
                     job.vet(entry, always=refresh)
                 else:
@@ -79,7 +77,7 @@ class _Fetch:
         model = self._targets(repository, chosen.parts)
         projector = self._targets(repository, [chosen.projector] if chosen.projector else [])
         head = self._targets(repository, [chosen.head] if chosen.head else [])
-        repository.download(model | projector | head, self._progress)
+        repository.download(model | projector | head, self.report)
         return self._entry(
             repository.name,
             repository.commit,
@@ -122,8 +120,8 @@ class _Fetch:
         files = [*weights, *metadata]
         originals = self.repo.folder / f"{_content(repository, files)}-originals"
 
-        def get(names: Sequence[str], progress: Callable[[int, int], None] | None = None) -> None:
-            repository.download({name: originals / name for name in names}, progress)
+        def get(names: Sequence[str], report: Reporter | None = None) -> None:
+            repository.download({name: originals / name for name in names}, report)
 
         try:
             # The small files come first, so that a refusal costs no large download.
@@ -136,7 +134,7 @@ class _Fetch:
             def get_the_rest() -> None:
                 get(extra_files)
                 conversion.dry_run()
-                get(weights, self._progress)
+                get(weights, self.report)
 
             # An edit of the card is no reason to download the weights again.
             content = _content(repository, [n for n in (*files, *extra_files) if n != CARD])
@@ -180,9 +178,6 @@ class _Fetch:
     def _targets(self, repository: AnyRepository, names: Sequence[str]) -> dict[str, Path]:
         folder = self.repo.folder / _content(repository, names)
         return {name: folder / Path(name).name for name in names}
-
-    def _progress(self, done: int, total: int) -> None:
-        self.report(DownloadProgress(done, total))
 
     def _entry(
         self,

@@ -29,6 +29,7 @@ from app.hub import hf_cache, selection
 from app.hub.cache import partial_path, publish, require_space, size_of
 from app.hub.facts import refuse_audio
 from app.hub.gguf_header import pass_header
+from app.hub.messages import DownloadProgress, Reporter, Waiting
 from app.hub.sources import HubSource
 
 T = TypeVar("T")
@@ -52,10 +53,8 @@ _BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 class Repository:
     """Lists a repository's files at one commit when it is constructed, and downloads them."""
 
-    def __init__(
-        self, source: HubSource, settings: HubSettings, waiting: Callable[[float], None]
-    ) -> None:
-        """`waiting` is told the seconds of each wait that the Hub asks for."""
+    def __init__(self, source: HubSource, settings: HubSettings, waiting: Reporter) -> None:
+        """`waiting` is told of each wait that the Hub asks for."""
         self._source = source
         self._waiting = waiting
         token = settings.token.get_secret_value() if settings.token else None
@@ -80,9 +79,7 @@ class Repository:
                 if isinstance(item, RepoFile) and _stays_inside(item.path)
             }
 
-    def download(
-        self, targets: Mapping[str, Path], progress: Callable[[int, int], None] | None = None
-    ) -> None:
+    def download(self, targets: Mapping[str, Path], progress: Reporter | None = None) -> None:
         """Download each named file to its path, resuming any earlier attempt."""
         wanted = {path: self.files[name] for name, path in targets.items()}
         total = sum(file.size for file in wanted.values())
@@ -97,7 +94,7 @@ class Repository:
 
         def report() -> None:
             if progress is not None:
-                progress(done(), total)
+                progress(DownloadProgress(done(), total))
 
         report()
         while missing:
@@ -224,7 +221,7 @@ class Repository:
                 f"The Hub asks for a wait of {seconds / 60:,.0f} minutes before it sends "
                 f"{self._source.repository}. Try again then, or {_TOKEN_HELP} for a higher limit."
             )
-        self._waiting(seconds)
+        self._waiting(Waiting(seconds))
 
     def _explain(self, error: Exception) -> str:
         name, endpoint = self._source.repository, self._api.endpoint
@@ -259,9 +256,7 @@ class Repository:
 AnyRepository = Repository | hf_cache.CachedRepository
 
 
-def open_repository(
-    source: HubSource, settings: HubSettings, waiting: Callable[[float], None]
-) -> AnyRepository:
+def open_repository(source: HubSource, settings: HubSettings, waiting: Reporter) -> AnyRepository:
     """Hugging Face's own cache answers for the Hub, if it can and the Hub may not or does not."""
     cached = hf_cache.find(source.repository, source.selector, source.revision)
     if cached and settings.offline:

@@ -31,12 +31,11 @@ from app.hub.facts import ModelFacts, checkpoint_facts, read_facts
 from app.hub.holds import Holds, is_held
 from app.hub.local import locate
 from app.hub.messages import (
-    Converting,
-    DownloadProgress,
     Fetched,
     FetchEvent,
     FetchFailed,
     FetchRequest,
+    Reporter,
     Variant,
     Waiting,
 )
@@ -70,9 +69,7 @@ class Hub:
         self,
         source: str,
         *,
-        progress: Callable[[int, int], None] | None = None,
-        converting: Callable[[], None] | None = None,
-        waiting: Callable[[float], None] | None = None,
+        report: Reporter | None = None,
         cancelled: threading.Event | None = None,
         refresh: bool = False,
     ) -> ModelFiles:
@@ -87,8 +84,7 @@ class Hub:
             return files
         cancelled = cancelled or threading.Event()
         try:
-            request = self._request(source, refresh)
-            files = _fetch_in_child(request, cancelled, progress, converting, waiting).files
+            files = _fetch_in_child(self._request(source, refresh), cancelled, report).files
             assert files
             return files
         except SourceError as error:
@@ -231,11 +227,7 @@ class Hub:
 
 
 def _fetch_in_child(
-    request: FetchRequest,
-    cancelled: threading.Event,
-    progress: Callable[[int, int], None] | None = None,
-    converting: Callable[[], None] | None = None,
-    waiting: Callable[[float], None] | None = None,
+    request: FetchRequest, cancelled: threading.Event, report: Reporter | None = None
 ) -> Fetched:
     """The request goes through a pipe, because it holds the token."""
     with subprocess.Popen(
@@ -253,23 +245,20 @@ def _fetch_in_child(
         try:
             child.stdin.write(msgspec.json.encode(request) + b"\n")
             for line in _lines(child.stdout, cancelled):
-                match msgspec.json.decode(line, type=FetchEvent):
-                    case DownloadProgress(done, total) if progress:
-                        progress(done, total)
+                event: FetchEvent = msgspec.json.decode(line, type=FetchEvent)
+                match event:
+                    case Fetched():
+                        return event
+                    case FetchFailed(message, is_unloadable):
+                        raise (UnloadableError if is_unloadable else SourceError)(message)
                     case Waiting(seconds):
                         logger.warning(
                             "The Hub asks for a wait of %.0f s. Fetching %s goes on after it.",
                             seconds,
                             request.source,
                         )
-                        if waiting:
-                            waiting(seconds)
-                    case Converting() if converting:
-                        converting()
-                    case Fetched() as fetched:
-                        return fetched
-                    case FetchFailed(message, is_unloadable):
-                        raise (UnloadableError if is_unloadable else SourceError)(message)
+                if report:
+                    report(event)
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGKILL)

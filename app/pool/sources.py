@@ -14,6 +14,7 @@ from app.config.model import ModelSettings
 from app.core.errors import SourceError
 from app.core.loading import ModelFiles
 from app.hub import integrity, selection
+from app.hub.messages import DownloadProgress, Progress, Waiting
 from app.hub.store import Hub
 
 
@@ -84,14 +85,13 @@ class Fetcher:
             return self._fetched
         fraction, cancelled = 0.0, threading.Event()
 
-        def report(done: int, total: int) -> None:
+        def report(event: Progress) -> None:
             nonlocal fraction
-            fraction, self.waits_for_hub = done / total if total else 0.0, False
+            self.waits_for_hub = isinstance(event, Waiting)
+            if isinstance(event, DownloadProgress):
+                fraction = event.done / event.total if event.total else 0.0
 
-        def wait(_seconds: float) -> None:
-            self.waits_for_hub = True
-
-        fetch = partial(self._hub.fetch, progress=report, waiting=wait, cancelled=cancelled)
+        fetch = partial(self._hub.fetch, report=report, cancelled=cancelled)
         # A download can take hours, and requests need the event loop's few threads.
         loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "fetch")
         try:

@@ -2,20 +2,21 @@ import threading
 
 from app.cli.progress import ProgressBars, ProgressHub
 from app.config.settings import HubSettings
+from app.hub.messages import Converting, DownloadProgress
 from app.hub.store import Hub
 
 
 def test_outside_a_terminal_each_tenth_is_a_line(monkeypatch):
-    def download(self, source, *, progress, converting):
+    def download(self, source, *, report):
         for done in (0, 1, 2, 50, 51, 100):
-            progress(done * 10**6, 10**8)
-        converting()
+            report(DownloadProgress(done * 10**6, 10**8))
+        report(Converting())
 
     monkeypatch.setattr(Hub, "fetch", download)
     lines, seen = [], []
     hub = ProgressHub(HubSettings(), lines.append, bars=False)
-    hub.fetch("a/b", progress=lambda done, _: seen.append(done))
-    assert len(seen) == 6
+    hub.fetch("a/b", report=seen.append)
+    assert len(seen) == 7
     assert lines == [
         *(f"Downloading a/b: {percent}% of 100 MB" for percent in (0, 50, 100)),
         "Converting a/b to GGUF",

@@ -12,6 +12,7 @@ import pytest
 
 from app.config.settings import HubSettings
 from app.core.errors import SourceError
+from app.hub.messages import DownloadProgress
 from app.hub.sources import parse
 from app.hub.store import Hub
 from tests.control.conftest import Live
@@ -136,10 +137,10 @@ async def test_a_cancelled_pull_adds_nothing_and_the_next_resumes(live, remote, 
 async def test_a_slow_reader_is_told_that_the_download_is_whole(live, models, monkeypatch):
     thread, may_end = ThreadPoolExecutor(1), threading.Event()
 
-    def fetch(_, source, *, progress, **options):
-        progress(1, 4)
+    def fetch(_, source, *, report, **options):
+        report(DownloadProgress(1, 4))
         may_end.wait(100)
-        progress(4, 4)
+        report(DownloadProgress(4, 4))
 
     await live.start(models=models)
     monkeypatch.setattr(Hub, "fetch", fetch)

@@ -45,7 +45,7 @@ def test_a_stalled_download_can_be_cancelled_and_then_resumed(hub, remote):
 
     remote.cut_after, remote.stall = None, False
     seen = []
-    files = hub.fetch("acme/m", progress=lambda done, total: seen.append((done, total)))
+    files = hub.fetch("acme/m", report=lambda event: seen.append((event.done, event.total)))
     assert Path(files.model).read_bytes() == WEIGHTS
     assert remote.downloads == [("m-Q4_0.gguf", 0), ("m-Q4_0.gguf", 400_000)]
     assert (seen[0], seen[-1]) == ((400_000, 1_000_000), (1_000_000, 1_000_000))

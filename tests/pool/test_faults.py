@@ -11,6 +11,7 @@ import pytest
 from app.core.errors import ModelLoadError, UnavailableError, WorkerError
 from app.core.jobs import Load
 from app.core.loading import ModelFiles
+from app.hub.messages import DownloadProgress
 from app.pool.placement.fit import DoesNotFitError
 from tests.pool.harness import HELLO, running, until
 
@@ -159,10 +160,10 @@ class SlowHub:
     def is_local(self, source):
         return "remote" not in source
 
-    def fetch(self, source, *, progress, waiting, cancelled):
+    def fetch(self, source, *, report, cancelled):
         self.fetches += 1
         if not self.is_local(source):
-            progress(1, 4)
+            report(DownloadProgress(1, 4))
             while not (self.finished or cancelled.wait(0.005)):
                 if self.failure:
                     raise self.failure
