@@ -54,12 +54,7 @@ def pull(
     settings, hub = _open(config)
     for name in sources or settings.models:
         model = settings.models.get(name)
-        needed = (
-            (model.source, model.projector, model.draft_source)
-            if model
-            else expand(name, settings.models).values()
-        )
-        for source in filter(None, needed):
+        for source in model.sources() if model else expand(name, settings.models).values():
             files = _update(hub, source)
             for path in filter(None, (files.model, files.projector, files.head)):
                 typer.echo(path)

@@ -97,6 +97,10 @@ else:
 class ModelSettings(_LlamaSettings, _CorralSettings):  # type: ignore[misc, metaclass]
     """One model's configuration: Corral's own keys, and a key for each of `LlamaOptions`."""
 
+    def sources(self) -> list[str]:
+        """Its own source, and those of any projector and draft model that it names."""
+        return list(filter(None, (self.source, self.projector, self.draft_source)))
+
     def loads_like(self, other: "ModelSettings") -> bool:
         """Whether a worker that was loaded with one of the two can serve the other."""
         return self.model_dump(exclude=_FRONT_KEYS) == other.model_dump(exclude=_FRONT_KEYS)

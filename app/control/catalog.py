@@ -172,9 +172,5 @@ class Catalog:
         return spellings
 
 
-def named_sources(model: ModelSettings) -> list[str]:
-    return list(filter(None, (model.source, model.projector, model.draft_source)))
-
-
 def hub_sources(model: ModelSettings) -> list[HubSource]:
-    return list(filter(None, map(parse_hub, named_sources(model))))
+    return list(filter(None, map(parse_hub, model.sources())))

@@ -11,7 +11,7 @@ from app.chat.templates.sandbox import check_syntax
 from app.config.files import read_text
 from app.config.model import ModelSettings
 from app.config.settings import Settings, without_restart
-from app.control.catalog import Catalog, Changes, named_sources
+from app.control.catalog import Catalog, Changes
 from app.core.errors import ConfigError, InvalidRequestError, ModelLoadError, SourceError
 from app.hub.sources import parse
 from app.hub.store import Hub
@@ -118,7 +118,7 @@ class Reloader:
         """A model that works is given up only for files that are there, and can be loaded."""
         for name, model in settings.models.items():
             old = self._catalog.models.get(name, model)
-            new = [each for each in named_sources(model) if each not in named_sources(old)]
+            new = [each for each in model.sources() if each not in old.sources()]
             if not new:
                 continue
             try:
@@ -152,10 +152,8 @@ def _changed_settings(old: Settings, new: Settings) -> list[str]:
 def _require_files(name: str, model: ModelSettings) -> None:
     """A mistyped path or template must not cost a model that works."""
     try:
-        for source in named_sources(model):
+        for source in (*model.sources(), *(str(each.path) for each in model.adapters.values())):
             parse(source)
-        for adapter in model.adapters.values():
-            parse(str(adapter.path))
         file = model.chat_template_file
         if source := read_text(file) if file else model.chat_template or "":
             check_syntax(source)

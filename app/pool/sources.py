@@ -117,5 +117,4 @@ class Fetcher:
         return await asyncio.to_thread(self._hub.fetch, self._model.source)
 
     def _is_local(self) -> bool:
-        named = (self._model.source, self._model.projector, self._model.draft_source)
-        return all(map(self._hub.is_local, filter(None, named)))
+        return all(map(self._hub.is_local, self._model.sources()))
