@@ -9,12 +9,11 @@ from app import __version__
 from app.cli.bench import bench
 from app.cli.chat import chat
 from app.cli.connect import connect
-from app.cli.control import load, reload, unload
+from app.cli.control import load, ps, reload, unload
 from app.cli.devices import devices
 from app.cli.keys import keys, usage
 from app.cli.models import list_models, pull, remove
 from app.cli.plan import plan
-from app.cli.ps import ps
 from app.cli.selftest import selftest
 from app.cli.serve import serve
 from app.cli.service import service

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from app.cli.options import ConfigOption, open_server
+from app.cli.options import KEY_VARIABLES, ConfigOption, open_server
 from app.cli.tables import print_table
 from app.core.errors import ConfigError, SourceError, UnloadableError
 
@@ -24,11 +24,7 @@ UrlOption = Annotated[
 ]
 AdminKeyOption = Annotated[
     str | None,
-    typer.Option(
-        "--api-key",
-        envvar=["CORRAL_ADMIN_KEY", "CORRAL_API_KEY"],
-        help="With --url, the server's admin key.",
-    ),
+    typer.Option("--api-key", envvar=KEY_VARIABLES, help="With --url, the server's admin key."),
 ]
 
 

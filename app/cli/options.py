@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 # The first that is set wins.
-_KEY_VARIABLES = ["CORRAL_ADMIN_KEY", "CORRAL_API_KEY"]
+KEY_VARIABLES = ["CORRAL_ADMIN_KEY", "CORRAL_API_KEY"]
 
 ConfigOption = Annotated[
     Path | None,
@@ -24,11 +24,11 @@ ServerUrlOption = Annotated[
     str, typer.Option("--url", envvar="CORRAL_URL", help="The address of a running server.")
 ]
 ApiKeyOption = Annotated[
-    str | None, typer.Option("--api-key", envvar=_KEY_VARIABLES, help="The server's API key.")
+    str | None, typer.Option("--api-key", envvar=KEY_VARIABLES, help="The server's API key.")
 ]
 # For the commands that send prompts, which need no more than a user's rights.
 UserKeyOption = Annotated[
-    str | None, typer.Option("--api-key", envvar=_KEY_VARIABLES[::-1], help="The server's API key.")
+    str | None, typer.Option("--api-key", envvar=KEY_VARIABLES[::-1], help="The server's API key.")
 ]
 
 

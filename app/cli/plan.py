@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -12,13 +14,10 @@ import typer
 from app.cli.options import ConfigOption
 from app.cli.tables import print_table
 from app.core.devices import bytes_by_device, format_size
-from app.core.errors import ModelLoadError
 
 if TYPE_CHECKING:
-    from app.cli.previews import Previews
-    from app.config.settings import Settings
     from app.hub.messages import Variant
-    from app.pool.planning.placer import Placement, Placer
+    from app.pool.planning.placer import Placement
     from app.pool.planning.pool_plan import PlannedModel
 
 
@@ -35,7 +34,7 @@ def plan(
 
     For a Hub repository, it reads only the headers, and lists each quantisation.
     """
-    from app.cli.previews import conversion_advice, previewing
+    from app.cli.previews import Previews, conversion_advice
     from app.config.load import load_settings
     from app.hub.sources import expand
     from app.pool.hardware.devices import Devices
@@ -52,7 +51,8 @@ def plan(
     settings = load_settings(config, {"models": tables})
     tunings = Tunings(state_folder(settings.server))
     placer = TunedPlacer(Devices(settings.pool), settings.pool, tunings)
-    with previewing(settings.hub) as previews:
+    with TemporaryDirectory(prefix="corral-") as folder:
+        previews = Previews(settings.hub, placer, Path(folder))
         variants = previews.variants(source) if source and not is_configured else []
         if variants and variants[0].checkpoint:
             record = {"id": variants[0].source, "size": variants[0].size}
@@ -61,14 +61,13 @@ def plan(
             return
         choices: dict[Variant, PlannedModel] = {}
         if source and variants:
-            model = settings.models[source]
-            choices = asyncio.run(previews.compare(placer, model, variants))
+            choices = asyncio.run(previews.compare(settings.models[source], variants))
             default = next((each for each in variants if each.is_default), None)
             entries = {source: choices[default]} if default else {}
+        elif source:
+            entries = asyncio.run(previews.plan_each({n: settings.models[n] for n in tables}))
         else:
-            entries = asyncio.run(
-                _plan(placer, settings, previews, list(tables) if source else None)
-            )
+            entries = asyncio.run(previews.plan_together(settings))
     room = placer.room({})
     if as_json:
         models = [_record(name, entry) for name, entry in entries.items()]
@@ -87,25 +86,6 @@ def plan(
             _summarise(entries, room)
     if not all(entry.placement for entry in entries.values()):
         raise typer.Exit(1)
-
-
-async def _plan(
-    placer: Placer, settings: Settings, previews: Previews, alone: list[str] | None
-) -> dict[str, PlannedModel]:
-    """Plan each of the models in `alone` on an empty machine, or else the whole pool together."""
-    from app.pool.planning.pool_plan import PlannedModel, plan_pool
-    from app.pool.sources import fetch_sources
-
-    sources, entries = {}, {}
-    if alone is not None:
-        return {name: await previews.plan(placer, settings.models[name]) for name in alone}
-    for name, model in settings.models.items():
-        try:
-            sources[name] = fetch_sources(model, previews.fetch)
-        except ModelLoadError as error:
-            entries[name] = PlannedModel(None, False, error.message)
-    entries = await plan_pool(placer, settings.models, sources, settings.pool.max_models) | entries
-    return {name: previews.tidied(entry) for name, entry in entries.items()}
 
 
 def _print_choices(choices: dict[Variant, PlannedModel]) -> None:

@@ -1,10 +1,8 @@
 """Plans models that have yet to be downloaded, from their headers."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import typer
 from rich.console import Console
@@ -13,20 +11,21 @@ from rich.progress import track
 
 from app.cli.progress import command_hub
 from app.config.model import ModelSettings
-from app.config.settings import HubSettings
+from app.config.settings import HubSettings, Settings
 from app.core.errors import ModelLoadError, SourceError
 from app.core.loading import ModelFiles
 from app.hub.messages import Variant
 from app.hub.sources import HubSource, parse
 from app.pool.planning.placer import Placer
-from app.pool.planning.pool_plan import PlannedModel
+from app.pool.planning.pool_plan import PlannedModel, plan_pool
 from app.pool.sources import fetch_sources
 
 
 class Previews:
-    """Gives a plan the files that are on disk, and stand-ins for those that are only on the Hub."""
+    """Plans with the files that are on disk, and stand-ins for those that are only on the Hub."""
 
-    def __init__(self, settings: HubSettings, folder: Path) -> None:
+    def __init__(self, settings: HubSettings, placer: Placer, folder: Path) -> None:
+        self._placer = placer
         self._hub = command_hub(settings)
         self._folder = folder
         self._variants: dict[str, Variant] = {}
@@ -53,7 +52,7 @@ class Previews:
         return variants
 
     async def compare(
-        self, placer: Placer, model: ModelSettings, variants: list[Variant]
+        self, model: ModelSettings, variants: list[Variant]
     ) -> dict[Variant, PlannedModel]:
         """Plan each variant alone. One that cannot be loaded does not keep the others from it."""
         plans, console = {}, Console(stderr=True)
@@ -63,21 +62,33 @@ class Previews:
             is_cached = variant.is_default and self._hub.is_local(model.source)
             own = model if is_cached else model.model_copy(update={"source": _uri(variant)})
             try:
-                plans[variant] = await self.plan(placer, own)
+                plans[variant] = await self._plan_alone(own)
             except ModelLoadError as error:
                 plans[variant] = PlannedModel(None, False, error.message)
         return plans
 
-    async def plan(self, placer: Placer, model: ModelSettings) -> PlannedModel:
-        """Plan a model on an empty machine."""
-        found = fetch_sources(model, self.fetch)
+    async def plan_each(self, models: Mapping[str, ModelSettings]) -> dict[str, PlannedModel]:
+        return {name: await self._plan_alone(model) for name, model in models.items()}
+
+    async def plan_together(self, settings: Settings) -> dict[str, PlannedModel]:
+        sources, absent = {}, {}
+        for name, model in settings.models.items():
+            try:
+                sources[name] = fetch_sources(model, self._fetch)
+            except ModelLoadError as error:
+                absent[name] = PlannedModel(None, False, error.message)
+        planned = await plan_pool(self._placer, settings.models, sources, settings.pool.max_models)
+        return {name: self._tidied(entry) for name, entry in (planned | absent).items()}
+
+    async def _plan_alone(self, model: ModelSettings) -> PlannedModel:
+        found = fetch_sources(model, self._fetch)
         try:
-            placement = await placer.plan(found.files, model, held={}, draft=found.draft)
+            placement = await self._placer.plan(found.files, model, held={}, draft=found.draft)
         except ModelLoadError as error:
             raise ModelLoadError(self._tidy(error.message)) from None
-        return self.tidied(PlannedModel(placement, True, "It is planned alone."))
+        return self._tidied(PlannedModel(placement, True, "It is planned alone."))
 
-    def fetch(self, source: str) -> ModelFiles:
+    def _fetch(self, source: str) -> ModelFiles:
         if not isinstance(parse(source), HubSource) or self._hub.is_local(source):
             return self._hub.fetch(source)
         if source not in self._variants:
@@ -86,7 +97,7 @@ class Previews:
             raise SourceError(variant.error or conversion_advice(variant))
         return variant.files
 
-    def tidied(self, entry: PlannedModel) -> PlannedModel:
+    def _tidied(self, entry: PlannedModel) -> PlannedModel:
         if placement := entry.placement:
             reasons = {choice: self._tidy(reason) for choice, reason in placement.reasons.items()}
             warnings = tuple(map(self._tidy, placement.warnings))
@@ -96,12 +107,6 @@ class Previews:
     def _tidy(self, sentence: str) -> str:
         """Name a stand-in by its place in the repository."""
         return sentence.replace(f"{self._folder}/", "")
-
-
-@contextmanager
-def previewing(settings: HubSettings) -> Iterator[Previews]:
-    with TemporaryDirectory(prefix="corral-") as folder:
-        yield Previews(settings, Path(folder))
 
 
 def _uri(variant: Variant) -> str:

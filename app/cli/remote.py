@@ -7,7 +7,7 @@ from typing import Any
 
 import httpx2
 
-from app.core.errors import CorralError, ForbiddenError, UnauthorizedError
+from app.core.errors import CorralError
 
 _CONNECT_SECONDS = 5
 _KEY_ADVICE = (
@@ -57,11 +57,9 @@ class ServerClient:
                 if response.status_code == httpx2.codes.UNAUTHORIZED:
                     # The server's first sentence has the cause, and the rest is about headers.
                     cause = json.loads(response.read())["error"]["message"].partition(". ")[0]
-                    raise UnauthorizedError(f"{cause.rstrip('.')}. {_KEY_ADVICE}")
+                    raise CorralError(f"{cause.rstrip('.')}. {_KEY_ADVICE}")
                 if not response.is_success:
-                    is_forbidden = response.status_code == httpx2.codes.FORBIDDEN
-                    kind = ForbiddenError if is_forbidden else CorralError
-                    raise kind(json.loads(response.read())["error"]["message"])
+                    raise CorralError(json.loads(response.read())["error"]["message"])
                 yield response
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             raise CorralError(

@@ -34,11 +34,8 @@ _EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
 }
 
 
-def run(settings: Settings, source: SettingsSource | None = None) -> bool:
-    """Serve until a signal comes.
-
-    Return False if the server stopped because no model was usable.
-    """
+def run(settings: Settings, source: SettingsSource) -> bool:
+    """Serve until a signal comes. Return False if it stopped because no model was usable."""
     options = settings.server
     interactive = sys.stderr.isatty() and options.log_format == "text"
     hub = ProgressHub(settings.hub, logger.info, bars=interactive)
