@@ -53,8 +53,7 @@ class CacheEntry(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def source(self) -> str:
-        revision = "" if self.revision == DEFAULT_REVISION else f"@{self.revision}"
-        return f"{self.origin}:{self.variant}{revision}"
+        return str(HubSource(self.origin, self.variant, self.revision))
 
     def matches(self, selector: str, revision: str) -> bool:
         return selector.casefold() in self.selectors and revision in (self.revision, self.commit)

@@ -34,7 +34,8 @@ def locate(source: HubSource | LocalSource, cache: Cache) -> ModelFiles | None:
         files = _files(path, chosen, selection.Listing(names))
         return _filled(files, _around(path / chosen.parts[0]))
     converted = cache.repo(source).find(source.selector, folder_state(path))
-    return converted and replace(converted, configs=_paths(path, config_files(names)))
+    configs = tuple(str(path / name) for name in config_files(names))
+    return converted and replace(converted, configs=configs)
 
 
 def folder_state(folder: Path) -> str:
@@ -102,7 +103,3 @@ def _filled(files: ModelFiles, others: ModelFiles) -> ModelFiles:
         head=files.head or others.head,
         configs=files.configs or others.configs,
     )
-
-
-def _paths(folder: Path, names: list[str]) -> tuple[str, ...]:
-    return tuple(str(folder / name) for name in names)

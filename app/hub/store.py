@@ -176,11 +176,6 @@ class Hub:
         """
         # This raises if the list could not be brought up to date afterwards.
         self.pulled.sources()
-        removed = self._remove(source)
-        self.pulled.forget_deleted()
-        return removed
-
-    def _remove(self, source: str) -> list[str]:
         try:
             parsed = self._parse_cached(source)
             repo = self.cache.repo(parsed)
@@ -199,13 +194,14 @@ class Hub:
                     )
                 if is_all:
                     shutil.rmtree(repo.folder)
-                    return [entry.source for entry in entries] or [source]
-                if not removed:
+                elif removed:
+                    repo.keep([entry for entry in entries if entry not in removed])
+                else:
                     raise self._not_cached(source)
-                repo.keep([entry for entry in entries if entry not in removed])
         except OSError as error:
             raise SourceError(f"{source} could not be removed: {error}.") from error
-        return [entry.source for entry in removed]
+        self.pulled.forget_deleted()
+        return [entry.source for entry in removed] or [source]
 
     @property
     def is_offline(self) -> bool:

@@ -1,4 +1,4 @@
-"""BERT, as a sentence encoder or as a cross-encoder with one score."""
+"""BERT, as a sentence encoder or as a cross-encoder with one score, and any encoder's pooling."""
 
 from dataclasses import replace
 
@@ -13,7 +13,6 @@ from app.hub.convert.checkpoint import (
     UnverifiedError,
     require,
 )
-from app.hub.convert.sentences import sentence_pooling
 from app.hub.convert.tokenizer import WordPieces
 from app.hub.convert.writer import gguf_name
 
@@ -24,6 +23,13 @@ _TABLE_TYPES = {
     "position_embd.weight": Type.F32,
     "token_types.weight": Type.F32,
     "token_embd.weight": Type.F16,
+}
+_POOLING = {
+    "mean": gguf.PoolingType.MEAN,
+    "mean_tokens": gguf.PoolingType.MEAN,
+    "cls": gguf.PoolingType.CLS,
+    "cls_token": gguf.PoolingType.CLS,
+    "lasttoken": gguf.PoolingType.LAST,
 }
 
 
@@ -76,3 +82,24 @@ class Bert:
 def has_unigram_tokenizer(checkpoint: Checkpoint) -> bool:
     # Older files leave the model's type out, but only this kind lists its pieces with scores.
     return isinstance(checkpoint.read("tokenizer.json")["model"]["vocab"], list)
+
+
+def sentence_pooling(checkpoint: Checkpoint) -> gguf.PoolingType:
+    """That of sentence-transformers, or else the mean. Refuse any step that a GGUF would lack."""
+    pooling = gguf.PoolingType.MEAN
+    for module in checkpoint.read("modules.json", []):
+        kind = module["type"].rpartition(".")[2]
+        if kind == "Pooling":
+            pooling = _pooling_of(checkpoint.read(f"{module['path']}/config.json"))
+        elif kind not in ("Transformer", "Normalize"):
+            raise UnverifiedError(f"a sentence-transformers {kind} module")
+    return pooling
+
+
+def _pooling_of(config: Json) -> gguf.PoolingType:
+    prefix = "pooling_mode_"
+    flags = [key.removeprefix(prefix) for key, on in config.items() if prefix in key and on]
+    mode = str(config.get("pooling_mode") or " and ".join(flags))
+    if mode not in _POOLING:
+        raise UnverifiedError(f"{mode} pooling")
+    return _POOLING[mode]

@@ -30,6 +30,7 @@ class BuiltinConverter:
         return []
 
     def dry_run(self) -> None:
+        """Raise the errors that can be found before the weights are downloaded."""
         for network in filter(None, (self._model, self._projector)):
             network.describe(GGUFWriter(None, network.architecture))
 

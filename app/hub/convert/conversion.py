@@ -1,10 +1,9 @@
 """Chooses the converter and the quantisation for a checkpoint, and runs the conversion."""
 
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
 from urllib.parse import quote
 
 from app.core.children import module_command
@@ -24,22 +23,8 @@ _THROUGH_LLAMA_CPP = (
 )
 QUANTIZATIONS = (*FILE_TYPES, *_THROUGH_LLAMA_CPP)
 
-
-class Converter(Protocol):
-    """Writes one checkpoint's GGUFs. Only the two `write` methods read weights."""
-
-    is_encoder: bool
-    has_projector: bool
-
-    def extra_files(self, names: Sequence[str]) -> list[str]:
-        """Return the files that this converter reads besides the metadata and the weights."""
-
-    def dry_run(self) -> None:
-        """Raise the errors that can be found before the weights are downloaded."""
-
-    def write_model(self, path: Path, file_type: str) -> None: ...
-
-    def write_projector(self, path: Path) -> None: ...
+# Either writes one checkpoint's GGUFs. Only the two `write` methods read weights.
+Converter = BuiltinConverter | UpstreamConverter
 
 
 class Conversion:

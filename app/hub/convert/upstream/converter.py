@@ -12,9 +12,8 @@ from tempfile import TemporaryDirectory
 import gguf
 
 from app.hub.cache import require_space
-from app.hub.convert.bert import has_unigram_tokenizer
+from app.hub.convert.bert import has_unigram_tokenizer, sentence_pooling
 from app.hub.convert.checkpoint import Checkpoint, CheckpointError, Json, UnverifiedError
-from app.hub.convert.sentences import sentence_pooling
 from app.hub.convert.upstream.installation import Installation, require_extra
 from app.hub.convert.upstream.staging import is_extra_file, stage
 
@@ -47,6 +46,7 @@ class UpstreamConverter:
         self.has_projector = "vision_config" in config and not projectors.isdisjoint(own)
 
     def extra_files(self, names: Sequence[str]) -> list[str]:
+        """Return the files that it reads besides the metadata and the weights."""
         return [name for name in names if is_extra_file(name)]
 
     def dry_run(self) -> None:
