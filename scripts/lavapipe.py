@@ -3,12 +3,11 @@
 import argparse
 import hashlib
 import os
-import sys
 from pathlib import Path
 
 from scripts import conda
 from scripts.native import cached
-from scripts.toolchain import SetupError
+from scripts.toolchain import SetupError, exit_without_traceback
 
 # Beside lavapipe, shaderc would get a spirv-tools that cannot optimise one of ggml's shaders.
 _PREFIXES = {
@@ -42,14 +41,11 @@ def main() -> None:
     parser.add_argument("program")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     given = parser.parse_args()
-    try:
-        os.execvpe(given.program, [given.program, *given.arguments], os.environ | environment())
-    except SetupError as error:
-        sys.exit(f"error: {error}")
-    except OSError as error:
-        sys.exit(f"error: {given.program} could not be run on lavapipe: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    with exit_without_traceback():
+        try:
+            os.execvpe(given.program, [given.program, *given.arguments], os.environ | environment())
+        except OSError as error:
+            raise SetupError(f"{given.program} could not be run on lavapipe: {error}") from None
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
 """Prints the path of a real Ollama for the tests, and fetches it on first use."""
 
-import sys
 from pathlib import Path
 
 from scripts import conda
 from scripts.native import cached
-from scripts.toolchain import SetupError
+from scripts.toolchain import exit_without_traceback
 
 # The release that Corral's dialect follows.
 _VERSION = "0.24.0"
@@ -18,12 +17,8 @@ def _fetch(output: Path, scratch: Path) -> None:
 
 
 def main() -> None:
-    try:
+    with exit_without_traceback():
         print(cached(_FOLDER, _fetch) / "env/bin/ollama")
-    except SetupError as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -81,7 +81,9 @@ def missing_for_vulkan(compiler: Sequence[str]) -> list[str]:
 def output(*command: str) -> str:
     """What a command prints, or nothing if it is missing or fails."""
     try:
-        done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30)
+        done = subprocess.run(
+            command, capture_output=True, errors="replace", check=True, timeout=30
+        )
     except (OSError, subprocess.SubprocessError):
         return ""
     return done.stdout.strip()

@@ -5,7 +5,6 @@ import hashlib
 import platform
 import re
 import shutil
-import sys
 import tempfile
 import tomllib
 from collections.abc import Iterable, Sequence
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from scripts.bundle.contents import SOURCE, WHEELS, Manifest
 from scripts.bundle.source import write_trimmed
-from scripts.native import PACKAGE, Native, run
+from scripts.native import PACKAGE, Native, create_venv, run
 from scripts.toolchain import SetupError, Toolchain, exit_without_traceback, say
 
 _ROOT = Path(__file__).resolve().parents[2]
@@ -48,7 +47,7 @@ def pack(output: Path, python_version: str, host_packages: Sequence[str]) -> Non
     with tempfile.TemporaryDirectory(prefix="corral-bundle-") as scratch:
         bundle = Path(scratch, "bundle")
         bundle.mkdir()
-        run(sys.executable, "-m", "venv", Path(scratch, "venv"))
+        create_venv(Path(scratch, "venv"))
         _fill(bundle, Path(scratch, "venv/bin/python"), python_version, host_packages)
         shutil.rmtree(output, ignore_errors=True)
         shutil.copytree(bundle, output)
