@@ -4,7 +4,7 @@ Whether a cache pays depends on the link, the RAM and how the model routes, and 
 is used only when it is set or measured, and `alternatives` lists what is worth measuring.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import ceil
 
 from msgspec.structs import replace
@@ -68,13 +68,11 @@ def pin(fit: Fit, candidate: PlacementOption) -> PlacementOption:
     )
 
 
-def _why_not_pinned(
-    fit: Fit, candidate: PlacementOption, tuned: Collection[str] = ()
-) -> str | None:
+def _why_not_pinned(fit: Fit, candidate: PlacementOption) -> str | None:
     options, model = candidate.options, fit.sizing.model
     if not host_expert_bytes(fit.sizing.traits, options):
         return "no experts are copied to a GPU"
-    if setting := _pinning_setting(fit, tuned):
+    if setting := _pinning_setting(fit):
         return setting if options.mmap else None
     # Only CUDA has been reported to gain. Vulkan may hand out memory that the CPU reads slowly.
     card = card_of(options.devices[0])
@@ -85,9 +83,9 @@ def _why_not_pinned(
     return None
 
 
-def _pinning_setting(fit: Fit, tuned: Collection[str] = ()) -> str | None:
+def _pinning_setting(fit: Fit) -> str | None:
     """A clause about the setting that decides whether the weights are mapped, if there is one."""
-    if "pin_experts" in tuned:
+    if "pin_experts" in fit.tuned:
         return "`pin_experts` is tuned"
     model = fit.sizing.model
     settings = {
@@ -118,10 +116,7 @@ def alternatives(fit: Fit, candidate: PlacementOption) -> tuple[Mapping[str, obj
 
 
 def expert_reasons(
-    fit: Fit,
-    candidate: PlacementOption,
-    layouts: Sequence[Mapping[str, object]],
-    tuned: Collection[str] = (),
+    fit: Fit, candidate: PlacementOption, layouts: Sequence[Mapping[str, object]]
 ) -> dict[str, str]:
     """A sentence each on the cache, on pinning, and on timing the `alternatives`."""
     options, model = candidate.options, fit.sizing.model
@@ -143,9 +138,9 @@ def expert_reasons(
             f"The host's {format_size(on_host)} have no cache on the GPU, since one can double "
             "the speed or lower it."
         )
-    if why := _why_not_pinned(fit, candidate, tuned):
+    if why := _why_not_pinned(fit, candidate):
         pinning = f"The host's experts stay mapped, because {why}."
-    elif setting := _pinning_setting(fit, tuned):
+    elif setting := _pinning_setting(fit):
         pinning = f"{setting}, so the host's experts are pinned if the GPU can do that."
     else:
         pinning = "The host's experts are pinned, so that prefill copies them to the GPU faster."

@@ -4,7 +4,7 @@
 """
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from math import ceil
@@ -70,6 +70,8 @@ class Fit:
     measure: Measure
     # For each integrated GPU, the free memory that is its own. Any more comes out of the host's.
     carve_outs: Mapping[str, int] = field(default_factory=dict)
+    # The keys of the model's settings that tuning has set, and not the user.
+    tuned: Collection[str] = ()
 
     async def best(self) -> PlacementOption:
         """The default sizes on the best devices, or as much of that as fits."""

@@ -1,6 +1,6 @@
 """Explains a placement: why each choice was made, and what the model lost for lack of memory."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from app.core.devices import HOST, format_size
 from app.pool.placement.fit import Fit, PlacementOption
@@ -49,11 +49,7 @@ def shortfalls(fit: Fit, candidate: PlacementOption) -> list[str]:
 
 
 def reasons(
-    fit: Fit,
-    candidate: PlacementOption,
-    beside: Sequence[str],
-    held_back: str | None,
-    tuned: Collection[str],
+    fit: Fit, candidate: PlacementOption, beside: Sequence[str], held_back: str | None
 ) -> dict[str, str]:
     """A sentence for each choice. `held_back` says why the model was not let into spare room."""
     return {
@@ -61,7 +57,7 @@ def reasons(
         "context": _context(fit, candidate, beside, held_back),
         "cache": _cache(fit, candidate),
         "sequences": _sequences(fit),
-        "batch": _batch(fit, candidate, tuned),
+        "batch": _batch(fit, candidate),
     }
 
 
@@ -147,9 +143,9 @@ def _sequences(fit: Fit) -> str:
     return "They take no memory of their own."
 
 
-def _batch(fit: Fit, candidate: PlacementOption, tuned: Collection[str]) -> str:
+def _batch(fit: Fit, candidate: PlacementOption) -> str:
     options, model = candidate.options, fit.sizing.model
-    if "micro_batch_size" in tuned:
+    if "micro_batch_size" in fit.tuned:
         return "`micro_batch_size` is tuned."
     if model.micro_batch_size or model.batch_size:
         return "`batch_size` or `micro_batch_size` is set."

@@ -1,5 +1,6 @@
 """Decides how a model is to be loaded, from projections of the memory that it would take."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -181,7 +182,7 @@ class Placer:
             examine = await self._survey(probe, held, freed, planned)
             sources = Sources(files, draft)
             fit_beside = await examine(sources, model)
-            fit = fit_beside([])
+            fit = dataclasses.replace(fit_beside([]), tuned=tuned)
             chosen = await fit.best()
             head = await add_head(fit, chosen, sources)
             plain, chosen = chosen, await fill_cache(fit, head.candidate)
@@ -216,8 +217,8 @@ class Placer:
             degraded=bool(lost),
             borrowed=fit.borrowed(chosen),
             light=_is_light(fit, chosen),
-            reasons=reasons(fit, chosen, beside, held_back, tuned)
-            | expert_reasons(fit, chosen, layouts, tuned)
+            reasons=reasons(fit, chosen, beside, held_back)
+            | expert_reasons(fit, chosen, layouts)
             | head.reasons,
             expert_layouts=layouts,
         )

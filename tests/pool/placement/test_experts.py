@@ -160,4 +160,5 @@ def test_nonsense_is_refused_by_name(chosen):
 @pytest.mark.parametrize(("tuned", "word"), [(["threads"], "set"), (["pin_experts"], "tuned")])
 async def test_the_reason_for_pinning_says_who_chose_it(pinned, tuned, word):
     fit, candidate = await place({"A": 1000}, pin_experts=pinned)
-    assert f"`pin_experts` is {word}" in expert_reasons(fit, candidate, (), tuned)["pinning"]
+    fit = dataclasses.replace(fit, tuned=tuned)
+    assert f"`pin_experts` is {word}" in expert_reasons(fit, candidate, ())["pinning"]
