@@ -6,42 +6,37 @@ through `PoolEntry.evict`, whose docstring gives the reasons.
 Each event records what has happened and then calls `_advance`, which never awaits. So no request
 sees a state that is half changed, and none of this needs a lock.
 
-An entry asks nothing of the loader. It only announces that it has changed, and the loader decides
-what follows. Its neighbours `files`, `timers` and `failures` keep timers and policies, and
-`demand` knows who holds the model and who waits for it.
+An entry only announces that it has changed, and its neighbours decide what follows. Events come
+from requests through `lease`, from operators through `operations`, and from `loader`. `demand`,
+`files` and `failures` keep the timers and the policies.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from app.config.model import ModelSettings
 from app.core.devices import Memory
-from app.core.errors import CorralError, OverloadedError, UnavailableError
-from app.core.fairness import current_tenant
+from app.core.errors import CorralError, UnavailableError
 from app.core.loading import MemoryUse, ModelInfo
 from app.core.prompt_log import PromptLog
 from app.core.status import Obstacle, State
 from app.hub.store import Hub
 from app.metrics.model_metrics import EvictionReason
 from app.metrics.registry import Metrics
-from app.pool.demand import Claim, Demand, Waiter
+from app.pool.demand import Claim, Demand, Kind
 from app.pool.failures import Failures
 from app.pool.files import FileChange, FileStamps, FileWatch
 from app.pool.planning.placer import Placement
-from app.pool.sources import Fetcher, Sources
-from app.pool.timers import Grace, IdleTimer
+from app.pool.sources import Fetcher, name_same_weights
 from app.pool.workers.client import WorkerClient
 
 logger = logging.getLogger(__name__)
-
-_SHUTTING_DOWN = "The server is shutting down."
-# The settings that name a model's weights.
-_WEIGHTS = ("source", "projector", "adapters")
 
 # A draining model finishes or pauses its requests, while new ones wait for its next load.
 # The API reports it as "ready".
@@ -85,10 +80,6 @@ class ModelInstance:
         return self.placement.footprint(self.info.memory)
 
 
-# Makes room for a model and starts its worker. It gives None if every waiter left meanwhile.
-StartWorker = Callable[[Sources], Awaitable[ModelInstance | None]]
-
-
 class PoolEntry:
     """One configured model: its state and its worker.
 
@@ -118,8 +109,10 @@ class PoolEntry:
         self.instance: ModelInstance | None = None
         # What the last load reported. It outlives the worker.
         self.info: ModelInfo | None = None
+        self.loading: asyncio.Task[None] | None = None
         # Runs from the moment the model is unloaded until its worker's process has gone.
         self.exiting: asyncio.Task[None] | None = None
+        self.unloaded = asyncio.Event()
         # Gives the fraction of the download or the load that is done.
         self.progress: Callable[[], float] | None = None
         # Set by the loader while other models hold up its load.
@@ -128,28 +121,18 @@ class PoolEntry:
         self.standing_back: asyncio.Event | None = None
         self.failures = Failures(model, self.metrics)
         self.watch = FileWatch(lambda: self.busy, self._file_changed)
-        self.idle = IdleTimer(self._advance)
-        self.idle.configure(idle_timeout, pinned=settings.pinned)
-        self.demand = Demand()
+        self.demand = Demand(self._advance)
+        self.demand.configure(queue_depth, idle_timeout, pinned=settings.pinned)
         # What the last load took. It outlives the worker.
         self.load_seconds: float | None = None
         # Set while a removed model finishes its requests, and called once nothing of it is left.
         self._on_gone: Callable[[], None] | None = None
-        self._grace = Grace(self._advance)
         self._hub = hub
         self._on_change = on_change
         self._on_exit = on_exit
-        self._count_rejection = metrics.rejected
-        self._queue_depth = queue_depth
-        # A person waits for the room that it is draining to give up.
-        self._is_awaited_by_people = False
-        # Each has its explanation for the log.
-        self._drain_reasons: dict[EvictionReason, str] = {}
-        # The next load will have other weights than this one.
-        self._is_superseded = False
-        self._unloaded = asyncio.Event()
-        self._loading: asyncio.Task[None] | None = None
-        self._preloads: set[asyncio.Task[None]] = set()
+        # Why it drains, to be evicted once it is idle, with an explanation for the log.
+        self._eviction: tuple[EvictionReason, str] | None = None
+        self._preload: Claim | None = None
         # What requests are told once the entry has stopped for good.
         self._closed: str | None = None
 
@@ -159,7 +142,17 @@ class PoolEntry:
 
     @property
     def needs_load(self) -> bool:
-        return bool(self.demand.waiters) and not (self.instance or self._loading)
+        return bool(self.demand.waiters) and not (self.instance or self.loading)
+
+    def check_available(self) -> None:
+        if self._closed:
+            raise UnavailableError(self._closed)
+        if self.state == "failed":
+            self.failures.refuse_if_too_soon()
+
+    async def wait_for_exit(self) -> None:
+        if self.exiting:
+            await asyncio.wait([self.exiting])
 
     # The transitions.
 
@@ -168,13 +161,13 @@ class PoolEntry:
         self.state = state
 
     def _advance(self, *, people_have_left: bool = False) -> None:
-        """Take whichever step the holders, the waiters and the drain reasons now call for."""
-        if self.instance:
-            self._enter("draining" if self._drain_reasons else "ready")
+        """Take whichever step the demand and the reasons to drain now call for."""
+        if instance := self.instance:
+            self._enter("draining" if self._eviction or self.demand.rival else "ready")
             if self.state == "ready":
                 self.demand.admit_waiters()
                 self.watch.keep_checking()
-            self._pause_if_due(self.instance)
+            self.demand.pause_if_due(instance.worker, instance.files, instance.load_seconds)
             if not self.busy:
                 self._evict_if_due()
         elif self._on_gone and not self.demand.waiters:
@@ -182,89 +175,25 @@ class PoolEntry:
         if not self.busy or self.demand.people_wait or people_have_left:
             self._on_change(self)
 
-    def _pause_if_due(self, instance: ModelInstance) -> None:
-        demand, makes_room = self.demand, "room" in self._drain_reasons
-        if self.busy and (makes_room or (self.state == "draining" and demand.waiters)):
-            can_resume = not self._is_superseded and instance.files.exist()
-            has_ended = self._grace.has_ended(instance.load_seconds, can_resume=can_resume)
-            is_urgent = demand.people_wait or (makes_room and self._is_awaited_by_people)
-            at_once = is_urgent and not demand.people_hold
-            instance.worker.set_pausing(has_ended or at_once, at_once=at_once)
-        else:
-            self._grace.reset()
-            instance.worker.set_pausing(False)
-
     def _evict_if_due(self) -> None:
         # The loader evicts for room itself, once all of its victims are idle.
-        if reason := next((each for each in self._drain_reasons if each != "room"), None):
-            self.evict(reason, self._drain_reasons[reason])
+        if self._eviction:
+            self.evict(*self._eviction)
         elif self._on_gone and not self.demand.waiters:
             self.evict("removed", "it is no longer served")
-        elif self.idle.has_expired(self.demand.last_used):
-            self.evict("idle", f"it has not been used for {self.idle.timeout:g} s")
+        elif self.demand.has_idled_out():
+            self.evict("idle", f"it has not been used for {self.demand.idle_timeout:g} s")
 
     def _leave(self, on_gone: Callable[[], None]) -> None:
-        if self._loading:
+        if self.loading:
             # A second cancellation would interrupt the load's wait for its worker to end.
-            if not self._loading.cancelling():
-                self._loading.cancel()
+            if not self.loading.cancelling():
+                self.loading.cancel()
         elif not self.exiting:
             self._closed, self._on_gone = f"The model {self.id!r} is no longer served.", None
             on_gone()
 
-    async def _load(self, start_worker: StartWorker) -> None:
-        try:
-            # Only once the last worker has gone is its crash on record, and its spill complete.
-            await self.wait_for_exit()
-            self._check_available()
-        except CorralError as error:
-            self.demand.refuse_waiters(error)
-            return
-        self._enter("loading")
-        self.failures.tried_files = None
-        await asyncio.sleep(self.failures.delay)
-        try:
-            sources = await self.fetcher.fetch(self._download_started)
-            self._enter("loading")
-            self.progress = None
-            self.failures.tried_files = FileStamps(sources, self.settings)
-            instance = await start_worker(sources)
-        except Exception as error:
-            self.failures.load_failed(error)
-            self._enter("failed")
-            assert self.failures.cause
-            self.demand.refuse_waiters(self.failures.cause)
-        else:
-            if instance:
-                self._load_succeeded(instance)
-
-    def _download_started(self, progress: Callable[[], float]) -> None:
-        self._enter("downloading")
-        self.progress = progress
-
-    def _load_succeeded(self, instance: ModelInstance) -> None:
-        """The waiters get the model in this same turn, before another load can see it as idle."""
-        self.instance, self.info = instance, instance.info
-        self.watch.files, self.progress = instance.files, None
-        self.failures.load_succeeded()
-        self.load_seconds = instance.load_seconds
-        self.demand.note_loaded()
-        self._unloaded.clear()
-        instance.worker.on_lost = self._worker_lost
-        self._advance()
-
-    def _worker_lost(self) -> None:
-        # A worker whose file is truncated dies of SIGBUS, which says nothing about the cause.
-        self.watch.check()
-        self._unload(crashed=True)
-
-    def _load_ended(self, _: asyncio.Task[None]) -> None:
-        self._loading = self.progress = self.waits_for = None
-        if self.state in ("downloading", "loading"):
-            self._enter("unloaded")
-        self._advance()
-
-    def _unload(self, *, spill: bool = False, crashed: bool = False) -> None:
+    def unload(self, *, spill: bool = False, crashed: bool = False) -> None:
         """Give up the worker at once, and see its process out in the background."""
         if not (instance := self.instance):
             return
@@ -284,13 +213,9 @@ class PoolEntry:
         instance.worker.on_lost = lambda: None
         self._enter("unloaded")
         self.exiting = asyncio.create_task(see_out())
-        self.instance = self.watch.files = None
-        self.idle.keep_alive(None)
-        self._grace.reset()
-        self._is_superseded = False
-        self.demand.holders.clear()
-        self._drain_reasons.clear()
-        self._unloaded.set()
+        self.instance = self.watch.files = self._eviction = None
+        self.demand.note_unloaded()
+        self.unloaded.set()
         self._advance()
 
     def _restart(self) -> None:
@@ -298,28 +223,80 @@ class PoolEntry:
         if self.settings.pinned or self.settings.preload:
             self.start_preload()
 
+    # Events from those who want the model.
+
+    def ask(self, claim: Claim, since: float, paused_context: int = 0) -> asyncio.Future[None]:
+        """The answer comes once the claim holds the model, which may be at once."""
+        if self.instance:
+            self.instance.worker.check_alive()
+            self.watch.check()
+        elif self.state == "failed" and self.failures.may_be_repaired:
+            self.reset_failures()
+        self.check_available()
+        answer = self.demand.add_waiter(claim, since, paused_context)
+        self._advance()
+        return answer
+
+    def release(self, claim: Claim) -> None:
+        self.demand.waiters.pop(claim, None)
+        self.demand.let_go(claim)
+        self._advance(people_have_left=claim.kind == "person" and not self.demand.people_hold)
+
+    def start_preload(self) -> None:
+        """Ask for the model on nobody's behalf, unless it is on its way out."""
+
+        def answered(claim: Claim, answer: asyncio.Future[None]) -> None:
+            answer.exception()  # The log and the state already show a failure.
+            self.release(claim)
+
+        if not (self._on_gone or self._preload in self.demand.waiters):
+            claim = self._preload = Claim("operator")
+            with suppress(CorralError):
+                self.ask(claim, time.monotonic()).add_done_callback(partial(answered, claim))
+
+    def keep_alive(self, seconds: float) -> None:
+        """Replace the idle timeout of a loaded model. It never interrupts a request."""
+        if self.instance:
+            self.demand.keep_alive = seconds
+            self._advance()
+
     # Events from the loader.
 
-    def begin_load(self, start_worker: StartWorker) -> None:
+    def begin_load(self, load: Coroutine[None, None, None]) -> None:
         self._enter("loading")
-        self._loading = asyncio.create_task(self._load(start_worker))
-        self._loading.add_done_callback(self._load_ended)
+        self.loading = asyncio.create_task(load)
+        self.loading.add_done_callback(self._load_ended)
 
-    def drain(self, reason: EvictionReason, why: str = "") -> None:
-        """A loaded model drains for as long as any reason stands."""
-        if self.instance and reason not in self._drain_reasons:
-            self._drain_reasons[reason] = why
-            self._advance()
+    def note_download(self, progress: Callable[[], float] | None) -> None:
+        """The load waits for its files, or with None it does not."""
+        self._enter("downloading" if progress else "loading")
+        self.progress = progress
 
-    def make_room(self, *, for_people: bool) -> None:
-        """Drain for another model's sake. For people's, background work gets no grace."""
-        was_for_people, self._is_awaited_by_people = self._is_awaited_by_people, for_people
-        self.drain("room")
-        if for_people != was_for_people:
-            self._advance()
+    def load_failed(self, error: Exception) -> None:
+        self._enter("failed")
+        self.demand.refuse_waiters(self.failures.load_failed(error))
 
-    def stop_draining(self, reason: EvictionReason) -> None:
-        if self._drain_reasons.pop(reason, None) is not None:
+    def load_succeeded(self, instance: ModelInstance) -> None:
+        """The waiters get the model in this same turn, before another load can see it as idle."""
+        self.instance, self.info = instance, instance.info
+        self.watch.files, self.progress = instance.files, None
+        self.failures.load_succeeded()
+        self.load_seconds = instance.load_seconds
+        self.demand.note_loaded()
+        self.unloaded.clear()
+        instance.worker.on_lost = self._worker_lost
+        self._advance()
+
+    def _load_ended(self, _: asyncio.Task[None]) -> None:
+        self.loading = self.progress = self.waits_for = None
+        if self.state in ("downloading", "loading"):
+            self._enter("unloaded")
+        self._advance()
+
+    def make_room(self, rival: Kind | None) -> None:
+        """Drain for the sake of a model that `rival` waits for, or with None no longer."""
+        if self.instance and rival != self.demand.rival:
+            self.demand.rival = rival
             self._advance()
 
     def evict(self, reason: EvictionReason, why: str, *, spill: bool = True) -> None:
@@ -328,7 +305,7 @@ class PoolEntry:
         - "room": another model needs its memory, or its place under `pool.max_models`.
           `Loader._decide` picks it, by the rules in `placement/eviction.py`.
         - "idle": nothing has held it for `idle_timeout`. `_evict_if_due` decides.
-        - "admin": an operator called `unload`, and its last request has ended.
+        - "admin": an operator asked for it, and its last request has ended.
         - "changed": its settings or its files have changed. Only if its weights were overwritten
           does it go while it is busy, and then nothing that it computed is kept.
         - "removed": the pool no longer serves it, and its last request has ended.
@@ -338,46 +315,16 @@ class PoolEntry:
             self.metrics.evictions[reason] += 1
             # In a crowded pool no worker lives long, and rare crashes would add up to a loop.
             self.failures.forgive()
-            self._unload(spill=spill)
+            self.unload(spill=spill)
             if reason == "changed":
                 self._restart()
 
-    async def wait_for_exit(self) -> None:
-        if self.exiting:
-            await asyncio.wait([self.exiting])
+    # Events from operators.
 
-    # Events from operators, and from the server's start and end.
-
-    async def load(self) -> None:
-        holder = Claim("operator")
-        await self._hold(holder)
-        self.release(holder)
-
-    async def preload(self) -> None:
-        """Load the model, and ignore a failure, which the log and the state already show."""
-        with suppress(CorralError):
-            await self.load()
-
-    def start_preload(self) -> None:
-        """Preload in the background, unless the model is on its way out or is being preloaded."""
-        if not (self._closed or self._on_gone or (self._preloads and self._loading)):
-            task = asyncio.create_task(self.preload())
-            self._preloads.add(task)
-            task.add_done_callback(self._preloads.discard)
-
-    async def unload(self) -> None:
-        """Abandon any load, let the requests that hold the model finish, and then evict it."""
-        while self._loading and self.demand.paused_context:
-            await asyncio.wait([self._loading])
-        if self._loading:
-            message = f"The model {self.id!r} was unloaded while it loaded."
-            await self._abandon_load(UnavailableError(message))
-        if self.instance:
-            self.drain("admin", "an operator asked for it")
-            await self._unloaded.wait()
-        await self.wait_for_exit()
-        self.reset_failures()
-        self.failures.cause = None
+    def drain(self, reason: EvictionReason, why: str) -> None:
+        """Evict a loaded model once its requests have ended. The first reason stands."""
+        self._eviction = self._eviction or (reason, why)
+        self._advance()
 
     def reset_failures(self) -> None:
         """An operator has stepped in, so past failures no longer delay a load."""
@@ -386,53 +333,17 @@ class PoolEntry:
             self._enter("unloaded")
             self.failures.message = None
 
-    async def close(self, *, spill: bool) -> None:
-        """Stop for good, without waiting for running requests."""
-        self._closed = _SHUTTING_DOWN
-        await self._abandon_load(UnavailableError(_SHUTTING_DOWN))
-        if self._preloads:
-            await asyncio.wait(self._preloads)
-        self._unload(spill=spill)
-        await self.wait_for_exit()
-
-    async def _abandon_load(self, refusal: CorralError) -> None:
-        self.demand.refuse_waiters(refusal)
-        if self._loading:
-            self._loading.cancel()
-            await asyncio.wait([self._loading])
-
-    # Changes to its settings and its files.
-
-    def reconfigure(
-        self, settings: ModelSettings, *, queue_depth: int, idle_timeout: float | None
-    ) -> None:
-        """Adopt new settings, and undo `remove`. The worker stays if it can serve them."""
-        old, self.settings = self.settings, settings
-        self._queue_depth, self._on_gone = queue_depth, None
-        self.idle.configure(idle_timeout, pinned=settings.pinned)
-        if not settings.loads_like(old):
-            same = all(getattr(settings, name) == getattr(old, name) for name in _WEIGHTS)
-            self.renew("its settings have changed", same_weights=same)
-        if (
-            settings.preload
-            and not self.instance
-            and not (old.preload and settings.loads_like(old))
-        ):
-            self.start_preload()
-        self.watch.check()
-        self._advance()
-
     def renew(self, why: str, *, same_weights: bool = False) -> None:
         """Running requests finish on the present worker, and all others get a new one."""
         self.fetcher = Fetcher(self._hub, self.settings)
         self.info = None
         self.reset_failures()
         if self.instance:
-            self._is_superseded |= not same_weights
+            self.instance.files.is_superseded |= not same_weights
             self.drain("changed", why)
-        elif self._loading:
+        elif self.loading:
             # Its waiters stay, so it starts again as soon as it has ended.
-            self._loading.cancel()
+            self.loading.cancel()
 
     def remove(self, on_gone: Callable[[], None]) -> None:
         """Serve the requests that hold the model or wait for it, and then stop for good."""
@@ -441,84 +352,37 @@ class PoolEntry:
         self.demand.refuse_waiters(refusal, only_operators=True)
         self._advance()
 
+    def reconfigure(
+        self, settings: ModelSettings, *, queue_depth: int, idle_timeout: float | None
+    ) -> None:
+        """Adopt new settings, and undo `remove`. The worker stays if it can serve them."""
+        old, self.settings, self._on_gone = self.settings, settings, None
+        self.demand.configure(queue_depth, idle_timeout, pinned=settings.pinned)
+        if is_changed := not settings.loads_like(old):
+            self.renew("its settings have changed", same_weights=name_same_weights(old, settings))
+        if settings.preload and not self.instance and (is_changed or not old.preload):
+            self.start_preload()
+        self.watch.check()
+        self._advance()
+
+    def close(self, refusal: str) -> None:
+        """Take no more claims, and do not come back after a crash."""
+        self._closed = refusal
+
+    # Events from the worker and its files.
+
+    def _worker_lost(self) -> None:
+        # A worker whose file is truncated dies of SIGBUS, which says nothing about the cause.
+        self.watch.check()
+        self.unload(crashed=True)
+
     def _file_changed(self, change: FileChange) -> None:
         assert self.instance
         if not change.corrupts:
-            self._is_superseded = True
+            self.instance.files.is_superseded = True
             self.drain("changed", str(change))
             return
         fault = f"was stopped because {change}. To replace a model in use, rename a file over it"
         logger.warning("The worker for %r %s.", self.id, fault)
         self.instance.worker.abort(fault)
         self.evict("changed", str(change), spill=False)
-
-    # Events from requests.
-
-    async def acquire(self, holder: Claim) -> ModelInstance:
-        """Wait until the model is ready, and keep it loaded until `release`."""
-        try:
-            if self.demand.has_reached(self._queue_depth, holder):
-                raise OverloadedError(
-                    f"The model {self.id!r} already has {self._queue_depth} requests "
-                    "(limits.queue_depth). Try again shortly."
-                )
-            return await self._hold(holder)
-        except CorralError as error:
-            self._count_rejection(self.id, error.code)
-            raise
-        except asyncio.CancelledError:
-            self.metrics.outcomes["cancelled"] += 1
-            raise
-
-    async def step_aside(self, holder: Claim, context: int) -> ModelInstance:
-        """A holder whose reply has been paused waits for the model again.
-
-        It is a waiter before anything else happens, or a removed model would leave without it.
-        """
-        self.demand.let_go(holder)
-        try:
-            return await self._hold(holder, context)
-        except CorralError:
-            self.release(holder)
-            raise
-
-    def keep_alive(self, seconds: float) -> None:
-        """Replace the idle timeout of a loaded model. It never interrupts a request."""
-        if self.instance:
-            self.idle.keep_alive(seconds)
-            self._advance()
-
-    def release(self, holder: Claim) -> None:
-        self.demand.waiters.pop(holder, None)
-        self.demand.let_go(holder)
-        self._advance(people_have_left=holder.kind == "person" and not self.demand.people_hold)
-
-    async def _hold(self, holder: Claim, paused_context: int = 0) -> ModelInstance:
-        arrived = time.monotonic()
-        if self.instance and holder not in self.demand.holders:
-            self.instance.worker.check_alive()
-            self.watch.check()
-        elif self.state == "failed" and self.failures.may_be_repaired:
-            self.reset_failures()
-        if self.state == "ready":
-            self.demand.admit(holder)
-            self.watch.keep_checking()
-        # This is a loop because the worker can die between the answer and this task's next turn.
-        while not (self.instance and holder in self.demand.holders):
-            self._check_available()
-            answer = asyncio.get_running_loop().create_future()
-            waiter = Waiter(answer, arrived, current_tenant.get(), paused_context)
-            self.demand.waiters[holder] = waiter
-            self._advance()
-            try:
-                await answer
-            except BaseException:
-                self.release(holder)
-                raise
-        return self.instance
-
-    def _check_available(self) -> None:
-        if self._closed:
-            raise UnavailableError(self._closed)
-        if self.state == "failed":
-            self.failures.refuse_if_too_soon()

@@ -68,13 +68,15 @@ class Failures:
     def load_succeeded(self) -> None:
         self.message = self.cause = None
 
-    def load_failed(self, error: Exception) -> None:
+    def load_failed(self, error: Exception) -> CorralError:
+        """Note a failed load, and return what its waiters are told."""
         self.cause = ModelLoadError(f"The model {self._model!r} failed to load: {error}")
         self.message = self.cause.message
         expected = isinstance(error, CorralError | OSError)
         logger.error("%s", self.message, exc_info=None if expected else error)
         self._metrics.load_failures += 1
         self._backoff.record(time.monotonic())
+        return self.cause
 
     def crashed(self, reason: str, uptime: float) -> bool:
         """Note a worker's death, and say whether it makes a crash loop."""

@@ -46,6 +46,8 @@ class FileStamps:
     """The state, at one moment, of a model's parts, projector, drafters and adapters."""
 
     def __init__(self, sources: Sources, settings: ModelSettings) -> None:
+        # The model's next load will have other weights than these.
+        self.is_superseded = False
         self._head = _parts(sources.files.head)
         weights = [*_parts(sources.files.model), *_parts(sources.draft), *self._head]
         adapters = (str(adapter.path) for adapter in settings.adapters.values())
@@ -79,8 +81,9 @@ class FileStamps:
         """A file to which anything at all has happened, even being moved away and back."""
         return next((path for path, then in self._stamps.items() if _stamp(path) != then), None)
 
-    def exist(self) -> bool:
-        return all(Path(path).exists() for path in self._stamps)
+    def can_resume(self) -> bool:
+        """Whether a paused reply could go on after the next load."""
+        return not self.is_superseded and all(Path(path).exists() for path in self._stamps)
 
     def age(self) -> float:
         """The seconds since any of the files was last written to."""

@@ -10,9 +10,10 @@ from contextlib import asynccontextmanager
 from contextvars import copy_context
 
 from app.core.caller import Timeline
-from app.core.errors import CorralError, UnavailableError
+from app.core.errors import CorralError, OverloadedError, UnavailableError
 from app.core.jobs import Job
 from app.core.loading import ModelInfo
+from app.metrics.registry import Metrics
 from app.pool.demand import Claim
 from app.pool.entry import ModelInstance, PoolEntry
 from app.pool.files import FileChange
@@ -20,6 +21,19 @@ from app.pool.workers.events import Events, Watcher
 
 # How long a finished reply may lie unread before it stops keeping its model loaded.
 _UNREAD_SECONDS = 5.0
+
+
+async def hold(entry: PoolEntry, claim: Claim, paused_context: int = 0) -> ModelInstance:
+    """Wait until the model is ready. It then stays loaded until the claim is released."""
+    arrived = time.monotonic()
+    # This is a loop because the worker can die between the answer and this task's next turn.
+    while not (entry.instance and claim in entry.demand.holders):
+        try:
+            await entry.ask(claim, arrived, paused_context)
+        except BaseException:
+            entry.release(claim)
+            raise
+    return entry.instance
 
 
 class Lease:
@@ -30,8 +44,11 @@ class Lease:
 
     info: ModelInfo
 
-    def __init__(self, entry: PoolEntry, reader_buffer: int, *, background: bool = False) -> None:
+    def __init__(
+        self, entry: PoolEntry, metrics: Metrics, reader_buffer: int, *, background: bool
+    ) -> None:
         self._entry = entry
+        self._metrics = metrics
         self._claim = Claim("background" if background else "person")
         self._reader_buffer = reader_buffer
         self._admitted = time.monotonic()
@@ -100,8 +117,20 @@ class Lease:
                 instance.worker.cancel(ids)
 
     async def _acquire(self) -> ModelInstance:
-        started = time.monotonic()
-        instance = await self._entry.acquire(self._claim)
+        entry, started = self._entry, time.monotonic()
+        try:
+            if entry.demand.is_full_for(self._claim):
+                raise OverloadedError(
+                    f"The model {entry.id!r} already has {entry.demand.queue_depth} requests "
+                    "(limits.queue_depth). Try again shortly."
+                )
+            instance = await hold(entry, self._claim)
+        except CorralError as error:
+            self._metrics.rejected(entry.id, error.code)
+            raise
+        except asyncio.CancelledError:
+            entry.metrics.outcomes["cancelled"] += 1
+            raise
         self.info = instance.info
         self.load_seconds += time.monotonic() - started
         return instance
@@ -112,7 +141,9 @@ class Lease:
         """Let the model go, and return its next load, if paused jobs can go on there."""
         started, phase = time.monotonic(), timeline.phase
         timeline.enter("load")
-        instance = await self._entry.step_aside(self._claim, last.placement.options.context)
+        # It is no `release`: a removed model would leave before the claim had become a waiter.
+        self._entry.demand.let_go(self._claim)
+        instance = await hold(self._entry, self._claim, last.placement.options.context)
         self.load_seconds += time.monotonic() - started
         if timeline.phase == "load":
             timeline.enter(phase)

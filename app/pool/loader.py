@@ -2,7 +2,7 @@
 
 `Loader._decide` is where a model is chosen for eviction to make room, and `Loader._may_swap` is
 where the moment is. The loader changes no state itself. It asks entries to drain and to evict, and
-returns the loaded model to its entry.
+tells an entry how its load goes.
 """
 
 import asyncio
@@ -10,7 +10,6 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -18,10 +17,11 @@ import msgspec
 from app.config.model import ModelSettings
 from app.config.settings import PoolSettings
 from app.core.devices import Memory
-from app.core.errors import ModelLoadError, OutOfMemoryError
+from app.core.errors import CorralError, ModelLoadError, OutOfMemoryError
 from app.core.fairness import FairLock
 from app.core.loading import Adapter, EngineOptions, LoadSpec, SpillStore
 from app.pool.defaults import model_defaults
+from app.pool.demand import Kind
 from app.pool.entry import ModelInstance, PoolEntry
 from app.pool.files import FileChangedError, FileStamps
 from app.pool.placement.eviction import Resident, choose_victims
@@ -85,10 +85,33 @@ class Loader:
     def notice(self, entry: PoolEntry) -> None:
         """A model became idle, was unloaded, or gained or lost a waiter, so loads decide again."""
         if entry.needs_load:
-            entry.begin_load(partial(self._load_whole_files, entry))
+            entry.begin_load(self._fetch_and_load(entry))
         self._changed.set()
         if entry.standing_back:
             entry.standing_back.set()
+
+    async def _fetch_and_load(self, entry: PoolEntry) -> None:
+        try:
+            # Only once the last worker has gone is its crash on record, and its spill complete.
+            await entry.wait_for_exit()
+            entry.check_available()
+        except CorralError as error:
+            entry.demand.refuse_waiters(error)
+            return
+        # That crash may have marked the model as failed, though its backoff has passed.
+        entry.note_download(None)
+        entry.failures.tried_files = None
+        await asyncio.sleep(entry.failures.delay)
+        try:
+            sources = await entry.fetcher.fetch(entry.note_download)
+            entry.note_download(None)
+            entry.failures.tried_files = FileStamps(sources, entry.settings)
+            instance = await self._load_whole_files(entry, sources)
+        except Exception as error:
+            entry.load_failed(error)
+        else:
+            if instance:
+                entry.load_succeeded(instance)
 
     async def _load_whole_files(self, entry: PoolEntry, sources: Sources) -> ModelInstance | None:
         """Returns None if every waiter left while the model was waiting for room.
@@ -259,11 +282,9 @@ class Loader:
     def _drain(self, victims: list[Resident], for_people: bool = False) -> bool:
         """Drain exactly these models, and say whether they are all idle."""
         ids = {victim.id for victim in victims}
+        rival: Kind = "person" if for_people else "background"
         for entry in list(self._entries.values()):
-            if entry.id in ids:
-                entry.make_room(for_people=for_people)
-            else:
-                entry.stop_draining("room")
+            entry.make_room(rival if entry.id in ids else None)
         return not any(self._entries[victim.id].busy for victim in victims)
 
     async def _make_room(self, entry: PoolEntry, need: Memory, victims: list[Resident]) -> None:

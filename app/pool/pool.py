@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -19,6 +18,7 @@ from app.core.status import ModelStatus
 from app.hub.facts import ModelFacts, read_facts
 from app.hub.store import Hub
 from app.metrics.registry import Metrics
+from app.pool import operations
 from app.pool.ahead import Predict, Subject, WorkAhead
 from app.pool.defaults import model_defaults
 from app.pool.entry import ModelInstance, PoolEntry
@@ -110,7 +110,8 @@ class Pool:
             if self._startup:
                 self._startup.cancel()
                 await asyncio.wait([self._startup])
-            await asyncio.gather(*(entry.close(spill=spill) for entry in self._entries.values()))
+            entries = self._entries.values()
+            await asyncio.gather(*(operations.close(entry, spill=spill) for entry in entries))
 
     def kill_workers(self) -> None:
         """Cut a shutdown short. Evicted and removed models' workers may still be spilling too."""
@@ -247,7 +248,8 @@ class Pool:
 
     def lease(self, target: Target, *, background: bool = False) -> Lease:
         """Entering the lease loads the model if need be, and keeps it loaded."""
-        return Lease(self._entries[target.id], self._reader_buffer, background=background)
+        entry = self._entries[target.id]
+        return Lease(entry, self._metrics, self._reader_buffer, background=background)
 
     def work_ahead(self, target: Target, subject: Subject, predict: Predict) -> None:
         """Prefill a conversation's next prompt when its model's devices have nothing else to do."""
@@ -261,10 +263,10 @@ class Pool:
         await self.scan(name)
         entry = self._entry(name)
         entry.reset_failures()
-        await entry.load()
+        await operations.load(entry)
 
     async def unload(self, name: str) -> None:
-        await self._entry(name).unload()
+        await operations.unload(self._entry(name))
 
     def keep_alive(self, model: str, seconds: float | None) -> None:
         """Keep a loaded model for this long once it is idle. None changes nothing."""
@@ -273,9 +275,7 @@ class Pool:
 
     def seconds_until_idle(self, name: str) -> float:
         """How long until a loaded model is unloaded for being idle, if no more requests come."""
-        entry = self._entry(name)
-        idle = 0 if entry.busy else time.monotonic() - entry.demand.last_used
-        return entry.idle.timeout - idle
+        return self._entry(name).demand.seconds_until_idle
 
     async def local_files(self, name: str) -> ModelFiles | None:
         """The model's files, or None if any has yet to be downloaded."""
@@ -324,7 +324,8 @@ class Pool:
             self.is_unusable = isinstance(error, ProbeCrashedError)
             if self.is_unusable:
                 return
-        await asyncio.gather(*(e.preload() for e in self._entries.values() if e.settings.preload))
+        preloaded = (entry for entry in self._entries.values() if entry.settings.preload)
+        await asyncio.gather(*map(operations.preload, preloaded))
 
     def _share(self) -> None:
         """Hold background work on the devices that people use, and divide the CPU's cores."""

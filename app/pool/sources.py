@@ -41,6 +41,10 @@ class Sources:
         return Path(self.files.model).stat().st_size
 
 
+def name_same_weights(a: ModelSettings, b: ModelSettings) -> bool:
+    return (a.source, a.projector, a.adapters) == (b.source, b.projector, b.adapters)
+
+
 def fetch_sources(model: ModelSettings, fetch: Callable[[str], ModelFiles]) -> Sources:
     """Calls `fetch` for each source that the settings name."""
 

@@ -5,5 +5,5 @@ from unittest import mock
 from app.cli.main import main
 
 if __name__ == "__main__":
-    with mock.patch("app.pool.timers._LONGEST_SECONDS", 0):
+    with mock.patch("app.pool.demand._LONGEST_GRACE_SECONDS", 0):
         main()

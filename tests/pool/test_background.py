@@ -15,7 +15,8 @@ async def h(tmp_path, monkeypatch):
     """Every turn and every grace would outlast the test, unless it is skipped."""
     monkeypatch.setattr("app.pool.placement.swapping._TURN", 10**6)
     monkeypatch.setattr("app.pool.placement.swapping._LONGEST_TURN_SECONDS", 10**6)
-    monkeypatch.setattr("app.pool.timers.Grace.has_ended", lambda *_, **__: False)
+    monkeypatch.setattr("app.pool.files.FileStamps.can_resume", lambda _: False)
+    monkeypatch.setattr("app.pool.demand._LAST_CHANCE_SECONDS", 10**6)
     async with running(tmp_path, {**MODELS, "c": {}}, max_models=1, queue_depth=3) as harness:
         yield harness
 

@@ -130,7 +130,7 @@ async def test_it_ends_with_the_cause_if_its_file_is_replaced(h, script, error, 
 
 
 async def test_it_does_not_keep_a_new_file_from_being_served_for_ever(h, monkeypatch):
-    monkeypatch.setattr("app.pool.timers._LAST_CHANCE_SECONDS", 0)
+    monkeypatch.setattr("app.pool.demand._LAST_CHANCE_SECONDS", 0)
     async with endless(h) as stream:
         h.rewrite("a")
         await until(lambda: h.entry("a").state == "draining")
@@ -142,20 +142,20 @@ async def test_it_does_not_keep_a_new_file_from_being_served_for_ever(h, monkeyp
 
 @pytest.mark.parametrize("change", ["replace", "delete"])
 async def test_a_reply_that_could_not_resume_gets_longer_to_finish(h, monkeypatch, change):
-    monkeypatch.setattr("app.pool.timers._LONGEST_SECONDS", 0)
-    monkeypatch.setattr("app.pool.timers._LAST_CHANCE_SECONDS", 1e6)
+    monkeypatch.setattr("app.pool.demand._LONGEST_GRACE_SECONDS", 0)
+    monkeypatch.setattr("app.pool.demand._LAST_CHANCE_SECONDS", 1e6)
     async with endless(h) as stream:
         h.rewrite("a") if change == "replace" else (h.folder / "a.json").unlink()
         h.entry("a").watch.check()
         other = await h.enqueue("b")
-        await until(lambda: "room" in h.entry("a")._drain_reasons)
+        await until(lambda: h.entry("a").demand.rival)
         await stream.goes_on()
         assert not h.commands("a", Pause)
     assert await other == HELLO
 
 
 async def test_it_outlives_new_settings(h, monkeypatch):
-    monkeypatch.setattr("app.pool.timers._LAST_CHANCE_SECONDS", 1e6)
+    monkeypatch.setattr("app.pool.demand._LAST_CHANCE_SECONDS", 1e6)
     async with endless(h) as stream:
         settings = h.entry("a").settings.model_copy(update={"threads": 2})
         h.entry("a").reconfigure(settings, queue_depth=100, idle_timeout=None)
