@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from app.config.model import ModelSettings
 from app.core.devices import HOST, Memory, is_remote, shortfall, total
+from app.core.errors import ModelLoadError
 from app.pool.entry import PoolEntry
 from app.pool.placement.eviction import Resident
 from app.pool.placement.fit import DoesNotFitError
@@ -67,7 +68,8 @@ class Residents:
         wanted = entry.demand.paused_context
         if placement.options.context < wanted and entry.settings.context is None and not shrink:
             settings = entry.settings.model_copy(update={"context": wanted})
-            with suppress(DoesNotFitError):
+            # It may not fit, and settings that have changed since the pause may rule it out.
+            with suppress(ModelLoadError):
                 placement, need = await self._plan(entry, settings, sources, shrink, max_models)
                 reason = {"context": f"{wanted:,} tokens, which a paused reply began with."}
                 placement = dataclasses.replace(placement, reasons={**placement.reasons, **reason})

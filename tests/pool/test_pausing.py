@@ -10,6 +10,7 @@ from app.core.caller import Timeline
 from app.core.errors import ModelLoadError, UnavailableError
 from app.core.events import Accepted, Delta
 from app.core.jobs import Load, Pause, Submit
+from app.pool.placement.sizing import Sizing
 from tests.pool.harness import HELLO, generate, running, until
 
 SLOW = {"script": {"step_seconds": 0.002}}
@@ -197,3 +198,19 @@ async def test_its_model_comes_back_with_the_same_context(h):
         await h.ask("b")
         await stream.goes_on()
         assert (h.status("a").context, h.status("b").context) == (4096, 2048)
+
+
+async def test_its_context_does_not_fail_a_load_whose_new_cache_is_smaller(h):
+    plan = h.placer.plan
+
+    async def with_real_sizes(files, model, **options):
+        sizing = Sizing(await h.placer.traits(files), model, cores=1)
+        context = sizing.sizes_to_try(gpu=False)[0].context
+        return await plan(files, model.model_copy(update={"context": context}), **options)
+
+    h.placer.plan = with_real_sizes
+    async with endless(h):
+        settings = h.entry("a").settings.model_copy(update={"cache_tokens": 2048})
+        h.entry("a").reconfigure(settings, queue_depth=100, idle_timeout=None)
+        assert await h.ask("a") == HELLO
+    assert h.status("a").context == 2048
