@@ -29,7 +29,7 @@ async def batch(client: Client, texts: Texts, scale: int) -> RunResult:
     jobs = [_job(texts, _EXTRACTIONS * scale) for _ in _WIDTHS]
     try:
         await client.http.json("/v1/batches")
-    except BenchError:
+    except (BenchError, msgspec.DecodeError):  # Some servers answer any path with their page.
         return await _best_loop(client, jobs)
     try:
         return await _as_batch(client, jobs[0])

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -62,18 +63,18 @@ def compare_with_peer(
 
 def _get_models(workloads: Sequence[str], models: Models) -> list[str]:
     """Get the models that these workloads need, and return the workloads that can run."""
-    skipped, reason = [], ""
+    runnable, skipped = [], defaultdict(list)
     with notes.status("Getting the models"):
         for name in workloads:
             try:
                 for model in models_of(name):
                     models.get(model)
+                runnable.append(name)
             except UnavailableError as error:
-                skipped.append(name)
-                reason = error.message
-    if skipped:
-        problem = f"Skipping {', '.join(skipped)}, {reason}"
-        if len(skipped) == len(workloads):
-            raise ConfigError(problem)
+                skipped[error.message].append(name)
+    problems = [f"Skipping {', '.join(names)}, {reason}" for reason, names in skipped.items()]
+    if not runnable:
+        raise ConfigError(" ".join(problems))
+    for problem in problems:
         notes.print(f"warning: {problem}")
-    return [name for name in workloads if name not in skipped]
+    return runnable

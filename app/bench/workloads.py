@@ -377,6 +377,8 @@ def choose(typed: Sequence[str], *, peer: bool, embedder: bool, random_model: bo
     else:
         usual = [name for name in GENERAL if embedder or name != "embed"]
     names = {name.strip().lower() for text in typed or usual for name in text.split(",")} - {""}
+    if not names:
+        raise ConfigError(f"--workloads names no workload. Choose from {', '.join(known)}.")
     if "replay" in names:
         names = names - {"replay"} | {workload.name for workload in _REPLAYS}
     if unknown := sorted(names - set(known)):

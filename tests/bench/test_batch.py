@@ -3,6 +3,8 @@ import json
 from contextlib import closing
 from itertools import groupby
 
+import msgspec
+
 from app.bench import batch
 from app.bench.client import Client, Reply
 from app.bench.http import BenchError, Http
@@ -38,6 +40,14 @@ async def test_a_loop_that_fails_or_is_slower_does_not_count():
     assert len(set(rules[:200])) == 4 < 100 < len(list(groupby(rules[:200])))
     assert len(rules) == 200 + 200 + 8 + 1
     assert not set(rules[:200]) & set(rules[200:])
+
+
+async def test_a_server_that_answers_unknown_paths_with_its_page_gets_a_loop():
+    class Paged(Looped):
+        async def json(self, path):
+            return msgspec.json.decode(b"<!doctype html>")
+
+    assert (await batch.batch(Paged(), Texts("seed"), 1)).figures["width"] == 4
 
 
 async def test_corral_gets_the_same_job_as_a_file(tmp_path):

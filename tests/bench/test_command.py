@@ -4,6 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from app.bench.benchmark import Benchmark
+from app.bench.models import GRANITE, GRANITE_MOE
 from app.cli.main import app
 from app.core.errors import CorralError
 from tests.e2e.server import serve_scripted
@@ -57,6 +58,7 @@ def test_the_time_limit_ends_a_run_that_would_not(url):
     ("arguments", "message"),
     [
         (["-w", "croud"], "no workload croud"),
+        (["-w", ","], "names no workload"),
         (["-w", "embed"], "need --embedding-model"),
         (["-w", "replay"], "`replay-attention` needs --peer"),
         (["-m", "absent"], "HTTP 404"),
@@ -91,8 +93,10 @@ def test_without_granite_its_workloads_are_skipped_with_the_reason(tmp_path, mon
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     ran = []
     monkeypatch.setattr(Benchmark, "run", lambda self, *_: ran.extend(self.workloads))
-    run = bench("--peer", "true", "-w", "lone,agent,replay-window")
+    run = bench("--peer", "true", "-w", "lone,agent,experts,replay-window")
     assert ran == ["replay-window"]
-    assert "Skipping lone, agent" in run.stderr and "HF_HUB_OFFLINE is set" in run.stderr
+    assert "HF_HUB_OFFLINE is set" in run.stderr
+    assert f"Skipping lone, agent, for want of {GRANITE}." in run.stderr
+    assert f"Skipping experts, for want of {GRANITE_MOE}." in run.stderr
     with pytest.raises(CorralError, match="Skipping deep"):
         bench("--peer", "true", "-w", "deep")
