@@ -1,5 +1,6 @@
 """Draws the results as an SVG, with a panel for each figure and a bar for each server."""
 
+import math
 from collections.abc import Iterator
 from html import escape
 
@@ -36,7 +37,7 @@ def chart(results: Results) -> str:
         x, y = _MARGIN + column * _PANEL_WIDTH, top + row * panel_height
         shapes += [f'<g transform="translate({x} {y})">', *_panel(score, servers), "</g>"]
     width = 2 * _MARGIN + _COLUMNS * _PANEL_WIDTH
-    height = top + -(-len(drawn) // _COLUMNS) * panel_height
+    height = top + math.ceil(len(drawn) / _COLUMNS) * panel_height
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '

@@ -125,15 +125,15 @@ class Comparison:
             self._stop_all()
 
     def _corral(self, run: Run) -> ServerProcess:
-        setup, needed = self._setup, models_of(run.workload)
+        setup, workload, needed = self._setup, WORKLOADS[run.workload], models_of(run.workload)
         paths = {"embed" if model == "embed" else "chat": setup.models[model] for model in needed}
         settings = _CORRAL_SETTINGS.get(run.workload, {})
-        if run.workload != FOOTPRINT and WORKLOADS[run.workload].swaps:
+        if workload.swaps:
             paths[OTHER_MODEL] = paths["chat"]
             settings = settings | {"pool.max_models": "1"}
-        if run.workload != FOOTPRINT and WORKLOADS[run.workload].two_keys:
+        if workload.two_keys:
             settings = {"server.api_key": PERSON_KEY, "server.api_keys": JOB_KEY}
-        if run.workload != FOOTPRINT and WORKLOADS[run.workload].drops_reasoning:
+        if workload.drops_reasoning:
             settings = {"models.chat.chat_template_file": self._template_file()}
         if run.server == NO_LINGER:
             settings = settings | {"pool.swap_linger": "0"}

@@ -1,38 +1,22 @@
 """Measures the start-up time, memory and CPU time that Corral adds to llama.cpp's."""
 
 import asyncio
-from time import perf_counter
 
-from app.bench.figures import RunResult, percentile
+from app.bench.figures import RunResult
 from app.bench.runs import warm_up
 from app.bench.servers import MEGABYTE, ServerProcess, resident_megabytes
 from app.bench.texts import Texts
-from app.bench.workloads import Goal
+from app.bench.workloads import FOOTPRINT, WORKLOADS
 
-GOALS = (
-    Goal("health", bound=1.5),
-    Goal("front_memory", bound=150),
-    Goal("worker_memory", bound=120),
-    # This allows one tick of the kernel's 10 ms CPU clock during the idle period.
-    Goal("idle_cpu", bound=0.5),
-    Goal("scrape", bound=0.02),
-)
 _IDLE_SECONDS = 2.0
 
 
 async def footprint(server: ServerProcess, texts: Texts) -> RunResult:
     """The server must have only just been started, since its start-up is timed."""
-    figures = {"health": await server.healthy()}
-    await warm_up(server.client, "crowd", texts)
-    prompts = [[{"role": "user", "content": texts.essay_request()}] for _ in range(8)]
-    load = asyncio.gather(*(server.client.chat(prompt, 24) for prompt in prompts))
-    scrapes = []
-    while not load.done():
-        started = perf_counter()
-        await server.http.fetch("/metrics")
-        scrapes.append(perf_counter() - started)
-        await asyncio.wait([load], timeout=0.1)
-    figures["scrape"] = percentile(scrapes, 95)
+    health = await server.healthy()
+    await warm_up(server.client, FOOTPRINT, texts)
+    result = await WORKLOADS[FOOTPRINT].run(server.client, texts, 1)
+    figures = {"health": health, **result.figures}
 
     front, *workers = server.processes()
     allocated = (await server.metrics())["corral_model_memory_bytes"] / MEGABYTE
@@ -44,7 +28,7 @@ async def footprint(server: ServerProcess, texts: Texts) -> RunResult:
     before = _cpu_seconds(server)
     await asyncio.sleep(_IDLE_SECONDS)
     figures["idle_cpu"] = round(100 * (_cpu_seconds(server) - before) / _IDLE_SECONDS, 2)
-    return RunResult(load.result(), figures)
+    return RunResult(result.replies, figures)
 
 
 def _cpu_seconds(server: ServerProcess) -> float:

@@ -7,13 +7,13 @@ at 4,000 chunks a second is 31% of a core instead of 6%.
 """
 
 import asyncio
-import secrets
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any, NamedTuple, cast
 from urllib.parse import urlsplit
 
 import httptools
+import httpx2
 import msgspec
 
 from app.core.errors import ConfigError, CorralError
@@ -34,12 +34,8 @@ def _encode(body: object) -> tuple[str, bytes]:
     """A body's content type and bytes."""
     if not isinstance(body, Form):
         return "application/json", b"" if body is None else msgspec.json.encode(body)
-    boundary = secrets.token_hex()
-    start = f"--{boundary}\r\nContent-Disposition: form-data; name="
-    head = "".join(f'{start}"{name}"\r\n\r\n{text}\r\n' for name, text in body.fields.items())
-    head += f'{start}"file"; filename="file"\r\n\r\n'
-    payload = head.encode() + body.file + f"\r\n--{boundary}--\r\n".encode()
-    return f"multipart/form-data; boundary={boundary}", payload
+    form = httpx2.Request("POST", "/", data=body.fields, files={"file": ("file", body.file)})
+    return form.headers["content-type"], form.read()
 
 
 class _Connection(asyncio.Protocol):

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from app.bench.benchmark import Benchmark, notes
 from app.bench.comparison import SERVERS, Comparison, Setup
-from app.bench.machine import processor
 from app.bench.models import Models, UnavailableError
 from app.bench.results import Results
 from app.bench.workloads import models_of
@@ -19,7 +18,7 @@ from app.config.settings import PoolSettings
 from app.core.errors import ConfigError
 from app.hub.store import Hub
 from app.pool.hardware.devices import Devices
-from app.pool.hardware.host import usable_cores
+from app.pool.hardware.host import processor, usable_cores
 
 
 def compare_with_peer(

@@ -75,6 +75,4 @@ def word_tokens(count: int) -> list[str]:
 
 def byte_symbols() -> list[str]:
     """The printable character that byte-level BPE writes for each byte."""
-    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
-    spare = itertools.count(256)
-    return [chr(byte if byte in printable else next(spare)) for byte in range(256)]
+    return [symbol for _, symbol in sorted(gguf.bytes_to_unicode().items())]

@@ -9,7 +9,6 @@ from rich import box
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from app.bench import footprint
 from app.bench.comparison import BARE_LOOP, NO_LINGER, PEER, TUNED_PEER
 from app.bench.figures import FIGURES
 from app.bench.results import Results, Spread
@@ -68,7 +67,7 @@ def scores(results: Results) -> list[Score]:
     return [
         _score(results, name, goal)
         for name in results.workloads()
-        for goal in (footprint.GOALS if name == FOOTPRINT else WORKLOADS[name].goals)
+        for goal in WORKLOADS[name].goals
     ]
 
 

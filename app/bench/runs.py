@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from app.bench.client import Client, first_chat_model
 from app.bench.figures import RunResult, summarize
 from app.bench.http import BenchError, Http
+from app.bench.messages import user
 from app.bench.results import Measurement
 from app.bench.texts import Texts
 from app.bench.workloads import WORKLOADS
@@ -61,7 +62,7 @@ async def warm_up(client: Client, workload: str, texts: Texts) -> None:
     elif WORKLOADS[workload].model == "embed":
         reply = await client.embed("Hello.")
     else:
-        reply = await client.chat([{"role": "user", "content": "Count to ten."}], 4)
+        reply = await client.chat([user("Count to ten.")], 4)
     if reply.error:
         raise BenchError(f"{client.http.url} cannot run `{workload}`. {reply.error}")
 

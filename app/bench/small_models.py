@@ -138,7 +138,7 @@ class _SmallModel(RandomWeights):
         self.writer.add_sliding_window_pattern(2)
         for layer in range(_LAYERS):
             for name in "attn_q_norm", "attn_k_norm":
-                self._fill(f"blk.{layer}.{name}.weight", 1, _HEAD_WIDTH)
+                self.norm(f"blk.{layer}.{name}", _HEAD_WIDTH)
             for name in "post_attention_norm", "post_ffw_norm":
                 self.norm(f"blk.{layer}.{name}")
 
@@ -159,7 +159,7 @@ class _SmallModel(RandomWeights):
         self._fill(f"{block}.ssm_a", -0.1, inner, _SSM_STATE)
         self._fill(f"{block}.ssm_d", 1, inner)
         for name, size in ("dt", _SSM_RANK), ("b", _SSM_STATE), ("c", _SSM_STATE):
-            self._fill(f"{block}.ssm_{name}_norm.weight", 1, size)
+            self.norm(f"{block}.ssm_{name}_norm", size)
 
     def add_feed_forward(self, layer: int) -> None:
         block, width = f"blk.{layer}", self.width
@@ -169,7 +169,7 @@ class _SmallModel(RandomWeights):
         self._matrix(f"{block}.ffn_down", width, 2 * width)
 
     def _fill(self, name: str, value: float, *shape: int) -> None:
-        self.writer.add_tensor(name, np.full(shape, value, np.float32))
+        self.add(name, np.full(shape, value))
 
     def _matrix(
         self, name: str, rows: int, columns: int, gain: float | NDArray[np.float64] = 1.0

@@ -17,7 +17,7 @@ from app.bench.agent import agent
 from app.bench.batch import batch
 from app.bench.beside import background_alone, beside
 from app.bench.client import OTHER_MODEL, Client, Reply
-from app.bench.figures import Figures, RunResult, gap_figures, wait
+from app.bench.figures import Figures, RunResult, gap_figures, percentile, wait
 from app.bench.follow_up import follow_up
 from app.bench.messages import Message, assistant, system, user
 from app.bench.replay import replay
@@ -283,6 +283,18 @@ async def full(client: Client, texts: Texts, scale: int) -> RunResult:
     return RunResult([await client.chat(_summary_request(texts, 8000), 64)])
 
 
+async def scrape(client: Client, texts: Texts, scale: int) -> RunResult:
+    """Time /metrics under load. `footprint.py` adds the figures of the server's processes."""
+    load = asyncio.gather(*(client.chat([user(texts.essay_request())], 24) for _ in range(8)))
+    scrapes = []
+    while not load.done():
+        started = perf_counter()
+        await client.http.fetch("/metrics")
+        scrapes.append(perf_counter() - started)
+        await asyncio.wait([load], timeout=0.1)
+    return RunResult(load.result(), {"scrape": percentile(scrapes, 95)})
+
+
 def _waits(**replies: Reply) -> Figures:
     return {name: wait(reply) for name, reply in replies.items() if reply.arrivals}
 
@@ -308,6 +320,15 @@ _STALL_GOALS = (Goal("gap_worst", 15, 1), Goal("short_wait", 8), Goal("long_wait
 _PREDICTED_GOALS = (Goal("tokens_per_second", against_bare_loop=0.9),)
 _FOLLOW_UP_GOALS = (Goal("prefilled_waiting", bound=80), Goal("follow_up_wait", 5))
 _REVIVE_GOALS = (Goal("cold_wait"), Goal("revived_wait"), Goal("revival", bound=5))
+_FOOTPRINT_GOALS = (
+    Goal("health", bound=1.5),
+    Goal("front_memory", bound=150),
+    Goal("worker_memory", bound=120),
+    # This allows one tick of the kernel's 10 ms CPU clock during the idle period.
+    Goal("idle_cpu", bound=0.5),
+    Goal("scrape", bound=0.02),
+)
+FOOTPRINT = "footprint"
 # Workloads that share a model are adjacent, so that they can share servers too.
 WORKLOADS = {
     workload.name: workload
@@ -345,14 +366,13 @@ WORKLOADS = {
         Workload("deep", deep, (Goal("tokens_per_second", 1),), model="granite", prime=prime_deep),
         Workload("experts", single, (Goal("tokens_per_second", 0.97),), model="experts"),
         *_REPLAYS,
+        Workload(FOOTPRINT, scrape, _FOOTPRINT_GOALS),
     )
 }
 # These workloads are meaningful on any server, however it is configured.
 GENERAL = ("single", "crowd", "shared", "turns", "stall", "schema", "edit", "rework", "embed")
 # A random model cannot close a JSON string, copy a passage or embed.
 NEED_TRAINING = ("schema", "edit", "predicted", "rework", "embed", "revive")
-# This one measures Corral's own processes, so it has no entry above and needs --peer.
-FOOTPRINT = "footprint"
 # These are defined by the models and settings that --peer gives the servers.
 _NEED_PEER = (
     "swap", "granite", "experts", "follow-up", "beside", "beside-flex", "flex",
@@ -362,14 +382,12 @@ _NEED_PEER = (
 
 def models_of(workload: str) -> tuple[Model, ...]:
     """Name the models that --peer needs for a workload, the main one first."""
-    if workload == "revive":
-        return "chat", "embed"
-    return ("chat",) if workload == FOOTPRINT else (WORKLOADS[workload].model,)
+    return ("chat", "embed") if workload == "revive" else (WORKLOADS[workload].model,)
 
 
 def choose(typed: Sequence[str], *, peer: bool, embedder: bool, random_model: bool) -> list[str]:
     """Return the workloads that were named, or else all that apply, in their usual order."""
-    known = [*WORKLOADS, FOOTPRINT]
+    known = list(WORKLOADS)
     if random_model:
         usual = [name for name in GENERAL if name not in NEED_TRAINING]
     elif peer:

@@ -1,9 +1,13 @@
 """Checks that the same tokens get the same logits on any device, in any batch and from a cache."""
 
+from random import Random
+
+from app.bench.random_model import FIRST_WORD
 from app.core.devices import HOST
-from app.selftest.logits import OTHER_KERNELS, SAME_KERNELS, TopLogprobs, difference
-from app.selftest.result import CheckResult, passed_if
-from app.selftest.server import REFERENCE, ServerUnderTest, new_salt, random_tokens
+from app.selftest.logits import OTHER_KERNELS, SAME_KERNELS, UNQUANTISED, TopLogprobs, difference
+from app.selftest.models import Kind
+from app.selftest.report import CheckResult, passed_if
+from app.selftest.server import REFERENCE, SHAPE, ServerUnderTest, new_salt, random_tokens
 
 _REPLY_TOKENS = 12
 # CUDA and Vulkan have one set of kernels for up to 8 tokens, and another for more.
@@ -13,6 +17,10 @@ _SHARED_TOKENS, _SHARERS = 32, 16
 _SPILLED_TOKENS = 144
 # Each probe attends to only a few cells, so it takes many to show that all were restored.
 _SPILL_PROBES = 48
+_EDITED_REPLY_TOKENS = 24
+# Each prompt keeps so many tokens of the one before, and adds so many. They are edits and further
+# turns, most of which take several micro-batches.
+_EDITS = ((0, 700), (600, 900), (600, 1300), (1900, 40), (1850, 130), (640, 1100), (1700, 280))
 
 
 async def logits(server: ServerUnderTest) -> CheckResult:
@@ -103,6 +111,38 @@ async def spill(server: ServerUnderTest) -> CheckResult:
         distance <= SAME_KERNELS,
         f"A new worker restored {cached} tokens from the disk, and {_changed(distance)}.",
         "Restored KV cells are wrong. Set pool.spill_size = 0 until that is fixed.",
+    )
+
+
+async def reuse(kind: Kind, server: ServerUnderTest) -> CheckResult:
+    """Check edits and further turns, on a model whose memory cannot simply be cut back."""
+    random, prompts = Random(kind), [[0]]
+    for kept, added in _EDITS:
+        fresh = random.choices(range(FIRST_WORD, SHAPE.vocabulary), k=added)
+        prompts.append(prompts[-1][:kept] + fresh)
+    del prompts[0]
+    reference, salt = f"{kind}_{REFERENCE}", new_salt()
+    expected = [
+        await server.complete([each], _EDITED_REPLY_TOKENS, model=reference) for each in prompts
+    ]
+    await server.unload(reference)
+    replies = []
+    for index, prompt in enumerate(prompts):
+        if index == len(prompts) - 1:
+            # The last one resumes from the disk.
+            await server.unload(kind)
+        replies.append(await server.complete([prompt], _EDITED_REPLY_TOKENS, model=kind, salt=salt))
+    await server.unload(kind)
+    cached = [reply.cached_tokens for reply in replies]
+    if not (any(cached[:-1]) and cached[-1]):
+        return CheckResult("failed", f"Too little was reused. The cached tokens were {cached}.")
+    distances = [difference(a.rows, b.rows) for a, b in zip(expected, replies, strict=True)]
+    return passed_if(
+        max(distances) <= UNQUANTISED,
+        f"{len(prompts)} prompts reused {sum(cached):,} tokens, and their logits differ from one "
+        f"uncached pass on the CPU by {max(distances):.3f} (limit {UNQUANTISED}).",
+        "Models of this kind give wrong answers on this device. Update the driver, or build "
+        "another backend.",
     )
 
 

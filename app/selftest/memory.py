@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from app.core.devices import HOST, format_size
 from app.core.status import DeviceMemory
 from app.pool.placement.margins import UNMEASURED_MARGIN
-from app.selftest.result import CheckResult, passed_if
+from app.selftest.report import CheckResult, passed_if
 from app.selftest.server import ServerUnderTest
 
 _GAUGE = "corral_vram_used_bytes"

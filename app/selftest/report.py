@@ -6,19 +6,33 @@ import textwrap
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import metadata
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
 from app import __version__
-from app.bench.machine import processor
 from app.core.devices import BuildInfo, Device, format_size
+from app.pool.hardware.host import processor
 from app.selftest.rates import STREAMS, Rates
-from app.selftest.result import CheckResult
 
 # The variables that change which devices and kernels llama.cpp uses.
 _PREFIXES, _SUFFIXES = ("GGML_", "HSA_OVERRIDE_"), ("_VISIBLE_DEVICES",)
 _WIDTH = 100
+
+
+class CheckResult(Struct, frozen=True):
+    """Whether a check passed, with a sentence that says what it measured."""
+
+    status: Literal["passed", "failed", "skipped"]
+    detail: str
+
+
+def passed_if(holds: bool, measured: str, advice: str) -> CheckResult:
+    """Pass if the condition holds. Otherwise fail, and add the advice to what was measured."""
+    return (
+        CheckResult("passed", measured) if holds else CheckResult("failed", f"{measured} {advice}")
+    )
 
 
 class Report(Struct, kw_only=True):

@@ -16,9 +16,7 @@ from app.pool.hardware.devices import Devices
 from app.pool.placement.layout import usable_gpus
 from app.selftest import computation, memory
 from app.selftest.rates import Rates, measure_rates
-from app.selftest.report import Report, describe_system
-from app.selftest.result import CheckResult
-from app.selftest.reuse import reuse
+from app.selftest.report import CheckResult, Report, describe_system
 from app.selftest.server import ServerUnderTest
 
 CHECKS: dict[str, Callable[[ServerUnderTest], Awaitable[CheckResult]]] = {
@@ -29,8 +27,8 @@ CHECKS: dict[str, Callable[[ServerUnderTest], Awaitable[CheckResult]]] = {
     "shared_prefix": computation.shared_prefix,
     "spill": computation.spill,
     "vram_gauge": memory.vram_gauge,
-    "window": partial(reuse, "window"),
-    "hybrid": partial(reuse, "hybrid"),
+    "window": partial(computation.reuse, "window"),
+    "hybrid": partial(computation.reuse, "hybrid"),
 }
 _LOG_LINES = 20
 

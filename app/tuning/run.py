@@ -99,9 +99,7 @@ class Tuner:
         """A run goes on from one that was cut short, and otherwise starts from the defaults."""
         earlier = None
         with suppress(UnusableTuningError):
-            earlier = self.tunings.find(blank)
-        if earlier and earlier.untimed:
-            with suppress(UnusableTuningError):
+            if (earlier := self.tunings.find(blank)) and earlier.untimed:
                 require_tunable(earlier)
                 if is_open(self.settings.models[self.name], merged(earlier.kept)):
                     self.say(f"Going on from the last run, with {', '.join(earlier.untimed)}.")

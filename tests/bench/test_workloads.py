@@ -48,7 +48,7 @@ async def sent(workload, server="a", repetition=0, scale=1):
 
 
 # How much the others send depends on the server.
-FIXED = [name for name in WORKLOADS if name not in ("batch", "beside", "beside-flex")]
+FIXED = [name for name in WORKLOADS if name not in ("batch", "beside", "beside-flex", "footprint")]
 
 
 @pytest.mark.parametrize("workload", FIXED)

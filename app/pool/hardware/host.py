@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import platform
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -67,6 +68,11 @@ def count_cores(sysfs: Path = _SYSFS, membership: Path = _MEMBERSHIP) -> Cores:
     quota = min(map(_cpu_quota, _cgroups("cpu", sysfs, membership)), default=math.inf)
     counts = len(fast), len(set(core_of.values())), len(cpus)
     return Cores(*(max(1, math.floor(min(count, quota))) for count in counts))
+
+
+def processor() -> str:
+    name = re.search(r"model name\s*: (.*)", read_text(Path("/proc/cpuinfo")))
+    return name[1] if name else platform.processor() or platform.machine()
 
 
 def host_memory(sysfs: Path = _SYSFS, membership: Path = _MEMBERSHIP) -> HostMemory:
