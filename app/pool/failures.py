@@ -15,30 +15,9 @@ _STABLE_SECONDS = 60.0
 _COOLDOWN_SECONDS = 60.0
 
 
-class Backoff:
-    """Counts a model's consecutive failures, and delays each retry by more than the last.
-
-    The first retry is immediate. Then come 1, 2 and 4 seconds, and a minute from there on.
-    """
-
-    def __init__(self) -> None:
-        self.failures = 0
-        self._retry_at = -math.inf
-
-    @property
-    def looping(self) -> bool:
-        return self.failures >= _CRASH_LOOP
-
-    def record(self, now: float, uptime: float = 0.0) -> None:
-        """Note a failed load, or the death of a worker that had served for `uptime` seconds."""
-        self.failures = 1 if uptime >= _STABLE_SECONDS else self.failures + 1
-        if self.looping:
-            self._retry_at = now + _COOLDOWN_SECONDS
-        else:
-            self._retry_at = now + 2 ** (self.failures - 1) // 2
-
-    def remaining(self, now: float) -> float:
-        return max(self._retry_at - now, 0.0)
+def backoff(failures: int) -> float:
+    """The seconds to wait after so many failures in a row: none, 1, 2, 4, and then a minute."""
+    return _COOLDOWN_SECONDS if failures >= _CRASH_LOOP else 2 ** (failures - 1) // 2
 
 
 class Failures:
@@ -53,12 +32,13 @@ class Failures:
         self.tried_files: FileStamps | None = None
         self._model = model
         self._metrics = metrics
-        self._backoff = Backoff()
+        self._in_a_row = 0
+        self._retry_at = -math.inf
 
     @property
     def delay(self) -> float:
         """The seconds until the next load may begin."""
-        return self._backoff.remaining(time.monotonic())
+        return max(self._retry_at - time.monotonic(), 0.0)
 
     @property
     def may_be_repaired(self) -> bool:
@@ -75,27 +55,33 @@ class Failures:
         expected = isinstance(error, CorralError | OSError)
         logger.error("%s", self.message, exc_info=None if expected else error)
         self._metrics.load_failures += 1
-        self._backoff.record(time.monotonic())
+        self._back_off()
         return self.cause
 
     def crashed(self, reason: str, uptime: float) -> bool:
         """Note a worker's death, and say whether it makes a crash loop."""
         logger.error("%s", reason)
         self._metrics.crashes += 1
-        self._backoff.record(time.monotonic(), uptime)
+        if uptime >= _STABLE_SECONDS:
+            self.forgive()
+        self._back_off()
         self.message = reason
-        if self._backoff.looping:
+        if is_loop := self._in_a_row >= _CRASH_LOOP:
             self.cause = UnavailableError(f"The model {self._model!r} keeps crashing. {reason}")
             self.message = self.cause.message
-        return self._backoff.looping
+        return is_loop
 
     def forgive(self) -> None:
         """Past failures no longer delay a load."""
-        self._backoff = Backoff()
+        self._in_a_row, self._retry_at = 0, -math.inf
 
     def refuse_if_too_soon(self) -> None:
         if self.cause and (delay := self.delay):
             raise own_copy(self.cause, retry_after=delay)
+
+    def _back_off(self) -> None:
+        self._in_a_row += 1
+        self._retry_at = time.monotonic() + backoff(self._in_a_row)
 
 
 def own_copy(error: CorralError, retry_after: float | None = None) -> CorralError:

@@ -1,7 +1,6 @@
 """Notices when the files that a model was loaded from are replaced or written to."""
 
 import asyncio
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -84,11 +83,6 @@ class FileStamps:
     def can_resume(self) -> bool:
         """Whether a paused reply could go on after the next load."""
         return not self.is_superseded and all(Path(path).exists() for path in self._stamps)
-
-    def age(self) -> float:
-        """The seconds since any of the files was last written to."""
-        stamps = filter(None, self._stamps.values())
-        return time.time() - max((stamp.modified for stamp in stamps), default=0) / 1e9
 
     def require_untouched(self) -> None:
         if path := self.touched():

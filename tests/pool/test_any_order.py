@@ -66,7 +66,7 @@ async def act(h, rng, tasks):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("POOL_TEST_SEEDS", "4"))))
 async def test_any_order(tmp_path, monkeypatch, overdrafts, seed):
-    monkeypatch.setattr("app.pool.failures.Backoff.remaining", lambda *_: 0)
+    monkeypatch.setattr("app.pool.failures.backoff", lambda *_: 0)
     monkeypatch.setattr("app.pool.placement.swapping._LONGEST_TURN_SECONDS", 0.5)
     monkeypatch.setattr("app.pool.loader._STAND_BACK_SECONDS", 0.05)
     rng = random.Random(seed)

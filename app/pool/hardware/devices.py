@@ -1,9 +1,6 @@
 """The machine's devices: listed once by a child process, then read live."""
 
-from __future__ import annotations
-
 import asyncio
-import builtins
 import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
@@ -113,22 +110,6 @@ class Devices:
                 self._remote[server] = listing.devices
                 self._unreachable.pop(server, None)
 
-    def list(self) -> builtins.list[Device]:
-        """The host's free memory is live, and a GPU's as last sampled: see `is_live`."""
-        readings = {reading.name: reading for reading in self._readings}
-        devices = []
-        for index, device in enumerate(self._local + self._remote_devices):
-            total, free = device.total_bytes, device.free_bytes
-            if device.name == HOST:
-                total, free = host_memory(self._settings.sysfs)
-            elif reading := readings.get(device.name):
-                # ggml's total is the smaller where it has only a part of the GPU, and zero if the
-                # GPU was too full for a context at start-up.
-                total = total or reading.total
-                free = min(total, reading.total - reading.used)
-            devices.append(replace(device, index=index, total_bytes=total, free_bytes=free))
-        return devices
-
     def is_live(self, name: str) -> bool:
         """Whether its free memory is current. If not, it is as it was before any model loaded."""
         return name == HOST or any(reading.name == name for reading in self._readings)
@@ -147,7 +128,7 @@ class Devices:
         known = {name: sensor.carve_out for name, sensor in self._sensors.items()}
         return {gpu.name: known.get(gpu.name, 0) for gpu in self._local if gpu.type == "igpu"}
 
-    def readings(self) -> builtins.list[GpuReading]:
+    def readings(self) -> list[GpuReading]:
         """A reading for every GPU. If not live, it is its use when listed plus the pool's."""
         held = self._held()
         uncounted = [device for device in self._local if device.name in self._uncounted]
@@ -155,10 +136,10 @@ class Devices:
         return self._readings + [gpu.reading(held.get(gpu.name, 0)) for gpu in others]
 
     @property
-    def _remote_devices(self) -> builtins.list[Device]:
+    def _remote_devices(self) -> list[Device]:
         return [device for server in sorted(self._remote) for device in self._remote[server]]
 
-    async def _read(self) -> builtins.list[GpuReading]:
+    async def _read(self) -> list[GpuReading]:
         # A driver can block its callers, and the event loop carries every stream.
         readings = await asyncio.to_thread(self._read_sensors)
         sensed = {reading.name for reading in readings}
@@ -167,11 +148,11 @@ class Devices:
         self._uncounted = [r.name for r in from_ggml if not r.used or r.name in self._unmoved]
         return readings + [r for r in from_ggml if r.name not in self._uncounted]
 
-    def _read_sensors(self) -> builtins.list[GpuReading]:
+    def _read_sensors(self) -> list[GpuReading]:
         readings = (sensor.read(name) for name, sensor in self._sensors.items())
         return [reading for reading in readings if reading]
 
-    async def _ask_ggml(self, gpu: str) -> builtins.list[GpuReading]:
+    async def _ask_ggml(self, gpu: str) -> list[GpuReading]:
         if self._monitors is None:
             return []
         try:
@@ -181,15 +162,15 @@ class Devices:
             return []
 
     @property
-    def warnings(self) -> builtins.list[str]:
+    def warnings(self) -> list[str]:
         return [*self.missing, *self._unused_budgets()]
 
     @property
-    def missing(self) -> builtins.list[str]:
+    def missing(self) -> list[str]:
         """Why GPUs that the operator may be counting on are not listed."""
         return [*self._unused_gpus(), *self._unreachable.values()]
 
-    def _unused_gpus(self) -> builtins.list[str]:
+    def _unused_gpus(self) -> list[str]:
         if not self.build or any(device.is_gpu for device in self._local):
             return []
         gpus = sorted({_BUILDS[sensor.vendor] for sensor in self._sensors.values()})
@@ -203,13 +184,30 @@ class Devices:
             fix = "llama.cpp was built without it. Rebuild with `make install BACKEND={}`."
         return [f"This machine has {gpu} GPU, but {fix.format(backend)}" for gpu, backend in gpus]
 
-    def _unused_budgets(self) -> builtins.list[str]:
+    def _unused_budgets(self) -> list[str]:
         names = [device.name for device in self.list()]
         return [
             f"pool.memory_budget names {name}, but the devices are {', '.join(names)}."
             for name in self._settings.memory_budget
             if names and name not in names
         ]
+
+    # It comes last, since its name would hide the built-in from the annotations below it.
+    def list(self) -> list[Device]:
+        """The host's free memory is live, and a GPU's as last sampled: see `is_live`."""
+        readings = {reading.name: reading for reading in self._readings}
+        devices = []
+        for index, device in enumerate(self._local + self._remote_devices):
+            total, free = device.total_bytes, device.free_bytes
+            if device.name == HOST:
+                total, free = host_memory(self._settings.sysfs)
+            elif reading := readings.get(device.name):
+                # ggml's total is the smaller where it has only a part of the GPU, and zero if the
+                # GPU was too full for a context at start-up.
+                total = total or reading.total
+                free = min(total, reading.total - reading.used)
+            devices.append(replace(device, index=index, total_bytes=total, free_bytes=free))
+        return devices
 
 
 async def _opened(device: Device) -> Device:

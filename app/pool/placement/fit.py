@@ -77,13 +77,13 @@ class Fit:
         """The default sizes on the best devices, or as much of that as fits."""
         for place, size in self._attempts():
             if candidate := await place(size):
-                default = self.sizing.sizes_to_try(gpu=bool(candidate.group))[0]
+                default = self.sizing.default(gpu=bool(candidate.group))
                 return await self.lengthened(candidate, default.context)
         raise await self._failure()
 
     async def at_default_size(self) -> PlacementOption | None:
         """The default sizes on the best devices, or None if anything would have to be given up."""
-        size = self.sizing.sizes_to_try(gpu=bool(self.gpus))[0]
+        size = self.sizing.default(gpu=bool(self.gpus))
         candidate = await (self._whole if self.gpus else self._on_cpu)(size)
         return candidate if candidate and self.demand(candidate)[HOST] <= self.room[HOST] else None
 

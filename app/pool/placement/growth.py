@@ -29,7 +29,7 @@ async def grow_modestly(fit: Fit, candidate: PlacementOption) -> PlacementOption
     """Leave the room to other models, and add only as many sequences as the CPU would get."""
     if not candidate.is_offloaded:
         return candidate
-    most = fit.sizing.sizes_to_try(gpu=False)[0].max_sequences
+    most = fit.sizing.default(gpu=False).max_sequences
     fit = _with_half_of_the_spare(fit, candidate, HOST, *fit.gpus)
     return await _more_sequences(fit, candidate, most)
 

@@ -32,7 +32,7 @@ def shortfalls(fit: Fit, candidate: PlacementOption) -> list[str]:
             "The projector does not fit on the GPU, and reads images far slower on the CPU. Free "
             f"some memory{smaller}, or set `offload_projector = true`, which moves layers instead."
         )
-    default = sizing.sizes_to_try(gpu=bool(options.devices))[0]
+    default = sizing.default(gpu=bool(options.devices))
     cuts = [
         f"`{name}` is {getattr(options, name)} instead of {getattr(default, name)}"
         for name in ("context", "cache_tokens", "max_sequences")

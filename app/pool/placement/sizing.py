@@ -69,9 +69,32 @@ class Sizing:
     # An MTP head that every size includes. Otherwise one is added afterwards, if there is room.
     head: HeadSource | None = None
 
+    def default(self, *, gpu: bool) -> LoadOptions:
+        self._check()
+        model, task = self.model, task_of(self.traits, self.model)
+        fields = {name: getattr(model, name) for name in LlamaOptions.__struct_fields__}
+        fields["image_max_tokens"] = self.image_max_tokens
+        fields["mmap"] = model.mmap and not (gpu and model.pin_experts)
+        if task != "generate":
+            own = "rank" if task == "rerank" else self.traits.pooling or "mean"
+            fields["pooling"] = model.pooling or own
+        threads = model.threads or self.cores
+        options = LoadOptions(
+            task=task,
+            threads=threads,
+            batch_threads=model.batch_threads or threads,
+            gpu_layers=0,
+            cpu_moe_layers=model.cpu_moe_layers or 0,
+            moe_cache_size=self.fixed_expert_cache if gpu else 0,
+            moe_cache_cpu_share=model.moe_cache_cpu_share or 0.0,
+            offload_projector=model.offload_projector is not False,
+            **fields,
+        )
+        return self._decoder(options, gpu) if task == "generate" else self._encoder(options, gpu)
+
     def sizes_to_try(self, *, gpu: bool) -> list[LoadOptions]:
         """The default sizes, followed by ever smaller KV caches."""
-        options = self._default(gpu)
+        options = self.default(gpu=gpu)
         sizes = [options]
         while (options := self._halved(options)) != sizes[-1]:
             sizes.append(options)
@@ -80,7 +103,7 @@ class Sizing:
     @property
     def longest_context(self) -> int:
         """The context that the model gets when memory is plentiful."""
-        default = self._default(gpu=True)
+        default = self.default(gpu=True)
         if self.model.context or self._fixed_cache(default.task) or not self._is_chunked(default):
             return default.context
         return max(min(self.traits.trained_context, _LONGEST_CONTEXT), default.context)
@@ -88,7 +111,7 @@ class Sizing:
     @property
     def most_sequences(self) -> int:
         """The number of sequences that the model gets when memory is plentiful."""
-        default = self._default(gpu=True)
+        default = self.default(gpu=True)
         if self.model.max_sequences or default.task != "generate":
             return default.max_sequences
         return min(_SEQUENCES, default.batch_size)
@@ -172,29 +195,6 @@ class Sizing:
         if task_of(traits, model) == "embed" and not (model.pooling or traits.pooling):
             warnings.append("The file names no pooling, so the mean is used. Set `pooling`.")
         return warnings
-
-    def _default(self, gpu: bool) -> LoadOptions:
-        self._check()
-        model, task = self.model, task_of(self.traits, self.model)
-        fields = {name: getattr(model, name) for name in LlamaOptions.__struct_fields__}
-        fields["image_max_tokens"] = self.image_max_tokens
-        fields["mmap"] = model.mmap and not (gpu and model.pin_experts)
-        if task != "generate":
-            own = "rank" if task == "rerank" else self.traits.pooling or "mean"
-            fields["pooling"] = model.pooling or own
-        threads = model.threads or self.cores
-        options = LoadOptions(
-            task=task,
-            threads=threads,
-            batch_threads=model.batch_threads or threads,
-            gpu_layers=0,
-            cpu_moe_layers=model.cpu_moe_layers or 0,
-            moe_cache_size=self.fixed_expert_cache if gpu else 0,
-            moe_cache_cpu_share=model.moe_cache_cpu_share or 0.0,
-            offload_projector=model.offload_projector is not False,
-            **fields,
-        )
-        return self._decoder(options, gpu) if task == "generate" else self._encoder(options, gpu)
 
     def _check(self) -> None:
         traits, model = self.traits, self.model

@@ -294,9 +294,7 @@ def _held_back(
 def _is_light(fit: Fit, candidate: PlacementOption) -> bool:
     options, sizing = candidate.options, fit.sizing
     is_small = options.task != "generate" and sum(sizing.traits.layer_bytes) <= _LIGHT_ENCODER
-    return (
-        is_small and bool(fit.gpus) and options.context >= sizing.sizes_to_try(gpu=False)[0].context
-    )
+    return is_small and bool(fit.gpus) and options.context >= sizing.default(gpu=False).context
 
 
 def _rpc_servers_of(memory: Memory) -> set[int]:
