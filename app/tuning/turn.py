@@ -9,13 +9,14 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean, median
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import app
 from app.core.errors import ConfigError
 from app.core.loading import LoadOptions
 from app.engine.scheduling.chunks import TILE
 from app.selftest.logits import OTHER_KERNELS, TopLogprobs, difference
+from app.tuning.workers import Reply, Session
 
 # A turn reads a tool's result, and then decodes: alone, with a draft, and beside other streams.
 _PROMPT_TOKENS, _PLAIN_STEPS, _DRAFT_STEPS, _SHARED_STEPS = 2048, 192, 16, 16
@@ -29,29 +30,6 @@ _PROMPTS_SHARE, _STEPS_SHARE, _AMPLE_SECONDS = 1 / 45, 1 / 150, 300
 _FEWEST_STEPS, _MOST_STEPS = 4, 256
 _WARMING_TOKENS = 384
 _CHARACTERS = 2**18
-
-
-class Reply(NamedTuple):
-    """What a worker made of one prompt."""
-
-    # Of its first stream.
-    ids: list[int]
-    # Until the first token, and for each later step.
-    prefill_seconds: float
-    step_seconds: float
-    # Only a reply of one token has them, so that sampling takes its usual path in the others.
-    logprobs: TopLogprobs
-
-
-class Session(Protocol):
-    """A loaded worker. Its cache starts as `save` last left it."""
-
-    async def tokenize(self, text: str) -> list[int]: ...
-
-    async def generate(self, prompt: list[int], tokens: int = 1, streams: int = 1) -> Reply: ...
-
-    async def save(self) -> None:
-        """End the worker, and keep its conversations."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 from time import monotonic
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,42 +20,26 @@ from app.metrics.registry import Metrics
 from app.pool.workers.client import WorkerClient
 from app.pool.workers.events import Events
 from app.pool.workers.process import WORKER_COMMAND
-from app.selftest.logits import ALTERNATIVES
-from app.tuning.turn import Reply, Session
+from app.selftest.logits import ALTERNATIVES, TopLogprobs
 
 _SAMPLING = Sampling(temperature=0.7, top_k=20, top_p=0.95)
 _UNREAD_BYTES = 2**24
 
 
-class Workers:
-    """Starts workers for one model. `store` must be an empty folder of their own."""
+class Reply(NamedTuple):
+    """What a worker made of one prompt."""
 
-    def __init__(self, name: str, spec: LoadSpec, store: SpillStore | None, hang: float) -> None:
-        self._name = name
-        self._spec = replace(spec, engine=replace(spec.engine, speculation=False))
-        self._store = store
-        self._hang_timeout = hang
-
-    @asynccontextmanager
-    async def start(self, options: LoadOptions) -> AsyncIterator[Session]:
-        spec = replace(self._spec, options=options)
-        if self._store:
-            # Whatever one worker spilled, the next would find, and would skip that prefill.
-            saved = Path(self._store.directory)
-            shutil.rmtree(own := saved / "worker", ignore_errors=True)
-            _link(saved, own)
-            spec = replace(spec, spill=replace(self._store, directory=str(own)))
-        metrics = Metrics([self._name])
-        client = WorkerClient(WORKER_COMMAND, metrics, self._hang_timeout, _nothing, self._name)
-        try:
-            await client.load(spec)
-            yield _Worker(client, spec.spill)
-        finally:
-            await client.stop(spill=False)
+    # Of its first stream.
+    ids: list[int]
+    # Until the first token, and for each later step.
+    prefill_seconds: float
+    step_seconds: float
+    # Only a reply of one token has them, so that sampling takes its usual path in the others.
+    logprobs: TopLogprobs
 
 
-class _Worker:
-    """A `Session` in a child process."""
+class Session:
+    """A loaded worker. Its cache starts as `save` last left it."""
 
     def __init__(self, client: WorkerClient, store: SpillStore | None) -> None:
         self._client = client
@@ -84,6 +69,7 @@ class _Worker:
         return Reply(ids, end.timings.prefill, step, {str(each.id): each.logprob for each in top})
 
     async def save(self) -> None:
+        """End the worker, and keep its conversations."""
         await self._client.stop(spill=True)
         if self._store:
             own = Path(self._store.directory)
@@ -95,6 +81,33 @@ class _Worker:
         events = Events(1, _UNREAD_BYTES, _nothing, _nothing)
         self._client.submit([job], events, monotonic())
         return [event async for _, event in events]
+
+
+class Workers:
+    """Starts workers for one model. `store` must be an empty folder of their own."""
+
+    def __init__(self, name: str, spec: LoadSpec, store: SpillStore | None, hang: float) -> None:
+        self._name = name
+        self._spec = replace(spec, engine=replace(spec.engine, speculation=False))
+        self._store = store
+        self._hang_timeout = hang
+
+    @asynccontextmanager
+    async def start(self, options: LoadOptions) -> AsyncIterator[Session]:
+        spec = replace(self._spec, options=options)
+        if self._store:
+            # Whatever one worker spilled, the next would find, and would skip that prefill.
+            saved = Path(self._store.directory)
+            shutil.rmtree(own := saved / "worker", ignore_errors=True)
+            _link(saved, own)
+            spec = replace(spec, spill=replace(self._store, directory=str(own)))
+        metrics = Metrics([self._name])
+        client = WorkerClient(WORKER_COMMAND, metrics, self._hang_timeout, _nothing, self._name)
+        try:
+            await client.load(spec)
+            yield Session(client, spec.spill)
+        finally:
+            await client.stop(spill=False)
 
 
 def _link(source: Path, target: Path) -> None:

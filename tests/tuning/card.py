@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from app.core.errors import OutOfMemoryError, WorkerError
 from app.core.loading import LoadOptions
 from app.pool.hardware.host import Cores
-from app.tuning.turn import Reply
+from app.tuning.workers import Reply
 
 CORES = Cores(fast=8, physical=24, logical=32)
 DEPTH = 8192

@@ -129,14 +129,14 @@ def test_bad_input_is_refused_by_name(corral, tmp_path):
 
 @pytest.mark.parametrize("kind", ["plain", "sliding_window", "hybrid"])
 async def test_real_workers_restore_the_depth_and_compute_the_rest(tmp_path, monkeypatch, kind):
-    computed, run_job = [], workers._Worker._run
+    computed, run_job = [], workers.Session._run
 
     async def counting(worker, job):
         events = await run_job(worker, job)
         computed.append(events[-1].usage.prompt_tokens - events[-1].usage.cached_tokens)
         return events
 
-    monkeypatch.setattr(workers._Worker, "_run", counting)
+    monkeypatch.setattr(workers.Session, "_run", counting)
     # So that only the context limits the sizes, and never the speed that was measured.
     monkeypatch.setattr("app.tuning.turn._AMPLE_SECONDS", 10**6)
     spec = LoadSpec(files=ModelFiles(str(write_tiny_model(tmp_path / "tiny.gguf", kind))))
