@@ -28,8 +28,9 @@ async def hold(entry: PoolEntry, claim: Claim, paused_context: int = 0) -> Model
     arrived = time.monotonic()
     # This is a loop because the worker can die between the answer and this task's next turn.
     while not (entry.instance and claim in entry.demand.holders):
+        answer = entry.ask(claim, arrived, paused_context)
         try:
-            await entry.ask(claim, arrived, paused_context)
+            await answer
         except BaseException:
             entry.release(claim)
             raise
@@ -141,9 +142,13 @@ class Lease:
         """Let the model go, and return its next load, if paused jobs can go on there."""
         started, phase = time.monotonic(), timeline.phase
         timeline.enter("load")
-        # It is no `release`: a removed model would leave before the claim had become a waiter.
+        # After a `release`, a removed model would leave before the claim had become a waiter.
         self._entry.demand.let_go(self._claim)
-        instance = await hold(self._entry, self._claim, last.placement.options.context)
+        try:
+            instance = await hold(self._entry, self._claim, last.placement.options.context)
+        except CorralError:
+            self._release()
+            raise
         self.load_seconds += time.monotonic() - started
         if timeline.phase == "load":
             timeline.enter(phase)
