@@ -65,7 +65,6 @@ def with_real_names(document, response_id, spare_file, batch):
         "/v1/batches/{batch_id}": batch.id,
         "/v1/batches/{batch_id}/cancel": batch.id,
         "/static/{name}": "main.js",
-        "/api/blobs/{digest}": "sha256-0",
     }
     for path, value in known.items():
         name = path.partition("{")[2].partition("}")[0]
@@ -77,12 +76,12 @@ def with_real_names(document, response_id, spare_file, batch):
 
 
 def unreached(document, log):
-    """The routes that never did their work. Those that Corral only refuses need just be asked."""
+    """The routes that never did their work."""
     answers = set(re.findall(r'method=(\w+) path="?(\S+?)"? status=(\d+)', log))
     for path, item in document["paths"].items():
         pattern = re.sub(r"\{.*\}", ".+", path)
-        for method, operation in item.items():
-            wanted = method.upper(), "400" if operation["summary"] == "Refuse" else "200"
+        for method in item:
+            wanted = method.upper(), "200"
             if not any((m, s) == wanted and re.fullmatch(pattern, p) for m, p, s in answers):
                 yield f"{method} {path}"
 
