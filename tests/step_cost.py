@@ -23,9 +23,8 @@ from app.engine.pacing import Pacing
 from app.engine.request import RequestBuilder
 from app.engine.runner import SHORTLIST_TOKENS, Shortlists
 from app.engine.sampling.batch import BatchSampler
-from app.engine.scheduling.chunks import ChunkSizer
 from app.engine.scheduling.scheduler import Scheduler
-from app.engine.scheduling.shares import AdapterRotation
+from app.engine.scheduling.shares import AdapterRotation, ChunkSizer
 from tests.e2e.server import serve
 from tests.engine.rig import job
 from tests.fakes.runner import FakeRunner, FakeVocabulary, shortlists_of

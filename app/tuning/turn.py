@@ -14,7 +14,7 @@ from typing import NamedTuple
 import app
 from app.core.errors import ConfigError
 from app.core.loading import LoadOptions
-from app.engine.scheduling.chunks import TILE
+from app.engine.scheduling.shares import TILE
 from app.selftest.logits import OTHER_KERNELS, TopLogprobs, difference
 from app.tuning.workers import Reply, Session
 

@@ -12,7 +12,7 @@ from app.engine.encoder import EncoderInput, EncoderRunner
 from app.engine.runner import BatchEntry, Logits, NoRoomError, Runner, StepError
 from app.engine.sampling.batch import BatchSampler
 from app.engine.sampling.sampler import Sampler
-from app.engine.scheduling.chunks import TILE
+from app.engine.scheduling.shares import TILE
 from app.llama.loaded_model import LoadedModel
 from app.llama.vision import Projector
 

@@ -14,9 +14,8 @@ from app.engine.kv.cache import KVCache
 from app.engine.pacing import Pacing
 from app.engine.request import RequestBuilder
 from app.engine.sampling.batch import BatchSampler
-from app.engine.scheduling.chunks import ChunkSizer
 from app.engine.scheduling.scheduler import Scheduler
-from app.engine.scheduling.shares import AdapterRotation
+from app.engine.scheduling.shares import AdapterRotation, ChunkSizer
 from app.engine.speculation.drafter import DraftResources
 from app.engine.speculation.speculator import Speculator
 from tests.fakes.runner import FakeRunner, FakeVocabulary

@@ -9,8 +9,8 @@ from app.engine.generator import Generator
 from app.engine.pacing import Pacing
 from app.engine.sampling import batch
 from app.engine.scheduling.admission import Admission
-from app.engine.scheduling.chunks import ChunkSizer
 from app.engine.scheduling.scheduler import Scheduler
+from app.engine.scheduling.shares import ChunkSizer
 from app.engine.speculation.speculator import Speculator
 from app.llama.runner import LlamaRunner
 from app.llama.windows import Windows

@@ -8,8 +8,7 @@ from app.engine.kv.cache import KVCache
 from app.engine.kv.prefix_tree import common_length
 from app.engine.runner import BatchEntry, Logits, Media, is_poisoned
 from app.engine.scheduling.admission import Admission
-from app.engine.scheduling.chunks import TILE, ChunkSizer
-from app.engine.scheduling.shares import AdapterRotation, TimeShares
+from app.engine.scheduling.shares import TILE, AdapterRotation, ChunkSizer, TimeShares
 from app.engine.sequence import Sequence
 from app.engine.speculation.speculator import Speculator
 

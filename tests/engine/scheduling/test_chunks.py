@@ -3,7 +3,7 @@
 import pytest
 
 from app.engine.runner import BatchEntry
-from app.engine.scheduling.chunks import ChunkSizer
+from app.engine.scheduling.shares import ChunkSizer
 from app.worker import warm_up
 from tests.engine.rig import Rig, job
 from tests.fakes.runner import END, FakeRunner

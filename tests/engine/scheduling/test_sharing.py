@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import pytest
 
 from app.core.events import Paused
-from app.engine.scheduling.chunks import ChunkSizer
 from app.engine.scheduling.scheduler import Scheduler
+from app.engine.scheduling.shares import ChunkSizer
 from tests.engine.rig import Rig, job
 from tests.fakes.runner import FakeRunner
 

@@ -6,7 +6,7 @@ import pytest
 
 from app.core.sampling import Grammar, Sampling, Stopping
 from app.engine.runner import BatchEntry
-from app.engine.scheduling.chunks import ChunkSizer
+from app.engine.scheduling.shares import ChunkSizer
 from app.engine.sequence import Sequence
 from app.engine.speculation.drafter import AcceptanceRates, Drafter, DraftResources, Proposal
 from app.engine.speculation.ngrams import (
