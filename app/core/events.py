@@ -12,7 +12,7 @@ from app.core.errors import (
     WorkerError,
 )
 from app.core.loading import ModelInfo
-from app.core.prompt_log import PromptRecord
+from app.core.prompt import PromptRecord
 
 StopReason = Literal[
     "end_token", "stop_token", "stop_string", "token_limit", "context", "time_limit",

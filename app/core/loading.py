@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, structs
 
 from app.core.defaults import ModelDefaults
-from app.core.prompt_log import PromptRecord
+from app.core.prompt import PromptRecord
 
 Task = Literal["generate", "embed", "rerank"]
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]

@@ -1,4 +1,4 @@
-"""A prompt on its way to the tokenizer."""
+"""A prompt on its way to the tokenizer, and what is remembered of it afterwards."""
 
 from msgspec import Struct
 
@@ -66,3 +66,15 @@ class Prompt(Struct, frozen=True):
     boundaries: list[Boundary] = []
     # Set by editors, even if empty. Their prompts are cut to fit, rather than refused.
     snippets: list[Snippet] | None = None
+
+
+class PromptRecord(Struct, frozen=True, array_like=True):
+    """What is remembered of a prompt, to explain a later cache miss: hashes, and never text.
+
+    Each hash depends on the API key, so no other key can match it.
+    """
+
+    # 64-bit hashes of prefixes and of sampled passages.
+    hashes: bytes
+    # The hash of the prefix that ends with the last message.
+    end: int

@@ -24,7 +24,6 @@ from app.config.model import ModelSettings
 from app.core.devices import Memory
 from app.core.errors import CorralError, UnavailableError
 from app.core.loading import MemoryUse, ModelInfo
-from app.core.prompt_log import PromptLog
 from app.core.status import Obstacle, State
 from app.hub.store import Hub
 from app.metrics.model_metrics import EvictionReason
@@ -35,6 +34,7 @@ from app.pool.files import FileChange, FileStamps, FileWatch
 from app.pool.planning.placer import Placement
 from app.pool.sources import Fetcher, name_same_weights
 from app.pool.workers.client import WorkerClient
+from app.pool.workers.events import PromptLog
 
 logger = logging.getLogger(__name__)
 

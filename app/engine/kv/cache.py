@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from app.core.jobs import PERSON_PAUSE_SECONDS
-from app.core.prompt_log import PromptRecord
+from app.core.prompt import PromptRecord
 from app.engine.kv.checkpoints import Checkpoints
 from app.engine.kv.misses import PromptHistory
 from app.engine.kv.prefix_tree import PrefixTree

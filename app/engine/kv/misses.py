@@ -16,8 +16,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from app.core.events import CacheMiss, MissCause, PromptSource
-from app.core.prompt import Boundary
-from app.core.prompt_log import PromptRecord
+from app.core.prompt import Boundary, PromptRecord
 
 Hashes = NDArray[np.uint64]
 

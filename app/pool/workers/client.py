@@ -41,10 +41,9 @@ from app.core.jobs import (
     Tokenize,
 )
 from app.core.loading import LoadSpec, ModelInfo
-from app.core.prompt_log import PromptLog
 from app.metrics.meters import JobMeter
 from app.metrics.registry import Metrics
-from app.pool.workers.events import Events, PausedJob
+from app.pool.workers.events import Events, PausedJob, PromptLog
 from app.pool.workers.process import WorkerProcess
 
 logger = logging.getLogger(__name__)

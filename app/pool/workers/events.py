@@ -1,4 +1,7 @@
-"""The buffer between a worker and one request, so that a slow reader never stalls the worker."""
+"""What the front holds of a worker's events: each request's unread ones, and its prompts' records.
+
+With a buffer for each request, a slow reader never stalls the worker.
+"""
 
 import asyncio
 import time
@@ -9,12 +12,16 @@ from typing import NamedTuple
 from app.core.errors import CorralError, OverloadedError
 from app.core.events import Delta, Failed, Finished, JobEvent
 from app.core.jobs import Generate
+from app.core.prompt import PromptRecord
 from app.metrics.meters import JobMeter
 
 # Roughly what each object costs in memory.
 _DELTA_BYTES = 200
 _PIECE_BYTES = 110
 _CANDIDATE_BYTES = 150
+# About 250 prompts of 32,000 tokens.
+_LOG_BYTES = 2**21
+_LOG_RECORDS = 2048
 
 # It sees each job's index and event, even once the reader has gone. An error ends the request.
 Watcher = Callable[[int, JobEvent], CorralError | None]
@@ -155,3 +162,21 @@ def _size(delta: Delta) -> int:
     if delta.logprobs:
         size += _CANDIDATE_BYTES * sum(1 + len(token.top) for token in delta.logprobs)
     return size
+
+
+class PromptLog:
+    """A model's newest records. The front keeps them, and hands them to each new worker."""
+
+    def __init__(self) -> None:
+        self._records: deque[PromptRecord] = deque()
+        self._bytes = 0
+
+    @property
+    def records(self) -> tuple[PromptRecord, ...]:
+        return tuple(self._records)
+
+    def add(self, record: PromptRecord) -> None:
+        self._records.append(record)
+        self._bytes += len(record.hashes)
+        while self._bytes > _LOG_BYTES or len(self._records) > _LOG_RECORDS:
+            self._bytes -= len(self._records.popleft().hashes)

@@ -3,9 +3,9 @@ import random
 import pytest
 
 from app.core.events import CacheMiss
-from app.core.prompt import Boundary
-from app.core.prompt_log import PromptLog, PromptRecord
+from app.core.prompt import Boundary, PromptRecord
 from app.engine.kv.misses import PromptDigest, PromptHistory
+from app.pool.workers.events import PromptLog
 from tests.engine.rig import Rig, job
 from tests.fakes.runner import FakeRunner
 
