@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from app.core.sampling import SamplerName, Sampling
 from app.engine.runner import Logits
 from app.engine.sampling.candidates import BLOCK, Ids
 
@@ -20,7 +19,6 @@ from app.engine.sampling.candidates import BLOCK, Ids
 INVALID = -1
 _COLUMNS = 8 * BLOCK
 _LOWEST = np.finfo(np.float32).min
-_ORDER = ["temperature", "top_k", "top_p", "min_p"]
 
 
 class Nucleus(NamedTuple):
@@ -30,16 +28,6 @@ class Nucleus(NamedTuple):
     top_k: int
     top_p: float
     min_p: float
-
-    @classmethod
-    def of(cls, sampling: Sampling, active: list[SamplerName]) -> "Nucleus | None":
-        """None for any other chain. Top-p is needed, since it fixes the order of the draw."""
-        fits = active == [name for name in _ORDER if name in active] and not sampling.mirostat
-        if fits and "top_p" in active and "top_k" in active and sampling.top_k <= BLOCK:
-            temperature = sampling.temperature if "temperature" in active else 1.0
-            min_p = sampling.min_p if "min_p" in active else 0.0
-            return cls(temperature, sampling.top_k, sampling.top_p, min_p)
-        return None
 
     def sample(self, rows: Logits, uniforms: list[float]) -> list[int]:
         """A token for each row, at the quantile that its uniform random number gives."""

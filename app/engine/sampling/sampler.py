@@ -6,9 +6,16 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from app.core.sampling import Sampling, Stopping
+from app.core.sampling import SamplerName, Sampling, Stopping
 from app.engine.runner import SHORTLIST_TOKENS, Logits, Vocabulary
-from app.engine.sampling.candidates import Candidates, Ids, InvalidLogitsError, best_token, draw
+from app.engine.sampling.candidates import (
+    BLOCK,
+    Candidates,
+    Ids,
+    InvalidLogitsError,
+    best_token,
+    draw,
+)
 from app.engine.sampling.chance import Mirostat, Xtc
 from app.engine.sampling.constraint import Constraint
 from app.engine.sampling.nucleus import BEST, INVALID, Nucleus
@@ -23,6 +30,7 @@ from app.engine.sampling.stages import (
 )
 
 _BANNING_BIAS = -100
+_FUSED_ORDER = ["temperature", "top_k", "top_p", "min_p"]
 
 # The rest of a shortlist stands in for tokens that are banned or penalised.
 _LONGEST_SHORTLISTED = SHORTLIST_TOKENS - 24
@@ -102,7 +110,7 @@ class SamplerChain:
         if active[:1] == ["penalties"]:
             self.penalties, active = cast(Penalties, self._stages[0]), active[1:]
         # Set if they can.
-        self.nucleus = None if self._is_greedy else Nucleus.of(sampling, active)
+        self.nucleus = None if self._is_greedy else _fused(sampling, active)
         # The highest logit wins, whatever the others are.
         self.is_argmax = self._is_greedy and not self._stages
         # Set if the chain reads nothing of a penalised row but its top k.
@@ -157,6 +165,16 @@ class SamplerChain:
         self._random = luck.random
         for at, stage in luck.stages.items():
             self._stages[at] = stage
+
+
+def _fused(sampling: Sampling, active: list[SamplerName]) -> Nucleus | None:
+    """These stages as one pass, if they can be. Top-p is needed: it fixes the order of the draw."""
+    fits = active == [name for name in _FUSED_ORDER if name in active] and not sampling.mirostat
+    if fits and "top_p" in active and "top_k" in active and sampling.top_k <= BLOCK:
+        temperature = sampling.temperature if "temperature" in active else 1.0
+        min_p = sampling.min_p if "min_p" in active else 0.0
+        return Nucleus(temperature, sampling.top_k, sampling.top_p, min_p)
+    return None
 
 
 class Sampler:
