@@ -60,6 +60,8 @@ class Drafter(Protocol):
 
     # Its label in the metrics.
     name: str
+    # It is asked only about sequences that have a grammar.
+    needs_grammar: bool = False
 
     def prepare(self, sequences: list[Sequence]) -> None:
         """Do any slow set-up for a new request's sequences. This may run on another thread."""

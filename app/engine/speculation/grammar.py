@@ -47,6 +47,7 @@ class GrammarDrafter(Drafter):
     """Proposes the bytes that lead into a value, the rest of a quoted value, and what ends it."""
 
     name = "grammar"
+    needs_grammar = True
 
     def __init__(self, resources: DraftResources) -> None:
         self._resources = resources
@@ -55,16 +56,13 @@ class GrammarDrafter(Drafter):
 
     def prepare(self, sequences: list[Sequence]) -> None:
         vocabulary, lookaheads = self._resources.vocabulary, self._resources.lookaheads
-        if sequences[0] in lookaheads:
-            prompt = PromptText(sequences[0].tokens, vocabulary)
-            for each in sequences:
-                rates = AcceptanceRates(self._shared_rates)
-                self._guessers[each] = ValueGuesser(lookaheads[each], prompt, vocabulary, rates)
+        prompt = PromptText(sequences[0].tokens, vocabulary)
+        for each in sequences:
+            rates = AcceptanceRates(self._shared_rates)
+            self._guessers[each] = ValueGuesser(lookaheads[each], prompt, vocabulary, rates)
 
     def propose(self, sequence: Sequence, limit: int, min_acceptance: float) -> Proposal | None:
-        guesser = self._guessers.get(sequence)
-        if guesser is None:
-            return None
+        guesser = self._guessers[sequence]
         guesser.learn(sequence.tokens)
         guess, bases = guesser.guess(sequence.tokens)
         if not guess:

@@ -155,6 +155,7 @@ class Speculator:
     ) -> None:
         self._resources = resources
         self._drafters = [drafter for create in DRAFTERS if (drafter := create(resources))]
+        self._free_text_drafters = [each for each in self._drafters if not each.needs_grammar]
         # Memory that cannot be rewound must compute the accepted part of a wrong draft again.
         self._rewinds = rewinds
         # A GPU reuses a graph only for a batch of the same shape, and attends per sequence only
@@ -171,7 +172,7 @@ class Speculator:
             for each in sequences:
                 lookahead = GrammarLookahead(matcher.deep_copy(), each.tokens)
                 self._resources.lookaheads[each] = lookahead
-        for drafter in self._drafters:
+        for drafter in self._drafters_of(sequences[0]):
             drafter.prepare(sequences)
 
     def replace(self, old: Sequence, new: Sequence) -> None:
@@ -179,11 +180,11 @@ class Speculator:
         if lookahead := self._resources.lookaheads.pop(old, None):
             lookahead.follow(new.tokens)
             self._resources.lookaheads[new] = lookahead
-        for drafter in self._drafters:
+        for drafter in self._drafters_of(new):
             drafter.prepare([new])
 
     def finish(self, sequence: Sequence) -> None:
-        for drafter in self._drafters:
+        for drafter in self._drafters_of(sequence):
             drafter.finish(sequence)
 
     def record(self, entries: list[BatchEntry], seconds: float) -> None:
@@ -224,15 +225,20 @@ class Speculator:
                 drafts[sequence] = draft + draft[-1:] * padding
         return drafts
 
+    def _drafters_of(self, sequence: Sequence) -> list[Drafter]:
+        has_grammar = sequence in self._resources.lookaheads
+        return self._drafters if has_grammar else self._free_text_drafters
+
     def _best_proposal(self, sequence: Sequence, min_acceptance: float) -> Proposal | None:
         # The step yields one token beyond the draft, and all of them must be wanted.
         limit = min(_WIDTHS[-1], sequence.max_length - len(sequence.tokens)) - 1
-        proposals = [each.propose(sequence, limit, min_acceptance) for each in self._drafters]
-        for drafter, proposal in zip(self._drafters, proposals, strict=True):
-            if proposal:
+        proposals = []
+        for drafter in self._drafters_of(sequence):
+            if proposal := drafter.propose(sequence, limit, min_acceptance):
                 proposal.drafter = drafter.name
+                proposals.append(proposal)
         compared = min(limit, _COMPARED_TOKENS)
-        return max(filter(None, proposals), key=lambda p: p.steps_saved(compared), default=None)
+        return max(proposals, key=lambda p: p.steps_saved(compared), default=None)
 
     def _cheapest_size(self, tokens: int, entries: list[BatchEntry], curve: CostCurve) -> int:
         """A batch that ends in part of a kernel's tile can take longer than the whole tile."""
