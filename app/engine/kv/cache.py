@@ -47,6 +47,7 @@ class KVCache:
     ) -> None:
         self._runner = runner
         self._store = store
+        self._has_prefetched = False
         self.capacity = runner.capacity
         self.rewinds_freely = self.capacity.memory == "attention"
         self._max_idle = self.capacity.slots if max_idle is None else max_idle
@@ -63,6 +64,8 @@ class KVCache:
         # The slots that are held for work ahead, each with its conversation's last use.
         self._ahead: dict[int, int] = {}
         self.checkpoints = Checkpoints(checkpoint_bytes, free_host_bytes)
+        # What follows each change to a slot. Attention needs no checkpoints.
+        self._mirrors = (self._tree,) if self.rewinds_freely else (self._tree, self.checkpoints)
         self.history = PromptHistory(earlier_prompts)
         self.extend, self.cells_of = self._tree.extend, self._tree.cells_of
 
@@ -149,7 +152,7 @@ class KVCache:
         self._touch(slot, used)
         self._left_by[slot] = left_by
         twin = self._twin(slot)
-        if twin is not None:
+        if twin is not None and not self.rewinds_freely:
             self.checkpoints.share(slot, twin, self._tree.length(slot))
         if twin is not None or not self._tree.length(slot):
             self.discard(slot)
@@ -161,8 +164,8 @@ class KVCache:
         for each in self._idle, self._left_by, self._ahead:
             each.pop(slot, None)
         self._runner.rewind(slot, 0)
-        self._tree.close(slot)
-        self.checkpoints.close(slot)
+        for mirror in self._mirrors:
+            mirror.close(slot)
         self._free.add(slot)
 
     def try_rewind(self, slot: int, tokens: list[int], length: int) -> bool:
@@ -210,11 +213,14 @@ class KVCache:
         if not self._store or len(tokens) < MIN_SPILL_TOKENS:
             return True
         _, resident = self.best_match(namespace, tokens)
-        is_wanted = self._store_beats(namespace, tokens, resident)
-        return not is_wanted or self._store.prefetch(namespace, tokens)
+        if not self._store_beats(namespace, tokens, resident):
+            return True
+        self._has_prefetched = True
+        return self._store.prefetch(namespace, tokens)
 
     def cancel_prefetch(self) -> None:
-        if self._store:
+        if self._store and self._has_prefetched:
+            self._has_prefetched = False
             self._store.cancel_prefetch()
 
     def make_room(self, cells: int) -> bool:
@@ -267,7 +273,7 @@ class KVCache:
 
     def _resume(self, source: int, slot: int, tokens: list[int], length: int) -> int:
         """Give `slot`, which is empty or is the source, that prefix. Returns the length it got."""
-        checkpoint = self.checkpoints.of(source).get(length)
+        checkpoint = None if self.rewinds_freely else self.checkpoints.of(source).get(length)
         if checkpoint is None or self._can_rewind(source, tokens, length):
             if slot != source:
                 self._share(source, slot, tokens, length)
@@ -330,13 +336,13 @@ class KVCache:
     def _rewind(self, slot: int, tokens: list[int], length: int) -> None:
         if length < self._tree.length(slot):
             self._runner.rewind(slot, position_of(tokens, length))
-            self._tree.rewind(slot, length)
-            self.checkpoints.rewind(slot, length)
+            for mirror in self._mirrors:
+                mirror.rewind(slot, length)
 
     def _share(self, source: int, target: int, tokens: list[int], length: int) -> None:
         self._runner.share(source, target, position_of(tokens, length))
-        self._tree.share(source, target, length)
-        self.checkpoints.share(source, target, length)
+        for mirror in self._mirrors:
+            mirror.share(source, target, length)
 
     def _spill(self, slot: int) -> bool:
         if self._store is None or self._tree.length(slot) < MIN_SPILL_TOKENS:
