@@ -77,20 +77,14 @@ class Loader:
         # When the holder of that lock took it, and the timer that ends its wait for a swap.
         self._turn_began = 0.0
         self._swap_timer: asyncio.TimerHandle | None = None
-        self._changed = asyncio.Event()
+        # Set when any entry changes, so that a load that waits for room decides again.
+        self.changed = asyncio.Event()
         self._abandoned: WorkerClient | None = None
         # Each model's files as they were when they were found whole, so that a swap checks none.
         self._written: WeakKeyDictionary[Fetcher, FileStamps] = WeakKeyDictionary()
 
-    def notice(self, entry: PoolEntry) -> None:
-        """A model became idle, was unloaded, or gained or lost a waiter, so loads decide again."""
-        if entry.needs_load:
-            entry.begin_load(self._fetch_and_load(entry))
-        self._changed.set()
-        if entry.standing_back:
-            entry.standing_back.set()
-
-    async def _fetch_and_load(self, entry: PoolEntry) -> None:
+    async def load(self, entry: PoolEntry) -> None:
+        """Fetch its files, make room and start its worker. The entry is told the outcome."""
         try:
             # Only once the last worker has gone is its crash on record, and its spill complete.
             await entry.wait_for_exit()
@@ -171,11 +165,11 @@ class Loader:
             self._turn_began = time.monotonic()
             try:
                 while True:
-                    self._changed.clear()
+                    self.changed.clear()
                     instance = await self._attempt(entry, sources, shrink, may_evict=True)
                     if instance or not entry.demand.waiters:
                         return instance
-                    await self._changed.wait()
+                    await self.changed.wait()
             finally:
                 self._wake_after(None)
                 self._drain([])
@@ -277,7 +271,7 @@ class Loader:
         if self._swap_timer:
             self._swap_timer.cancel()
         if seconds is not None:
-            self._swap_timer = asyncio.get_running_loop().call_later(seconds, self._changed.set)
+            self._swap_timer = asyncio.get_running_loop().call_later(seconds, self.changed.set)
 
     def _drain(self, victims: list[Resident], for_people: bool = False) -> bool:
         """Drain exactly these models, and say whether they are all idle."""

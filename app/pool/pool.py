@@ -151,7 +151,12 @@ class Pool:
                 entry.start_preload()
 
     def _notice(self, entry: PoolEntry) -> None:
-        self._loader.notice(entry)
+        """A model became idle, was unloaded, or gained or lost a waiter."""
+        if entry.needs_load:
+            entry.begin_load(self._loader.load(entry))
+        self._loader.changed.set()
+        if entry.standing_back:
+            entry.standing_back.set()
         self._ahead.review()
 
     def _forget(self, model: str) -> None:
