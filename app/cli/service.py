@@ -21,12 +21,15 @@ if TYPE_CHECKING:
 # What a stop may take after the drain: 30 s to save the caches, and a margin.
 _STOP_SECONDS = 45
 _GPU_GROUPS = ("video", "render")
-# The variables that choose the settings, the caches, the GPUs and their libraries.
+# The variables that choose the settings, the caches, the GPUs and their libraries, and the
+# way to the Hub and to a trace collector.
 _CARRIED = re.compile(
-    r"(?!CORRAL_(CONFIG|URL)$)(CORRAL|HF|GGML|HSA)_\w+|\w+_VISIBLE_DEVICES|CUDA_DEVICE_ORDER"
-    r"|XDG_(CACHE|STATE)_HOME|LD_LIBRARY_PATH|PYTHONPATH"
+    r"(?!CORRAL_(CONFIG|URL)$)(CORRAL|HF|GGML|HSA|OTEL)_\w+|\w+_VISIBLE_DEVICES"
+    r"|CUDA_DEVICE_ORDER|XDG_(CACHE|STATE)_HOME|LD_LIBRARY_PATH|PYTHONPATH"
+    r"|(?i:(HTTPS?|ALL|NO)_PROXY)|SSL_CERT_(FILE|DIR)"
 )
-_SECRET = re.compile(r"(API|ADMIN|METRICS)_KEYS?($|__)|TOKEN$", re.IGNORECASE)
+_SECRET = re.compile(r"(API|ADMIN|METRICS)_KEYS?($|__)|(TOKEN|HEADERS)$", re.IGNORECASE)
+_HAS_PASSWORD = re.compile(r"(\w+://)?[^/@:]*:[^/@]*@")
 
 
 def service(
@@ -102,7 +105,7 @@ def _privileges(settings: "Settings") -> Iterator[str]:
 
 def _environment(secrets_file: str) -> Iterator[str]:
     names = sorted(name for name, text in os.environ.items() if text and _CARRIED.fullmatch(name))
-    secrets = list(filter(_SECRET.search, names))
+    secrets = [n for n in names if _SECRET.search(n) or _HAS_PASSWORD.match(os.environ[n])]
     if plain := [name for name in names if name not in secrets]:
         # A relative path in a variable starts here.
         yield f"WorkingDirectory={str(Path.cwd()).replace('%', '%%')}"

@@ -73,6 +73,19 @@ def test_a_key_in_the_shell_is_required_but_never_printed(unit):
     assert "\nEnvironmentFile=-/etc/corral.env\n" in unit()
 
 
+def test_the_proxy_and_the_collector_are_carried_without_their_passwords(unit):
+    text = unit(
+        https_proxy="http://proxy:3128",
+        HTTP_PROXY="http://me:a-secret@proxy:3128",
+        OTEL_EXPORTER_OTLP_ENDPOINT="http://collector:4318",
+        OTEL_EXPORTER_OTLP_HEADERS="authorization=b-secret",
+    )
+    assert "\nEnvironment=https_proxy=http://proxy:3128\n" in text
+    assert "\nEnvironment=OTEL_EXPORTER_OTLP_ENDPOINT=http://collector:4318\n" in text
+    assert "Put HTTP_PROXY and OTEL_EXPORTER_OTLP_HEADERS in" in text
+    assert "-secret" not in text
+
+
 def test_a_config_that_cannot_start_gets_no_unit(unit):
     with pytest.raises(ConfigError, match="Cannot read"):
         unit("--config", "absent.toml")
