@@ -42,7 +42,9 @@ def plan(
     from app.state.database import state_folder
     from app.state.tunings import Tunings
 
-    configured = {name: model.source for name, model in load_settings(config).models.items()}
+    settings = load_settings(config)
+    source = source and settings.unaliased(source)
+    configured = {name: model.source for name, model in settings.models.items()}
     is_configured = source in configured
     if source is not None:
         configured = {source: configured[source]} if is_configured else expand(source, configured)

@@ -43,8 +43,7 @@ def tune(
     if minutes is not None and not 0 < minutes < math.inf:
         raise ConfigError("--minutes must be a number above 0.")
     settings = load_settings(config)
-    aliases = {alias: name for name, each in settings.models.items() for alias in each.aliases}
-    if (name := aliases.get(model, model)) not in settings.models:
+    if (name := settings.unaliased(model)) not in settings.models:
         (name, source), *others = expand(model, settings.models).items()
         if others:
             raise ConfigError(

@@ -177,6 +177,10 @@ class Settings(Section):
     hub: HubSettings = HubSettings()
     models: dict[str, ModelSettings] = {}
 
+    def unaliased(self, name: str) -> str:
+        """The id of the model that has this alias, or else the name itself."""
+        return next((each for each, own in self.models.items() if name in own.aliases), name)
+
 
 # Every model and every limit can change too. A key that is not listed needs a restart.
 LIVE_KEYS = {

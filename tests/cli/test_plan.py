@@ -25,6 +25,7 @@ def config(tmp_path_factory):
         (folder / "corral.toml").write_text(
             f'[pool]\nrpc_servers = ["{server.address}"]\nmemory_budget = {{ RPC0 = "12MiB" }}\n'
             '[models.chat]\nsource = "big.gguf"\ncache_tokens = 512\nbatch_size = 128\n'
+            'aliases = ["gpt"]\n'
         )
         yield folder / "corral.toml"
 
@@ -42,8 +43,8 @@ def test_a_plan_for_a_file(tmp_path):
     assert re.search(r"CPU +0\.4 MiB +4\.0 MiB", output)
 
 
-def test_a_plan_for_a_configured_model_follows_its_table_and_the_budget(config):
-    result = corral("plan", "chat", "--config", config)
+def test_a_plan_for_a_models_alias_follows_its_table_and_the_budget(config):
+    result = corral("plan", "gpt", "--config", config)
     assert re.search(r"cache +512 tokens.*5 of 9 layers \(RPC0\)", result.stdout, re.DOTALL)
     assert re.search(r"RPC0 .* 12\.0 MiB", result.stdout)
     assert "warning: Only 5 of 9 layers" in result.stderr
