@@ -5,7 +5,7 @@ None of it holds a prompt, a reply or a key.
 
 import functools
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from time import perf_counter
@@ -127,6 +127,8 @@ class RequestRecord:
     finish_reason: str | None = None
     # An error's code. Its message may quote the request, so it is not kept.
     error: str | None = None
+    # For a batch's line that has ended. Call it once, with whether its key must pay for the line.
+    settle: Callable[[bool], None] = lambda _: None
 
     def note_user(self, body: Mapping[str, Any]) -> None:
         """Reads OpenAI's `user` or its successor, or Anthropic's `metadata.user_id`."""

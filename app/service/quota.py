@@ -92,7 +92,7 @@ class Tab:
     a burst cannot slip past together. It is then cut short only if the key gets a whole context
     past the budget, which lets an ordinary reply finish and stops an endless one.
 
-    A batch's line is sent again if it is cut short, so its charge is held until it has ended.
+    A batch's line is sent again unless its result is saved, so its charge is held until then.
     """
 
     def __init__(
@@ -102,6 +102,7 @@ class Tab:
         self._account = account
         self._budget = caller.daily_tokens
         self._is_batched = bool(caller.batch)
+        self._record = caller.record
         # The prompt, cached and generated tokens that a batch's line will be charged.
         self.held: Counter[str] = Counter()
         # Tokens that are accepted or held, and not yet charged: each tenant's, and this request's.
@@ -135,8 +136,15 @@ class Tab:
 
     def close(self) -> None:
         self._is_closed = True
+        if self.held:
+            self._record.settle = self._settle
+        else:
+            self._dequeue(self._own_queued)
+
+    def _settle(self, pays: bool) -> None:
         self._dequeue(self._own_queued)
-        if held := self.held:
+        if pays:
+            held = self.held
             self._ledger.add(self._account, 1, held["prompt"], held["cached"], held["generated"])
 
     def _see(

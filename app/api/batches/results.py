@@ -33,6 +33,7 @@ class _Result(NamedTuple):
     is_error: bool
     usage: Usage = Usage()
     reasoning_tokens: int = 0
+    settle: Callable[[bool], None] = lambda _: None
 
 
 class _Numbered(Struct):
@@ -53,6 +54,7 @@ class Results:
 
     A commit appends to the files, and then stores their new sizes. Whatever lies beyond the stored
     sizes does not count, so a crash at any moment leaves each line in one file or in neither.
+    A line is charged only after its commit, so one that must be repeated has not been paid for.
     """
 
     def __init__(self, store: BatchStore, batch: StoredBatch, metrics: BatchMetrics) -> None:
@@ -71,6 +73,8 @@ class Results:
             stack.pop_all()
 
     async def close(self) -> None:
+        for result in self._pending:
+            result.settle(False)
         await asyncio.shield(self._in_thread(self._lock.close))
 
     async def recover(self) -> bool:
@@ -95,11 +99,12 @@ class Results:
         if caveats := caller.caveats.headers():
             response["headers"] = caveats
         text = self._text(line, custom_id, response, None)
+        record = caller.record
         if reply.status != 200:
-            self._add(line, _Result(text, is_error=True))
+            self._add(line, _Result(text, is_error=True, settle=record.settle))
             return
-        usage = caller.record.usage or Usage()
-        self._add(line, _Result(text, False, usage, _reasoning_tokens(reply.body)))
+        usage = record.usage or Usage()
+        self._add(line, _Result(text, False, usage, _reasoning_tokens(reply.body), record.settle))
 
     def add_error(self, line: int, custom_id: object, error: CorralError) -> None:
         """For a line that reached no route."""
@@ -126,6 +131,8 @@ class Results:
         self._batch = await self._store.update(before.tenant, before.id, record)
         del self._pending[: len(results)]
         self.pending_bytes -= sum(map(len, texts))
+        for result in results:
+            result.settle(True)
         self._metrics.lines.update("failed" if r.is_error else "completed" for r in results)
         return self._batch
 

@@ -148,6 +148,8 @@ class Sender:
                 queue.has_answered |= reply.status == 200
                 self._results.add_reply(line.number, request.custom_id, reply, caller)
                 return
+            # A refused attempt owes nothing, unless it outran its key's budget.
+            caller.record.settle(True)
         self._state.metrics.batches.retries += 1
         queue.lines.appendleft(line)
 
