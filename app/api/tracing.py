@@ -24,8 +24,12 @@ _SWITCHES = (
 # GenAI's name for what a route does.
 _OPERATIONS = {
     **dict.fromkeys(("/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat"), "chat"),
-    **dict.fromkeys(("/v1/completions", "/infill", "/api/generate"), "text_completion"),
-    **dict.fromkeys(("/v1/embeddings", "/api/embed", "/api/embeddings"), "embeddings"),
+    **dict.fromkeys(
+        ("/v1/completions", "/completion", "/infill", "/api/generate"), "text_completion"
+    ),
+    **dict.fromkeys(
+        ("/v1/embeddings", "/embedding", "/api/embed", "/api/embeddings"), "embeddings"
+    ),
 }
 
 
@@ -90,6 +94,7 @@ def export(provider: "TracerProvider", scope: Scope, status: int) -> str:
         "http.response.status_code": status,
         "error.type": record.error,
         "corral.key": caller.name,
+        "corral.batch": caller.batch,
         "corral.request_id": caller.request_id,
     }
     phases = {phase: round(1e9 * seconds) for phase, seconds in record.timeline.seconds().items()}

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.types import Message, Scope
 
-from app.api.errors import CLIENT_CLOSED, error_response, internal_error, record_error
+from app.api.errors import error_response, internal_error, record_error
 from app.api.middleware.access_log import log_request
 from app.api.middleware.json_body import read_json_body
 from app.core.caller import Caller
@@ -47,9 +47,13 @@ class Dispatcher:
             reply = await self._answer(scope, body)
             caller.record.status = reply.status
             return reply
+        except asyncio.CancelledError:
+            # Its work may have ended, with only its reply left to write.
+            caller.record.settle(False)
+            raise
         finally:
             self._app.state.requests.end(scope, is_delivered=True)
-            log_request(scope, caller.record.status or CLIENT_CLOSED)
+            log_request(scope)
 
     async def _answer(self, scope: Scope, body: bytes) -> Reply:
         # Once the body has been taken, a route waits on this queue for a disconnect.

@@ -59,8 +59,7 @@ class AccessLog:
             await self._app(scope, receive, send_with_headers)
         finally:
             requests.end(scope, is_delivered=is_delivered)
-            status = caller.record.status or CLIENT_CLOSED
-            log_request(scope, status, _trace(scope, status))
+            log_request(scope)
 
 
 def _trace(scope: Scope, status: int) -> str | None:
@@ -72,13 +71,16 @@ def _trace(scope: Scope, status: int) -> str | None:
     return parent[1] if parent else None
 
 
-def log_request(scope: Scope, status: int, trace_id: str | None = None) -> None:
+def log_request(scope: Scope) -> None:
+    """Gives a request that has ended its log line and its span."""
+    caller: Caller = scope["state"]["caller"]
+    status = caller.record.status or CLIENT_CLOSED
+    trace_id = _trace(scope, status)
     level = (
         logging.DEBUG if is_marked(scope, POLLED) and status in (200, 304, 503) else logging.INFO
     )
     if not logger.isEnabledFor(level):
         return
-    caller: Caller = scope["state"]["caller"]
     fields = {
         "id": caller.request_id,
         "trace_id": trace_id,

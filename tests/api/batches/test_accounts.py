@@ -4,11 +4,14 @@ import asyncio
 import json
 import logging
 from contextlib import asynccontextmanager
+from operator import attrgetter
 
 import httpx2
 import pytest
 
 from app.api.batches.input_file import InputFile
+from app.api.batches.results import Results
+from app.api.batches.runner import BatchRunner
 from app.api.batches.sender import Sender
 from app.config.settings import Settings
 from app.main import create_app
@@ -137,6 +140,48 @@ async def test_a_line_that_a_restart_repeats_is_charged_once(serving, tmp_path):
         assert await charged(client) == reported(batch)
 
 
+async def until_one_has_ended(client):
+    await client.until("/page/status", lambda now: any(row["status"] for row in now["requests"]))
+
+
+async def test_a_line_is_not_charged_before_its_result_is_saved(serving, monkeypatch):
+    monkeypatch.setattr("app.api.batches.run._COMMIT_SECONDS", 10 * PATIENCE)
+    async with serving() as client:
+        path = await client.submit([line(0), line(1, "Wait")])
+        await until_one_has_ended(client)
+        # This is all that `kill -9` would leave, and the next server would repeat the line.
+        assert await charged(client) == reported(await client.read(path)) == [0, 0, 0]
+    async with serving() as client:
+        batch = await client.read(path)
+        assert batch["request_counts"]["completed"] == 1
+        assert await charged(client) == reported(batch)
+
+
+async def test_a_result_counts_against_the_budget_until_it_is_dropped(serving, monkeypatch):
+    monkeypatch.setattr("app.api.batches.run._COMMIT_SECONDS", 10 * PATIENCE)
+    may_fail = asyncio.Event()
+
+    async def commit(results, change=None):
+        if results.pending_bytes:
+            await may_fail.wait()
+            raise ZeroDivisionError
+        return await real_commit(results, change)
+
+    real_commit = Results.commit
+    monkeypatch.setattr(Results, "commit", commit)
+    async with serving(daily_tokens=1) as client:
+        await client.submit([line(0)])
+        await until_one_has_ended(client)
+        assert (await client.post(CHAT, json=line(0)["body"])).status_code == 429
+        monkeypatch.setattr(BatchRunner, "_adopt", lambda *_: asyncio.sleep(0))
+        may_fail.set()
+        await client.until(
+            "/tokenizer_info", lambda status: status == 200, attrgetter("status_code")
+        )
+        assert (await client.post(CHAT, json=line(0)["body"])).is_success
+        assert (await charged(client))[0] == 1
+
+
 async def test_a_line_that_a_crash_repeats_is_charged_once(serving, tmp_path):
     async with serving() as client:
         path = await client.submit([line(0, "Wait")])
@@ -182,6 +227,25 @@ async def test_lines_are_logged_and_listed_and_the_batchs_own_posts_are_not_list
     fields = (record.fields for record in caplog.records if record.name == "corral.access")
     logged = [(f["id"], f["status"], f["caller"], f["batch"]) for f in fields if f["path"] == CHAT]
     assert logged == [(bad, 400, "ann", batch["id"]), (good, 200, "ann", batch["id"])]
+
+
+async def test_a_line_is_a_span(serving, monkeypatch):
+    sdk = pytest.importorskip("opentelemetry.sdk.trace")
+    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+    provider, exporter = sdk.TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr("app.main.start_tracing", lambda: provider)
+    async with serving() as client:
+        batch, (result,), _ = await client.results(await client.submit([line(0)]))
+        await client.post("/completion", json={"prompt": "Hi"})
+
+    spans = {span.name: span.attributes for span in exporter.get_finished_spans()}
+    assert spans["chat chat"]["corral.request_id"] == result["response"]["request_id"]
+    assert spans["chat chat"]["corral.batch"] == batch["id"]
+    assert spans["chat chat"]["gen_ai.usage.output_tokens"] == 3
+    assert "corral.batch" not in spans["text_completion chat"]
 
 
 async def test_lines_push_no_other_request_off_the_list(serving, monkeypatch):
