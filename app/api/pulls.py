@@ -1,7 +1,8 @@
 """The `/admin` routes that pull and delete models. Their rules are in `app.control.pulls`."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from typing import Any
 
 from fastapi import Request, Response
 from pydantic import BaseModel, Field
@@ -18,6 +19,8 @@ from app.control.pulls import PullProgress, Pulls
 from app.core.errors import CorralError
 
 router = json_router(prefix="/admin", tags=["Admin"], dependencies=[CONTROL])
+
+Progress = AsyncGenerator[PullProgress, None]
 
 
 class PullBody(Body):
@@ -51,8 +54,9 @@ async def pull_model(body: PullBody, request: Request) -> Response:
     pulls: Pulls = request.app.state.pulls
     progress = pulls.pull(body.model)
     if body.stream:
-        return _ProgressStream(progress, request)
-    return json_response(await while_connected(request.receive, _last(progress)))
+        heartbeat = request.app.state.settings.server.heartbeat
+        return ProgressStream(progress, _frames(progress, request.scope), ping=heartbeat)
+    return json_response(await finish(request, progress))
 
 
 @router.post("/models/delete")
@@ -63,31 +67,33 @@ async def delete_model(body: DeleteBody, request: Request) -> Deleted:
     return Deleted(deleted=await delete(body.model))
 
 
-async def _last(progress: AsyncGenerator[PullProgress, None]) -> PullProgress:
+async def finish(request: Request, progress: Progress) -> PullProgress:
+    """Waits for a pull's last event, or cancels the pull as soon as the client leaves."""
+
+    async def last() -> PullProgress:
+        return [event async for event in progress][-1]
+
     async with aclosing(progress):
-        last = await anext(progress)
-        while last.status != "success":
-            last = await anext(progress)
-    return last
+        return await while_connected(request.receive, last())
 
 
-class _ProgressStream(EventSourceResponse):
-    """Sends a pull's progress, and cancels the pull as soon as the response ends."""
+class ProgressStream(EventSourceResponse):
+    """Sends the frames made from a pull's progress, and cancels the pull when the response ends."""
 
-    def __init__(self, progress: AsyncGenerator[PullProgress, None], request: Request) -> None:
+    def __init__(self, progress: Progress, frames: AsyncIterator[bytes], **options: Any) -> None:
+        super().__init__(frames, **options)
         self._progress = progress
-        heartbeat = request.app.state.settings.server.heartbeat
-        super().__init__(self._frames(request.scope), ping=heartbeat)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._progress):
             await super().__call__(scope, receive, send)
 
-    async def _frames(self, scope: Scope) -> AsyncGenerator[bytes, None]:
-        try:
-            async for event in self._progress:
-                yield frame(event)
-            yield DONE
-        except CorralError as error:
-            record_route_error(scope, error)
-            yield frame(openai_envelope(error, status_of(error)))
+
+async def _frames(progress: Progress, scope: Scope) -> AsyncIterator[bytes]:
+    try:
+        async for event in progress:
+            yield frame(event)
+        yield DONE
+    except CorralError as error:
+        record_route_error(scope, error)
+        yield frame(openai_envelope(error, status_of(error)))

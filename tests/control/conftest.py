@@ -27,7 +27,7 @@ class Live:
         self.write(**sections)
         source = SettingsSource(self.path, {}, [str(each) for each in sources])
         app = create_app(source.initial, make_pool=scripted_pool, source=source)
-        self.state = app.state
+        self.app, self.state = app, app.state
         await self.stack.enter_async_context(app.router.lifespan_context(app))
         await self.state.pool.started()
         client = httpx2.AsyncClient(

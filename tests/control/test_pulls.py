@@ -134,6 +134,27 @@ async def test_a_cancelled_pull_adds_nothing_and_the_next_resumes(live, remote, 
     assert remote.downloads[-1] == ("r-Q4_0.gguf", 100)
 
 
+@pytest.mark.parametrize("path", [PULL, "/api/pull"])
+async def test_a_client_that_leaves_cancels_its_pull_quietly(live, remote, models, tmp_path, path):
+    await live.start(models=models)
+    before = psutil.Process().children()
+    remote.cut_after, remote.stall = 100, True
+    body = json.dumps({"model": "hf.co/o/r", "stream": True}).encode()
+    unread = [{"type": "http.request", "body": body}]
+
+    async def receive():
+        if unread:
+            return unread.pop()
+        await until(lambda: any(p.stat().st_size for p in tmp_path.rglob("*.gguf.partial")))
+        return {"type": "http.disconnect"}
+
+    scope = {"type": "http", "method": "POST", "path": path, "query_string": b""}
+    scope |= {"headers": [(b"host", b"localhost")], "client": ("127.0.0.1", 1), "scheme": "http"}
+    await live.app(scope, receive, asyncio.Queue().put)
+    await until(lambda: psutil.Process().children() == before)
+    assert (await live.listed(), cached(tmp_path)) == (["own"], [])
+
+
 async def test_a_slow_reader_is_told_that_the_download_is_whole(live, models, monkeypatch):
     thread, may_end = ThreadPoolExecutor(1), threading.Event()
 

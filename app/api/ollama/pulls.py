@@ -1,20 +1,20 @@
 """`POST /api/pull` and `DELETE /api/delete`. Their rules are in `app.control.pulls`."""
 
 import hashlib
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator
+from contextlib import suppress
 
 from fastapi import Request, Response
-from fastapi.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Scope
 
-from app.api.delivery import Json, while_connected
+from app.api.delivery import Json
 from app.api.errors import ollama_envelope, record_route_error
 from app.api.middleware.paths import CONTROL
 from app.api.ollama.names import HUB_HOSTS, find_model, respelt
 from app.api.ollama.options import NamedModel
 from app.api.ollama.router import ollama_router
 from app.api.ollama.writer import NDJSON, STREAM_DOCS, line
+from app.api.pulls import Progress, ProgressStream, finish
 from app.api.routing import PoolDep, json_response
 from app.control.pulls import PullProgress, Pulls
 from app.core.errors import CorralError, InvalidRequestError, ModelNotFoundError
@@ -51,8 +51,9 @@ async def ollama_pull(body: OllamaPullBody, request: Request, pool: PoolDep) -> 
     pulls: Pulls = request.app.state.pulls
     progress = pulls.pull(respelt(pool, body.model).removesuffix(":latest"))
     if body.stream:
-        return _ProgressLines(progress, request.scope)
-    await while_connected(request.receive, _finish(progress))
+        # A ping would be no line of JSON.
+        return ProgressStream(progress, _lines(progress, request.scope), media_type=NDJSON, ping=0)
+    await finish(request, progress)
     return json_response(_SUCCESS)
 
 
@@ -62,12 +63,6 @@ async def ollama_delete(body: NamedModel, request: Request, pool: PoolDep) -> Re
     pulls: Pulls = request.app.state.pulls
     await pulls.delete((await find_model(pool, body.model)).id)
     return Response()
-
-
-async def _finish(progress: AsyncGenerator[PullProgress, None]) -> None:
-    async with aclosing(progress):
-        async for _ in progress:
-            pass
 
 
 def _describe(progress: PullProgress) -> Json:
@@ -83,21 +78,10 @@ def _describe(progress: PullProgress) -> Json:
     }
 
 
-class _ProgressLines(StreamingResponse):
-    """Sends a pull's progress, and cancels the pull as soon as the client leaves."""
-
-    def __init__(self, progress: AsyncGenerator[PullProgress, None], scope: Scope) -> None:
-        self._progress = progress
-        super().__init__(self._lines(scope), media_type=NDJSON)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._progress):
-            await while_connected(receive, self.stream_response(send))
-
-    async def _lines(self, scope: Scope) -> AsyncGenerator[bytes, None]:
-        try:
-            async for progress in self._progress:
-                yield line(_describe(progress))
-        except CorralError as error:
-            record_route_error(scope, error)
-            yield line(ollama_envelope(error))
+async def _lines(progress: Progress, scope: Scope) -> AsyncIterator[bytes]:
+    try:
+        async for event in progress:
+            yield line(_describe(event))
+    except CorralError as error:
+        record_route_error(scope, error)
+        yield line(ollama_envelope(error))
