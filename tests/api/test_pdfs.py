@@ -62,6 +62,14 @@ def test_a_pdf_is_known_however_it_is_labelled(send, part):
     assert LONG in shown(send(None, part=part)[1])
 
 
+def test_a_damaged_pdf_sent_as_an_image_is_a_note_once_its_turn_is_past(send):
+    dialect = Anthropic()
+    source = {"type": "base64", "media_type": "application/pdf", "data": encode(b"%PDF-")}
+    part, then = {"type": "image", "source": source}, [dialect.say("user", "Never mind.")]
+    reply, _ = send(None, dialect=dialect, part=part, then=then)
+    assert (reply.status_code, reply.headers.get("x-replaced-parts")) == (200, "pdf")
+
+
 def test_what_was_typed_into_a_form_is_read(send):
     assert "Ada Quill" in shown(send(write_pdf(lines("Name:") + LOGO, field="Ada Quill"))[1])
 

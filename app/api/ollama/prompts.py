@@ -40,7 +40,7 @@ class Context(msgspec.Struct, array_like=True):
         try:
             data = struct.pack(f">{len(numbers)}i", *numbers)
             return msgspec.json.decode(data, type=Context) if numbers else Context()
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, RecursionError):
             raise InvalidRequestError(
                 "'context' is damaged. Send all of the last reply's, or none.", param="context"
             ) from None

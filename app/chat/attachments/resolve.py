@@ -39,7 +39,7 @@ def read_files(request: ChatRequest, caveats: Caveats) -> ChatRequest:
     def read(index: int, attachment: Attachment) -> Part:
         # LiteLLM and others send a PDF as they would an image.
         if isinstance(attachment, ImageUrl) and attachment.url.startswith("data:application/pdf"):
-            attachment = File(attachment.url, "", "messages")
+            attachment = File(attachment.url, "", "messages", is_history=attachment.is_history)
         if index not in new:
             attachment = replace(attachment, is_history=True)
         part = read_file(attachment) if isinstance(attachment, File) else attachment

@@ -30,6 +30,13 @@ def test_a_context_of_tokens_is_read_and_a_cut_one_refused(scripted):
     assert (cut.status_code, "'context' is damaged" in cut.text) == (400, True)
 
 
+def test_a_context_that_is_nested_too_deeply_is_refused(scripted):
+    text = b'["a",[],' + b"[" * 100_000
+    context = [int.from_bytes(text[at : at + 4]) for at in range(0, len(text), 4)]
+    reply = scripted.http.post(GENERATE, json={"model": "chat", "prompt": "a", "context": context})
+    assert (reply.status_code, "'context' is damaged" in reply.text) == (400, True)
+
+
 def test_a_template_replaces_the_models(scripted):
     first = whole(scripted, GENERATE, prompt="a", template="{{ .Prompt }}")
     assert text_of(scripted.last_job()) == "a"
