@@ -8,7 +8,7 @@ from app.api.llamacpp import routes as llamacpp
 from app.api.ollama import routes as ollama
 from app.api.openai import chat, codex, completions, embeddings, models
 from app.api.openai.responses import routes as responses
-from app.api.web import routes as web
+from app.api.web import files, markdown, status
 
 ROUTERS = (
     health.router,
@@ -30,5 +30,7 @@ ROUTERS = (
     keys.router,
     pulls.router,
     request_list.router,
-    *web.ROUTERS,
+    files.router,
+    markdown.router,
+    status.router,
 )

@@ -1,22 +1,29 @@
-"""What the page and `corral ps` may know with any key: its rights and requests, and the models."""
+"""What the page and `corral ps` poll. It needs a key, and changes whenever the page does."""
 
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from typing import Self
+from datetime import timedelta
+from typing import Any, Self
 
 from fastapi import Request
 
+from app.api.batches.objects import RequestCounts
+from app.api.batches.runner import BatchRunner
 from app.api.middleware.keys import ANONYMOUS
 from app.api.middleware.paths import POLLED
 from app.api.request_list import RequestList, RequestSummary
 from app.api.routing import CallerDep, PoolDep, json_router
-from app.core.errors import ModelNotFoundError
+from app.control.catalog import Catalog
+from app.core.errors import ForbiddenError, ModelNotFoundError
 from app.core.loading import Task
 from app.core.status import ModelStatus, Obstacle, State
+from app.state.usage import Ledger, today
 
 router = json_router(prefix="/page", include_in_schema=False, dependencies=[POLLED])
 
 _LISTED_REQUESTS = 20
+_RECENT_BATCHES = 5
+_USAGE_DAYS = 7
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +75,37 @@ class ChatModel:
     vision: bool | None
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BatchSummary:
+    """The part of a batch that an admin may see too. It holds no text of its key's."""
+
+    id: str
+    # None if the server no longer knows the key.
+    key: str | None
+    models: list[str]
+    status: str
+    counts: RequestCounts
+    created: int
+    # Why it has failed or is paused.
+    problem: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Accounts:
+    """The open batches and then the latest others, and each key's tokens."""
+
+    batches: list[BatchSummary]
+    usage: list[dict[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Downloads:
+    """What can be deleted: the ids of pulled models, and the bytes of interrupted downloads."""
+
+    pulled: list[str]
+    unfinished: dict[str, int]
+
+
 @router.get("/status")
 async def status(
     request: Request, pool: PoolDep, caller: CallerDep, follow: str = "", complete: bool = False
@@ -111,3 +149,38 @@ async def chat_models(pool: PoolDep, caller: CallerDep) -> list[ChatModel]:
                 model = pool.status(name)
                 models.append(ChatModel(name, model.state, task is not None, model.vision))
     return models
+
+
+@router.get("/accounts")
+async def accounts(request: Request, caller: CallerDep) -> Accounts:
+    """It reads the disk, as `downloads` does, so `status` must not hold it."""
+    if not (caller.key_digest or caller.is_admin):
+        raise ForbiddenError("Batches and usage are shown only to an API key. Send one.")
+    runner: BatchRunner = request.app.state.batches
+    ledger: Ledger = request.app.state.ledger
+    tenant = None if caller.oversees else caller.tenant
+    batches = [each for each in await runner.store.open_batches() if tenant in (None, each.tenant)]
+    batches += await runner.store.batches(tenant, None, len(batches) + _RECENT_BATCHES)
+    summaries = {}
+    for batch in batches:
+        problem = batch.errors.data[0] if batch.errors else runner.paused(batch)
+        summaries[batch.id] = BatchSummary(
+            id=batch.id,
+            key=request.app.state.keyring.names.get(batch.tenant),
+            models=batch.models,
+            status=batch.status,
+            counts=batch.request_counts,
+            created=batch.created_at,
+            problem=problem.message if problem else None,
+        )
+    usage = await ledger.report(today() - timedelta(days=_USAGE_DAYS - 1), tenant, ["key"])
+    return Accounts(list(summaries.values()), usage)
+
+
+@router.get("/downloads")
+async def downloads(request: Request, caller: CallerDep) -> Downloads:
+    if not caller.is_admin:
+        raise ForbiddenError("Downloads are shown only to the admin key.")
+    catalog: Catalog = request.app.state.catalog
+    unfinished = await request.app.state.pulls.unfinished()
+    return Downloads(list(filter(catalog.pulled, catalog.models)), unfinished)
