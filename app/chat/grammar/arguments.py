@@ -78,12 +78,9 @@ class _TaggedGrammar:
         self._following = [self._spell(tags.open), self._spell(close.split()[0])]
 
     def expression(self, arguments: Nodes) -> str:
-        if not self._tags.escapes_keys:
-            return _parameters(self._json, arguments, self._parameter, names=_TAG_NAME)
-        spelling = Strings(self._json.lark, as_attribute)
-        return _parameters(
-            self._json, arguments, self._parameter, names=_TAG_NAME, spelling=spelling
-        )
+        json = self._json
+        spelling = Strings(json.lark, as_attribute) if self._tags.escapes_keys else None
+        return _parameters(json, arguments, self._parameter, names=_TAG_NAME, spelling=spelling)
 
     def _parameter(self, name: str, value: Nodes) -> str:
         json, tags = self._json, self._tags

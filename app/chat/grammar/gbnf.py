@@ -13,7 +13,7 @@ from graphlib import CycleError, TopologicalSorter
 from llguidance import gbnf_to_lark as ast
 
 from app.chat.grammar.errors import GrammarError
-from app.chat.grammar.lark import either
+from app.chat.grammar.lark import either, reachable
 from app.chat.grammar.trial import has_unwieldy_terminal
 
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)")
@@ -25,7 +25,7 @@ def translate(text: str, root: str) -> tuple[str, list[str]]:
     """The root's new name, and the definitions of the rules that it uses."""
     try:
         rules = ast.GrammarParser().parse(_ESCAPE.sub(_respell, text.removeprefix("\ufeff")))
-        uses = _reachable(rules, root)
+        uses = reachable(rules, root, _references)
 
         def written(prefix: str, order: Iterable[str]) -> tuple[str, list[str]]:
             names = {name: f"{prefix}_{number}" for number, name in enumerate(order)}
@@ -54,19 +54,6 @@ def _respell(escape: re.Match[str]) -> str:
     if 0xD800 <= point <= 0xDFFF or point > sys.maxunicode:
         raise ValueError(f"{escape[0]} is not a character")
     return rf"\x{point:02x}" if point < 0x80 else chr(point)
-
-
-def _reachable(rules: dict[str, ast.RuleNode], root: str) -> dict[str, set[str]]:
-    uses: dict[str, set[str]] = {}
-    pending = [root]
-    while pending:
-        name = pending.pop()
-        if name not in rules:
-            raise GrammarError(f"it has no rule called {name!r}")
-        if name not in uses:
-            uses[name] = set(_references(rules[name]))
-            pending += sorted(uses[name])
-    return uses
 
 
 def _references(node: ast.ASTNode) -> Iterator[str]:

@@ -6,7 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from app.chat.grammar.characters import Characters
 from app.chat.grammar.errors import Deadline, GrammarError, bounded_nesting
-from app.chat.grammar.lark import UNLIMITED, Lark, either, times_between
+from app.chat.grammar.lark import UNLIMITED, Lark, either, reachable, times_between
 from app.chat.grammar.lark_reader import Alternatives, Expression, LarkReader, Repeat
 from app.chat.grammar.patterns import Pattern
 
@@ -22,7 +22,7 @@ class InputGrammar:
         self._deadline = Deadline()
         reader = LarkReader(source, self._deadline)
         definitions = _with_ignored(reader.definitions, reader.ignored)
-        uses = _reachable(definitions)
+        uses = reachable(definitions, _WHOLE, _references)
         self._definitions = {name: definitions[name] for name in uses}
         try:
             self._order = list(TopologicalSorter(uses).static_order())
@@ -97,19 +97,6 @@ def _with_ignored(
 
     rules = {name: spaced(each) for name, each in definitions.items() if not name.isupper()}
     return {**definitions, **rules, _WHOLE: Alternatives(((_START, gap),))}
-
-
-def _reachable(definitions: dict[str, Expression]) -> dict[str, list[str]]:
-    uses: dict[str, list[str]] = {}
-    pending = [_WHOLE]
-    while pending:
-        name = pending.pop()
-        if name not in definitions:
-            raise GrammarError(f"it has no rule called {name!r}")
-        if name not in uses:
-            uses[name] = list(_references(definitions[name]))
-            pending += uses[name]
-    return uses
 
 
 def _references(expression: Expression) -> Iterator[str]:

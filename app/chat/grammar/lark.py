@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count
+from typing import TypeVar
 
 from app.chat.grammar.compile_check import find_fault
 from app.chat.grammar.errors import Deadline, GrammarError
@@ -20,6 +21,8 @@ AFTER_NUMBER = '" "?'
 _POSITION = re.compile(r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?")
 _SOURCE_LISTING = re.compile(r"\n\s+\d+ \|.*", re.DOTALL)
 _MAX_REASON_LENGTH = 400
+
+T = TypeVar("T")
 
 
 class Lark:
@@ -104,3 +107,19 @@ def repeated(item: str, separator: str, least: int, most: int) -> str:
     more = f"{{{max(least - 1, 0)},{most - 1 if most < UNLIMITED else ''}}}"
     items = item if most == 1 else f"{item} ({separator} {item}){more}"
     return items if least else f"({items})?"
+
+
+def reachable(
+    rules: Mapping[str, T], root: str, references: Callable[[T], Iterable[str]]
+) -> dict[str, list[str]]:
+    """The rules of a caller's grammar that `root` leads to, each with those that it names."""
+    uses: dict[str, list[str]] = {}
+    pending = [root]
+    while pending:
+        name = pending.pop()
+        if name not in rules:
+            raise GrammarError(f"it has no rule called {name!r}")
+        if name not in uses:
+            uses[name] = list(references(rules[name]))
+            pending += uses[name]
+    return uses

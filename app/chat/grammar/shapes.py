@@ -54,6 +54,7 @@ class Shape:
         return common_step(steps) if steps else None
 
     def lengths(self, kind: str) -> tuple[int, int]:
+        """A string's are stored, because `Shapes` drops those that cost too much."""
         return self.string_lengths if kind == "string" else self._lengths(kind)
 
     def _lengths(self, kind: str) -> tuple[int, int]:

@@ -59,10 +59,8 @@ class TextGrammar:
         text = ANY_TEXT
         if typed := [quote(each) for each in without if not STAND_IN.search(each)]:
             text += f" & ~({ANY_TEXT} {either(typed)} {ANY_TEXT})"
-        first, markers = (
-            self._lark.terminal(text + _not_starting(unless)),
-            self.markers("".join(without)),
-        )
+        first = self._lark.terminal(text + _not_starting(unless))
+        markers = self.markers("".join(without))
         return f"{first} ({markers} {self._lark.terminal(text)})*" if markers else first
 
     def through(self, spelt: str, *, unless: str = "") -> str:

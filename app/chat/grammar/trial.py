@@ -97,9 +97,8 @@ class _Vocabulary:
         plain = re.sub(rb'["\\]', b"", string.printable[:95].encode())
         letters = string.ascii_lowercase.encode() * 4 + plain
         words = [bytes(chance.choices(letters, k=chance.randint(2, 16))) for _ in range(_WORDS)]
-        words += [b"%03d" % number for number in range(0, 1000, 13)] + [
-            bytes([each]) for each in plain
-        ]
+        words += [b"%03d" % number for number in range(0, 1000, 13)]
+        words += [bytes([each]) for each in plain]
         chance.shuffle(words)
         others = (bytes([each]) for each in reversed(range(256)))
         self.tokens = list(dict.fromkeys([b"<end>", b"<marker>", *words, *others]))

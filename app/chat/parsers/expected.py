@@ -22,8 +22,7 @@ class ExpectedValue:
         self._shapes = shapes
         self._found: list[Shape] = []
         if shapes:
-            # The deadline starts again, because the thread has done other work since the last look-
-            # up.
+            # The deadline starts again, because the thread has done other work in between.
             shapes.schema.deadline = Deadline()
             with suppress(GrammarError), bounded_nesting():
                 self._found = [shape for nodes in options for shape in shapes.of(nodes)]

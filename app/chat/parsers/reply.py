@@ -113,7 +113,7 @@ class ReplyParser:
         stops = self._stops(reasoning.closes, heads)
         while stop := (yield from reader.until(stops, self._emit_trimmed)):
             if (yield from self._tool_calls(heads)):
-                yield from self._closing(reasoning.close)
+                yield from self._one_of([reasoning.close], or_its_start=True)
             elif not (yield from self._one_of(reasoning.closes, or_its_start=True)):
                 reader.position += len(stop)
                 self._emit_trimmed(stop)
@@ -179,6 +179,7 @@ class ReplyParser:
     def _one_of(
         self, literals: Iterable[str], *, or_its_start: bool = False
     ) -> Reading[str | None]:
+        """With `or_its_start`, it also reads markup that the end of the reply cut short."""
         for each in literals:
             if (yield from self._reader.accept(self._spell(each), or_its_start=or_its_start)):
                 return each
@@ -208,10 +209,6 @@ class ReplyParser:
         if not form.no_call:
             return False
         return (yield from self._reader.accept(self._spell(form.write([(form.no_call, {})]))))
-
-    def _closing(self, markup: str) -> Reading[None]:
-        """Reads closing markup, even if the end of the reply cut it short."""
-        yield from self._reader.accept(self._spell(markup), or_its_start=True)
 
     def _head(self, heads: Sequence[Head]) -> Reading[Tool | None]:
         """Reads up to the arguments of a call to a known tool, or reads nothing.
