@@ -19,12 +19,10 @@ from app.api.openai.conversation import ConversationFields
 from app.api.openai.messages import ChatMessage
 from app.api.openai.responses import routes as responses
 from app.api.openai.responses.request import ResponsesBody
-from app.api.openai.responses.store import ResponseStore
 from app.api.routing import BodyChooser, CallerDep, ServiceDep, convert, json_response, json_router
-from app.core.caller import Caller
 from app.core.errors import InvalidRequestError
 from app.core.events import Tokenized
-from app.core.fairness import in_thread, in_thread_if
+from app.core.fairness import in_thread_if
 from app.core.jobs import Tokenize
 from app.core.prompt import Prompt, Text
 from app.core.requests import ChatRequest
@@ -169,11 +167,7 @@ async def _declare_dialect(
 
 @router.post("/tokenize", response_model=TokenizeReply, dependencies=[Depends(_declare_dialect)])
 async def tokenize(
-    body: AnyTokenizeBody,
-    request: Request,
-    service: ServiceDep,
-    caller: CallerDep,
-    store: responses.StoreDep,
+    body: AnyTokenizeBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> Response:
     """Gives the token ids of a text, or of a conversation as the model would read it."""
     with_pieces = body.with_pieces or body.return_token_strs
@@ -181,7 +175,7 @@ async def tokenize(
         work = service.tokenize(body.model, Tokenize(prompt, with_pieces), caller)
     else:
         body.refuse_text_options()
-        chat = await _to_chat(request, body, store, caller)
+        chat = await _to_chat(body, request)
         work = service.tokenize_chat(chat, caller, with_pieces=with_pieces)
     with _own_field_names(body):
         result, info = await while_connected(request.receive, work)
@@ -222,14 +216,10 @@ async def tokenizer_info(
 
 @router.post("/apply-template", dependencies=[Depends(_declare_dialect)])
 async def apply_template(
-    body: AnyChatBody,
-    request: Request,
-    service: ServiceDep,
-    caller: CallerDep,
-    store: responses.StoreDep,
+    body: AnyChatBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> RenderedPrompt:
     """Gives the prompt that the same body would get as a chat, a response or a message."""
-    work = service.apply_template(await _to_chat(request, body, store, caller), caller)
+    work = service.apply_template(await _to_chat(body, request), caller)
     with _own_field_names(body):
         return {"prompt": await while_connected(request.receive, work)}
 
@@ -244,15 +234,12 @@ async def count_chat_tokens(
     return {"object": "response.input_tokens", "input_tokens": count}
 
 
-async def _to_chat(
-    request: Request, body: AnyChatBody | TokenizeBody, store: ResponseStore, caller: Caller
-) -> ChatRequest:
+async def _to_chat(body: AnyChatBody | TokenizeBody, request: Request) -> ChatRequest:
     match body:
         case ResponsesBody():
-            # Even a short body can name a long history.
-            return await in_thread(partial(responses.to_chat, body, store, caller))
+            return await responses.to_chat(body, request)
         case MessagesBody():
-            return await convert(request, partial(anthropic.prepare, body, caller))
+            return await anthropic.to_chat(body, request)
         case TokenizeBody():
             return await convert(request, partial(body.to_chat, model=body.model))
     return await convert(request, body.to_request)

@@ -12,7 +12,7 @@ from app.api.delivery import STREAM_DOCS, respond, while_connected
 from app.api.generation import GenerationFields, TopLogprobs
 from app.api.llamacpp.writer import ResultWriter
 from app.api.prompts import RawPrompts, to_prompts
-from app.api.routing import CallerDep, ServiceDep, convert, json_response, json_router
+from app.api.routing import convert, json_response, json_router
 from app.core.caller import Caller
 from app.core.prompt import Prompt, Snippet, Text
 from app.core.requests import CompletionRequest
@@ -133,24 +133,20 @@ class InfillBody(ResultFields):
 
 
 @router.post("/completion", responses=STREAM_DOCS)
-async def raw_completion(
-    body: RawCompletionBody, request: Request, service: ServiceDep, caller: CallerDep
-) -> Response:
+async def raw_completion(body: RawCompletionBody, request: Request) -> Response:
     """Continues raw prompts. Several completions come as a list."""
-    return await _answer(body, request, service, caller)
+    return await _answer(body, request)
 
 
 @router.post("/infill", responses=STREAM_DOCS)
-async def infill(
-    body: InfillBody, request: Request, service: ServiceDep, caller: CallerDep
-) -> Response:
+async def infill(body: InfillBody, request: Request) -> Response:
     """Writes the code that belongs at the cursor. Several completions come as a list."""
-    return await _answer(body, request, service, caller)
+    return await _answer(body, request)
 
 
-async def _answer(
-    body: ResultFields, request: Request, service: Service, caller: Caller
-) -> Response:
+async def _answer(body: ResultFields, request: Request) -> Response:
+    service: Service = request.app.state.service
+    caller: Caller = request.state.caller
     asked = await convert(request, body.to_request)
     events = service.complete(asked, caller)
     writer = ResultWriter(asked, body.response_fields, caller, returns_tokens=body.return_tokens)

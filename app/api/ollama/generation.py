@@ -11,13 +11,7 @@ from app.api.ollama.names import find_model, pool_name
 from app.api.ollama.prompts import Context, is_tokens
 from app.api.ollama.request import OllamaChatBody, OllamaGenerateBody, ReplyFields
 from app.api.ollama.router import ollama_router
-from app.api.ollama.writer import (
-    STREAM_DOCS,
-    ChatWriter,
-    GenerateWriter,
-    NdjsonStream,
-    OllamaWriter,
-)
+from app.api.ollama.writer import NDJSON, STREAM_DOCS, ChatWriter, GenerateWriter, OllamaWriter
 from app.api.routing import CallerDep, PoolDep, ServiceDep, convert, json_response
 from app.core.caller import Caller
 from app.core.errors import ContextOverflowError
@@ -73,9 +67,8 @@ async def _answer(
     writer: OllamaWriter,
     to_request: Callable[[str], ChatRequest | CompletionRequest],
 ) -> Response:
-    state = request.app.state
-    pool: Pool = state.pool
-    service: Service = state.service
+    pool: Pool = request.app.state.pool
+    service: Service = request.app.state.service
     caller: Caller = request.state.caller
     body.warn_of_skipped(caller)
     idle_seconds = body.idle_seconds(caller)
@@ -93,9 +86,10 @@ async def _answer(
     else:
         events = service.complete(asked, caller)
     events = _with_options(events, pool, target, idle_seconds, body.options.num_ctx)
+    response = await respond(request, events, writer, stream=body.stream)
     if body.stream:
-        return NdjsonStream(events, writer, state.settings.server.heartbeat)
-    return await respond(request, events, writer, stream=False)
+        response.headers["content-type"] = NDJSON
+    return response
 
 
 async def _with_options(

@@ -94,18 +94,16 @@ def _render(template: str, system: str, prompt: str, suffix: str, response: str 
 
 def _steps(template: str) -> list[tuple[str, str]]:
     """Each action with the text before it. A dash beside a brace trims the space on that side."""
-    steps: list[tuple[str, str]] = []
-    start, trims_start = 0, False
-    for action in (*_ACTION.finditer(template), None):
-        text = template[start : action.start() if action else None]
-        if "{{" in text:
-            raise _unsupported()
-        text = text.lstrip() if trims_start else text
-        if not action:
-            return [*steps, (text, "")]
-        steps.append((text.rstrip() if action[1] else text, action[2]))
-        start, trims_start = action.end(), bool(action[3])
-    return steps
+    parts = _ACTION.split(template)
+    texts, dashes_before, actions, dashes_after = (parts[start::4] for start in range(4))
+    if any("{{" in text for text in texts):
+        raise _unsupported()
+    for index in range(len(actions)):
+        if dashes_before[index]:
+            texts[index] = texts[index].rstrip()
+        if dashes_after[index]:
+            texts[index + 1] = texts[index + 1].lstrip()
+    return list(zip(texts, [*actions, ""], strict=True))
 
 
 def _unsupported() -> InvalidRequestError:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from app.api.delivery import Json, ReplyStream, ReplyWriter, json_line
+from app.api.delivery import Json, json_line
 from app.api.errors import ollama_envelope
 from app.api.logprobs import content_logprob, top_logprob
 from app.api.ollama.prompts import Context
@@ -37,14 +37,6 @@ def line(data: Any) -> bytes:
 def nanoseconds(seconds: float) -> int:
     """Never zero, because clients divide by a duration."""
     return max(round(seconds * 1e9), 1)
-
-
-class NdjsonStream(ReplyStream):
-    """A `ReplyStream` whose frames are lines of JSON."""
-
-    def __init__(self, events: ReplyEvents, writer: ReplyWriter, heartbeat: float) -> None:
-        super().__init__(events, writer, heartbeat)
-        self.headers["content-type"] = NDJSON
 
 
 class OllamaWriter:

@@ -25,7 +25,7 @@ NESTED = r"""
 
 def custom(name, definition):
     grammar = {"type": "grammar", "syntax": "lark", "definition": definition}
-    return CustomTool(type="custom", name=name, format=grammar).to_tool(name)
+    return CustomTool(type="custom", name=name, format=grammar).to_tool()
 
 
 def prepare(definition, name="hermes", tokens=True, **fields):

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
-from typing import Annotated, cast
 
-from fastapi import Depends, Request, Response
+from fastapi import Request, Response
 
 from app.api.delivery import respond, while_connected
 from app.api.openai.responses.history import ConversationHistory
@@ -16,7 +15,6 @@ from app.api.openai.responses.tools import ToolRegistry
 from app.api.openai.responses.writer import ResponseWriter
 from app.api.routing import CallerDep, ServiceDep, json_response, json_router
 from app.api.tools import warn_of_skipped
-from app.core.caller import Caller, Caveats
 from app.core.errors import ContextOverflowError, InvalidRequestError
 from app.core.fairness import in_thread
 from app.core.replies import ReplyEvents, Started
@@ -27,41 +25,35 @@ _CODEX_HEADER = "originator"
 router = json_router(tags=["OpenAI"])
 
 
-async def _store(request: Request) -> ResponseStore:
-    return cast(ResponseStore, request.app.state.responses)
-
-
-StoreDep = Annotated[ResponseStore, Depends(_store)]
-
-
 @router.post("/v1/responses")
 async def create_response(
-    body: ResponsesBody, request: Request, service: ServiceDep, caller: CallerDep, store: StoreDep
+    body: ResponsesBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> Response:
     """Generates a response, and stores it for this API key unless `store` is false."""
-    history = ConversationHistory(store, caller.tenant)
-    items, registry, chat = await in_thread(lambda: _prepare(body, history, caller.caveats))
-    save = partial(history.save, items, goes_first=bool(caller.batch))
+    items, registry, chat = await in_thread(lambda: _prepare(body, request))
+    save = partial(_history(request).save, items, goes_first=bool(caller.batch))
     writer = ResponseWriter(body, registry, caller, save)
     is_codex = body.stream and _CODEX_HEADER in request.headers
     events = _adapt_errors(service.chat(chat, caller), body.model or "", is_codex=is_codex)
     return await respond(request, events, writer, stream=body.stream)
 
 
-def _prepare(
-    body: ResponsesBody, history: ConversationHistory, caveats: Caveats
-) -> tuple[list[Item], ToolRegistry, ChatRequest]:
+def _history(request: Request) -> ConversationHistory:
+    return ConversationHistory(request.app.state.responses, request.state.caller.tenant)
+
+
+def _prepare(body: ResponsesBody, request: Request) -> tuple[list[Item], ToolRegistry, ChatRequest]:
     """Runs in a thread, since even a short body can name a long history."""
-    items = history.conversation(body.previous_response_id, body.input)
+    items = _history(request).conversation(body.previous_response_id, body.input)
     tools = body.all_tools(items)
     registry = ToolRegistry(tools)
-    warn_of_skipped(tools, caveats)
+    warn_of_skipped(tools, request.state.caller.caveats)
     return items, registry, body.to_request(items, registry)
 
 
-def to_chat(body: ResponsesBody, store: ResponseStore, caller: Caller) -> ChatRequest:
+async def to_chat(body: ResponsesBody, request: Request) -> ChatRequest:
     """The request that this body would make, for the routes that only look at its prompt."""
-    return _prepare(body, ConversationHistory(store, caller.tenant), caller.caveats)[-1]
+    return await in_thread(lambda: _prepare(body, request)[-1])
 
 
 @contextmanager
@@ -90,10 +82,10 @@ async def _adapt_errors(events: ReplyEvents, model: str, *, is_codex: bool) -> R
 
 @router.post("/v1/responses/input_tokens")
 async def count_input_tokens(
-    body: ResponsesBody, request: Request, service: ServiceDep, caller: CallerDep, store: StoreDep
+    body: ResponsesBody, request: Request, service: ServiceDep, caller: CallerDep
 ) -> Response:
     """Counts the prompt that this body would make, with its template, tools and images."""
-    chat = await in_thread(lambda: to_chat(body, store, caller))
+    chat = await to_chat(body, request)
     with messages_as_input():
         tokens = await while_connected(request.receive, service.count_tokens(chat, caller))
     return json_response({"object": "response.input_tokens", "input_tokens": tokens})
@@ -101,7 +93,7 @@ async def count_input_tokens(
 
 @router.get("/v1/responses/{response_id}")
 async def retrieve_response(
-    response_id: str, caller: CallerDep, store: StoreDep, stream: bool = False
+    response_id: str, request: Request, caller: CallerDep, stream: bool = False
 ) -> Response:
     """Gives a response that was stored for this API key."""
     if stream:
@@ -110,11 +102,13 @@ async def retrieve_response(
             param="stream",
             code="unsupported_parameter",
         )
+    store: ResponseStore = request.app.state.responses
     return Response(store.get(caller.tenant, response_id).response, media_type="application/json")
 
 
 @router.delete("/v1/responses/{response_id}")
-async def delete_response(response_id: str, caller: CallerDep, store: StoreDep) -> Response:
+async def delete_response(response_id: str, request: Request, caller: CallerDep) -> Response:
     """Deletes a response that was stored for this API key."""
+    store: ResponseStore = request.app.state.responses
     store.delete(caller.tenant, response_id)
     return json_response({"id": response_id, "object": "response", "deleted": True})

@@ -1,30 +1,24 @@
 """The Responses API's tools, and their mapping to and from the plain functions that models know."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from pydantic import Discriminator, Field, Tag, field_validator
 
-from app.api.bodies import Body, Parameters, Unsupported
-from app.api.tools import HostedTool
+from app.api.bodies import Body, ByType, Parameters, Unsupported
+from app.api.tools import FunctionDefinition, HostedTool
 from app.core.errors import InvalidRequestError
 from app.core.requests import NamedTool, Tool, ToolChoice
 
 
-class FunctionTool(Body):
+class FunctionTool(FunctionDefinition):
     """A function that the model may call. With `strict`, an unenforceable schema is refused."""
 
     unsupported = {"function": Unsupported("On this route, its fields go on the tool itself.")}
 
     type: Literal["function"]
-    name: str = Field(min_length=1)
-    description: str = ""
     parameters: Parameters = {"type": "object", "properties": {}}
-    strict: bool = False
-
-    def to_tool(self, name: str) -> Tool:
-        return Tool(name, self.description, self.parameters, self.strict)
 
 
 class TextFormat(Body):
@@ -49,7 +43,7 @@ class CustomTool(Body):
     description: str = ""
     format: TextFormat | GrammarFormat = Field(TextFormat(), discriminator="type")
 
-    def to_tool(self, name: str) -> Tool:
+    def to_tool(self) -> Tool:
         text, lark = {"type": "string"}, None
         if isinstance(self.format, GrammarFormat):
             if self.format.syntax == "regex":
@@ -64,7 +58,7 @@ class CustomTool(Body):
             "additionalProperties": False,
         }
         # Strict, so that a regex which cannot be enforced is refused instead of dropped.
-        return Tool(name, self.description, schema, strict=True, input_grammar=lark)
+        return Tool(self.name, self.description, schema, strict=True, input_grammar=lark)
 
 
 class Namespace(Body):
@@ -78,18 +72,7 @@ class Namespace(Body):
     )
 
 
-def _kind(tool: object) -> str:
-    kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
-    return str(kind) if kind in ("function", "custom", "namespace") else "hosted"
-
-
-AnyTool = Annotated[
-    Annotated[FunctionTool, Tag("function")]
-    | Annotated[CustomTool, Tag("custom")]
-    | Annotated[Namespace, Tag("namespace")]
-    | Annotated[HostedTool, Tag("hosted")],
-    Discriminator(_kind),
-]
+AnyTool = Annotated[FunctionTool | CustomTool | Namespace | HostedTool, ByType()]
 
 
 class ToolName(Body):
@@ -161,7 +144,7 @@ class ToolRegistry:
                 raise InvalidRequestError(
                     f"Two tools are both called {name!r}. Rename one.", param="tools"
                 )
-            self._functions[name] = tool.to_tool(name)
+            self._functions[name] = replace(tool.to_tool(), name=name)
             self._declared[name] = DeclaredTool(tool.name, namespace, isinstance(tool, CustomTool))
 
     def declared(self, name: str) -> DeclaredTool:
