@@ -2,6 +2,7 @@ import asyncio
 import time
 from email.utils import parsedate_to_datetime
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import uvicorn
@@ -25,19 +26,42 @@ async def echo(scope, receive, send):
     await Response(b"<%b>" % body)(scope, receive, send)
 
 
-async def exchange(*parts, silence=PATIENCE):
-    """Sends the parts, and returns all that the server says before it closes the connection."""
+async def listen(protocol, silence):
     app = connection_middleware(echo)
     config = uvicorn.Config(app, ws="none", log_config=None, timeout_keep_alive=silence)
-    loop = asyncio.get_running_loop()
-    connect = partial(Connection, config=config, server_state=ServerState(), app_state={})
-    server = await loop.create_server(connect, "127.0.0.1", 0)
-    async with server, asyncio.timeout(PATIENCE / 2):
+    connect = partial(protocol, config=config, server_state=ServerState(), app_state={})
+    return await asyncio.get_running_loop().create_server(connect, "127.0.0.1", 0)
+
+
+async def exchange(*parts):
+    """Sends the parts, and returns all that the server says before it closes the connection."""
+    async with await listen(Connection, PATIENCE) as server, asyncio.timeout(PATIENCE / 2):
         reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
         for part in parts:
             writer.write(part)
             await asyncio.sleep(0.01)
         answer = await reader.read()
+        writer.close()
+        return answer
+
+
+async def fall_silent_after(*parts):
+    """The same, but no time passes until the server has read each part, however slow that is."""
+    loop, reads = asyncio.get_running_loop(), asyncio.Queue()
+
+    class Watched(Connection):
+        def data_received(self, data):
+            super().data_received(data)
+            reads.put_nowait(data)
+
+    async with await listen(Watched, SILENCE) as server:
+        with patch.object(loop, "time", return_value=loop.time()):
+            reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+            for part in parts:
+                writer.write(part)
+                while part:
+                    part = part.removeprefix(await reads.get())
+        answer = await asyncio.wait_for(reader.read(), PATIENCE / 2)
         writer.close()
         return answer
 
@@ -84,13 +108,15 @@ async def test_a_bad_head_is_refused(parts, reason):
 
 @pytest.mark.parametrize("sent", [b"", POST], ids=["nothing", "half a head"])
 async def test_a_silent_connection_is_closed(sent):
-    assert await exchange(sent, silence=SILENCE) == b""
+    assert await fall_silent_after(sent) == b""
 
 
 async def test_silence_in_a_body_that_was_already_answered_closes_the_connection():
     head = POST.replace(b"/?q", b"/early") + b"\r\n"
-    assert (await exchange(head, b"b", silence=10 * SILENCE)).endswith(b"<early>")
+    assert (await fall_silent_after(head, b"b")).endswith(b"<early>")
 
 
-async def test_waiting_for_a_reply_is_not_silence():
-    assert (await exchange(POST + b"\r\nbody", silence=SILENCE)).endswith(b"<body>")
+async def test_waiting_for_a_reply_is_not_silence_but_idling_after_it_is():
+    answer = await fall_silent_after(POST + b"\r\nbody")
+    assert answer.endswith(b"<body>")
+    assert b"connection: close" not in answer.lower()
