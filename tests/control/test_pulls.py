@@ -12,6 +12,7 @@ import pytest
 
 from app.config.settings import HubSettings
 from app.core.errors import SourceError
+from app.hub import child
 from app.hub.messages import DownloadProgress
 from app.hub.sources import parse
 from app.hub.store import Hub
@@ -45,10 +46,33 @@ def remote(live, tmp_path, monkeypatch):
         yield hub
 
 
+@pytest.fixture(autouse=True)
+def fetching_here(request, monkeypatch):
+    """Does the fetching child's work in this process, which saves a second a pull."""
+
+    def fetch(asked, cancelled, progress=None, *_):
+        def report(event):
+            if progress and isinstance(event, DownloadProgress):
+                progress(event.done, event.total)
+
+        return child._serve(asked, report)
+
+    if "real_child" not in request.fixturenames:
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr("app.hub.store._fetch_in_child", fetch)
+
+
+@pytest.fixture
+def real_child():
+    """For the tests of what crosses its pipe: progress, a result, each error and a cancel."""
+
+
 def cached(tmp_path):
     return list((tmp_path / "cache").rglob("*.gguf"))
 
 
+@pytest.mark.usefixtures("real_child")
 async def test_a_model_is_pulled_kept_updated_and_deleted(live, remote, models, tmp_path):
     await live.start(models=models)
     reply = await live.post(PULL, model="https://huggingface.co/o/r", stream=True)
@@ -88,6 +112,7 @@ async def test_only_pulled_files_that_nothing_else_uses_are_deleted(live, remote
     assert hub.pulled.sources() == []
 
 
+@pytest.mark.usefixtures("real_child")
 async def test_a_path_is_never_pulled(live, remote, models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder in ("here/too", "hf"):
@@ -119,6 +144,7 @@ async def test_they_are_off_beyond_loopback_with_no_admin_key(live, models):
     ]
 
 
+@pytest.mark.usefixtures("real_child")
 async def test_a_cancelled_pull_adds_nothing_and_the_next_resumes(live, remote, models, tmp_path):
     await live.start(models=models)
     before = psutil.Process().children()
@@ -224,6 +250,7 @@ async def said(live, model):
     return (await live.complete(model)).raise_for_status().json()["choices"][0]["text"]
 
 
+@pytest.mark.usefixtures("real_child")
 async def test_a_bad_update_fails_and_the_model_answers_on(live, remote, models, tmp_path):
     await live.start(models=models)
     await live.post(PULL, model="o/r")
