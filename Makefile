@@ -58,7 +58,7 @@ format: install-dev ## Fix what ruff can
 	$(BIN)/ruff format .
 
 test: lint ## Lint, then run the tests (ARGS go to pytest)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-templates: install-dev ## Run only the tests on llama.cpp's chat templates
 	$(BIN)/pytest tests/chat/templates tests/chat/turns $(ARGS)

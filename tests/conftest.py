@@ -1,8 +1,10 @@
 """Models and servers that the whole suite shares. A test must leave a shared server as it was."""
 
 import faulthandler
+import gc
 import os
 import signal
+import sys
 from tempfile import TemporaryDirectory
 
 import pytest
@@ -10,12 +12,17 @@ from fastapi import FastAPI
 
 from tests.api.conformance import Judge
 from tests.e2e import recorder
+from tests.e2e.forked import Fork
 from tests.e2e.server import serve
+from tests.memos import remember_reply_schemas, remember_templates
+from tests.noon import stop_the_clock
 
 # Each covers a test with its fixtures, which may download models or, if it is slow, compile.
 TIME_LIMIT = 15 * 60
 SLOW_TIME_LIMIT = 4 * 3600
 STDERR = pytest.StashKey[int]()
+# The long files that would otherwise come last, and leave the other processes idle at the end.
+FIRST = ("tests/reuse/", "tests/selftest/", "tests/upgrade/", "tests/worker/test_generation.py")
 
 
 def pytest_configure(config):
@@ -23,6 +30,32 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # During a test, the descriptor itself is captured.
     config.stash[STDERR] = os.dup(2)
+    stop_the_clock()
+    remember_reply_schemas()
+    remember_templates()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the tests' bytecode, and spares the collector from scanning all that they import."""
+    gc.disable()
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            # Under PYTHONDONTWRITEBYTECODE, each run and each scripted worker would compile anew.
+            patch.setattr(sys, "dont_write_bytecode", False)
+            return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(FIRST))
+
+
+def pytest_runtest_setup(item):
+    Fork.is_allowed = not any(map(item.get_closest_marker, ("slow", "unforked")))
 
 
 @pytest.hookimpl(wrapper=True)

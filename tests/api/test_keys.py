@@ -4,7 +4,7 @@ import asyncio
 import os
 import sqlite3
 from contextlib import AsyncExitStack, asynccontextmanager, closing
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import httpx2
 import pytest
@@ -15,6 +15,7 @@ from app.core.requests import CompletionRequest
 from app.main import create_app
 from app.state import usage
 from tests.fakes.pool import Reply, scripted_pool, write_script
+from tests.noon import NOON
 
 ROOT = {"authorization": "Bearer root"}
 MESSAGES = [{"role": "user", "content": "Hi"}]
@@ -204,13 +205,13 @@ async def test_a_spent_budget_holds_on_every_route_until_midnight(serving, monke
     async with serving(**limited) as server:
         assert [(await server.complete("k")).status_code for _ in range(3)] == [200, 200, 429]
     async with serving(**limited) as server:
-        tomorrow = datetime.now(UTC).date() + timedelta(days=1)
+        tomorrow = NOON.date() + timedelta(days=1)
         for path, body in ROUTES.items():
             reply = await server.post(path, json={"model": "chat", **body}, headers=bearer("k"))
             assert reply.status_code == 429, path
             assert "used 20 of its daily budget of 15" in reply.text
             assert f"lifts at {tomorrow} 00:00 UTC" in reply.text
-        lifts = datetime.now(UTC) + timedelta(seconds=int(reply.headers["retry-after"]))
+        lifts = NOON + timedelta(seconds=int(reply.headers["retry-after"]))
         assert (lifts.date(), lifts.hour, lifts.minute) == (tomorrow, 0, 0)
         assert reply.headers["x-should-retry"] == "false"
         assert {model.state for model in server.state.pool.statuses()} == {"unloaded"}

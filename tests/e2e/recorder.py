@@ -44,7 +44,14 @@ def _append(record):
         file.write(f"{json.dumps(record)}\n".encode())
 
 
-if __name__ == "__main__":
+def run(arguments):
+    from tests.noon import stop_the_clock
+
     FastAPI.__call__ = recording_call
-    del sys.argv[0]
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    stop_the_clock()
+    sys.argv = arguments
+    runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    run(sys.argv[1:])

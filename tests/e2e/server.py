@@ -17,6 +17,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.e2e import recorder
+from tests.e2e.forked import Fork
 
 ROOT = Path(__file__).parents[2]
 # Generous, because it only bounds a failure, and a shared machine can be very slow.
@@ -126,26 +127,29 @@ class Server:
 @contextmanager
 def launch(*arguments, command=CORRAL, key=None, env=None):
     """Runs `corral serve ARGUMENTS`, and yields as soon as it listens."""
-    if recorder.VARIABLE in os.environ:
-        python, option, module = command
-        command = (python, option, recorder.__name__, module)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         log_path = Path(folder, "server.log")
-        with log_path.open("w") as log:
-            process = subprocess.Popen(
-                [*command, "serve", "--port", "0", *map(str, arguments)],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                cwd=ROOT,
-                env=clean_environment(env),
-            )
+        process = _start(command, ["serve", "--port", "0", *map(str, arguments)], log_path, env)
         stack.callback(_stop, process)
         try:
             yield Server(process, log_path, key, stack)
         except Exception:
             print(log_path.read_text(errors="replace")[-8000:], file=sys.stderr)
             raise
+
+
+def _start(command, arguments, log_path, env):
+    place = {"cwd": ROOT, "env": clean_environment(env)}
+    with log_path.open("w") as log:
+        # A fork is too late for a variable that Python or the linker reads.
+        if Fork.is_allowed and command in (CORRAL, SCRIPTED_CORRAL) and not env:
+            return Fork([command[-1], *arguments], log_path, **place)
+        if recorder.VARIABLE in os.environ:
+            python, option, module = command
+            command = (python, option, recorder.__name__, module)
+        return subprocess.Popen(
+            [*command, *arguments], stdin=subprocess.DEVNULL, stdout=log, stderr=log, **place
+        )
 
 
 def _stop(process):

@@ -10,6 +10,7 @@ import pytest
 from tests.e2e.server import PATIENCE, serve_scripted
 from tests.fakes.pool import Reply, write_script
 
+pytestmark = pytest.mark.unforked
 REQUEST = {"prompt": "a", "max_tokens": 99, "stream": True}
 
 
@@ -34,6 +35,7 @@ def mid_stream(folder, drain_timeout):
 
 def test_sigterm_refuses_new_work_and_lets_a_stream_finish(tmp_path):
     with mid_stream(tmp_path, "1h") as (server, events):
+        assert server.http.get("/health").headers.get("connection") != "close"
         server.process.send_signal(signal.SIGTERM)
         server.wait_until(lambda: server.http.get("/ready").status_code == 503)
         assert server.http.get("/ready").json() == {"status": "draining"}
@@ -95,10 +97,9 @@ def test_a_stalled_reader_does_not_spoil_the_exit(tmp_path):
 def test_an_idle_connection_is_closed_after_the_configured_time(tmp_path):
     models = {"m": write_script(tmp_path / "m.json")}
     with (
-        serve_scripted(models, server={"keep_alive_timeout": "2s"}) as server,
+        serve_scripted(models, server={"keep_alive_timeout": "1s"}, wait=False) as server,
         closing(server.connect()) as connection,
     ):
-        connection.request("GET", "/health")
-        reply = connection.getresponse()
-        assert reply.read() and not reply.will_close
+        # Any request would race the timer. tests/cli/test_connection.py has the idleness after one.
+        connection.connect()
         assert connection.sock.recv(1) == b""

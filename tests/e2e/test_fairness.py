@@ -73,6 +73,7 @@ def test_a_keys_sequences_are_limited_unless_it_has_one_request(tmp_path):
         server.wait_until(lambda: complete("ka").is_success)
 
 
+@pytest.mark.unforked
 def test_a_slow_spill_is_announced_and_another_signal_ends_it(tmp_path):
     models = {"m": {"source": write_script(tmp_path / "m"), "preload": True}}
     with serve_scripted(models, pool={"spill_dir": tmp_path / "spill"}) as server:
@@ -84,6 +85,7 @@ def test_a_slow_spill_is_announced_and_another_signal_ends_it(tmp_path):
         assert "Stopping the models at once" in server.log
 
 
+@pytest.mark.unforked
 def test_another_signal_also_ends_the_spill_of_a_model_that_was_removed(tmp_path):
     script = write_script(tmp_path / "m")
     models = {"gone": {"source": script, "preload": True}, "m": script}

@@ -29,6 +29,7 @@ def totals(server, key):
     return [report["totals"][name] for name in COUNTS]
 
 
+@pytest.mark.unforked
 def test_usage_agrees_with_replies_counts_a_hang_up_and_outlives_a_kill(tiny_model, tmp_path):
     options = {
         "key": "root",

@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.e2e.server import wait_until
-
 
 class RpcServer:
     def __init__(self, devices=1, memory=0):
@@ -29,6 +27,9 @@ class RpcServer:
         self.stop()
 
     def start(self):
+        # The server itself runs this module, and has no use for FastAPI.
+        from tests.e2e.server import wait_until
+
         if self._process is None:
             command = [sys.executable, "-m", "tests.fakes.rpc", self.address, *self._arguments]
             self._process = subprocess.Popen(

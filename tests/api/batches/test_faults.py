@@ -60,6 +60,7 @@ def reload(server, old, new):
     server.http.post("/admin/reload").raise_for_status()
 
 
+@pytest.mark.unforked
 def test_it_survives_kill_9_a_torn_write_and_a_restart(site):
     with site.serve() as server:
         batch = site.half_done(server)
