@@ -50,12 +50,8 @@ def remote(live, tmp_path, monkeypatch):
 def fetching_here(request, monkeypatch):
     """Does the fetching child's work in this process, which saves a second a pull."""
 
-    def fetch(asked, cancelled, progress=None, *_):
-        def report(event):
-            if progress and isinstance(event, DownloadProgress):
-                progress(event.done, event.total)
-
-        return child._serve(asked, report)
+    def fetch(asked, cancelled, report=None):
+        return child._serve(asked, report or (lambda event: None))
 
     if "real_child" not in request.fixturenames:
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
