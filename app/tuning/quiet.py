@@ -62,10 +62,11 @@ def cpu_share(threads: int) -> float:
 
     It is tried, since the kernel's counters show a container all of its host's load.
     """
-    block = bytes(2**18)
+    # One start for all, or threads that a busy CPU started in turn would each have it to itself.
+    block, began = bytes(2**18), time.monotonic()
 
     def spin(_: int) -> float:
-        began, ran = time.monotonic(), time.thread_time()
+        ran = time.thread_time()
         while time.monotonic() - began < _LOOK_SECONDS:
             hashlib.sha256(block)  # It lets go of the GIL.
         return (time.thread_time() - ran) / (time.monotonic() - began)

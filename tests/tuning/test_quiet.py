@@ -1,6 +1,4 @@
 import os
-import threading
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +6,6 @@ import pytest
 from app.core.devices import GpuReading
 from app.tuning import quiet
 from app.tuning.quiet import BusyError, Quiet
-from tests.e2e.server import PATIENCE
 
 GIB = 2**30
 
@@ -50,19 +47,7 @@ async def test_a_desktop_and_the_last_workers_traces_are_no_obstacle(monkeypatch
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="It needs an affinity mask.")
-def test_threads_that_must_share_cores_are_noticed(monkeypatch):
-    # Threads that a stall started one after another would each have the core to themselves.
-    start, seen = [], set()
-    together = threading.Barrier(4, lambda: start.append(time.monotonic()), PATIENCE)
-
-    def monotonic():
-        if threading.get_ident() in seen:
-            return time.monotonic()
-        seen.add(threading.get_ident())
-        together.wait()
-        return start[0]
-
-    monkeypatch.setattr(quiet, "time", SimpleNamespace(**vars(time) | {"monotonic": monotonic}))
+def test_threads_that_must_share_cores_are_noticed():
     mask = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(mask)})
     try:
