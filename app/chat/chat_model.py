@@ -137,26 +137,28 @@ class ChatModel:
     def next_prompt(self, chat: PreparedChat, text: str, reasoning: str) -> Prompt | None:
         """The prompt for a user's message after this reply. Its last boundary starts that message.
 
-        None if it merely goes on from the reply, which is cached, or if the template refuses it.
+        None if it is known to go on from the reply, which is cached, or if the template refuses it.
         """
-        messages = next_messages(
-            chat.request.messages, text, reasoning, continues=chat.spec.continues
-        )
+        spec = chat.spec
+        messages = next_messages(chat.request.messages, text, reasoning, continues=spec.continues)
         request = replace(
             chat.request,
             messages=messages,
             continue_final_message=False,
             add_generation_prompt=True,
         )
-        template = self._tool_template if chat.spec.tools else self.template
+        template = self._tool_template if spec.tools else self.template
         renderer = PromptRenderer(template, request)
         try:
             rendered = renderer.render().text
         except (RenderError, RenderTimeoutError):
             return None
         images = [each for each in chat.prompt.segments if isinstance(each, Image)]
-        goes_on = _readable(rendered).startswith(chat.text + text.rstrip())
-        if (goes_on and not reasoning) or rendered.count(IMAGE) != len(images):
+        # Otherwise the cache may hold more than the client was given: hidden reasoning, empty tags
+        # or whitespace. The worker then compares the tokens.
+        is_verbatim = not (spec.reasoning or spec.is_padded or spec.answers_in_json)
+        goes_on = is_verbatim and _readable(rendered).startswith(chat.text + text.rstrip())
+        if goes_on or rendered.count(IMAGE) != len(images):
             return None
         boundaries = []
         for each in self._boundaries.find(rendered, renderer.labels, messages):

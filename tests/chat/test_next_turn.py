@@ -69,7 +69,9 @@ def test_qwen_3_s_task_loses_its_reasoning():
 
 
 def test_a_prompt_that_only_grows_is_not_predicted():
-    assert predict(Model(THINKER), task(1)[:1], reasoning="") is None
+    assert predict(Model(markers=()), task(1)[:1], reasoning="") is None
+    # This model may have written reasoning that the client was not given.
+    assert predict(Model(THINKER), task(1)[:1], reasoning="")
     assert predict(Model(THINKER), task(1)[:1], reasoning="", enable_thinking=False)
 
 
