@@ -14,7 +14,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=15)
     parser.add_argument("--only", default="", help="a part of a template's name")
     arguments = parser.parse_args()
-    chosen = [subject for subject in subjects() if arguments.only in subject[0]]
+    chosen = [subject for subject in subjects(is_thorough=True) if arguments.only in subject[0]]
     judged = failed = 0
     for subject in chosen:
         judge = Judge(*subject)

@@ -1,9 +1,12 @@
-"""Has a chat template write an assistant's turn, with plain Jinja and none of Corral's code."""
+"""Has a chat template write a turn or a prompt, with plain Jinja and none of Corral's code."""
 
+import hashlib
 import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import lru_cache
 from itertools import product, takewhile
 from operator import eq
 
@@ -27,7 +30,17 @@ _REASONING = {
     "FINAL RESPONSE": ("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
     "think>": ("<think>", "</think>"),
 }
-_QUESTION, _RESULT = "The-question", "The-result"
+QUESTION, _RESULT, CALL_ID = "The-question", "The-result", "abcdefgh0"
+# By a part of their names, the templates that have no place for these. Corral writes its own text.
+_TAKES_NO_TOOLS = ("SmolLM3", "R1-Distill", "DeepSeek-V3.1", "gemma-2", "rwkv", "Phi-3.5")
+# Command R+'s fails on a parameter that is an object.
+_LISTS_NO_TOOLS = (*_TAKES_NO_TOOLS, "command-r-plus")
+_WRITES_NO_CALLS = (*_TAKES_NO_TOOLS, "LFM2-8B", "LFM2.5-Instruct", "granite-3.3")
+_TAKES_NO_SYSTEM = ("gemma-2",)
+# Their tags round reasoning start as control tokens do.
+_ESCAPED_TAGS = ("Apriel", "gemma-4")
+# These take only ids of nine characters, so they are given a hash of the client's.
+_HASHED_IDS = ("Mistral-Small", "Mistral-Nemo")
 _PARAMETERS = {"type": "object", "properties": {}, "required": []}
 _TOOL = {
     "type": "function",
@@ -41,13 +54,14 @@ class Turn:
     text: str = ""
     # Pairs of a name and arguments.
     calls: tuple = ()
+    role: str = "assistant"
 
 
 class Author:
     def __init__(self, name, source, bos, eos, end_tokens):
         self._name, self._ends = name, end_tokens
         self._tokens = {"bos_token": bos or "", "eos_token": eos}
-        self._template = _ENVIRONMENT.from_string(_GENERATION_TAG.sub("", source))
+        self._template = _compile(source)
         self.tags = next((tags for sign, tags in _REASONING.items() if sign in source), None)
 
     def write(self, turn, prompt, *, after_results, thinks):
@@ -77,6 +91,57 @@ class Author:
         if is_open:
             reasoning = reasoning.rpartition(opening)[2]
         return _without(_trailing_space(prompt), reasoning + answer if reasoning else body), turn
+
+    def prompts(self, history, tools, thinks):
+        """The prompt for a whole conversation, with arguments as objects and as JSON text.
+
+        There is none if the template has no place for a part of it.
+        """
+        lacks = (
+            *(_LISTS_NO_TOOLS if tools else ()),
+            *(_WRITES_NO_CALLS if any(turn.calls for turn in history) else ()),
+            *(_TAKES_NO_SYSTEM if history[0].role == "system" else ()),
+        )
+        # Corral keeps such markup in a client's text from being read as the template's own.
+        is_escaped = self.tags and (self._starts_messages or self._is_among(_ESCAPED_TAGS))
+        if self._is_among(lacks) or (is_escaped and any(self.tags[1] in t.text for t in history)):
+            return []
+        variables = {"add_generation_prompt": True, **self._tokens}
+        if tools:
+            variables["tools"] = tools
+        if thinks is not None:
+            variables |= {"enable_thinking": thinks, "thinking": thinks}
+        if thinks and "Hy3" in self._name:
+            variables["reasoning_effort"] = "high"
+        if thinks is False and "Inkling" in self._name:
+            variables["reasoning_effort"] = "none"
+        prompts, refusal = [], None
+        for as_json in (False, True):
+            messages = [self._sent(turn, as_json) for turn in history]
+            try:
+                prompts.append(self._template.render(messages=messages, **variables))
+            except (jinja2.TemplateError, TypeError) as error:
+                refusal = error
+        assert prompts, f"The template refuses the conversation: {refusal}"
+        return prompts
+
+    def _sent(self, turn, as_json):
+        call_id = CALL_ID
+        if self._is_among(_HASHED_IDS):
+            call_id = hashlib.sha256(call_id.encode()).hexdigest()[:9]
+        if turn.role != "assistant":
+            result = {"tool_call_id": call_id, "name": "stock"} if turn.role == "tool" else {}
+            return {"role": turn.role, "content": turn.text, **result}
+        message = _message(turn, as_json)
+        for call in message.get("tool_calls", ()):
+            call["id"] = call_id
+        # K2's template insists on the field.
+        if not turn.thought and "K2-Horizon" not in self._name:
+            del message["reasoning_content"]
+        return message
+
+    def _is_among(self, names):
+        return any(part in self._name for part in names)
 
     def _split(self, body, thought):
         """The reasoning with its tags, if the template wrote any, and what follows it."""
@@ -120,12 +185,12 @@ class Author:
         return "\n".join(f"<tool_call>\n{each}\n</tool_call>" for each in objects)
 
     def _rendered(self, turn, after_results, *, as_json):
-        history = [{"role": "user", "content": _QUESTION}]
+        history = [{"role": "user", "content": QUESTION}]
         if after_results:
             for json_before in (False, True):
                 loop = [
                     _message(Turn(calls=(("earlier", {"key": "value"}),)), json_before),
-                    {"role": "tool", "tool_call_id": "abcdefgh0", "content": _RESULT},
+                    {"role": "tool", "tool_call_id": CALL_ID, "content": _RESULT},
                 ]
                 with suppress(jinja2.TemplateError, TypeError):
                     if _RESULT in self._render(history + loop, prompt=True):
@@ -197,13 +262,23 @@ def _dump(value, ensure_ascii=False, **options):
     return json.dumps(value, ensure_ascii=ensure_ascii, default=list, **options)
 
 
+@lru_cache(maxsize=1)
+def _compile(source):
+    # This tag only marks text for training. A condition in its place trims the same whitespace.
+    source = re.sub(r"({%-?\s*)generation\b", r"\1if true", source)
+    return _ENVIRONMENT.from_string(re.sub(r"({%-?\s*)endgeneration\b", r"\1endif", source))
+
+
+def _today(pattern):
+    return datetime.now().strftime(pattern)
+
+
 def _raise(message):
     raise jinja2.TemplateError(message)
 
 
-_GENERATION_TAG = re.compile(r"\s*{%-?\s*(end)?generation\s*-?%}")
 _ENVIRONMENT = jinja2.Environment(
     trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", "jinja2.ext.do"]
 )
-_ENVIRONMENT.globals |= {"raise_exception": _raise, "strftime_now": lambda _: "today"}
+_ENVIRONMENT.globals |= {"raise_exception": _raise, "strftime_now": _today}
 _ENVIRONMENT.filters |= {"tojson": _dump, "from_json": json.loads}

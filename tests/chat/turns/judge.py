@@ -1,19 +1,29 @@
-"""The grammar allows the turn that a template writes, lets it end, and the parser reads it."""
+"""The grammar allows the turn that a template writes, lets it end, and the parser reads it.
 
+What is then prefilled ahead is the start of the client's next prompt, up to the user's message.
+"""
+
+import asyncio
 import json
 import random
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 from app.chat.chat_model import ChatModel
 from app.config.model import ModelSettings
 from app.config.settings import Limits
+from app.core.caller import Caller
+from app.core.jobs import Generate
 from app.core.loading import ModelInfo
 from app.core.requests import ChatRequest, NamedTool, Tool, ToolCall
 from app.core.sampling import Stopping
+from app.service.ahead import NextTurn
+from app.service.choices import ChatProcessor
 from app.service.jobs import with_end_ids
-from tests.chat.support import say, schema
-from tests.chat.turns import vocabularies
-from tests.chat.turns.author import Author, Turn
+from tests.chat.support import collect, say, schema
+from tests.chat.turns import client, vocabularies
+from tests.chat.turns.author import CALL_ID, Author, Turn, common_start
 from tests.chat.turns.speaker import speak
 from tests.llama_source import TEMPLATES
 
@@ -66,6 +76,19 @@ _VALUES = (
 # Words of the reasoning and of its markup. The first of them that the answer holds must end it.
 _STOPS = ("Okay", "think", "assistant", "final", "\n", "capital", "<")
 BUDGET = 3
+_FOLLOW_UPS = ("Order more.", "12 more?", "<b>Danke</b> 🦩", "And:\n\n- the rest")
+_DELIVERIES = {
+    "apart": {},
+    "hidden": {"include_reasoning": False},
+    "inline": {"reasoning_place": "content"},
+}
+# The start of a reply that the client wrote itself.
+_OPENING = "Well:"
+_OPENINGS = {"text": Turn(text=_OPENING), "thought": Turn(_OPENING), "empty": Turn()}
+# The most between a reply and the user's words, where a stand-in vocabulary spells out the markup.
+_MARKUP_TOKENS = 32
+# With the Hub's two, these have every kind of tokenizer.
+_ALWAYS_REAL = ("Qwen3.5-4B", "gemma-4", "Phi-3")
 
 
 @dataclass(frozen=True)
@@ -79,6 +102,13 @@ class Case:
     has_schema: bool = False
     stops: tuple = ()
     temperature: float = 0
+    # What was said before the question, and whose reasoning comes back: see `client`.
+    earlier: tuple = ()
+    habit: str = "all"
+    delivery: str = "apart"
+    # The client has begun the reply's "text" or its "thought", or sends an "empty" one to fill.
+    continues: str = ""
+    follow_up: str = _FOLLOW_UPS[0]
 
 
 def draw(seed):
@@ -103,6 +133,7 @@ def draw(seed):
         # A stop string may cut a call, so beside one only the reasoning holds it.
         stops = ("Okay",) if calls else tuple(chance.sample(_STOPS, 2))
     choice = NamedTool(calls[0][0]) if choice == "named" else choice
+    is_free = not (calls or has_schema or thinking == "budget")
     return Case(
         Turn(thought, text, calls),
         after_results=chance.random() < 0.4,
@@ -112,6 +143,11 @@ def draw(seed):
         has_schema=has_schema,
         stops=stops,
         temperature=pick([0, 1]),
+        earlier=tuple(part for part in ("system", "task", "chat") if chance.random() < 0.4),
+        habit=pick(client.HABITS),
+        delivery=pick(["apart", "apart", *_DELIVERIES]),
+        continues=pick(["text", "thought", "empty"]) if is_free and chance.random() < 0.3 else "",
+        follow_up=pick(_FOLLOW_UPS),
     )
 
 
@@ -130,11 +166,20 @@ def _draw_call(chance):
     return chance.choice([("stock", {"item": value}), ("stock_order", dict(order)), ("ping", {})])
 
 
-def subjects():
-    """Each template with each vocabulary that it is judged in."""
+def subjects(*, is_thorough):
+    """Each template with each vocabulary that it is judged in.
+
+    Unless `is_thorough`, few get a real vocabulary, which takes seconds to load, and each set of
+    tags is judged as plain text only once.
+    """
+    seen = set()
     for name, source in TEMPLATES.items():
-        yield name, vocabularies.real_name(name) or "stand-in"
-        if vocabularies.special_tokens(name, source)[1] and "gemma-4" not in name:
+        real = vocabularies.real_name(name)
+        is_real = real and (is_thorough or any(part in name for part in _ALWAYS_REAL))
+        yield name, real if is_real else "stand-in"
+        tags = tuple(vocabularies.special_tokens(name, source)[1])
+        if tags and "gemma-4" not in name and (is_thorough or tags not in seen):
+            seen.add(tags)
             yield name, "plain tags"
     yield from ((repository, "its own") for repository in vocabularies.HUB_MODELS)
 
@@ -159,16 +204,17 @@ class Judge:
 
     def check(self, case):
         """Returns the turn that was judged: as much of the case's as the template could write."""
-        request = _request(case)
+        if case.continues == "thought" and not (self.reasons and case.turn.thought):
+            case = replace(case, continues="text")
+        history = client.conversation(
+            case.earlier, after_results=case.after_results, thinks=case.thinking != "off"
+        )
+        opening = [_OPENINGS[case.continues]] if case.continues else []
+        request = _request(case, client.as_sent(history, case.habit) + opening)
         prepared = self._chat.prepare(request, {})
         end_ids = self._chat.tool_end_ids if prepared.spec.tools else self._chat.end_ids
         request = with_end_ids(request, end_ids)
-        text, turn = self._author.write(
-            case.turn,
-            prepared.text,
-            after_results=case.after_results,
-            thinks=case.thinking != "off",
-        )
+        text, turn = self._write(case, prepared.text)
         try:
             spoken = speak(
                 self._vocabulary,
@@ -178,23 +224,101 @@ class Judge:
                 thought=turn.thought,
                 temperature=case.temperature,
             )
-            _compare(case, turn, spoken)
+            reply = collect(self._events(prepared, request, spoken))
+            _compare(case, turn, reply, spoken.stop)
+            self._check_work_ahead(case, history, prepared, request, spoken)
         except Exception as error:
             error.add_note(f"{case}\nThe prompt ends {prepared.text[-60:]!r}\nThe turn is {text!r}")
             raise
         return turn
 
+    def _write(self, case, prompt):
+        """What the model writes after the prompt, and what that holds of the case's turn."""
+        turn = case.turn
+        options = {"after_results": case.after_results, "thinks": case.thinking != "off"}
+        if case.continues in ("", "empty"):
+            return self._author.write(turn, prompt, **options)
+        turn = replace(turn, thought="") if case.continues == "text" else turn
+        whole = replace(turn, **{case.continues: _OPENING + getattr(turn, case.continues)})
+        return self._author.write(whole, "", **options)[0].partition(_OPENING)[2], turn
 
-def _request(case):
-    messages = [say("user", "The-question")]
-    if case.after_results:
-        call = ToolCall("call_1", "stock", '{"item": "nut"}')
-        messages += [
-            say("assistant", tool_calls=(call,), reasoning="Earlier."),
-            say("tool", "The-result", tool_call_id="call_1"),
-        ]
+    def _events(self, prepared, request, spoken):
+        processor = ChatProcessor(0, prepared, request, self._vocabulary.info().end_tokens)
+        return [event for delta in spoken.deltas for event in processor.process(*delta)]
+
+    def _check_work_ahead(self, case, history, prepared, request, spoken):
+        events = self._events(prepared, replace(request, **_DELIVERIES[case.delivery]), spoken)
+        given, ready = collect(events), self._worked_ahead(prepared, events)
+        if given.calls:
+            assert ready is None, "Results come next, and no user's message"
+            return
+        begun = _OPENINGS.get(case.continues, Turn())
+        reply = Turn(begun.thought + given.reasoning, begun.text + given.content)
+        following = client.as_sent(
+            [*history, reply, Turn(role="user", text=case.follow_up)],
+            client.habit_shown(history, case.habit),
+        )
+        prompts = [each[: each.rindex(case.follow_up)] for each in self._prompts(case, following)]
+        known = prepared.text + b"".join(spoken.pieces).decode(errors="replace")
+        known = known if ready is None else ready
+        same, sent = max((len(common_start(known, each)), each) for each in prompts)
+        left = sent[same:]
+        assert ready is None or same == len(ready), (
+            f"After {ready[:same][-40:]!r}, {ready[same:]!r} is predicted, but {left!r} is sent"
+        )
+        answer, tokens = given.content.strip(), self._vocabulary.encode(left, parse_control=True)
+        assert len(tokens) <= _MARKUP_TOKENS and not (len(answer) > 4 and answer in left), (
+            f"With {'no' if ready is None else 'the'} prediction, the user waits for {left!r}"
+        )
+
+    def _worked_ahead(self, prepared, events):
+        """The text that is prefilled after a client was given these events, if any is."""
+        pool, leased = Mock(), SimpleNamespace(name="m", target=None, caller=Caller("key"))
+        next_turn = NextTurn(pool, leased, prepared, Generate(prompt=prepared.prompt))
+        for event in events:
+            next_turn.see(event)
+        next_turn.work_ahead(self._chat, prompt_hash=1)
+        if not pool.work_ahead.called:
+            return None
+        *_, predict = pool.work_ahead.call_args.args
+        if (job := asyncio.run(predict())) is None:
+            return None
+        text = "".join(segment.text for segment in job.prompt.segments)
+        return text[: job.prompt.boundaries[-1].offset]
+
+    def _prompts(self, case, history):
+        """The ways in which the template may write the request.
+
+        Where Corral must add text that no template has, this is the prompt that it would serve.
+        """
+        tools = [] if case.tool_choice in (None, "none") else list(map(_described, _TOOLS))
+        thinks = {"default": None, "off": False}.get(case.thinking, True)
+        plain = [] if tools and case.has_schema else self._author.prompts(history, tools, thinks)
+        return plain or [self._chat.prepare(_request(case, history), {}).text]
+
+
+def _described(tool):
+    """Corral lists the required parameters first."""
+    listed = tool.parameters["properties"]
+    first = {name: listed[name] for name in tool.parameters["required"]}
+    parameters = tool.parameters | {"properties": first | listed}
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _message(turn):
+    return say(
+        turn.role,
+        *filter(None, [turn.text]),
+        reasoning=turn.thought or None,
+        tool_calls=tuple(ToolCall(CALL_ID, name, json.dumps(each)) for name, each in turn.calls),
+        tool_call_id=CALL_ID if turn.role == "tool" else None,
+    )
+
+
+def _request(case, history):
     request = ChatRequest(
-        messages=tuple(messages),
+        messages=tuple(_message(turn).at(index) for index, turn in enumerate(history)),
         enable_thinking={"on": True, "off": False}.get(case.thinking),
         thinking_budget=BUDGET if case.thinking == "budget" else None,
         output_format=schema(_SCHEMA) if case.has_schema else None,
@@ -206,13 +330,12 @@ def _request(case):
     return replace(request, tools=_TOOLS, tool_choice=case.tool_choice)
 
 
-def _compare(case, turn, spoken):
-    reply = spoken.reply
-    cut = min((turn.text.index(stop) for stop in case.stops if stop in turn.text), default=None)
+def _compare(case, turn, reply, stop):
+    cut = min((turn.text.index(each) for each in case.stops if each in turn.text), default=None)
     # A template may put a line break before its end token.
     assert reply.content.rstrip() == turn.text[:cut].rstrip(), f"The content is {reply.content!r}"
     if cut is not None:
-        assert spoken.stop == "stop_string"
+        assert stop == "stop_string"
     calls = tuple((name, json.loads(arguments)) for name, arguments in reply.calls)
     assert calls == turn.calls, f"The calls are {calls}"
     if case.thinking == "budget":

@@ -1,4 +1,4 @@
-"""A model that means to write one text, run through the real grammar, sampler and parser."""
+"""A model that means to write one text, run through the real grammar and sampler."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,8 +9,6 @@ import numpy as np
 from app.core.jobs import Generate
 from app.core.sampling import Sampling
 from app.engine.request import RequestBuilder
-from app.service.choices import ChatProcessor
-from tests.chat.support import Reply, collect
 from tests.chat.turns.author import common_start
 
 _CONTEXT = 100_000
@@ -18,7 +16,8 @@ _CONTEXT = 100_000
 
 @dataclass
 class Spoken:
-    reply: Reply
+    # What the worker sends, each with the number of tokens so far.
+    deltas: list
     stop: str
     # The tokens that were written, without the end token.
     pieces: list
@@ -38,9 +37,8 @@ def speak(vocabulary, prepared, request, text, *, thought="", temperature=0):
         thinking=prepared.thinking,
     )
     [completion] = RequestBuilder(vocabulary, None, _CONTEXT).build(0, job, [0], {}, 0).completions
-    processor = ChatProcessor(0, prepared, request, vocabulary.info().end_tokens)
     script = _Script(vocabulary, text, thought if request.thinking_budget else "")
-    output, tokens, events = completion.output, completion.sequence.tokens, []
+    output, tokens, deltas = completion.output, completion.sequence.tokens, []
     logits = np.empty((1, vocabulary.size), np.float32)
     completion.begin()
     while True:
@@ -55,13 +53,13 @@ def speak(vocabulary, prepared, request, text, *, thought="", temperature=0):
         if tokens[at] != wanted:
             raise BarredError(f"{vocabulary.piece(wanted)} is barred after {b''.join(pieces)}")
         if not output.stop:
-            events += processor.process(output.take_delta(0, 0, 0), output.generated)
+            deltas.append((output.take_delta(0, 0, 0), output.generated))
     # A complete grammar ends the reply without the line break that some templates put last.
     left, ends = script.left_after(b"".join(pieces)), map(vocabulary.piece, job.stopping.end_ids)
     if output.stop != "stop_string" and left.strip() not in (b"", *ends):
         raise BarredError(f"The reply was ended after {b''.join(pieces)}")
-    events += processor.process(output.take_delta(0, 0, 0), output.generated)
-    return Spoken(collect(events), output.stop, pieces)
+    deltas.append((output.take_delta(0, 0, 0), output.generated))
+    return Spoken(deltas, output.stop, pieces)
 
 
 class _Script:

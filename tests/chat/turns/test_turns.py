@@ -7,19 +7,29 @@ import pytest
 from tests.chat.turns.author import Turn
 from tests.chat.turns.judge import Case, Judge, draw, subjects
 
-DRAWN = 8
 CALLS = (("stock", {"item": "a </parameter> b"}), ("ping", {}))
 # What a coding agent sends: tools and thinking, answered with calls and then with text.
 AGENT = Case(Turn("Easy one.", "Let me look.", CALLS), thinking="on")
 ANSWER = replace(AGENT, turn=Turn("Okay, easy.", "Hello."), after_results=True, stops=("Okay",))
+# Replies that come back without their reasoning, or that the client began.
+CHAT = Case(Turn("Easy one.", "Hello."), thinking="on", tool_choice=None)
+CHATS = (
+    replace(CHAT, earlier=("system", "chat"), habit="none"),
+    replace(CHAT, delivery="hidden"),
+    replace(CHAT, turn=Turn(text="Hello."), thinking="off", earlier=("chat",)),
+    replace(CHAT, continues="text"),
+    replace(CHAT, continues="empty", earlier=("chat",), habit="calls", after_results=True),
+)
 
 
-@pytest.mark.parametrize(("name", "vocabulary"), list(subjects()))
-def test_a_turn_is_allowed_ends_and_is_read_back(name, vocabulary):
+@pytest.mark.parametrize(("name", "vocabulary"), list(subjects(is_thorough=False)))
+def test_a_turn_is_allowed_ends_is_read_back_and_is_worked_ahead_of(name, vocabulary):
     judge = Judge(name, vocabulary)
     # The template must have written what the case asked for, or the judge saw nothing.
     called, answered = judge.check(AGENT), judge.check(ANSWER)
     assert called.calls and answered.text
     assert bool(answered.thought) == judge.reasons
-    for seed in range(DRAWN):
-        judge.check(draw(f"{name} {vocabulary} {seed}"))
+    # A prompt's text is the same whether or not its tags are tokens.
+    for case in CHATS if vocabulary != "plain tags" else ():
+        judge.check(case)
+    judge.check(draw(f"{name} {vocabulary}"))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import gguf
 import llama_cpp
+from gguf import GGUFValueType as _Type
 from huggingface_hub import hf_hub_download
 
 from app.bench.random_vocabulary import byte_symbols
@@ -83,9 +84,7 @@ def real(file, tokens):
     data = path.read_bytes()
     for unused, token in zip(filter(_UNUSED.fullmatch, known), missing, strict=False):
         data = data.replace(_string(unused), _string(token))
-    with tempfile.NamedTemporaryFile() as renamed:
-        Path(renamed.name).write_bytes(data)
-        return _load(renamed.name)
+    return _load_bytes(data)
 
 
 def stand_in(name, source, *, has_tags):
@@ -138,19 +137,32 @@ def _common_tokens():
 def _write(tokens, merges, control, markers, eos, pre_tokenizer):
     kinds = dict.fromkeys(control, gguf.TokenType.CONTROL)
     kinds |= dict.fromkeys(markers, gguf.TokenType.USER_DEFINED)
-    with tempfile.NamedTemporaryFile() as file:
-        writer = gguf.GGUFWriter(file.name, "llama")
-        writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(pre_tokenizer)
-        writer.add_token_list(tokens)
-        writer.add_token_types([int(kinds.get(token, gguf.TokenType.NORMAL)) for token in tokens])
-        writer.add_token_merges(merges)
-        writer.add_bos_token_id(tokens.index("<s>" if "<s>" in kinds else eos))
-        writer.add_eos_token_id(tokens.index(eos))
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.close()
-        return _load(file.name)
+    types = [kinds.get(token, gguf.TokenType.NORMAL) for token in tokens]
+    bos = tokens.index("<s>" if "<s>" in kinds else eos)
+    # gguf's writer takes several times as long over these lists as llama.cpp takes to load them.
+    values = {
+        "general.architecture": _text("llama"),
+        "tokenizer.ggml.model": _text("gpt2"),
+        "tokenizer.ggml.pre": _text(pre_tokenizer),
+        "tokenizer.ggml.tokens": _texts(tokens),
+        "tokenizer.ggml.merges": _texts(merges),
+        "tokenizer.ggml.token_type": struct.pack(
+            f"<IIQ{len(types)}i", _Type.ARRAY, _Type.INT32, len(types), *types
+        ),
+        "tokenizer.ggml.bos_token_id": struct.pack("<II", _Type.UINT32, bos),
+        "tokenizer.ggml.eos_token_id": struct.pack("<II", _Type.UINT32, tokens.index(eos)),
+    }
+    header = struct.pack("<IIQQ", gguf.GGUF_MAGIC, gguf.GGUF_VERSION, 0, len(values))
+    return _load_bytes(header + b"".join(_string(key) + value for key, value in values.items()))
+
+
+def _text(text):
+    return struct.pack("<I", _Type.STRING) + _string(text)
+
+
+def _texts(texts):
+    header = struct.pack("<IIQ", _Type.ARRAY, _Type.STRING, len(texts))
+    return header + b"".join(map(_string, texts))
 
 
 def _string(text):
@@ -160,6 +172,12 @@ def _string(text):
 @cache
 def _shipped(path):
     return _load(str(path))
+
+
+def _load_bytes(data):
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(data)
+        return _load(file.name)
 
 
 def _load(path):
