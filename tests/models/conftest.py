@@ -10,8 +10,8 @@ CONTEXT = 8192
 FILES = {"granite": real_models.tool_model, "smollm3": real_models.reasoning_model}
 
 
-def serve_trained(name):
-    settings = {"context": CONTEXT, "threads": THREADS, "batch_threads": THREADS}
+def serve_trained(name, **settings):
+    settings |= {"context": CONTEXT, "threads": THREADS, "batch_threads": THREADS}
     return serve({name: {"source": FILES[name]().model, **settings}})
 
 
