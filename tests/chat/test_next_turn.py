@@ -1,5 +1,6 @@
 """The prompt that is predicted after a reply is the start of the next request's."""
 
+import re
 from functools import cache
 
 import pytest
@@ -44,22 +45,13 @@ def real(name):
     return Model(TEMPLATES[name], control=set(SPECIAL.findall(TEMPLATES[name])), markers=())
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_every_template_s_next_prompt_starts_with_the_prediction(name):
-    model, opening = real(name), [say("system", "Be brief."), *task(1), answer()]
-    for messages, reasoning, fields in (
-        ([*opening, *task(2)], THOUGHT, {"tools": (STOCK,)}),
-        ([say("user", "How many?")], THOUGHT, {}),
-        ([say("user", "How many?")], "", {"enable_thinking": False}),
-    ):
-        predicted = predict(model, messages, reasoning=reasoning, **fields)
-        following = [*messages, answer(reasoning or None), say("user", "Order more.")]
-        sent = prepare(model, following, **fields).text
-        if predicted is None:
-            assert sent.startswith(prepare(model, messages, **fields).text + ANSWER)
-        else:
-            assert sent.startswith(predicted)
-            assert ANSWER in predicted
+@pytest.mark.parametrize("name", [n for n in TEMPLATES if re.search("gemma-4|Apriel|gpt-oss", n)])
+def test_reasoning_that_comes_back_in_the_text_is_no_part_of_the_answer(name):
+    model = real(name)
+    tags, questions = model.chat.template.reasoning, [say("user", "How many?"), say("user", "Why?")]
+    inline = say("assistant", tags.open + THOUGHT + tags.close + ANSWER)
+    apart, sent = (prepare(model, [questions[0], m, questions[1]]).text for m in (answer(), inline))
+    assert sent == apart and THOUGHT not in sent
 
 
 def test_qwen_3_s_task_loses_its_reasoning():

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
@@ -68,6 +69,8 @@ class Conversation:
             messages, self._tools, lambda tool: dump(_describe(tool)), is_last_open=bool(end)
         )
         messages = list(in_call_order(messages))
+        whole = len(messages) - bool(end)
+        messages[:whole] = map(self._with_reasoning_apart, messages[:whole])
         loop_start = newest_user_index(messages)
         turns = [self._turn(m, in_loop=n > loop_start) for n, m in enumerate(messages)]
         if end:
@@ -88,6 +91,19 @@ class Conversation:
             _instruct(turns, labelled(instruction, None) if self._labels else instruction)
         written = [self._as_dict(turn) for turn in arranged(turns, self._template)]
         return self._finished(self._template.render(written, variables))
+
+    def _with_reasoning_apart(self, message: Message) -> Message:
+        """A reply may come back with its reasoning in the text, between the model's own tags.
+
+        A template would take that out itself, but cannot find tags that are escaped.
+        """
+        tags, (text, *rest) = self._template.reasoning, message.content or ("",)
+        if not (message.role == "assistant" and tags and tags.open and isinstance(text, str)):
+            return message
+        thought, close, answer = text.removeprefix(tags.open).partition(tags.close)
+        if not (close and text.startswith(tags.open) and self._escape(close) != close):
+            return message
+        return replace(message, content=(answer, *rest), reasoning=message.reasoning or thought)
 
     def _turn(self, message: Message, *, in_loop: bool) -> Turn:
         template = self._template

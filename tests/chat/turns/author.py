@@ -37,8 +37,6 @@ _TAKES_NO_TOOLS = ("SmolLM3", "R1-Distill", "DeepSeek-V3.1", "gemma-2", "rwkv", 
 _LISTS_NO_TOOLS = (*_TAKES_NO_TOOLS, "command-r-plus")
 _WRITES_NO_CALLS = (*_TAKES_NO_TOOLS, "LFM2-8B", "LFM2.5-Instruct", "granite-3.3")
 _TAKES_NO_SYSTEM = ("gemma-2",)
-# Their tags round reasoning start as control tokens do.
-_ESCAPED_TAGS = ("Apriel", "gemma-4")
 # These take only ids of nine characters, so they are given a hash of the client's.
 _HASHED_IDS = ("Mistral-Small", "Mistral-Nemo")
 _PARAMETERS = {"type": "object", "properties": {}, "required": []}
@@ -103,7 +101,7 @@ class Author:
             *(_TAKES_NO_SYSTEM if history[0].role == "system" else ()),
         )
         # Corral keeps such markup in a client's text from being read as the template's own.
-        is_escaped = self.tags and (self._starts_messages or self._is_among(_ESCAPED_TAGS))
+        is_escaped = self.tags and self._starts_messages
         if self._is_among(lacks) or (is_escaped and any(self.tags[1] in t.text for t in history)):
             return []
         variables = {"add_generation_prompt": True, **self._tokens}
