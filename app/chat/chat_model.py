@@ -15,7 +15,6 @@ from app.chat.formats.spec import ReplySpec
 from app.chat.formats.tools import GENERIC
 from app.chat.grammar.constraints import check_size, output_grammar
 from app.chat.grammar.reply import reply_grammar
-from app.chat.next_turn import QUESTION, REPLY, next_messages
 from app.chat.parsers.reply import ReplyParser
 from app.chat.templates.boundaries import BoundaryFinder
 from app.chat.templates.escaping import IMAGE, unescape
@@ -29,7 +28,7 @@ from app.core.call_syntax import ID, ToolFormat
 from app.core.errors import ConfigError, ContextOverflowError, InvalidRequestError, ModelLoadError
 from app.core.loading import ModelInfo
 from app.core.prompt import Image, Prompt
-from app.core.requests import ChatRequest, ImageUrl, NamedTool, Tool
+from app.core.requests import ChatRequest, ImageUrl, Message, NamedTool, Tool
 from app.core.sampling import Grammar, Thinking
 
 logger = logging.getLogger(__name__)
@@ -134,13 +133,15 @@ class ChatModel:
             request=request,
         )
 
-    def next_prompt(self, chat: PreparedChat, text: str, reasoning: str) -> Prompt | None:
-        """The prompt for a user's message after this reply. Its last boundary starts that message.
+    def next_prompt(
+        self, chat: PreparedChat, text: str, messages: tuple[Message, ...]
+    ) -> Prompt | None:
+        """The prompt for `messages`, which end with the reply `text` to `chat` and a question.
 
-        None if it is known to go on from the reply, which is cached, or if the template refuses it.
+        Its last boundary starts that question. It is None if it is known to go on from the reply,
+        which is cached, or if the template refuses it.
         """
-        spec = chat.spec
-        messages = next_messages(chat.request.messages, text, reasoning, continues=spec.continues)
+        spec, (reply, question) = chat.spec, messages[-2:]
         request = replace(
             chat.request,
             messages=messages,
@@ -164,9 +165,9 @@ class ChatModel:
         for each in self._boundaries.find(rendered, renderer.labels, messages):
             # The client may yet send the reply back otherwise, or send another of its choices.
             boundaries.append(
-                structs.replace(each, is_anchor=True) if each.message == REPLY else each
+                structs.replace(each, is_anchor=True) if each.message == reply.source else each
             )
-            if each.message == QUESTION:
+            if each.message == question.source:
                 segments = template.escaper.segments(rendered, iter(images))
                 return Prompt(segments, boundaries=boundaries)
         return None

@@ -7,6 +7,7 @@ import pytest
 
 from app.core.prompt import Image, Text
 from app.core.requests import ImageUrl, ToolCall
+from app.service.ahead import predict_prompt
 from tests.chat.support import CHATML, SPECIAL, STOCK, THINKER, Model, say
 from tests.llama_source import TEMPLATES
 
@@ -36,7 +37,7 @@ def text_of(prompt):
 
 
 def predict(model, messages, text=ANSWER, reasoning=THOUGHT, **fields):
-    prompt = model.chat.next_prompt(prepare(model, messages, **fields), text, reasoning)
+    prompt = predict_prompt(model.chat, prepare(model, messages, **fields), text, reasoning)
     return prompt and text_of(prompt)[: prompt.boundaries[-1].offset]
 
 
@@ -90,7 +91,7 @@ def test_a_continued_message_comes_back_whole():
 def test_images_stay_and_the_reply_cannot_become_control_tokens():
     model, image = Model(info={"vision": True}), Image(1, 1, b"abc", "digest")
     chat = prepare(model, [say("user", "See", ImageUrl("a"))], images={"a": image})
-    prompt = model.chat.next_prompt(chat, "<|im_start|>", THOUGHT)
+    prompt = predict_prompt(model.chat, chat, "<|im_start|>", THOUGHT)
     assert image in prompt.segments
     assert Text("<|im_start|>", trusted=False) in prompt.segments
 
