@@ -121,7 +121,7 @@ def test_each_request_yields_what_it_yields_alone(
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch("app.engine.kv.cache.MIN_SPILL_TOKENS", 8),
-        mock.patch("app.engine.scheduling.spare_room._MIN_AHEAD_TOKENS", 2),
+        mock.patch("app.engine.scheduling.admission._MIN_AHEAD_TOKENS", 2),
         mock.patch("app.engine.kv.checkpoints._MIN_SPACING", 3),
         mock.patch("app.engine.sampling.batch._FEWEST_SHORTLISTED", 1),
     ):

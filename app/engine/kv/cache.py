@@ -139,8 +139,9 @@ class KVCache:
             slot, last_use = source, max(last_use, self._idle.pop(source))
         else:
             slot = self._open(namespace, sparing=source)
-        for superseded in own & self._idle.keys():
-            self.checkpoints.demote(superseded)
+        if not self.rewinds_freely:
+            for superseded in own & self._idle.keys():
+                self.checkpoints.demote(superseded)
         self._hold(slot, background=True)
         self._ahead[slot] = last_use
         return slot, 0 if source is None else self._resume(source, slot, tokens, length)

@@ -1,18 +1,22 @@
 """Admission and preemption: which sequences run, which wait, and which prefix each reuses."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from app.core.fairness import FairQueue
 from app.engine.kv.cache import KVCache
 from app.engine.kv.prefix_tree import common_length
 from app.engine.scheduling.checkpoint_plan import plan_checkpoints
-from app.engine.scheduling.spare_room import left_for_background, may_work_ahead
 from app.engine.sequence import NO_SLOT, Sequence
 
 # Waiting for another sequence to prefill a shorter prefix costs more than prefilling it.
 _MIN_SHARED_TOKENS = 8
 # Cells set aside for each reply at admission. Longer replies rely on preemption.
 _REPLY_ALLOWANCE = 64
+# People's recent prefixes may keep this share of the cells, and of the slots, from background work.
+_KEPT_CELLS, _KEPT_SLOTS = 0.75, 0.25
+# Fewer tokens share a pass with the user's next message, and add nothing to the wait.
+_MIN_AHEAD_TOKENS = 16
 
 
 class Admission:
@@ -61,7 +65,7 @@ class Admission:
 
     def declines(self, sequence: Sequence) -> bool:
         """Whether it is work ahead that would gain too little, or would cost others their room."""
-        return sequence.ahead_of is not None and not may_work_ahead(
+        return sequence.ahead_of is not None and not _may_work_ahead(
             self._cache, sequence.ahead_of, sequence.namespace, sequence.tokens
         )
 
@@ -95,7 +99,7 @@ class Admission:
         cache = self._cache
         is_short = cache.used_cells + cells > cache.capacity.cells
         if is_short and len(self.running) > 1 and any(each.background for each in self.running):
-            return cells <= left_for_background(cache).cells and cache.make_room(cells)
+            return cells <= _left_for_background(cache).cells and cache.make_room(cells)
         return cache.make_room(cells)
 
     def preempt_newest(self) -> None:
@@ -218,14 +222,14 @@ class Admission:
     def _try_admit(self, sequence: Sequence) -> bool:
         if len(self.running) >= self._max_running:
             return False
-        if sequence.background and self.running and not left_for_background(self._cache).slots:
+        if sequence.background and self.running and not _left_for_background(self._cache).slots:
             return False
         self.running.append(sequence)
         matched = self._assign_slot(sequence)
         promised = sum(_cells_to_come(each) for each in self.contenders)
         room = self._cache.capacity.cells - self._cache.active_cells
         if sequence.background:
-            room = left_for_background(self._cache).cells
+            room = _left_for_background(self._cache).cells
         if promised > room and len(self.running) > 1:
             # Nothing overtakes it: a large request would otherwise starve behind small ones.
             self._stop(sequence)
@@ -305,3 +309,37 @@ class Admission:
 def _cells_to_come(sequence: Sequence) -> int:
     goal = min(sequence.max_length, len(sequence.tokens) + _REPLY_ALLOWANCE)
     return goal - max(sequence.computed, sequence.fork_at)
+
+
+class _Room(NamedTuple):
+    cells: int
+    slots: int
+
+
+def _left_for_background(cache: KVCache) -> _Room:
+    """What is neither held, nor the latest conversations of people who may soon go on."""
+    cells, slots = cache.capacity.cells, cache.capacity.slots
+    kept: list[int] = []
+    for slot in cache.recently_used():
+        if len(kept) + 1 > _KEPT_SLOTS * slots:
+            break
+        if cache.cells_of([*kept, slot]) <= _KEPT_CELLS * cells:
+            kept.append(slot)
+    taken = [*cache.held, *kept]
+    return _Room(cells - cache.cells_of(taken), slots - len(taken))
+
+
+def _may_work_ahead(cache: KVCache, after: int, namespace: str, tokens: list[int]) -> bool:
+    """Whether to prefill `tokens`, which are predicted to follow the prompt with this hash.
+
+    They may displace what that prompt left, and prefixes that nobody has used lately.
+    """
+    own = cache.slots_left_by(after)
+    source, cached = cache.best_match(namespace, tokens)
+    if not own or len(tokens) - cached < _MIN_AHEAD_TOKENS:
+        return False
+    kept, cells_of = (set(cache.recently_used()) - own) | cache.held, cache.cells_of
+    shared = 0
+    if source is not None:
+        shared = min(cached, cells_of([source]) + cells_of(kept) - cells_of([*kept, source]))
+    return cells_of(kept) + len(tokens) - shared <= cache.capacity.cells
