@@ -61,4 +61,5 @@ def _to_prompt(given: _One, param: str) -> str | Prompt:
         else:
             segments.append(Tokens([item]))
     # A prompt that starts with ids has brought its own special tokens.
-    return Prompt([*segments], add_special=isinstance(given[0], str), param=param)
+    starts_with_text = bool(given) and isinstance(given[0], str)
+    return Prompt([*segments], add_special=starts_with_text, param=param)

@@ -208,6 +208,12 @@ def test_embeddings_in_llama_servers_forms(tiny):
             assert each == {"index": index, "embedding": [vector]}
 
 
+@pytest.mark.parametrize("content", [[[]], [[1], []]])
+def test_an_empty_list_of_ids_is_refused(tiny, content):
+    for path in "/embedding", "/v1/embeddings":
+        assert "empty" in refusal(tiny, path, model="embed", content=content)["message"]
+
+
 def test_a_model_can_truncate_by_default(tiny):
     body = {"input": "a b " * 40}
     assert "`truncate = true`" in refusal(tiny, "/v1/embeddings", model="embed", **body)["message"]
