@@ -11,7 +11,7 @@ from app.api.ollama.request import OllamaChatBody
 from app.api.ollama.writer import ChatWriter
 from app.api.openai.chat import ChatCompletionBody
 from app.api.openai.responses.request import ResponsesBody
-from app.api.openai.responses.routes import to_chat
+from app.api.openai.responses.routes import _prepare
 from app.api.openai.responses.store import ResponseStore
 from app.chat.templates.arrangement import Turn, arranged
 from app.core.caller import Caller, RequestRecord
@@ -75,7 +75,8 @@ def responses(ids):
     calls = [{"type": "function_call", "call_id": id, "name": "f", "arguments": ""} for id in ids]
     results = [{"type": "function_call_output", "call_id": id, "output": "x"} for id in ids]
     body = ResponsesBody(input=[*user("Go"), *calls, *results])
-    return to_chat(body, ResponseStore(0), Caller())
+    request = Mock(**{"app.state.responses": ResponseStore(0), "state.caller": Caller()})
+    return _prepare(body, request)
 
 
 def call_ids(count):
