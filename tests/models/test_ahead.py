@@ -52,4 +52,5 @@ def test_a_follow_up_prefills_only_its_message_and_gets_the_same_reply(reasoner)
 
     cold, usage, _ = ask(reasoner, messages, max_tokens=16, cache_salt="cold")
     assert usage["prompt_tokens_details"]["cached_tokens"] == 0
-    assert warm.get("reasoning_content") and warm == cold
+    # With no reasoning in its history, the model may answer at once.
+    assert (warm.get("reasoning_content") or warm["content"]) and warm == cold
