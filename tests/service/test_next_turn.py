@@ -46,7 +46,7 @@ def real(name):
     return Model(TEMPLATES[name], control=set(SPECIAL.findall(TEMPLATES[name])), markers=())
 
 
-@pytest.mark.parametrize("name", [n for n in TEMPLATES if re.search("gemma-4|Apriel|gpt-oss", n)])
+@pytest.mark.parametrize("name", filter(re.compile("gemma-4|Apriel-1.6|gpt-oss").search, TEMPLATES))
 def test_reasoning_that_comes_back_in_the_text_is_no_part_of_the_answer(name):
     model = real(name)
     tags, questions = model.chat.template.reasoning, [say("user", "How many?"), say("user", "Why?")]

@@ -93,15 +93,12 @@ class Conversation:
         return self._finished(self._template.render(written, variables))
 
     def _with_reasoning_apart(self, message: Message) -> Message:
-        """A reply may come back with its reasoning in the text, between the model's own tags.
-
-        A template would take that out itself, but cannot find tags that are escaped.
-        """
-        tags, (text, *rest) = self._template.reasoning, message.content or ("",)
-        if not (message.role == "assistant" and tags and tags.open and isinstance(text, str)):
+        """A reply may come back with its reasoning in the text, between the model's own tags."""
+        tags, (text, *rest) = self._template.hidden_tags, message.content or ("",)
+        if not (tags and message.role == "assistant" and isinstance(text, str)):
             return message
         thought, close, answer = text.removeprefix(tags.open).partition(tags.close)
-        if not (close and text.startswith(tags.open) and self._escape(close) != close):
+        if not (close and text.startswith(tags.open)):
             return message
         return replace(message, content=(answer, *rest), reasoning=message.reasoning or thought)
 

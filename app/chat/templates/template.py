@@ -1,5 +1,6 @@
 """A chat template, together with what trial renders have shown that it can do."""
 
+from app.chat.formats.reasoning import ReasoningFormat
 from app.chat.formats.spec import Specials
 from app.chat.templates.escaping import Escaper
 from app.chat.templates.reasoning_support import ReasoningSupport
@@ -52,6 +53,16 @@ class ChatTemplate:
         framing = (token for token in vocabulary.marker_tokens if token.startswith("<|"))
         placeholder = self.image_placeholder[:_PLACEHOLDER_START]
         self.escaper = Escaper([*vocabulary.control_tokens, *framing, placeholder], source)
+        # Tags that it would look for in an earlier reply, but cannot find once they are escaped.
+        tags = self.reasoning
+        is_escaped = tags and tags.open and self.escaper.escape_text(tags.close) != tags.close
+        self.hidden_tags = tags if tags and is_escaped and _strips(trial, tags) else None
+
+
+def _strips(trial: TrialRenderer, tags: ReasoningFormat) -> bool:
+    """Whether it takes reasoning out of an earlier reply's text, or else refuses such a reply."""
+    reply = trial.turn("assistant", f"{tags.open}sample-thought{tags.close}sample-text")
+    return "sample-thought" not in trial.prompt(trial.question, reply, trial.question)
 
 
 def _image_placeholder(trial: TrialRenderer) -> str:
