@@ -156,7 +156,6 @@ def test_generated_requests_break_nothing(tmp_path, document, aim):
             "--header": "Authorization: Bearer root",
             "--checks": "not_a_server_error,response_schema_conformance",
             "--mode": "positive" if aim == "the engine" else "all",
-            "--max-time": SECONDS,
             "--seed": SEED,
             "--request-timeout": 60,
             "--max-redirects": 0,
@@ -164,13 +163,14 @@ def test_generated_requests_break_nothing(tmp_path, document, aim):
             "--generation-database": "none",
         }
         arguments = [f"{name}={value}" for name, value in options.items()]
-        run = subprocess.run(
-            [VENV / "bin/schemathesis", "run", "openapi.json", "--no-shrink", *arguments],
-            cwd=tmp_path,
-            timeout=SECONDS + 600,
-        )
+        command = [VENV / "bin/schemathesis", "run", "openapi.json", "--no-shrink", *arguments]
+        runs = [[f"--max-time={SECONDS}"]]
+        if aim == "every route":
+            # It learns the ids of files, and would delete the batch's input before using it.
+            runs.insert(0, ["--max-time=10", "--include-path=/v1/batches"])
+        codes = [subprocess.call([*command, *r], cwd=tmp_path, timeout=SECONDS + 600) for r in runs]
         (tmp_path / "server.log").write_text(server.log)
-        assert run.returncode == 0
+        assert not any(codes)
         assert not list(unreached(document, server.log[start:]))
         assert "Traceback" not in server.log
         # A stream that fails has already sent its 200, so only the log shows it.
