@@ -1,6 +1,5 @@
 """The prompt that is predicted after a reply is the start of the next request's."""
 
-import re
 from functools import cache
 
 import pytest
@@ -46,7 +45,9 @@ def real(name):
     return Model(TEMPLATES[name], control=set(SPECIAL.findall(TEMPLATES[name])), markers=())
 
 
-@pytest.mark.parametrize("name", filter(re.compile("gemma-4|Apriel-1.6|gpt-oss").search, TEMPLATES))
+@pytest.mark.parametrize(
+    "name", ["google-gemma-4-31B-it", "Apriel-1.6-15b-Thinker-fixed", "openai-gpt-oss-120b"]
+)
 def test_reasoning_that_comes_back_in_the_text_is_no_part_of_the_answer(name):
     model = real(name)
     tags, questions = model.chat.template.reasoning, [say("user", "How many?"), say("user", "Why?")]

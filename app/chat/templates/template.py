@@ -55,7 +55,8 @@ class ChatTemplate:
         self.escaper = Escaper([*vocabulary.control_tokens, *framing, placeholder], source)
         # Tags that it would look for in an earlier reply, but cannot find once they are escaped.
         tags = self.reasoning
-        is_escaped = tags and tags.open and self.escaper.escape_text(tags.close) != tags.close
+        both = tags.open + tags.close if tags and tags.open else ""
+        is_escaped = self.escaper.escape_text(both) != both
         self.hidden_tags = tags if tags and is_escaped and _strips(trial, tags) else None
 
 
