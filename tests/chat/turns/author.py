@@ -120,7 +120,9 @@ class Author:
                 prompts.append(self._template.render(messages=messages, **variables))
             except (jinja2.TemplateError, TypeError) as error:
                 refusal = error
-        assert prompts, f"The template refuses the conversation: {refusal}"
+        # A stop string can leave a reply empty, and Ministral's template has no place for that.
+        has_empty = any(t.role == "assistant" and not (t.text or t.calls) for t in history)
+        assert prompts or has_empty, f"The template refuses the conversation: {refusal}"
         return prompts
 
     def _sent(self, turn, as_json):
