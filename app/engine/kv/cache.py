@@ -47,7 +47,6 @@ class KVCache:
     ) -> None:
         self._runner = runner
         self._store = store
-        self._has_prefetched = False
         self.capacity = runner.capacity
         self.rewinds_freely = self.capacity.memory == "attention"
         self._max_idle = self.capacity.slots if max_idle is None else max_idle
@@ -214,14 +213,11 @@ class KVCache:
         if not self._store or len(tokens) < MIN_SPILL_TOKENS:
             return True
         _, resident = self.best_match(namespace, tokens)
-        if not self._store_beats(namespace, tokens, resident):
-            return True
-        self._has_prefetched = True
-        return self._store.prefetch(namespace, tokens)
+        is_wanted = self._store_beats(namespace, tokens, resident)
+        return not is_wanted or self._store.prefetch(namespace, tokens)
 
     def cancel_prefetch(self) -> None:
-        if self._store and self._has_prefetched:
-            self._has_prefetched = False
+        if self._store:
             self._store.cancel_prefetch()
 
     def make_room(self, cells: int) -> bool:
