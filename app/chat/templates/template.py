@@ -53,17 +53,17 @@ class ChatTemplate:
         framing = (token for token in vocabulary.marker_tokens if token.startswith("<|"))
         placeholder = self.image_placeholder[:_PLACEHOLDER_START]
         self.escaper = Escaper([*vocabulary.control_tokens, *framing, placeholder], source)
-        # Tags that it would look for in an earlier reply, but cannot find once they are escaped.
-        tags = self.reasoning
-        both = tags.open + tags.close if tags and tags.open else ""
-        is_escaped = self.escaper.escape_text(both) != both
-        self.hidden_tags = tags if tags and is_escaped and _strips(trial, tags) else None
+        self.hidden_tags = _hidden_tags(trial, self.reasoning, self.escaper)
 
 
-def _strips(trial: TrialRenderer, tags: ReasoningFormat) -> bool:
-    """Whether it takes reasoning out of an earlier reply's text, or else refuses such a reply."""
+def _hidden_tags(
+    trial: TrialRenderer, tags: ReasoningFormat | None, escaper: Escaper
+) -> ReasoningFormat | None:
+    """Tags that it would strip from an earlier reply, or refuse, but cannot find once escaped."""
+    if not (tags and tags.open) or escaper.escape_text(both := tags.open + tags.close) == both:
+        return None
     reply = trial.turn("assistant", f"{tags.open}sample-thought{tags.close}sample-text")
-    return "sample-thought" not in trial.prompt(trial.question, reply, trial.question)
+    return None if "sample-thought" in trial.prompt(trial.question, reply, trial.question) else tags
 
 
 def _image_placeholder(trial: TrialRenderer) -> str:
