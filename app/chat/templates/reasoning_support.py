@@ -18,8 +18,8 @@ SWITCHES = ("enable_thinking", "thinking")
 # The names under which templates read an earlier turn's reasoning.
 FIELDS = ("reasoning_content", "reasoning", "thinking")
 
-_EFFORT_VARIABLES = ("reasoning_effort", "thinking_effort", "reasoning_strength")
-_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+EFFORT_VARIABLES = ("reasoning_effort", "thinking_effort", "reasoning_strength")
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _ON = dict.fromkeys(SWITCHES, True)
 _THOUGHT = "sample-thought"
 _BREAKS = r"(\n{0,2})"
@@ -55,29 +55,14 @@ class ReasoningSupport:
                 reply = self._in_loop(thought + "sample-text").partition("sample-question")[2]
                 self.is_inline = thought in reply and reply.count(found.close) == 1
 
-        self.effort_variable = next((v for v in _EFFORT_VARIABLES if v in trial.variables), "")
-        self._efforts = [effort for effort in _EFFORTS if self._prompt_at(effort)]
+        self.effort_variable = next((v for v in EFFORT_VARIABLES if v in trial.variables), "")
+        self.efforts = [effort for effort in EFFORTS if self._prompt_at(effort)]
         # The template's own word for no effort, if it has one. Other templates would only print it.
         word = re.search(r"""effort.*["'](none|no_think)["']""", trial.source)
-        self._no_effort = word[1] if word and self._prompt_at(word[1]) else None
-        self._is_off_until_asked = bool(
+        self.no_effort = word[1] if word and self._prompt_at(word[1]) else None
+        self.is_off_until_asked = bool(
             found and found.phase_after(trial.prompt(trial.question, **_ON)) == "after"
         )
-
-    def variables(self, thinking: bool | None, effort: Any) -> dict[str, Any]:
-        """The template variables that turn thinking on or off and set the nearest known effort."""
-        variables: dict[str, Any] = {} if thinking is None else dict.fromkeys(SWITCHES, thinking)
-        if effort is None and thinking and self._is_off_until_asked and self.effort_variable:
-            effort = "medium"
-        if effort == "none" or (thinking is False and self._no_effort):
-            effort = self._no_effort
-        elif effort in _EFFORTS and self._efforts:
-            wanted = _EFFORTS.index(effort)
-            # Of two efforts that are equally near, the higher wins.
-            effort = min(self._efforts[::-1], key=lambda each: abs(_EFFORTS.index(each) - wanted))
-        if effort is not None:
-            variables[self.effort_variable or _EFFORT_VARIABLES[0]] = effort
-        return variables
 
     def _prompt_at(self, effort: str) -> str:
         trial, name = self._trial, self.effort_variable

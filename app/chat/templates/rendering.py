@@ -9,7 +9,12 @@ from app.chat.formats.reasoning import Phase, ReasoningFormat
 from app.chat.templates.boundaries import Label, find_labels
 from app.chat.templates.conversation import Conversation, message_text
 from app.chat.templates.escaping import CUT, IMAGE
-from app.chat.templates.reasoning_support import SWITCHES
+from app.chat.templates.reasoning_support import (
+    EFFORT_VARIABLES,
+    EFFORTS,
+    SWITCHES,
+    ReasoningSupport,
+)
 from app.chat.templates.sandbox import RenderError, RenderTimeoutError
 from app.chat.templates.template import ChatTemplate
 from app.core.errors import InvalidRequestError
@@ -43,6 +48,23 @@ def wants_thinking(request: ChatRequest) -> bool | None:
 
 def _effort(request: ChatRequest) -> Any:
     return request.reasoning_effort or request.template_kwargs.get("reasoning_effort")
+
+
+def _reasoning_variables(request: ChatRequest, support: ReasoningSupport) -> dict[str, Any]:
+    """The template variables that turn thinking on or off and set the nearest known effort."""
+    thinking, effort = wants_thinking(request), _effort(request)
+    variables: dict[str, Any] = {} if thinking is None else dict.fromkeys(SWITCHES, thinking)
+    if effort is None and thinking and support.is_off_until_asked and support.effort_variable:
+        effort = "medium"
+    if effort == "none" or (thinking is False and support.no_effort):
+        effort = support.no_effort
+    elif effort in EFFORTS and support.efforts:
+        wanted = EFFORTS.index(effort)
+        # Of two efforts that are equally near, the higher wins.
+        effort = min(support.efforts[::-1], key=lambda each: abs(EFFORTS.index(each) - wanted))
+    if effort is not None:
+        variables[support.effort_variable or EFFORT_VARIABLES[0]] = effort
+    return variables
 
 
 class PromptRenderer:
@@ -176,6 +198,6 @@ class PromptRenderer:
                 param="chat_template_kwargs",
             )
         variables = {k: v for k, v in request.template_kwargs.items() if k != "reasoning_effort"}
-        variables |= self._template.thinking.variables(wants_thinking(request), _effort(request))
+        variables |= _reasoning_variables(request, self._template.thinking)
         escaped: dict[str, Any] = self._template.escaper.escape(variables)
         return escaped
