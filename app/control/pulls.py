@@ -98,7 +98,7 @@ class Pulls:
         try:
             if self._pulling[source.repository.lower()]:
                 raise SourceError(f"{source.repository} is being pulled. Try again afterwards.")
-            with self._hub.cache.repo(source).locked():
+            with self._hub.cache.repo(source).between_fetches():
                 pass
             # A caller that leaves must not stop it halfway.
             return await asyncio.shield(self._delete(model, source))

@@ -121,28 +121,36 @@ class RepoCache:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the lock that every change needs. The kernel frees it if the process dies."""
-        with self._open_lock(".locks") as lock:
+        """Hold the lock that every change needs. The kernel frees it if the process dies.
+
+        It waits for a short change, such as a delete, and refuses to wait for a fetch.
+        """
+        with self.between_fetches(), self._open_lock(".locks") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    @contextmanager
+    def fetching(self) -> Iterator[None]:
+        """Wait for that lock, behind a second one that tells others that this may take long."""
+        with self._open_lock(".fetches") as sign, self._open_lock(".locks") as lock:
+            fcntl.flock(sign, fcntl.LOCK_EX)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    @contextmanager
+    def between_fetches(self) -> Iterator[None]:
+        """Keep fetches from starting, or raise if one is running. It never waits."""
+        with self._open_lock(".fetches") as sign:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(sign, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise SourceError(
                     f"A model of {self.origin} is being fetched. Try again afterwards."
                 ) from None
             yield
 
-    @contextmanager
-    def fetching(self) -> Iterator[None]:
-        """Wait for that lock, and hold it with a second one, which `is_idle` tests."""
-        with self._open_lock(".locks") as lock, self._open_lock(".fetches") as sign:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            fcntl.flock(sign, fcntl.LOCK_EX)
-            yield
-
     def is_idle(self) -> bool:
-        """Whether no fetch is running. Testing the first lock would refuse a delete meanwhile."""
-        with suppress(OSError), self._open_lock(".fetches") as sign:
-            fcntl.flock(sign, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        with suppress(SourceError, OSError), self.between_fetches():
             return True
         return False
 

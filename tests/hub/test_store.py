@@ -1,5 +1,6 @@
 """The Hub as the front uses it, with its real child process."""
 
+import fcntl
 import subprocess
 import sys
 import threading
@@ -108,6 +109,28 @@ def test_removing_one_quantisation_keeps_the_others_and_their_projector(get, hub
     assert hub.fetch("acme/v:Q8_0") == eight
     assert hub.remove("acme/v") == ["acme/v:Q8_0"]
     assert hub.cache.repos() == []
+
+
+def test_a_removal_waits_for_another_and_is_refused_only_by_a_fetch(get, hub, monkeypatch):
+    get("acme/m:Q4_0"), get("acme/m:Q8_0")
+    repo = hub.cache.repo(parse("acme/m"))
+    with repo.fetching(), pytest.raises(SourceError, match="is being fetched"):
+        hub.remove("acme/m:Q4_0")
+
+    flock, waits = fcntl.flock, threading.Event()
+
+    def noting(file, operation):
+        if operation == fcntl.LOCK_EX and ".locks" in file.name:
+            waits.set()
+        flock(file, operation)
+
+    with ThreadPoolExecutor() as threads:
+        with repo.locked():
+            monkeypatch.setattr(fcntl, "flock", noting)
+            removal = threads.submit(hub.remove, "acme/m:Q4_0")
+            wait_until(lambda: waits.is_set() or removal.done())
+            assert not removal.done()
+        assert removal.result() == ["acme/m:Q4_0"]
 
 
 def test_removing_never_touches_a_users_files(get, hub, tmp_path):
