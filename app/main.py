@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.middleware.errors import ServerErrorMiddleware
@@ -90,7 +91,8 @@ def create_app(
             # This waits until the last spans are sent.
             await asyncio.to_thread(tracing.shutdown)
 
-    app = FastAPI(
+    # FastAPI's own /docs runs a CDN's script, which could read the key that the page has stored.
+    app = FastAPIOffline(
         title="Corral",
         version=__version__,
         summary="A pool of GGUF models behind one OpenAI-compatible endpoint",

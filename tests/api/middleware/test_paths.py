@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 
@@ -10,7 +12,11 @@ async def test_routes_and_keys_work_behind_a_prefix(connect, sent):
     assert (await client.get(f"{sent}/v1/models")).status_code == 401
     assert (await client.get(f"{sent}/v1/models", headers=key)).status_code == 200
     assert (await client.get(f"{sent}/admin/models", headers=key)).status_code == 403
-    assert "/llm/openapi.json" in (await client.get(f"{sent}/docs", headers=key)).text
+    docs = (await client.get(f"{sent}/docs", headers=key)).text
+    links = re.findall(r"""(?:src=|href=|url: )["']([^"']+)""", docs)
+    assert "/llm/openapi.json" in links and all(link.startswith("/llm/") for link in links)
+    for link in links:
+        assert (await client.get(sent + link.removeprefix("/llm"), headers=key)).status_code == 200
 
 
 async def test_the_bare_prefix_leads_to_the_page_whose_links_are_relative(connect):

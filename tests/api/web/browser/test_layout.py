@@ -43,3 +43,9 @@ def test_everything_fits_and_follows_the_theme(visit, server, theme, width):
     for content in (".device", ".batch", "#usage tr", ".request"):
         expect(page.locator(content).first).to_be_visible()
     check("pool")
+
+
+def test_the_interactive_docs_need_no_other_host(visit, server):
+    page = visit(server, "chat")
+    page.goto(f"{server.url}/docs")
+    expect(page.get_by_text("/v1/chat/completions", exact=True).first).to_be_visible()
