@@ -20,7 +20,7 @@ RUN python3 -m scripts.wheel
 COPY pyproject.toml requirements.lock README.md LICENSE ./
 COPY app app/
 RUN python3 -m venv /opt/corral \
-    && /opt/corral/bin/pip install --no-cache-dir --constraint requirements.lock dist/*.whl .
+    && /opt/corral/bin/pip install --no-cache-dir --constraint requirements.lock dist/*.whl '.[otel]'
 
 FROM debian:${DEBIAN_VERSION}-slim
 RUN apt-get update \

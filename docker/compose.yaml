@@ -28,6 +28,8 @@ services:
       CORRAL_ADMIN_KEY:
       CORRAL_METRICS_KEY: ${SCRAPE_KEY:-}
       HF_TOKEN:
+      OTEL_EXPORTER_OTLP_ENDPOINT:
+      OTEL_EXPORTER_OTLP_HEADERS:
     volumes:
       - data:/data
       # The folder, since a mounted file goes stale when an editor replaces it.

@@ -17,6 +17,7 @@ import pytest
 from tests.deploy.buildah import build, container
 from tests.deploy.tools import DOCKER, HOURS, free_port, read_yaml, run
 from tests.e2e.server import PATIENCE, ROOT, Server, wait_until
+from tests.fakes.collector import collector
 
 pytestmark = pytest.mark.slow
 
@@ -182,6 +183,15 @@ def test_it_serves_as_its_own_user(service):
         assert server.metric("corral_model_info", backend=service.backend) == 2
         assert "<title>Corral" in server.http.get("/").text
         assert {uid for child in inside(server.process) for uid in child.uids()} == {10001}
+
+
+def test_it_sends_traces(service):
+    with (
+        collector() as (url, bodies),
+        service.up(OTEL_EXPORTER_OTLP_ENDPOINT=url, NO_PROXY="127.0.0.1") as server,
+    ):
+        chat(server, max_tokens=1)
+        wait_until(lambda: any(b"gen_ai.usage.output_tokens" in body for body in bodies))
 
 
 def test_it_uses_avx_512_exactly_where_the_processor_has_it(idle):

@@ -2,15 +2,14 @@
 
 import json
 import re
-import threading
-from contextlib import closing, contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from contextlib import closing
 
 import pytest
 from typer.testing import CliRunner
 
 from app.cli.main import app
 from tests.e2e.server import serve, wait_until
+from tests.fakes.collector import collector
 
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 TRACEPARENT = {"traceparent": f"00-{TRACE}-{PARENT}-01"}
@@ -101,23 +100,6 @@ def test_embeddings_are_charged_though_their_client_left(tiny_server):
         tiny_server.wait_until(lambda: "prefill" in phases() or counted() > before)
     computed = tiny_server.wait_until(lambda: counted() - before)
     assert tokens() == computed
-
-
-@contextmanager
-def collector():
-    """Yields its address, and the bodies that it has been sent."""
-    bodies = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            bodies.append(self.rfile.read(int(self.headers["content-length"])))
-            self.send_response(200)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as http:
-        threading.Thread(target=http.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{http.server_port}", bodies
-        http.shutdown()
 
 
 def test_a_request_is_a_span_under_its_callers(tiny_model):
