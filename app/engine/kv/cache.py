@@ -53,7 +53,7 @@ class KVCache:
         self._limits_idle_cells = limits_idle_cells
         self._tree = PrefixTree()
         self._free = set(range(self.capacity.slots))
-        self._held: set[int] = set()
+        self.held: set[int] = set()
         # The time of each one's last use.
         self._idle: dict[int, int] = {}
         # The slots that were last held for background work.
@@ -74,11 +74,7 @@ class KVCache:
 
     @property
     def active_cells(self) -> int:
-        return self._tree.cells_of(self._held)
-
-    @property
-    def held(self) -> frozenset[int]:
-        return frozenset(self._held)
+        return self._tree.cells_of(self.held)
 
     def recently_used(self) -> list[int]:
         """The idle slots of people who may soon go on, newest first."""
@@ -98,7 +94,7 @@ class KVCache:
             length = matches[slot]
             if length <= best[1]:
                 break
-            if not self._can_rewind(slot, tokens, length):
+            if not self.can_rewind(slot, tokens, length):
                 length = self.checkpoints.before(slot, length)
             if length > best[1]:
                 best = slot, length
@@ -147,7 +143,7 @@ class KVCache:
 
     def release(self, slot: int, left_by: int | None = None) -> None:
         """Keep the slot as an idle prefix, unless another slot serves as well."""
-        self._held.remove(slot)
+        self.held.remove(slot)
         used = self._ahead.pop(slot, _now(slot in self._background))
         self._touch(slot, used)
         self._left_by[slot] = left_by
@@ -160,7 +156,7 @@ class KVCache:
             self._touch(twin, used)
 
     def discard(self, slot: int) -> None:
-        self._held.discard(slot)
+        self.held.discard(slot)
         for each in self._idle, self._left_by, self._ahead:
             each.pop(slot, None)
         self._runner.rewind(slot, 0)
@@ -168,20 +164,23 @@ class KVCache:
             mirror.close(slot)
         self._free.add(slot)
 
-    def try_rewind(self, slot: int, tokens: list[int], length: int) -> bool:
-        """Cut a slot back to the first `length` of `tokens`, if its kind of memory allows."""
-        possible = self._can_rewind(slot, tokens, length)
-        if possible:
-            self._rewind(slot, tokens, length)
-        return possible
+    def can_rewind(self, slot: int, tokens: list[int], length: int) -> bool:
+        return (
+            self.rewinds_freely
+            or length in (0, self._tree.length(slot))
+            or self._runner.can_rewind(slot, position_of(tokens, length))
+        )
 
-    def roll_back(self, slot: int, tokens: list[int], length: int) -> None:
-        """Cut recurrent state back to a snapshot from the pass that has just run."""
-        self._rewind(slot, tokens, length)
+    def rewind(self, slot: int, tokens: list[int], length: int) -> None:
+        """Cut a slot back if it `can_rewind`, or has a snapshot or a restored checkpoint there."""
+        if length < self._tree.length(slot):
+            self._runner.rewind(slot, position_of(tokens, length))
+            for mirror in self._mirrors:
+                mirror.rewind(slot, length)
 
     def fork(self, slot: int, tokens: list[int]) -> int | None:
         """Hold a second slot with this one's present state, which is a prefix of `tokens`."""
-        if len(self._held) == self.capacity.slots:
+        if len(self.held) == self.capacity.slots:
             return None
         fork = self._open(self._tree.namespace(slot))
         self._hold(fork, slot in self._background)
@@ -271,7 +270,7 @@ class KVCache:
     def _resume(self, source: int, slot: int, tokens: list[int], length: int) -> int:
         """Give `slot`, which is empty or is the source, that prefix. Returns the length it got."""
         checkpoint = None if self.rewinds_freely else self.checkpoints.of(source).get(length)
-        if checkpoint is None or self._can_rewind(source, tokens, length):
+        if checkpoint is None or self.can_rewind(source, tokens, length):
             if slot != source:
                 self._share(source, slot, tokens, length)
         else:
@@ -280,7 +279,7 @@ class KVCache:
                 self._share(source, slot, self._tree.tokens(source), self._tree.length(source))
             if not self._runner.restore_partial(slot, checkpoint):
                 length = 0
-        self._rewind(slot, tokens, length)
+        self.rewind(slot, tokens, length)
         return length
 
     def _resumes_anywhere(self, slot: int) -> bool:
@@ -314,7 +313,7 @@ class KVCache:
         return slot
 
     def _hold(self, slot: int, background: bool) -> None:
-        self._held.add(slot)
+        self.held.add(slot)
         (self._background.add if background else self._background.discard)(slot)
 
     def _touch(self, slot: int, used: int) -> None:
@@ -322,19 +321,6 @@ class KVCache:
 
     def _newest_first(self) -> list[int]:
         return sorted(self._idle, key=self._idle.__getitem__)[::-1]
-
-    def _can_rewind(self, slot: int, tokens: list[int], length: int) -> bool:
-        return (
-            self.rewinds_freely
-            or length in (0, self._tree.length(slot))
-            or self._runner.can_rewind(slot, position_of(tokens, length))
-        )
-
-    def _rewind(self, slot: int, tokens: list[int], length: int) -> None:
-        if length < self._tree.length(slot):
-            self._runner.rewind(slot, position_of(tokens, length))
-            for mirror in self._mirrors:
-                mirror.rewind(slot, length)
 
     def _share(self, source: int, target: int, tokens: list[int], length: int) -> None:
         self._runner.share(source, target, position_of(tokens, length))

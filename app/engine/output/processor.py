@@ -28,8 +28,7 @@ class UsageTracker:
     last_token: float = 0.0
     generated_tokens: int = 0
     forced_tokens: int = 0
-    drafted_tokens: int = 0
-    accepted_draft_tokens: int = 0
+    # The drafted and the accepted tokens, by the drafter's name.
     drafts: dict[str, tuple[int, int]] = field(default_factory=dict)
     sampling_seconds: float = 0.0
     detokenize_seconds: float = 0.0
@@ -45,8 +44,6 @@ class UsageTracker:
             self.gaps.extend([(now - previous) / count] * count)
 
     def record_draft(self, drafter: str, drafted: int, accepted: int) -> None:
-        self.drafted_tokens += drafted
-        self.accepted_draft_tokens += accepted
         drafted_before, accepted_before = self.drafts.get(drafter, (0, 0))
         self.drafts[drafter] = (drafted_before + drafted, accepted_before + accepted)
 
@@ -66,8 +63,8 @@ class UsageTracker:
             cached_tokens=cached_tokens,
             generated_tokens=self.generated_tokens,
             forced_tokens=min(self.forced_tokens, self.generated_tokens),
-            drafted_tokens=self.drafted_tokens,
-            accepted_draft_tokens=self.accepted_draft_tokens,
+            drafted_tokens=sum(drafted for drafted, _ in self.drafts.values()),
+            accepted_draft_tokens=sum(accepted for _, accepted in self.drafts.values()),
         )
 
     def timings(self, now: float) -> Timings:

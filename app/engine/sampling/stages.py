@@ -7,6 +7,7 @@ give the same sets, but first copy the vocabulary into structs, which outlasts a
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -107,10 +108,6 @@ def tail_free(candidates: Candidates, z: float) -> Candidates:
     return ranked.keep(np.arange(max(1, count))) if count < len(bends) else ranked
 
 
-def _cut(function: Callable[..., Candidates], value: float) -> Stage:
-    return lambda candidates: function(candidates, value)
-
-
 STAGES: dict[SamplerName, StageSpec] = {
     "penalties": StageSpec(
         lambda s: (s.repeat_penalty, s.frequency_penalty, s.presence_penalty) != (1, 0, 0),
@@ -126,23 +123,23 @@ STAGES: dict[SamplerName, StageSpec] = {
         is_seeded=True,
     ),
     "temperature": StageSpec(
-        lambda s: s.temperature != 1, lambda s, _: _cut(temperature, s.temperature)
+        lambda s: s.temperature != 1, lambda s, _: partial(temperature, value=s.temperature)
     ),
     "top_n_sigma": StageSpec(
         lambda s: s.top_n_sigma > 0,
         lambda s, context: context.native.make("top_n_sigma", s.top_n_sigma),
         is_seeded=True,
     ),
-    "top_k": StageSpec(lambda s: s.top_k > 0, lambda s, _: _cut(top_k, s.top_k)),
-    "tfs_z": StageSpec(lambda s: s.tfs_z < 1, lambda s, _: _cut(tail_free, s.tfs_z)),
+    "top_k": StageSpec(lambda s: s.top_k > 0, lambda s, _: partial(top_k, k=s.top_k)),
+    "tfs_z": StageSpec(lambda s: s.tfs_z < 1, lambda s, _: partial(tail_free, z=s.tfs_z)),
     "typ_p": StageSpec(
         lambda s: s.typical_p < 1,
         lambda s, context: context.native.make("typical", s.typical_p, 1),
         affects_greedy=True,
         is_seeded=True,
     ),
-    "top_p": StageSpec(lambda s: s.top_p < 1, lambda s, _: _cut(top_p, s.top_p)),
-    "min_p": StageSpec(lambda s: s.min_p > 0, lambda s, _: _cut(min_p, s.min_p)),
+    "top_p": StageSpec(lambda s: s.top_p < 1, lambda s, _: partial(top_p, p=s.top_p)),
+    "min_p": StageSpec(lambda s: s.min_p > 0, lambda s, _: partial(min_p, p=s.min_p)),
     "xtc": StageSpec(
         lambda s: s.xtc_probability > 0,
         lambda s, context: Xtc(s, context.seed),

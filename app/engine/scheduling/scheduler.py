@@ -133,7 +133,8 @@ class Scheduler:
                 continue
             sequence.computed += len(entry.tokens)
             if sequence.computed in sequence.checkpoints:
-                self._checkpoint(sequence)
+                sequence.checkpoints.remove(sequence.computed)
+                self.cache.checkpoint(sequence.slot, sequence.tokens)
 
     def abandon(self, batch: ScheduledBatch) -> None:
         """Forget a batch that did not run."""
@@ -291,10 +292,9 @@ class Scheduler:
         # The last token stays uncomputed, since its logits come next.
         length = min(sequence.computed + right, len(sequence.tokens) - 1)
         backup = batch.backups.get(sequence)
-        if batch.rolls_back and length > sequence.computed:
-            self.cache.roll_back(sequence.slot, sequence.tokens, length)
-            sequence.computed = length
-        elif self.cache.try_rewind(sequence.slot, sequence.tokens, length):
+        has_snapshot = batch.rolls_back and length > sequence.computed
+        if has_snapshot or self.cache.can_rewind(sequence.slot, sequence.tokens, length):
+            self.cache.rewind(sequence.slot, sequence.tokens, length)
             sequence.computed = length
             if backup is not None:
                 self.cache.discard(backup)
@@ -303,10 +303,6 @@ class Scheduler:
             sequence.slot = backup
         else:
             self.admission.reassign_slot(sequence)
-
-    def _checkpoint(self, sequence: Sequence) -> None:
-        sequence.checkpoints.remove(sequence.computed)
-        self.cache.checkpoint(sequence.slot, sequence.tokens)
 
 
 def _next_stop(sequence: Sequence) -> int:

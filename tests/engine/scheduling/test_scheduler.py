@@ -273,7 +273,7 @@ def test_a_logit_that_is_not_a_number_fails_only_its_request(monkeypatch, spec):
 
 
 def test_a_surprise_in_one_requests_sampler_spares_the_others(monkeypatch):
-    monkeypatch.setattr("app.engine.sampling.stages.top_k", lambda *_: 1 / 0)
+    monkeypatch.setattr("app.engine.sampling.stages.top_k", lambda *_, k: 1 / 0)
     rig = Rig()
     victim, bystander = (rig.submit([1], job(sampling=s)) for s in (Sampling(top_k=2), GREEDY))
     rig.drain()
