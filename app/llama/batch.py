@@ -33,15 +33,10 @@ class Batch:
             logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
         )
 
-    def decode(self, entries: list[BatchEntry], embeddings: Logits | None = None) -> None:
-        """Run the entries. `embeddings`, one row for each token, stand in for the tokens."""
-        self._decode(entries, embeddings, has_tokens=embeddings is None)
-
-    def decode_with_hidden(self, entries: list[BatchEntry], hidden: Logits) -> None:
-        """Run the entries on an MTP head, which takes a hidden state beside each token."""
-        self._decode(entries, hidden, has_tokens=True)
-
-    def _decode(self, entries: list[BatchEntry], rows: Logits | None, *, has_tokens: bool) -> None:
+    def decode(
+        self, entries: list[BatchEntry], rows: Logits | None = None, *, is_hidden: bool = False
+    ) -> None:
+        """`rows` stand in for the tokens, unless they are the hidden states that a head takes."""
         struct = self._struct
         struct.n_tokens = self._fill(entries)
         if self._windows and not self._windows.make_room(struct.n_tokens):
@@ -49,7 +44,7 @@ class Batch:
         if rows is not None:
             struct = llama_cpp.llama_batch(
                 struct.n_tokens,
-                struct.token if has_tokens else None,
+                struct.token if is_hidden else None,
                 rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
                 struct.pos,
                 struct.n_seq_id,

@@ -91,7 +91,7 @@ class Head(ABC):
 
     def _predict(self, entries: list[BatchEntry], hidden: Hidden) -> tuple[list[int], Hidden]:
         """For each entry, the likeliest next token and the head's own last hidden state."""
-        self._batch.decode_with_hidden(entries, hidden)
+        self._batch.decode(entries, hidden, is_hidden=True)
         pointer = llama_cpp.llama_get_logits(self._context)
         if is_poisoned(logits := floats_at(pointer, len(entries), self._vocabulary_size)):
             self.clear()
@@ -202,7 +202,7 @@ class MtpHead(Head):
         while size := min(left, self._batch_tokens):
             entry = BatchEntry(slot, backlog.start, backlog.tokens[:size], 0)
             try:
-                self._batch.decode_with_hidden([entry], np.array(backlog.hidden[:size]))
+                self._batch.decode([entry], np.array(backlog.hidden[:size]), is_hidden=True)
             except (NoRoomError, StepError):
                 self._remove(slot, 0)
             backlog.drop(size)

@@ -4,10 +4,8 @@ import ctypes
 from collections.abc import Iterable, Sequence
 from itertools import repeat
 from pathlib import Path
-from typing import NamedTuple
 
 import llama_cpp
-from llama_cpp import mtmd_cpp
 
 from app.core.devices import HOST, bytes_by_device, merge_memory
 from app.core.errors import ModelLoadError
@@ -16,16 +14,6 @@ from app.llama import handles, library, log, private, shortlister
 
 _KINDS: tuple[MemoryKind, ...] = ("weights", "kv_cache", "compute")
 _FLOAT_BYTES = ctypes.sizeof(ctypes.c_float)
-
-
-class ProjectorUsage(NamedTuple):
-    """The outcome of mtmd's dry run. It has no bytes if mtmd refused the file."""
-
-    # Weights and compute buffers together.
-    bytes: int
-    # The most in an image, or -1 if the projector's sizes are fixed.
-    image_tokens: int
-    is_non_causal: bool
 
 
 def breakdown(context: llama_cpp.llama_context_p, options: LoadOptions) -> tuple[MemoryUse, ...]:
@@ -59,16 +47,6 @@ def has_repacked_weights(context: llama_cpp.llama_context_p) -> bool:
 def without_weights(uses: Iterable[MemoryUse]) -> tuple[MemoryUse, ...]:
     """What a further context adds to a model that is counted already."""
     return tuple(use for use in uses if use.kind != "weights")
-
-
-def projector_usage(path: str, params: mtmd_cpp.mtmd_context_params) -> ProjectorUsage:
-    try:
-        sizes, limits = private.projector_usage(path, params)
-    except private.UnavailableError as error:
-        raise ModelLoadError(
-            f'A projector cannot be sized. {error} Until then, `projector = ""` serves only text.'
-        ) from None
-    return ProjectorUsage(sum(sizes.values()), limits.image_max_tokens, limits.use_non_causal)
 
 
 def adapter_memory(paths: Iterable[str], model: Iterable[MemoryUse]) -> tuple[MemoryUse, ...]:

@@ -1,7 +1,5 @@
 """Tables that llama.cpp reads from disk row by row. It counts them as weights all the same."""
 
-import os
-
 from app.core.devices import HOST
 from app.core.loading import LoadOptions, MemoryUse
 from app.llama import library
@@ -17,7 +15,7 @@ def on_demand_credit(path: str, architecture: str, options: LoadOptions) -> tupl
     """A negative use, which takes such a table out of llama.cpp's figures."""
     if architecture not in ARCHITECTURES:
         return ()
-    tensors = (each for part in file_parts(path) for each in read_tensors(os.fsencode(part)) or ())
+    tensors = (each for part in file_parts(path) for each in read_tensors(part) or ())
     size = sum(tensor.size for tensor in tensors if tensor.name == _TABLE)
     if size <= _LARGEST_LOADED:
         return ()

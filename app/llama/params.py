@@ -80,9 +80,7 @@ def context_params(options: LoadOptions) -> llama_cpp.llama_context_params:
     return params
 
 
-def projector_params(
-    options: LoadOptions, *, reserves: bool = True
-) -> mtmd_cpp.mtmd_context_params:
+def projector_params(options: LoadOptions) -> mtmd_cpp.mtmd_context_params:
     """The projector goes on the model's main GPU; left alone, mtmd takes the machine's first."""
     params: mtmd_cpp.mtmd_context_params = mtmd_cpp.mtmd_context_params_default()
     device = options.projector_device
@@ -91,7 +89,7 @@ def projector_params(
         use_gpu=bool(device),
         device=library.device_handle(device) if device else None,
         image_max_tokens=options.image_max_tokens,
-        warmup=reserves,
+        warmup=True,
         n_threads=options.batch_threads,
         flash_attn_type=_FLASH_ATTENTION[options.flash_attention],
         print_timings=False,

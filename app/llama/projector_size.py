@@ -12,13 +12,14 @@ from functools import cache, lru_cache
 from math import isqrt
 from pathlib import Path
 from tempfile import NamedTemporaryFile
+from typing import NamedTuple
 
 import numpy as np
 
 from app.core.devices import HOST, merge_memory
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, MemoryUse
-from app.llama import log, memory
+from app.llama import log, private
 from app.llama.params import projector_params
 from app.llama.tensors import read_tensors
 
@@ -28,14 +29,23 @@ _SMALLEST_SIDE = 4
 _HAS_AUDIO = b"clip.has_audio_encoder\x07\x00\x00\x00"
 
 
+class _Usage(NamedTuple):
+    """The outcome of mtmd's dry run. It has no bytes if mtmd refused the file."""
+
+    # Weights and compute buffers together.
+    bytes: int
+    # The most in an image, or -1 if the projector's sizes are fixed.
+    image_tokens: int
+    is_non_causal: bool
+
+
 def image_limits(path: str) -> tuple[int, int]:
     """The most tokens in an image: if they must share a micro-batch, and if that can be changed."""
-    own = memory.projector_usage(path, projector_params(LoadOptions(), reserves=False))
+    own = _dry_run(path, LoadOptions())
     if not own.bytes:
         raise ModelLoadError(f"{path} is not a usable projector: {log.last_errors()}")
     tokens = max(own.image_tokens, 0)
-    more = projector_params(LoadOptions(image_max_tokens=tokens + 1), reserves=False)
-    is_adjustable = memory.projector_usage(path, more).image_tokens > tokens
+    is_adjustable = _dry_run(path, LoadOptions(image_max_tokens=tokens + 1)).image_tokens > tokens
     return tokens * own.is_non_causal, tokens * is_adjustable
 
 
@@ -59,7 +69,7 @@ def projector_memory(path: str, options: LoadOptions) -> tuple[MemoryUse, ...]:
 def _measure(path: str, _stamp: int, limit: int | None, flash: bool | None) -> tuple[int, int, int]:
     """The weights, the compute buffer, and the part of that buffer that grows quadratically."""
     options = LoadOptions(image_max_tokens=limit, flash_attention=flash)
-    bare = memory.projector_usage(path, projector_params(options, reserves=False))
+    bare = _dry_run(path, options)
     if limit and bare.image_tokens != limit:
         reason = "it sets its own size for images" if bare.bytes else log.last_errors().strip()
         raise ModelLoadError(f"`image_max_tokens` cannot be {limit} for {path}: {reason}.")
@@ -68,7 +78,7 @@ def _measure(path: str, _stamp: int, limit: int | None, flash: bool | None) -> t
     if not sides:
         return bare.bytes, reserved, 0
     with _without_audio(path) as vision:
-        weights = memory.projector_usage(vision, projector_params(options, reserves=False)).bytes
+        weights = _dry_run(vision, options).bytes
 
         @cache
         def compute(side: int) -> int:
@@ -85,11 +95,8 @@ def _measure(path: str, _stamp: int, limit: int | None, flash: bool | None) -> t
 
 
 def _compute_bytes(path: str, options: LoadOptions, weights: int, tokens: int = 0) -> int:
-    params = projector_params(options)
-    if tokens:
-        params.image_min_tokens, params.image_max_tokens = 1, tokens
     # mtmd reports a buffer that it failed to allocate as empty.
-    if (size := memory.projector_usage(path, params).bytes - weights) <= 0:
+    if (size := _dry_run(path, options, reserves=True, tokens=tokens).bytes - weights) <= 0:
         raise ModelLoadError(
             f"The projector {path} cannot be measured ({log.last_errors()}). Free some host "
             "memory, or lower `image_max_tokens`."
@@ -97,10 +104,24 @@ def _compute_bytes(path: str, options: LoadOptions, weights: int, tokens: int = 
     return size
 
 
+def _dry_run(path: str, options: LoadOptions, *, reserves: bool = False, tokens: int = 0) -> _Usage:
+    params = projector_params(options)
+    params.warmup = reserves
+    if tokens:
+        params.image_min_tokens, params.image_max_tokens = 1, tokens
+    try:
+        sizes, limits = private.projector_usage(path, params)
+    except private.UnavailableError as error:
+        raise ModelLoadError(
+            f'A projector cannot be sized. {error} Until then, `projector = ""` serves only text.'
+        ) from None
+    return _Usage(sum(sizes.values()), limits.image_max_tokens, limits.use_non_causal)
+
+
 @contextmanager
 def _without_audio(path: str) -> Iterator[str]:
     """A copy with no weights. An audio encoder shares the buffer, and would hide how it grows."""
-    start = min(tensor.start for tensor in read_tensors(os.fsencode(path)) or ())
+    start = min(tensor.start for tensor in read_tensors(path) or ())
     with Path(path).open("rb") as file, NamedTemporaryFile() as copy:
         copy.write(file.read(start).replace(_HAS_AUDIO + b"\x01", _HAS_AUDIO + b"\x00"))
         copy.truncate(file.seek(0, os.SEEK_END))

@@ -19,7 +19,7 @@ class Tensor(NamedTuple):
         return self.start + self.size
 
 
-def read_tensors(path: os.PathLike[str] | bytes) -> list[Tensor] | None:
+def read_tensors(path: os.PathLike[str] | str | bytes) -> list[Tensor] | None:
     """None if ggml refuses the header; its log has the reason."""
     header = private.gguf_open(os.fsencode(path), private.GgufParams(no_alloc=True))
     if not header:

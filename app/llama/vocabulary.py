@@ -81,10 +81,8 @@ class LlamaVocabulary:
             llama_cpp.llama_vocab_fim_mid(handle),
         )
         self.infill_ids = infill if min(infill) >= 0 else None
-        self.repository_id, self.file_separator_id = (
-            None if (token := find(handle)) < 0 else token
-            for find in (llama_cpp.llama_vocab_fim_rep, llama_cpp.llama_vocab_fim_sep)
-        )
+        self.repository_id = _optional(llama_cpp.llama_vocab_fim_rep(handle))
+        self.file_separator_id = _optional(llama_cpp.llama_vocab_fim_sep(handle))
 
     def info(self) -> VocabularyInfo:
         def text(token: int | None) -> str | None:

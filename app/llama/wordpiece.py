@@ -76,13 +76,9 @@ def _read_pieces(
             added.append(word)
         elif not attributes & llama_cpp.LLAMA_TOKEN_ATTR_UNUSED:
             pieces[word if word != text else _CONTINUATION + text] = token
-    pieces[_UNKNOWN] = _unknown_id(model)
-    return pieces, added
-
-
-def _unknown_id(model: llama_cpp.llama_model_p) -> int:
     # llama.cpp has no getter for it, and has the same default.
-    return int(handles.metadata(model, "tokenizer.ggml.unknown_token_id") or 100)
+    pieces[_UNKNOWN] = int(handles.metadata(model, "tokenizer.ggml.unknown_token_id") or 100)
+    return pieces, added
 
 
 def _normalisation(

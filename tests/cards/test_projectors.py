@@ -10,7 +10,7 @@ from app.core.devices import bytes_by_device
 from app.core.errors import ModelLoadError
 from app.core.loading import LoadOptions, ModelFiles
 from app.core.probing import Project
-from app.llama import dry_run, library, memory
+from app.llama import dry_run, library, private
 from app.llama.projector_size import projector_memory
 from tests.cards.projectors import ENCODERS, write_encoder
 from tests.e2e.server import ROOT, clean_environment
@@ -139,14 +139,14 @@ def test_a_window_mask_is_charged_to_the_host_that_fills_it(tmp_path):
 
 
 def test_a_buffer_that_mtmd_could_not_allocate_is_a_failure_and_is_not_kept(tmp_path, monkeypatch):
-    path, usage = write_projector(tmp_path / "mmproj.gguf"), memory.projector_usage
+    path, usage = write_projector(tmp_path / "mmproj.gguf"), private.projector_usage
 
     def without_buffer(path, params):
         params.warmup = False
         return usage(path, params)
 
     with monkeypatch.context() as patch:
-        patch.setattr(memory, "projector_usage", without_buffer)
+        patch.setattr(private, "projector_usage", without_buffer)
         with pytest.raises(ModelLoadError, match="cannot be measured"):
             compute(path)
     assert compute(path) > 0
