@@ -117,10 +117,9 @@ class WorkerLoop:
             self._preprocessor.release_backlog(engine.events)
             # Acceptances and refusals should not wait out a long step.
             if engine.events or not engine.can_step:
-                self._send(None)
+                self._send()
             if engine.can_step:
-                step = engine.step(self._send_events)
-                self._preprocessor.release_backlog(engine.events)
+                step = engine.step(self._send)
                 if step or engine.events or not engine.is_busy:
                     self._send(step)
 
@@ -163,11 +162,8 @@ class WorkerLoop:
         else:
             engine.events += [prepared, Finished(prepared.job)]
 
-    def _send_events(self) -> None:
+    def _send(self, step: Step | None = None) -> None:
         self._preprocessor.release_backlog(self._engine.events)
-        self._send(None)
-
-    def _send(self, step: Step | None) -> None:
         events, occupancy = self._engine.events, self._engine.occupancy()
         if self._preprocessor:
             occupancy = replace(occupancy, waiting=occupancy.waiting + len(self._preprocessor))

@@ -59,9 +59,8 @@ def size_of(job: Job) -> int:
     """The characters and token ids in all of the job's sequences."""
     match job:
         case Generate():
-            return (_prompt_size(job.prompt) + len(job.prediction)) * job.n + len(
-                job.sampling.logit_bias
-            )
+            each = _prompt_size(job.prompt) + len(job.prediction)
+            return each * job.n + len(job.sampling.logit_bias)
         case Tokenize():
             return _prompt_size(job.prompt)
         case Embed():
@@ -143,14 +142,12 @@ class Preprocessor:
         task: Task,
         tokenizer: PromptTokenizer,
         builder: RequestBuilder,
-        decode: Callable[[list[int]], str],
         wake: Callable[[], None],
     ) -> None:
         self._task = task
         self._tokenizer = tokenizer
         self._inputs = InputTokenizer(tokenizer)
         self._builder = builder
-        self._decode = decode
         self._wake = wake
         self._text_threads = FairExecutor("preprocessor", shared=2, most=8)
         # Images take seconds, and must not queue ahead of a grammar or a long prompt.
@@ -237,7 +234,7 @@ class Preprocessor:
         task = _TASKS.get(type(job), self._task)
         if task != self._task:
             raise InvalidRequestError(f"This model cannot {task}.", param="model")
-        tokenizer, vocabulary = self._tokenizer, self._builder.vocabulary
+        tokenizer, vocabulary = self._tokenizer, self._tokenizer.vocabulary
         match job:
             case Generate():
                 request = self._build_request(job_id, job, arrived)
@@ -252,7 +249,7 @@ class Preprocessor:
                 return Tokenized(job_id, ids, pieces)
             case Detokenize():
                 check_ids(job.ids, vocabulary.size, "tokens")
-                return Detokenized(job_id, self._decode(job.ids))
+                return Detokenized(job_id, vocabulary.decode(job.ids))
             case Embed():
                 inputs = self._inputs.inputs(job.inputs, job.truncation)
             case Rerank():

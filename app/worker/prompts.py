@@ -8,14 +8,13 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from app.core.errors import ContextOverflowError, InvalidRequestError
-from app.core.prompt import Boundary, Image, Prompt, Snippet, Text, Tokens
+from app.core.prompt import Boundary, Image, Prompt, Text, Tokens
 from app.engine.runner import check_ids
 from app.llama.vision import ImagePart, Projector
 from app.llama.vocabulary import LlamaVocabulary
-from app.worker.infill import fit_round_cursor, snippet_tokens
+from app.worker import infill
 
 _ASCII_SPACE = " \t\n\v\f\r"
-_INFILL_FIELDS = ("input_prefix", "input_suffix", "input_extra")
 
 
 class PromptTokenizer:
@@ -64,10 +63,10 @@ class PromptTokenizer:
                     tokens += segment.ids
                 elif isinstance(segment, Image):
                     self._add_image(segment, tokens, parts)
-        if tokens[: len(opening)] == opening and prompt.suffix is None:
-            opening = []
         if prompt.suffix is not None:
-            tokens = self._infill(tokens, prompt.suffix, prompt.snippets, on_cut)
+            tokens = infill.lay_out(tokens, prompt, self.vocabulary, self.context, on_cut)
+        elif tokens[: len(opening)] == opening:
+            opening = []
         if prompt.add_special and self.closing and tokens[-1:] != self.closing[-1:]:
             tokens += self.closing
         return opening + tokens, {len(opening) + at: part for at, part in parts.items()}
@@ -108,31 +107,6 @@ class PromptTokenizer:
             if isinstance(part, ImagePart):
                 parts[len(tokens)] = part
             tokens += part.ids if isinstance(part, ImagePart) else part
-
-    def _infill(
-        self,
-        before: list[int],
-        suffix: str,
-        snippets: list[Snippet] | None,
-        on_cut: Callable[[str], None],
-    ) -> list[int]:
-        if self.vocabulary.infill_ids is None:
-            raise InvalidRequestError(
-                "'suffix' needs a model with fill-in-the-middle tokens, and this one has none.",
-                param="suffix",
-            )
-        prefix_id, suffix_id, middle_id = self.vocabulary.infill_ids
-        after = self.vocabulary.encode(suffix, parse_control=False)
-        extra: list[int] = []
-        if snippets is not None:
-            sent = len(before), len(after), len(snippets)
-            before, after = fit_round_cursor(before, after, self.context)
-            extra, pieces = snippet_tokens(snippets, self.vocabulary, self.context)
-            kept = len(before), len(after), pieces
-            for field, whole, part in zip(_INFILL_FIELDS, sent, kept, strict=True):
-                if part < whole:
-                    on_cut(field)
-        return [*extra, prefix_id, *before, suffix_id, *after, middle_id]
 
 
 def count_characters(prompt: Prompt) -> int:

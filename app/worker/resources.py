@@ -35,7 +35,8 @@ class ResourceMeter:
         for each in self._watches.values():
             each.memory_peak = max(each.memory_peak, memory)
         for index, event in enumerate(events):
-            watch = self._watches.pop(event.job, None) if _is_last(event) else None
+            is_last = isinstance(event, Finished | Failed | Paused)
+            watch = self._watches.pop(event.job, None) if is_last else None
             if watch and isinstance(event, Finished):
                 resources = Resources(
                     cpu_seconds=time.process_time() - watch.cpu_before,
@@ -44,7 +45,3 @@ class ResourceMeter:
                     memory_peak=watch.memory_peak,
                 )
                 events[index] = replace(event, resources=resources)
-
-
-def _is_last(event: JobEvent) -> bool:
-    return isinstance(event, Finished | Failed | Paused)

@@ -59,7 +59,6 @@ class DiskStore:
     def __init__(self, store: SpillStore, model_key: str, *, rewinds: bool) -> None:
         self._store = store
         self._directory = Path(store.directory)
-        self._max_bytes = store.max_bytes
         # Memory that cannot rewind can use an entry only whole, or up to one of its checkpoints.
         self._rewinds = rewinds
         self._writer = ThreadPoolExecutor(1, "spill")
@@ -109,7 +108,7 @@ class DiskStore:
         owner, salt = split_namespace(namespace)
         if self._is_revoked(owner):
             return
-        if size > self._max_bytes:
+        if size > self._store.max_bytes:
             _log.warning("A prefix of %d MiB was not saved. Raise pool.spill_size.", size >> 20)
             return
         if not self._wait_for_memory(size):
@@ -228,7 +227,7 @@ class DiskStore:
                 files.append((-1 if path in replaced else status.st_mtime_ns, status.st_size, path))
         used, disk = sum(each for _, each, _ in files), shutil.disk_usage(self._directory)
         reserve = min(_RESERVE_SHARE * disk.total, _MAX_RESERVE)
-        room = min(self._max_bytes, used + disk.free - reserve)
+        room = min(self._store.max_bytes, used + disk.free - reserve)
         if size > room:
             _log.warning("A prefix of %d MiB does not fit in %s.", size >> 20, self._directory)
             return False

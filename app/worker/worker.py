@@ -86,9 +86,7 @@ class Worker:
         builder = RequestBuilder(
             model.vocabulary, samplers, model.max_tokens, adapters, self._speculator
         )
-        return Preprocessor(
-            model.options.task, self._tokenizer, builder, model.vocabulary.decode, wake
-        )
+        return Preprocessor(model.options.task, self._tokenizer, builder, wake)
 
     def limit_threads(self, most: int | None) -> None:
         for model in filter(None, [*self._models, self._head]):
@@ -140,9 +138,8 @@ class Worker:
         if budget is None:
             budget = _GPU_PREFILL_BUDGET if self._on_gpu else _CPU_PREFILL_BUDGET
         if engine.speculation:
-            resources = dataclasses.replace(self._draft_resources(), head=head)
             self._speculator = Speculator(
-                resources,
+                dataclasses.replace(self._draft_resources(), head=head),
                 rewinds=memory != "recurrent",
                 stable_shapes=self._on_gpu,
                 snapshots=model.capacity.snapshots,
