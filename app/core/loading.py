@@ -1,5 +1,6 @@
 """What a worker is told to load, and what it reports once it has."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -198,7 +199,9 @@ class LoadSpec(Struct, frozen=True, kw_only=True):
     earlier_prompts: tuple[PromptRecord, ...] = ()
 
 
-class MemoryUse(Struct, frozen=True):
+# Not a struct, because pydantic must also describe it, as part of a `ModelStatus`.
+@dataclass(frozen=True, slots=True)
+class MemoryUse:
     """The bytes that a model takes on one device for one purpose."""
 
     # ggml's device name; host memory is "CPU".

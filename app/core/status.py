@@ -3,20 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from app.core.loading import MemoryKind, Task
+from app.core.loading import MemoryUse, Task
 
 State = Literal["unloaded", "downloading", "loading", "ready", "failed"]
 # The Hub's rate limit, the end of another model's load, or another model's eviction.
 Obstacle = Literal["hub", "turn", "room"]
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DeviceMemory:
-    """The bytes that a model takes on one device for one purpose."""
-
-    device: str
-    kind: MemoryKind
-    bytes: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -63,10 +54,10 @@ class ModelStatus:
     # It offloads less, or has a smaller context, than it would with more room.
     degraded: bool
     # llama.cpp's buffers: as allocated, and as the plan projected them.
-    memory: tuple[DeviceMemory, ...]
-    projected_memory: tuple[DeviceMemory, ...]
+    memory: tuple[MemoryUse, ...]
+    projected_memory: tuple[MemoryUse, ...]
     # What each GPU's gauge rose by beyond those buffers, during the load and the warm-up.
-    runtime_memory: tuple[DeviceMemory, ...]
+    runtime_memory: tuple[MemoryUse, ...]
     # KV cells held by running requests, and by those and idle prefixes together.
     active_cells: int
     used_cells: int

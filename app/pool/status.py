@@ -4,8 +4,8 @@ import time
 
 from app.core.devices import merge_memory
 from app.core.events import Occupancy
-from app.core.loading import MemoryUse, Task
-from app.core.status import DeviceMemory, ModelStatus, State
+from app.core.loading import Task
+from app.core.status import ModelStatus, State
 from app.hub.facts import ModelFacts
 from app.pool.entry import PoolEntry
 from app.pool.names import selectable_adapters
@@ -57,9 +57,9 @@ def status_of(entry: PoolEntry, facts: ModelFacts | None) -> ModelStatus:
         cpu_moe_layers=instance.placement.options.cpu_moe_layers if instance else 0,
         reasons=dict(instance.placement.reasons) if instance else {},
         degraded=instance.placement.degraded if instance else False,
-        memory=_listed(instance.info.memory if instance else ()),
-        projected_memory=_listed(instance.placement.memory if instance else ()),
-        runtime_memory=_listed(instance.runtime if instance else ()),
+        memory=merge_memory(instance.info.memory if instance else ()),
+        projected_memory=merge_memory(instance.placement.memory if instance else ()),
+        runtime_memory=merge_memory(instance.runtime if instance else ()),
         active_cells=occupancy.active_cells if jobs else 0,
         used_cells=occupancy.used_cells,
         running=running_people + running_background,
@@ -72,8 +72,3 @@ def status_of(entry: PoolEntry, facts: ModelFacts | None) -> ModelStatus:
         prefill_seconds=entry.metrics.prefill.total_seconds,
         generated_tokens=entry.metrics.tokens.generated,
     )
-
-
-def _listed(uses: tuple[MemoryUse, ...]) -> tuple[DeviceMemory, ...]:
-    merged = merge_memory(uses)
-    return tuple(DeviceMemory(device=use.device, kind=use.kind, bytes=use.bytes) for use in merged)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from app.core.devices import HOST, format_size
-from app.core.status import DeviceMemory
+from app.core.loading import MemoryUse
 from app.pool.placement.margins import UNMEASURED_MARGIN
 from app.selftest.report import CheckResult, passed_if
 from app.selftest.server import ServerUnderTest
@@ -101,7 +101,7 @@ async def _used(server: ServerUnderTest) -> int:
     return int((await server.metrics(gpu=server.device)).get(_GAUGE, 0))
 
 
-def _sizes(uses: Sequence[DeviceMemory]) -> Counter[tuple[str, str]]:
+def _sizes(uses: Sequence[MemoryUse]) -> Counter[tuple[str, str]]:
     return Counter({(use.device, use.kind): use.bytes for use in uses})
 
 

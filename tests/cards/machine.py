@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from app.config.settings import PoolSettings
 from app.core.devices import BuildInfo, Device
+from app.core.loading import MemoryUse
 from app.core.probing import Listing, Projection
 from app.pool.hardware.devices import Devices
 from app.pool.hardware.probe import Probe
@@ -52,7 +53,10 @@ def local_machine(card):
             return await ask(probe, question, expected, *patience)
         options = replace(question.options, devices=("RPC0",), rpc_servers=(server.address,))
         answer = await ask(probe, replace(question, options=options), expected, *patience)
-        renamed = (replace(use, device=use.device.replace("RPC", "GPU")) for use in answer.memory)
+        renamed = (
+            MemoryUse(use.device.replace("RPC", "GPU"), use.kind, use.bytes)
+            for use in answer.memory
+        )
         return Projection(tuple(renamed))
 
     with machine([]) as placer, RpcServer() as server, patch.object(Probe, "ask", ask_the_stand_in):
