@@ -1,20 +1,16 @@
 """Merges the replicas' metrics into one scrape, since a replica has no address of its own."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from prometheus_client import Metric, generate_latest
+from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.registry import Collector
 
-
-class _Families(dict[str, Metric], Collector):
-    def collect(self) -> Iterable[Metric]:
-        return self.values()
+from app.metrics.families import as_text
 
 
 def merge(scrapes: Mapping[str, bytes]) -> bytes:
     """Join the replicas' samples, adding each one's name as the label `replica`."""
-    merged = _Families()
+    merged: dict[str, Metric] = {}
     for replica, text in scrapes.items():
         for family in text_string_to_metric_families(text.decode()):
             empty = Metric(family.name, family.documentation, family.type)
@@ -22,4 +18,4 @@ def merge(scrapes: Mapping[str, bytes]) -> bytes:
                 sample._replace(labels={**sample.labels, "replica": replica})
                 for sample in family.samples
             ]
-    return generate_latest(merged)
+    return as_text(merged.values())

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import get_args
+from types import SimpleNamespace
+from typing import cast, get_args
 
 import psutil
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from app import __version__
 from app.core.devices import BuildInfo, GpuReading
@@ -24,6 +27,10 @@ def family(name: str, help_text: str, labels: Sequence[str], rows: Iterable[Row]
         if value is not None:
             made.add_metric(values, value)
     return made
+
+
+def as_text(families: Iterable[Metric]) -> bytes:
+    return generate_latest(cast(Collector, SimpleNamespace(collect=lambda: families)))
 
 
 def _share(cells: int, capacity: int | None) -> float:

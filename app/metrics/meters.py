@@ -131,7 +131,7 @@ class JobMeter:
         elif self._request.is_timed and now != self._last_token:
             # Choices that share a frame are one output.
             model.inter_token.observe(gap := now - self._last_token)
-            model.per_token.observe(gap / max(delta.tokens, 1))
+            model.per_token.observe(gap / delta.tokens)
         self._last_token = now
 
     def _record_finished(self, finished: Finished, now: float) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from itertools import product
 from typing import Protocol
 
-from prometheus_client import Metric, ProcessCollector, generate_latest
+from prometheus_client import Metric, ProcessCollector
 
 from app.core.devices import BuildInfo, GpuReading
 from app.core.status import ModelStatus
@@ -71,14 +71,6 @@ class Hardware(Protocol):
     async def sample(self) -> None: ...
 
     def readings(self) -> list[GpuReading]: ...
-
-
-class _Families:
-    def __init__(self, *members: Metric) -> None:
-        self._members = members
-
-    def collect(self) -> Iterable[Metric]:
-        return self._members
 
 
 class Metrics:
@@ -180,4 +172,4 @@ class Metrics:
         parts = []
         for family in zip(*(model.histograms for model in shown.values()), strict=True):
             parts += [family[0].header, *(histogram.text() for histogram in family)]
-        return generate_latest(_Families(*members)) + "".join(parts).encode()
+        return families.as_text(members) + "".join(parts).encode()
