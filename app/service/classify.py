@@ -56,7 +56,6 @@ async def classify(
         adapter=leased.target.adapter,
         cache_salt=leased.cache_salt(request.cache_salt),
         cache_owner=leased.owner.label,
-        tenant=leased.caller.tenant,
     )
     # This pass refuses an overlong prompt before it is copied for each label, and caches the rest.
     predicted = await leased.gather(for_each_prompt(shared, prompts), is_last=not request.labels)

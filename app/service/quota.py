@@ -24,14 +24,27 @@ class QuotaError(OverloadedError):
     """A key has too many sequences open."""
 
 
-class SequenceQuota:
-    """Counts the choices, inputs and documents of each key's open requests."""
+class Quotas:
+    """Opens a `Tab` for each request whose key has tokens left, and room for its sequences."""
 
-    def __init__(self) -> None:
-        self._open: Counter[str] = Counter()
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._queued: Counter[str] = Counter()
+        # The choices, inputs and documents of each key's open requests.
+        self._open: Counter[tuple[str, bool]] = Counter()
 
     @asynccontextmanager
-    async def hold(self, key: str, sequences: int, limits: Limits) -> AsyncIterator[None]:
+    async def tab(
+        self, caller: Caller, model: str, sequences: int, limits: Limits
+    ) -> AsyncIterator["Tab"]:
+        if caller.daily_tokens:
+            await self._ledger.catch_up()
+        account = self._ledger.account(caller.tenant, caller.name, model, caller.record.user)
+        tab = Tab(self._ledger, self._queued, account, caller)
+        if refusal := tab.refusal():
+            raise refusal
+        # A key's background work must not use up the quota of its other requests.
+        key = caller.name, caller.background
         held, limit = self._open[key], limits.sequences_per_key
         # A key's only request is limited by `batch_inputs` alone, since retrying cannot help it.
         if held and sequences and held + sequences > limit:
@@ -42,27 +55,6 @@ class SequenceQuota:
             )
         self._open[key] += sequences
         try:
-            yield
-        finally:
-            self._open[key] -= sequences
-
-
-class Budgets:
-    """Opens a `Tab` for each request whose key has tokens left."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._queued: Counter[str] = Counter()
-
-    @asynccontextmanager
-    async def tab(self, caller: Caller, model: str) -> AsyncIterator["Tab"]:
-        if caller.daily_tokens:
-            await self._ledger.catch_up()
-        account = self._ledger.account(caller.tenant, caller.name, model, caller.record.user)
-        tab = Tab(self._ledger, self._queued, account, caller)
-        if refusal := tab.refusal():
-            raise refusal
-        try:
             yield tab
         except (CorralError, CancelledError) as error:
             # A line that outran its budget pays, or its batch would repeat it without end.
@@ -70,6 +62,7 @@ class Budgets:
                 tab.held.clear()
             raise
         finally:
+            self._open[key] -= sequences
             tab.close()
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 
 from msgspec import structs
 
@@ -36,7 +36,7 @@ from app.service.jobs import (
 )
 from app.service.leased_model import BatchResult, LeasedModel
 from app.service.preprocessor import ChatPreprocessor
-from app.service.quota import Budgets, SequenceQuota
+from app.service.quota import Quotas
 from app.service.reply_processor import ReplyProcessor
 from app.service.vectors import Rank
 from app.state.usage import Ledger
@@ -56,8 +56,7 @@ class Service:
 
     def __init__(self, pool: Pool, settings: Settings, ledger: Ledger) -> None:
         self._pool = pool
-        self._quota = SequenceQuota()
-        self._budgets = Budgets(ledger)
+        self._quotas = Quotas(ledger)
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
@@ -198,23 +197,18 @@ class Service:
         arrived, timeline = time.perf_counter(), caller.record.timeline
         timeline.enter("load")
         target = await self.choose(name, caller, task)
-        async with AsyncExitStack() as held:
-            timeline.enter("queue")
-            tab = await held.enter_async_context(self._budgets.tab(caller, target.id))
-            # A key's background work must not use up the quota of its other requests.
-            key = f"{caller.name} {caller.background}"
-            await held.enter_async_context(self._quota.hold(key, sequences, self._limits))
+        timeline.enter("queue")
+        async with self._quotas.tab(caller, target.id, sequences, self._limits) as tab:
             timeline.enter("load")
-            lease = self._pool.lease(target, background=caller.background)
-            await held.enter_async_context(lease)
-            timeline.enter("prepare")
-            if task and task != lease.info.task:
-                raise InvalidRequestError(
-                    f"The model '{target.id}' is for {_ABILITIES[lease.info.task]}, "
-                    f"not {_ABILITIES[task]}. Name another model.",
-                    param="model",
-                )
-            yield LeasedModel(target, lease, caller, arrived, self._cache_owner(caller), tab)
+            async with self._pool.lease(target, background=caller.background) as lease:
+                timeline.enter("prepare")
+                if task and task != lease.info.task:
+                    raise InvalidRequestError(
+                        f"The model '{target.id}' is for {_ABILITIES[lease.info.task]}, "
+                        f"not {_ABILITIES[task]}. Name another model.",
+                        param="model",
+                    )
+                yield LeasedModel(target, lease, caller, arrived, self._cache_owner(caller), tab)
 
     async def _default_model(self, caller: Caller, task: Task | None) -> Target:
         """With no task, a server that only embeds or reranks has a default too."""
