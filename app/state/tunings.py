@@ -8,7 +8,8 @@ import glob
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Literal
@@ -88,32 +89,26 @@ class Tunings:
 
     def prepare(self) -> None:
         """Raises unless a result can be saved, so that no minutes are spent in vain."""
-        try:
+        with self._writing():
             self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.folder.mkdir(exist_ok=True)
             TemporaryFile(dir=self.folder).close()
-        except OSError as error:
-            raise self._unwritable(error) from None
 
     def save(self, tuning: Tuning) -> None:
         file = self.file_of(tuning)
         partial = file.with_suffix(f".{os.getpid()}.part")
         self.prepare()
-        try:
+        with self._writing():
             partial.write_bytes(msgspec.json.format(msgspec.json.encode(tuning)))
             partial.replace(file)
-        except OSError as error:
-            raise self._unwritable(error) from None
 
     def forget(self, source: str, path: str) -> int:
         """Remove the model's results for any conditions, and count them."""
         found = {file: _read(file) for file in self._files(path)}
         files = [file for file, each in found.items() if not each or _is_for(each, source, path)]
-        try:
+        with self._writing():
             for file in files:
                 file.unlink(missing_ok=True)
-        except OSError as error:
-            raise self._unwritable(error) from None
         return len(files)
 
     def file_of(self, tuning: Tuning) -> Path:
@@ -127,11 +122,15 @@ class Tunings:
         except OSError:
             return []
 
-    def _unwritable(self, error: OSError) -> StateError:
-        return StateError(
-            f"{self.folder} cannot be written: {error.strerror}. "
-            "Make room or give access there, or set server.state_dir."
-        )
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StateError(
+                f"{self.folder} cannot be written: {error.strerror}. "
+                "Make room or give access there, or set server.state_dir."
+            ) from None
 
 
 def spell(changes: Mapping[str, object]) -> str:
