@@ -89,6 +89,8 @@ class Ledger:
             task.cancel()
 
     def account(self, tenant: str, key: str, model: str, user: str) -> Account:
+        # Yesterday's users must not fill today's rows.
+        self._today()
         users = self._users[tenant]
         if user and len(users) < USERS_PER_DAY:
             users.add(user)
