@@ -95,7 +95,8 @@ async def _chunks(messages: AsyncIterator[Message], scope: Scope) -> AsyncIterat
             yield message.get("body", b"")
     except RayActorError:
         # Without an error event, an SDK would take the part that arrived for the whole reply.
-        yield b"event: error\ndata: " + _lost(scope).body + b"\n\n"
+        is_ollama = route_path(scope).startswith("/api/")
+        yield (b"%b\n" if is_ollama else b"event: error\ndata: %b\n\n") % _lost(scope).body
 
 
 def _lost(scope: Scope) -> Response:
