@@ -13,7 +13,7 @@ from app.chat.grammar.shapes import Nodes, Shape
 from app.chat.grammar.strings import Strings
 from app.chat.grammar.text import ANY_SPACE, SPACE, TextGrammar
 from app.chat.grammar.values import JsonGrammar
-from app.core.call_syntax import ENTITIES, Braced, Elements, Pythonic, Tagged, ToolFormat
+from app.core.call_syntax import ENTITIES, Braced, Elements, Pythonic, Tagged, ToolFormat, dump
 
 # The names that each syntax can hold without quotes, and that its reader can find the end of.
 _TAG_NAME = r'[^<>"\n]+'
@@ -90,10 +90,15 @@ class _TaggedGrammar:
         free = [shape for shape in strings if shape.is_any_string]
         options = [f"{self._middle(tags.middle)} {self._string(s)}" for s in free[:1] or strings]
         if any(shape.types - {"string"} for shape in shapes) and (tags.json_middle or not free):
-            words = [repr(v) for v in (True, False, None) if any(s.admits(v) for s in shapes)]
-            other = either([json.union(shapes, without="string"), *map(quote, words)])
+            constants = [v for v in (True, False, None) if any(s.admits(v) for s in shapes)]
+            words = [quote(spell(each)) for each in constants for spell in (dump, repr)]
+            other = either([json.union(shapes, without="string"), *words])
             middle, close = tags.json_middle or tags.middle, self._text.literal(tags.close.strip())
             options.append(f"{self._middle(middle)} {other} {SPACE}? {close}")
+            if words and strings and not tags.json_middle:
+                # The lexer reads on past a word that could start a string, and never goes back.
+                word = self._text.matching(either(words), self._spell(tags.close).rstrip())
+                options.append(f"{self._middle(middle)} {word}")
         rest = json.lark.rule(" | ".join(options))
         return f"{SPACE}? {self._text.literal(tags.open)} {json.lark.terminal(name)} {rest}"
 
@@ -206,6 +211,9 @@ class _ElementGrammar(JsonGrammar):
         return ""
 
     def _bare(self, scalar: str) -> str:
+        if scalar == self.scalar(None):
+            # One lexeme with its tag, or the lexer would read on as if it began a string.
+            return self._text.matching(scalar, self._spelt_tag)
         return f"{scalar} {AFTER_NUMBER} {self._tag}"
 
     def _bracketed(self, opening: str, body: str, closing: str) -> str:

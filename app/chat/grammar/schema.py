@@ -100,6 +100,8 @@ class Schema:
         self.deadline = deadline
         # The keywords that are not enforced, such as `send.to.pattern`.
         self.relaxed: dict[str, None] = {}
+        # Whether `null` may stand for an optional property that is left out.
+        self.takes_unset = False
         self._strict = strict
         self._nodes: dict[tuple[int, bool], Node] = {}
         # A queue, since references may nest deeper than the stack allows.
@@ -110,6 +112,10 @@ class Schema:
         while self._unread:
             deadline.check()
             self._unread.pop().read()
+
+    @property
+    def has_unions(self) -> bool:
+        return any(node.any_of or node.one_of for node in self._nodes.values())
 
     def relax(self, node: Node, keyword: str, reason: str | None) -> None:
         """Notes that a keyword is not enforced. Given a reason, a strict schema raises instead."""
@@ -418,6 +424,8 @@ def parameters_of(tool: Tool, deadline: Deadline) -> Schema:
     """The schema of a tool's arguments, as its grammar and its parser both read it."""
     contents = tool.parameters or {"properties": {}}
     schema = Schema(contents, tool.name, deadline, strict=tool.strict)
+    # The parser keeps a null that any branch of a union admits, even if the model chose another.
+    schema.takes_unset = not (tool.strict and schema.has_unions)
     # A copy, since what holds for the arguments does not hold for a value that refers to "#".
     root = schema.root = replace(schema.root, types=schema.root.types & {"object"})
     if not root.types:

@@ -19,6 +19,7 @@ Nodes = tuple[Node, ...]
 _MOST_SHAPES = 4096
 # How far into required properties to look for what tells two branches of a `oneOf` apart.
 _EXCLUSION_DEPTH = 3
+_NULL = Node(types=frozenset({"null"}))
 _OVERLAP = "one value could meet two of its branches"
 
 
@@ -206,6 +207,7 @@ class Shapes:
         # closed. A keyword outside the `oneOf` can open them.
         self._apart_if_closed: dict[Node, list[Nodes]] = {}
         self._names_barred = 0
+        self._or_null: dict[Nodes, Nodes] = {}
 
     def of(self, nodes: Nodes) -> list[Shape]:
         if nodes not in self._found:
@@ -217,6 +219,25 @@ class Shapes:
         found = self._found[nodes]
         # A node that requires itself further in is taken to be possible.
         return [Shape(())] if found is None else found
+
+    def may_be_unset(self, shape: Shape, name: str) -> bool:
+        """Whether a model may write `null` for this property, to mean that it leaves it out.
+
+        Barred from that, it would have to invent a value, such as a limit of 0.
+        """
+        is_optional = name in shape.keys and name not in shape.required
+        can_lose_one = shape.lengths("object")[0] == len(shape.required)
+        if not (self.schema.takes_unset and is_optional and can_lose_one):
+            return False
+        return not any(each.admits(None) for each in self.of(shape.value_of(name)))
+
+    def writable(self, shape: Shape, name: str) -> Nodes:
+        """What a model may write as the value of a listed property."""
+        value = shape.value_of(name)
+        if not self.may_be_unset(shape, name):
+            return value
+        # One node for each value, or the rules of a recursive schema would never end.
+        return self._or_null.setdefault(value, (Node(any_of=[[Node(all_of=[*value]), _NULL]]),))
 
     def _expanded(self, nodes: Nodes, around: Nodes) -> list[Nodes]:
         """Each way to choose a branch of every union."""

@@ -214,7 +214,7 @@ class JsonGrammar:
         least, most = shape.lengths("object")
         has_room = most > len(shape.required)
         listed = {
-            name: write(strings.literal(name), shape.value_of(name))
+            name: write(strings.literal(name), self.shapes.writable(shape, name))
             for name in shape.keys
             if name in shape.required or (has_room and self.shapes.can_hold(shape, name))
         }

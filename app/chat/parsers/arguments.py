@@ -43,7 +43,7 @@ class JsonParser(ArgumentParser):
                 continue
             self._sink(stop)
             if stop == '"':
-                yield from self._rest_of_json_string()
+                yield from reader.rest_of_json_string(self._copy)
             elif stop in "{[":
                 brackets.append(stop)
             elif stop in "}]":
@@ -52,14 +52,6 @@ class JsonParser(ArgumentParser):
                     return
             if quote and stop in "{," and brackets[-1] == "{":
                 yield from self._bare_key(quote)
-
-    def _rest_of_json_string(self) -> Reading[None]:
-        reader = self._reader
-        while stop := (yield from reader.until(('"', "\\\\", '\\"'), self._copy)):
-            reader.position += len(stop)
-            self._sink(stop)
-            if stop == '"':
-                return
 
     def _bare_key(self, quote: str) -> Reading[None]:
         key, _ = yield from self._reader.before(":", "}", '"', quote)

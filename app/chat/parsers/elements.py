@@ -60,7 +60,7 @@ class ElementParser(ArgumentParser):
         if depth < _MAX_DEPTH and (name := (yield from self._opening())) is not None:
             is_list = name == "item" and "array" in expected.types and name not in expected.keys
             yield from self._children(expected, name, depth=depth, is_list=is_list)
-        elif expected.types == {"string"}:
+        elif expected.is_text:
             yield from self._raw_string(self._tag)
         else:
             text, found = yield from reader.before(self._tag)

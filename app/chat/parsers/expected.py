@@ -21,6 +21,8 @@ class ExpectedValue:
     def __init__(self, shapes: Shapes | None = None, options: Iterable[Nodes] = ()) -> None:
         self._shapes = shapes
         self._found: list[Shape] = []
+        # It is an optional property, where `null` is no value but leaves the property out.
+        self.may_be_unset = False
         if shapes:
             # The deadline starts again, because the thread has done other work in between.
             shapes.schema.deadline = Deadline()
@@ -36,12 +38,21 @@ class ExpectedValue:
         return cls()
 
     def member(self, name: str) -> "ExpectedValue":
-        return ExpectedValue(
-            self._shapes, (each.written_value(name) for each in self._having("object"))
-        )
+        objects = self._having("object")
+        inner = ExpectedValue(self._shapes, (each.written_value(name) for each in objects))
+        if self._shapes and not inner.admits(None):
+            with suppress(GrammarError), bounded_nesting():
+                inner.may_be_unset = any(self._shapes.may_be_unset(each, name) for each in objects)
+        return inner
 
     def item(self, index: int) -> "ExpectedValue":
         return ExpectedValue(self._shapes, (each.item(index) for each in self._having("array")))
+
+    @property
+    def is_text(self) -> bool:
+        """Whether bare text is a string whatever it says, and so can be passed on as it comes."""
+        takes_null = self.may_be_unset and not any(shape.is_any_string for shape in self._found)
+        return self.types == {"string"} and not takes_null
 
     @property
     def keys(self) -> set[str]:
@@ -56,7 +67,7 @@ class ExpectedValue:
         """
         if isinstance(value, dict):
             is_whole = any(each.required.keys() <= value.keys() for each in self._having("object"))
-            fits = is_whole and all(self.member(name).admits(v) for name, v in value.items())
+            fits = is_whole and all(self.member(name)._takes(v) for name, v in value.items())
         elif isinstance(value, list):
             fits = "array" in self.types and all(
                 self.item(n).admits(v) for n, v in enumerate(value)
@@ -70,12 +81,16 @@ class ExpectedValue:
         written = PYTHON_WORDS.get(text.strip(), text.strip())
         with suppress(ValueError, ArithmeticError, RecursionError, GrammarError):
             value = json.loads(written, parse_constant=int)
-            if "string" not in self.types:
+            is_unset = value is None and self.may_be_unset and not self.admits(text)
+            if "string" not in self.types or is_unset:
                 return written
             is_listed = any(text in (shape.values or ()) for shape in self._found)
             if not (isinstance(value, str) or is_listed) and self.admits(value):
                 return written
         return dump(text)
+
+    def _takes(self, value: Any) -> bool:
+        return self.admits(value) or (value is None and self.may_be_unset)
 
     def _having(self, kind: str) -> list[Shape]:
         return [shape for shape in self._found if kind in shape.types]

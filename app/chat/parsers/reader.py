@@ -97,6 +97,14 @@ class Reader:
         stop = yield from self.until(stops, parts.append)
         return "".join(parts), stop
 
+    def rest_of_json_string(self, sink: Sink) -> Reading[None]:
+        """Passes on a string whose opening quote has been read, through its closing one."""
+        while stop := (yield from self.until(('"', "\\\\", '\\"'), sink)):
+            self.position += len(stop)
+            sink(stop)
+            if stop == '"':
+                return
+
 
 @lru_cache(maxsize=256)
 def _patterns(stops: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:

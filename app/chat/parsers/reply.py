@@ -11,6 +11,7 @@ from app.chat.parsers.expected import ExpectedValue
 from app.chat.parsers.pythonic import PythonicParser
 from app.chat.parsers.reader import Reader, Reading
 from app.chat.parsers.tagged import TaggedParser
+from app.chat.parsers.unset import UnsetFilter
 from app.core.call_syntax import Braced, Elements, Head, Json, Pythonic, Tagged, is_untagged, named
 from app.core.events import Piece
 from app.core.replies import ReasoningDelta, ReplyEvent, TextDelta, ToolCallArguments, ToolCallStart
@@ -267,18 +268,21 @@ class ReplyParser:
                 self._events.append(ToolCallArguments(self._choice, index, text))
 
         reader, specials, form = self._reader, self._spec.specials, self._spec.format
+        unset = UnsetFilter(tool, emit)
+        sink = unset.feed
         match form.arguments:
             case Json():
-                yield from JsonParser(reader, specials, emit).read(None)
+                yield from JsonParser(reader, specials, sink).read(None)
             case Braced(quote):
-                yield from JsonParser(reader, specials, emit).read(self._spell(quote))
+                yield from JsonParser(reader, specials, sink).read(self._spell(quote))
             case Tagged() as tags:
                 expected = ExpectedValue.of(tool)
-                yield from TaggedParser(reader, specials, emit).read(tags, form.close, expected)
+                yield from TaggedParser(reader, specials, sink).read(tags, form.close, expected)
             case Pythonic():
-                yield from PythonicParser(reader, specials, emit).read()
+                yield from PythonicParser(reader, specials, sink).read()
             case Elements(tag):
-                yield from ElementParser(reader, specials, emit, tag).read(ExpectedValue.of(tool))
+                yield from ElementParser(reader, specials, sink, tag).read(ExpectedValue.of(tool))
+        unset.close()
         self.was_cut_in_call = self._reader.ended
         if self.was_cut_in_call:
             # What is left unread is the start of a tag.

@@ -37,7 +37,7 @@ class TaggedParser(ArgumentParser):
             is_certain = tags.json_middle and (ID not in tags.json_middle or "string" in types)
             if tags.guard and (yield from reader.exactly(tags.guard[0])):
                 is_closed = yield from self._string(tags.guard[1])
-            elif is_text and (is_certain or types == {"string"}):
+            elif is_text and (is_certain or expected.is_text):
                 is_closed = yield from self._string()
             else:
                 is_closed = yield from self._typed_value(expected if is_text else None)

@@ -99,6 +99,8 @@ class Chance(random.Random):
             for name, each in wanted["properties"].items():
                 if self.random() < (0.95 if name in wanted["required"] else 0.5):
                     members[name] = self.value(each, root, depth - 1)
+                elif self.random() < 0.2:
+                    members[name] = None
             return dict(self.sample(list(members.items()), len(members)))
         pools = {"string": TEXTS, "integer": NUMBERS, "number": NUMBERS}
         return self.choice(pools.get(str(wanted["type"]), [None, True, False]))
@@ -127,8 +129,14 @@ def enforced_tool(chance, model):
             return parameters, prepared
 
 
+def without_nulls(value):
+    if isinstance(value, dict):
+        return {name: without_nulls(each) for name, each in value.items() if each is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
 @pytest.mark.parametrize("seed", range(4))
-def test_a_json_call_is_allowed_exactly_if_it_is_valid(seed):
+def test_a_json_call_is_allowed_exactly_if_it_is_valid_or_has_unset_arguments(seed):
     chance, model, verdicts = Chance(seed), model_for("hermes"), []
     for _ in range(25):
         parameters, prepared = enforced_tool(chance, model)
@@ -136,7 +144,13 @@ def test_a_json_call_is_allowed_exactly_if_it_is_valid(seed):
             value = chance.value(parameters, parameters)
             call = FORMATS["hermes"].write([("f", {})]).replace("{}", chance.spelling(value))
             verdicts.append(Draft202012Validator(parameters).is_valid(value))
-            assert model.allows(prepared.grammar, call) == verdicts[-1], (parameters, call)
+            if not model.allows(prepared.grammar, call):
+                assert not verdicts[-1], (parameters, call)
+                continue
+            [(_, arguments)] = parse(prepared, model.pieces(call)).calls
+            sent = json.loads(arguments)
+            assert Draft202012Validator(parameters).is_valid(sent), (parameters, call)
+            assert sent == value if verdicts[-1] else without_nulls(sent) == without_nulls(value)
     assert 0.2 < sum(verdicts) / len(verdicts) < 0.8
 
 

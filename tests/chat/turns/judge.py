@@ -161,6 +161,9 @@ def _draw_call(chance):
         "place": {"city": "Oslo", "floor": 1.5},
         "a&b": "c",
     }
+    if chance.random() < 0.3:
+        # Models write the optional arguments that they do not want as null.
+        optional |= dict.fromkeys(["count", "size", "tags"])
     order = [("note", chance.choice(_VALUES[:7])), *chance.sample(list(optional.items()), 2)]
     chance.shuffle(order)
     return chance.choice([("stock", {"item": value}), ("stock_order", dict(order)), ("ping", {})])
@@ -337,7 +340,11 @@ def _compare(case, turn, reply, stop):
     if cut is not None:
         assert stop == "stop_string"
     calls = tuple((name, json.loads(arguments)) for name, arguments in reply.calls)
-    assert calls == turn.calls, f"The calls are {calls}"
+    meant = tuple(
+        (name, {key: value for key, value in arguments.items() if value is not None})
+        for name, arguments in turn.calls
+    )
+    assert calls == meant, f"The calls are {calls}"
     if case.thinking == "budget":
         assert turn.thought.startswith(reply.reasoning), f"The reasoning is {reply.reasoning!r}"
         assert len(reply.reasoning.split()) <= BUDGET + 1, f"Too long: {reply.reasoning!r}"
