@@ -5,7 +5,7 @@ import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 
@@ -44,6 +44,7 @@ class Answer:
     # None stands for a reply that a client could not use.
     calls: list | None
     text: str = ""
+    reasoning: str = field(default="", repr=False)
 
 
 def body(prompt, thinks=False):
@@ -84,22 +85,28 @@ def chat(url, prompt, thinks=False):
         calls = [(call["name"], json.loads(call["arguments"])) for call in made]
     except ValueError:
         return Answer(None)
-    return Answer(calls, message["content"] or "")
+    return Answer(calls, message["content"] or "", message.get("reasoning_content") or "")
 
 
-def free_calls(url, prompt):
+def free_calls(url, prompt, reasoning=""):
     """The calls in a plain completion of the same prompt, and its closest choice of a token."""
-    text = post(f"{url}/apply-template", **body(prompt)).raise_for_status().json()["prompt"]
+    rendered = post(f"{url}/apply-template", **body(prompt, bool(reasoning))).raise_for_status()
+    text = rendered.json()["prompt"] + (reasoning and f"<think>\n{reasoning}\n</think>")
     response = post(f"{url}/v1/completions", prompt=text, logprobs=2, temperature=0, max_tokens=96)
     [choice] = response.raise_for_status().json()["choices"]
     ranked = [sorted(top.values()) for top in choice["logprobs"]["top_logprobs"]]
     margin = min((each[-1] - each[-2] for each in ranked if len(each) > 1), default=1)
     written = re.findall(r"<tool_call>(.*?)</tool_call>", choice["text"], re.DOTALL)
     try:
-        calls = [(call["name"], call["arguments"]) for call in map(json.loads, written)]
-    except (ValueError, KeyError, TypeError):
+        calls = [(call["name"], given(call["arguments"])) for call in map(json.loads, written)]
+    except (ValueError, KeyError, TypeError, AttributeError):
         return None, margin
     return calls if len(calls) == choice["text"].count("<tool_call>") else None, margin
+
+
+def given(arguments):
+    """None of these tools takes a null, so a model writes one only to leave an argument out."""
+    return {name: value for name, value in arguments.items() if value is not None}
 
 
 def is_valid(prompt, calls):
@@ -201,6 +208,12 @@ def test_tools_together_with_thinking_or_a_schema(name, row, prompts, tmp_path, 
     thinks = "thinking" in row
     with serve_trained(name) as server:
         own = each_prompt(prompts, partial(chat, server.url, thinks=thinks))
+        # After the same reasoning, the grammar has changed no valid call.
+        for prompt, answer in zip(prompts, own, strict=True):
+            if answer.reasoning and answer.calls:
+                free, margin = free_calls(server.url, prompt, answer.reasoning)
+                is_clear = free and is_valid(prompt, free) and margin > NEAR_TIE
+                assert answer.calls == free or not is_clear, prompt.text
     answers = {"Corral": own, "llama-server": peer_answers(name, prompts, tmp_path / "log", thinks)}
     right = count_right(f"{name}, {row}", prompts, answers, capsys)
     assert right["Corral"] >= right["llama-server"]
