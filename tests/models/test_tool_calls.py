@@ -7,13 +7,14 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import httpx2
 import pytest
 from jsonschema import Draft202012Validator
 
 from app.bench.servers import ServerProcess
+from tests.chat.turns.author import common_start
 from tests.models.conftest import CONTEXT, FILES, THREADS, serve_trained
 from tests.models.prompts import (
     PROMPTS,
@@ -88,13 +89,24 @@ def chat(url, prompt, thinks=False):
     return Answer(calls, message["content"] or "", message.get("reasoning_content") or "")
 
 
-def free_calls(url, prompt, reasoning=""):
-    """The calls in a plain completion of the same prompt, and its closest choice of a token."""
-    rendered = post(f"{url}/apply-template", **body(prompt, bool(reasoning))).raise_for_status()
-    text = rendered.json()["prompt"] + (reasoning and f"<think>\n{reasoning}\n</think>")
+def free_calls(url, prompt, own):
+    """The calls in a plain completion of the prompt and of `own`'s reasoning.
+
+    With them comes its closest choice of a token, from where it parts from `own`'s calls.
+    """
+    thought = own.reasoning and f"<think>\n{own.reasoning}\n</think>"
+    rendered = post(f"{url}/apply-template", **body(prompt, bool(thought))).raise_for_status()
+    text = rendered.json()["prompt"] + thought
     response = post(f"{url}/v1/completions", prompt=text, logprobs=2, temperature=0, max_tokens=96)
     [choice] = response.raise_for_status().json()["choices"]
-    ranked = [sorted(top.values()) for top in choice["logprobs"]["top_logprobs"]]
+    objects = ({"name": name, "arguments": values} for name, values in own.calls or ())
+    same = "\n</tool_call>\n<tool_call>\n".join(json.dumps(o, ensure_ascii=False) for o in objects)
+    head, brace, rest = choice["text"].partition("{")
+    shared = same and head + common_start(brace + rest, same)
+    # The token before the first other character may be the one that differs.
+    ends = accumulate(map(len, choice["logprobs"]["tokens"]))
+    tops = zip(ends, choice["logprobs"]["top_logprobs"], strict=True)
+    ranked = [sorted(top.values()) for end, top in tops if end >= len(shared)]
     margin = min((each[-1] - each[-2] for each in ranked if len(each) > 1), default=1)
     written = re.findall(r"<tool_call>(.*?)</tool_call>", choice["text"], re.DOTALL)
     try:
@@ -175,7 +187,8 @@ def test_the_grammar_keeps_valid_calls(name, order, count, tmp_path, capsys):
         prompts = [replace(prompt, tools=required_first(prompt.tools)) for prompt in prompts]
     with serve_trained(name) as server:
         own = each_prompt(prompts, partial(chat, server.url))
-        free, margins = zip(*each_prompt(prompts, partial(free_calls, server.url)), strict=True)
+        plain = each_prompt(prompts, lambda p: free_calls(server.url, p, own[prompts.index(p)]))
+    free, margins = zip(*plain, strict=True)
     answers = {
         "Corral": own,
         "no grammar": list(map(Answer, free)),
@@ -211,7 +224,7 @@ def test_tools_together_with_thinking_or_a_schema(name, row, prompts, tmp_path, 
         # After the same reasoning, the grammar has changed no valid call.
         for prompt, answer in zip(prompts, own, strict=True):
             if answer.reasoning and answer.calls:
-                free, margin = free_calls(server.url, prompt, answer.reasoning)
+                free, margin = free_calls(server.url, prompt, answer)
                 is_clear = free and is_valid(prompt, free) and margin > NEAR_TIE
                 assert answer.calls == free or not is_clear, prompt.text
     answers = {"Corral": own, "llama-server": peer_answers(name, prompts, tmp_path / "log", thinks)}
