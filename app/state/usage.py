@@ -101,9 +101,7 @@ class Ledger:
     ) -> None:
         self._unsaved[self._today(), account].add(requests, prompt, cached, completion)
         self._spent[account.tenant] += prompt + completion
-        if not self._is_due:
-            self._is_due = True
-            self._sync_after(self._synced_at + _SYNC_SECONDS - time.monotonic())
+        self._sync_soon()
 
     def spent(self, tenant: str) -> int:
         """The tenant's prompt and completion tokens today."""
@@ -137,6 +135,11 @@ class Ledger:
             self._spent.clear()
             self._users.clear()
         return day
+
+    def _sync_soon(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            self._sync_after(self._synced_at + _SYNC_SECONDS - time.monotonic())
 
     def _sync_after(self, seconds: float) -> asyncio.Task[None]:
         """A sync has a task of its own, since one that is cancelled may or may not have saved."""
@@ -179,6 +182,7 @@ class Ledger:
             for row, counts in self._unsaved.items():
                 rows[row].add(*astuple(counts))
             self._unsaved = rows
+            self._sync_soon()
 
 
 def _write(db: sqlite3.Connection, rows: _Rows) -> None:
