@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
+from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -85,6 +86,21 @@ class Node:
     # properties that are listed, so it lists those that the keyword could ask for, at every depth.
     is_outline: bool = False
 
+    @property
+    def children(self) -> list["Node"]:
+        """The nodes for its value as a whole, and for the values inside that."""
+        found = [*self.all_of, *self.one_of, *(each for union in self.any_of for each in union)]
+        found += [*self.properties.values(), *(value for _, value in self.pattern_properties)]
+        return [*found, *self.first_items, *filter(None, [self.other_items, self.other_properties])]
+
+    @cached_property
+    def may_be_null(self) -> bool:
+        """It errs towards true. Ask only once the schema has been read."""
+        if "null" not in self.types or (self.values is not None and None not in self.values):
+            return False
+        unions = [*([each] for each in self.all_of), *self.any_of, *filter(None, [self.one_of])]
+        return all(any(each.may_be_null for each in union) for union in unions)
+
 
 ANY = Node()
 NOTHING = Node(types=frozenset())
@@ -100,7 +116,7 @@ class Schema:
         self.deadline = deadline
         # The keywords that are not enforced, such as `send.to.pattern`.
         self.relaxed: dict[str, None] = {}
-        # Whether `null` may stand for an optional property that is left out.
+        # Whether `null` may stand for an optional property that is left out, as in a tool's call.
         self.takes_unset = False
         self._strict = strict
         self._nodes: dict[tuple[int, bool], Node] = {}
@@ -113,9 +129,24 @@ class Schema:
             deadline.check()
             self._unread.pop().read()
 
-    @property
-    def has_unions(self) -> bool:
-        return any(node.any_of or node.one_of for node in self._nodes.values())
+    @cached_property
+    def kept_nulls(self) -> set[str] | None:
+        """The names that some object may need as `null`. None means that any name could be one.
+
+        The parser does not know which branch of a union a model has chosen, so it can drop a null
+        only if that is safe in every object of the schema.
+        """
+        names, unread, seen = set[str](), [self.root], {self.root}
+        while unread:
+            self.deadline.check()
+            node = unread.pop()
+            if node.least.get("object", 0) > len(node.required):
+                return None
+            names.update(name for name in node.required if name not in node.properties)
+            names.update(name for name, value in node.properties.items() if value.may_be_null)
+            unread += (inner := {each for each in node.children if not each.is_outline} - seen)
+            seen |= inner
+        return names
 
     def relax(self, node: Node, keyword: str, reason: str | None) -> None:
         """Notes that a keyword is not enforced. Given a reason, a strict schema raises instead."""
@@ -424,8 +455,7 @@ def parameters_of(tool: Tool, deadline: Deadline) -> Schema:
     """The schema of a tool's arguments, as its grammar and its parser both read it."""
     contents = tool.parameters or {"properties": {}}
     schema = Schema(contents, tool.name, deadline, strict=tool.strict)
-    # The parser keeps a null that any branch of a union admits, even if the model chose another.
-    schema.takes_unset = not (tool.strict and schema.has_unions)
+    schema.takes_unset = True
     # A copy, since what holds for the arguments does not hold for a value that refers to "#".
     root = schema.root = replace(schema.root, types=schema.root.types & {"object"})
     if not root.types:

@@ -225,9 +225,9 @@ class Shapes:
 
         Barred from that, it would have to invent a value, such as a limit of 0.
         """
-        is_optional = name in shape.keys and name not in shape.required
-        can_lose_one = shape.lengths("object")[0] == len(shape.required)
-        if not (self.schema.takes_unset and is_optional and can_lose_one):
+        if not self.schema.takes_unset or name not in shape.keys or name in shape.required:
+            return False
+        if (kept := self.schema.kept_nulls) is None or name in kept:
             return False
         return not any(each.admits(None) for each in self.of(shape.value_of(name)))
 

@@ -40,7 +40,7 @@ class ExpectedValue:
     def member(self, name: str) -> "ExpectedValue":
         objects = self._having("object")
         inner = ExpectedValue(self._shapes, (each.written_value(name) for each in objects))
-        if self._shapes and not inner.admits(None):
+        if self._shapes:
             with suppress(GrammarError), bounded_nesting():
                 inner.may_be_unset = any(self._shapes.may_be_unset(each, name) for each in objects)
         return inner

@@ -1,6 +1,6 @@
 """A model may write `null` for an optional argument, and the client gets the call without it."""
 
-from dataclasses import replace
+import json
 
 import pytest
 
@@ -91,21 +91,40 @@ def test_a_value_still_streams_and_a_cut_loses_nothing():
         assert parse(prepared, [Piece(head + cut)]).calls == [("read", cut)]
 
 
-EITHER = {"anyOf": [RANGE, {"properties": {"first": {"type": "null"}}, "required": ["first"]}]}
+FILE = {"properties": {"file": TEXT, "limit": NUMBER}, "required": ["file"]}
+URL = {"properties": {"url": TEXT}, "required": ["url"]}
 
 
+def with_source(*branches, **others):
+    return {
+        "type": "object",
+        "properties": {"src": {"type": "object", "anyOf": branches}, **others},
+    }
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml"])
 @pytest.mark.parametrize(
-    ("changes", "strict", "is_allowed"),
+    ("parameters", "is_allowed"),
     [
-        ({}, True, True),
-        ({"minProperties": 2}, False, False),
-        ({"additionalProperties": EITHER}, False, True),
-        ({"additionalProperties": EITHER}, True, False),
+        (with_source(FILE, URL), True),
+        (with_source(FILE, mode={"enum": ["r"]}, note={"anyOf": [TEXT, {"type": "null"}]}), True),
+        (with_source(FILE, {"type": "object"}), True),
+        # In each of these, a null could be needed, and the call would be invalid without it.
+        (
+            with_source(FILE, {"properties": {"limit": {"type": "null"}}, "required": ["url"]}),
+            False,
+        ),
+        (with_source(FILE, {"required": ["limit", "url"]}), False),
+        (with_source(FILE, {"const": {"limit": None}}), False),
+        (with_source(FILE | {"minProperties": 2}), False),
     ],
 )
-def test_it_is_barred_where_the_call_could_become_invalid(changes, strict, is_allowed):
-    parameters = {"properties": {"size": NUMBER, "limit": NUMBER}, **changes}
-    model = model_of("hermes")
-    prepared = model.prepare(tools=(replace(READ, parameters=parameters, strict=strict),))
-    assert model.allows(prepared.grammar, one("hermes", "read", size=1, limit=2))
-    assert model.allows(prepared.grammar, one("hermes", "read", size=1, limit=None)) == is_allowed
+def test_in_a_union_it_is_left_out_or_barred(name, strict, parameters, is_allowed):
+    model, parameters = model_of(name), json.loads(json.dumps(parameters))
+    prepared = model.prepare(tools=(Tool("read", parameters=parameters, strict=strict),))
+    text = one(name, "read", src={"file": "a", "limit": None})
+    assert model.allows(prepared.grammar, text.replace("null", "1"))
+    assert model.allows(prepared.grammar, text) == is_allowed
+    if is_allowed:
+        assert calls_of(parse(prepared, model.pieces(text))) == [("read", {"src": {"file": "a"}})]
