@@ -100,9 +100,7 @@ class Author:
             *(_WRITES_NO_CALLS if any(turn.calls for turn in history) else ()),
             *(_TAKES_NO_SYSTEM if history[0].role == "system" else ()),
         )
-        # Corral keeps such markup in a client's text from being read as the template's own.
-        is_escaped = self.tags and self._starts_messages
-        if self._is_among(lacks) or (is_escaped and any(self.tags[1] in t.text for t in history)):
+        if self._is_among(lacks) or any(self._is_read_otherwise(turn.text) for turn in history):
             return []
         variables = {"add_generation_prompt": True, **self._tokens}
         if tools:
@@ -124,6 +122,14 @@ class Author:
         has_empty = any(t.role == "assistant" and not (t.text or t.calls) for t in history)
         assert prompts or has_empty, f"The template refuses the conversation: {refusal}"
         return prompts
+
+    def _is_read_otherwise(self, text):
+        """Corral keeps a client's markup as text, unless it is reasoning that opens a reply."""
+        if not self.tags or self.tags[1] not in text:
+            return False
+        # Apriel's template also trims the answer that it takes out.
+        is_trimmed = "Apriel" in self._name and text != text.rstrip()
+        return self._starts_messages or is_trimmed or not text.startswith(self.tags[0])
 
     def _sent(self, turn, as_json):
         call_id = CALL_ID

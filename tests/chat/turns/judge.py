@@ -270,7 +270,9 @@ class Judge:
             f"After {ready[:same][-40:]!r}, {ready[same:]!r} is predicted, but {left!r} is sent"
         )
         answer, tokens = given.content.strip(), self._vocabulary.encode(left, parse_control=True)
-        assert len(tokens) <= _MARKUP_TOKENS and not (len(answer) > 4 and answer in left), (
+        # After an empty reply, the prediction may end before that reply's own markup.
+        most = _MARKUP_TOKENS * (1 if answer else 4)
+        assert len(tokens) <= most and not (len(answer) > 4 and answer in left), (
             f"With {'no' if ready is None else 'the'} prediction, the user waits for {left!r}"
         )
 
