@@ -28,6 +28,8 @@ RECENT_REQUESTS = 256
 _LONGEST_PATH = 200
 # Requests without a valid key are left out, or anyone could push the others off the list.
 _STRANGERS = (401, 403)
+# A batch's line that is refused in this way has not failed, and will be sent again.
+_TRY_AGAIN = (429, 503)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -87,7 +89,8 @@ class RequestList:
     def end(self, scope: Scope, *, is_delivered: bool) -> None:
         entry, caller = self._running.pop(id(scope), None), scope["state"]["caller"]
         is_known = caller.tenant in scope["app"].state.keyring.names
-        if entry and is_known and caller.record.status not in _STRANGERS:
+        is_retried = caller.batch and caller.record.status in _TRY_AGAIN
+        if entry and is_known and not is_retried and caller.record.status not in _STRANGERS:
             summary = _summarise(*entry, _outcome(caller.record, is_delivered))
             (self._lines if caller.batch else self._recent).append((caller.tenant, summary))
 

@@ -201,6 +201,9 @@ async def test_a_running_line_counts_against_its_budget_and_pays_for_outrunning_
         batch = await client.until(path, lambda now: now["paused"] or now["status"] in ENDED)
         assert batch["paused"]["code"] == "insufficient_quota"
         assert sum((await charged(client))[1:]) >= 100 + 256
+        # The line will be sent again, so it is not listed as a failure.
+        rows = (await client.read("/page/status"))["requests"]
+        assert [row for row in rows if row["outcome"] == "error"] == []
 
 
 async def test_lines_are_logged_and_listed_and_the_batchs_own_posts_are_not_listed(

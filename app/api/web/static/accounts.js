@@ -27,7 +27,7 @@ function batchRow({ id, key, models, status, counts: { total, completed, failed 
   const state = mayCancel && problem ? "Paused" : STATUSES[status];
   const day = new Date(1000 * created).toLocaleString([], { dateStyle: "short", timeStyle: "short" });
   const sender = joined(day, key !== "anonymous" && key, models.join(", "));
-  const lines = joined(`${count(completed)} of ${count(total)} answered`, failed && `${count(failed)} unanswered`);
+  const lines = joined(`${count(completed)} of ${count(total)} answered`, failed && `${count(failed)} in the error file`);
   const bar = meter([{ kind: "answered", share: completed / total }, { kind: "unanswered", share: failed / total }]);
   return el(
     "li",

@@ -138,7 +138,7 @@ def test_a_key_cancels_its_own_batches_and_an_admin_anyones(visit, keyed):
     expect(batches).to_contain_text([anns])
     assert bobs not in page.content()
     button(page, f"Cancel {anns}").click()
-    expect(batches).to_contain_text(["Cancelled2 of 3 answered · 1 unanswered"])
+    expect(batches).to_contain_text(["Cancelled2 of 3 answered · 1 in the error file"])
 
     use_key(page, "admin-key")
     page.confirms = False
