@@ -157,7 +157,7 @@ def run(*command: str | Path, environment: Mapping[str, str] | None = None) -> N
 def _compile(*command: str | Path, environment: Mapping[str, str]) -> None:
     """Runs a build and shows its progress. The rest of its output is shown if it fails."""
     words = [str(word) for word in command]
-    log, shown, started = [], 0, time.monotonic()
+    log, shown, most, started = [], 0, 0, time.monotonic()
     with subprocess.Popen(
         words, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
     ) as process:
@@ -165,7 +165,10 @@ def _compile(*command: str | Path, environment: Mapping[str, str]) -> None:
             # Ninja counts steps, and make prints a percentage.
             if not (step := re.match(r"\s*\[ *(\d+)(?:/(\d+)|%)\] ", line)):
                 log.append(line)
-            elif (percent := 100 * int(step[1]) // int(step[2] or 100)) >= shown + 2:
+                continue
+            most = max(most, total := int(step[2] or 100))
+            # Vulkan's shader generator is a small build inside this one, and counts its own steps.
+            if total > most / 2 and (percent := 100 * int(step[1]) // total) >= shown + 2:
                 shown = percent
                 say(f"Compiled {percent}% in {(time.monotonic() - started) / 60:.1f} minutes.")
     if process.returncode:

@@ -16,7 +16,7 @@ case "$*" in
     echo "CUresult CUDAAPI cuInit(unsigned int Flags);" > "$8/nvidia/cu13/include/cuda.h"
     echo cublas > "$8/nvidia/cu13/lib/libcublas.so.13" ;;
 *"pip wheel"*)
-    printf '  [1/4] Building\\n%s\\n  [100%%] Linking\\n' "the compiler's complaint"
+    printf '  [25/100] CC\\n[2/2] LD\\n%s\\n[ 75%%] CC\\n[100%%] LD\\n' "the compiler's complaint"
     [ -z "$BROKEN" ] || exit 1
     echo "nvcc=$CUDACXX $CMAKE_ARGS epoch=$SOURCE_DATE_EPOCH" \\
         > "$6/llama_cpp_python-{VERSION}-py3-none-linux_x86_64.whl"

@@ -176,7 +176,7 @@ def test_a_failed_build_is_not_cached(install, tmp_path, monkeypatch, capsys):
 def test_a_build_shows_its_progress_and_not_its_log(install, capsys):
     install()
     said = capsys.readouterr().err
-    assert re.findall(r"Compiled (\d+)%", said) == ["25", "100"]
+    assert re.findall(r"Compiled (\d+)%", said) == ["25", "75", "100"]
     assert "complaint" not in said
 
 
