@@ -60,21 +60,11 @@ class ExpectedValue:
         return {name for shape in self._having("object") for name in shape.keys}
 
     def admits(self, value: Any) -> bool:
-        """Whether a value is valid here.
-
-        It does not check lengths, nor that all of an object's members fit the same branch of a
-        union.
-        """
-        if isinstance(value, dict):
-            is_whole = any(each.required.keys() <= value.keys() for each in self._having("object"))
-            fits = is_whole and all(self.member(name)._takes(v) for name, v in value.items())
-        elif isinstance(value, list):
-            fits = "array" in self.types and all(
-                self.item(n).admits(v) for n, v in enumerate(value)
-            )
-        else:
-            fits = any(shape.admits(value) for shape in self._found)
-        return fits or not self._found
+        """Whether a value is valid here, as far as the grammar follows the schema."""
+        if not self._shapes or not self._found:
+            return True
+        self._shapes.schema.deadline = Deadline()
+        return _fits(self._shapes, self._found, value)
 
     def to_json(self, text: str) -> str:
         """Bare text as JSON. Where a string is allowed, `7` is a number only if that is valid."""
@@ -89,8 +79,25 @@ class ExpectedValue:
                 return written
         return dump(text)
 
-    def _takes(self, value: Any) -> bool:
-        return self.admits(value) or (value is None and self.may_be_unset)
-
     def _having(self, kind: str) -> list[Shape]:
         return [shape for shape in self._found if kind in shape.types]
+
+
+def _fits(shapes: Shapes, options: list[Shape], value: Any) -> bool:
+    """Whether one of the options takes the whole of the value."""
+    if not isinstance(value, dict | list):
+        return any(shape.admits(value) for shape in options)
+    kind = "object" if isinstance(value, dict) else "array"
+    for shape in options:
+        least, most = shape.lengths(kind)
+        if kind not in shape.types or not least <= len(value) <= most:
+            continue
+        if isinstance(value, list):
+            parts = [(shape.item(n), item) for n, item in enumerate(value)]
+        elif shape.required.keys() <= value.keys():
+            parts = [(shapes.writable(shape, name), member) for name, member in value.items()]
+        else:
+            continue
+        if all(_fits(shapes, shapes.of(nodes), part) for nodes, part in parts):
+            return True
+    return False

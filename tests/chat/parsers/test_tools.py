@@ -196,6 +196,15 @@ def test_a_value_that_can_go_no_further_is_closed(name, wanted, value):
     assert model.can_write(grammar, one(name, "set", x=value))
 
 
+TEXT_OR_LIST_OF_ONE_TYPE = {
+    "anyOf": [
+        {"type": "string"},
+        {"type": "array", "items": {"type": "integer"}},
+        {"type": "array", "items": {"type": "boolean"}},
+    ]
+}
+
+
 @pytest.mark.parametrize("name", ["qwen-xml", "minimax-m3"])
 @pytest.mark.parametrize(
     ("wanted", "value"),
@@ -203,6 +212,13 @@ def test_a_value_that_can_go_no_further_is_closed(name, wanted, value):
         ({"type": ["string", "array"], "items": {"type": "string"}}, "[1, 2]"),
         ({"type": ["string", "array"], "items": {"type": "string"}}, ["a"]),
         ({"type": ["string", "object"], "required": ["k"]}, '{"z": 1}'),
+        ({"type": ["string", "array"], "maxItems": 1}, "[1, 2]"),
+        ({"type": ["string", "array"], "minItems": 1}, "[]"),
+        ({"type": ["string", "array"], "items": False}, "[1]"),
+        ({"type": ["string", "object"], "maxProperties": 1}, '{"y": 1, "z": 1}'),
+        ({"type": ["string", "object"], "additionalProperties": False}, '{"z": 1}'),
+        (TEXT_OR_LIST_OF_ONE_TYPE, "[1, true]"),
+        (TEXT_OR_LIST_OF_ONE_TYPE, [1, 2]),
         ({"enum": ["1", 3]}, "1"),
         ({"enum": ["1", 3]}, 3),
         ({"enum": ["None", None]}, "None"),
