@@ -1,13 +1,13 @@
 """The grammar of one tool's arguments, in any format's syntax."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from app.chat.formats.spec import STAND_IN, Specials
 from app.chat.grammar.characters import as_attribute, as_python
 from app.chat.grammar.errors import GrammarError
-from app.chat.grammar.lark import AFTER_NUMBER, ANY_TEXT, Lark, either, quote
+from app.chat.grammar.lark import AFTER_NUMBER, ANY_TEXT, UNLIMITED, Lark, either, quote
 from app.chat.grammar.schema import Scalar, Schema
 from app.chat.grammar.shapes import Nodes, Shape
 from app.chat.grammar.strings import Strings
@@ -21,6 +21,16 @@ _BRACED_NAME = r'[^:{}\[\]"<,\s]([^:{}"<\n]*[^:{}"<\s])?'
 _ESCAPED = str.maketrans(ENTITIES)
 _KEYWORD = r"[^=,()\s]+"
 _ELEMENT_NAME = r"[^\x2f<>\n][^<>\n]*"
+# What a value of each type starts with, in JSON or in Python, for a class of characters.
+_INITIALS = {
+    "string": "\"'",
+    "integer": r"0-9\-",
+    "number": r"0-9\-",
+    "boolean": "tfTF",
+    "null": "nN",
+    "array": r"\[",
+    "object": "{",
+}
 
 
 def argument_grammar(lark: Lark, specials: Specials, schema: Schema, form: ToolFormat) -> str:
@@ -58,13 +68,15 @@ def _parameters(
     return either(options)
 
 
-def _raw_string(json: JsonGrammar, text: TextGrammar, shape: Shape, closing: str) -> str:
+def _raw_string(
+    json: JsonGrammar, text: TextGrammar, shape: Shape, closing: str, unless: str = ""
+) -> str:
     """A string without escapes, and `closing`, which `Specials` has spelt."""
     if shape.is_any_string:
         return text.through(closing.lstrip())
     if shape.is_recursive_string:
         return f"{json.unescaped.of(shape)} {text.by_character(closing)}"
-    return text.matching(json.unescaped.of(shape), closing)
+    return text.matching(json.unescaped.of(shape), closing, unless=unless)
 
 
 class _TaggedGrammar:
@@ -88,7 +100,8 @@ class _TaggedGrammar:
         strings = [shape for shape in shapes if "string" in shape.types]
         # Any text includes the JSON of other values, unless a tag says which kind follows.
         free = [shape for shape in strings if shape.is_any_string]
-        options = [f"{self._middle(tags.middle)} {self._string(s)}" for s in free[:1] or strings]
+        texts = [self._string(shape, shapes) for shape in free[:1] or strings]
+        options = [f"{self._middle(tags.middle)} {text}" for text in texts]
         if any(shape.types - {"string"} for shape in shapes) and (tags.json_middle or not free):
             constants = [v for v in (True, False, None) if any(s.admits(v) for s in shapes)]
             words = [quote(spell(each)) for each in constants for spell in (dump, repr)]
@@ -107,12 +120,36 @@ class _TaggedGrammar:
         tags = middle.rstrip()
         return f"{self._text.loose(self._spell(tags))} {self._text.exact(middle[len(tags) :])}"
 
-    def _string(self, shape: Shape) -> str:
+    def _string(self, shape: Shape, union: list[Shape]) -> str:
         closing = self._spell(self._tags.close)
         if shape.is_any_string and closing != closing.strip() and not STAND_IN.search(closing):
             self._any_text = self._any_text or self._text_with_tags(closing)
             return self._any_text
-        return _raw_string(self._json, self._text, shape, closing.rstrip())
+        rivals = list(self._rival_starts(union)) if self._shadows_json(shape) else []
+        unless = either(rivals) if rivals else ""
+        return _raw_string(self._json, self._text, shape, closing.rstrip(), unless)
+
+    def _shadows_json(self, string: Shape) -> bool:
+        """Whether it can take the start of another type's JSON, and then refuse the rest."""
+        least, most = string.lengths("string")
+        is_limited = bool(string.patterns or string.grammar) or least > 1 or most != UNLIMITED
+        return is_limited and string.values is None and not self._tags.json_middle
+
+    def _rival_starts(self, union: list[Shape]) -> Iterator[str]:
+        """How the union's other types start, as far as where the lexer must choose one lexeme.
+
+        It would choose the string, so a limited string may not start in one of these ways.
+        """
+        closing = self._spell(self._tags.close)[0]
+        for shape in union:
+            if "object" in shape.types:
+                yield r"""/\{\s*["'}]/"""
+            if "array" in shape.types:
+                items = self._json.shapes.of(shape.item(0))
+                initials = sorted({_INITIALS[kind] for item in items for kind in item.types})
+                yield rf"/\[\s*[\]{''.join(initials)}]/"
+            if shape.types & {"integer", "number"} and not STAND_IN.match(closing):
+                yield f"(/-?[0-9][0-9.eE+-]*/ {quote(closing)})"
 
     def _text_with_tags(self, closing: str) -> str:
         """A text that may hold its own closing tag, as XML does.

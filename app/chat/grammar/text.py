@@ -80,8 +80,13 @@ class TextGrammar:
             return self._lark.rule(f"{last} | {first} {markers} {self.through(spelt)}")
         return self._lark.rule(f"({first} {markers})* {last}")
 
-    def matching(self, characters: str, spelt: str) -> str:
-        """Text that fits the terminal `characters`, and then `spelt`, which it cannot hold."""
+    def matching(self, characters: str, spelt: str, *, unless: str = "") -> str:
+        """Text that fits the terminal `characters`, and then `spelt`, which it cannot hold.
+
+        It cannot start as `unless` does.
+        """
+        if unless:
+            characters = f"({characters}{_not_starting(unless)})"
         lead, *rest = STAND_IN.split(spelt, maxsplit=1)
         if not rest:
             # Any bytes, not any text, so that the lexer sees at once that a match is the end.

@@ -168,6 +168,28 @@ def test_a_valid_call_is_allowed_in_a_format_of_another_syntax(name):
     assert checked > 20
 
 
+@pytest.mark.parametrize("name", [*SYNTAXES, "minimax"])
+@pytest.mark.parametrize(
+    ("limit", "texts"),
+    [
+        ({"maxLength": 8}, ["[todo] a", "{name}", "9 to 5"]),
+        ({"minLength": 3}, ["[todo] a", "9 to 5"]),
+        ({"pattern": "^[^/]*[.]md$"}, ["[1].md", "2024.md"]),
+    ],
+)
+def test_a_limited_string_bars_no_other_type_of_its_union(name, limit, texts):
+    others = [{"type": "array", "items": {"type": "string"}}, {"type": "object"}]
+    union = {"anyOf": [{"type": "string", **limit}, {"type": "integer"}, *others]}
+    model = model_for(name)
+    tool = Tool("f", parameters={"properties": {"path": union}, "required": ["path"]})
+    prepared = model.prepare(tools=(tool,), tool_choice=NamedTool("f"))
+    for value in [*texts, 9, -12, ["a/b.md", "c/d.md"], {"from": "a/b.md"}]:
+        call = FORMATS[name].write([("f", {"path": value})])
+        assert model.allows(prepared.grammar, call), call
+        [(_, arguments)] = parse(prepared, model.pieces(call)).calls
+        assert json.loads(arguments) == {"path": value}
+
+
 @pytest.mark.parametrize("name", ["hermes", *SYNTAXES])
 def test_whatever_a_call_s_grammar_allows_is_valid(name):
     chance, model, checked = Chance(name), model_for(name), 0
