@@ -66,6 +66,11 @@ class ExpectedValue:
         self._shapes.schema.deadline = Deadline()
         return _fits(self._shapes, self._found, value)
 
+    def takes_string(self, text: str) -> bool:
+        with suppress(GrammarError):
+            return self.admits(text)
+        return True
+
     def to_json(self, text: str) -> str:
         """Bare text as JSON. Where a string is allowed, `7` is a number only if that is valid."""
         written = PYTHON_WORDS.get(text.strip(), text.strip())

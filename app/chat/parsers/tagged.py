@@ -60,7 +60,7 @@ class TaggedParser(ArgumentParser):
         while tag := (yield from self._through_close(parts.append)):
             text = self._plain("".join(parts))
             # Inside a JSON string, a closing tag is only text.
-            if (expected and "string" in expected.types) or not _ends_inside_string(text):
+            if not _ends_inside_string(text) or (expected and expected.takes_string(text)):
                 self._sink(self._as_json(text, expected or ExpectedValue()))
                 return True
             parts.append(tag)

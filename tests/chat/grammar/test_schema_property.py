@@ -183,7 +183,10 @@ def test_a_limited_string_bars_no_other_type_of_its_union(name, limit, texts):
     model = model_for(name)
     tool = Tool("f", parameters={"properties": {"path": union}, "required": ["path"]})
     prepared = model.prepare(tools=(tool,), tool_choice=NamedTool("f"))
-    for value in [*texts, 9, -12, ["a/b.md", "c/d.md"], {"from": "a/b.md"}]:
+    values = [*texts, 9, -12, ["a/b.md", "c/d.md"], {"from": "a/b.md"}]
+    if name in ("qwen-xml", "glm") and "minLength" not in limit:
+        values.append([f"A call ends with {FORMATS[name].arguments.close}"])
+    for value in values:
         call = FORMATS[name].write([("f", {"path": value})])
         assert model.allows(prepared.grammar, call), call
         [(_, arguments)] = parse(prepared, model.pieces(call)).calls
