@@ -11,6 +11,7 @@ import ssl
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import uvicorn
 from fastapi import FastAPI
@@ -125,10 +126,9 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
         await super().startup([])
-        self._acceptors = [Acceptor(each, self._connect, self.config.ssl) for each in sockets or ()]
-
-    def _connect(self) -> Connection:
-        return Connection(self.config, self.lifespan.state, server_state=self.server_state)
+        state = self.lifespan.state
+        connect = partial(Connection, self.config, state, server_state=self.server_state)
+        self._acceptors = [Acceptor(each, connect, self.config.ssl) for each in sockets or ()]
 
     async def main_loop(self) -> None:
         """Sleep until it is time to stop. Uvicorn's version wakes ten times a second."""

@@ -306,10 +306,10 @@ class Pool:
         return status_of(entry, self._facts.known(entry.settings))
 
     async def _task_of(self, entry: PoolEntry, *, asks_hub: bool) -> Task | None:
+        if entry.info:
+            return entry.info.task
         facts = self._facts.known(entry.settings)
-        if not entry.info and not facts:
-            facts = await self._facts.find(entry.settings, asks_hub=asks_hub)
-        return known_task(entry, facts)
+        return known_task(entry, facts or await self._facts.find(entry.settings, asks_hub=asks_hub))
 
     def _instances(self) -> list[ModelInstance]:
         return [entry.instance for entry in self._entries.values() if entry.instance]
