@@ -193,6 +193,10 @@ class _BracedGrammar(JsonGrammar):
     def string(self, shape: Shape) -> str:
         return f"{self._opening} {_raw_string(self, self._text, shape, self._closing)}"
 
+    def scalar(self, value: Scalar) -> str:
+        # Gemma 4's template leaves a null to Jinja, so the model sees `None` in its own calls.
+        return either(['"null"', '"None"']) if value is None else super().scalar(value)
+
     def _object(self, shape: Shape) -> str:
         if not all(re.fullmatch(_BRACED_NAME, name) for name in shape.keys):
             return super()._object(shape)

@@ -2,7 +2,7 @@
 
 from app.chat.formats.spec import Specials
 from app.chat.parsers.reader import Reader, Reading, Sink
-from app.core.call_syntax import dump
+from app.core.call_syntax import PYTHON_WORDS, dump
 
 
 class ArgumentParser:
@@ -31,9 +31,9 @@ class JsonParser(ArgumentParser):
     """Reads the `Json` and `Braced` syntaxes."""
 
     def read(self, quote: str | None) -> Reading[None]:
-        """Copies JSON. With `quote`, it also rewrites bare keys and the strings between quotes."""
+        """Copies JSON. With `quote`, it also rewrites bare keys, quoted strings and `None`."""
         reader = self._reader
-        stops = ("{", "}", "[", "]", '"', *((quote, ",") if quote else ()))
+        stops = ("{", "}", "[", "]", '"', *((quote, ",", "None") if quote else ()))
         brackets: list[str] = []
         while stop := (yield from reader.until(stops, self._copy)):
             reader.position += len(stop)
@@ -41,7 +41,7 @@ class JsonParser(ArgumentParser):
                 yield from self._raw_string(stop)
                 yield from reader.exactly(stop)
                 continue
-            self._sink(stop)
+            self._sink(PYTHON_WORDS.get(stop, stop))
             if stop == '"':
                 yield from reader.rest_of_json_string(self._copy)
             elif stop in "{[":

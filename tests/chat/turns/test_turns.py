@@ -33,3 +33,8 @@ def test_a_turn_is_allowed_ends_is_read_back_and_is_worked_ahead_of(name, vocabu
     for case in CHATS if vocabulary != "plain tags" else ():
         judge.check(case)
     judge.check(draw(f"{name} {vocabulary}"))
+
+
+def test_gemma_may_write_a_null_as_its_template_does():
+    calls = (("stock_order", {"note": "None", "count": None}),)
+    Judge("google-gemma-4-31B-it", "gemma-4").check(Case(Turn(calls=calls), thinking="off"))
