@@ -72,7 +72,7 @@ class Traffic:
         while _size(items) > self._room - 20:
             items.pop()
         items += random.choices(_TOKENS, k=10)
-        boundaries = [each for each in asked.boundaries if each.offset <= cut]
+        boundaries = [each for each in asked.boundaries if each.offset <= min(cut, _size(items))]
         boundaries.append(Boundary(_size(items)))
         job = replace(
             asked.job, n=1, grammar=None, logprobs=None, score_from=None, prompt=_prompt(items)
