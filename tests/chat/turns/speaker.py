@@ -105,7 +105,8 @@ def _after(text, start):
             return None
         text = text[1:]
     space = start[len(start.rstrip()) :]
-    return text.lstrip(b"\n") if space.endswith(b"\n") else text.removeprefix(space)
+    differs = space.endswith(b"\n") and not text.startswith(space)
+    return text.lstrip(b"\n") if differs else text.removeprefix(space)
 
 
 @lru_cache(maxsize=2)
