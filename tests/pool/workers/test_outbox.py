@@ -1,6 +1,6 @@
 from unittest.mock import Mock
 
-from app.pool.workers.client import Outbox
+from app.pool.workers.outbox import Outbox
 
 
 def test_tenants_take_turns_at_a_full_socket():
