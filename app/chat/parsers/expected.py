@@ -67,6 +67,7 @@ class ExpectedValue:
         return _fits(self._shapes, self._found, value)
 
     def takes_string(self, text: str) -> bool:
+        """Like `admits`, but a pattern that is too slow to match rules nothing out."""
         with suppress(GrammarError):
             return self.admits(text)
         return True
