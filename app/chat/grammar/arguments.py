@@ -7,7 +7,15 @@ from functools import partial
 from app.chat.formats.spec import STAND_IN, Specials
 from app.chat.grammar.characters import as_attribute, as_python
 from app.chat.grammar.errors import GrammarError
-from app.chat.grammar.lark import AFTER_NUMBER, ANY_TEXT, UNLIMITED, Lark, either, quote
+from app.chat.grammar.lark import (
+    AFTER_NUMBER,
+    ANY_TEXT,
+    UNLIMITED,
+    Lark,
+    either,
+    is_terminal,
+    quote,
+)
 from app.chat.grammar.schema import Scalar, Schema
 from app.chat.grammar.shapes import Nodes, Shape
 from app.chat.grammar.strings import Strings
@@ -252,7 +260,8 @@ class _ElementGrammar(JsonGrammar):
         return ""
 
     def _bare(self, scalar: str) -> str:
-        if scalar == self.scalar(None):
+        is_all_text = not STAND_IN.search(self._spelt_tag) and is_terminal(scalar)
+        if is_all_text or scalar == self.scalar(None):
             # One lexeme with its tag, or the lexer would read on as if it began a string.
             return self._text.matching(scalar, self._spelt_tag)
         return f"{scalar} {AFTER_NUMBER} {self._tag}"

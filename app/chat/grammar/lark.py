@@ -97,6 +97,11 @@ def either(options: Iterable[str]) -> str:
     return "(" + " | ".join(options) + ")"
 
 
+def is_terminal(expression: str) -> bool:
+    """Whether it can be a part of one lexeme. It must quote no text from a request."""
+    return "rule_" not in expression
+
+
 def times_between(least: int, most: int) -> str:
     return f"{{{least},{most if most < UNLIMITED else ''}}}"
 

@@ -34,6 +34,8 @@ def _record(required, **properties):
 
 
 _STRING = {"type": "string"}
+# In a union, it can take the start of another type's JSON.
+_SHORT_STRING = {"type": "string", "minLength": 3, "maxLength": 8}
 _TOOLS = (
     Tool("stock", "Counts an item.", _record("item", item=_STRING)),
     Tool(
@@ -47,6 +49,9 @@ _TOOLS = (
             size={"type": "string", "enum": ["1", "large"]},
             tags={"type": "array", "items": _STRING},
             place=_record("", city=_STRING, floor={"type": "number"}),
+            bins={
+                "anyOf": [_SHORT_STRING, {"type": "integer"}, {"type": "array", "items": _STRING}]
+            },
             **{"a&b": _STRING},
         ),
     ),
@@ -160,6 +165,7 @@ def _draw_call(chance):
         "tags": ["a", "b c"],
         "place": {"city": "Oslo", "floor": 1.5},
         "a&b": "c",
+        "bins": chance.choice(["north", 9, ["north", "south"]]),
     }
     if chance.random() < 0.3:
         # Models write the optional arguments that they do not want as null.

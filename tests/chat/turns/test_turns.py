@@ -35,6 +35,14 @@ def test_a_turn_is_allowed_ends_is_read_back_and_is_worked_ahead_of(name, vocabu
     judge.check(draw(f"{name} {vocabulary}"))
 
 
+@pytest.mark.parametrize("vocabulary", ["stand-in", "plain tags"])
+def test_a_number_between_elements_is_not_taken_for_a_limited_string(vocabulary):
+    calls = (("stock_order", {"note": "bolt", "bins": 9}),)
+    judge = Judge("MiniMax-M3", vocabulary)
+    assert judge.check(Case(Turn(calls=calls), thinking="off")).calls == calls
+
+
 def test_gemma_may_write_a_null_as_its_template_does():
     calls = (("stock_order", {"note": "None", "count": None}),)
-    Judge("google-gemma-4-31B-it", "gemma-4").check(Case(Turn(calls=calls), thinking="off"))
+    judge = Judge("google-gemma-4-31B-it", "gemma-4")
+    assert judge.check(Case(Turn(calls=calls), thinking="off")).calls == calls
